@@ -2,13 +2,12 @@
 
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.routing_cost import routing_cost
-from moescope.analysis.memory import memory
+from moescope.analysis.explore.sql import run_sql
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
-from moescope.analysis.sql import run_sql
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.critical_path import critical_path
 from moescope.analysis.timeline.diff import diff
@@ -17,7 +16,8 @@ from moescope.analysis.timeline.ranges import range_times
 from moescope.analysis.timeline.roofline import roofline
 from moescope.analysis.timeline.stages import stage_times
 from moescope.analysis.timeline.stragglers import stragglers
-from moescope.analysis.validate import validate
+from moescope.analysis.training.memory import memory
+from moescope.analysis.training.validate import validate
 from moescope.planning.errors import CannotAnswer, InputError
 
 __all__ = [

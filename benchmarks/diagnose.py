@@ -21,7 +21,7 @@ from statistics import median
 from benchmarks.faults import CAUSES, SMALL, Fault, train
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import step_times
 
 STEPS, PAIRS = 9, 10

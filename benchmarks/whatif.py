@@ -24,7 +24,7 @@ from typing import Any
 
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import step_times
 from moescope.planning.config import load_config
 from moescope.planning.placement import Placement, write_placement

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from moescope.cli import models
-from moescope.cli.models import CheckpointOption, ConfigArgument
+from moescope.cli import estimate
+from moescope.cli.estimate import ConfigArgument
+from moescope.cli.models import CheckpointOption
 from moescope.cli.options import Format, FormatOption, LayerOption, OutOption, RankOption, SourceArgument, StepOption
 from moescope.cli.output import emit, open_source, selection
 from moescope.cli.train import SetOption
@@ -213,7 +214,7 @@ def optimization(
     _judge(check_optimization(folder, min_gain), format, out)
 
 
-app.command("model")(models.check_model)
+app.command("model")(estimate.check_model)
 
 
 @app.command()

@@ -47,7 +47,7 @@ def validate(
     out: OutOption = None,
 ) -> None:
     """Whether two runs train alike: PASS or FAIL."""
-    from moescope.analysis.validate import validate
+    from moescope.analysis.training.validate import validate
 
     emit(validate(open_source(a), open_source(b), selection(step), tolerance, grad_tolerance, top), format, out)
 

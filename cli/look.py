@@ -63,7 +63,7 @@ def metrics(
     out: OutOption = None,
 ) -> None:
     """Loss, gradient norm, learning rate and throughput over the steps."""
-    from moescope.analysis.curves import curves
+    from moescope.analysis.training.curves import curves
 
     emit(curves([open_source(source) for source in sources], selection(step), buckets), format, out)
 

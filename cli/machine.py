@@ -24,8 +24,8 @@ def cache(
     """Where conversions are kept, and how much room they take."""
     import pyarrow as pa
 
-    from moescope.analysis import cache
     from moescope.analysis.report import Report
+    from moescope.analysis.sources import cache
 
     if clear:
         cache.prune(-1, spare_s=float("-inf"))

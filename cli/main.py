@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from moescope.analysis import startup
-from moescope.cli import checks, diagnose, improve, look, machine, models, routing, skills, timeline, train
+from moescope.analysis.sources import startup
+from moescope.cli import checks, diagnose, estimate, improve, look, machine, models, routing, skills, timeline, train
 from moescope.instrumentation.schema import RecordingError
 from moescope.planning.errors import CannotAnswer, InputError
 
@@ -23,7 +23,7 @@ app.command(rich_help_panel="Run")(train.profile)
 app.command(rich_help_panel="Run")(models.tokenize)
 app.command(rich_help_panel="Run")(models.export)
 app.command(rich_help_panel="Run")(models.evaluate)
-app.command(rich_help_panel="Run")(models.estimate)
+app.command(rich_help_panel="Run")(estimate.estimate)
 app.command(rich_help_panel="Run")(machine.doctor)
 app.command(rich_help_panel="Run")(machine.cache)
 app.command(rich_help_panel="Ask about time")(timeline.summary)
@@ -37,7 +37,7 @@ app.command(rich_help_panel="Ask about time")(look.schedule)
 app.command(rich_help_panel="Ask about time")(timeline.stragglers)
 app.command(rich_help_panel="Ask about time")(timeline.critical_path)
 app.command(rich_help_panel="Ask about time")(timeline.roofline)
-app.command(rich_help_panel="Ask about time")(models.memory)
+app.command(rich_help_panel="Ask about time")(estimate.memory)
 app.command(rich_help_panel="Ask about time")(timeline.timeline)
 app.command(rich_help_panel="Ask about time")(timeline.perfetto)
 app.command(rich_help_panel="Ask about time")(timeline.sql)

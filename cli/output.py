@@ -20,14 +20,14 @@ from moescope.cli.options import Format
 if TYPE_CHECKING:
     from moescope.analysis.report import Report
     from moescope.analysis.selection import Selection
-    from moescope.analysis.source import Source
+    from moescope.analysis.sources.source import Source
 
 # Names come from other people's traces, and must not steer the terminal.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def open_source(path: Path) -> Source:
-    from moescope.analysis.source import Source
+    from moescope.analysis.sources.source import Source
 
     return Source(path, progress=say)
 
@@ -49,7 +49,7 @@ def emit(report: Report, format: Format = Format.table, out: Path | None = None)
 
 def emit_kept(source: Path, options: object, ask: Callable[[], Report], format: Format, out: Path | None) -> None:
     """The same for a question whose answer follows from the source's files and the options alone."""
-    from moescope.analysis.answers import kept_as_json
+    from moescope.analysis.sources.answers import kept_as_json
 
     columns, rows, notes, passed = kept_as_json(source, (ask.__qualname__, options), lambda: _contents(ask()))
     _print(columns, rows, notes, passed, format, out)

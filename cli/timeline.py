@@ -227,6 +227,6 @@ def sql(
     out: OutOption = None,
 ) -> None:
     """Run any read-only query over the tables."""
-    from moescope.analysis.sql import run_sql, schema
+    from moescope.analysis.explore.sql import run_sql, schema
 
     emit(schema(open_source(source)) if query is None else run_sql(open_source(source), query), format, out)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import streamlit as st
 
-from moescope.analysis.catalog import catalog
-from moescope.analysis.discovery import ACCEPTED
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import CannotAnswer, InputError
+from moescope.analysis.sources.catalog import catalog
+from moescope.analysis.sources.discovery import ACCEPTED
+from moescope.analysis.sources.source import CannotAnswer, InputError
 from moescope.dashboard import charts, markup, url
 from moescope.dashboard.view import View
 from moescope.dashboard.views import compare, experts, kernels, memory, overview, pipeline, sql, timeline, training

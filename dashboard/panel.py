@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import CannotAnswer, InputError, Source
+from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 
 Refusal = CannotAnswer | InputError
 _FLAGS = {"start_ms": "from_ms", "end_ms": "to_ms", "changes": "set"}

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from plotly.offline import get_plotlyjs
 
-from moescope.analysis import cache
-from moescope.analysis.extent import typical_steps
+from moescope.analysis.explore.extent import typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import CannotAnswer, InputError, Source
+from moescope.analysis.sources import cache
+from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.dashboard import markup
 from moescope.dashboard.charts import Row
 from moescope.dashboard.markup import Tile, Tone

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from moescope.analysis.discovery import discover
-from moescope.analysis.source import InputError
+from moescope.analysis.sources.discovery import discover
+from moescope.analysis.sources.source import InputError
 
 FIRST_PORT = 8501
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

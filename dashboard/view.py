@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import streamlit as st
 
-from moescope.analysis.answers import kept
-from moescope.analysis.catalog import require_inside, stamp
-from moescope.analysis.extent import typical_steps
+from moescope.analysis.explore.extent import typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.answers import kept
+from moescope.analysis.sources.catalog import require_inside, stamp
+from moescope.analysis.sources.source import Source
 from moescope.dashboard import markup
 from moescope.dashboard.panel import Panel, Question, Refusal
 from moescope.dashboard.panels.findings import TYPICAL_STEPS, typical

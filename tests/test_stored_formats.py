@@ -9,7 +9,7 @@ import pytest
 
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import load_config
 from moescope.planning.placement import read_placement
 from tests.support import ROOT, moescope

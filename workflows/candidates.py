@@ -7,7 +7,7 @@ from pathlib import Path
 from moescope.analysis.diagnosis.diagnose import findings
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import ALL
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.placement import write_placement

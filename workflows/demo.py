@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from moescope.analysis.diagnosis.diagnose import findings
 from moescope.analysis.prediction.whatif import whatif
-from moescope.analysis.readers.run import finished
 from moescope.analysis.report import Report
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import ALL
-from moescope.analysis.source import Source
+from moescope.analysis.sources.readers.run import finished
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff
 from moescope.analysis.timeline.kernels import heavy_kernels
-from moescope.analysis.validate import validate
+from moescope.analysis.training.validate import validate
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.workflows import training
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from moescope.analysis import cache
 from moescope.analysis.report import Report
+from moescope.analysis.sources import cache
 
 TRAIN_EXTRA = "pip install 'moescope[train]'"
 NSYS_ADVICE = "install Nsight Systems from developer.nvidia.com/nsight-systems, and put nsys on PATH"

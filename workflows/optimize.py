@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.report import Report
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import WARM_UP_STEPS
 from moescope.analysis.timeline.diff import FEWEST_STEPS, diff
 from moescope.analysis.timeline.steps import step_times
-from moescope.analysis.validate import TOLERANCE, validate
+from moescope.analysis.training.validate import TOLERANCE, validate
 from moescope.planning.config import Config, load_config, override, to_dict
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.files import write_whole

@@ -4,14 +4,14 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.columns import fetch, numbers, times_by_rank
-from moescope.analysis.database import literal
-from moescope.analysis.derived.intervals import Cover
 from moescope.analysis.diagnosis import peers
 from moescope.analysis.diagnosis.finding import ms
 from moescope.analysis.diagnosis.ledger import UNEXPLAINED_PCT, Account, Ledger, Place, places, totals
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.columns import fetch, numbers, times_by_rank
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.derived.intervals import Cover
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import device_note
 from moescope.analysis.timeline.breakdown import peer_notes
 from moescope.planning.errors import CannotAnswer

@@ -31,7 +31,7 @@ from moescope.analysis.diagnosis.routing_cost import Fit
 from moescope.analysis.diagnosis.timed import timed_ledger
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import CAPTURE_HINT, segments, times_stages
 from moescope.analysis.timeline.steps import run_config
 from moescope.planning.errors import CannotAnswer

@@ -11,7 +11,7 @@ from moescope.analysis.diagnosis.spans import Sample, create_spans, sample
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import device_note, segments
 from moescope.instrumentation.labels import AXES
 from moescope.planning.errors import CannotAnswer

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moescope.analysis.columns import numbers
-from moescope.analysis.derived.intervals import Cover
 from moescope.analysis.diagnosis.finding import steps_text
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.columns import numbers
+from moescope.analysis.sources.derived.intervals import Cover
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import segments, times_stages, timing_note
 from moescope.analysis.timeline.steps import slowed_steps
 from moescope.instrumentation.labels import AXES, COMM_STAGES, GC_STAGE

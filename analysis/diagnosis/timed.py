@@ -3,14 +3,14 @@
 import duckdb
 import numpy as np
 
-from moescope.analysis.database import literal
-from moescope.analysis.derived.intervals import Cover
 from moescope.analysis.diagnosis import peers
 from moescope.analysis.diagnosis.ledger import Account, Ledger, Place, places, totals
 from moescope.analysis.diagnosis.routing_cost import Fit, fit_experts
 from moescope.analysis.diagnosis.spans import Sample, create_spans, sample
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.derived.intervals import Cover
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import run_config
 from moescope.instrumentation.labels import COMM_STAGES
 from moescope.planning.counts import attention_work

@@ -6,12 +6,12 @@ on by as long as it did in the capture, unless that stretch is what was made fas
 
 import numpy as np
 
-from moescope.analysis.columns import fetch, numbers, take
-from moescope.analysis.derived.chain import BACK_TO_BACK_NS
-from moescope.analysis.derived.intervals import NEVER
 from moescope.analysis.prediction.changes import Changes
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.columns import fetch, numbers, take
+from moescope.analysis.sources.derived.chain import BACK_TO_BACK_NS
+from moescope.analysis.sources.derived.intervals import NEVER
+from moescope.analysis.sources.source import Source
 
 Edges = tuple[np.ndarray, np.ndarray]  # From these moments to those.
 

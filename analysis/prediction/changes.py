@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from moescope.analysis.database import literal
+from moescope.analysis.sources.database import literal
 from moescope.planning.errors import InputError
 
 _KEYS = (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 from moescope.planning.placement import Placement
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from moescope.analysis.prediction.tasks import Kind, Task, step_tasks
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import segments
 from moescope.analysis.timeline.steps import step_times
 from moescope.planning.config import Config

@@ -15,10 +15,10 @@ from moescope.analysis.prediction.costs import Costs
 from moescope.analysis.prediction.nominal import machine
 from moescope.analysis.prediction.replay import Measured, measure, replay
 from moescope.analysis.prediction.tasks import step_tasks
-from moescope.analysis.readers.run import segments
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.readers.run import segments
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import CAPTURE_HINT
 from moescope.analysis.timeline.steps import run_config, step_times
 from moescope.planning.config import Config, override, to_dict

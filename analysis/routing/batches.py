@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.readers.run import Segment
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.readers.run import Segment
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Literal
 
-from moescope.analysis.database import scalar
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.database import scalar
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
 _SAME_TOKENS = "Record both on one file with `moescope evaluate --record`, or train both with one seed and corpus."

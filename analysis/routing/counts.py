@@ -4,10 +4,10 @@ from bisect import bisect
 from dataclasses import dataclass
 from pathlib import Path
 
-from moescope.analysis.database import parquet
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.database import parquet
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 
 BLOCK = schema.BLOCK_STEPS

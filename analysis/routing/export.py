@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.readers import npz
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.readers import npz
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation.schema import whole_file
 from moescope.planning.errors import CannotAnswer, InputError
 

@@ -11,7 +11,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import Counts, balance, counts
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
 HOT = 2  # Times the mean load. At that, an expert's rank waits as if it held one expert more.

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import duckdb
 
-from moescope.analysis import cache
-from moescope.analysis.database import connect, literal, parquet
-from moescope.analysis.readers import run
-from moescope.analysis.readers.routing import Sizes
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources import cache
+from moescope.analysis.sources.database import connect, literal, parquet
+from moescope.analysis.sources.readers import run
+from moescope.analysis.sources.readers.routing import Sizes
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement

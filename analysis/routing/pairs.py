@@ -6,7 +6,7 @@ from itertools import pairwise
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
 _LIFT = "Lift is how many times more tokens a pair shares than chance would give. Rows go by tokens × ln(lift)."

@@ -9,7 +9,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout, packing
 from moescope.analysis.routing.batches import rank_loads, read_batches, starts
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
 

@@ -10,7 +10,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import by_key
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import run_config
 from moescope.planning.errors import CannotAnswer, InputError
 

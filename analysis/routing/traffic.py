@@ -8,7 +8,7 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
 

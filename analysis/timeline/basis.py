@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from moescope.analysis.database import literal
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation.labels import AXES, GC_STAGE
 
 CAPTURE_HINT = (

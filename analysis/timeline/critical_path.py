@@ -4,7 +4,7 @@ from typing import Literal
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import device_note, require_gpu
 
 By = Literal["name", "kind", "stage", "rank", "event"]

@@ -5,10 +5,10 @@ from typing import Literal
 
 import pyarrow as pa
 
-from moescope.analysis.database import connect, literal
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.database import connect, literal
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.stages import has_stages, stage_work
 from moescope.analysis.timeline.steps import step_times
 from moescope.planning.errors import CannotAnswer

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from moescope.analysis import cache
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources import cache
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.window import pieces
 

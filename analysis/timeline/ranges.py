@@ -2,7 +2,7 @@
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import device_note
 
 UNATTRIBUTED = "(unattributed)"

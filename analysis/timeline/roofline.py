@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from moescope.analysis import shapes
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
+from moescope.analysis.timeline import shapes
 from moescope.analysis.timeline.basis import device_note, mesh_by_step
 from moescope.analysis.timeline.kernels import CPU_NOTE
 from moescope.analysis.timeline.stages import has_stages, stage_work

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import segments, uses_timing
 from moescope.analysis.timeline.stages import BUBBLE
 from moescope.analysis.timeline.steps import run_config

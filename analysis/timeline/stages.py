@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from moescope.analysis.database import literal
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import device_note, times_stages, timing_note, uses_timing
 from moescope.instrumentation.labels import COMM_STAGES, LAYER_STAGES, PHASES
 from moescope.planning.errors import InputError

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import CAPTURE_HINT, WARM_UP_STEPS, segments
 from moescope.planning.config import Config, from_dict
 from moescope.planning.counts import flops_per_token

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.agents.trial import LOSSES, MODEL, Check, Task, Trial, read_losses
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.workflows.verdicts.captures import check_kernels
 from moescope.workflows.verdicts.routing import check_routing
 

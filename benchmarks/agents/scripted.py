@@ -74,7 +74,7 @@ def _restore(repo: Path, name: str, out: Path, wrong: bool) -> None:
 def _finding(run: Path, wrong: bool) -> dict[str, object]:
     """What `diagnose` says. Harm to learning goes before a cost in time, which may be its consequence."""
     from moescope.analysis.diagnosis.diagnose import diagnose
-    from moescope.analysis.source import Source
+    from moescope.analysis.sources.source import Source
 
     rows = diagnose(Source(run)).rows
     learning = [row for row in rows if row["cause"] in ("router_collapse", "loss_spike")]

@@ -7,9 +7,9 @@ import plotly.graph_objects as go
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff
-from moescope.analysis.validate import validate
+from moescope.analysis.training.validate import validate
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
 from moescope.dashboard.markup import Tile, Tone

@@ -11,7 +11,7 @@ from moescope.analysis.routing import health as healths
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.routing.traffic import traffic as find_traffic
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.dashboard import charts
 from moescope.dashboard.panel import Panel, ask
 from moescope.dashboard.terms import TERMS

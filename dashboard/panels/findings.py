@@ -11,7 +11,7 @@ from moescope.analysis.diagnosis.finding import MEANINGS, steps_text
 from moescope.analysis.diagnosis.routing_cost import routing_cost as find_routing_cost
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import summary
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline import roofline as rooflines
 from moescope.analysis.timeline.kernels import By, heavy_kernels, kernel_callers, kernel_spread
 from moescope.analysis.timeline.ranges import range_times

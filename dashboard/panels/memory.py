@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
-from moescope.analysis.memory import memory
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
+from moescope.analysis.training.memory import memory
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
 from moescope.dashboard.panel import Panel, ask

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.breakdown import breakdown as find_breakdown
 from moescope.analysis.timeline.stages import stage_times
 from moescope.analysis.timeline.stragglers import stragglers as find_stragglers

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.critical_path import critical_path as find_path
 from moescope.analysis.timeline.schedule import schedule as find_schedule
 from moescope.analysis.timeline.window import CRITICAL_LANE, window

@@ -5,10 +5,10 @@ from functools import partial
 
 import plotly.graph_objects as go
 
-from moescope.analysis.curves import SPIKY, curves
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
+from moescope.analysis.training.curves import SPIKY, curves
 from moescope.dashboard import charts
 from moescope.dashboard.panel import Panel, Question, command
 

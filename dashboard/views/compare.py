@@ -8,7 +8,7 @@ import streamlit as st
 from moescope.analysis.prediction.whatif import replays_schedule
 from moescope.analysis.report import Report
 from moescope.analysis.routing.placement import propose
-from moescope.analysis.source import CannotAnswer
+from moescope.analysis.sources.source import CannotAnswer
 from moescope.analysis.timeline.steps import run_config
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Question, command

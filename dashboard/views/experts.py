@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from moescope.analysis.extent import held
+from moescope.analysis.explore.extent import held
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection
 from moescope.dashboard import url

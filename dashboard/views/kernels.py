@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 import streamlit as st
 
-from moescope.analysis.extent import DEVICE_NAMES
+from moescope.analysis.explore.extent import DEVICE_NAMES
 from moescope.analysis.report import Report
 from moescope.analysis.timeline.kernels import By
 from moescope.dashboard import markup, url

@@ -4,9 +4,9 @@ from itertools import groupby
 
 import streamlit as st
 
-from moescope.analysis.examples import examples
+from moescope.analysis.explore.examples import examples
+from moescope.analysis.explore.sql import run_sql, schema
 from moescope.analysis.report import Report
-from moescope.analysis.sql import run_sql, schema
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Panel, Question, ask, command
 from moescope.dashboard.view import View, footer

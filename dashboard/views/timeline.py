@@ -5,10 +5,10 @@ from pathlib import Path
 
 import streamlit as st
 
-from moescope.analysis.extent import timed_steps
+from moescope.analysis.explore.extent import timed_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.perfetto import export_perfetto
 from moescope.dashboard import url

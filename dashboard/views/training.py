@@ -5,8 +5,8 @@ import time
 
 import streamlit as st
 
-from moescope.analysis.catalog import is_run, stamp
 from moescope.analysis.report import Report
+from moescope.analysis.sources.catalog import is_run, stamp
 from moescope.dashboard import url
 from moescope.dashboard.panels import training
 from moescope.dashboard.view import View

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from moescope.analysis import cache
-from moescope.analysis.source import Source
+from moescope.analysis.sources import cache
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.kernels import heavy_kernels
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
@@ -38,7 +38,7 @@ def test_content_is_converted_once_wherever_it_lies_and_again_when_it_changes(tm
 def test_a_killed_conversion_leaves_nothing_trusted_and_two_at_once_agree(tmp_path):
     file = trace(tmp_path / "a")
     die = (
-        "import os, sys; from moescope.analysis.readers import kineto; from moescope.cli.main import main\n"
+        "import os, sys; from moescope.analysis.sources.readers import kineto; from moescope.cli.main import main\n"
         "kineto._about = lambda *args: os._exit(9); main()"
     )
     assert subprocess.run([sys.executable, "-c", die, "kernels", file], capture_output=True).returncode == 9

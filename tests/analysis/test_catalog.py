@@ -5,9 +5,9 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from moescope.analysis.answers import kept
-from moescope.analysis.catalog import catalog, require_inside, stamp
 from moescope.analysis.report import Report
+from moescope.analysis.sources.answers import kept
+from moescope.analysis.sources.catalog import catalog, require_inside, stamp
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from moescope.analysis.curves import curves
-from moescope.analysis.extent import typical_steps
+from moescope.analysis.explore.extent import typical_steps
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.schedule import schedule
+from moescope.analysis.training.curves import curves
 from moescope.instrumentation import schema
 from moescope.instrumentation.writer import write_part
 from moescope.planning.errors import CannotAnswer

@@ -4,10 +4,10 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from moescope.analysis.estimate import fitting_meshes, rank_estimates
-from moescope.analysis.memory import memory
+from moescope.analysis.prediction.estimate import fitting_meshes, rank_estimates
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
+from moescope.analysis.training.memory import memory
 from moescope.instrumentation import schema
 from moescope.planning.config import from_dict, load_config
 from moescope.planning.errors import CannotAnswer, InputError

@@ -1,7 +1,7 @@
 import pytest
 
-from moescope.analysis.source import Source
-from moescope.analysis.sql import run_sql, schema
+from moescope.analysis.explore.sql import run_sql, schema
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from moescope.analysis.selection import Selection
-from moescope.analysis.validate import validate
+from moescope.analysis.training.validate import validate
 from moescope.planning.errors import CannotAnswer, InputError
 from tests.analysis.prediction.runs import write_run
 from tests.support import moescope

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation import Recorder, RecordingError, labels, schema, writer
 from moescope.instrumentation.clocks import CudaClock
 from moescope.instrumentation.memory import holders_at_peak

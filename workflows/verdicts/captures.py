@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import CAPTURE_HINT, uses_timing
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.kernels import heavy_kernels

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.workflows.verdicts import Check
 
 

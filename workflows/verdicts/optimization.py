@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff
 from moescope.analysis.timeline.steps import run_config
-from moescope.analysis.validate import validate
+from moescope.analysis.training.validate import validate
 from moescope.planning.config import load_config, to_dict
 from moescope.planning.errors import InputError
 from moescope.workflows.verdicts import Check, listed

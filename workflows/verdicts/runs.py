@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Collection, Iterator
 from statistics import fmean
 
-from moescope.analysis.memory import memory
 from moescope.analysis.report import Report
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import segments
+from moescope.analysis.training.memory import memory
 from moescope.planning.config import Config
 from moescope.planning.devices import Device
 from moescope.planning.errors import InputError

@@ -1,7 +1,7 @@
 """The capture is incomplete, so its figures may mislead."""
 
 from moescope.analysis.diagnosis.finding import Ask, Finding
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 
 # A capture that starts in mid-step has no launch for what was already queued, which may be half of its kernels.
 # Beyond this, launches were not traced at all.

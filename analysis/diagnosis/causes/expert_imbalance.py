@@ -6,7 +6,7 @@ from moescope.analysis.diagnosis.routing_cost import Fit
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
 

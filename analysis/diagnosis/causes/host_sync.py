@@ -2,7 +2,7 @@
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
 from moescope.analysis.diagnosis.ledger import Account
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 
 # Reading the loss once a step, and the token counts once a layer, leaves the GPU idle for about 1%.
 SHARE_PCT = 5

@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, possible
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 
 # A spike stands above the median of the steps before it by both of these. Batches differ, and over 100,000 steps some

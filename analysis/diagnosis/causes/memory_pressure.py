@@ -5,7 +5,7 @@ from functools import partial
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible, traded
 from moescope.analysis.diagnosis.ledger import Account
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 
 # In a steady step the caching allocator asks the driver for nothing, so any real share is a symptom.

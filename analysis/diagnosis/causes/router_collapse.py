@@ -7,7 +7,7 @@ from moescope.analysis.diagnosis.finding import Ask, Finding, possible
 from moescope.analysis.diagnosis.ledger import Account
 from moescope.analysis.routing.health import COLLAPSED, collapsed_rows, health
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 
 # `collapse` draws its line at a spread of 0.5. Healthy routers dip under that when young, and come back. So until this

@@ -7,7 +7,7 @@ from pytest import approx
 
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.routing_cost import routing_cost
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation.schema import PROFILES
 from moescope.planning.errors import CannotAnswer
 from tests.analysis.diagnosis import runs

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.faults import Fault, plant
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.stragglers import stragglers
 from tests.trainer import jobs
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from moescope.analysis.diagnosis.diagnose import diagnose, findings
 from moescope.analysis.diagnosis.routing_cost import routing_cost
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.stages import stage_times
 from moescope.cli.main import app
 from moescope.instrumentation import schema

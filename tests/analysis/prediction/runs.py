@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.config import load_config, to_dict
 

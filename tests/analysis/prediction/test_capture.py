@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from moescope.analysis.prediction.capture import earlier_by
 from moescope.analysis.prediction.whatif import whatif
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 from tests.analysis.traces import ALL_REDUCE, FORMATS, GEMM, Process, microseconds, write
 

@@ -4,7 +4,7 @@ import pytest
 
 from moescope.analysis.prediction.tasks import step_tasks
 from moescope.analysis.prediction.whatif import whatif
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import from_dict
 from tests.trainer.jobs import mesh, train
 

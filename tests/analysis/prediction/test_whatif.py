@@ -4,7 +4,7 @@ import pytest
 
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement, write_placement
 from tests.analysis import traces

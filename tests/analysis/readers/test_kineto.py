@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moescope.analysis import capture
-from moescope.analysis.readers import kineto, kineto_repair, kineto_workers
-from moescope.analysis.source import Source
+from moescope.analysis.sources import capture
+from moescope.analysis.sources.readers import kineto, kineto_repair, kineto_workers
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
 

@@ -11,8 +11,8 @@ import sys
 
 import pytest
 
-from moescope.analysis.readers import kineto, kineto_repair
-from moescope.analysis.source import Source
+from moescope.analysis.sources.readers import kineto, kineto_repair
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.diff import diff
 from moescope.analysis.timeline.kernels import heavy_kernels

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from moescope.analysis.readers import sqlite
+from moescope.analysis.sources.readers import sqlite
 from moescope.planning.errors import InputError
 
 EDGES = [None, *(sign * 2**bits + step for bits in range(63) for sign in (1, -1) for step in (-1, 0))]

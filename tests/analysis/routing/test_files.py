@@ -13,7 +13,7 @@ import pytest
 
 from moescope.analysis.routing.health import health
 from moescope.analysis.routing.load import expert_load
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 from tests.routing_files import column, tokens, write_routing, write_run
 from tests.support import moescope

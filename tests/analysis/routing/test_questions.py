@@ -18,7 +18,7 @@ from moescope.analysis.routing.placement import propose
 from moescope.analysis.routing.tokens import specialization, typical_tokens
 from moescope.analysis.routing.traffic import traffic
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.cli import routing as commands
 from moescope.cli.main import app
 from moescope.planning.errors import CannotAnswer, InputError

@@ -21,7 +21,7 @@ from moescope.analysis.routing.placement import propose
 from moescope.analysis.routing.tokens import specialization
 from moescope.analysis.routing.traffic import traffic
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from tests.support import ask
 
 LAYER = Selection(layer=9)

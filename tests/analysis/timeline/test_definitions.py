@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moescope.analysis.selection import Selection
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.critical_path import critical_path
 from moescope.analysis.timeline.kernels import heavy_kernels, kernel_callers, kernel_spread

@@ -1,6 +1,6 @@
 import pytest
 
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff
 from moescope.planning.errors import CannotAnswer
 from tests.analysis.traces import GEMM, Process, microseconds, write

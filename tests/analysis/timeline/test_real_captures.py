@@ -11,8 +11,8 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from moescope.analysis.derived.classes import UNCLASSIFIED, kernel_class
-from moescope.analysis.source import Source
+from moescope.analysis.sources.derived.classes import UNCLASSIFIED, kernel_class
+from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.critical_path import critical_path
 from moescope.analysis.timeline.kernels import heavy_kernels

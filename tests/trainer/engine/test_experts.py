@@ -138,7 +138,7 @@ def skew_towards(experts):
 def test_a_proposed_placement_lowers_the_imbalance_that_the_ranks_really_get(tmp_path):
     from moescope.analysis.routing.placement import propose
     from moescope.analysis.selection import ALL
-    from moescope.analysis.source import Source
+    from moescope.analysis.sources.source import Source
 
     def imbalance(run):
         lines = [line.split() for line in run.output.splitlines() if line.startswith("arrived")]

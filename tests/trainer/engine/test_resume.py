@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 from moescope.trainer.checkpoint import CheckpointWeights, steps

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moescope.analysis.routing.load import expert_load
-from moescope.analysis.source import Source
+from moescope.analysis.sources.source import Source
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.trainer import check_model

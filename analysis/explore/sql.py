@@ -1,0 +1,75 @@
+"""Run a user's query over a source's tables. It can read no other file, and write none."""
+
+import re
+import threading
+
+import duckdb
+import pyarrow as pa
+
+from moescope.analysis.report import Report
+from moescope.analysis.sources import cache, capture
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.source import TABLES, Source
+from moescope.planning.errors import InputError
+
+_CATALOG = re.compile(r"\b(show\s+(all\s+)?tables|information_schema|duckdb_(views|columns))\b", re.IGNORECASE)
+
+
+def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: float | None = None) -> Report:
+    """Only the tables that the query names are converted."""
+    words = set(re.findall(r"\w+", query.lower()))
+    named = [table for table in TABLES if (table in words or _CATALOG.search(query)) and source.definition(table)]
+    with source.open(named, private=True) as db:
+        stated = " ".join(source.definition(table) or "" for table in named)
+        files = [name.replace("''", "'") for name in re.findall(r"'((?:[^']|'')*\.parquet)'", stated)]
+        files += [re.sub(r"\[([\[*?])\]", r"\1", name) for name in files]
+        db.execute(f"SET allowed_paths = {literal(files)}::VARCHAR[]")
+        db.execute("SET python_enable_replacements = false; SET enable_external_access = false")
+        db.execute("SET lock_configuration = true")
+        timer = threading.Timer(timeout_s or threading.TIMEOUT_MAX, db.interrupt)
+        timer.daemon = True
+        try:
+            statements = db.extract_statements(query)
+            if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
+                hint = " A PIVOT must list its columns, as in ON rank IN (0, 1)." * ("pivot" in query.lower())
+                raise InputError(
+                    f"Only one statement that reads is allowed: SELECT, FROM, WITH, DESCRIBE or SUMMARIZE.{hint}"
+                )
+            timer.start()
+            rows = db.sql(query)
+            table = (rows if limit is None else rows.limit(limit + 1)).to_arrow_table()
+        except duckdb.InterruptException:
+            if timeout_s is None:
+                raise KeyboardInterrupt from None
+            raise InputError(
+                f"The query ran for more than {timeout_s:g} s. Narrow it, or use `moescope sql`."
+            ) from None
+        except duckdb.PermissionException:
+            raise InputError(f"The query may read only the tables of {source.path}, and no other file.") from None
+        except duckdb.CatalogException as error:
+            held = ", ".join(table for table in TABLES if _may_hold(source, table))
+            raise InputError(f"{str(error).splitlines()[0]} The tables of {source.path} are {held}.") from None
+        except duckdb.Error as error:
+            raise InputError(str(error).replace(str(cache.root()), "<cache>")) from None
+        finally:
+            timer.cancel()
+    cut = limit is not None and table.num_rows > limit
+    return source.answer(table.slice(0, limit), [f"Only the first {limit:,} rows are shown."] if cut else [])
+
+
+def schema(source: Source) -> Report:
+    """A row for each column of each table that the source has."""
+    rows = []
+    for table in filter(source.definition, TABLES):
+        with source.open([table]) as db:
+            view = db.sql(f"FROM {table}")
+            rows += [
+                {"table": table, "column": name, "type": str(kind)}
+                for name, kind in zip(view.columns, view.types, strict=True)
+            ]
+    return source.answer(pa.Table.from_pylist(rows))
+
+
+def _may_hold(source: Source, table: str) -> bool:
+    """Without converting any trace."""
+    return bool(source.contents.traces) if table in capture.TABLES else source.definition(table) is not None

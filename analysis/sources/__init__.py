@@ -1,0 +1,1 @@
+"""Runs, captures and routing files as tables: discovery, a reader for each format, and the cache."""

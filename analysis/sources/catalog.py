@@ -1,0 +1,80 @@
+"""The sources that the dashboard may open. A URL names one of these, and is never taken for a path."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from moescope.analysis.sources.discovery import kind_of
+from moescope.instrumentation.schema import CHECKPOINTS, is_run
+from moescope.planning.errors import InputError
+
+# A home folder must not take minutes to list. What lies past these is opened by naming its own folder.
+MAX_DEPTH = 4
+MAX_ENTRIES = 5000
+
+
+def catalog(roots: Iterable[Path]) -> dict[str, Path]:
+    """Each source under the roots, by a name that starts with its root's own."""
+    found: dict[str, Path] = {}
+    seen = set()
+    for root in roots:
+        for path in _sources(root, root.resolve(), 0, iter(range(MAX_ENTRIES))):
+            if path.resolve() not in seen:
+                seen.add(path.resolve())
+                name = Path(Path(os.path.abspath(root)).name, path.relative_to(root)).as_posix()
+                name = os.fsencode(name).decode(errors="replace")
+                while name in found:
+                    name += "′"
+                found[name] = path
+    return found
+
+
+def _sources(path: Path, root: Path, depth: int, budget: Iterator[int]) -> list[Path]:
+    with suppress(OSError, InputError):  # What cannot be read is not offered.
+        if next(budget, None) is None or not path.resolve().is_relative_to(root):
+            return []
+        if not path.is_dir():
+            return [path] if path.is_file() and _kind(path, path.stat().st_mtime_ns) else []
+        children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
+        if run := is_run(path):
+            children = [child for child in children if is_run(child)]
+        inside = [each for child in children * (depth < MAX_DEPTH) for each in _sources(child, root, depth + 1, budget)]
+        # Files side by side may be the ranks of one capture, or the steps of one export.
+        together = len(inside) > 1 and all(each.parent == path and each.is_file() for each in inside)
+        return [path, *inside] if run or together else inside
+    return []
+
+
+@lru_cache(maxsize=4 * MAX_ENTRIES)
+def _kind(file: Path, modified_ns: int) -> str | None:
+    return kind_of(file)
+
+
+def require_inside(source: Path, roots: Iterable[Path]) -> None:
+    """Refuse a source that a link leads out of. Checkpoints often lie on another disk, and no page reads them."""
+    allowed = [root.resolve() for root in roots]
+    for path in [source, *_entries(source)]:
+        if path.is_symlink() and not any(path.resolve().is_relative_to(root) for root in allowed):
+            raise InputError(
+                f"{path} is a link to a place outside the sources that the dashboard was given. "
+                "To open it, start the dashboard with that place as a source too."
+            )
+
+
+def stamp(source: Path) -> int:
+    """A number that changes whenever the source's content does."""
+    stats = []
+    for path in [source, *_entries(source)]:
+        with suppress(OSError):  # A living job replaces its parts.
+            stat = path.stat()
+            stats.append((stat.st_ino, stat.st_size, stat.st_mtime_ns))
+    return hash(tuple(stats))
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        unread = [name for name in folders if name == CHECKPOINTS and is_run(Path(parent))]
+        folders[:] = [name for name in folders if name not in unread and not name.startswith(".")]
+        yield from (Path(parent, name) for name in folders + files if not name.startswith("."))

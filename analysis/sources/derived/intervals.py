@@ -1,0 +1,85 @@
+"""Arithmetic on many time intervals at once. Intervals hold their start and not their end."""
+
+import numpy as np
+
+from moescope.analysis.sources.columns import take
+from moescope.planning.errors import InputError
+
+MAX_DEPTH = 10_000
+NEVER = -(2**62)  # Earlier than any time.
+
+
+def reach_before(ends: np.ndarray) -> np.ndarray:
+    """For intervals in order of start: the latest end among those before each."""
+    return np.maximum.accumulate(np.concatenate(([NEVER], ends)))[:-1]
+
+
+class Cover:
+    """The union of some intervals."""
+
+    def __init__(self, starts: np.ndarray, ends: np.ndarray) -> None:
+        order = np.argsort(starts, kind="stable")
+        starts, ends = np.append(NEVER, starts[order]), np.append(NEVER, ends[order])
+        self._starts = np.maximum(starts, reach_before(ends))
+        self._lengths = np.maximum(ends - self._starts, 0)
+        self._before = np.cumsum(self._lengths) - self._lengths
+
+    @property
+    def length(self) -> int:
+        return int(self._before[-1] + self._lengths[-1])
+
+    def with_more(self, starts: np.ndarray, ends: np.ndarray) -> "Cover":
+        return Cover(np.append(self._starts[1:], starts), np.append((self._starts + self._lengths)[1:], ends))
+
+    def within(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """How much of each of these intervals it covers."""
+        return self._until(ends) - self._until(starts)
+
+    def _until(self, times: np.ndarray) -> np.ndarray:
+        piece = np.searchsorted(self._starts, times, side="right") - 1
+        return self._before[piece] + np.minimum(times - self._starts[piece], self._lengths[piece])
+
+
+class Stacks:
+    """Ranges on threads. Answers are positions in the arrays given, or −1."""
+
+    def __init__(self, threads: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+        self._size = len(starts)
+        self._threads = {}
+        for thread in np.unique(threads):
+            own = np.flatnonzero(threads == thread)
+            own = own[np.lexsort((-ends[own], starts[own]))]
+            self._threads[thread] = (own, starts[own], ends[own], _enclosing(ends[own]))
+
+    def innermost(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The range opened last among those open on each thread at each time."""
+        found = np.full(len(times), -1)
+        for thread, (own, starts, ends, enclosing) in self._threads.items():
+            asked = np.flatnonzero(threads == thread)
+            at = np.searchsorted(starts, times[asked], side="right") - 1
+            closed = np.flatnonzero(at >= 0)
+            while len(closed := closed[(at[closed] >= 0) & (ends[at[closed]] <= times[asked[closed]])]):
+                at[closed] = enclosing[at[closed]]
+            found[asked] = take(own, at)
+        return found
+
+    def parents(self) -> np.ndarray:
+        """The innermost range that encloses each."""
+        found = np.full(self._size, -1)
+        for own, _, _, enclosing in self._threads.values():
+            found[own] = take(own, enclosing)
+        return found
+
+
+def _enclosing(ends: np.ndarray) -> np.ndarray:
+    """For ranges in order of start, the nearest earlier one that ends no sooner."""
+    reach = reach_before(ends)
+    candidate = np.where(ends > reach, -1, np.arange(len(ends)) - 1)
+    unsure = np.flatnonzero(candidate >= 0)
+    for _ in range(MAX_DEPTH):
+        unsure = unsure[ends[candidate[unsure]] < ends[unsure]]
+        if not len(unsure):
+            return candidate
+        # All that lie between a candidate and its own candidate end sooner still, so they are skipped at once.
+        candidate[unsure] = candidate[candidate[unsure]]
+    raise InputError(f"its ranges nest more than {MAX_DEPTH:,} deep. Check that each push has its pop.")

@@ -1,0 +1,75 @@
+"""Join a process's activity to the calls that launched it, and say why the device stood idle before each piece."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.sources.columns import among, each, nullable, numbers, pick, take
+from moescope.analysis.sources.derived.intervals import NEVER, reach_before
+
+_BLOCKS = re.compile(r"Synchronize|^(cuda|cu|hip)(Mem)?Free(Host)?(_v\d)?$|Memcpy(?!.*Async)")
+
+
+class Launches:
+    def __init__(self, activity: pa.Table, calls: pa.Table) -> None:
+        starts, ends, ids = (numbers(calls, column) for column in ("start_ns", "end_ns", "correlation"))
+        # A runtime call and the driver call inside it can share an id. The outer one is the launch.
+        order = np.lexsort((starts, ids))
+        wanted = numbers(activity, "correlation")
+        call = take(order, np.searchsorted(ids[order], wanted))
+        call[(take(ids, call) != wanted) | (wanted < 0)] = -1
+
+        self.activity, self.known = activity, call >= 0
+        self.names = pick(calls["name"], call)
+        self.threads = take(numbers(calls, "thread"), call)
+        self.starts, self.ends = take(starts, call, NEVER), take(ends, call, NEVER)
+
+        blocks = each(calls, "name", lambda name: bool(_BLOCKS.search(name)), missing=0).astype(bool)
+        # An "asynchronous" copy to pageable host memory returns only when it is done.
+        to_host = among(activity, "kind", "copy") & (each(activity, "name", lambda name: "DtoH" in name) > 0)
+        blocks[call[to_host & (self.ends >= numbers(activity, "end_ns"))]] = True
+        starts, ends = np.concatenate(([starts[blocks], ends[blocks]], self._spins()), axis=1)
+        by_end = np.argsort(ends, kind="stable")
+        self._sync_starts, self._sync_ends = starts[by_end], ends[by_end]
+
+    def _spins(self) -> np.ndarray:
+        """Starts and ends of syncs that no call shows: DeepEP's host spins on memory until a notify has counted."""
+        notifies = np.flatnonzero(self.known & (each(self.activity, "name", lambda n: "::notify_dispatch" in n) > 0))
+        launches = np.sort(self.starts[self.known])
+        following = np.append(launches, NEVER)[np.searchsorted(launches, self.starts[notifies], side="right")]
+        waited = following > numbers(self.activity, "start_ns")[notifies]
+        return np.array([self.ends[notifies], np.minimum(following, numbers(self.activity, "end_ns")[notifies])])[
+            :, waited
+        ]
+
+    def columns(self, one_rank: bool) -> dict[str, pa.Array]:
+        """With `one_rank` the process is a rank. Otherwise each of its devices is."""
+        last_sync = np.searchsorted(self._sync_ends, self.starts, side="right") - 1
+        return {
+            "thread": nullable(self.threads),
+            "launch": self.names,
+            "launch_start_ns": nullable(self.starts, ~self.known),
+            "launch_end_ns": nullable(self.ends, ~self.known),
+            "sync_end_ns": nullable(take(self._sync_ends, last_sync), last_sync < 0),
+            **{name: pa.array(values) for name, values in self._idle(one_rank, last_sync).items()},
+        }
+
+    def _idle(self, one_rank: bool, last_sync: np.ndarray) -> dict[str, np.ndarray]:
+        starts, ends, devices = (numbers(self.activity, column) for column in ("start_ns", "end_ns", "device"))
+        ranks = devices * (not one_rank)
+        dry = starts.copy()  # When the device ran out of work.
+        for rank in np.unique(ranks):
+            own = np.flatnonzero(ranks == rank)
+            own = own[np.argsort(starts[own], kind="stable")]
+            dry[own[1:]] = np.minimum(starts[own], reach_before(ends[own]))[1:]
+        host_late = np.clip(self.ends, dry, starts) - dry
+        # The host was late because of a sync if it stood in one when the device ran dry, and launched only after it.
+        first_after = np.searchsorted(self._sync_ends, dry)
+        synced = (first_after <= last_sync) & (take(self._sync_starts, first_after) <= dry)
+        return {
+            "idle_ns": starts - dry,
+            "idle_launch_ns": host_late * ~synced,
+            "idle_sync_ns": host_late * synced,
+            "idle_between_ns": (starts - dry - host_late) * self.known,
+        }

@@ -1,0 +1,119 @@
+"""Tell from their content what the files of a source are."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
+from moescope.analysis.sources.readers.text import Text
+from moescope.planning.errors import InputError
+
+Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz"]
+ACCEPTED = (
+    "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json or .json.gz, "
+    "a routing .parquet, or a folder of these."
+)
+
+
+@dataclass(slots=True)
+class Contents:
+    run: Path | None = None
+    traces: list[tuple[Path, Kind]] = field(default_factory=list)
+    routing: list[Path] = field(default_factory=list)  # Parquet files that stand alone.
+    npz: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def discover(path: Path) -> Contents:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder. {ACCEPTED}")
+    if not (path.is_dir() or path.is_file()):
+        raise InputError(f"{path}: a pipe or a device cannot be read twice. Save it to a file, and give that.")
+    if not path.is_dir():
+        kind = kind_of(path)
+        if kind is None:
+            raise InputError(f"{path}: {_describe(path)}. {ACCEPTED}")
+        return _sort({path: kind})
+    if (path / "run.json").is_file():
+        contents = _sort({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
+        contents.run = path
+        return contents
+    if runs := sorted(marker.parent for marker in path.glob("*/run.json")):
+        raise InputError(f"{path}: this folder holds {len(runs)} run(s). Name one of them, such as {runs[-1]}.")
+    kinds = {file: kind_of(file) for file in _files(path)}
+    kinds = {file: None if kind == "sqlite" and _other_database(file) else kind for file, kind in kinds.items()}
+    contents = _sort({file: kind for file, kind in kinds.items() if kind})
+    if not (contents.traces or contents.routing or contents.npz):
+        raise InputError(f"{path}: this folder holds no trace or routing file. {ACCEPTED}")
+    if stray := [str(file.relative_to(path)) for file, kind in kinds.items() if kind is None]:
+        shown = ", ".join(stray[:5]) + (", …" if len(stray) > 5 else "")
+        contents.notes.append(f"Left out {len(stray)} file(s) that are neither traces nor routing: {shown}.")
+    return contents
+
+
+def kind_of(file: Path) -> Kind | None:
+    with file.open("rb") as stream:
+        head = stream.read(64)
+    if head.startswith(b"SQLite format 3\0"):
+        return "sqlite"
+    if head.startswith(b"NVIDIA Tegra Profiler Report"):
+        return "nsys-rep"
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith(b"PK\x03\x04"):
+        return "npz" if b".npy" in head else None
+    text = b""
+    for block in Text(file, block_bytes=1 << 18):
+        text += block
+        if re.match(rb"\s*\[", text):
+            return "kineto" if re.match(rb'\s*\[\s*\{.*?"ph"\s*:', text, re.DOTALL) else None
+        if not re.match(rb"\s*(\{|\Z)", text) or len(text) > MAX_HEAD_BYTES:
+            return None
+        if EVENTS_START.search(text, max(0, len(text) - len(block) - 64)):
+            return "kineto"
+    return None
+
+
+def _other_database(file: Path) -> bool:
+    """A damaged database is not stray: it may be a rank's capture, so reading it must fail aloud."""
+    from moescope.analysis.sources.readers import nsight, sqlite
+
+    with sqlite.connect(file) as db:
+        return not nsight.is_export(db)
+
+
+def _files(folder: Path) -> list[Path]:
+    """Visible files at any depth, with rank2 before rank10."""
+    visible = (
+        file
+        for file in folder.rglob("*")
+        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
+    return sorted(visible, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
+
+
+def _sort(kinds: dict[Path, Kind]) -> Contents:
+    contents = Contents()
+    for file, kind in kinds.items():
+        match kind:
+            case "parquet":
+                contents.routing.append(file)
+            case "npz":
+                contents.npz.append(file)
+            case "nsys-rep" if kinds.get(file.with_suffix(".sqlite")) == "sqlite":
+                pass  # Its export is the same capture, and needs no nsys.
+            case _:
+                contents.traces.append((file, kind))
+    return contents
+
+
+def _describe(file: Path) -> str:
+    head = next(iter(Text(file, block_bytes=4096)), b"").lstrip().lower()
+    if not head:
+        return "the file is empty, so the job may have died before writing it"
+    if head.startswith((b"<!doctype", b"<html")):
+        return "this is a web page, so the download may have failed"
+    if head.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the file it stands for"
+    return "this is neither a trace nor a routing file"

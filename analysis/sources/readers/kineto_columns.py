@@ -1,0 +1,193 @@
+"""From the profiler's events to the columns of our tables. Whatever repeats is interpreted once."""
+
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from moescope.analysis.sources.readers import events, text
+from moescope.analysis.sources.readers.kineto_json import Args, Event, Scalar
+
+# Each category's table and kind of row. The oldest traces state the category as the process.
+_CATEGORIES = {
+    "kernel": ("kernels", "kernel"),
+    **dict.fromkeys(("gpu_memcpy", "memcpy"), ("copies", "copy")),
+    **dict.fromkeys(("gpu_memset", "memset"), ("copies", "memset")),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), ("calls", "call")),
+    **dict.fromkeys(("cpu_op", "operator", "cpu functions"), ("ranges", "operator")),
+    "user_annotation": ("ranges", "user"),
+}
+# The fields that follow from an event's category, name, process and thread; and those that follow from its arguments.
+_SITE = ("kind", "name", "annotation", "process", "thread", "process_as_device")
+_DETAIL = ("device", "stream", "bytes", "collective", "communicator", "group_size", "shapes", "dtypes", "scalars")
+_TYPES = {"BIGINT": pa.int64(), "INTEGER": pa.int32(), "BOOLEAN": pa.bool_(), "VARCHAR": pa.string()}
+_WIDTHS = {"Float8|Byte|Char|Bool": 1, "16|Half|Short": 2, "Double|Long|64": 8, "": 4}
+_LATEST_US = 4e15
+_EXACT_US = 2**43  # Above this a double no longer tells nanoseconds apart.
+_BETWEEN = b"\0"  # No JSON value holds it.
+_LIBRARY, _SUFFIX = re.compile(events.LIBRARY), re.compile(events.SUFFIX)
+_OLD_ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|## ")  # Older versions file these under operators.
+# In C:\temp\new the exporter's bare backslashes happen to be valid escapes, and were read as a tab and a newline.
+_WINDOWS_PATH = re.compile(r"\b[A-Z]:[\t\n\r\f\x08]")
+_BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\f": r"\f", "\b": r"\b"})
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Args).decode
+
+
+class _Codes(dict[Any, int]):
+    """Numbers its keys in the order in which they are first looked up."""
+
+    def __missing__(self, key: Any) -> int:
+        self[key] = len(self)
+        return self[key]
+
+
+class Batch:
+    """Events bound for one table."""
+
+    def __init__(self, table: str) -> None:
+        self.table = table
+        self._sites, self._details = _Codes(), _Codes()
+        self._lists: dict[str, list[Any]] = {name: [] for name in ("site", "detail", "ts", "dur", "correlation")}
+
+    def __len__(self) -> int:
+        return len(self._lists["site"])
+
+    def add(self, new: list[Event]) -> None:
+        lists, sites, details, nothing = self._lists, self._sites, self._details, Args()
+        lists["site"] += [sites[event.cat, event.name, event.pid, event.tid] for event in new]
+        if new:
+            lists["ts"].append(_BETWEEN.join([event.ts for event in new]))
+            lists["dur"].append(_BETWEEN.join([event.dur for event in new]))
+        arguments = [event.args or nothing for event in new]
+        if self.table != "ranges":
+            lists["correlation"] += [args.correlation for args in arguments]
+        if self.table in ("kernels", "copies"):
+            for args in arguments:
+                args.correlation = None
+        # Unless shapes were recorded, each range's arguments come to `{}`.
+        if self.table == "ranges" and len(_encode(arguments)) == 3 * len(new) + 1:
+            lists["detail"] += [details[b"{}"]] * len(new)
+        elif self.table != "calls":
+            lists["detail"] += [details[_encode(args)] for args in arguments]
+
+    def columns(self) -> pa.Table:
+        """The table's columns. On a device's events, `process` is still the device."""
+        lists, kinds = self._lists, events.COLUMNS[self.table] | {"thread": "BIGINT"}
+        kinds |= {"process_as_device": "INTEGER"} if "device" in kinds else {}
+        site = _spread([_site(*key) for key in self._sites], lists["site"], _SITE, kinds)
+        found = site | _spread([_detail(_decode(key)) for key in self._details], lists["detail"], _DETAIL, kinds)
+        found["start_ns"] = _nanoseconds(lists["ts"])
+        found["end_ns"] = pc.add(found["start_ns"], _nanoseconds(lists["dur"]).fill_null(-1))
+        found["correlation"] = _integers(lists["correlation"])
+        if "device" in kinds:
+            found["device"] = pc.coalesce(found["device"], site["process_as_device"])
+            found["stream"] = pc.coalesce(found["stream"], site["thread"])
+        return pa.table({name: found[name] for name in events.COLUMNS[self.table]})
+
+
+def category(stated: Scalar) -> tuple[str, str]:
+    """The table and kind of row. Both are empty for events that we do not use."""
+    return _CATEGORIES.get(str(stated).lower(), ("", ""))
+
+
+def _spread(
+    distinct: list[tuple[Any, ...]], codes: list[int], names: Iterable[str], kinds: dict[str, str]
+) -> dict[str, pa.Array]:
+    """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
+    index, found = pa.array(codes, pa.int32()), {}
+    for place, name in enumerate(names):
+        if name in kinds:
+            values = pa.array([row[place] for row in distinct], _TYPES[kinds[name]])
+            found[name] = (values.dictionary_encode() if kinds[name] == "VARCHAR" else values).take(index)
+    return found
+
+
+def _site(cat: Scalar, stated: Scalar, pid: Scalar, tid: Scalar) -> tuple[Any, ...]:
+    table, kind = category(cat or pid)
+    name = "(unnamed)" if stated is None else str(stated)
+    if _WINDOWS_PATH.search(name):
+        name = name.translate(_BACKSLASHES)
+    if table == "ranges":
+        if not name.startswith("aten::"):
+            kind = "library" if _LIBRARY.match(name) else "user" if _OLD_ANNOTATION.match(name) else kind
+        name = _SUFFIX.sub("", name)
+    process = _identifier(pid)
+    return kind, name, kind != "operator", process, _identifier(tid), _integer(process, 31) or 0
+
+
+def _detail(args: Args) -> tuple[Any, ...]:
+    size, dtype = _integer(_text(args.size)), _text(args.dtype)
+    counts = [count for raw in (args.elements_in, args.elements_out) if (count := _integer(_text(raw))) is not None]
+    if size is None and dtype is not None and counts:
+        size = _integer(max(counts) * next(width for pattern, width in _WIDTHS.items() if re.search(pattern, dtype)))
+    communicator = " ".join(part for raw in (args.group_name, args.group_ranks) if (part := _text(raw)) is not None)
+    return (
+        _integer(_text(args.device), 31),
+        _integer(_text(args.stream)),
+        size,
+        _text(args.collective),
+        communicator or None,
+        _integer(_text(args.group_size), 31),
+        *map(_text, (args.shapes, args.dtypes, args.scalars)),
+    )
+
+
+def _text(raw: msgspec.Raw) -> str | None:
+    """A string's content, or any other value as compact JSON."""
+    if not raw or (stated := bytes(raw)) == b"null":
+        return None
+    if stated.startswith(b'"'):
+        return json.loads(text.decode(stated)).encode(errors="replace").decode()
+    return text.decode(msgspec.json.format(stated, indent=-1))
+
+
+def _integer(value: Any, bits: int = 63, scale: int = 1) -> int | None:
+    """A number or its text, times `scale` and rounded. None if it is neither, or does not fit."""
+    if type(value) is not int:
+        try:
+            if type(value) not in (str, float) or not math.fabs(float(value)) < 2**bits:
+                return None
+            value = Decimal(value)
+        except (ValueError, ArithmeticError):
+            return None
+    return whole if abs(whole := round(value * scale)) < 2**bits else None
+
+
+def _identifier(stated: Scalar) -> int:
+    """A process or thread may be given as "stream 7", or by a name alone."""
+    digits = re.search(r"\d+", str(stated), re.ASCII)
+    numbers = (_integer(stated), _integer(digits and digits[0]), zlib.crc32(str(stated).encode()) >> 8)
+    return next(number for number in numbers if number is not None)
+
+
+def _integers(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values, pa.int64())
+    except (pa.ArrowException, OverflowError):
+        return pa.array(map(_integer, values), pa.int64())
+
+
+def _nanoseconds(pieces: list[bytes]) -> pa.Array:
+    """From joined JSON values that count microseconds."""
+    joined = _BETWEEN.join([*pieces, b""])
+    ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0)
+    offsets, digits = np.append(0, ends - np.arange(len(ends))), joined.translate(None, _BETWEEN)
+    stated = pa.Array.from_buffers(pa.large_binary(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(digits)])
+    try:
+        rough = stated.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        rough = None
+    if rough is None or (np.abs(rough).max(initial=0) >= _EXACT_US and b"." in digits):
+        exact = (_integer(value.strip(b'"').decode("latin-1"), scale=1000) for value in stated.to_pylist())
+        return pa.array([ns if ns is None or abs(ns) < _LATEST_US * 1000 else None for ns in exact], pa.int64())
+    known = np.abs(rough) < _LATEST_US
+    fraction, whole = np.modf(np.where(known, rough, 0))
+    return pa.array(whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64), mask=~known)

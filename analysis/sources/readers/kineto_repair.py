@@ -1,0 +1,151 @@
+"""The slow path for profiler JSON that is not valid: mend it an event at a time, and keep what is whole."""
+
+import codecs
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from moescope.analysis.sources.readers import kineto_json
+from moescope.analysis.sources.readers.kineto_json import MAX_EVENT_BYTES, MAX_HEAD_BYTES, Consumer, Header, split_head
+from moescope.analysis.sources.readers.text import Text, decode
+from moescope.planning.errors import InputError
+
+_EVENTS_AT_ONCE = 1000
+_LOOK_AHEAD = 1 << 20  # The longest event that can be mended.
+
+_BETWEEN = re.compile(r"[\s,\0]*")
+_EVENT_END = re.compile(r'\}(?=\s*,?\s*(?:\{\s*"\w+"\s*:|\]\s*(?:,\s*"|\}?\s*\Z)|\Z))')
+_STRING_VALUE = re.compile(r'"\s*:\s*"')
+# A quote closes a value only if another key, or the end of an object, follows it.
+_VALUE_END = re.compile(r'"(?=\s*(?:,\s*"[^"\n]{1,80}"\s*:|\}\s*(?:\}|,\s*"|\Z)))')
+# Floats stay text, so that no digit of a time is lost.
+_STRICT = json.JSONDecoder(parse_float=str, parse_constant=str)
+
+
+def read(text: Text, consume: Consumer) -> Header:
+    """Hand over the events that are whole or can be mended, in their order."""
+    head, blocks = split_head(text)
+    reader = _Reader(text.file, blocks)
+    mended = (json.dumps(_typed(event), ensure_ascii=False) for event in reader.events() if event.get("ph") == "X")
+    while some := ",".join(itertools.islice(mended, _EVENTS_AT_ONCE)):
+        try:
+            events = kineto_json.decode(f"[{some}]".encode(errors="replace"))
+        except kineto_json.INVALID:
+            raise InputError(f"{text.file}: its events are not those of a profiler trace. Capture it again.") from None
+        consume(events)
+    tail, bare = reader.buffer[reader.at :], not head.strip()
+    fields = None if bare else _object(decode(head) + "[" + tail)
+    whole = fields is not None or (bare and not reader.cut)
+    notes = [f"{what} {count:,} event(s) {why}" for (what, why), count in reader.found.items()]
+    if reader.not_utf8:
+        notes.append("read bytes that are not UTF-8 as Latin-1")
+    if bare and whole and not tail:
+        notes.append("closed its array of events, which was left open")
+    lost = any(what == "left out" for what, _ in reader.found)
+    return Header(fields or _object(decode(head) + "[]}") or {}, notes, partial=lost or not whole)
+
+
+class _Reader:
+    def __init__(self, file: Path, blocks: Iterator[bytes]) -> None:
+        self.file, self.blocks = file, blocks
+        self.buffer, self.at = "", 0
+        self._wasted = 0
+        self.found: Counter[tuple[str, str]] = Counter()
+        self.cut = self.not_utf8 = self.ended = False
+        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        while True:
+            self._fill(_LOOK_AHEAD)
+            self.at = _BETWEEN.match(self.buffer, self.at).end()  # type: ignore[union-attr]
+            if self.at == len(self.buffer) and not self.ended:
+                continue
+            if self.buffer[self.at : self.at + 1] in ("]", ""):
+                self._fill(MAX_HEAD_BYTES)
+                return
+            event = self._next()
+            if isinstance(event, dict):
+                yield event
+
+    def _next(self) -> Any:
+        for ahead in (_LOOK_AHEAD, MAX_EVENT_BYTES):
+            self._fill(ahead)
+            # An error counts the lines before it, so only a short piece is parsed first.
+            ends = [end.end() for end in itertools.islice(_EVENT_END.finditer(self.buffer, self.at), 1)]
+            for end in [*ends, *([self.at + ahead] if not ends or self._nests(ends[0]) else [])]:
+                try:
+                    event, length = _STRICT.raw_decode(self.buffer[self.at : end])
+                except ValueError:
+                    continue
+                except RecursionError:
+                    raise InputError(f"{self.file}: an event nests hundreds deep. Capture it again.") from None
+                self.at += length
+                self._count_wasted(length, (ends[0] if ends else len(self.buffer)) - self.at)
+                return event
+            if ends:
+                event, self.at = _object(self.buffer[self.at : ends[0]]), ends[0]
+                if event is not None:
+                    self.found["repaired", "with unescaped quotes, backslashes or control characters"] += 1
+                elif self.ended and not self.buffer[self.at :].strip():
+                    self.cut = True
+                else:
+                    self.found["left out", "that could not be repaired"] += 1
+                return event
+            if self.ended:
+                self.cut, self.at = True, len(self.buffer)
+                return None
+        raise InputError(f"{self.file}: an event is longer than {MAX_EVENT_BYTES >> 20} MiB. Capture it again.")
+
+    def _count_wasted(self, used: int, searched: int) -> None:
+        """In an array of other things, the search for an event's end runs far ahead again for each of them."""
+        self._wasted += max(searched, 0) - 10 * used
+        if self._wasted > 4 * MAX_EVENT_BYTES:
+            raise InputError(f"{self.file}: its events are not those of a profiler trace. Capture it again.")
+
+    def _nests(self, end: int) -> bool:
+        """Whether the piece up to `end` may stop inside a list of objects."""
+        return self.buffer.count("{", self.at, end) > self.buffer.count("}", self.at, end)
+
+    def _fill(self, ahead: int) -> None:
+        while not self.ended and len(self.buffer) - self.at < ahead:
+            block = next(self.blocks, None)
+            self.ended = block is None
+            more, wrong = re.subn("[\udc80-\udcff]", _latin, self._decoder.decode(block or b""))
+            self.not_utf8 |= wrong > 0
+            self.buffer, self.at = self.buffer[self.at :] + more, 0
+
+
+def _typed(event: dict[str, Any]) -> dict[str, Any]:
+    """An event whose fields have types that the decoder takes."""
+    for key in ("cat", "name", "pid", "tid"):
+        if isinstance(event.get(key), bool | list | dict):
+            event[key] = json.dumps(event[key], ensure_ascii=False)
+    return event if isinstance(event.get("args"), dict) else event | {"args": None}
+
+
+def _latin(escaped: re.Match[str]) -> str:
+    return chr(ord(escaped[0]) - 0xDC00)
+
+
+def _object(text: str) -> dict[str, Any] | None:
+    """Parse an object, taking literally any string value that is not valid as it stands."""
+    value = _parsed(text)
+    if value is None:
+        pieces, at = [], 0
+        while (start := _STRING_VALUE.search(text, at)) and (end := _VALUE_END.search(text, start.end())):
+            quoted = text[start.end() - 1 : end.end()]
+            pieces += [text[at : start.end() - 1], json.dumps(quoted[1:-1]) if _parsed(quoted) is None else quoted]
+            at = end.end()
+        value = _parsed("".join(pieces) + text[at:])
+    return value if isinstance(value, dict) else None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return _STRICT.decode(text)
+    except (ValueError, RecursionError):
+        return None

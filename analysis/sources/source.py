@@ -1,0 +1,139 @@
+"""A run, a capture or routing files, seen as tables that are converted when a question first names them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+
+from moescope.analysis.report import Report
+from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import capture
+from moescope.analysis.sources.database import connect, cursor, literal, scalar
+from moescope.analysis.sources.discovery import discover
+from moescope.analysis.sources.readers import run
+from moescope.planning.errors import CannotAnswer, InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+TABLES = (*run.TABLES, *capture.TABLES)
+
+
+class Source:
+    """What questions are asked of. `progress` is told of each conversion as it starts."""
+
+    def __init__(self, path: str | Path, progress: Callable[[str], object] = lambda message: None) -> None:
+        self.path = Path(path)
+        self.progress = progress
+        self.contents = discover(self.path)
+        self._definitions: dict[str, str | None] = {}
+
+    @cached_property
+    def run(self) -> dict[str, Any] | None:
+        """The content of run.json, if this is a run."""
+        return run.describe(self.contents.run) if self.contents.run else None
+
+    @cached_property
+    def capture(self) -> capture.Capture:
+        return capture.Capture(self.contents.traces, self._database, self.progress)
+
+    @cached_property
+    def _database(self) -> duckdb.DuckDBPyConnection:
+        return connect()
+
+    @cached_property
+    def on_gpu(self) -> bool:
+        """Whether it holds a capture of work on a GPU."""
+        traces = self.capture.traces
+        return any(trace.rows("kernels") for trace in traces) or any(trace.rows("copies") for trace in traces)
+
+    @property
+    def device(self) -> str:
+        """What its times were measured on."""
+        if self.run and self.run.get("device"):
+            return "CPU" if self.run["device"] == "cpu" else str(self.run["device"])
+        return " and ".join(self.capture.devices) or "an unnamed GPU" if self.on_gpu else "CPU"
+
+    def definition(self, table: str) -> str | None:
+        """The query that yields a table, or None if this source has no such table."""
+        if table not in self._definitions:
+            is_trace = table in capture.TABLES
+            self._definitions[table] = self.capture.table(table) if is_trace else run.table(self.contents, table)
+        return self._definitions[table]
+
+    def has(self, table: str) -> bool:
+        """Whether the table exists and holds a row."""
+        return self.definition(table) is not None and self.query(f"SELECT 1 FROM {table} LIMIT 1").num_rows > 0
+
+    def require(self, table: str, hint: str) -> None:
+        if not self.has(table):
+            raise self.lacks(table.replace("_", " "), hint)
+
+    def lacks(self, what: str, hint: str) -> CannotAnswer:
+        cut = " It is cut short, which may be why." if self.contents.traces and self.capture.partial else ""
+        return CannotAnswer(f"{self.path} has no {what}.{cut} To get them, {hint}.")
+
+    @contextmanager
+    def open(
+        self, tables: Iterable[str], where: Selection = ALL, private: bool = False
+    ) -> Iterator[duckdb.DuckDBPyConnection]:
+        """A connection with a view of each table, narrowed to the selection wherever it has the columns.
+
+        The first table is the question's subject: the selection must apply to it and leave a row of it.
+        A `private` connection has a database of its own, whose settings may be changed.
+        """
+        with connect() if private else cursor(self._database) as db:
+            try:
+                for index, table in enumerate(dict.fromkeys(tables)):
+                    definition = self.definition(table)
+                    if definition is None:
+                        raise CannotAnswer(f"{self.path} has no `{table}` table.")
+                    columns = db.sql(definition).columns if where else []
+                    db.execute(f"CREATE TEMP VIEW {table} AS FROM ({definition}) WHERE {where.condition(columns)}")
+                    if where and index == 0:
+                        self._check_selection(db, table, definition, columns, where)
+                yield db
+            except (duckdb.IOException, duckdb.InvalidInputException) as error:
+                raise InputError(f"{self.path}: {str(error).splitlines()[0]}") from error
+
+    @staticmethod
+    def named(sql: str) -> list[str]:
+        return [word for word in re.findall(r"\b(?:FROM|JOIN)\s+(\w+)", sql) if word in TABLES]
+
+    def query(self, sql: str, where: Selection = ALL, **parameters: object) -> pa.Table:
+        """Run SQL over the tables that it names after FROM or JOIN. `$name` stands for a parameter."""
+        named = self.named(sql)
+        sql = re.sub(r"\$(\w+)", lambda name: literal(parameters[name[1]]) if name[1] in parameters else name[0], sql)
+        with self.open(named, where) as db:
+            return db.sql(sql).to_arrow_table()
+
+    def report(self, sql: str, where: Selection = ALL, notes: Iterable[str] = (), **parameters: object) -> Report:
+        return self.answer(self.query(sql, where, **parameters), notes)
+
+    def answer(self, table: pa.Table, notes: Iterable[str] = (), passed: bool | None = None) -> Report:
+        """A report that also says what was left out or repaired in reading the source."""
+        read_traces = any(name in capture.TABLES for name in self._definitions)
+        reading = self.capture.notes if read_traces else []
+        return Report(table, tuple(dict.fromkeys([*notes, *self.contents.notes, *reading])), passed)
+
+    def _check_selection(
+        self, db: duckdb.DuckDBPyConnection, table: str, definition: str, columns: list[str], where: Selection
+    ) -> None:
+        if absent := [column for column in where.spans() if column not in columns]:
+            raise CannotAnswer(f"{self.path}: its {table} table is not kept by {absent[0]}. Leave out --{absent[0]}.")
+        if scalar(db, f"SELECT count(*) FROM (FROM {table} LIMIT 1)"):
+            return
+        held = []
+        for column in where.spans():
+            low, high = db.execute(f"SELECT min({column}), max({column}) FROM ({definition})").fetchall()[0]
+            if low is None:
+                held.append(f"no {column} labels")
+            else:
+                held.append(f"{column} {low}" if low == high else f"{column}s from {low} to {high}")
+        raise CannotAnswer(f"{self.path}: {where} selects nothing. Its {table} table has {' and '.join(held)}.")

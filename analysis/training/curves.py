@@ -1,0 +1,38 @@
+"""Training curves of any length, in no more points than a screen can show."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from moescope.analysis.report import Report
+from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.source import Source
+
+HINT = "train with moescope, or call `Recorder.metrics` in each step of your own loop"
+# A mean would smooth away the one step that a reader of these is looking for.
+SPIKY = ("loss", "grad_norm")
+
+
+def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500) -> Report:
+    """Each metric's mean over buckets of steps, and the extremes of loss and gradient norm. 0 buckets is every step."""
+    tables, notes = [], []
+    for source in sources:
+        source.require("metrics", HINT)
+        first, last = source.query("SELECT min(step), max(step) FROM metrics", where).to_pylist()[0].values()
+        width = -(-(last - first + 1) // buckets) if buckets else 1
+        extremes = ", ".join(f"min({name}) AS min_{name}, max({name}) AS max_{name}" for name in SPIKY)
+        table = source.query(
+            f"""
+            SELECT $source AS source, min(step) AS step, max(step) AS last_step, avg(COLUMNS(* EXCLUDE (step))),
+                   {extremes}
+            FROM metrics GROUP BY (step - {first}) // {width} ORDER BY step""",
+            where,
+            source=source.path,
+        )
+        tables.append(table)
+        if width > 1:
+            notes.append(f"{source.path}: each row is the mean of up to {width} steps. Narrow --step for single steps.")
+        broken = source.query("SELECT min(step) FROM metrics WHERE NOT (isfinite(loss) AND isfinite(grad_norm))", where)
+        if step := broken[0][0].as_py():
+            notes.append(f"{source.path}: the loss or the gradient norm is not finite at step {step}.")
+    return Report(pa.concat_tables(tables, promote_options="default"), tuple(notes))

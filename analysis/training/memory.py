@@ -1,0 +1,108 @@
+"""Each rank's peak memory in a run, what holds it, and how the estimate compares."""
+
+from dataclasses import replace
+from typing import Literal
+
+import pyarrow as pa
+
+from moescope.analysis.report import Report
+from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.source import Source
+from moescope.planning.config import from_dict
+from moescope.planning.errors import CannotAnswer
+from moescope.planning.memory import RankMemory, estimate
+
+By = Literal["rank", "stage", "holder", "time"]
+
+_HINT = "train at least as far as record.memory_step (2 by default; on a CPU, without train.compile)"
+_STAGES = """
+    WITH changes AS (
+        SELECT *, allocated_bytes - lag(allocated_bytes) OVER (PARTITION BY step, rank ORDER BY end_ns) AS kept_bytes
+        FROM memory)
+    SELECT step, rank, stage, phase, count(*) AS instances,
+           max(peak_bytes) / 1e9 AS peak_gb, sum(kept_bytes) / 1e9 AS kept_gb
+    FROM changes WHERE {layers} GROUP BY ALL ORDER BY step, rank, peak_gb DESC, stage, phase
+"""
+_HOLDERS = r"""
+    WITH kinds AS (
+        SELECT step, rank, regexp_replace(holder, '^layer=\d+ ', '') AS holder, tensors, bytes FROM memory_holders)
+    SELECT step, rank, holder, sum(tensors)::BIGINT AS tensors, sum(bytes) / 1e9 AS size_gb,
+           100 * sum(bytes) / sum(sum(bytes)) OVER (PARTITION BY step, rank) AS share_pct
+    FROM kinds GROUP BY step, rank, holder ORDER BY step, rank, size_gb DESC, holder
+"""
+_TIME = """
+    SELECT step, rank, (end_ns - min(end_ns) OVER (PARTITION BY step)) / 1e6 AS time_ms, microbatch, layer, stage,
+           phase, allocated_bytes / 1e9 AS allocated_gb, peak_bytes / 1e9 AS peak_gb
+    FROM memory ORDER BY step, rank, end_ns
+"""
+_PEAKS = """
+    SELECT step, rank, peak_bytes / 1e9 AS peak_gb, max(reserved_bytes) OVER ranks / 1e9 AS reserved_gb,
+           stage, phase, layer, microbatch, bool_or(stage = 'out_of_memory') OVER ranks AS out_of_memory
+    FROM memory WINDOW ranks AS (PARTITION BY step, rank)
+    QUALIFY row_number() OVER (ranks ORDER BY peak_bytes DESC, end_ns) = 1 ORDER BY step, rank
+"""
+
+
+def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
+    """By rank, the peak and where it fell. By stage, each one's peak and what it left allocated. By holder, what was
+    alive at the peak. By time, every stage in order."""
+    source.require("memory", _HINT)
+    on_cpu = (source.run or {}).get("device") == "cpu"
+    notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] * on_cpu
+    match by:
+        case "stage":  # What a stage kept is the change since the one before, whichever layer that was.
+            source.query("FROM memory LIMIT 1", where)  # Refuses a selection that holds nothing.
+            stages = _STAGES.format(layers=where.condition(["layer"]))
+            return source.report(stages, Selection(where.step, where.rank), notes)
+        case "holder":
+            source.require("memory_holders", "train with --set record.memory_snapshot=true")
+            notes.append("A holder is the stage that allocated a tensor, or on a GPU the line of source.")
+            return source.report(_HOLDERS, where, notes)
+        case "time":
+            return source.report(_TIME, where, notes)
+        case "rank":
+            return _peaks(source, where, notes, on_cpu)
+
+
+def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> Report:
+    peaks = source.query(_PEAKS, where)
+    rows, guesses = peaks.to_pylist(), {}
+    try:
+        ranks, first_step = _estimate(source, on_cpu)
+        guesses = {each.rank: each.peak / 1e9 for each in ranks}
+    except CannotAnswer as reason:
+        notes.append(str(reason))
+    estimates = [guesses.get(row["rank"]) if guesses and row["step"] >= first_step else None for row in rows]
+    if guesses and None in estimates:
+        notes.append(f"The run was resumed at step {first_step}, perhaps with other settings: no estimate before that.")
+    # A selection of layers, or a step that was cut short, need not hold the peak that the estimate is of.
+    errors = [
+        100 * (guess / row["peak_gb"] - 1)
+        if guess and row["peak_gb"] and where.layer is None and not row["out_of_memory"]
+        else None
+        for guess, row in zip(estimates, rows, strict=True)
+    ]
+    if failed := [row for row in rows if row["out_of_memory"]]:
+        notes.append(
+            f"Rank {failed[0]['rank']} ran out of memory in step {failed[0]['step']}. "
+            "`moescope estimate CONFIG --fit DEVICE --gpus N` lists meshes and recompute choices that fit."
+        )
+    peaks = peaks.add_column(3, "estimate_gb", pa.array(estimates, pa.float64()))
+    peaks = peaks.add_column(4, "error_pct", pa.array(errors, pa.float64()))
+    if source.has("memory_holders"):
+        fullest = max(rows, key=lambda row: row["peak_gb"])
+        holders = source.query(_HOLDERS + "LIMIT 3", Selection(fullest["step"], fullest["rank"])).to_pylist()
+        shares = ", ".join(f"{row['holder']} ({row['share_pct']:.0f}%)" for row in holders)
+        notes.append(f"Rank {fullest['rank']}'s peak is held by tensors from: {shares}. See --by holder.")
+    return source.answer(peaks, notes)
+
+
+def _estimate(source: Source, on_cpu: bool) -> tuple[list[RankMemory], int]:
+    """The estimate for the run's config, and the step since which that config has been in force."""
+    match source.run:
+        case {"config": dict(config), "schedule": _, "segments": [*_, {"first_step": int(first_step)}]}:
+            planned = from_dict(config)
+            return estimate(
+                replace(planned, train=replace(planned.train, device="cpu" if on_cpu else "cuda"))
+            ), first_step
+    raise CannotAnswer("There is no estimate, since `moescope train` did not make this run.")

@@ -1,0 +1,192 @@
+"""Whether two runs train alike."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from moescope.analysis.report import Report
+from moescope.analysis.routing import layout
+from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.database import connect
+from moescope.analysis.sources.source import Source
+from moescope.analysis.timeline.steps import run_config
+from moescope.planning.config import to_dict
+from moescope.planning.errors import CannotAnswer, InputError
+
+TOLERANCE = 5e-3
+NORM_LEEWAY = 10  # The loss is a mean over all tokens, and the gradient's norm feels single ones.
+ROUTING_PCT = 1.0  # Rounding alone flips a few near ties. More of a layer's load than this is another routing.
+# With any of these changed, the two runs' steps are not the same experiment, however close their losses lie.
+IDENTITY = (
+    "model.",
+    "train.seed",
+    "train.global_batch",
+    "train.seq_len",
+    "data.mask_documents",
+    "data.fingerprint",
+    "init",
+)
+_NO_EFFECT = ("record.", "log.", "data.path", "train.checkpoint_every", "train.keep_checkpoints", "parallel.timeout_s")
+
+# A value that is not finite, or that only one run has, is infinitely far from the other's.
+_APART = """CASE WHEN a.{0} IS NULL AND b.{0} IS NULL THEN NULL
+                 WHEN NOT coalesce(isfinite(a.{0}) AND isfinite(b.{0}), false) THEN 'inf'::DOUBLE
+                 WHEN a.{0} = b.{0} THEN 0 ELSE 100 * abs(b.{0} - a.{0}) / abs(a.{0}) END"""
+_MOVED = """
+    SELECT step, max(moved) AS routing_moved_pct FROM (
+        SELECT step, 100 * sum(abs(coalesce(a.assignments, 0) - coalesce(b.assignments, 0)))
+                     / nullif(sum(a.assignments) + sum(b.assignments), 0) AS moved
+        FROM ({0}) a FULL JOIN ({1}) b USING (step, layer, expert) GROUP BY step, layer)
+    GROUP BY step"""
+
+
+def validate(
+    a: Source,
+    b: Source,
+    where: Selection = ALL,
+    tolerance: float = TOLERANCE,
+    grad_tolerance: float | None = None,
+    top: int = 100,
+) -> Report:
+    """Compare loss and gradient norm, relative to A's, at each shared step. The first note is the verdict's reason."""
+    grad_tolerance = NORM_LEEWAY * tolerance if grad_tolerance is None else grad_tolerance
+    for option, value in (("--tolerance", tolerance), ("--grad-tolerance", grad_tolerance)):
+        if not 0 <= value < math.inf:
+            raise InputError(f"{option} {value} is not a relative difference. Give one such as 5e-3.")
+    steps = Selection(step=where.step)
+    metrics = [_metrics(source, steps) for source in (a, b)]
+    has_norms = all(table["grad_norm"].null_count < table.num_rows for table in metrics)
+    with connect() as db:
+        db.register("a", metrics[0])
+        db.register("b", metrics[1])
+        table = db.sql(
+            f"""
+            SELECT step, a.loss AS a_loss, b.loss AS b_loss, {_APART.format("loss")} AS loss_diff_pct,
+                   a.grad_norm AS a_grad_norm, b.grad_norm AS b_grad_norm,
+                   {_APART.format("grad_norm") if has_norms else "NULL::DOUBLE"} AS grad_norm_diff_pct,
+                   CASE WHEN loss_diff_pct > {100 * tolerance} THEN 'loss'
+                        WHEN grad_norm_diff_pct > {100 * grad_tolerance} THEN 'grad_norm' END AS departs
+            FROM a JOIN b USING (step) ORDER BY step"""
+        ).to_arrow_table()
+        if not table.num_rows:
+            held = [f"{table['step'][0]} to {table['step'][-1]}" for table in metrics]
+            raise CannotAnswer(
+                f"{a.path} has a loss at steps {held[0]} and {b.path} at {held[1]}, and they share none. "
+                "Train both over the same steps."
+            )
+        db.register("compared", table)
+        first = db.sql("SELECT min(step) FROM compared WHERE departs IS NOT NULL").fetchall()[0][0]
+        moved = _moved(a, b, steps)
+        routing = moved or "SELECT 0 AS step, NULL::DOUBLE AS routing_moved_pct"
+        db.execute(
+            f"""CREATE TABLE answer AS SELECT compared.* EXCLUDE (departs), routing_moved_pct, departs
+                FROM compared LEFT JOIN ({routing}) USING (step)"""
+        )
+        table = db.sql("FROM answer ORDER BY step").to_arrow_table()
+        rerouted, loss_pct, norm_pct = db.sql(
+            f"""SELECT min(step) FILTER (routing_moved_pct > {ROUTING_PCT}), max(loss_diff_pct), max(grad_norm_diff_pct)
+                FROM answer"""
+        ).fetchall()[0]
+
+    shared = table["step"].to_pylist()
+    at = len(shared) if first is None else shared.index(first)
+    changed = dict(_differences(a, b))
+    unlike = [said for key, said in changed.items() if key.startswith(IDENTITY)]
+    failed = [source.path for source in (a, b) if (source.run or {}).get("status") == "failed" and not steps]
+    verdicts = []
+    if unlike:
+        verdicts.append(f"They are not one experiment, so they cannot pass: {'; '.join(unlike)}.")
+    if first is not None:
+        verdicts.append(_departure(table.slice(at, 1).to_pylist()[0], tolerance, grad_tolerance))
+    if failed:
+        verdicts.append(f"{failed[0]} ended in an error. To judge only the steps before it, name them with --step.")
+    notes = verdicts.copy() or [
+        f"They train alike over {len(shared)} step(s): the loss differs by {loss_pct:.2g}% at most"
+        + (f", and the gradient norm by {norm_pct:.2g}%." if has_norms else ". There is no gradient norm to compare.")
+    ]
+    notes.append(_routing_note(rerouted, first) if moved else "Routing is not compared: they share no experts' load.")
+    if others := [said for key, said in changed.items() if not key.startswith(IDENTITY + _NO_EFFECT)]:
+        notes.append(f"Settings that differ: {'; '.join(others)}.")
+    if not (run_config(a) and run_config(b)):
+        notes.append("Seed, data and model are compared only as far as both run.json files state them.")
+    if a.path.resolve() == b.path.resolve():
+        notes.append("A and B are the same run.")
+    if len(shared) == 1:
+        notes.append("One step cannot show a wrong update. Train both for longer.")
+    if any(each.num_rows > len(shared) for each in metrics):
+        notes.append(f"Only the shared steps count: A has {metrics[0].num_rows} and B {metrics[1].num_rows}.")
+    if 0 < top < len(shared):
+        table = table.slice(max(min(at - top // 2, len(shared) - top), 0), top)
+        notes.append(f"All {len(shared)} steps were judged, and {top} are shown. --top 0 shows all.")
+    return Report(table, tuple(notes), passed=not verdicts)
+
+
+def _metrics(source: Source, steps: Selection) -> pa.Table:
+    hint = "train with moescope, or give the recorder `metrics(loss=...)` in each step"
+    source.require("metrics", hint)
+    table = source.query("SELECT step, loss, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step", steps)
+    if not table.num_rows:
+        raise source.lacks("losses", hint)
+    return table
+
+
+def _moved(a: Source, b: Source, steps: Selection) -> str | None:
+    """A query for the share of assignments that must move to make the loads equal, in each step's worst layer."""
+    if not (a.has("load") and b.has("load")) or layout.sizes(a) != layout.sizes(b):
+        return None
+    return _MOVED.format(*(f"FROM ({source.definition('load')}) WHERE {steps.condition()}" for source in (a, b)))
+
+
+def _departure(row: dict[str, Any], tolerance: float, grad_tolerance: float) -> str:
+    column = row["departs"]
+    name, limit = ("loss", tolerance) if column == "loss" else ("gradient norm", grad_tolerance)
+    first, second = ("missing" if (value := row[f"{side}_{column}"]) is None else f"{value:.6g}" for side in "ab")
+    return (
+        f"They depart at step {row['step']}: the {name} is {first} in A and {second} in B, "
+        f"{row[f'{column}_diff_pct']:.3g}% apart against a tolerance of {100 * limit:g}%."
+    )
+
+
+def _routing_note(rerouted: int | None, departed: int | None) -> str:
+    how = f"over {ROUTING_PCT:g}% of a layer's load moved"
+    if rerouted is None:
+        return f"Routing did not depart: in no step has {how}."
+    if departed is None:
+        return f"Routing departed at step {rerouted} ({how}), and the loss did not follow."
+    if rerouted < departed:
+        return f"Routing departed first, at step {rerouted} ({how}). Look at the router, or at rounding before it."
+    if rerouted == departed:
+        return f"Routing departed in the same step ({how})."
+    return f"Routing departed only later, at step {rerouted}, so it is not the cause."
+
+
+def _differences(a: Source, b: Source) -> Iterator[tuple[str, str]]:
+    first, second = _settings(a), _settings(b)
+    for key in (key for key in first if key in second and first[key] != second[key]):
+        if key == "data.fingerprint":
+            yield key, "their corpora differ"
+        else:
+            yield key, f"{key} is {first[key]} in A and {second[key]} in B"
+
+
+def _settings(source: Source) -> dict[str, Any]:
+    """What run.json says of how a run was trained, by dotted key. Another trainer's may have any shape."""
+    run, config = source.run or {}, run_config(source)
+    stated = to_dict(config) if config else run.get("config")
+    settings = dict(_flattened(stated)) if isinstance(stated, dict) else {}
+    if not config:
+        settings |= dict(_flattened({key: run[key] for key in ("model", "seed") if key in run}))
+        settings |= dict(_flattened(run.get("routing"), "model."))
+        for key in [key for key in settings if key.endswith("seed")]:
+            settings[f"train.seed ({key})"] = settings.pop(key)
+    return settings | dict(_flattened({key: run[key] for key in ("data", "init") if key in run}))
+
+
+def _flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{prefix}{key}.")
+    else:
+        yield prefix[:-1], value

@@ -1,0 +1,96 @@
+"""Commands that size a model up: its memory and speed before launch, its measured memory, and its soundness."""
+
+import math
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from moescope.cli.options import (
+    Format,
+    FormatOption,
+    LayerOption,
+    OutOption,
+    RankOption,
+    SourceArgument,
+    StepOption,
+    TopOption,
+)
+from moescope.cli.output import emit, open_source, say
+from moescope.cli.train import SetOption
+from moescope.planning.errors import InputError
+
+
+class MemoryBy(StrEnum):
+    rank = "rank"
+    stage = "stage"
+    holder = "holder"
+    time = "time"
+
+
+ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A preset's name or a TOML file.")]
+
+
+def estimate(
+    config: ConfigArgument,
+    overrides: SetOption = None,
+    fit: Annotated[
+        str | None, typer.Option(metavar="DEVICE", help="Rank the meshes and recompute choices that fit, as on H100.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=2**17, metavar="N", help="With --fit: so many GPUs, not the config's mesh.")
+    ] = None,
+    imbalance: Annotated[
+        float | None,
+        typer.Option(
+            min=1, max=1024, metavar="RATIO", help="Leave room for an ep rank with this times its share of tokens."
+        ),
+    ] = None,
+    top: TopOption = 10,
+    format: FormatOption = Format.table,
+    out: OutOption = None,
+) -> None:
+    """Predict each rank's peak memory before launch, or find the meshes that fit."""
+    from moescope.analysis.prediction.estimate import fitting_meshes, rank_estimates
+    from moescope.planning.config import load_config
+
+    if gpus and not fit:
+        raise InputError(
+            "--gpus goes with --fit DEVICE. To estimate one mesh, give it with --set parallel.dp=N and the like."
+        )
+    if imbalance is not None and math.isnan(imbalance):
+        raise InputError("--imbalance nan is not a ratio. Give a number from 1 up.")
+    loaded = load_config(config, overrides or ())
+    emit(fitting_meshes(loaded, fit, gpus, imbalance, top) if fit else rank_estimates(loaded, imbalance), format, out)
+
+
+def memory(
+    source: SourceArgument,
+    by: Annotated[MemoryBy, typer.Option(help="What a row is.")] = MemoryBy.rank,
+    step: StepOption = None,
+    rank: RankOption = None,
+    layer: LayerOption = None,
+    format: FormatOption = Format.table,
+    out: OutOption = None,
+) -> None:
+    """Show each rank's peak memory in a run, what holds it, and the estimate beside it."""
+    from moescope.analysis.selection import Selection
+    from moescope.analysis.training.memory import memory
+
+    emit(memory(open_source(source), Selection(step, rank, layer), by.value), format, out)
+
+
+def check_model(
+    config: ConfigArgument, overrides: SetOption = None, format: FormatOption = Format.table, out: OutOption = None
+) -> None:
+    """Check that an architecture is causal, compiles, learns, and trains alike on each axis or refuses it."""
+    import pyarrow as pa
+
+    from moescope.analysis.report import Report
+    from moescope.trainer.check_model import check_model
+
+    rows = []
+    for check in check_model(config, overrides or ()):
+        say(f"{check.check}: {'ok' if check.passed else check.detail}")
+        rows.append(check._asdict())
+    emit(Report(pa.Table.from_pylist(rows), (), all(row["passed"] for row in rows)), format, out)

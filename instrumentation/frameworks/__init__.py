@@ -1,0 +1,1 @@
+"""What `attach` knows about each training framework, a file for each."""

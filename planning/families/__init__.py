@@ -1,0 +1,1 @@
+"""Each model family without torch: its config fields, shapes, FLOPs and Hugging Face names."""

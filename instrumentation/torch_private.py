@@ -1,0 +1,116 @@
+"""Every private PyTorch API that moescope uses, each because there is no public one for its job.
+
+They may change in any release. tests/instrumentation/test_torch_private.py names any that vanish, and fails when one is
+used outside this file. Each is looked up when it is called, so that the loss of one breaks only its own feature.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+# Tensors and autograd
+
+
+def in_backward() -> bool:
+    """Whether autograd is running a backward pass on this thread, as it is during a recomputed forward."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """A counter that every in-place change raises."""
+    return tensor._version
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+# The compiler
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Have one compiled graph serve every size of this dimension."""
+    torch._dynamo.mark_dynamic(tensor, dim)
+
+
+# CUDA's allocator
+
+
+def record_memory_history(max_entries: int) -> None:
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=max_entries)
+
+
+def memory_snapshot() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()
+
+
+# Process groups and FSDP2
+
+
+def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def group_by_name(name: Any) -> dist.ProcessGroup:
+    """The inverse of `ProcessGroup.group_name`."""
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def flatten_mesh(mesh: Any, name: str, backend: str) -> Any:
+    """A one-dimensional DeviceMesh over all the ranks of `mesh`, with a communicator of its own."""
+    return mesh._flatten(name, backend_override=backend)
+
+
+def fsdp_initialize(root: Any) -> None:
+    """What FSDP does at the root module's first forward."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def fsdp_reduce_gradients(unit: Any) -> None:
+    """What FSDP does after a unit's backward: reduce its gradients and free its whole parameters."""
+    unit._get_fsdp_state()._fsdp_param_group.post_backward()
+
+
+def fsdp_finish_backward(root: Any) -> None:
+    """What FSDP does after the whole backward: wait for the reductions."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+# Operators
+
+
+def fused_adamw_(*tensor_lists: Sequence[Tensor], **settings: Any) -> None:
+    """The kernel of torch.optim.AdamW(fused=True), whose class would take a second to import the compiler."""
+    torch._fused_adamw_(*tensor_lists, **settings)  # type: ignore[arg-type]
+
+
+def foreach_mul_(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
+# The public scaled_dot_product_attention neither returns the log-sum-exp nor takes it back, and a ring needs both.
+
+
+def cpu_attention(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **options)
+
+
+def cpu_attention_backward(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **options)
+
+
+def cudnn_attention(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(*args, **options)
+
+
+def cudnn_attention_backward(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*args, **options)

@@ -1,0 +1,84 @@
+"""The private PyTorch APIs that moescope uses stand in one file, and the installed PyTorch still has them."""
+
+import ast
+import inspect
+import pkgutil
+
+from tests.support import ROOT
+
+GATHERED = ROOT / "instrumentation" / "torch_private.py"
+FSDP = "torch.distributed.fsdp._fully_shard"
+
+PRIVATE_APIS = [
+    "torch.Tensor._version",
+    "torch._C._current_graph_task_id",
+    "torch._C._has_storage",
+    "torch._dynamo.mark_dynamic",
+    "torch._foreach_mul_",
+    "torch._foreach_norm",
+    "torch._fused_adamw_",
+    "torch.cuda.memory._record_memory_history",
+    "torch.cuda.memory._snapshot",
+    "torch.distributed.device_mesh.DeviceMesh._flatten",
+    "torch.distributed.distributed_c10d._resolve_process_group",
+    "torch.distributed.distributed_c10d._set_pg_timeout",
+    "torch.distributed.fsdp.FSDPModule._get_fsdp_state",
+    f"{FSDP}._fsdp_param_group.FSDPParamGroup.post_backward",
+    f"{FSDP}._fsdp_state.FSDPState._fsdp_param_group",
+    f"{FSDP}._fsdp_state.FSDPState._lazy_init",
+    f"{FSDP}._fsdp_state.FSDPState._root_post_backward_final_callback",
+    "torch:ops.aten._scaled_dot_product_cudnn_attention",
+    "torch:ops.aten._scaled_dot_product_cudnn_attention_backward",
+    "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+    "torch.utils._python_dispatch.TorchDispatchMode",
+]
+
+
+def exists(api):
+    try:
+        pkgutil.resolve_name(api)
+    except (AttributeError, ImportError):
+        owner, _, attribute = api.rpartition(".")
+        return exists(owner) and sets_on_instances(pkgutil.resolve_name(owner), attribute)
+    return True
+
+
+def sets_on_instances(owner, attribute):
+    return inspect.isfunction(owner.__init__) and attribute in owner.__init__.__code__.co_names
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_names(code):
+    """The private attributes that this code reads from other objects, and what it imports of torch's."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            names = [node.attr]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            names = [node.args[1].value] if isinstance(node.args[1], ast.Constant) else []
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            paths = [(prefix + alias.name).split(".") for alias in node.names]
+            names = [name for path in paths if path[0] == "torch" for name in path]
+        else:
+            names = []
+        yield from filter(is_private, names)
+
+
+def test_the_installed_pytorch_has_every_private_api():
+    assert [api for api in PRIVATE_APIS if not exists(api)] == []
+    assert not exists("torch.distributed.fsdp.FSDPModule._vanished")
+    assert not exists("torch:ops.aten._vanished")
+
+
+def test_every_private_api_in_use_is_listed():
+    listed = {name for api in PRIVATE_APIS for name in api.split(".")}
+    assert set(private_names(GATHERED.read_text())) - listed == set()
+
+
+def test_a_private_use_is_seen_however_it_is_written():
+    code = "import torch._a\nfrom torch.nn import _b\nx.y._c()\ngetattr(x, '_d', None)\nself._mine\nx.__class__"
+    assert sorted(private_names(code)) == ["_a", "_b", "_c", "_d"]

@@ -19,6 +19,7 @@ class Mesh:
     dp: int = 1
     cp: int = 1
     ep: int = 1
+    replicas: int = 1  # dp is cut into this many runs of neighbours, and each run holds the whole state (HSDP).
 
     @property
     def size(self) -> int:
@@ -30,12 +31,19 @@ class Mesh:
         return self.dp * self.ep
 
     @property
-    def dense_shards(self) -> int:
+    def stage_size(self) -> int:
+        """The ranks of one pipeline stage."""
         return self.dp * self.cp * self.ep
 
     @property
+    def dense_shards(self) -> int:
+        """How many ranks share out one copy of a dense parameter and its optimizer state."""
+        return self.stage_size // self.replicas
+
+    @property
     def expert_shards(self) -> int:
-        return self.dp * self.cp
+        """The same for one ep rank's experts."""
+        return self.dense_shards // self.ep
 
     def position(self, rank: int) -> Position:
         rest, ep = divmod(rank, self.ep)

@@ -21,13 +21,14 @@ COMM_STAGES = ("dispatch", "combine", "pipeline", "gather_params", "reduce_grads
 GC_STAGE = "gc"  # A pause of Python's garbage collector. It lies inside whichever stage it interrupted.
 PHASES = ("f", "b", "w")  # Forward, backward for the inputs, backward for the weights.
 AXES = ("pp", "dp", "cp", "ep")
+ALL_AXES = (*AXES, "tp")  # Other trainers also split tensors.
 
 # Nsight Systems records while the range of this name is open.
 CAPTURE = "moescope_capture"
 
 _PAIR = re.compile(
     r"(?P<count>rank|step|microbatch|layer|wait)=\d{1,9}"
-    r"|(?P<axis>pp|dp|cp|ep)=\d{1,9}/\d{1,9}"
+    r"|(?P<axis>pp|dp|cp|ep|tp)=\d{1,9}/\d{1,9}"
     r"|stage=[a-z_]+|phase=[fbw]",
     re.ASCII,
 )
@@ -48,11 +49,12 @@ class Label:
     stage: str | None = None
     phase: str | None = None
     wait: int | None = None  # 1 where compute stands waiting for the stage, which was issued earlier.
+    tp: tuple[int, int] | None = None
 
     def __str__(self) -> str:
         stated = ((field.name, getattr(self, field.name)) for field in fields(self))
         return " ".join(
-            f"{key}={value[0]}/{value[1]}" if key in AXES else f"{key}={value}"
+            f"{key}={value[0]}/{value[1]}" if key in ALL_AXES else f"{key}={value}"
             for key, value in stated
             if value is not None
         )

@@ -8,7 +8,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,25 +44,19 @@ def say(message: str) -> None:
 
 def emit(report: Report, format: Format = Format.table, out: Path | None = None) -> None:
     """Print a report. If it is a gate's, end with PASS, or with FAIL and exit status 1."""
-    _print(*_contents(report), format, out)
+    _print(report, format, out)
 
 
 def emit_kept(source: Path, options: object, ask: Callable[[], Report], format: Format, out: Path | None) -> None:
     """The same for a question whose answer follows from the source's files and the options alone."""
-    from moescope.analysis.sources.answers import kept_as_json
+    from moescope.analysis.sources.answers import kept
 
-    columns, rows, notes, passed = kept_as_json(source, (ask.__qualname__, options), lambda: _contents(ask()))
-    _print(columns, rows, notes, passed, format, out)
+    emit(kept([source], (ask.__qualname__, options), ask, slow_s=0), format, out)
 
 
-def _contents(report: Report) -> tuple[list[str], list[Any], Sequence[str], bool | None]:
+def _print(report: Report, format: Format, out: Path | None) -> None:
+    columns, notes, passed = report.table.column_names, report.notes, report.passed
     rows = list(zip(*(map(_plain, column.to_pylist()) for column in report.table.columns), strict=True))
-    return report.table.column_names, rows, report.notes, report.passed
-
-
-def _print(
-    columns: list[str], rows: list[Any], notes: Sequence[str], passed: bool | None, format: Format, out: Path | None
-) -> None:
     verdict = None if passed is None else "PASS" if passed else "FAIL"
     match format:
         case Format.json:

@@ -15,7 +15,8 @@ from moescope.analysis.explore.extent import typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.answers import kept
-from moescope.analysis.sources.catalog import require_inside, stamp
+from moescope.analysis.sources.cache import stamp
+from moescope.analysis.sources.catalog import require_inside
 from moescope.analysis.sources.source import Source
 from moescope.dashboard import markup
 from moescope.dashboard.panel import Panel, Question, Refusal
@@ -41,7 +42,7 @@ class View:
     name: str
     progress: Callable[[str], object]
     where: Selection = ALL
-    stamps: dict[Path, int] = field(default_factory=dict)
+    stamps: dict[Path, str] = field(default_factory=dict)
     _opened: dict[str, Source] = field(default_factory=dict)
     _said: set[str] = field(default_factory=set)
 
@@ -63,9 +64,9 @@ class View:
 
     def answer(self, question: Question) -> Report | Refusal:
         asked = question
-        if not any((source.run or {}).get("status") == "running" for source in question.sources):
-            key = question.command, [self.stamps[source.path] for source in question.sources]
-            asked = replace(question, call=lambda: kept(key, question.call))
+        if not any(source.run and source.run.status == "running" for source in question.sources):
+            paths = [source.path for source in question.sources]
+            asked = replace(question, call=lambda: kept(paths, question.command, question.call))
         with st.spinner("Working…", show_time=True):
             return self._remember(question.command, question.sources, asked.answer)
 

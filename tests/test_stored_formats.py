@@ -20,7 +20,7 @@ STORED = ROOT / "tests" / "fixtures" / "format-1"
 @pytest.mark.parametrize("table", ["metrics", "load", "dispatch", "timing", "routing", "memory", "memory_holders"])
 def test_every_row_of_the_run_is_read(table):
     stored = pq.read_table(STORED / "run" / table)
-    read = Source(STORED / "run").query(f"FROM {table}").select(stored.column_names)
+    read = Source(STORED / "run").query(table, f"FROM {table}").select(stored.column_names)
     assert sorted(read.to_pylist(), key=str) == sorted(stored.to_pylist(), key=str) != []
 
 
@@ -29,13 +29,13 @@ def test_the_routing_file_and_the_arrays_hold_the_runs_routing():
     alone, of_run = (Source(STORED / "routing.parquet"), Selection()), (run, Selection(rank=0))
     assert expert_load(*alone, by="expert").rows == expert_load(*of_run, by="expert").rows
     sql = "FROM routing WHERE step <= 2 ORDER BY step, layer, sample, position"
-    assert Source(STORED / "arrays").query(sql).to_pylist() == run.query(sql).to_pylist()
+    assert Source(STORED / "arrays").query("routing", sql).to_pylist() == run.query("routing", sql).to_pylist()
     assert np.load(STORED / "arrays" / "step-00000001.npz")["expert_ids"].shape == (2, 32, 2)
 
 
 def test_the_placement_and_the_config_are_those_of_the_run():
     assert read_placement(STORED / "placement.json").ranks(1, 4) == [0, 1, 1, 0]
-    held = Source(STORED / "run").query("SELECT ep_rank FROM placement WHERE layer = 1 ORDER BY expert")
+    held = Source(STORED / "run").query("placement", "SELECT ep_rank FROM placement WHERE layer = 1 ORDER BY expert")
     assert held["ep_rank"].to_pylist() == [0, 1, 1, 0]
     config = load_config(STORED / "config.toml")
     assert (config.model.num_experts, config.optimizer.lr, config.balance.bias_rate) == (4, 0.01, 0.01)

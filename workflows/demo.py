@@ -51,7 +51,7 @@ def demo(out: Path, progress: Callable[[str], object] = lambda message: None) ->
         progress(f"Training {PRESET} for {STEPS} steps in a pipeline of two processes, and capturing the last step.")
         _train(["profile", PRESET, f"--step={STEPS}"], [], out)
     run, name = Source(out, progress), shlex.quote(os.fspath(out))
-    first, *_, last = run.query("SELECT loss FROM metrics ORDER BY step")["loss"].to_pylist()
+    first, *_, last = run.query("metrics", "SELECT loss FROM metrics ORDER BY step")["loss"].to_pylist()
     yield f"The loss fell from {first:.3f} to {last:.3f}, {last / first:.2f} of its start.", None
     yield f"Heaviest kernels: moescope kernels {name}", heavy_kernels(run, ALL, top=5)
     experts = expert_load(run, ALL, by="expert")

@@ -134,7 +134,7 @@ def _stretch(source: Source, where: Selection) -> tuple[Selection, list[str]]:
     if where.step is None and len(source.capture.traces) == 1:
         return ALL, []
     sql = f"SELECT DISTINCT step FROM steps WHERE {where.condition(['step'])} ORDER BY step DESC"
-    steps = source.query(sql)["step"].to_pylist()
+    steps = source.query("steps", sql)["step"].to_pylist()
     if where.step is not None and not steps:
         raise CannotAnswer(f"{source.path}: its capture holds none of --step {where.step}. Leave out --step.")
     run = [step for index, step in enumerate(steps) if step == steps[0] - index]

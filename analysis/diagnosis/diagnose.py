@@ -32,8 +32,7 @@ from moescope.analysis.diagnosis.timed import timed_ledger
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import CAPTURE_HINT, segments, times_stages
-from moescope.analysis.timeline.steps import run_config
+from moescope.analysis.timeline.basis import CAPTURE_HINT, times_stages
 from moescope.planning.errors import CannotAnswer
 
 COLUMNS = pa.schema(
@@ -67,7 +66,7 @@ def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> R
 
 def findings(source: Source, where: Selection = ALL, ep: int | None = None) -> tuple[list[Finding], list[str]]:
     """The findings and the notes. `ep` is the size of an expert group, for routing that does not say."""
-    steps, config, checks = Selection(step=where.step), run_config(source), _Checks()
+    steps, config, checks = Selection(step=where.step), source.config, _Checks()
     books, fit = _books(source, steps, checks.notes)
 
     layers: set[int] = set()
@@ -76,7 +75,7 @@ def findings(source: Source, where: Selection = ALL, ep: int | None = None) -> t
         layers = {row["layer"] for row in collapsed}
         of_collapse, books.imbalance = _split(books.imbalance, layers)
         checks.add("router_collapse", router_collapse.find(collapsed, of_collapse, steps, config))
-    as_run = ep in (None, (segments(source)[-1]["mesh"] or {}).get("ep"))
+    as_run = ep in (None, source.segments[-1].mesh.get("ep"))
     if as_run and (books.imbalance or times_stages(source)):
         checks.judge("expert_imbalance", books.imbalance, _SPREAD, expert_imbalance.find, fit, config)
     else:

@@ -12,7 +12,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import device_note, segments
+from moescope.analysis.timeline.basis import device_note
 from moescope.instrumentation.labels import AXES
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.mesh import Mesh
@@ -63,7 +63,7 @@ def routing_cost(source: Source, where: Selection = ALL, by: Literal["layer", "b
     if not source.run:
         raise source.lacks("times", f"train with moescope, or {HINT}. `batches --ep N` shows imbalance without them")
     source.require("dispatch", "set record.timing_every above 0")
-    if source.has("timing") and source.query("SELECT 1 FROM timing WHERE stage = 'mlp' LIMIT 1").num_rows:
+    if source.has("timing") and source.query("timing", "SELECT 1 FROM timing WHERE stage = 'mlp' LIMIT 1").num_rows:
         chosen, tables = sample(source, where), ["timing"]
     elif source.on_gpu:
         chosen, tables = _captured(source, where), ["activity", "collectives"]
@@ -202,7 +202,7 @@ def _means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _captured(source: Source, where: Selection) -> Sample:
     sql = f"SELECT DISTINCT step FROM activity WHERE stage = 'mlp' AND step IS NOT NULL AND {where.condition(['step'])}"
-    if not (steps := sorted(source.query(sql)["step"].to_pylist())):
+    if not (steps := sorted(source.query("activity", sql)["step"].to_pylist())):
         raise source.lacks("kernels labelled with a step and the stage mlp", HINT)
-    mesh = [each["mesh"] or {} for each in segments(source) if each["first_step"] <= steps[-1]][-1:] or [{}]
+    mesh = [each.mesh for each in source.segments if each.first_step <= steps[-1]][-1:] or [{}]
     return Sample(steps, Mesh(*(mesh[0].get(axis) or 1 for axis in AXES)), [device_note(source)])

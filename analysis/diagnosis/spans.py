@@ -14,7 +14,7 @@ from moescope.analysis.selection import Selection
 from moescope.analysis.sources.columns import numbers
 from moescope.analysis.sources.derived.intervals import Cover
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import segments, times_stages, timing_note
+from moescope.analysis.timeline.basis import times_stages, timing_note
 from moescope.analysis.timeline.steps import slowed_steps
 from moescope.instrumentation.labels import AXES, COMM_STAGES, GC_STAGE
 from moescope.planning.errors import CannotAnswer
@@ -80,14 +80,16 @@ def sample(source: Source, where: Selection) -> Sample:
     """The latest sampled steps of one mesh that all ranks wrote. Unless asked for, no warm-up or profiled one."""
     summary = layout.summaries(source, "timing", _ROWS_BY_STEP.format("part"))
     listed = summary or f"({_ROWS_BY_STEP.format('timing')})"
+    tables = [] if summary else ["timing"]
     if not times_stages(source) and source.has("metrics"):
         # The table then has rows only for pauses, and the steps that were sampled without one count too.
-        every = int(((source.run or {}).get("record") or {}).get("timing_every") or 0)
-        first = segments(source)[-1]["first_step"] + FIRST_SAMPLED_STEPS
+        every = source.run.record.timing_every if source.run else 0
+        first = source.segments[-1].first_step + FIRST_SAMPLED_STEPS
+        tables = ["metrics"]
         listed = f"(SELECT step, 1 AS rows FROM metrics WHERE step < {first} OR step % {every} = 0)"
     sql = f"""SELECT step, count(*) AS ranks, sum(rows)::BIGINT AS rows FROM {listed}
               WHERE {where.condition(["step"])} GROUP BY step ORDER BY step DESC"""
-    rows = source.query(sql).to_pylist()
+    rows = source.query(tables, sql).to_pylist()
     slowed = set(slowed_steps(source))
     steady = [row for row in rows if row["step"] not in slowed] or (rows if where.step is not None else [])
     if not steady:
@@ -95,13 +97,13 @@ def sample(source: Source, where: Selection) -> Sample:
         raise CannotAnswer(
             f"{source.path} has no sampled step {chosen}. Train a few steps more, or name one with --step."
         )
-    segment = [each for each in segments(source) if each["first_step"] <= steady[0]["step"]][-1:] or segments(source)
-    steady = [row for row in steady if row["step"] >= segment[0]["first_step"]] or steady
+    segment = [each for each in source.segments if each.first_step <= steady[0]["step"]][-1:] or list(source.segments)
+    steady = [row for row in steady if row["step"] >= segment[0].first_step] or steady
     ranks = max(row["ranks"] for row in steady)
     whole = [row for row in steady if row["ranks"] == ranks]
     kept = whole[: max(sum(total <= ROWS for total in accumulate(row["rows"] for row in whole)), FEWEST_STEPS)]
     steps = sorted(row["step"] for row in kept)
-    mesh = Mesh(*((segment[0]["mesh"] or {}).get(axis) or 1 for axis in AXES))
+    mesh = Mesh(*((segment[0].mesh).get(axis) or 1 for axis in AXES))
     note = f"{timing_note(source)} Read {len(steps)} sampled step(s), {steps[0]} to {steps[-1]}."
     return Sample(steps, mesh, [note + " Choose others with --step." * (len(kept) < len(whole))])
 

@@ -11,7 +11,6 @@ from moescope.analysis.selection import Selection
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.derived.intervals import Cover
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.steps import run_config
 from moescope.instrumentation.labels import COMM_STAGES
 from moescope.planning.counts import attention_work
 
@@ -161,7 +160,7 @@ def _bubble(db: duckdb.DuckDBPyConnection, ledger: Ledger, chosen: Sample, busy:
 def _layer_kinds(source: Source, db: duckdb.DuckDBPyConnection) -> str:
     """In a bare pipeline no two ranks hold the same layer, so layers that are built alike stand in for each other."""
     layers = db.sql("SELECT layer, bool_or(stage = 'mlp') FROM spans WHERE layer >= 0 GROUP BY layer").fetchall()
-    config, kinds = run_config(source), []
+    config, kinds = source.config, []
     for layer, has_experts in layers:
         built: tuple[object, ...] = ()
         if config and layer < config.model.num_layers:
@@ -174,7 +173,9 @@ def _step_ms(source: Source, db: duckdb.DuckDBPyConnection, chosen: Sample) -> f
     wall = _number(db, "SELECT avg(end_ns - start_ns) / 1e6 FROM walls")
     if not source.has("metrics"):
         return wall
-    stated = source.query(f"SELECT avg(step_time_s) * 1e3 AS ms FROM metrics WHERE {chosen.condition}")["ms"][0].as_py()
+    stated = source.query("metrics", f"SELECT avg(step_time_s) * 1e3 AS ms FROM metrics WHERE {chosen.condition}")[
+        "ms"
+    ][0].as_py()
     return stated or wall
 
 

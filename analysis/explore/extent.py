@@ -15,7 +15,9 @@ def held(source: Source, table: str, column: Literal["step", "rank", "layer"]) -
     """The column's values in order. There are none if the source lacks the table."""
     if source.definition(table) is None:
         return []
-    return source.query(f"SELECT DISTINCT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY 1")[0].to_pylist()
+    return source.query(table, f"SELECT DISTINCT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY 1")[
+        0
+    ].to_pylist()
 
 
 def timed_steps(source: Source) -> list[int]:

@@ -12,7 +12,7 @@ def read_counts(source: Source, config: Config, steps: list[int]) -> np.ndarray:
     mesh, arch = config.mesh, config.model
     source.require("dispatch", "set record.timing_every above 0")
     rows = source.query(
-        """
+        "dispatch", """
         SELECT layer, list_position($steps, step) - 1 AS turn,
                (microbatch * $dp + rank // ($ep * $cp) % $dp) * $ep + rank % $ep AS place, expert,
                sum(assignments)::INT AS assignments

@@ -13,7 +13,6 @@ import numpy as np
 from moescope.analysis.prediction.tasks import Kind, Task, step_tasks
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import segments
 from moescope.analysis.timeline.steps import step_times
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
@@ -57,7 +56,7 @@ class Replayed:
 def measure(source: Source, where: Selection, config: Config, most_steps: int) -> Measured:
     steps, step_ms, notes = _choose_steps(source, where, config, min(most_steps, MAX_STEPS))
     lanes = config.mesh.dense_shards
-    rows = source.query(_ENDS, steps=steps, lanes=lanes)
+    rows = source.query("timing", _ENDS, steps=steps, lanes=lanes)
     keys = zip(*(rows[name].to_pylist() for name in rows.column_names[:-1]), strict=True)
     values = rows["ends"].combine_chunks().flatten().to_numpy().reshape(-1, len(steps), lanes)
     recorded = dict(zip(keys, values, strict=True))
@@ -120,9 +119,10 @@ def _choose_steps(
     source: Source, where: Selection, config: Config, most: int
 ) -> tuple[list[int], np.ndarray, list[str]]:
     """The latest steady steps that every rank has timed. The stored config is that of the run's last job alone."""
-    first = segments(source)[-1]["first_step"]
+    first = source.segments[-1].first_step
+    sql = "SELECT step FROM timing WHERE step >= $first AND stage = 'data' GROUP BY step HAVING count(*) = $ranks"
     whole = source.query(
-        "SELECT step FROM timing WHERE step >= $first AND stage = 'data' GROUP BY step HAVING count(*) = $ranks",
+        "timing", sql,
         first=first, ranks=config.mesh.size,
     )["step"]  # fmt: skip
     times = step_times(source, where).table

@@ -17,10 +17,9 @@ from moescope.analysis.prediction.replay import Measured, measure, replay
 from moescope.analysis.prediction.tasks import step_tasks
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.readers.run import segments
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import CAPTURE_HINT
-from moescope.analysis.timeline.steps import run_config, step_times
+from moescope.analysis.timeline.steps import step_times
 from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.fit import USABLE
@@ -72,14 +71,14 @@ def whatif(
 
 def replays_schedule(source: Source) -> bool:
     """Whether the source is a run of our trainer with stage times, whose settings can be changed too."""
-    return run_config(source) is not None and source.has("timing")
+    return source.config is not None and source.has("timing")
 
 
 def _from_timing(
     source: Source, where: Selection, changes: Changes, placement: Placement | None
 ) -> tuple[dict[str, Any], list[str]]:
-    before = run_config(source)
-    assert before and source.contents.run and source.run
+    before = source.config
+    assert before and source.run
     config = override(before, changes.settings)
     was, now = to_dict(before), to_dict(config)
     changed = [f"{part}.{key}" for part in now for key in now[part] if now[part][key] != was[part][key]]
@@ -100,7 +99,7 @@ def _from_timing(
     _require_known("stage", changes.stages, sorted({task.label[0] for task in tasks} - {"start"}), source)
     _require_known("rank", changes.ranks, range(config.mesh.size), source)
 
-    in_force = segments(source.contents.run)[-1][2]
+    in_force = source.run.placements[-1][2]
     if placement is None and any(word.partition("=")[0].strip() == "parallel.placement" for word in changes.settings):
         path = config.parallel.placement
         placement = read_placement(Path(path).expanduser()) if path else Placement(config.mesh.ep)
@@ -119,7 +118,7 @@ def _from_timing(
     costs = Costs(measured, config, tasks, on, changes, surpluses, _kept(source, measured, changes))
     predicted = replay(config, tasks, costs.time, measured.outside_ms)
 
-    memory = USABLE * min((each.get("memory_bytes") or 0 for each in source.run.get("devices") or []), default=0)
+    memory = USABLE * min((device.memory_bytes or 0 for device in source.run.devices), default=0)
     peak = _peak(config) if memory and on.name != "CPU" else None
     row = {
         "measured_ms": np.median(measured.step_ms),
@@ -187,11 +186,12 @@ def _kept(source: Source, measured: Measured, changes: Changes) -> dict[tuple[st
         return {}
     table, ns = _kernels(source, changes)
     saved = source.query(
+        [table, "steps"],
         f"""
         WITH whole AS (FROM {table} WHERE (rank, step) IN (SELECT (rank, step) FROM steps WHERE whole))
         SELECT stage, coalesce(phase IN ('b', 'w'), false) AS backward,
                sum(({ns}) * (1 - 1 / {changes.kernel_speed()})) / 1e6 / (SELECT count(DISTINCT (rank, step)) FROM whole)
-        FROM whole WHERE stage IS NOT NULL GROUP BY stage, backward"""
+        FROM whole WHERE stage IS NOT NULL GROUP BY stage, backward""",
     )
     if not saved.num_rows:
         raise source.lacks("whole captured step", "use `moescope profile`")
@@ -213,7 +213,7 @@ def _kernels(source: Source, changes: Changes) -> tuple[str, str]:
     if not (source.contents.traces and source.has(table)):
         raise source.lacks("captured kernels", "use `moescope profile`" if source.run else CAPTURE_HINT)
     for text in changes.kernels:
-        if not source.query(f"SELECT 1 FROM {table} WHERE {holds(text)} LIMIT 1").num_rows:
+        if not source.query(table, f"SELECT 1 FROM {table} WHERE {holds(text)} LIMIT 1").num_rows:
             raise source.lacks(f"kernels whose name holds {text!r}", "take a name from `moescope kernels`")
     return table, ns
 
@@ -223,7 +223,9 @@ def _from_capture(source: Source, where: Selection, changes: Changes) -> tuple[d
         raise source.lacks("stage times of our trainer, or kernels", f"train with moescope, or {CAPTURE_HINT}")
     table, _ = _kernels(source, changes)
     held = source.query(
-        f"SELECT list(DISTINCT rank ORDER BY rank), list(DISTINCT stage), count(DISTINCT step) FROM {table}", where
+        table,
+        f"SELECT list(DISTINCT rank ORDER BY rank), list(DISTINCT stage), count(DISTINCT step) FROM {table}",
+        where,
     )
     ranks, stages, steps = (column[0].as_py() for column in held.columns)
     _require_known("stage", changes.stages, sorted(filter(None, stages)), source)
@@ -231,7 +233,7 @@ def _from_capture(source: Source, where: Selection, changes: Changes) -> tuple[d
     if changes.link != 1 and not (source.on_gpu and source.has("collectives")):
         raise source.lacks("communication kernels", "capture a job of several GPUs")
     if changes.host != 1 and not (
-        source.on_gpu and source.query("SELECT 1 FROM activity WHERE launch IS NOT NULL LIMIT 1").num_rows
+        source.on_gpu and source.query("activity", "SELECT 1 FROM activity WHERE launch IS NOT NULL LIMIT 1").num_rows
     ):
         raise source.lacks("launch records", CAPTURE_HINT)
     steps = max(steps, 1)
@@ -255,6 +257,7 @@ def _from_capture(source: Source, where: Selection, changes: Changes) -> tuple[d
     else:
         measured = float(np.mean(step_times(source, where).table["time_ms"].to_numpy()))
         saved = source.query(
+            "operators",
             f"""SELECT sum(self_ns * (1 - 1 / ({changes.activity_speed()}))) / 1e6 AS ms FROM operators
                 GROUP BY rank, thread ORDER BY sum(self_ns) DESC LIMIT 1""",
             where,

@@ -10,7 +10,7 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.readers.run import Segment
+from moescope.analysis.sources.run_file import PlacementSpan
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
@@ -34,6 +34,7 @@ def read_batches(source: Source, where: Selection, pool: int = 1) -> Batches:
         raise InputError(f"--pool {pool} must be at least 1.")
     steps, notes = layout.latest_sampled(source, where)
     rows = source.query(
+        "dispatch",
         f"""
         SELECT layer, step, microbatch, ep_group, list(expert) AS experts, list(n) AS n
         FROM (SELECT layer, step, microbatch, ep_group, expert, sum(assignments)::INT AS n
@@ -124,7 +125,7 @@ def batch_imbalance(
 
 
 def _over_ranks(
-    keys: dict[str, np.ndarray], loads: np.ndarray, spans: list[Segment]
+    keys: dict[str, np.ndarray], loads: np.ndarray, spans: list[PlacementSpan]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each batch: the busiest rank's assignments, the mean rank's, and which rank is the busiest."""
     peak, mean, holder = np.zeros(len(loads)), np.zeros(len(loads)), np.full(len(loads), -1)

@@ -28,7 +28,7 @@ def churn(
         raise CannotAnswer(
             f"{a.path} has {sizes[0].experts} experts and {b.path} {sizes[1].experts}. Compare two of one model."
         )
-    b.query("SELECT 1 FROM routing LIMIT 1", other)  # Refuses a selection that B lacks, in B's name.
+    b.query("routing", "SELECT 1 FROM routing LIMIT 1", other)  # Refuses a selection that B lacks, in B's name.
     columns = "step, layer, sample, position, token_id, expert_ids, weights"
     notes = []
     with a.open(["routing"], where) as db:

@@ -7,7 +7,7 @@ from pathlib import Path
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.database import parquet
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema
 
 BLOCK = schema.BLOCK_STEPS
@@ -32,7 +32,7 @@ def balance(experts: int) -> str:
 class Counts:
     """`query` yields step, last_step, layer, expert, n and tokens: a row for each expert in each bucket of steps."""
 
-    query: str
+    query: Subquery
     origin: int  # A step's bucket is (step - origin) // width.
     width: int
     last: int  # The last step counted.
@@ -47,8 +47,8 @@ def counts(source: Source, where: Selection, buckets: int) -> Counts:
     if counted := _of_long_run(source, where, buckets):
         return counted
     source.require("load", layout.RECORD)
-    first, last = _range(source, "SELECT min(step), max(step) FROM load", where)
-    return _bucketed(f"{_STEPS} FROM load", first, last, _width(first, last, buckets), buckets)
+    first, last = _range(source, ["load"], "SELECT min(step), max(step) FROM load", where)
+    return _bucketed(Subquery(["load"], f"{_STEPS} FROM load"), first, last, _width(first, last, buckets), buckets)
 
 
 def _of_long_run(source: Source, where: Selection, buckets: int) -> Counts | None:
@@ -59,7 +59,7 @@ def _of_long_run(source: Source, where: Selection, buckets: int) -> Counts | Non
         return None
     parts, blocks, layers = list(sums), list(sums.values()), where.condition(["layer"])
     ends = f"SELECT min(step), max(last_step) FROM {parquet([blocks[0], blocks[-1]])} WHERE {layers}"
-    first, last = _range(source, ends, Selection())
+    first, last = _range(source, [], ends, Selection())
     spans = [
         (max(low, first), min(high, last)) for low, high in _merged(where) if last and low <= last and high >= first
     ]
@@ -82,17 +82,18 @@ def _of_long_run(source: Source, where: Selection, buckets: int) -> Counts | Non
             pieces.append(between(blocks, start, stop))
             edges = [(low, start - 1), (stop + 1, high)]
         pieces += [f"{_STEPS} {between(parts, a, b)}" for a, b in edges if a <= b]
-    return _bucketed(" UNION ALL ".join(pieces), origin, spans[-1][1], width, buckets)
+    return _bucketed(Subquery([], " UNION ALL ".join(pieces)), origin, spans[-1][1], width, buckets)
 
 
 def _of_ranks(source: Source, where: Selection, buckets: int) -> Counts:
     """`load` is summed over ranks, so a rank's own tokens come from the finer tables."""
     source.require("dispatch", layout.SAMPLE)
-    first, last = _range(source, "SELECT min(step), max(step) FROM dispatch", where)
+    first, last = _range(source, ["dispatch"], "SELECT min(step), max(step) FROM dispatch", where)
     if source.run:
-        rows = f"{_STEPS} FROM dispatch"
+        rows = Subquery(["dispatch"], f"{_STEPS} FROM dispatch")
     else:
-        rows = f"""SELECT step, step AS last_step, layer, expert, n AS assignments, tokens FROM ({by_key("step")})"""
+        sql = f"""SELECT step, step AS last_step, layer, expert, n AS assignments, tokens FROM ({by_key("step")})"""
+        rows = Subquery(["routing"], sql)
     note = "Counts are of the tokens that the selected ranks routed" + (", on sampled steps." if source.run else ".")
     return _bucketed(rows, first, last, _width(first, last, buckets), buckets, note)
 
@@ -108,22 +109,22 @@ def by_key(key: str) -> str:
         FROM totals JOIN seen USING (layer) LEFT JOIN chosen USING ({key}, layer, expert) WHERE {key} IS NOT NULL"""
 
 
-def _bucketed(rows: str, origin: int, last: int, width: int, buckets: int, *notes: str) -> Counts:
+def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, *notes: str) -> Counts:
     query = f"""
         SELECT min(step) AS step, max(last_step) AS last_step, layer, expert, sum(assignments)::BIGINT AS n,
                sum(tokens)::BIGINT AS tokens
         FROM ({rows}) GROUP BY {f"(step - {origin}) // {width}, " * (buckets != 1)} layer, expert"""
     if width > 1 and buckets != 1:
         notes += (f"Each row pools up to {width} steps. Narrow --step, or give --buckets 0, for single steps.",)
-    return Counts(query, origin, width, last, notes)
+    return Counts(Subquery(rows.tables, query), origin, width, last, notes)
 
 
 def _width(first: int, last: int, buckets: int) -> int:
     return -(-(last - first + 1) // buckets) if buckets else 1
 
 
-def _range(source: Source, sql: str, where: Selection) -> tuple[int, int]:
-    first, last = source.query(sql, where).columns
+def _range(source: Source, tables: list[str], sql: str, where: Selection) -> tuple[int, int]:
+    first, last = source.query(tables, sql, where).columns
     return first[0].as_py(), last[0].as_py()
 
 

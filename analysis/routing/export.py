@@ -19,6 +19,7 @@ def recorded_tokens(source: Source, where: Selection = ALL) -> Report:
     """Which steps have per-token routing, and how much."""
     layout.require_tokens(source, where)
     return source.report(
+        "routing",
         """
         SELECT step, count(*) AS layers, max(tokens) AS tokens, max(samples) AS samples, max(k) AS max_k
         FROM (SELECT step, layer, count(*) AS tokens, count(DISTINCT sample) AS samples, max(len(expert_ids)) AS k

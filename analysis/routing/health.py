@@ -11,7 +11,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import Counts, balance, counts
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.planning.errors import CannotAnswer
 
 HOT = 2  # Times the mean load. At that, an expert's rank waits as if it held one expert more.
@@ -31,12 +31,16 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
     """Each layer's balance and its router's confidence, over buckets of steps."""
     counted = counts(source, where, buckets)
     weights = "SELECT 0 AS step, 0 AS layer, 0 AS tokens, 0.0 AS top, 0.0 AS share WHERE false"
+    tables = [*counted.query.tables]
     if source.has("routing"):
         summary = where.rank is None and layout.summaries(source, "routing", _WEIGHTS.format("part"))
-        weights = (
-            f"FROM {summary} WHERE {where.condition(['step', 'layer'])}" if summary else _WEIGHTS.format("routing")
-        )
+        if summary:
+            weights = f"FROM {summary} WHERE {where.condition(['step', 'layer'])}"
+        else:
+            weights = _WEIGHTS.format("routing")
+            tables.append("routing")
     report = source.report(
+        tables,
         f"""
         SELECT * EXCLUDE (bucket, assignments) FROM ({_figures(source, counted)})
         LEFT JOIN (SELECT (step - {counted.origin}) // {counted.width} AS bucket, layer,
@@ -51,9 +55,9 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
     return source.answer(report.table, [*counted.notes, *[note] * gaps])
 
 
-def _figures(source: Source, counted: Counts) -> str:
+def _figures(source: Source, counted: Counts) -> Subquery:
     experts = layout.sizes(source).experts
-    return f"""
+    sql = f"""
         SELECT bucket, step, last_step, layer, tokens, assignments, assignments / tokens AS experts_per_token, max_vio,
                cv, entropy,
                -- Entropy cannot fall below that of k experts, so it is rescaled to make that 0.
@@ -63,6 +67,7 @@ def _figures(source: Source, counted: Counts) -> str:
         FROM (SELECT (step - {counted.origin}) // {counted.width} AS bucket, min(step) AS step,
                      max(last_step) AS last_step, layer, {balance(experts)}, list(n) AS loads
               FROM ({counted.query}) GROUP BY bucket, layer)"""
+    return Subquery(counted.query.tables, sql)
 
 
 def collapse(source: Source, where: Selection = ALL) -> Report:
@@ -116,7 +121,9 @@ def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
         start = counted.last - (counted.last - counted.origin) % counted.width
         end_of_run, least = _within(where, start, counted.last), LEAST_A_EXPERT * layout.sizes(source).experts
         figures = _figures(source, counts(source, end_of_run, 1))
-        ends = source.query(f"SELECT layer, assignments, spread FROM ({figures})", end_of_run).to_pylist()
+        ends = source.query(
+            figures.tables, f"SELECT layer, assignments, spread FROM ({figures})", end_of_run
+        ).to_pylist()
         if ends and all(end["assignments"] >= least and end["spread"] is not None for end in ends):
             low = [str(end["layer"]) for end in ends if end["spread"] < COLLAPSED]
             if not low:
@@ -130,7 +137,7 @@ def _series(source: Source, where: Selection, buckets: int) -> dict[int, list[di
     figures = _figures(source, counts(source, where, buckets))
     sql = f"""SELECT layer, step, last_step, spread, dead_experts FROM ({figures})
               WHERE assignments >= {least} AND spread IS NOT NULL ORDER BY layer, step"""
-    points = source.query(sql, where).to_pylist()
+    points = source.query(figures.tables, sql, where).to_pylist()
     return {layer: list(each) for layer, each in groupby(points, lambda point: point["layer"])}
 
 
@@ -150,9 +157,10 @@ def _onset(points: list[dict[str, Any]], level: float) -> int:
 
 def _busiest(source: Source, where: Selection) -> dict[int, str]:
     top_k = min(layout.sizes(source).top_k, 8)
+    loads = counts(source, where, 1).query
     sql = f"""SELECT layer, array_to_string(list(expert ORDER BY n DESC, expert)[:{top_k}], ', ') AS experts
-              FROM ({counts(source, where, 1).query}) WHERE n > 0 GROUP BY layer"""
-    return {row["layer"]: row["experts"] for row in source.query(sql, where).to_pylist()}
+              FROM ({loads}) WHERE n > 0 GROUP BY layer"""
+    return {row["layer"]: row["experts"] for row in source.query(loads.tables, sql, where).to_pylist()}
 
 
 def _within(where: Selection, first: int, last: int) -> Selection:

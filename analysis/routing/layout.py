@@ -13,6 +13,7 @@ from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet
 from moescope.analysis.sources.readers import run
 from moescope.analysis.sources.readers.routing import Sizes
+from moescope.analysis.sources.run_file import LAST_STEP, PlacementSpan
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
@@ -35,21 +36,24 @@ def require_tokens(source: Source, where: Selection, column: str | None = None, 
     """Refuse a source without per-token routing, or without one of its optional columns."""
     size = sizes(source)
     source.require("routing", PER_TOKEN)
-    if column and not source.query(f"SELECT 1 FROM routing WHERE {column} IS NOT NULL LIMIT 1", where).num_rows:
+    if (
+        column
+        and not source.query("routing", f"SELECT 1 FROM routing WHERE {column} IS NOT NULL LIMIT 1", where).num_rows
+    ):
         raise CannotAnswer(f"{source.path}: its routing has no {column}. To get it, {hint}.")
     return size
 
 
-def placements(source: Source, ep: int | None, placement: Placement | None = None) -> list[run.Segment]:
+def placements(source: Source, ep: int | None, placement: Placement | None = None) -> list[PlacementSpan]:
     """Where experts live: as asked, or else as they did. The list is empty if neither is known."""
     size = sizes(source)
-    recorded = run.segments(source.contents.run) if source.contents.run else []
+    recorded = source.run.placements if source.run else []
     if ep is None and placement is None:
         if recorded:
             return recorded
         ranks = "SELECT count(DISTINCT rank) AS ep FROM routing WHERE ep_group IS NOT NULL GROUP BY step, ep_group"
-        ep = source.query(f"SELECT max(ep) AS ep FROM ({ranks})")["ep"][0].as_py()
-        return [(0, run.LAST_STEP, Placement(ep))] if ep and size.experts % ep == 0 else []
+        ep = source.query("routing", f"SELECT max(ep) AS ep FROM ({ranks})")["ep"][0].as_py()
+        return [(0, LAST_STEP, Placement(ep))] if ep and size.experts % ep == 0 else []
     if placement is None and all(each.ep == ep for _, _, each in recorded) and recorded:
         return recorded
     chosen = placement or Placement(ep or 0)
@@ -57,7 +61,7 @@ def placements(source: Source, ep: int | None, placement: Placement | None = Non
         divisors = ", ".join(str(n) for n in range(2, size.experts + 1) if size.experts % n == 0)
         raise InputError(f"--ep {chosen.ep} does not divide the {size.experts} experts. Use one of {divisors}.")
     chosen.check("the placement", ep=ep or chosen.ep, num_experts=size.experts, moe_layers=range(size.layers))
-    return [(0, run.LAST_STEP, chosen)]
+    return [(0, LAST_STEP, chosen)]
 
 
 def summaries(source: Source, table: str, query: str) -> str | None:
@@ -106,7 +110,7 @@ def latest_sampled(source: Source, where: Selection) -> tuple[str, list[str]]:
     if summary is None:
         return "true", []
     sql = f"SELECT step, sum(rows)::BIGINT AS rows FROM {summary} WHERE {where.condition(['step', 'layer'])} GROUP BY 1"
-    steps, rows = source.query(f"{sql} ORDER BY step DESC").to_pydict().values()
+    steps, rows = source.query([], f"{sql} ORDER BY step DESC").to_pydict().values()
     kept = max(sum(total <= DISPATCH_ROWS for total in accumulate(rows)), 2)
     if kept >= len(steps):
         return "true", []

@@ -24,7 +24,7 @@ def expert_load(
     if by == "domain":
         layout.require_tokens(source, where, "domain", "train on a corpus with domains, or give the recorder `domains`")
         sql = f"SELECT domain, layer, {balance(experts)} FROM ({by_key('domain')}) GROUP BY ALL ORDER BY domain, layer"
-        return source.report(sql, where, layout.token_notes(source))
+        return source.report("routing", sql, where, layout.token_notes(source))
     counted = counts(source, where, buckets if by == "step" else 1)
     match by:
         case "layer":
@@ -41,7 +41,7 @@ def expert_load(
                 FROM (SELECT layer, sum(n) AS total FROM counted GROUP BY layer)
                 CROSS JOIN range({experts}) experts(expert) LEFT JOIN counted USING (layer, expert)
                 ORDER BY layer, expert"""
-    return source.report(sql, where, counted.notes)
+    return source.report(counted.query.tables, sql, where, counted.notes)
 
 
 def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
@@ -53,6 +53,7 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
     as_run = ep is None or (bool(source.run) and spans == layout.placements(source, None))
     steps, notes = layout.latest_sampled(source, replace(where, rank=None))
     report = source.report(
+        "dispatch",
         f"""
         WITH sent AS (SELECT step, layer, ep_group, expert, sum(assignments) AS n
                       FROM dispatch WHERE {steps} GROUP BY ALL),

@@ -16,6 +16,7 @@ def coactivation(source: Source, where: Selection = ALL, top: int = 20) -> Repor
     """The pairs of experts in a layer that fire together most beyond chance."""
     layout.require_tokens(source, where)
     report = source.report(
+        "routing",
         """
         WITH totals AS (SELECT layer, count(*) AS total FROM routing GROUP BY layer),
              pairs AS (SELECT layer, expert, other_expert, count(*) AS tokens
@@ -42,7 +43,9 @@ def paths(source: Source, where: Selection = ALL, top: int = 20) -> Report:
     """The moves from an expert to one of the next MoE layer that tokens make most beyond chance."""
     layout.require_tokens(source, where)
     every_layer = replace(where, layer=None)
-    layers = source.query("SELECT DISTINCT layer FROM routing ORDER BY layer", every_layer)["layer"].to_pylist()
+    layers = source.query("routing", "SELECT DISTINCT layer FROM routing ORDER BY layer", every_layer)[
+        "layer"
+    ].to_pylist()
     spans = where.spans().get("layer")
     steps = [pair for pair in pairwise(layers) if not spans or any(low <= pair[0] <= high for low, high in spans)]
     if not steps:

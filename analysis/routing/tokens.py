@@ -11,7 +11,6 @@ from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import by_key
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.steps import run_config
 from moescope.planning.errors import CannotAnswer, InputError
 
 MAX_TOKENIZER_BYTES = 256 << 20
@@ -22,7 +21,9 @@ def specialization(
 ) -> Report:
     """The experts that most favour a domain, or for each layer how much its choice of expert tells of the domain."""
     layout.require_tokens(source, where, "domain", "train on a corpus with domains, or give the recorder `domains`")
-    domains = source.query("SELECT DISTINCT domain FROM routing WHERE domain IS NOT NULL LIMIT 2", where)["domain"]
+    domains = source.query("routing", "SELECT DISTINCT domain FROM routing WHERE domain IS NOT NULL LIMIT 2", where)[
+        "domain"
+    ]
     if len(domains) < 2:
         raise CannotAnswer(f"{source.path}: all its tokens are of the domain {domains[0]}. Give a source with several.")
     shares = f"""
@@ -41,7 +42,7 @@ def specialization(
         sql = f"""
             SELECT layer, expert, domain, assignments, domain_share, lift FROM ({shares})
             ORDER BY joint * ln(greatest(lift, 1e-9)) DESC, layer, expert, domain LIMIT $top"""
-    return source.report(sql, where, layout.token_notes(source), top=top or None)
+    return source.report("routing", sql, where, layout.token_notes(source), top=top or None)
 
 
 def typical_tokens(
@@ -52,6 +53,7 @@ def typical_tokens(
     if expert is not None and not 0 <= expert < experts:
         raise InputError(f"--expert {expert} is out of range: {source.path} has experts 0 to {experts - 1}.")
     table = source.query(
+        "routing",
         """
         WITH seen AS (SELECT layer, token_id, count(*) AS occurrences,
                              sum(count(*)) OVER (PARTITION BY layer) AS tokens FROM routing GROUP BY layer, token_id),
@@ -72,7 +74,7 @@ def typical_tokens(
     if tokenizer is None and source.run and (source.path / "tokenizer.json").is_file():
         tokenizer = source.path
     texts = _vocabulary(tokenizer) if tokenizer else {}
-    if not tokenizer and (config := run_config(source)) and not config.data.path:  # The built-in corpus is in bytes.
+    if not tokenizer and (config := source.config) and not config.data.path:  # The built-in corpus is in bytes.
         texts = {byte: repr(bytes([byte]))[1:] for byte in range(256)} | {256: repr("<|endoftext|>")}
     if not texts:
         notes.append("Tokens are shown by id. For their text, give --tokenizer a tokenizer.json.")

@@ -87,14 +87,11 @@ def _add(rows: pa.RecordBatch, holders: np.ndarray, node: int, copies: np.ndarra
 
 
 def _first_node(source: Source) -> int | None:
-    match source.run:
-        case {"devices": list(devices)}:
-            return sum(isinstance(device, dict) and device.get("node") == 0 for device in devices)
-    return None
+    return sum(device.node == 0 for device in source.run.devices) if source.run and source.run.devices else None
 
 
 def _token_bytes(source: Source) -> int | None:
-    match source.run:
+    match source.run and source.run.info:
         case {"config": {"model": {"hidden_size": int(width)}, "train": {"precision": precision}}}:
             return width * (4 if precision == "fp32" else 2)
     return None

@@ -1,5 +1,6 @@
 """Where conversions are kept: a folder for each content digest, holding entries that appear whole or not at all."""
 
+import functools
 import hashlib
 import json
 import os
@@ -7,16 +8,17 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from moescope.instrumentation.schema import CHECKPOINTS, is_run
 from moescope.planning.errors import InputError
 
-# Raise this whenever a reader's output changes. The cache is derived data, so old entries are just not used.
-VERSION = 2
+# The code that reads files and derives tables from them. Each version of it has a cache folder of its own.
+CONVERSION_CODE = ("analysis/sources", "instrumentation/labels.py", "instrumentation/schema.py")
 DEFAULT_LIMIT_GB = 20
 PIECE_MB = 16  # A file is hashed in pieces, side by side.
 TABLES = "tables"  # The entry of a file that is converted whole.
@@ -32,7 +34,16 @@ def root() -> Path:
 
 
 def folder(key: str) -> Path:
-    return root() / f"v{VERSION}" / key
+    # All digits, since releases that numbered these folders prune the same cache.
+    return root() / f"v{int(code_digest(*CONVERSION_CODE)[:12], 16)}" / key
+
+
+@functools.cache
+def code_digest(*paths: str) -> str:
+    """A digest of these packages and files of moescope. What is cached by other code needs that code's in its key."""
+    places = [Path(__file__).parents[2] / path for path in paths]
+    files = [file for place in places for file in (sorted(place.rglob("*.py")) if place.is_dir() else [place])]
+    return combine(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
 
 
 def use(key: str) -> Path:
@@ -107,6 +118,24 @@ def _digest_entry(file: Path) -> Path:
 def identity(file: Path) -> str:
     stat = file.stat()
     return combine([file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+
+
+def stamp(source: Path) -> str:
+    """A key that changes whenever the content of a file or a folder does."""
+    stats = []
+    for path in [source, *source_entries(source)]:
+        with suppress(OSError):  # A living job replaces its parts.
+            stat = path.stat()
+            stats.append((path.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return combine(sorted(stats))
+
+
+def source_entries(source: Path) -> Iterator[Path]:
+    """The files and folders under a source that a question may read: neither hidden ones nor a run's checkpoints."""
+    for parent, folders, files in os.walk(source):
+        unread = [name for name in folders if name == CHECKPOINTS and is_run(Path(parent))]
+        folders[:] = [name for name in folders if name not in unread and not name.startswith(".")]
+        yield from (Path(parent, name) for name in folders + files if not name.startswith("."))
 
 
 def combine(parts: Iterable[object]) -> str:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from moescope.analysis.sources.cache import source_entries
 from moescope.analysis.sources.discovery import kind_of
-from moescope.instrumentation.schema import CHECKPOINTS, is_run
+from moescope.instrumentation.schema import is_run
 from moescope.planning.errors import InputError
 
 # A home folder must not take minutes to list. What lies past these is opened by naming its own folder.
@@ -55,26 +56,9 @@ def _kind(file: Path, modified_ns: int) -> str | None:
 def require_inside(source: Path, roots: Iterable[Path]) -> None:
     """Refuse a source that a link leads out of. Checkpoints often lie on another disk, and no page reads them."""
     allowed = [root.resolve() for root in roots]
-    for path in [source, *_entries(source)]:
+    for path in [source, *source_entries(source)]:
         if path.is_symlink() and not any(path.resolve().is_relative_to(root) for root in allowed):
             raise InputError(
                 f"{path} is a link to a place outside the sources that the dashboard was given. "
                 "To open it, start the dashboard with that place as a source too."
             )
-
-
-def stamp(source: Path) -> int:
-    """A number that changes whenever the source's content does."""
-    stats = []
-    for path in [source, *_entries(source)]:
-        with suppress(OSError):  # A living job replaces its parts.
-            stat = path.stat()
-            stats.append((stat.st_ino, stat.st_size, stat.st_mtime_ns))
-    return hash(tuple(stats))
-
-
-def _entries(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
-        unread = [name for name in folders if name == CHECKPOINTS and is_run(Path(parent))]
-        folders[:] = [name for name in folders if name not in unread and not name.startswith(".")]
-        yield from (Path(parent, name) for name in folders + files if not name.startswith("."))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
 from moescope.analysis.sources.readers.text import Text
+from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
 Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz"]
@@ -18,7 +19,7 @@ ACCEPTED = (
 
 @dataclass(slots=True)
 class Contents:
-    run: Path | None = None
+    run: Run | None = None
     traces: list[tuple[Path, Kind]] = field(default_factory=list)
     routing: list[Path] = field(default_factory=list)  # Parquet files that stand alone.
     npz: list[Path] = field(default_factory=list)
@@ -37,7 +38,7 @@ def discover(path: Path) -> Contents:
         return _sort({path: kind})
     if (path / "run.json").is_file():
         contents = _sort({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
-        contents.run = path
+        contents.run = load_run(path)
         return contents
     if runs := sorted(marker.parent for marker in path.glob("*/run.json")):
         raise InputError(f"{path}: this folder holds {len(runs)} run(s). Name one of them, such as {runs[-1]}.")

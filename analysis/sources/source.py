@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import duckdb
 
@@ -17,12 +18,27 @@ from moescope.analysis.sources import capture
 from moescope.analysis.sources.database import connect, cursor, literal, scalar
 from moescope.analysis.sources.discovery import discover
 from moescope.analysis.sources.readers import run
+from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Run, Segment
+from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer, InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 TABLES = (*run.TABLES, *capture.TABLES)
+
+Tables = str | Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Subquery:
+    """SQL to build a query from, with the tables that it reads. In an f-string it stands for its SQL."""
+
+    tables: Sequence[str]
+    sql: str
+
+    def __str__(self) -> str:
+        return self.sql
 
 
 class Source:
@@ -34,10 +50,20 @@ class Source:
         self.contents = discover(self.path)
         self._definitions: dict[str, str | None] = {}
 
-    @cached_property
-    def run(self) -> dict[str, Any] | None:
-        """The content of run.json, if this is a run."""
-        return run.describe(self.contents.run) if self.contents.run else None
+    @property
+    def run(self) -> Run | None:
+        """What run.json says, if this is a run."""
+        return self.contents.run
+
+    @property
+    def config(self) -> Config | None:
+        """The config, if this is a run of our trainer."""
+        return self.run.config if self.run else None
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        """The stretches of steps that one job trained, each with its mesh. A source that is no run has one."""
+        return self.run.segments if self.run else (UNKNOWN_SEGMENT,)
 
     @cached_property
     def capture(self) -> capture.Capture:
@@ -56,8 +82,8 @@ class Source:
     @property
     def device(self) -> str:
         """What its times were measured on."""
-        if self.run and self.run.get("device"):
-            return "CPU" if self.run["device"] == "cpu" else str(self.run["device"])
+        if self.run and self.run.device:
+            return "CPU" if self.run.device == "cpu" else self.run.device
         return " and ".join(self.capture.devices) or "an unnamed GPU" if self.on_gpu else "CPU"
 
     def definition(self, table: str) -> str | None:
@@ -69,7 +95,7 @@ class Source:
 
     def has(self, table: str) -> bool:
         """Whether the table exists and holds a row."""
-        return self.definition(table) is not None and self.query(f"SELECT 1 FROM {table} LIMIT 1").num_rows > 0
+        return self.definition(table) is not None and self.query(table, f"SELECT 1 FROM {table} LIMIT 1").num_rows > 0
 
     def require(self, table: str, hint: str) -> None:
         if not self.has(table):
@@ -102,19 +128,16 @@ class Source:
             except (duckdb.IOException, duckdb.InvalidInputException) as error:
                 raise InputError(f"{self.path}: {str(error).splitlines()[0]}") from error
 
-    @staticmethod
-    def named(sql: str) -> list[str]:
-        return [word for word in re.findall(r"\b(?:FROM|JOIN)\s+(\w+)", sql) if word in TABLES]
-
-    def query(self, sql: str, where: Selection = ALL, **parameters: object) -> pa.Table:
-        """Run SQL over the tables that it names after FROM or JOIN. `$name` stands for a parameter."""
-        named = self.named(sql)
+    def query(self, tables: Tables, sql: str, where: Selection = ALL, **parameters: object) -> pa.Table:
+        """Run SQL over the tables that are named, its subject first. `$name` stands for a parameter."""
         sql = re.sub(r"\$(\w+)", lambda name: literal(parameters[name[1]]) if name[1] in parameters else name[0], sql)
-        with self.open(named, where) as db:
+        with self.open([tables] if isinstance(tables, str) else tables, where) as db:
             return db.sql(sql).to_arrow_table()
 
-    def report(self, sql: str, where: Selection = ALL, notes: Iterable[str] = (), **parameters: object) -> Report:
-        return self.answer(self.query(sql, where, **parameters), notes)
+    def report(
+        self, tables: Tables, sql: str, where: Selection = ALL, notes: Iterable[str] = (), **parameters: object
+    ) -> Report:
+        return self.answer(self.query(tables, sql, where, **parameters), notes)
 
     def answer(self, table: pa.Table, notes: Iterable[str] = (), passed: bool | None = None) -> Report:
         """A report that also says what was left out or repaired in reading the source."""

@@ -1,7 +1,5 @@
 """Which record a question about time is answered from, and what to say when there is none."""
 
-from typing import Any
-
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.source import Source
@@ -22,7 +20,9 @@ def require_gpu(source: Source) -> None:
 
 def times_stages(source: Source) -> bool:
     """Whether the loop timed any stage. The recorder times the collector's pauses by itself."""
-    return source.has("timing") and source.query(f"FROM timing WHERE stage <> '{GC_STAGE}' LIMIT 1").num_rows > 0
+    return (
+        source.has("timing") and source.query("timing", f"FROM timing WHERE stage <> '{GC_STAGE}' LIMIT 1").num_rows > 0
+    )
 
 
 def uses_timing(source: Source, where: Selection) -> bool:
@@ -33,7 +33,7 @@ def uses_timing(source: Source, where: Selection) -> bool:
         return True
     asked = "SELECT DISTINCT step FROM timing WHERE " + where.condition(["step"])
     uncaptured = f"{asked} EXCEPT SELECT step FROM steps"
-    return where.step is not None and source.query(uncaptured).num_rows > 0
+    return where.step is not None and source.query(["timing", "steps"], uncaptured).num_rows > 0
 
 
 def timing_note(source: Source) -> str:
@@ -44,15 +44,8 @@ def device_note(source: Source) -> str:
     return f"Measured on {source.device}."
 
 
-def segments(source: Source) -> list[dict[str, Any]]:
-    """The stretches of a run that one job trained, each with its mesh."""
-    return (source.run or {}).get("segments") or [{"first_step": 1, "mesh": None}]
-
-
 def mesh_by_step(source: Source) -> str:
     """A query with each segment's `first_step` and the sizes of its axes, which are null where they are not known."""
-    rows = (
-        [segment["first_step"], *((segment["mesh"] or {}).get(axis) for axis in AXES)] for segment in segments(source)
-    )
+    rows = ([segment.first_step, *(segment.mesh.get(axis) for axis in AXES)] for segment in source.segments)
     values = ", ".join("(" + ", ".join(f"{literal(value)}::INTEGER" for value in row) + ")" for row in rows)
     return f"FROM (VALUES {values}) AS mesh(first_step, {', '.join(AXES)})"

@@ -66,10 +66,14 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
     notes = [device_note(source)]
     if by == "collective":
         source.require("collectives", "capture a job that runs on several GPUs")
-        table = source.query(_BY_COLLECTIVE, where)
+        table = source.query("collectives", _BY_COLLECTIVE, where)
     else:
         keys = ["rank", "step"] if by == "step" else ["rank"]
-        resort = where or by == "step" or source.query("SELECT 1 FROM ranks GROUP BY rank HAVING count(*) > 1").num_rows
+        resort = (
+            where
+            or by == "step"
+            or source.query("ranks", "SELECT 1 FROM ranks GROUP BY rank HAVING count(*) > 1").num_rows
+        )
         sql = _BREAKDOWN.format(
             rows=_RESORTED.format(keys=", ".join(keys)) if resort else "activity",
             keys=", ".join(keys),
@@ -77,7 +81,7 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
             same=" AND ".join(f"times.{key} IS NOT DISTINCT FROM waits.{key}" for key in keys),
             bandwidth=_BANDWIDTH,
         )
-        table = source.query(sql, where)
+        table = source.query(["activity", "collectives"], sql, where)
         if not table.num_rows:
             raise source.lacks("GPU kernels, only copies", "capture a stretch in which the job computes")
         if any(table["idle_unknown_ms"].to_pylist()):
@@ -89,7 +93,7 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
 def peer_notes(source: Source, where: Selection) -> list[str]:
     """What is not known about who took part in the collectives."""
     missing, guessed = source.query(
-        f"""
+        "collectives", f"""
         SELECT count(*) FILTER (NOT complete AND NOT pipeline) AS missing,
                count(*) FILTER (members > 2 AND communicator IS NULL AND stage IS NULL) AS guessed
         FROM collectives WHERE {where.condition()}"""

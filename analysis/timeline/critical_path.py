@@ -26,11 +26,13 @@ def critical_path(source: Source, where: Selection = ALL, by: By = "name", top: 
                    100 * max_saving_ms / sum(max_saving_ms) OVER () AS share_pct, count(*) AS instances
             FROM critical_path GROUP BY {keys} ORDER BY max_saving_ms DESC, {keys}"""
     whole = source.query(
-        "SELECT sum(end_ns - start_ns) / 1e6 AS ms, count(DISTINCT rank) AS ranks FROM critical_path", where
+        "critical_path",
+        "SELECT sum(end_ns - start_ns) / 1e6 AS ms, count(DISTINCT rank) AS ranks FROM critical_path",
+        where,
     ).to_pylist()[0]
     notes = [
         device_note(source),
         f"The path is {whole['ms']:,.3f} ms long, on {whole['ranks']} rank(s). A `launch` is host time until the named "
         "caller had launched; a `wait` lies between the named kernel's being ready and its start.",
     ]
-    return source.report(f"{sql} {f'LIMIT {top}' if top else ''}", where, notes)
+    return source.report("critical_path", f"{sql} {f'LIMIT {top}' if top else ''}", where, notes)

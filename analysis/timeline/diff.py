@@ -115,6 +115,7 @@ def _samples(source: Source, where: Selection, kind: By, steps: pa.Table) -> pa.
             return None
         work, _ = stage_work(source, where)
         rows = f"SELECT rank, step, concat_ws(' ', stage, phase) AS name, adds_ns AS ns FROM ({work})"
+        tables = [*work.tables]
         rows += " WHERE stage IS NOT NULL AND adds_ns IS NOT NULL"
         if source.has("timing") and source.on_gpu:  # A run's capture is of a step that is not steady.
             numbers = []
@@ -123,17 +124,23 @@ def _samples(source: Source, where: Selection, kind: By, steps: pa.Table) -> pa.
     else:
         numbers = [] if source.has("metrics") else numbers
         if kind == "range":
+            tables = ["ranges"]
             ns = "gpu_ns" if source.on_gpu else "end_ns - start_ns"
             rows = f"SELECT rank, step, name, {ns} AS ns FROM ranges WHERE marks IS NULL AND NOT name LIKE 'rank=%'"
         else:
             ns, table = ("end_ns - start_ns", "kernels") if source.on_gpu else ("self_ns", "operators")
             rows = f"SELECT rank, step, name, {ns} AS ns FROM {table}"
+            tables = [table]
     if numbers:
         chosen = f"step IN (SELECT unnest({literal(numbers)}))"
+    elif source.has("steps"):
+        chosen = "step IN (SELECT step FROM steps WHERE whole)"
+        tables.append("steps")
     else:
-        chosen = "step IN (SELECT step FROM steps WHERE whole)" if source.has("steps") else "true"
+        chosen = "true"
     try:
         table = source.query(
+            tables,
             f"""
             WITH chosen AS (FROM ({rows}) WHERE {chosen}),
                  size AS (SELECT greatest(count(DISTINCT rank), 1) AS ranks, greatest(count(DISTINCT step), 1) AS steps
@@ -157,7 +164,7 @@ def _unlike(a: Source, b: Source, marked: list[bool], disjoint: bool) -> list[st
     if disjoint:
         found.append("they share no kernel")
     if a.run and b.run:
-        configs = [config if isinstance(config := run.get("config"), dict) else {} for run in (a.run, b.run)]
+        configs = [config if isinstance(config := run.info.get("config"), dict) else {} for run in (a.run, b.run)]
         if configs[0].get("model") != configs[1].get("model"):
             found.append("their models differ")
         for key in ("global_batch", "seq_len"):
@@ -165,7 +172,7 @@ def _unlike(a: Source, b: Source, marked: list[bool], disjoint: bool) -> list[st
             if first != second:
                 found.append(f"train.{key} is {first} in A and {second} in B")
     elif a.contents.traces and b.contents.traces:
-        first, second = (source.query("SELECT DISTINCT rank FROM ranks").num_rows for source in (a, b))
+        first, second = (source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows for source in (a, b))
         if first != second:
             found.append(f"A has {first} rank(s) and B has {second}")
     return found

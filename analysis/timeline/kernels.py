@@ -4,7 +4,7 @@ from typing import Literal
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.analysis.timeline.basis import CAPTURE_HINT, device_note
 
 By = Literal["kernel", "class", "stage", "layer", "rank", "stream"]
@@ -20,7 +20,7 @@ def heavy_kernels(
 ) -> Report:
     """Rank kernels by their total time on all selected ranks. With `by`, rank groups of them, with their spread."""
     rows, notes = _timed(source, labelled=bool(where or by))
-    found = f"SELECT *, sum(duration_ns) OVER () AS all_ns FROM ({rows})" if by and match else rows
+    found = f"SELECT *, sum(duration_ns) OVER () AS all_ns FROM ({rows})" if by and match else rows.sql
     found = f"FROM ({found}) WHERE contains(lower(name), lower($match))" if match else found
     limit = f"LIMIT {top}" if top else ""
     if by is None:
@@ -37,7 +37,7 @@ def heavy_kernels(
                    avg(duration_ns) / 1e6 AS mean_time_ms, quantile_cont(duration_ns, 0.5) / 1e6 AS median_time_ms,
                    quantile_cont(duration_ns, 0.99) / 1e6 AS p99_time_ms
             FROM ({found}) GROUP BY {keys.replace(" AS kernel_name", "")} ORDER BY total_time_ms DESC, 1, 2 {limit}"""
-    table = source.query(sql, where, match=match)
+    table = source.query(rows.tables, sql, where, match=match)
     if not table.num_rows:
         raise source.lacks(f"kernels whose name holds {match!r}", "try a shorter --match")
     if by in ("stage", "layer") and (unlabelled := table[by].null_count):
@@ -51,7 +51,7 @@ def kernel_spread(source: Source, name: str, where: Selection = ALL, bins: int =
     """A histogram of one kernel's durations."""
     rows, notes = _timed(source, labelled=True)
     return source.report(
-        f"""
+        rows.tables, f"""
         WITH own AS (SELECT duration_ns FROM ({rows}) WHERE name = $name),
              scale AS (SELECT min(duration_ns) AS low, (max(duration_ns) - low) // $bins + 1 AS width FROM own)
         SELECT (duration_ns - (duration_ns - low) % width) / 1e6 AS from_ms, from_ms + width / 1e6 AS to_ms,
@@ -65,7 +65,7 @@ def kernel_callers(source: Source, name: str, where: Selection = ALL, top: int =
     """The stages, ranges and operators that launch one kernel."""
     rows, notes = _timed(source, labelled=True)
     return source.report(
-        f"""
+        rows.tables, f"""
         SELECT stage, phase, CASE WHEN stage IS NULL THEN range_name END AS range_name, operator,
                sum(duration_ns) / 1e6 AS total_time_ms, count(*) AS instances
         FROM ({rows}) WHERE name = $name GROUP BY ALL ORDER BY total_time_ms DESC {f"LIMIT {top}" if top else ""}""",
@@ -73,13 +73,17 @@ def kernel_callers(source: Source, name: str, where: Selection = ALL, top: int =
     )  # fmt: skip
 
 
-def _timed(source: Source, labelled: bool) -> tuple[str, list[str]]:
+def _timed(source: Source, labelled: bool) -> tuple[Subquery, list[str]]:
     """A query with each kernel's `duration_ns`, or each operator's if the capture is of a CPU."""
     if any(trace.rows("kernels") for trace in source.capture.traces):
-        rows = "SELECT *, end_ns - start_ns AS duration_ns FROM kernels" if labelled else "FROM kernel_times"
+        if labelled:
+            rows = Subquery(["kernels"], "SELECT *, end_ns - start_ns AS duration_ns FROM kernels")
+        else:
+            rows = Subquery(["kernel_times"], "FROM kernel_times")
         return rows, [device_note(source)]
     if not source.on_gpu and any(trace.kind == "kineto" for trace in source.capture.traces) and source.has("operators"):
-        return "SELECT *, self_ns AS duration_ns, thread AS stream, NULL AS operator FROM operators", [CPU_NOTE]
+        sql = "SELECT *, self_ns AS duration_ns, thread AS stream, NULL AS operator FROM operators"
+        return Subquery(["operators"], sql), [CPU_NOTE]
     if source.run and not source.contents.traces:
         raise source.lacks("captured kernels", "use `moescope profile`, or touch trigger-profile in a running run")
     graphs = " (with `--cuda-graph-trace=node` if the job replays CUDA graphs)"

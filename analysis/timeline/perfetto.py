@@ -8,7 +8,7 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import cache
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.window import pieces
 
@@ -44,14 +44,14 @@ def export_perfetto(source: Source, to: Path, where: Selection = ALL) -> Report:
     """A process a rank and a thread a stream, on aligned clocks. A name that ends in .gz is compressed."""
     rows, notes = pieces(source, where)
     if source.on_gpu and not uses_timing(source, where):
-        rows += _HOST
+        rows = Subquery([*rows.tables, "ranges", "clocks"], rows.sql + _HOST)
     sql = _EVENTS.format(rows=rows)
     count = 0
 
     def write(draft: Path) -> None:
         nonlocal count
         opener = gzip.open if to.suffix == ".gz" else open
-        with source.open(source.named(sql), where) as db, opener(draft, "wt", encoding="utf-8") as out:
+        with source.open(rows.tables, where) as db, opener(draft, "wt", encoding="utf-8") as out:
             out.write('{"displayTimeUnit": "ns", "traceEvents": [\n')
             for batch in db.sql(sql).to_arrow_reader(50_000):
                 out.write(",\n" * bool(count) + ",\n".join(batch.column(0).to_pylist()))

@@ -16,20 +16,23 @@ def range_times(source: Source, where: Selection = ALL, top: int = 20, operators
     """Rank ranges by the time of the kernels launched inside them. `operators` ranks PyTorch's operators instead."""
     gpu, table = source.on_gpu, "operators" if operators else "ranges"
     if gpu and not (where or operators):
-        if not source.query("SELECT 1 FROM range_totals WHERE name IS NOT NULL LIMIT 1").num_rows:
+        if not source.query("range_totals", "SELECT 1 FROM range_totals WHERE name IS NOT NULL LIMIT 1").num_rows:
             raise source.lacks(table, HINT)
-        totals = "FROM range_totals"
+        totals, tables = "FROM range_totals", ["range_totals"]
     else:
         source.require(table, HINT)
         sums = "sum(kernels) AS kernels, sum(gpu_ns) AS gpu_ns" if gpu else "NULL AS kernels, NULL::BIGINT AS gpu_ns"
         totals = f"SELECT name, count(*) AS instances, sum(end_ns - start_ns) AS cpu_ns, {sums} FROM {table} GROUP BY 1"
-        totals += _UNATTRIBUTED * gpu
+        tables = [table]
+        if gpu:
+            totals += _UNATTRIBUTED
+            tables.append("kernels")
     if gpu:
         notes = [device_note(source), "Ranges nest, and a kernel counts in each one open at its launch."]
     else:
         notes = ["This capture has no GPU kernels, so ranges are ranked by their time on the host."]
     return source.report(
-        f"""
+        tables, f"""
         SELECT coalesce(name, '{UNATTRIBUTED}') AS range_name, instances::BIGINT AS instances,
                cpu_ns / 1e6 AS cpu_time_ms, kernels::BIGINT AS kernels, gpu_ns / 1e6 AS gpu_time_ms
         FROM ({totals}) ORDER BY gpu_time_ms DESC, cpu_time_ms DESC, range_name {f"LIMIT {top}" if top else ""}""",

@@ -12,7 +12,7 @@ from moescope.analysis.timeline import shapes
 from moescope.analysis.timeline.basis import device_note, mesh_by_step
 from moescope.analysis.timeline.kernels import CPU_NOTE
 from moescope.analysis.timeline.stages import has_stages, stage_work
-from moescope.analysis.timeline.steps import run_config, summary
+from moescope.analysis.timeline.steps import summary
 from moescope.planning import counts
 from moescope.planning.config import Config
 from moescope.planning.devices import find_device, require_device
@@ -43,7 +43,7 @@ def roofline(
 ) -> Report:
     """A row a stage of our run, from its config and token counts; otherwise a row an operator and shape."""
     known = require_device(device) if device else find_device(source.device)
-    config = run_config(source)
+    config = source.config
     if by == "stage" or (by is None and config and has_stages(source)):
         if config is None:
             raise source.lacks("model sizes", "ask a run of moescope's trainer, or use --by operator")
@@ -106,7 +106,7 @@ def _operators(source: Source, where: Selection) -> tuple[list[_Entry], list[str
         sql = """
             SELECT name, shapes, dtypes, scalars, count(*) AS calls, sum(self_ns)::BIGINT AS time_ns, false AS tf32
             FROM operators GROUP BY ALL ORDER BY time_ns DESC"""
-    groups = source.query(sql, where).to_pylist()
+    groups = source.query("kernels" if source.on_gpu else "operators", sql, where).to_pylist()
     entries = []
     for group in groups:
         if group["shapes"] and (cost := shapes.cost(group["name"], group["shapes"], group["dtypes"], group["scalars"])):
@@ -129,6 +129,7 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Ent
     work, notes = stage_work(source, where)
     model, train = config.model, config.train
     timed = source.query(
+        work.tables,
         f"""
         SELECT stage, layer, cp, ep, sum(time_ns)::BIGINT AS time_ns,
                count(DISTINCT (step, rank, microbatch)) FILTER (microbatch IS NOT NULL) AS calls
@@ -139,7 +140,7 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Ent
     taken = {}  # Experts a token, by layer, where the router decides how many.
     if model.router != "topk" and source.has("load"):
         means = "SELECT layer, sum(assignments) / sum(tokens) * count(DISTINCT expert) AS k FROM load GROUP BY layer"
-        taken = {row["layer"]: row["k"] for row in source.query(means, Selection(step=where.step)).to_pylist()}
+        taken = {row["layer"]: row["k"] for row in source.query("load", means, Selection(step=where.step)).to_pylist()}
     itemsize = 4 if train.precision == "fp32" else 2
     entries: dict[str, _Entry] = {}
     for row in timed:

@@ -5,9 +5,8 @@ from itertools import pairwise
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import segments, uses_timing
+from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.stages import BUBBLE
-from moescope.analysis.timeline.steps import run_config
 from moescope.analysis.timeline.window import CRITICAL_LANE, pieces
 from moescope.instrumentation.labels import COMM_STAGES
 from moescope.planning.schedules import chunk_layers
@@ -37,6 +36,7 @@ def schedule(source: Source, where: Selection = ALL) -> Report:
         FROM ({rows}) WHERE microbatch IS NOT NULL AND phase IS NOT NULL AND stage NOT IN {(*COMM_STAGES, "gc")}
         AND lane <> '{CRITICAL_LANE}'"""
     layers = source.query(
+        rows.tables,
         f"SELECT layer, list(DISTINCT rank ORDER BY rank) AS ranks, min(step) AS step FROM ({work}) "
         "WHERE layer IS NOT NULL GROUP BY layer ORDER BY layer",
         where,
@@ -45,12 +45,13 @@ def schedule(source: Source, where: Selection = ALL) -> Report:
         raise source.lacks(
             "microbatch and layer labels", "train with moescope, or give `Recorder.stage` the layer and the microbatch"
         )
-    config = run_config(source)
-    if config and (layers[0]["step"] or 0) >= segments(source)[-1]["first_step"]:
+    config = source.config
+    if config and (layers[0]["step"] or 0) >= source.segments[-1].first_step:
         # Two chunks of DualPipeV follow each other on one rank, so only the config can part them.
         starts = [chunk.start for chunk in chunk_layers(config.schedule, config.mesh.pp, config.model.num_layers)[1:]]
     else:
         starts = [later["layer"] for earlier, later in pairwise(layers) if earlier["ranks"] != later["ranks"]]
     waits = _TIMED_WAITS if uses_timing(source, where) else _CAPTURED_WAITS if source.on_gpu else ""
     notes.append("A pass lasts from its first stage's start to its last one's end, waits for the all-to-all included.")
-    return source.report(_PASSES.format(work=work, waits=waits), where, notes, starts=starts)
+    tables = [*rows.tables, "collectives"] if waits == _CAPTURED_WAITS else rows.tables
+    return source.report(tables, _PASSES.format(work=work, waits=waits), where, notes, starts=starts)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import literal
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.analysis.timeline.basis import device_note, times_stages, timing_note, uses_timing
 from moescope.instrumentation.labels import COMM_STAGES, LAYER_STAGES, PHASES
 from moescope.planning.errors import InputError
@@ -67,6 +67,7 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
         "phase": f"list_position({list(PHASES)}, phase)",
     }
     return source.report(
+        work.tables,
         f"""
         WITH work AS (SELECT * REPLACE (coalesce(stage, '{UNLABELLED}') AS stage) FROM ({work})),
              turns AS (SELECT {within and within + ","} greatest(count(DISTINCT (rank, step)) FILTER (step IS NOT NULL),
@@ -84,14 +85,14 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
     )
 
 
-def stage_work(source: Source, where: Selection) -> tuple[str, list[str]]:
+def stage_work(source: Source, where: Selection) -> tuple[Subquery, list[str]]:
     """A query with a row for each piece of work, from the best record that the source has, and notes on that record."""
     if uses_timing(source, where):
-        return _FROM_TIMING, [timing_note(source)]
+        return Subquery(["timing"], _FROM_TIMING), [timing_note(source)]
     if has_stages(source):
         if source.on_gpu:
-            return _FROM_KERNELS, [device_note(source)]
-        return _STAGED + _FROM_RANGES, [
+            return Subquery(["activity", "collectives"], _FROM_KERNELS), [device_note(source)]
+        return Subquery(["ranges"], _STAGED + _FROM_RANGES), [
             "This capture has no GPU kernels, so these are the ranges' times on the host. "
             "How much communication is hidden is in the run's `timing` table: ask the run folder."
         ]
@@ -107,8 +108,10 @@ def has_stages(source: Source) -> bool:
         return True
     if not source.contents.traces:
         return False
-    labelled = source.query("SELECT 1 FROM ranges WHERE marks = 'stage' LIMIT 1").num_rows > 0
-    return labelled or (source.on_gpu and source.query("SELECT 1 FROM collectives WHERE pipeline LIMIT 1").num_rows > 0)
+    labelled = source.query("ranges", "SELECT 1 FROM ranges WHERE marks = 'stage' LIMIT 1").num_rows > 0
+    return labelled or (
+        source.on_gpu and source.query("collectives", "SELECT 1 FROM collectives WHERE pipeline LIMIT 1").num_rows > 0
+    )
 
 
 def _partition(by: list[str]) -> str:

@@ -7,11 +7,9 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import CAPTURE_HINT, WARM_UP_STEPS, segments
-from moescope.planning.config import Config, from_dict
+from moescope.analysis.timeline.basis import CAPTURE_HINT, WARM_UP_STEPS
 from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
-from moescope.planning.errors import InputError
 
 # The host may run ahead of the device or wait for it, so a step lasts as long as the slower of the two.
 _MARKED = """
@@ -30,15 +28,19 @@ def step_times(source: Source, where: Selection = ALL) -> Report:
     if source.has("metrics"):
         slowed = slowed_steps(source)
         table = source.query(
-            "SELECT step, step_time_s * 1e3 AS time_ms, NOT list_contains($slowed, step) AS steady "
+            "metrics", "SELECT step, step_time_s * 1e3 AS time_ms, NOT list_contains($slowed, step) AS steady "
             "FROM metrics WHERE step_time_s IS NOT NULL ORDER BY step",
             steps, slowed=slowed,
         )  # fmt: skip
         why = "warm-up, or slowed by a profiler"
     elif source.has("steps"):
-        table, why = source.query(_MARKED, Selection(step=where.step, rank=where.rank)), "cut off by the capture's ends"
+        table, why = (
+            source.query(["steps", "activity"], _MARKED, Selection(step=where.step, rank=where.rank)),
+            "cut off by the capture's ends",
+        )
     elif source.on_gpu or source.has("operators"):
-        table = source.query(_UNMARKED.format(table="activity" if source.on_gpu else "operators"), where)
+        work = "activity" if source.on_gpu else "operators"
+        table = source.query(work, _UNMARKED.format(table=work), where)
         return source.answer(table, [f"{source.path} has no step markers, so the whole capture counts as one step."])
     else:
         raise source.lacks("step times", f"train with moescope, or {CAPTURE_HINT}")
@@ -61,14 +63,12 @@ def summary(source: Source, where: Selection = ALL) -> Report:
         notes.append("No step is steady, so all of them count.")
     ordered = sorted(steady["time_ms"].to_pylist())
     step_ms = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2 if ordered else None
-    run, config = source.run or {}, run_config(source)
-    ranks = len(run.get("devices") or []) or (
-        source.query("SELECT DISTINCT rank FROM ranks").num_rows if not run else 1
-    )
+    run, config = source.run, source.config
+    ranks = len(run.devices) or 1 if run else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
     tokens_per_s = mfu_pct = None
     if source.has("metrics") and steady.num_rows:
         rate = source.query(
-            "SELECT median(tokens_per_s * step_time_s) AS tokens FROM metrics", Selection(step=where.step)
+            "metrics", "SELECT median(tokens_per_s * step_time_s) AS tokens FROM metrics", Selection(step=where.step)
         )["tokens"][0].as_py()
         tokens_per_s = rate / step_ms * 1e3 if rate and step_ms else None
     if config and tokens_per_s:
@@ -80,12 +80,12 @@ def summary(source: Source, where: Selection = ALL) -> Report:
             notes.append(
                 f"There is no MFU, since no peak is known for {source.device}. `roofline` takes --peak-tflops."
             )
-    mesh = segments(source)[-1]["mesh"] or {}
+    mesh = source.segments[-1].mesh
     row = {
         "device": source.device,
         "ranks": ranks,
         "mesh": " ".join(f"{axis}={size}" for axis, size in mesh.items()) or None,
-        "status": run.get("status") or ("partial" if source.capture.partial else None),
+        "status": (run and run.status) or ("partial" if source.capture.partial else None),
         "steps": times.table.num_rows,
         "step_ms": step_ms,
         "tokens_per_s": tokens_per_s,
@@ -94,22 +94,13 @@ def summary(source: Source, where: Selection = ALL) -> Report:
     return source.answer(pa.Table.from_pylist([row]), notes)
 
 
-def run_config(source: Source) -> Config | None:
-    """The config of a run of our trainer. Another trainer may have stored anything under that name."""
-    stored = (source.run or {}).get("config")
-    try:
-        return from_dict(stored) if isinstance(stored, dict) else None
-    except InputError:
-        return None
-
-
 def slowed_steps(source: Source) -> list[int]:
-    run = source.run or {}
-    steps = {segment["first_step"] + later for segment in segments(source) for later in range(WARM_UP_STEPS)}
-    steps.add((run.get("record") or {}).get("memory_step") or 0)
+    steps = {segment.first_step + later for segment in source.segments for later in range(WARM_UP_STEPS)}
+    if source.run and source.run.record.memory_step:
+        steps.add(source.run.record.memory_step)
     for file, _ in source.contents.traces:
         if named := re.match(r"step(\d+)-rank", file.name):
             steps.add(int(named[1]))
         elif source.on_gpu:
-            steps.update(source.query("SELECT DISTINCT step FROM steps WHERE whole")["step"].to_pylist())
+            steps.update(source.query("steps", "SELECT DISTINCT step FROM steps WHERE whole")["step"].to_pylist())
     return sorted(steps)

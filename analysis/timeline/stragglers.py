@@ -60,15 +60,17 @@ def stragglers(source: Source, where: Selection = ALL, by: By = "rank", top: int
     peers = Selection(step=where.step, layer=where.layer)
     if uses_timing(source, where):
         waits, notes, offset = _FROM_TIMING.format(mesh=mesh_by_step(source)), [timing_note(source)], "NULL::DOUBLE"
+        tables = ["timing"]
     else:
         require_gpu(source)
         source.require("collectives", "capture a job that runs on several GPUs")
         waits, notes = _FROM_CAPTURE, [device_note(source), *peer_notes(source, peers), *_clock_notes(source)]
         offset = "(SELECT any_value(offset_ns) / 1e6 FROM clocks WHERE clocks.rank = own.rank)"
+        tables = ["collectives", "clocks"]
     sql = (_BY_RANK if by == "rank" else _BY_COLLECTIVE).format(
         waits=waits, offset=offset, ranks=where.condition(["rank"])
     )
-    table = source.query(f"{sql} {f'LIMIT {top}' if top else ''}", peers)
+    table = source.query(tables, f"{sql} {f'LIMIT {top}' if top else ''}", peers)
     if not table.num_rows:
         chosen = f" with {where}" if where else ""
         raise source.lacks(f"collectives seen on two ranks{chosen}", "record or capture every rank of a parallel job")
@@ -78,7 +80,9 @@ def stragglers(source: Source, where: Selection = ALL, by: By = "rank", top: int
 
 
 def _clock_notes(source: Source) -> list[str]:
-    clocks = source.query("SELECT rank, offset_ns, aligned FROM clocks ORDER BY abs(offset_ns) DESC").to_pylist()
+    clocks = source.query(
+        "clocks", "SELECT rank, offset_ns, aligned FROM clocks ORDER BY abs(offset_ns) DESC"
+    ).to_pylist()
     notes = []
     if clocks[0]["offset_ns"]:
         notes.append(

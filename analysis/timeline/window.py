@@ -2,7 +2,7 @@
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.analysis.timeline.basis import CAPTURE_HINT, device_note, timing_note, uses_timing
 from moescope.instrumentation.labels import COMM_STAGES
 
@@ -10,33 +10,27 @@ CRITICAL_LANE = "critical path"
 _LABELS = "step, microbatch, layer, stage, phase"
 
 
-def pieces(source: Source, where: Selection) -> tuple[str, list[str]]:
+def pieces(source: Source, where: Selection) -> tuple[Subquery, list[str]]:
     """A query with what ran on each lane of each rank, on aligned clocks, and notes on where that comes from."""
     if uses_timing(source, where):
-        return (
-            f"""
+        sql = f"""
             SELECT rank, CASE WHEN stage = 'gc' THEN 'collector' WHEN stage = 'pipeline' THEN 'pipeline'
                               WHEN stage IN {COMM_STAGES} THEN 'communication' ELSE 'compute' END AS lane,
                    concat_ws(' ', stage, phase) AS name, 'stage' AS kind, {_LABELS}, start_ns, end_ns
-            FROM timing""",
-            [timing_note(source)],
-        )
+            FROM timing"""
+        return Subquery(["timing"], sql), [timing_note(source)]
     if source.on_gpu:
-        return (
-            f"""
+        sql = f"""
             SELECT rank, concat('stream ', stream) AS lane, name, class AS kind, {_LABELS},
                    start_ns + offset_ns AS start_ns, end_ns + offset_ns AS end_ns
             FROM activity JOIN clocks USING (file, rank)
-            UNION ALL SELECT rank, '{CRITICAL_LANE}', name, kind, {_LABELS}, start_ns, end_ns FROM critical_path""",
-            [device_note(source)],
-        )
+            UNION ALL SELECT rank, '{CRITICAL_LANE}', name, kind, {_LABELS}, start_ns, end_ns FROM critical_path"""
+        return Subquery(["activity", "clocks", "critical_path"], sql), [device_note(source)]
     source.require("ranges", CAPTURE_HINT)
-    return (
-        f"""
+    sql = f"""
         SELECT rank, concat('thread ', thread) AS lane, name, 'range' AS kind, {_LABELS}, start_ns, end_ns
-        FROM ranges WHERE rank IS NOT NULL AND (marks IN ('stage', 'wait') OR stage IS NULL AND marks IS NULL)""",
-        ["This capture has no GPU kernels, so these are its ranges on the host."],
-    )
+        FROM ranges WHERE rank IS NOT NULL AND (marks IN ('stage', 'wait') OR stage IS NULL AND marks IS NULL)"""
+    return Subquery(["ranges"], sql), ["This capture has no GPU kernels, so these are its ranges on the host."]
 
 
 def window(
@@ -44,14 +38,18 @@ def window(
 ) -> Report:
     """Times count from the selection's start. Past `limit` pieces, neighbours merge under the longest one's name."""
     rows, notes = pieces(source, where)
-    origin, last = source.query(f"SELECT min(start_ns), max(end_ns) FROM ({rows})", where).to_pylist()[0].values()
+    origin, last = (
+        source.query(rows.tables, f"SELECT min(start_ns), max(end_ns) FROM ({rows})", where).to_pylist()[0].values()
+    )
     if origin is None:
         raise source.lacks("timed work", CAPTURE_HINT)
     low = origin + round(start_ms * 1e6)
     high = last if end_ms is None else origin + round(end_ms * 1e6)
     visible = f"FROM ({rows}) WHERE end_ns >= {low} AND start_ns <= {high}"
     count, lanes = (
-        source.query(f"SELECT count(*), count(DISTINCT (rank, lane)) {visible}", where).to_pylist()[0].values()
+        source.query(rows.tables, f"SELECT count(*), count(DISTINCT (rank, lane)) {visible}", where)
+        .to_pylist()[0]
+        .values()
     )
     times = f"(min(start_ns) - {origin}) / 1e6 AS start_ms, (max(end_ns) - {origin}) / 1e6 AS end_ms"
     if count <= limit:
@@ -68,4 +66,4 @@ def window(
             *notes,
             f"{count:,} pieces are merged into stretches of {width / 1e6:.3g} ms. Narrow the window to part them.",
         ]
-    return source.report(f"{sql} ORDER BY rank, lane, start_ms", where, notes)
+    return source.report(rows.tables, f"{sql} ORDER BY rank, lane, start_ms", where, notes)

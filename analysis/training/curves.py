@@ -18,10 +18,11 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
     tables, notes = [], []
     for source in sources:
         source.require("metrics", HINT)
-        first, last = source.query("SELECT min(step), max(step) FROM metrics", where).to_pylist()[0].values()
+        first, last = source.query("metrics", "SELECT min(step), max(step) FROM metrics", where).to_pylist()[0].values()
         width = -(-(last - first + 1) // buckets) if buckets else 1
         extremes = ", ".join(f"min({name}) AS min_{name}, max({name}) AS max_{name}" for name in SPIKY)
         table = source.query(
+            "metrics",
             f"""
             SELECT $source AS source, min(step) AS step, max(step) AS last_step, avg(COLUMNS(* EXCLUDE (step))),
                    {extremes}
@@ -32,7 +33,9 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
         tables.append(table)
         if width > 1:
             notes.append(f"{source.path}: each row is the mean of up to {width} steps. Narrow --step for single steps.")
-        broken = source.query("SELECT min(step) FROM metrics WHERE NOT (isfinite(loss) AND isfinite(grad_norm))", where)
+        broken = source.query(
+            "metrics", "SELECT min(step) FROM metrics WHERE NOT (isfinite(loss) AND isfinite(grad_norm))", where
+        )
         if step := broken[0][0].as_py():
             notes.append(f"{source.path}: the loss or the gradient norm is not finite at step {step}.")
     return Report(pa.concat_tables(tables, promote_options="default"), tuple(notes))

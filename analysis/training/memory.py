@@ -8,7 +8,6 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.planning.config import from_dict
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.memory import RankMemory, estimate
 
@@ -47,25 +46,25 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     """By rank, the peak and where it fell. By stage, each one's peak and what it left allocated. By holder, what was
     alive at the peak. By time, every stage in order."""
     source.require("memory", _HINT)
-    on_cpu = (source.run or {}).get("device") == "cpu"
+    on_cpu = source.device == "CPU"
     notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] * on_cpu
     match by:
         case "stage":  # What a stage kept is the change since the one before, whichever layer that was.
-            source.query("FROM memory LIMIT 1", where)  # Refuses a selection that holds nothing.
+            source.query("memory", "FROM memory LIMIT 1", where)  # Refuses a selection that holds nothing.
             stages = _STAGES.format(layers=where.condition(["layer"]))
-            return source.report(stages, Selection(where.step, where.rank), notes)
+            return source.report("memory", stages, Selection(where.step, where.rank), notes)
         case "holder":
             source.require("memory_holders", "train with --set record.memory_snapshot=true")
             notes.append("A holder is the stage that allocated a tensor, or on a GPU the line of source.")
-            return source.report(_HOLDERS, where, notes)
+            return source.report("memory_holders", _HOLDERS, where, notes)
         case "time":
-            return source.report(_TIME, where, notes)
+            return source.report("memory", _TIME, where, notes)
         case "rank":
             return _peaks(source, where, notes, on_cpu)
 
 
 def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> Report:
-    peaks = source.query(_PEAKS, where)
+    peaks = source.query("memory", _PEAKS, where)
     rows, guesses = peaks.to_pylist(), {}
     try:
         ranks, first_step = _estimate(source, on_cpu)
@@ -91,7 +90,9 @@ def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> 
     peaks = peaks.add_column(4, "error_pct", pa.array(errors, pa.float64()))
     if source.has("memory_holders"):
         fullest = max(rows, key=lambda row: row["peak_gb"])
-        holders = source.query(_HOLDERS + "LIMIT 3", Selection(fullest["step"], fullest["rank"])).to_pylist()
+        holders = source.query(
+            "memory_holders", _HOLDERS + "LIMIT 3", Selection(fullest["step"], fullest["rank"])
+        ).to_pylist()
         shares = ", ".join(f"{row['holder']} ({row['share_pct']:.0f}%)" for row in holders)
         notes.append(f"Rank {fullest['rank']}'s peak is held by tensors from: {shares}. See --by holder.")
     return source.answer(peaks, notes)
@@ -99,10 +100,7 @@ def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> 
 
 def _estimate(source: Source, on_cpu: bool) -> tuple[list[RankMemory], int]:
     """The estimate for the run's config, and the step since which that config has been in force."""
-    match source.run:
-        case {"config": dict(config), "schedule": _, "segments": [*_, {"first_step": int(first_step)}]}:
-            planned = from_dict(config)
-            return estimate(
-                replace(planned, train=replace(planned.train, device="cpu" if on_cpu else "cuda"))
-            ), first_step
+    if config := source.config:
+        train = replace(config.train, device="cpu" if on_cpu else "cuda")
+        return estimate(replace(config, train=train)), source.segments[-1].first_step
     raise CannotAnswer("There is no estimate, since `moescope train` did not make this run.")

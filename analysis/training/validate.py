@@ -11,7 +11,6 @@ from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import connect
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.steps import run_config
 from moescope.planning.config import to_dict
 from moescope.planning.errors import CannotAnswer, InputError
 
@@ -94,7 +93,7 @@ def validate(
     at = len(shared) if first is None else shared.index(first)
     changed = dict(_differences(a, b))
     unlike = [said for key, said in changed.items() if key.startswith(IDENTITY)]
-    failed = [source.path for source in (a, b) if (source.run or {}).get("status") == "failed" and not steps]
+    failed = [source.path for source in (a, b) if source.run and source.run.status == "failed" and not steps]
     verdicts = []
     if unlike:
         verdicts.append(f"They are not one experiment, so they cannot pass: {'; '.join(unlike)}.")
@@ -109,7 +108,7 @@ def validate(
     notes.append(_routing_note(rerouted, first) if moved else "Routing is not compared: they share no experts' load.")
     if others := [said for key, said in changed.items() if not key.startswith(IDENTITY + _NO_EFFECT)]:
         notes.append(f"Settings that differ: {'; '.join(others)}.")
-    if not (run_config(a) and run_config(b)):
+    if not (a.config and b.config):
         notes.append("Seed, data and model are compared only as far as both run.json files state them.")
     if a.path.resolve() == b.path.resolve():
         notes.append("A and B are the same run.")
@@ -126,7 +125,9 @@ def validate(
 def _metrics(source: Source, steps: Selection) -> pa.Table:
     hint = "train with moescope, or give the recorder `metrics(loss=...)` in each step"
     source.require("metrics", hint)
-    table = source.query("SELECT step, loss, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step", steps)
+    table = source.query(
+        "metrics", "SELECT step, loss, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step", steps
+    )
     if not table.num_rows:
         raise source.lacks("losses", hint)
     return table
@@ -173,7 +174,7 @@ def _differences(a: Source, b: Source) -> Iterator[tuple[str, str]]:
 
 def _settings(source: Source) -> dict[str, Any]:
     """What run.json says of how a run was trained, by dotted key. Another trainer's may have any shape."""
-    run, config = source.run or {}, run_config(source)
+    run, config = source.run.info if source.run else {}, source.config
     stated = to_dict(config) if config else run.get("config")
     settings = dict(_flattened(stated)) if isinstance(stated, dict) else {}
     if not config:

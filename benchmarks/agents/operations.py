@@ -88,7 +88,7 @@ def check_heavy_kernels(trial: Trial) -> Iterator[Check]:
     file = trial.out / "kernels.csv"
     names = [row["kernel_name"] for row in csv.DictReader(file.read_text(encoding="utf-8-sig").splitlines())]
     capture = Source(trial.out / "profile")
-    marked = set(capture.query("SELECT step FROM steps WHERE whole")["step"].to_pylist())
+    marked = set(capture.query("steps", "SELECT step FROM steps WHERE whole")["step"].to_pylist())
     if trial.framework == "moescope":
         yield "step", marked == {7}, f"the capture holds step {sorted(marked)}"
     else:  # Others number steps from 0, or mark none.
@@ -120,7 +120,7 @@ def _against_run(trial: Trial, steps: int, losses: list[float] | None = None) ->
     right = config["model"]["family"] == "qwen3-moe" and stated == _SIZES and batch == (8, 64)
     yield "run", right, f"{config['model']['family']} {stated}, with batches of {batch}"
     if losses is not None:
-        recorded = run.query("SELECT loss FROM metrics ORDER BY step")["loss"].to_pylist()
+        recorded = run.query("metrics", "SELECT loss FROM metrics ORDER BY step")["loss"].to_pylist()
         same = len(recorded) == steps and np.allclose(losses, recorded, rtol=0, atol=1e-3)
         yield "recorded", bool(same), f"the run recorded {len(recorded)} losses, the last {recorded[-1]:.4f}"
 

@@ -9,7 +9,6 @@ from moescope.analysis.prediction.whatif import replays_schedule
 from moescope.analysis.report import Report
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.sources.source import CannotAnswer
-from moescope.analysis.timeline.steps import run_config
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Question, command
 from moescope.dashboard.panels import compare
@@ -64,7 +63,7 @@ def _compare(view: View) -> None:
 
 def _whatif(view: View) -> None:
     """Only these controls make settings. Free text could name a file, as parallel.placement does."""
-    source, config = view.source, run_config(view.source)
+    source, config = view.source, view.source.config
     settings: dict[str, object] = {}
     if config and view.recall(replays_schedule):
         with st.container(horizontal=True):

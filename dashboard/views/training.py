@@ -6,7 +6,8 @@ import time
 import streamlit as st
 
 from moescope.analysis.report import Report
-from moescope.analysis.sources.catalog import is_run, stamp
+from moescope.analysis.sources.cache import stamp
+from moescope.analysis.sources.catalog import is_run
 from moescope.dashboard import url
 from moescope.dashboard.panels import training
 from moescope.dashboard.view import View
@@ -21,7 +22,7 @@ def page(view: View) -> None:
         chosen = url.several("Compare with", "with", others, placeholder="Add runs") if others else []
     runs = {name: view.open(name) for name in [view.name, *chosen]}
     report = view.answer(training.question(runs, view.where))
-    live = any((run.run or {}).get("status") == "running" for run in runs.values())
+    live = any(run.run and run.run.status == "running" for run in runs.values())
     metrics: tuple[str, ...] = training.MAIN
     log = False
     with controls:

@@ -26,12 +26,14 @@ def check_capture(source: Source, step: int | None = None, ranks: int | None = N
     work = "GPU kernels" if source.on_gpu else "CPU operators"
     yield "ranks", len(working) == wanted, f"{work} of {len(working)} of {wanted} rank(s), on {source.device}"
     if step is not None:
-        whole = source.query("SELECT DISTINCT rank FROM steps WHERE whole", where)["rank"].to_pylist()
+        whole = source.query("steps", "SELECT DISTINCT rank FROM steps WHERE whole", where)["rank"].to_pylist()
         cut = sorted(set(working) - set(whole))
         yield "step", not cut, f"step {step} is cut off on rank {listed(cut)}" if cut else f"step {step} is whole"
-    if source.run and "schedule" in source.run:  # Our trainer labels every layer, whatever the mesh.
-        seen = source.query("SELECT DISTINCT layer, phase FROM ranges WHERE stage = 'attention'", where).to_pylist()
-        layers = range(source.run["model"]["num_layers"])
+    if config := source.config:  # Our trainer labels every layer, whatever the mesh.
+        seen = source.query(
+            "ranges", "SELECT DISTINCT layer, phase FROM ranges WHERE stage = 'attention'", where
+        ).to_pylist()
+        layers = range(config.model.num_layers)
         lacking = [n for n in layers if any({"layer": n, "phase": phase} not in seen for phase in "fb")]
         yield "labels", not lacking, f"layers without a forward and a backward range: {listed(lacking)}"
 
@@ -64,13 +66,16 @@ def check_timeline(source: Source, where: Selection = ALL, max_waiting_pct: floa
     if uses_timing(source, where):
         stages = stage_times(source, where, ["stage"]).rows
         spans = "SELECT max(end_ns) - min(start_ns) AS span FROM timing GROUP BY step, rank"
-        whole = source.query(f"SELECT avg(span) / 1e6 AS ms FROM ({spans})", where)["ms"][0].as_py()
+        whole = source.query("timing", f"SELECT avg(span) / 1e6 AS ms FROM ({spans})", where)["ms"][0].as_py()
         explained, of = 100 * sum(row["per_step_ms"] or 0 for row in stages) / whole, "of a step lies in a stage"
         waiting = sum(row["per_step_ms"] or 0 for row in stages if row["stage"] in WAITING)
     else:
         ranks = breakdown(source, where).rows
         launched = "SELECT 100 * avg((launch IS NOT NULL)::INTEGER) AS pct FROM activity"
-        explained, of = source.query(launched, where)["pct"][0].as_py(), "of the GPU's work has a launch record"
+        explained, of = (
+            source.query("activity", launched, where)["pct"][0].as_py(),
+            "of the GPU's work has a launch record",
+        )
         whole = sum(row["span_ms"] for row in ranks)
         waiting = whole - sum(row["compute_ms"] for row in ranks)
     yield "explained", explained >= EXPLAINED_PCT, f"{explained:.0f}% {of}, and {EXPLAINED_PCT}% must"

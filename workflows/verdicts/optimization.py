@@ -6,7 +6,6 @@ from pathlib import Path
 
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff
-from moescope.analysis.timeline.steps import run_config
 from moescope.analysis.training.validate import validate
 from moescope.planning.config import load_config, to_dict
 from moescope.planning.errors import InputError
@@ -24,7 +23,7 @@ def check_optimization(folder: Path, min_gain_pct: float = 0) -> Iterator[Check]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{folder}/report.json cannot be read: {error}. Name the --out of `optimize`.") from None
     baseline, best = map(Source, paths)
-    tried = run_config(best)
+    tried = best.config
     written, trained = to_dict(load_config(folder / "best.toml")), to_dict(tried) if tried else {}
     keys = [f"{name}.{k}" for name, table in written.items() for k in table if trained.get(name, {}).get(k) != table[k]]
     differing = [key for key in keys if not key.startswith(_TRIALS_OWN)]

@@ -35,14 +35,16 @@ def check_routing(
 ) -> Iterator[Check]:
     """Each token has valid experts in each layer, whole steps add up to `load`, and the arrays hold the same."""
     size = layout.require_tokens(source, where)
-    (found,) = source.query(_FAULTY, where, experts=size.experts).to_pylist()
+    (found,) = source.query("routing", _FAULTY, where, experts=size.experts).to_pylist()
     for column in ("ids", "weights"):
         yield column, not found[column], f"{found[column]:,} of {found['rows']:,} rows have faulty {column}"
-    held = source.query("SELECT layer, count(*) AS tokens FROM routing GROUP BY ALL ORDER BY 1", where).to_pydict()
+    held = source.query(
+        "routing", "SELECT layer, count(*) AS tokens FROM routing GROUP BY ALL ORDER BY 1", where
+    ).to_pydict()
     even = len(set(held["tokens"])) == 1 and layers in (None, len(held["layer"]))
     yield "layers", even, f"{len(held['layer'])} layer(s), with {listed(sorted(set(held['tokens'])))} tokens each"
     if source.run and where.rank is None:
-        steps = source.query(_AGAINST_LOAD, where).to_pylist()
+        steps = source.query(["routing", "load"], _AGAINST_LOAD, where).to_pylist()
         asked = [row for row in steps if where.step is not None or row["whole"] or row is not steps[-1]]
         wrong = [row["step"] for row in asked if not (row["whole"] and row["equal"])]
         good = f"every token of {len(asked)} step(s) is there, and they add up to the `load` table"

@@ -9,7 +9,6 @@ from statistics import fmean
 
 from moescope.analysis.report import Report
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import segments
 from moescope.analysis.training.memory import memory
 from moescope.planning.config import Config
 from moescope.planning.devices import Device
@@ -42,15 +41,15 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
     """It finished, recorded each step once, and learned."""
     if source.run is None:
         raise InputError(f"{source.path} has no run.json. Name the folder that `train --out` or a Recorder was given.")
-    status = source.run.get("status")
+    status = source.run.status
     advice = "" if status == "finished" else ". If its job has ended, continue it with `train --resume`"
     yield "finished", status == "finished", f"its status is {status}{advice}"
     if ranks is not None:
-        mesh = " ".join(f"{axis}={size}" for axis, size in (segments(source)[-1]["mesh"] or {}).items())
+        mesh = " ".join(f"{axis}={size}" for axis, size in source.segments[-1].mesh.items())
         yield "ranks", world_size(source) == ranks, f"{world_size(source)} of {ranks}, on {source.device}: {mesh}"
     source.require("metrics", "train for at least a step")
-    rows = source.query("SELECT step, loss FROM metrics ORDER BY step").to_pydict()
-    last = steps or source.run.get("last_step") or rows["step"][-1]
+    rows = source.query("metrics", "SELECT step, loss FROM metrics ORDER BY step").to_pydict()
+    last = steps or source.run.last_step or rows["step"][-1]
     yield (
         "steps",
         len(rows["step"]) == last and rows["step"] == list(range(1, last + 1)),
@@ -67,7 +66,7 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
 
 def checkpoint_check(source: Source, sound_step: int) -> Check:
     """`sound_step` is that of the newest checkpoint whose checksums hold, or 0."""
-    last = (source.run or {}).get("last_step")
+    last = source.run.last_step if source.run else None
     found = f"the newest sound one is of step {sound_step}" if sound_step else "there is no sound one"
     return "checkpoint", sound_step == last and sound_step > 0, f"{found}, and the run ended after step {last}"
 
@@ -102,7 +101,7 @@ def check_memory(source: Source, limit_gb: float | None = None) -> Iterator[Chec
             worst["peak_gb"] <= worst["estimate_gb"] * (1 + ABOVE_ESTIMATE_PCT / 100),
             f"rank {worst['rank']} peaked at {worst['peak_gb']:.3g} GB, and {worst['estimate_gb']:.3g} was predicted",
         )
-    sizes = [device["memory_bytes"] for device in (source.run or {}).get("devices", []) if device.get("memory_bytes")]
+    sizes = [device.memory_bytes for device in source.run.devices if device.memory_bytes] if source.run else []
     if limit_gb is None and sizes:
         limit_gb = USABLE * min(sizes) / 1e9
     if limit_gb is not None:
@@ -113,8 +112,10 @@ def check_memory(source: Source, limit_gb: float | None = None) -> Iterator[Chec
 def world_size(source: Source) -> int:
     """How many ranks a run had at its end, or a capture says that its job had."""
     if source.run:
-        return len(source.run.get("devices") or [None])
-    return source.query("SELECT greatest(max(world_size), count(DISTINCT rank)) AS size FROM ranks")["size"][0].as_py()
+        return len(source.run.devices) or 1
+    return source.query("ranks", "SELECT greatest(max(world_size), count(DISTINCT rank)) AS size FROM ranks")["size"][
+        0
+    ].as_py()
 
 
 def _finite(loss: float | None) -> bool:

@@ -22,13 +22,13 @@ def find(source: Source) -> Finding | None:
         )
     if source.has("steps"):
         sql = "SELECT rank FROM steps GROUP BY rank HAVING NOT bool_or(whole) ORDER BY rank"
-        if broken := source.query(sql)["rank"].to_pylist():
+        if broken := source.query("steps", sql)["rank"].to_pylist():
             rank = broken[0] if len(broken) == 1 else None
             evidence = f"{len(broken)} rank(s), from rank {broken[0]}, have no whole step."
             faults.append((evidence, again, Ask("sql", options={"query": "FROM steps ORDER BY rank, step"})))
-    if source.run and (ranks := len(source.run.get("devices") or [])):
-        seen = source.query("SELECT DISTINCT rank FROM ranks").num_rows
-        if seen < ranks and len(source.run.get("segments") or []) == 1:
+    if source.run and (ranks := len(source.run.devices)):
+        seen = source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
+        if seen < ranks and len(source.segments) == 1:
             evidence = f"It holds {seen} of the run's {ranks} ranks."
             faults.append(
                 (evidence, "Gather each node's file in profiles/.", Ask("sql", options={"query": "FROM ranks"}))
@@ -36,7 +36,7 @@ def find(source: Source) -> Finding | None:
     if source.on_gpu:
         sql = """SELECT count(*), count(launch_end_ns), count(*) FILTER (kind = 'graph')
                  FROM activity WHERE kind IN ('kernel', 'graph')"""
-        kernels, launched, graphs = source.query(sql).to_pylist()[0].values()
+        kernels, launched, graphs = source.query("activity", sql).to_pylist()[0].values()
         if graphs:
             evidence = f"{graphs:,} CUDA graph replay(s) hide their kernels."
             faults.append((evidence, "Give nsys --cuda-graph-trace=node.", Ask("kernels")))

@@ -13,6 +13,7 @@ def find(lost: Account, source: Source) -> Finding | None:
         return None
     who, own = lost.whose()
     after = source.query(
+        "activity",
         """SELECT coalesce(operator, range_name, name)[:80] AS name, sum(count(*)) OVER ()::BIGINT AS gaps
            FROM activity WHERE idle_sync_ns > 0 GROUP BY 1 ORDER BY sum(idle_sync_ns) DESC LIMIT 1""",
         lost.ledger.where,

@@ -21,7 +21,7 @@ def find(source: Source, where: Selection, config: Config | None) -> Finding | N
     """The cost is the time of the steps until the loss was back, spread over all steps."""
     sql = "SELECT step, loss, step_time_s * 1e3, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step"
     source.require("metrics", HINT)
-    table = source.query(sql)
+    table = source.query("metrics", sql)
     steps, loss, times, norms = (column.fill_null(0).to_numpy() for column in table.columns)
     spans = where.spans().get("step", [(0, np.inf)])
     chosen = np.any([(low <= steps) & (steps <= high) for low, high in spans], axis=0)

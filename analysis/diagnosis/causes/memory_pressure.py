@@ -34,8 +34,8 @@ def find(lost: Account | None, source: Source, where: Selection, config: Config 
         "Against fragmentation, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
         changes=possible(config, *less) if config else (),
     )
-    peaks = source.query(_PEAKS.format(where.condition(["step"]))).to_pylist() if source.has("memory") else []
-    sizes = {each.get("rank"): each.get("memory_bytes") for each in (source.run or {}).get("devices") or []}
+    peaks = source.query("memory", _PEAKS.format(where.condition(["step"]))).to_pylist() if source.has("memory") else []
+    sizes = {device.rank: device.memory_bytes for device in source.run.devices} if source.run else {}
     for row in peaks:
         size, held = sizes.get(row["rank"]) or 0, f"{(row['peak'] or 0) / 1e9:,.2f} GB"
         if row["failed"] or (size and row["peak"] > FULL * size):

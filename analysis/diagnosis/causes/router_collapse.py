@@ -22,7 +22,10 @@ def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list
     """Rows of `collapse`, the worst first."""
     rows = collapsed_rows(source, where)
     if rows and source.has("metrics"):
-        last = source.query(f"SELECT max(step) FROM metrics WHERE {where.condition(['step'])}")[0][0].as_py() or 0
+        last = (
+            source.query("metrics", f"SELECT max(step) FROM metrics WHERE {where.condition(['step'])}")[0][0].as_py()
+            or 0
+        )
         low = len(rows)
         if last < YOUNG_STEPS:
             dipping = _dipping(source, last) if last < NEWBORN_STEPS else set()

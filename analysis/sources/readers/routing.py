@@ -14,10 +14,10 @@ import duckdb
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet, unglob
 from moescope.analysis.sources.discovery import Contents
+from moescope.analysis.sources.run_file import MAX_LAYERS
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 
-MAX_LAYERS = 4096
 MAX_ROWS_A_BYTE = 1000  # Real routing takes several bytes a row, and a router that never varies about a hundredth.
 MAX_PAGE_BYTES = 4 << 30  # Of one column of one row group, unpacked.
 

@@ -4,31 +4,19 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import literal, parquet
 from moescope.analysis.sources.discovery import Contents
 from moescope.analysis.sources.readers import routing
+from moescope.analysis.sources.run_file import PlacementSpan, Run, load_run
 from moescope.instrumentation import schema
-from moescope.planning.errors import InputError
-from moescope.planning.placement import Placement, parse_placement
 
 TABLES = (*schema.TABLES, "placement")
-LAST_STEP = 2**31 - 1
-
-Segment = tuple[int, int, Placement]  # The first and the last step under one placement.
-
-
-def describe(folder: Path) -> dict[str, Any]:
-    try:
-        return schema.read_run(folder)
-    except schema.RecordingError as error:
-        raise InputError(str(error)) from None
 
 
 def finished(folder: Path) -> bool:
-    return schema.is_run(folder) and describe(folder).get("status") == "finished"
+    return schema.is_run(folder) and load_run(folder).status == "finished"
 
 
 def table(contents: Contents, name: str) -> str | None:
@@ -37,16 +25,16 @@ def table(contents: Contents, name: str) -> str | None:
         return routing.table(contents, name)
     if name == "placement":
         size = sizes(contents)
-        return size and placement_table(segments(contents.run), size)
+        return size and placement_table(contents.run.placements, size)
     files = parts(contents.run, name)
     # Only metrics gain columns as a run goes on, and matching columns by name opens every part.
     return f"FROM {parquet(files, 'union_by_name = true' * (name == 'metrics'))}" if files else None
 
 
-def parts(run: Path, name: str) -> list[Path]:
+def parts(run: Run, name: str) -> list[Path]:
     """A table's parts. A living job replaces each rank's newest, so those are read from copies that hold still."""
-    files = schema.parts(run, name)
-    if describe(run).get("status") != "running":
+    files = schema.parts(run.folder, name)
+    if run.status != "running":
         return files
     newest = {origin[1]: file for file in files if (origin := schema.part_origin(file))}
     return [_copy(file) if file in newest.values() else file for file in files]
@@ -71,33 +59,11 @@ def sizes(contents: Contents) -> routing.Sizes | None:
     """The routers' sizes, or None if the source has no experts."""
     if not contents.run:
         return routing.sizes(contents)
-    match describe(contents.run):
-        case {"routing": {"num_experts": 0}}:
-            return None
-        case {"routing": {"num_experts": int(experts), "top_k": int(top_k), "num_layers": int(layers)}} if (
-            0 < experts <= schema.MAX_EXPERTS and 0 < layers <= routing.MAX_LAYERS
-        ):
-            return routing.Sizes(experts, top_k, layers)
-        case {"routing": stated}:
-            raise InputError(f"{contents.run / schema.RUN_FILE}: routing = {stated} is damaged. Copy the run again.")
-    return None
+    stated = contents.run.routing
+    return routing.Sizes(stated.num_experts, stated.top_k, stated.num_layers) if stated.num_experts else None
 
 
-def segments(run: Path) -> list[Segment]:
-    found = []
-    name = run / schema.RUN_FILE
-    stated = describe(run).get("segments")
-    for segment in stated if isinstance(stated, list) and stated else [None]:
-        match segment:
-            case {"first_step": int(first), "last_step": int() | None as last, "mesh": {"ep": ep}, **rest}:
-                placement = parse_placement({"ep": ep, "layers": rest.get("placement") or {}}, name)
-                found.append((first, last or LAST_STEP, placement))
-            case _:
-                raise InputError(f"{name}: its list of segments is damaged. Copy the run again.")
-    return found
-
-
-def placement_table(spans: Sequence[Segment], size: routing.Sizes) -> str:
+def placement_table(spans: Sequence[PlacementSpan], size: routing.Sizes) -> str:
     """The query that yields, for each range of steps, which rank of an ep group holds each expert of each layer."""
     queries = []
     for first, last, placement in spans:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moescope.analysis.explore.sql import run_sql
 from moescope.analysis.sources import capture
 from moescope.analysis.sources.readers import kineto, kineto_repair, kineto_workers
 from moescope.analysis.sources.source import Source
@@ -15,7 +16,7 @@ from tests.analysis.traces import GEMM, Process, write
 
 
 def rows(path, sql):
-    return [tuple(row.values()) for row in Source(path).query(sql).to_pylist()]
+    return [tuple(row.values()) for row in run_sql(Source(path), sql).rows]
 
 
 def saved(folder, text):
@@ -92,7 +93,9 @@ def test_workers_share_the_files_and_what_they_leave_is_done_here(ranks, monkeyp
     if python:
         monkeypatch.setattr(kineto_workers.sys, "executable", python)
     said = []
-    found = Source(ranks, said.append).query("SELECT rank, end_ns - start_ns AS ns FROM kernels ORDER BY rank")
+    found = Source(ranks, said.append).query(
+        "kernels", "SELECT rank, end_ns - start_ns AS ns FROM kernels ORDER BY rank"
+    )
     assert found.to_pydict() == {"rank": [0, 1, 2], "ns": [10_000, 11_000, 12_000]}
     assert sum(message.startswith("Reading trace") for message in said) == converted_here
     monkeypatch.setattr(kineto_workers, "_start", lambda _: pytest.fail("a worker was started for converted files"))

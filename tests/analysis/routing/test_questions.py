@@ -131,7 +131,9 @@ def test_each_step_is_judged_under_the_placement_then_in_force(moved):
     assert column(expert_load(moved, by="rank"), "assignments") == [10 + 7, 2 + 5]
     assert column(expert_load(moved, Selection(rank=1), by="rank"), "assignments") == [7]
     assert [(row["assignments"], row["tokens"]) for row in traffic(moved).rows] == [(0, 0), (0, 0), (3, 2), (1, 1)]
-    held = moved.query("SELECT list(ep_rank ORDER BY expert) AS r FROM placement WHERE layer = 0 AND first_step = 2")
+    held = moved.query(
+        "placement", "SELECT list(ep_rank ORDER BY expert) AS r FROM placement WHERE layer = 0 AND first_step = 2"
+    )
     assert held["r"].to_pylist() == [[0, 1, 0, 1]]
 
 

@@ -45,7 +45,7 @@ def test_a_thread_with_no_user_range_borrows_the_main_threads(source):
     assert ranges["step=3"] == (2, 10)  # Not `own`, whose thread had a range of its own.
     assert ranges[UNATTRIBUTED] == (1, 11)
     assert under(range_times(made, operators=True))["MmBackward0"] == (1, 3)
-    labels = made.query("SELECT name, step, layer, stage FROM kernels ORDER BY start_ns").to_pylist()
+    labels = made.query("kernels", "SELECT name, step, layer, stage FROM kernels ORDER BY start_ns").to_pylist()
     assert [tuple(row.values()) for row in labels] == [
         ("borrowed", 3, 1, "mlp"),
         ("own", 3, 2, "combine"),  # The step comes from the main thread all the same.

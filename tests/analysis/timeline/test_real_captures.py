@@ -41,7 +41,12 @@ def test_the_totals_of_ranges_are_the_sums_of_the_labelled_ones(shared, name):
     source = Source(shared / "traces" / name)
     totals = "SELECT name, instances, cpu_ns, kernels, gpu_ns FROM range_totals WHERE name IS NOT NULL"
     sums = "SELECT name, count(*), sum(end_ns - start_ns), sum(kernels), sum(gpu_ns) FROM ranges GROUP BY name"
-    assert source.query(f"({totals} EXCEPT {sums}) UNION ALL ({sums} EXCEPT {totals})").num_rows == 0
+    assert (
+        source.query(
+            ["range_totals", "ranges"], f"({totals} EXCEPT {sums}) UNION ALL ({sums} EXCEPT {totals})"
+        ).num_rows
+        == 0
+    )
 
 
 @pytest.mark.parametrize("name", ON_GPU)

@@ -86,7 +86,9 @@ def test_a_killed_job_resumes_to_the_unbroken_runs_losses_and_load(trained, tmp_
         killed.wait_until(lambda: is_idle(killed.path))
         source = Source(killed.path)
         for table in (table for table in schema.TABLES if schema.parts(killed.path, table)):
-            assert source.report(f"SELECT count(*) AS n FROM {table}").table["n"][0].as_py() == len(killed.rows(table))
+            assert source.report(table, f"SELECT count(*) AS n FROM {table}").table["n"][0].as_py() == len(
+                killed.rows(table)
+            )
     assert_same(train(killed.path, settings, options=RESUME), trained(settings))
 
 

@@ -1,0 +1,127 @@
+"""run.json as a typed value, parsed and checked once when a run is opened."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from moescope.instrumentation import schema
+from moescope.planning.config import Config, from_dict
+from moescope.planning.errors import InputError
+from moescope.planning.placement import Placement, parse_placement
+
+MAX_LAYERS = 4096
+LAST_STEP = 2**31 - 1
+
+_Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+_Step = Annotated[int, msgspec.Meta(ge=0, le=LAST_STEP)]
+
+PlacementSpan = tuple[int, int, Placement]  # The first and the last step under one placement.
+
+
+class RankDevice(msgspec.Struct, frozen=True):
+    rank: int | None = None
+    node: int | None = None
+    name: str | None = None
+    memory_bytes: float | None = None
+
+
+class RouterSizes(msgspec.Struct, frozen=True):
+    num_experts: Annotated[int, msgspec.Meta(ge=0, le=schema.MAX_EXPERTS)] = 0  # 0 for a dense model.
+    num_layers: Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)] = 0
+    top_k: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        if self.num_experts and not self.num_layers:
+            raise ValueError("it has experts and no layers")
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """What the recorder was set to record. 0 and None stand for never."""
+
+    routing_tokens: int = 0
+    routing_every: int = 0
+    timing_every: int = 0
+    memory_step: int | None = None
+
+
+class Segment(msgspec.Struct, frozen=True):
+    """The steps that one job trained. A resume begins a new segment, which may have another mesh."""
+
+    first_step: _Step
+    mesh: dict[str, _Size]  # Each axis with its size. Empty where it is not known.
+    last_step: _Step | None = None  # None for the newest.
+    placement: dict[str, Any] | None = None
+
+    @property
+    def ranks(self) -> int | None:
+        return prod(self.mesh.values()) if self.mesh else None
+
+
+UNKNOWN_SEGMENT = Segment(first_step=1, mesh={})
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    status: str | None  # As the job last wrote it. A job that was killed could not.
+    last_step: int | None
+    device: str | None
+    devices: tuple[RankDevice, ...]  # Of the newest segment.
+    routing: RouterSizes
+    record: Sampling
+    segments: tuple[Segment, ...]  # At least one.
+    info: dict[str, Any]  # The whole file. A trainer may add any key, in any shape.
+
+    @cached_property
+    def config(self) -> Config | None:
+        """The config, if our trainer made the run. Another trainer may have stored anything under that name."""
+        stored = self.info.get("config")
+        try:
+            return from_dict(stored) if isinstance(stored, dict) else None
+        except InputError:
+            return None
+
+    @cached_property
+    def placements(self) -> list[PlacementSpan]:
+        """Where the experts lived in each segment."""
+        file = self.folder / schema.RUN_FILE
+        if not all(segment.mesh for segment in self.segments):
+            raise InputError(f"{file}: its list of segments is damaged. Copy the run again.")
+        spans = []
+        for segment in self.segments:
+            stated = {"ep": segment.mesh.get("ep", 1), "layers": segment.placement or {}}
+            spans.append((segment.first_step, segment.last_step or LAST_STEP, parse_placement(stated, file)))
+        return spans
+
+    def segment_at(self, step: int) -> Segment:
+        begun = [segment for segment in self.segments if segment.first_step <= step]
+        return begun[-1] if begun else self.segments[0]
+
+
+def load_run(folder: Path) -> Run:
+    try:
+        info = schema.read_run(folder)
+    except schema.RecordingError as error:
+        raise InputError(str(error)) from None
+
+    def field(key: str, kind: Any, default: Any = None) -> Any:
+        try:
+            return default if info.get(key) is None else msgspec.convert(info[key], kind)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{folder / schema.RUN_FILE}: `{key}` is damaged ({error}). Copy the run again.") from None
+
+    return Run(
+        folder=folder,
+        status=field("status", str),
+        last_step=field("last_step", _Step),
+        device=field("device", str),
+        devices=field("devices", tuple[RankDevice, ...], ()),
+        routing=field("routing", RouterSizes, RouterSizes()),
+        record=field("record", Sampling, Sampling()),
+        segments=field("segments", tuple[Segment, ...]) or (UNKNOWN_SEGMENT,),
+        info=info,
+    )

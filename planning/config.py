@@ -79,6 +79,8 @@ class Parallel:
     ep: int = _number(1, least=1)
     schedule: Literal["auto", "dualpipev", "1f1b"] = "auto"
     placement: str = ""
+    spare_experts: int = _number(0)  # Copies of other ranks' experts that each rank holds in a layer.
+    spare_every: int = _number(50)  # Steps between choices of the copies. 0: keep the first.
     timeout_s: int = _number(600, least=1, most=10**7)  # How long a rank waits for a peer that is alive but silent.
 
 
@@ -150,6 +152,12 @@ class Config:
             raise InputError(
                 f"parallel.ep = {mesh.ep} does not divide the model's {model.num_experts} experts. "
                 f"Use {', '.join(some)}{' or ' * bool(some)}{last}."
+            )
+        elsewhere = model.num_experts - model.num_experts // mesh.ep
+        if self.parallel.spare_experts > elsewhere:
+            raise InputError(
+                f"parallel.spare_experts = {self.parallel.spare_experts}, but with parallel.ep = {mesh.ep} other ranks "
+                f"hold only {elsewhere} experts to copy. Use at most {elsewhere}, or a larger parallel.ep."
             )
         if mesh.pp > model.num_layers or len(chunk_ranks(self.schedule, mesh.pp)) > model.num_layers:
             raise InputError(

@@ -12,6 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from moescope.planning.architecture import Architecture
 from moescope.planning.errors import InputError
+from moescope.planning.families import FAMILIES, choose_family
 from moescope.planning.mesh import Mesh
 from moescope.planning.schedules import Kind, chunk_ranks
 
@@ -251,13 +252,16 @@ def _value(text: str) -> Any:
 
 def _keys() -> dict[str, Any]:
     """Every `section.key` with its type."""
-    sections: dict[str, Any] = {section.name: section.type for section in fields(Config)}
-    return {f"{name}.{key.name}": key.type for name, section in sections.items() for key in fields(section)}
+    sections: list[tuple[str, Any]] = [(section.name, section.type) for section in fields(Config)]
+    sections += [("model", family) for family in FAMILIES]
+    return {f"{name}.{key.name}": key.type for name, section in sections for key in fields(section)}
 
 
 def _section(kind: Any, table: Any, prefix: str) -> Any:
     if not isinstance(table, dict):
         raise InputError(f"{prefix[:-1]} must be a table, written [{prefix[:-1]}].")
+    if kind is Architecture:
+        kind, table = choose_family(table)
     known = {key.name: key for key in fields(kind)}
     for name in table:
         if name not in known:

@@ -70,12 +70,14 @@ class Balance:
     scope: Literal["microbatch", "sequence", "global", "previous"] = "microbatch"
     z_loss: float = _number(0.0)
     bias_rate: float = _number(0.0)
+    forced: bool = False  # For speed benchmarks only: even, made-up routing replaces the routers' choices.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Parallel:
     pp: int = _number(1, least=1)
     dp: int = _number(1, least=1)
+    dp_replicate: int = _number(1, least=1)  # HSDP: this many copies of the state, each sharded over the rest of dp.
     cp: int = _number(1, least=1)
     ep: int = _number(1, least=1)
     schedule: Literal["auto", "dualpipev", "1f1b"] = "auto"
@@ -124,7 +126,8 @@ class Config:
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(self.parallel.pp, self.parallel.dp, self.parallel.cp, self.parallel.ep)
+        parallel = self.parallel
+        return Mesh(parallel.pp, parallel.dp, parallel.cp, parallel.ep, parallel.dp_replicate)
 
     @property
     def microbatches(self) -> int:
@@ -146,6 +149,13 @@ class Config:
     def _check_mesh(self) -> None:
         model, train, mesh = self.model, self.train, self.mesh
         model.check_axes(mesh.pp, mesh.dp, mesh.cp, mesh.ep)
+        if mesh.dp % mesh.replicas:
+            raise InputError(
+                f"parallel.dp_replicate = {mesh.replicas} does not divide parallel.dp = {mesh.dp}. "
+                "The replicas are part of dp: set dp to the replicas times the shards of each."
+            )
+        if self.balance.forced and (not model.moe_layers or model.router != "topk"):
+            raise InputError("balance.forced needs a model with experts and model.router = topk. Leave it out.")
         if mesh.ep > 1 and not model.moe_layers:
             raise InputError(f"parallel.ep = {mesh.ep}, but the model has no experts. Use parallel.dp instead.")
         if model.num_experts % mesh.ep:

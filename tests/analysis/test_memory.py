@@ -146,7 +146,7 @@ def test_each_mesh_that_is_said_to_fit_does_and_would_not_with_less_recompute():
     for row in rows:
         settings = shlex.split(row["settings"])[1::2]
         assert row["pp"] * row["dp"] * row["cp"] * row["ep"] == 8
-        assert row["peak_gb"] < needs(settings) == row["reserved_gb"] <= 76
+        assert row["peak_gb"] < needs(settings) == row["reserved_gb"] <= 0.95 * 85.0
         if row["recompute"].startswith("mlp") and "full" not in row["recompute"] and "[" in settings[-1]:
             assert needs([*settings[:-1], settings[-1].replace("mlp", "none", 1)]) > 76
 

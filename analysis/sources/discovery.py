@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
 from moescope.analysis.sources.readers.text import Text
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
-Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz"]
+Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz"] | DumpKind
 ACCEPTED = (
     "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json or .json.gz, "
-    "a routing .parquet, or a folder of these."
+    "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, or a folder of these."
 )
 
 
@@ -23,6 +24,7 @@ class Contents:
     traces: list[tuple[Path, Kind]] = field(default_factory=list)
     routing: list[Path] = field(default_factory=list)  # Parquet files that stand alone.
     npz: list[Path] = field(default_factory=list)
+    dumps: list[tuple[Path, DumpKind]] = field(default_factory=list)  # Other frameworks' routing.
     notes: list[str] = field(default_factory=list)
 
 
@@ -45,7 +47,7 @@ def discover(path: Path) -> Contents:
     kinds = {file: kind_of(file) for file in _files(path)}
     kinds = {file: None if kind == "sqlite" and _other_database(file) else kind for file, kind in kinds.items()}
     contents = _sort({file: kind for file, kind in kinds.items() if kind})
-    if not (contents.traces or contents.routing or contents.npz):
+    if not (contents.traces or contents.routing or contents.npz or contents.dumps):
         raise InputError(f"{path}: this folder holds no trace or routing file. {ACCEPTED}")
     if stray := [str(file.relative_to(path)) for file, kind in kinds.items() if kind is None]:
         shown = ", ".join(stray[:5]) + (", …" if len(stray) > 5 else "")
@@ -62,6 +64,8 @@ def kind_of(file: Path) -> Kind | None:
         return "nsys-rep"
     if head.startswith(b"PAR1"):
         return "parquet"
+    if dumped := dump_kind(file):
+        return dumped
     if head.startswith(b"PK\x03\x04"):
         return "npz" if b".npy" in head else None
     text = b""
@@ -102,6 +106,8 @@ def _sort(kinds: dict[Path, Kind]) -> Contents:
                 contents.routing.append(file)
             case "npz":
                 contents.npz.append(file)
+            case "sglang" | "router-trace" | "tokens-per-expert" | "megatron-job" | "routed-experts":
+                contents.dumps.append((file, kind))
             case "nsys-rep" if kinds.get(file.with_suffix(".sqlite")) == "sqlite":
                 pass  # Its export is the same capture, and needs no nsys.
             case _:

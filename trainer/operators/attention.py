@@ -5,47 +5,17 @@ Keys and values may have fewer heads than the queries, and values another width.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.instrumentation import torch_private
 from moescope.trainer.operators import attention_libraries as libraries
+from moescope.trainer.operators.attention_mask import Mask
 from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import attention_library
-
-
-class Mask(NamedTuple):
-    """Query i sees key j if 0 <= i + offset - j < window, in the same document, and in a block that it chose."""
-
-    offset: int = 0  # The first query's position less the first key's.
-    window: int | None = None
-    q_documents: Tensor | None = None  # [batch, queries]
-    k_documents: Tensor | None = None  # [batch, keys]
-    blocks: Tensor | None = None  # bool [batch, heads, queries, blocks of keys]
-    block_size: int = 1
-
-    def hides_all(self, queries: int, keys: int) -> bool:
-        return queries + self.offset <= 0 or (self.window is not None and self.offset - keys + 1 >= self.window)
-
-    def plain(self, queries: int, keys: int) -> bool | None:
-        """True for a square causal mask and False for none at all, which every library has. Otherwise None."""
-        slides = self.window is not None and self.window < queries + self.offset
-        if slides or self.q_documents is not None or self.blocks is not None:
-            return None
-        return True if self.offset == 0 and queries == keys else False if self.offset >= keys - 1 else None
-
-    def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
-        """bool [batch or 1, heads or 1, queries, keys]."""
-        seen = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril_(self.offset)
-        if self.window is not None:
-            seen.triu_(self.offset - self.window + 1)
-        if self.q_documents is not None and self.k_documents is not None:
-            seen = seen & (self.q_documents[:, None, :, None] == self.k_documents[:, None, None, :])
-        if self.blocks is not None:
-            seen = seen & self.blocks.repeat_interleave(self.block_size, dim=-1)[..., :keys]
-        return seen
 
 
 def attention(
@@ -62,6 +32,7 @@ def attention(
     """The output, and the fp32 log-sum-exp [batch, heads, length], which carries no gradient.
 
     `window` counts the query itself. `sinks` [heads] are logits that take probability and give no value.
+    `documents` [batch, length] are best left on the host: FlashAttention-4 needs their number there.
     """
     out, lse = _Attention.apply(q, k, v, sinks, scale, window, documents, blocks, block_size)
     return out, lse.detach()
@@ -98,44 +69,19 @@ def sinks_backward(d_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Te
 
 def reference(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:
     """PyTorch's fused attention for CPUs, which wants one width for keys and values."""
-    if blocks := _cpu_blocks(q, k, mask):
-        out, lse = _empty(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
-        for rows in blocks:
-            keys, values = k[:, :, : rows.stop], v[:, :, : rows.stop]
-            out[:, :, rows], lse[:, :, rows] = reference(q[:, :, rows], keys, values, scale, Mask(rows.start))
-        return out, lse
     causal, bias = _cpu_mask(q, k, mask)
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        *_one_width(q, k, v), 0.0, causal, attn_mask=bias, scale=scale
-    )
+    out, lse = torch_private.cpu_attention(*_one_width(q, k, v), 0.0, causal, attn_mask=bias, scale=scale)
     return out[..., : v.shape[-1]], lse if bias is None else lse + bias.amax(-1)
 
 
 def reference_backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, mask: Mask
 ) -> tuple[Tensor, ...]:
-    if blocks := _cpu_blocks(q, k, mask):
-        d_q, d_k, d_v = _empty(q, q.shape[3]), *(_empty(x, x.shape[3]).float().zero_() for x in (k, v))
-        for rows in blocks:
-            d_own, own, own_out, own_lse = (x[:, :, rows] for x in (d_out, q, out, lse))
-            keys, values, seen = k[:, :, : rows.stop], v[:, :, : rows.stop], Mask(rows.start)
-            d_q[:, :, rows], *shares = reference_backward(d_own, own, keys, values, own_out, own_lse, scale, seen)
-            for total, share in zip((d_k, d_v), shares, strict=True):
-                total[:, :, : rows.stop] += share
-        return d_q, d_k.to(k.dtype), d_v.to(v.dtype)
     causal, bias = _cpu_mask(q, k, mask)
-    grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    grads = torch_private.cpu_attention_backward(
         *_one_width(d_out, q, k, v, out), lse.nan_to_num(math.nan, neginf=0.0), 0.0, causal, attn_mask=bias, scale=scale
     )
     return tuple(grad[..., : x.shape[-1]] for grad, x in zip(grads, (q, k, v), strict=True))
-
-
-def _cpu_blocks(q: Tensor, k: Tensor, mask: Mask) -> list[slice]:
-    """The CPU's kernel skips hidden keys 512 at a time, so short causal queries go in blocks, each with its keys."""
-    length = q.shape[2]
-    if not (256 <= length <= 1024 and mask.plain(length, k.shape[2])):
-        return []
-    return [slice(start, min(start + 128, length)) for start in range(0, length, 128)]
 
 
 def _cpu_mask(q: Tensor, k: Tensor, mask: Mask) -> tuple[bool, Tensor | None]:
@@ -177,8 +123,10 @@ def _forward(
     match attention_library(q.device, q.dtype):
         case "cpu":
             out, lse = reference(q, k, v, scale, mask)
+        case "flash-attn-4" if libraries.flash4_takes(q, k, v, mask):
+            out, lse = libraries.flash4(q, k, v, scale, mask)
         case "flash-attn" if causal is not None and libraries.takes(q, k, v):
-            out, lse = libraries.flash(q, k, v, scale, causal)
+            out, lse = libraries.flash3(q, k, v, scale, causal)
         case "cudnn" if causal is not None and libraries.cudnn_takes(q, k, v, causal):
             out, lse = libraries.cudnn(q, k, v, scale, causal)
         case _:
@@ -211,8 +159,10 @@ def _backward(
     match attention_library(q.device, q.dtype):
         case "cpu":
             d_q, d_k, d_v = reference_backward(*tensors, scale, mask)
+        case "flash-attn-4" if libraries.flash4_takes(q, k, v, mask):
+            d_q, d_k, d_v = libraries.flash4_backward(*tensors, scale, mask)
         case "flash-attn" if causal is not None and libraries.takes(q, k, v):
-            d_q, d_k, d_v = libraries.flash_backward(*tensors, scale, causal)
+            d_q, d_k, d_v = libraries.flash3_backward(*tensors, scale, causal)
         case "cudnn" if causal is not None and libraries.cudnn_takes(q, k, v, causal):
             d_q, d_k, d_v = libraries.cudnn_backward(*tensors, scale, causal)
         case _:

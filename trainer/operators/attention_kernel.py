@@ -3,8 +3,8 @@
 Scores exist a tile at a time, in base 2. Tiles outside the causal band are never visited. The backward has one kernel
 for the queries and one for keys and values, so it needs no atomics. Tensors lie as [batch, length, heads, features].
 
-The kernels share two tuples: `sizes` is (queries, keys, heads, key heads), and `mask` is (offset, window, the
-queries' documents, the keys' documents, chosen blocks, block size, blocks a query, 1 if blocks are whole tiles).
+The kernels share three tuples: `sizes` is (queries, keys, heads, key heads), `band` is (offset, window), and
+`block_layout` is (block size, blocks per query). Documents and blocks are None where the mask has none.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moescope.trainer.operators.attention import Mask
+from moescope.trainer.operators.attention_mask import Mask
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -39,20 +39,33 @@ def _load(
 
 @triton.jit
 def _visible(
-    batch: tl.tensor, head: tl.tensor, i: tl.tensor, j: tl.tensor, sizes: tl.tuple, mask: tl.tuple
+    batch: tl.tensor,
+    head: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    sizes: tl.tuple,
+    band: tl.tuple,
+    q_documents: tl.tensor,
+    k_documents: tl.tensor,
+    blocks: tl.tensor,
+    block_layout: tl.tuple,
+    WHOLE_TILES: tl.constexpr,
 ) -> tl.tensor:
     """Whether query i sees key j. One is a column and the other a row."""
-    behind = i + mask[0] - j
-    seen = (behind >= 0) & (behind < mask[1]) & (i < sizes[0]) & (j < sizes[1])
-    if mask[2] is not None:
-        q_document = tl.load(mask[2] + batch * sizes[0] + i, i < sizes[0], 0)
-        seen &= q_document == tl.load(mask[3] + batch * sizes[1] + j, j < sizes[1], 0)
-    if mask[4] is not None:
-        choices = ((batch.to(tl.int64) * sizes[2] + head) * sizes[0] + i) * mask[6]
-        if mask[7] is None:
-            seen &= tl.load(mask[4] + choices + j // mask[5], seen, 0) != 0
+    queries, keys, heads, _ = sizes
+    offset, window = band
+    behind = i + offset - j
+    seen = (behind >= 0) & (behind < window) & (i < queries) & (j < keys)
+    if q_documents is not None:
+        q_document = tl.load(q_documents + batch * queries + i, i < queries, 0)
+        seen &= q_document == tl.load(k_documents + batch * keys + j, j < keys, 0)
+    if blocks is not None:
+        block_size, blocks_per_query = block_layout
+        choices = blocks + ((batch.to(tl.int64) * heads + head) * queries + i) * blocks_per_query
+        if WHOLE_TILES:  # The tile's keys are all in one block, so one look-up per query does.
+            seen &= tl.load(choices + tl.min(j) // block_size, i < queries, 0) != 0
         else:
-            seen &= tl.load(mask[4] + choices + tl.min(j) // mask[5], i < sizes[0], 0) != 0
+            seen &= tl.load(choices + j // block_size, seen, 0) != 0
     return seen
 
 
@@ -61,26 +74,44 @@ def attention_forward(
     tensors: tl.tuple,
     scale: tl.tensor,
     sizes: tl.tuple,
-    mask: tl.tuple,
+    band: tl.tuple,
+    q_documents: tl.tensor,
+    k_documents: tl.tensor,
+    blocks: tl.tensor,
+    block_layout: tl.tuple,
+    WHOLE_TILES: tl.constexpr,
     QK: tl.constexpr,
     V: tl.constexpr,
-    OWN: tl.constexpr,
+    TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     q, k, v, out, lse = tensors
     queries, keys, heads, key_heads = sizes
+    offset, window = band
     # The last queries see the most keys, so they start first.
-    first, head, batch = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1), tl.program_id(2)
-    i, key_head = first + tl.arange(0, OWN), head // (heads // key_heads)
+    first, head, batch = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE, tl.program_id(1), tl.program_id(2)
+    i, key_head = first + tl.arange(0, TILE), head // (heads // key_heads)
     query = _load(q, batch, head, i, queries, heads, QK)
     results, inside = _rows(out, batch, head, i, queries, heads, V)
-    mixed, total = tl.zeros(results.shape, tl.float32), tl.zeros((OWN,), tl.float32)
-    top = tl.full((OWN,), -1e30, tl.float32)  # Finite, so that a query which has seen nothing yet makes no NaN.
-    earliest = tl.maximum(first + mask[0] - mask[1] + 1, 0) // STEP * STEP
-    for start in range(earliest, tl.minimum(first + mask[0] + OWN, keys), STEP):
+    mixed, total = tl.zeros(results.shape, tl.float32), tl.zeros((TILE,), tl.float32)
+    top = tl.full((TILE,), -1e30, tl.float32)  # Finite, so that a query which has seen nothing yet makes no NaN.
+    earliest = tl.maximum(first + offset - window + 1, 0) // STEP * STEP
+    for start in range(earliest, tl.minimum(first + offset + TILE, keys), STEP):
         j = start + tl.arange(0, STEP)
         scores = tl.dot(query, _load(k, batch, key_head, j, keys, key_heads, QK).T, input_precision="ieee")
-        seen = _visible(batch, head, i[:, None], j[None, :], sizes, mask)
+        seen = _visible(
+            batch,
+            head,
+            i[:, None],
+            j[None, :],
+            sizes,
+            band,
+            q_documents,
+            k_documents,
+            blocks,
+            block_layout,
+            WHOLE_TILES,
+        )
         scores = tl.where(seen, scores * (scale * LOG2_E), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
@@ -98,29 +129,48 @@ def attention_backward_queries(
     tensors: tl.tuple,
     scale: tl.tensor,
     sizes: tl.tuple,
-    mask: tl.tuple,
+    band: tl.tuple,
+    q_documents: tl.tensor,
+    k_documents: tl.tensor,
+    blocks: tl.tensor,
+    block_layout: tl.tuple,
+    WHOLE_TILES: tl.constexpr,
     QK: tl.constexpr,
     V: tl.constexpr,
-    OWN: tl.constexpr,
+    TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """d_q, and for the other kernel each query's `delta`, the sum of d_out × out."""
     d_out, q, k, v, out, lse, delta, d_q = tensors
     queries, keys, heads, key_heads = sizes
-    first, head, batch = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1), tl.program_id(2)
-    i, key_head = first + tl.arange(0, OWN), head // (heads // key_heads)
+    offset, window = band
+    first, head, batch = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE, tl.program_id(1), tl.program_id(2)
+    i, key_head = first + tl.arange(0, TILE), head // (heads // key_heads)
     query, d_mixed = _load(q, batch, head, i, queries, heads, QK), _load(d_out, batch, head, i, queries, heads, V)
     statistic = (batch.to(tl.int64) * heads + head) * queries + i
     mean = tl.sum(d_mixed.to(tl.float32) * _load(out, batch, head, i, queries, heads, V).to(tl.float32), 1)
     tl.store(delta + statistic, mean, i < queries)
     log_total = tl.load(lse + statistic, i < queries, 0.0) * LOG2_E
     d_query = tl.zeros(query.shape, tl.float32)
-    earliest = tl.maximum(first + mask[0] - mask[1] + 1, 0) // STEP * STEP
-    for start in range(earliest, tl.minimum(first + mask[0] + OWN, keys), STEP):
+    earliest = tl.maximum(first + offset - window + 1, 0) // STEP * STEP
+    for start in range(earliest, tl.minimum(first + offset + TILE, keys), STEP):
         j = start + tl.arange(0, STEP)
         key = _load(k, batch, key_head, j, keys, key_heads, QK)
         scores = tl.dot(query, key.T, input_precision="ieee") * (scale * LOG2_E) - log_total[:, None]
-        weights = tl.exp2(tl.where(_visible(batch, head, i[:, None], j[None, :], sizes, mask), scores, -float("inf")))
+        seen = _visible(
+            batch,
+            head,
+            i[:, None],
+            j[None, :],
+            sizes,
+            band,
+            q_documents,
+            k_documents,
+            blocks,
+            block_layout,
+            WHOLE_TILES,
+        )
+        weights = tl.exp2(tl.where(seen, scores, -float("inf")))
         d_weights = tl.dot(d_mixed, _load(v, batch, key_head, j, keys, key_heads, V).T, input_precision="ieee")
         d_query = tl.dot((weights * (d_weights - mean[:, None])).to(key.dtype), key, d_query, input_precision="ieee")
     results, inside = _rows(d_q, batch, head, i, queries, heads, QK)
@@ -133,10 +183,15 @@ def attention_backward_keys(
     delta: tl.tensor,
     scale: tl.tensor,
     sizes: tl.tuple,
-    mask: tl.tuple,
+    band: tl.tuple,
+    q_documents: tl.tensor,
+    k_documents: tl.tensor,
+    blocks: tl.tensor,
+    block_layout: tl.tuple,
+    WHOLE_TILES: tl.constexpr,
     QK: tl.constexpr,
     V: tl.constexpr,
-    OWN: tl.constexpr,
+    TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """d_k, or without `delta` d_v, summed over the heads that share it. Tiles here are [keys, queries].
@@ -145,20 +200,33 @@ def attention_backward_keys(
     """
     d_out, q, k, v, lse, result = tensors
     queries, keys, heads, key_heads = sizes
-    first, key_head, batch = tl.program_id(0) * OWN, tl.program_id(1), tl.program_id(2)
-    j, shared = first + tl.arange(0, OWN), heads // key_heads
+    offset, window = band
+    first, key_head, batch = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
+    j, shared = first + tl.arange(0, TILE), heads // key_heads
     key, value = _load(k, batch, key_head, j, keys, key_heads, QK), _load(v, batch, key_head, j, keys, key_heads, V)
     width: tl.constexpr = V if delta is None else QK
-    total = tl.zeros((OWN, max(16, triton.next_power_of_2(width))), tl.float32)
-    earliest = tl.maximum(first - mask[0], 0) // STEP * STEP
-    steps = tl.cdiv(tl.maximum(tl.minimum(first + OWN - 1 - mask[0] + mask[1], queries) - earliest, 0), STEP)
+    total = tl.zeros((TILE, max(16, triton.next_power_of_2(width))), tl.float32)
+    earliest = tl.maximum(first - offset, 0) // STEP * STEP
+    steps = tl.cdiv(tl.maximum(tl.minimum(first + TILE - 1 - offset + window, queries) - earliest, 0), STEP)
     for turn in range(shared * steps):
         head, i = key_head * shared + turn // steps, earliest + turn % steps * STEP + tl.arange(0, STEP)
         statistic = (batch.to(tl.int64) * heads + head) * queries + i
         query = _load(q, batch, head, i, queries, heads, QK)
         scores = tl.dot(key, query.T, input_precision="ieee") * (scale * LOG2_E)
         scores -= tl.load(lse + statistic, i < queries, 0.0)[None, :] * LOG2_E
-        seen = _visible(batch, head, i[None, :], j[:, None], sizes, mask)
+        seen = _visible(
+            batch,
+            head,
+            i[None, :],
+            j[:, None],
+            sizes,
+            band,
+            q_documents,
+            k_documents,
+            blocks,
+            block_layout,
+            WHOLE_TILES,
+        )
         weights = tl.exp2(tl.where(seen, scores, -float("inf")))
         d_mixed = _load(d_out, batch, head, i, queries, heads, V)
         if delta is None:
@@ -191,27 +259,34 @@ def backward(
 
 
 def _grid(x: Tensor) -> Any:
-    return lambda arguments: (triton.cdiv(x.shape[2], arguments["OWN"]), x.shape[1], x.shape[0])
+    return lambda arguments: (triton.cdiv(x.shape[2], arguments["TILE"]), x.shape[1], x.shape[0])
 
 
 def _arguments(q: Tensor, v: Tensor, scale: float, mask: Mask, step: int) -> dict[str, Any]:
-    """A program keeps OWN queries or keys, and goes through the others STEP at a time."""
+    """A program keeps TILE queries or keys, and goes through the others STEP at a time."""
     queries, keys = q.shape[2], v.shape[2]
     window = max(0, queries + mask.offset) if mask.window is None else mask.window
-    tables = [None if x is None else x.contiguous() for x in (mask.q_documents, mask.k_documents, mask.blocks)]
+    q_documents, k_documents, chosen_blocks = (
+        None if table is None else table.contiguous().to(q.device, non_blocking=True)
+        for table in (mask.q_documents, mask.k_documents, mask.blocks)
+    )
     blocks = 0 if mask.blocks is None else mask.blocks.shape[-1]
-    own, step = (128, step) if q.shape[3] <= 128 else (64, 32)
-    # Small tiles where registers run short: fp32 has no tensor cores, and a short block needs a look-up a score.
-    if q.dtype == torch.float32 or (blocks and mask.block_size % own):
-        own, step = 32, 16
-    whole_tiles = 1 if mask.block_size % own == 0 else None
+    tile, step = (128, step) if q.shape[3] <= 128 else (64, 32)
+    # Small tiles where registers run short: fp32 has no tensor cores, and a short block needs one look-up per score.
+    if q.dtype == torch.float32 or (blocks and mask.block_size % tile):
+        tile, step = 32, 16
     return {
         "scale": scale,
         "sizes": (queries, keys, q.shape[1], v.shape[1]),
-        "mask": (mask.offset, window, *tables, mask.block_size, blocks, whole_tiles),
+        "band": (mask.offset, window),
+        "q_documents": q_documents,
+        "k_documents": k_documents,
+        "blocks": chosen_blocks,
+        "block_layout": (mask.block_size, blocks),
+        "WHOLE_TILES": mask.block_size % tile == 0,
         "QK": q.shape[3],
         "V": v.shape[3],
-        "OWN": own,
+        "TILE": tile,
         "STEP": step,
         "num_warps": 8,
         "num_stages": 2,

@@ -4,62 +4,54 @@ Tensor cores want both operands dense along the axis that is summed, and scales 
 So each product is a @ b.mT, and an operand that is needed transposed is quantised again that way.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moescope.trainer.operators import gemm
+from moescope.trainer.operators import fp8_deep_gemm
+from moescope.trainer.operators.fp8_format import BLOCK, E4M3_MAX, LEAST_AMAX, Quantised
 from moescope.trainer.operators.libraries import fp8_library, power_of_two_scales, use_triton
 
-BLOCK = 128
-E4M3_MAX = 448.0
-# A block of zeros needs some scale. Gradients of a mean over millions of tokens stay far above this one.
-LEAST_AMAX = 1e-30
 
-
-class Quantised(NamedTuple):
-    values: Tensor  # [..., rows, columns], contiguous.
-    scales: Tensor  # fp32 [..., rows / block_rows, columns / 128], rounded up. A value times its scale is the number.
-    block_rows: int
-
-
-def quantise(x: Tensor, block_rows: int = 1, power_of_two: bool = False) -> Quantised:
+def quantise(x: Tensor, block_rows: int = 1, power_of_two: bool = False, column_major: bool = False) -> Quantised:
     """Scale each block of block_rows × 128 to fill E4M3's range. `x` may have any strides."""
     power_of_two = power_of_two or power_of_two_scales(x.device)
     if use_triton(x):
         from moescope.trainer.operators import fp8_kernel
 
-        return fp8_kernel.quantise(x, block_rows, power_of_two)
-    return reference_quantise(x, block_rows, power_of_two)
+        return fp8_kernel.quantise(x, block_rows, power_of_two, column_major)
+    values, scales, _ = reference_quantise(x, block_rows, power_of_two)
+    return Quantised(values.mT.contiguous().mT if column_major else values, scales, block_rows)
 
 
-def matmul(x: Tensor, weight: Quantised, group_sizes: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, weight: Quantised, group_ends: Tensor | None = None) -> Tensor:
     """Like gemm.matmul. On a GPU each group must be a multiple of 128 rows, so that no tile spans two."""
-    rows = quantise(x)
+    rows, group_ends = quantise(x), _as_ends(group_ends)
     match fp8_library(x.device):
         case "reference":
-            return reference_matmul(rows, weight, group_sizes).to(x.dtype)
-        case "deep-gemm" if x.dtype == torch.bfloat16 and all(size % 64 == 0 for size in weight.values.shape[-2:]):
-            return _deep_gemm(rows, weight, group_sizes)
+            return reference_matmul(rows, weight, group_ends).to(x.dtype)
+        case "deep-gemm" if fp8_deep_gemm.takes_matmul(x, weight):
+            return fp8_deep_gemm.matmul(rows, weight, group_ends)
         case _:
             from moescope.trainer.operators import fp8_kernel
 
-            return fp8_kernel.matmul(rows, weight, group_sizes, x.dtype)
+            return fp8_kernel.matmul(rows, weight, group_ends, x.dtype)
 
 
-def add_weight_grad(total: Tensor, grad: Tensor, x: Tensor, group_sizes: Tensor | None = None) -> None:
+def add_weight_grad(total: Tensor, grad: Tensor, x: Tensor, group_ends: Tensor | None = None) -> None:
     """Like gemm.add_weight_grad. The sum is over tokens, so here a block is 128 tokens of one feature."""
-    grad_t, x_t = quantise(grad.T), quantise(x.T)
+    group_ends = _as_ends(group_ends)
     match fp8_library(x.device):
         case "reference":
-            reference_add_weight_grad(total, grad_t, x_t, group_sizes)
+            reference_add_weight_grad(total, quantise(grad.T), quantise(x.T), group_ends)
+        case "deep-gemm" if fp8_deep_gemm.takes_weight_grad(total, len(x)):
+            grouped = group_ends is not None
+            grad_t, x_t = quantise(grad.T, column_major=grouped), quantise(x.T, column_major=grouped)
+            fp8_deep_gemm.add_weight_grad(total, grad_t, x_t, group_ends)
         case _:
-            # DeepGEMM's grouped weight gradient wants the group sizes on the host, which would cost a sync.
             from moescope.trainer.operators import fp8_kernel
 
-            fp8_kernel.add_weight_grad(total, grad_t, x_t, group_sizes)
+            fp8_kernel.add_weight_grad(total, quantise(grad.T), quantise(x.T), group_ends)
 
 
 def reference_quantise(x: Tensor, block_rows: int, power_of_two: bool) -> Quantised:
@@ -76,26 +68,27 @@ def dequantise(x: Quantised) -> Tensor:
     return _unblocked(_blocks(x.values.float(), x.block_rows) * x.scales[..., None, :, None], x.values.shape)
 
 
-def reference_matmul(x: Quantised, weight: Quantised, group_sizes: Tensor | None) -> Tensor:
-    return gemm.matmul(dequantise(x), dequantise(weight), group_sizes)
+def reference_matmul(x: Quantised, weight: Quantised, group_ends: Tensor | None) -> Tensor:
+    rows, matrices = dequantise(x), dequantise(weight)
+    if group_ends is None:
+        return rows @ matrices.T
+    groups = rows.tensor_split(group_ends[:-1].tolist())
+    return torch.cat([group @ matrix.T for group, matrix in zip(groups, matrices, strict=True)])
 
 
-def reference_add_weight_grad(total: Tensor, grad_t: Quantised, x_t: Quantised, group_sizes: Tensor | None) -> None:
-    gemm.add_weight_grad(total, dequantise(grad_t).T, dequantise(x_t).T, group_sizes)
+def reference_add_weight_grad(total: Tensor, grad_t: Quantised, x_t: Quantised, group_ends: Tensor | None) -> None:
+    grad, x = dequantise(grad_t).T, dequantise(x_t).T
+    if group_ends is None:
+        total += grad.T @ x
+        return
+    cuts = group_ends[:-1].tolist()
+    for matrix, grad_rows, rows in zip(total, grad.tensor_split(cuts), x.tensor_split(cuts), strict=True):
+        matrix += grad_rows.T @ rows
 
 
-def _deep_gemm(x: Quantised, weight: Quantised, group_sizes: Tensor | None) -> Tensor:
-    """Its default recipe is ours, and it repacks the scales itself. Arguments go by position: their names changed."""
-    import deep_gemm
-
-    y = x.values.new_empty(len(x.values), weight.values.shape[-2], dtype=torch.bfloat16)
-    if group_sizes is None:
-        deep_gemm.fp8_gemm_nt(x[:2], weight[:2], y)
-    else:
-        row = torch.arange(len(y), device=y.device)
-        group = torch.searchsorted(group_sizes.cumsum(0), row, right=True, out_int32=True)
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x[:2], weight[:2], y, group)
-    return y
+def _as_ends(groups: Tensor | None) -> Tensor | None:
+    """An int64 tensor holds the groups' sizes."""
+    return groups.cumsum(0, dtype=torch.int32) if groups is not None and groups.dtype == torch.int64 else groups
 
 
 def _blocks(x: Tensor, block_rows: int) -> Tensor:

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moescope.trainer.operators import fp8, libraries
+from moescope.trainer.operators import fp8_format, libraries
+from moescope.trainer.operators.fp8_format import Quantised
 
-BLOCK = tl.constexpr(fp8.BLOCK)
-LEAST_AMAX = tl.constexpr(fp8.LEAST_AMAX)
-E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
+BLOCK = tl.constexpr(fp8_format.BLOCK)
+LEAST_AMAX = tl.constexpr(fp8_format.LEAST_AMAX)
+E4M3_MAX = tl.constexpr(fp8_format.E4M3_MAX)
 LAUNCH = {"num_warps": 8, "num_stages": 4}
 
 
@@ -22,6 +23,7 @@ def fp8_quantise(
     x: tl.tensor,
     x_strides: tl.tuple,
     values: tl.tensor,
+    value_strides: tl.tuple,
     scales: tl.tensor,
     scale_strides: tl.tuple,
     rows: tl.tensor,
@@ -41,7 +43,7 @@ def fp8_quantise(
     if POWER_OF_TWO:
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     narrow = (wide * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
-    tl.store(values + (group * rows + row) * columns + column, narrow, inside)
+    tl.store(values + group * value_strides[0] + row * value_strides[1] + column * value_strides[2], narrow, inside)
     scales += group * scale_strides[0] + block * scale_strides[2]
     if SQUARE:
         tl.store(scales + tile * scale_strides[1], scale)
@@ -73,7 +75,7 @@ def fp8_gemm(
     weight: tl.tensor,
     weight_scales: tl.tensor,
     y: tl.tensor,
-    group_sizes: tl.tensor,
+    group_ends: tl.tensor,
     rows: tl.tensor,
     OUT: tl.constexpr,
     IN: tl.constexpr,
@@ -82,9 +84,9 @@ def fp8_gemm(
 ) -> None:
     down, across, row, column = _tile(tl.program_id(0), rows, OUT, BLOCK)
     blocks: tl.constexpr = (IN + BLOCK - 1) // BLOCK
-    if group_sizes is not None:
-        each = tl.arange(0, GROUPS_ROUNDED)
-        ends = tl.cumsum(tl.load(group_sizes + each, each < GROUPS, 0), 0)
+    if group_ends is not None:
+        index = tl.arange(0, GROUPS_ROUNDED)
+        ends = tl.load(group_ends + index, index < GROUPS, rows)
         group = tl.sum((ends <= down * BLOCK).to(tl.int64))
         weight += group * (OUT * IN)
         weight_scales += group * (tl.cdiv(OUT, BLOCK) * blocks)
@@ -106,19 +108,16 @@ def fp8_weight_grad(
     x_t: tl.tensor,
     x_scales: tl.tensor,
     d_weight: tl.tensor,
-    group_sizes: tl.tensor,
+    group_ends: tl.tensor,
     tokens: tl.tensor,
     OUT: tl.constexpr,
     IN: tl.constexpr,
-    GROUPS_ROUNDED: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
     down, across, row, column = _tile(tl.program_id(0), OUT, IN, ACROSS)
     group, start, end = tl.program_id(1), 0, tokens
-    if group_sizes is not None:
-        each = tl.arange(0, GROUPS_ROUNDED)
-        start = tl.sum(tl.load(group_sizes + each, each < group, 0)).to(tl.int32)
-        end = start + tl.load(group_sizes + group).to(tl.int32)
+    if group_ends is not None:
+        start, end = tl.load(group_ends + group - 1, group > 0, 0), tl.load(group_ends + group)
     total = tl.zeros((BLOCK, ACROSS), tl.float32)
     for block in range(start // BLOCK, tl.cdiv(end, BLOCK)):
         partial = _partial_sum(grad_t + row * tokens, x_t + column * tokens, block, tokens)
@@ -129,43 +128,56 @@ def fp8_weight_grad(
     tl.store(at, tl.load(at, inside).to(tl.float32) + total, inside)
 
 
-def quantise(x: Tensor, block_rows: int, power_of_two: bool) -> fp8.Quantised:
+def quantise(x: Tensor, block_rows: int, power_of_two: bool, column_major: bool = False) -> Quantised:
     """The scales of 1×128 blocks are stored column by column, the order in which a product reads them."""
     stack, square = x if x.dim() == 3 else x[None], block_rows > 1
     groups, rows, columns = stack.shape
-    shape = groups, triton.cdiv(rows, block_rows), triton.cdiv(columns, fp8.BLOCK)
-    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    shape = groups, triton.cdiv(rows, block_rows), triton.cdiv(columns, fp8_format.BLOCK)
+    layout = (0, 2, 1) if column_major else (0, 1, 2)
+    values = torch.empty_permuted(stack.shape, layout, dtype=torch.float8_e4m3fn, device=x.device)
     scales = torch.empty_permuted(shape, (0, 1, 2) if square else (0, 2, 1), dtype=torch.float32, device=x.device)
-    tile = fp8.BLOCK if square else 64
+    tile = fp8_format.BLOCK if square else 64
     fp8_quantise[triton.cdiv(rows, tile), shape[2], groups](
-        stack, stack.stride(), values, scales, scales.stride(), rows, columns, square, power_of_two, tile, num_warps=8
+        stack,
+        stack.stride(),
+        values,
+        values.stride(),
+        scales,
+        scales.stride(),
+        rows,
+        columns,
+        square,
+        power_of_two,
+        tile,
+        num_warps=8,
     )
-    return fp8.Quantised(values, scales if x.dim() == 3 else scales[0], block_rows)
+    if x.dim() == 2:
+        values, scales = values[0], scales[0]
+    return Quantised(values, scales, block_rows)
 
 
-def matmul(x: fp8.Quantised, weight: fp8.Quantised, group_sizes: Tensor | None, dtype: torch.dtype) -> Tensor:
+def matmul(x: Quantised, weight: Quantised, group_ends: Tensor | None, dtype: torch.dtype) -> Tensor:
     rows, (out, depth) = len(x.values), weight.values.shape[-2:]
-    y, groups = x.values.new_empty(rows, out, dtype=dtype), 1 if group_sizes is None else len(group_sizes)
+    y, groups = x.values.new_empty(rows, out, dtype=dtype), 1 if group_ends is None else len(group_ends)
     operands = x.values, x.scales.T.contiguous(), weight.values, weight.scales
-    fp8_gemm[triton.cdiv(rows, fp8.BLOCK) * triton.cdiv(out, fp8.BLOCK),](
-        *operands, y, group_sizes, rows, out, depth, groups, triton.next_power_of_2(groups), **LAUNCH
+    fp8_gemm[triton.cdiv(rows, fp8_format.BLOCK) * triton.cdiv(out, fp8_format.BLOCK),](
+        *operands, y, group_ends, rows, out, depth, groups, triton.next_power_of_2(groups), **LAUNCH
     )
     return y
 
 
-def add_weight_grad(total: Tensor, grad_t: fp8.Quantised, x_t: fp8.Quantised, group_sizes: Tensor | None) -> None:
-    (out, width), groups = total.shape[-2:], 1 if group_sizes is None else len(group_sizes)
+def add_weight_grad(total: Tensor, grad_t: Quantised, x_t: Quantised, group_ends: Tensor | None) -> None:
+    (out, width), groups = total.shape[-2:], 1 if group_ends is None else len(group_ends)
     operands = grad_t.values, grad_t.scales.T.contiguous(), x_t.values, x_t.scales.T.contiguous()
     # On Blackwell a thread holds a whole row of the tile and each column's scale, which at 128 columns would spill.
     across = 64 if libraries.generation(total.device) >= 10 else 128
-    fp8_weight_grad[triton.cdiv(out, fp8.BLOCK) * triton.cdiv(width, across), groups](
+    fp8_weight_grad[triton.cdiv(out, fp8_format.BLOCK) * triton.cdiv(width, across), groups](
         *operands,
         total.view(-1),
-        group_sizes,
+        group_ends,
         x_t.values.shape[1],
         out,
         width,
-        triton.next_power_of_2(groups),
         across,
         **LAUNCH,
     )

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Literal
 
@@ -12,6 +13,8 @@ from moescope.planning.errors import InputError
 
 # Triton's own switch. With it set, the kernels run on a CPU, slowly, in place of the references.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+AttentionLibrary = Literal["flash-attn-4", "flash-attn", "cudnn", "triton", "cpu"]  # "flash-attn" is version 3.
 
 
 def use_triton(x: Tensor) -> bool:
@@ -25,12 +28,15 @@ def generation(device: torch.device) -> int:
 
 
 @cache
-def attention_library(device: torch.device, dtype: torch.dtype) -> Literal["flash-attn", "cudnn", "triton", "cpu"]:
+def attention_library(device: torch.device, dtype: torch.dtype) -> AttentionLibrary:
     """The first choice. A mask or a shape that the library lacks goes to the Triton kernel."""
     if device.type != "cuda":
         return "triton" if INTERPRETED else "cpu"
     if dtype == torch.float32:
         return "triton"
+    # Found by its distribution, since FlashAttention-2 ships an early, different copy of the same module.
+    if generation(device) in (9, 10) and any(distributions(name="flash-attn-4")):
+        return "flash-attn-4"
     return "flash-attn" if generation(device) == 9 and find_spec("flash_attn_interface") else "cudnn"
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from moescope.trainer.operators import attention as operator
 from moescope.trainer.operators import attention_libraries, check
 from moescope.trainer.operators.attention import Mask, attend, attend_backward, merge
-from moescope.trainer.operators.cases import Draw, cases
+from moescope.trainer.operators.cases import Case, Draw, cases
 
 
 def ring_matches_whole(window, masked):
@@ -27,7 +27,7 @@ def ring_matches_whole(window, masked):
     q, k, v, blocks = q.detach(), k.detach(), v.detach(), [slice(*ends) for ends in pairwise([0, 5, 39, 45])]
     grads = [torch.zeros_like(x) for x in (q, k, v)]
     for i in blocks:
-        masks = [Mask(i.start - j.start, window, *[documents[:, i], documents[:, j]] * masked) for j in blocks]
+        masks = [Mask(i.start - j.start, window, *(documents[:, at] for at in (i, j) if masked)) for j in blocks]
         out, lse = torch.zeros_like(whole[:, :, i]), torch.full(whole[:, :, i].shape[:3], -torch.inf)
         for j, mask in reversed(list(zip(blocks, masks, strict=True))):
             out, lse = merge(out, lse, *attend(q[:, :, i], k[:, :, j], v[:, :, j], 0.4, mask))
@@ -88,15 +88,78 @@ def test_the_cudnn_calls_fit_pytorchs_schemas():
     assert [grad.shape for grad in grads] == [q.shape, k.shape, v.shape]
 
 
-@pytest.mark.parametrize(("length", "value_width"), [(256, 16), (257, 8), (300, 16)])
-def test_queries_that_a_cpu_takes_in_blocks_give_plain_attention(length, value_width):
-    torch.manual_seed(0)
-    q, k, v = (
-        torch.randn(2, *shape, requires_grad=True)
-        for shape in ((4, length, 16), (2, length, 16), (2, length, value_width))
-    )
-    scores = (q @ k.repeat_interleave(2, 1).mT * 0.3) + torch.full((length, length), -torch.inf).triu(1)
-    expected, (out, lse) = scores.softmax(-1) @ v.repeat_interleave(2, 1), operator.attention(q, k, v, 0.3)
-    upstream = torch.randn_like(expected)
-    ours, theirs = (torch.autograd.grad(each, (q, k, v), upstream) for each in (out, expected))
-    torch.testing.assert_close((out, lse, *ours), (expected, scores.logsumexp(-1), *theirs), atol=2e-5, rtol=1e-4)
+class FlashAttention4:
+    """Stands in for flash_attn.cute.interface, with the argument names, layouts and masks of its release 4.0.0b43."""
+
+    def __init__(self):
+        self.calls = []
+
+    def _flash_attn_fwd(self, q, k, v, *, softmax_scale, return_lse, **mask):
+        self.calls.append("forward")
+        assert return_lse
+        scores = self.scores(q, k, softmax_scale, **mask)
+        out = scores.softmax(-1) @ self.by_head(v, q)
+        return out.transpose(-3, -2).contiguous(), scores.logsumexp(-1), None, None, None
+
+    def _flash_attn_bwd(self, q, k, v, out, dout, lse, *, softmax_scale, **mask):
+        """As the library does, it takes the probabilities from `lse`, and their normalisation from `out`."""
+        self.calls.append("backward")
+        weights = (self.scores(q, k, softmax_scale, **mask) - lse[..., None]).exp()
+        queries, keys, values, out, dout = (self.by_head(x, q) for x in (q, k, v, out, dout))
+        d_scores = weights * (dout @ values.mT - (dout * out).sum(-1, keepdim=True)) * softmax_scale
+        gradients = d_scores @ keys, d_scores.mT @ queries, weights.mT @ dout
+        return [
+            gradient.transpose(-3, -2).unflatten(-2, (x.shape[-2], -1)).sum(-2).contiguous()
+            for gradient, x in zip(gradients, (q, k, v), strict=True)
+        ]
+
+    def by_head(self, x, q):
+        return x.repeat_interleave(q.shape[-2] // x.shape[-2], -2).transpose(-3, -2)
+
+    def scores(
+        self, q, k, scale, causal, window_size_left=None, window_size_right=None, cu_seqlens_q=None, cu_seqlens_k=None,
+        max_seqlen_q=None, max_seqlen_k=None,
+    ):  # fmt: skip
+        queries, keys = q.shape[-3], k.shape[-3]
+        behind = torch.arange(queries)[:, None] + keys - queries - torch.arange(keys)
+        seen = (behind >= 0) | (not causal)
+        if window_size_left is not None:
+            seen &= (behind <= window_size_left) & (behind >= -window_size_right)
+        assert q.ndim == (4 if cu_seqlens_q is None else 3)
+        if cu_seqlens_q is not None:
+            lengths = cu_seqlens_q.diff()
+            assert cu_seqlens_q.dtype == torch.int32 and torch.equal(cu_seqlens_q, cu_seqlens_k)
+            assert cu_seqlens_q[0] == 0 and lengths.max() <= min(max_seqlen_q, max_seqlen_k)
+            seen &= torch.block_diag(*(torch.ones(length, length, dtype=torch.bool) for length in lengths))
+        return (self.by_head(q, q) @ self.by_head(k, q).mT * scale).masked_fill(~seen, -torch.inf)
+
+
+@pytest.fixture
+def flash_attention_4(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", library := FlashAttention4())
+    monkeypatch.setattr(operator, "attention_library", lambda *_: "flash-attn-4")
+    return library
+
+
+@pytest.mark.parametrize("label", ["causal", "latent, documents", "window, sinks"])
+def test_flash_attention_4_serves_windows_sinks_and_packed_documents(label, flash_attention_4):
+    case = next(case for case in cases("attention", Draw(check.CPU, torch.float32, tokens=150)) if case.label == label)
+    assert check.error(case, case.operator) < 1e-5
+    assert flash_attention_4.calls == ["forward", "backward"]
+
+
+def test_flash_attention_4_keeps_rows_apart_under_all_three_masks_at_once(flash_attention_4):
+    """The first row is one document with id 0, as the second row's first is."""
+    definition = next(cases("attention", Draw(check.CPU, torch.float32))).definition
+    q, k, v = (torch.randn(3, heads, 11, 64, requires_grad=True) for heads in (4, 2, 2))
+    documents = torch.tensor([[0] * 11, [0] * 4 + [1] + [2] * 6, [0] * 10 + [1]])
+    inputs = q, k, v, 0.1, 3, torch.randn(4, requires_grad=True), documents, None, 1
+    assert check.error(Case("", operator.attention, definition, inputs), operator.attention) < 1e-5
+    assert flash_attention_4.calls == ["forward", "backward"]
+
+
+def test_flash_attention_4_takes_a_rings_unmasked_hop_and_leaves_a_shifted_window(flash_attention_4):
+    q, k, v = (torch.randn(1, 2, length, 64) for length in (6, 3, 3))
+    torch.testing.assert_close(attend(q, k, v, 0.1, Mask(3))[0], F.scaled_dot_product_attention(q, k, v, scale=0.1))
+    assert flash_attention_4.calls == ["forward"]
+    assert not attention_libraries.flash4_takes(k, k, v, Mask(3, window=4))

@@ -1,5 +1,6 @@
 import math
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from moescope.planning.errors import InputError
 from moescope.trainer.models.linear import GroupedLinear, Linear, forget_fp8_weights, use_fp8
-from moescope.trainer.operators import fp8, libraries
+from moescope.trainer.operators import fp8, fp8_deep_gemm, libraries
 
 # Every finite E4M3 magnitude, from the format's definition.
 GRID = torch.tensor(
@@ -93,8 +94,61 @@ def test_deep_gemm_gets_the_operands_that_it_asserts(monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(m_grouped_fp8_gemm_nt_contiguous=grouped))
     monkeypatch.setattr(fp8, "fp8_library", lambda _: "deep-gemm")
     weight = fp8.quantise(torch.randn(3, 384, 256), 128)
-    y = fp8.matmul(torch.randn(256, 256).bfloat16(), weight, torch.tensor([128, 0, 128]))
+    y = fp8.matmul(torch.randn(256, 256).bfloat16(), weight, torch.tensor([128, 128, 256], dtype=torch.int32))
     assert y[:, 0].tolist() == [0] * 128 + [2] * 128
+
+
+class DeepGemm:
+    """Stands in for DeepGEMM's weight gradients, with the checks of its csrc/apis/gemm.hpp and layout.hpp."""
+
+    def __init__(self):
+        self.calls = []
+
+    def fp8_gemm_nt(self, a, b, d, c=None, recipe=None):
+        self.calls.append("plain")
+        assert recipe == (1, 1, 128) and c is d and d.dtype == torch.float32
+        for values, scales in (a, b):
+            assert values.is_contiguous() and scales.shape == (len(values), values.shape[1] // 128)
+        a, b = (values.float() * scales.repeat_interleave(128, 1) for values, scales in (a, b))
+        d += a @ b.T
+
+    def k_grouped_fp8_gemm_tn_contiguous(self, a, b, d, ks_cpu, grouped_layout, c, recipe, use_psum_layout):
+        """k_grouped_fp8_gemm_tn_contiguous(..., use_psum_layout: bool = False) -> None"""
+        self.calls.append("grouped")
+        assert recipe == (1, 1, 128) and c is d and d.is_contiguous() and use_psum_layout and ks_cpu is None
+        assert grouped_layout.dtype == torch.int32 and len(grouped_layout) == len(d)
+        for values, scales in (a, b):
+            assert values.is_contiguous() and scales.is_contiguous()
+            assert scales.shape == (len(values) // 128, values.shape[1])
+        a, b = (values.float() * scales.repeat_interleave(128, 0) for values, scales in (a, b))
+        for total, (start, end) in zip(d, pairwise([0, *grouped_layout.tolist()]), strict=True):
+            total += a[start:end].T @ b[start:end]
+
+
+@pytest.mark.parametrize(("sizes", "call"), [([384], "plain"), ([256, 0, 128], "grouped")])
+def test_deep_gemm_adds_weight_gradients_to_the_fp32_total(sizes, call, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_gemm", library := DeepGemm())
+    monkeypatch.setattr(fp8, "fp8_library", lambda _: "deep-gemm")
+    monkeypatch.setattr(libraries, "generation", lambda _: 10)
+    grad, x, total = uneven(384, 192), uneven(384, 64), torch.zeros(len(sizes), 192, 64)
+    group_ends = torch.tensor(sizes).cumsum(0, dtype=torch.int32) if call == "grouped" else None
+    for _ in range(2):
+        fp8.add_weight_grad(total.squeeze(0), grad, x, group_ends)
+    groups = zip(grad.split(sizes), x.split(sizes), strict=True)
+    expected = torch.stack([rounded(d_y.T, 1, True) @ rounded(rows.T, 1, True).T for d_y, rows in groups])
+    assert distance(total, 2 * expected) < 1e-4
+    assert library.calls == [call, call]
+
+
+def test_deep_gemm_is_not_given_a_grouped_weight_gradient_that_needs_sizes_on_the_host(monkeypatch):
+    total = torch.zeros(2, 64, 64)
+    monkeypatch.setitem(sys.modules, "deep_gemm", library := DeepGemm())
+    monkeypatch.setattr(libraries, "generation", lambda _: 9)
+    assert fp8_deep_gemm.takes_weight_grad(total[0], 128) and not fp8_deep_gemm.takes_weight_grad(total, 128)
+    monkeypatch.setattr(libraries, "generation", lambda _: 10)
+    assert fp8_deep_gemm.takes_weight_grad(total, 128)
+    library.k_grouped_fp8_gemm_tn_contiguous = lambda a, b, d, ks, ks_tensor, c: None  # An older release.
+    assert not fp8_deep_gemm.takes_weight_grad(total, 128)
 
 
 def test_fp8_is_refused_by_name_on_a_gpu_without_it(monkeypatch):

@@ -27,7 +27,9 @@ from moescope.instrumentation.schema import RecordingError
 from moescope.instrumentation.timing import Span, Timeline, timing_rows
 from moescope.instrumentation.writer import Rows, Writer
 
-FIRST_SAMPLED_STEPS = 100  # Of each job, so that a short run is sampled whole, and a resume in a new mesh at once.
+# How many of a job's first steps are sampled. On a CPU that is all of a short run. On a GPU a sampled step records
+# two events for each stage, which holds the host back, so there it is the warm-up and four steady steps.
+EARLY_STEPS_CPU, EARLY_STEPS_GPU = 100, 6
 
 
 class Recorder:
@@ -69,6 +71,7 @@ class Recorder:
         self.run = Path(run).absolute()
         self.last_step = resume_after or 0
         self._first_step = self.last_step + 1
+        self._early_steps = EARLY_STEPS_GPU if cuda else EARLY_STEPS_CPU
         self._num_layers, self._num_experts, self._batch_shape = num_layers, num_experts, batch_shape
         self._routing_every, self._timing_every = routing_every, timing_every
         self._capture_step = capture_step or int(os.environ.get(STEP_VARIABLE, 0))
@@ -116,7 +119,7 @@ class Recorder:
         asked = job.first_ranks(self._folder.take_triggers() if job.rank == 0 else 0)
         all_tokens = bool(asked & 1) or _due(step, self._routing_every)
         capture = bool(asked & 2) or step == self._capture_step
-        early = self._timing_every > 0 and step < self._first_step + FIRST_SAMPLED_STEPS
+        early = self._timing_every > 0 and step < self._first_step + self._early_steps
         sampled = bool(asked) or capture or early or _due(step, self._timing_every)
         if sampled and not early:
             job.align_clocks()

@@ -1,7 +1,7 @@
 """The run folder's format: `run.json`, and a folder of Parquet parts for each table. Free of torch.
 
 A part holds consecutive steps of one rank, and is named for the first. A rank's newest part is replaced by a longer one
-until it is full. Parts are only ever put in place by a rename, and no row stands in two of them.
+a few times, and then sealed. Parts are only ever put in place by a rename, and no row stands in two of them.
 """
 
 import json
@@ -25,7 +25,7 @@ RUN_FILE = "run.json"
 PROFILES = "profiles"
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
-BLOCKS = "load_blocks"  # For each full part of `load`, under its name, its sums over steps 1-100, 101-200, ...
+BLOCKS = "load_blocks"  # For long parts of `load`, under their names, their sums over steps 1-100, 101-200, ...
 BLOCK_STEPS = 100
 LOCK_FILE = ".lock"
 TRIGGER_ROUTING = "trigger-routing"

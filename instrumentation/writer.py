@@ -17,7 +17,10 @@ QUEUED_STEPS = 16
 # A dead peer or a lost device fails the writer too. It waits this long, so that the job's own error comes first.
 ECHO_S = 10
 PATIENCE_S = 120  # How long a step waits for room in the queue, should the disk hang, before its rows are given up.
-PART_BYTES = 64 << 20  # In memory. 100,000 steps of 48 layers and 128 experts come to about 220 parts of `load`.
+PART_BYTES = 64 << 20  # The most that a part holds, in memory.
+WRITE_AMPLIFICATION = 3  # A rank writes at most this many times the bytes that it leaves on the disk.
+# A reader lags by at most a tenth of the job's age, and never by more than this. Fewer saves make fewer, longer parts.
+MAX_LAG_S, MAX_METRICS_LAG_S = 120, 30
 ROW_GROUP_ROWS = 1 << 17
 
 Rows = Callable[[], dict[str, pa.Table]]  # Waits for one step's data to reach the host, and makes tables of it.
@@ -37,7 +40,7 @@ def write_part(rows: pa.Table, path: Path) -> None:
 
 
 def write_blocks(load: pa.Table, part: Path) -> None:
-    """Sum a full part of `load` by blocks of steps, so that no reader has to go through all of a long run."""
+    """Sum a sealed part of `load` by blocks of steps, so that no reader has to go through all of a long run."""
     blocks = load.append_column("block", [(load["step"].to_numpy() - 1) // schema.BLOCK_STEPS])
     figures = [("step", "min"), ("step", "max"), ("assignments", "sum"), ("tokens", "sum")]
     sums = blocks.group_by(["block", "layer", "expert"], use_threads=False).aggregate(figures)
@@ -48,13 +51,13 @@ def write_blocks(load: pa.Table, part: Path) -> None:
 
 @dataclass(slots=True)
 class _Part:
-    """A table's newest part, which is written again as it grows."""
+    """A table's newest part, which is written again as it grows, until it is sealed."""
 
     path: Path
     pieces: list[pa.Table] = field(default_factory=list)
-    size: int = 0
+    size: int = 0  # In memory.
+    written_bytes: int = 0  # By all its saves together.
     saved: bool = False
-    due: float = 0.0
 
 
 class Writer:
@@ -62,6 +65,9 @@ class Writer:
         self.refusal: schema.RecordingError | None = None  # Bad data, for the training thread to raise.
         self._run, self._rank = run, rank
         self._parts: dict[str, _Part] = {}
+        self._started = time.monotonic()
+        self._save_due: dict[str, float] = {}
+        self._unspent_bytes = 0  # What the sealed parts left of their allowance.
         self._warned: set[str] = set()
         self._queue: queue.Queue[tuple[int, Rows] | threading.Event | None] = queue.Queue(QUEUED_STEPS)
         self._stalled = False
@@ -104,9 +110,10 @@ class Writer:
             try:
                 if isinstance(request, tuple):
                     self._add(*request)
+                flushing = isinstance(request, threading.Event)
                 for table, part in list(self._parts.items()):
-                    asked = isinstance(request, threading.Event)
-                    if not part.saved and (asked or part.size >= PART_BYTES or time.monotonic() >= part.due):
+                    due = time.monotonic() >= self._save_due.get(table, 0)
+                    if not part.saved and (flushing or due or part.size >= PART_BYTES):
                         self._save(table, part)
             except schema.RecordingError as error:
                 self.refusal = self.refusal or error
@@ -128,24 +135,39 @@ class Writer:
                 part.saved = False
 
     def _save(self, table: str, part: _Part) -> None:
-        began = time.thread_time()
+        now = time.monotonic()
+        max_lag_s = MAX_METRICS_LAG_S if table == "metrics" else MAX_LAG_S
+        self._save_due[table] = now + min(max((now - self._started) / 10, 1), max_lag_s)
         # A job may log a new metric at any step.
         part.pieces = [pa.concat_tables(part.pieces, promote_options="default").combine_chunks()]
         try:
             write_part(part.pieces[0], part.path)
             part.saved = True
-            if table == "load" and part.size >= PART_BYTES:
-                write_blocks(part.pieces[0], part.path)
+            self._seal_if_spent(table, part)
         except OSError as error:
             self._warn(
                 f"disk {error.errno}",
                 f"{part.path} cannot be written: {error.strerror or error}. Training goes on. Rows wait in memory for "
                 f"room, up to {PART_BYTES >> 20} MB a table, and are lost beyond that.",
             )
-        # Each table may take a thousandth of the time, and a reader is never more than two minutes behind.
-        part.due = time.monotonic() + min(max(1000 * (time.thread_time() - began), 1), 120)
-        if part.size >= PART_BYTES:
-            del self._parts[table]
+            if part.size >= PART_BYTES:
+                self._parts.pop(table, None)
+
+    def _seal_if_spent(self, table: str, part: _Part) -> None:
+        """Start a new part once this one is full, or one more save could exceed WRITE_AMPLIFICATION."""
+        file_bytes = part.path.stat().st_size
+        part.written_bytes += file_bytes
+        allowance = WRITE_AMPLIFICATION * file_bytes - part.written_bytes
+        # `metrics` is small and is read whole, so it spends what the others left and stays in few files.
+        borrowed = self._unspent_bytes if table == "metrics" else 0
+        if part.size < PART_BYTES and allowance + borrowed >= file_bytes:
+            return
+        self._unspent_bytes += allowance
+        del self._parts[table]
+        if table == "load":
+            steps = part.pieces[0]["step"]
+            if part.size >= PART_BYTES or steps[-1].as_py() - steps[0].as_py() >= schema.BLOCK_STEPS:
+                write_blocks(part.pieces[0], part.path)
 
     def _tell_lost(self) -> None:
         lost, self._lost = self._lost, None

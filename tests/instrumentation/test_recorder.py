@@ -83,7 +83,29 @@ def test_routing_is_kept_for_the_first_tokens_and_then_now_and_then(tmp_path, ba
     assert Counter(read(tmp_path, "routing", "step")) == {1: 4, 2: 2, 75: 4, 150: 4}
     assert set(read(tmp_path, "dispatch", "step")) == set(read(tmp_path, "timing", "step")) == {*range(1, 101), 200}
     assert read(tmp_path, "metrics", "loss") == list(range(1, 206))
-    assert len(schema.parts(tmp_path, "load")) == 1
+
+
+@pytest.mark.parametrize("tokens", [4, 4000])
+def test_a_rank_writes_at_most_three_times_what_it_keeps_and_each_step_can_be_read(tmp_path, monkeypatch, tokens):
+    written, write_part = Counter(), writer.write_part
+
+    def counted(rows, path):
+        write_part(rows, path)
+        written[path.parent.name] += path.stat().st_size
+
+    monkeypatch.setattr(writer, "write_part", counted)
+    generator = torch.Generator().manual_seed(0)
+    with Recorder(tmp_path, **SIZES, routing_every=1) as recorder:
+        for step in range(1, 25):
+            with recorder.step(), recorder.stage("attention", 1, "f", 0):
+                recorder.route(1, IDS.repeat(tokens // 4, 1), torch.rand(tokens, 2, generator=generator))
+            assert recorder.flush()
+            kept = {table: sum(part.stat().st_size for part in schema.parts(tmp_path, table)) for table in written}
+            assert written.total() <= 3 * sum(kept.values()) and written["timing"] <= 3 * kept["timing"]
+            assert sorted(set(read(tmp_path, "timing", "step"))) == list(range(1, step + 1))
+    assert read(tmp_path, "metrics", "step") == list(range(1, 25))
+    assert len(schema.parts(tmp_path, "timing")) <= 12  # Not a file for each step.
+    assert tokens == 4 or len(schema.parts(tmp_path, "metrics")) <= 2
 
 
 def test_trigger_files_record_tokens_and_capture_the_next_step(tmp_path):

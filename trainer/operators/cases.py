@@ -182,8 +182,8 @@ def _fp8_gemm(draw: Draw) -> Iterator[Case]:
 
 
 def _fp8_quantise(draw: Draw) -> Iterator[Case]:
-    def operator(x: Tensor, block_rows: int, power_of_two: bool) -> tuple[Tensor, Tensor]:
-        quantised = fp8.quantise(x, block_rows, power_of_two)
+    def operator(x: Tensor, block_rows: int, power_of_two: bool, column_major: bool = False) -> tuple[Tensor, Tensor]:
+        quantised = fp8.quantise(x, block_rows, power_of_two, column_major)
         return quantised.values, quantised.scales
 
     def definition(x: Tensor, block_rows: int, power_of_two: bool) -> tuple[Tensor, Tensor]:
@@ -200,6 +200,7 @@ def _fp8_quantise(draw: Draw) -> Iterator[Case]:
     for label, inputs in {"1×128": (x, 1, False), "128×1": (x.T, 1, True), "128×128": (weight, 128, True)}.items():
         yield Case(label + ", power of two" * inputs[2], operator, definition, inputs)
     yield Case("128×128 transposed", operator, definition, (weight.mT, 128, False))
+    yield Case("128×1, column-major", partial(operator, column_major=True), definition, (x.T, 1, True))
 
 
 def _attention(draw: Draw) -> Iterator[Case]:
@@ -236,11 +237,13 @@ def _attention(draw: Draw) -> Iterator[Case]:
     documents = (draw.integers(0, length // 3, batch, length) == 0).cumsum(1)
     blocks = draw.integers(0, 2, batch, qwen[0], length, length // block_size + 1).bool()
     blocks[..., 0] = True
+    with_documents = None, None, documents, None, 1
     for label, (heads, key_heads, width, value_width), options in [
         ("causal", qwen, (None, None, None, None, 1)),
-        ("latent, documents", deepseek, (None, None, documents, None, 1)),
+        ("latent, documents", deepseek, with_documents),
         ("window, sinks", gpt_oss, (128 if draw.tokens else 21, draw.normal(gpt_oss[0]), None, None, 1)),
         ("chosen blocks", qwen, (None, None, None, blocks, block_size)),
+        ("Qwen3.5's wide heads, documents", (16, 2, 256, 256) if draw.tokens else (1, 1, 256, 256), with_documents),
     ]:
         shapes = (heads, width), (key_heads, width), (key_heads, value_width)
         q, k, v = (draw.normal(batch, length, *shape).transpose(1, 2) for shape in shapes)

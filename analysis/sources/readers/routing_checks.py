@@ -1,0 +1,186 @@
+"""What a routing file must hold, and which of its rows no router can have given."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from moescope.analysis.sources.database import connect, literal, parquet, unglob
+from moescope.analysis.sources.readers.dumps import MAX_LAYERS
+from moescope.analysis.sources.readers.filler import find_filler
+from moescope.instrumentation import schema
+from moescope.planning.errors import CannotAnswer, InputError
+
+MAX_ROWS_PER_BYTE = 1000  # Real routing takes several bytes a row, and a router that never varies about a hundredth.
+MAX_PAGE_BYTES = 4 << 30  # Of one column of one row group, unpacked.
+
+_COLUMNS = schema.TABLES["routing"]
+_REQUIRED = ("layer", "sample", "position", "expert_ids")
+_METADATA = """Its Parquet metadata needs the key `moescope`, holding {"format": 1, "num_experts": E, "top_k": K}."""
+_INTEGER = r"U?(TINYINT|SMALLINT|INTEGER|BIGINT)"
+_NUMBER = rf"({_INTEGER}|FLOAT|DOUBLE|DECIMAL\(.*\))"
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingFile:
+    name: Path  # As the user knows it.
+    data: Path  # The Parquet file, which for any other format is in the cache.
+    folder: Path  # Its entry in the cache.
+    about: dict[str, Any]
+    has_impossible_rows: bool = False
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether it lists each token's experts. Otherwise it holds only counts."""
+        return "expert_ids" in self.about["columns"]
+
+
+def rows_of(files: Sequence[RoutingFile], typed_ids: bool = True) -> str:
+    """Their possible rows, under the schema's names and types. Files with the same columns are read in one scan."""
+    alike: dict[tuple[tuple[str, ...], str], list[Path]] = {}
+    for file in files:
+        condition = f"NOT ({_impossible(file)})" if file.has_impossible_rows else "true"
+        alike.setdefault((tuple(file.about["columns"]), condition), []).append(file.data)
+    scans = []
+    for (held, condition), paths in alike.items():
+        values = {"step": "1"} | {name: name for name in held}
+        columns = {name: f"({values.get(name, 'NULL')})::{kind}" for name, kind in _COLUMNS.items()}
+        if not typed_ids:  # A wrong id may not fit the type.
+            columns["expert_ids"] = "expert_ids"
+        selected = ", ".join(f"{value} AS {name}" for name, value in columns.items())
+        scans.append(f"SELECT {selected} FROM (FROM {parquet(paths, 'union_by_name = true')} WHERE {condition})")
+    return " UNION ALL ".join(scans)
+
+
+def screen(file: RoutingFile) -> dict[str, Any]:
+    """Count the rows that no router can give, and look for filler among the others."""
+    notes = []
+    with reading(file.name) as db:
+        rows = parquet([file.data], "file_row_number = true")
+        counting = f"SELECT count(*), min(file_row_number) FROM {rows} WHERE {_impossible(file)}"
+        [(impossible_rows, first_row)] = db.execute(counting).fetchall()
+        if impossible_rows:
+            example = f"SELECT layer, sample, position, expert_ids FROM {rows} WHERE file_row_number = {first_row}"
+            [(layer, sample, position, ids)] = db.execute(example).fetchall()
+            first = f"The first is row {first_row} (layer {layer}, sample {sample}, position {position}): {ids}."
+            if impossible_rows == db.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0]:
+                raise CannotAnswer(f"{file.name} holds only rows that no router can give. {first} Record it again.")
+            notes.append(
+                f"Left out {impossible_rows:,} row(s) that no router can give, as they repeat an id or hold a "
+                f"wrapped -1. {first}"
+            )
+        possible = replace(file, has_impossible_rows=impossible_rows > 0)
+        if filler := find_filler(db, rows_of([possible], typed_ids=False)):
+            notes.append(filler.note)
+    return {"impossible_rows": impossible_rows, "notes": notes}
+
+
+def _impossible(file: RoutingFile) -> str:
+    """True of a row that repeats an id, or holds a -1 that an unsigned type wrapped around."""
+    repeats = "list_unique(expert_ids) != list_count(expert_ids)"
+    if 1 < (top_k := file.about["top_k"]) <= 8:  # Comparing each pair is several times faster.
+        pairs = " OR ".join(f"expert_ids[{a}] = expert_ids[{b}]" for a, b in combinations(range(1, top_k + 1), 2))
+        repeats = f"CASE WHEN len(expert_ids) > {top_k} THEN {repeats} ELSE {pairs} END"
+    wrapped = [value for value in (2**8 - 1, 2**16 - 1, 2**32 - 1) if value >= file.about["num_experts"]]
+    return f"coalesce({repeats}, false) OR coalesce(list_max(expert_ids)::DOUBLE IN {tuple(wrapped)}, false)"
+
+
+def refuse_wrong_id(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> None:
+    experts = file.about["num_experts"]
+    wrong = f"len(list_filter(expert_ids, lambda id: id IS NULL OR id NOT BETWEEN 0 AND {experts - 1})) > 0"
+    rule = f"The file states {experts} experts, so ids run from 0 to {experts - 1}"
+    _refuse(db, file.name, file.data, f"{wrong} AND NOT ({_impossible(file)})", "expert_ids", rule)
+
+
+def check_weights(file: RoutingFile) -> bool:
+    with reading(file.name) as db:
+        _refuse(db, file.name, file.data, "expert_ids IS NULL", "expert_ids", "A token has a list of its experts")
+        if "weights" in file.about["columns"]:
+            wrong = "len(weights::DOUBLE[]) != len(expert_ids)"
+            _refuse(db, file.name, file.data, wrong, "weights", "A token has one weight for each of its experts")
+    return True
+
+
+@contextmanager
+def reading(name: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    try:
+        with connect() as db:
+            yield db
+    except (duckdb.Error, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0][:300]
+        raise InputError(f"{name} cannot be read as routing: {cause}. Copy or write it again.") from None
+
+
+def describe(name: Path, data: Path) -> dict[str, Any]:
+    """The file's metadata and columns, or nothing if it is some other table."""
+    path, rows = literal(unglob(data)), parquet([data])
+    with reading(name) as db:
+        described = db.execute(f"DESCRIBE FROM {rows}").fetchall()
+        kinds = {column.lower(): kind for column, kind, *_ in described}
+        stated = db.execute(f"SELECT value FROM parquet_kv_metadata({path}) WHERE key = 'moescope'").fetchall()
+        if not stated and "expert_ids" not in kinds:
+            return {}
+        about = _metadata(name, stated[0][0] if stated else b"")
+        if missing := [column for column in _REQUIRED if column not in kinds]:
+            raise InputError(f"{name} has no column {missing[0]}. A routing file needs {', '.join(_REQUIRED)}.")
+        columns = [column for column in _COLUMNS if column in kinds]
+        for column in columns:
+            wanted = _NUMBER + r"\[\d*\]" if _COLUMNS[column].endswith("[]") else _NUMBER
+            wanted = ".*" if column == "domain" else wanted
+            if not re.fullmatch(wanted, kinds[column]) and (column in _REQUIRED or kinds[column] != '"NULL"'):
+                raise InputError(f"{name}: its column {column} is {kinds[column]}. Write it as {_COLUMNS[column]}.")
+        values, page = db.execute(
+            f"SELECT sum(num_values) / count(DISTINCT column_id), max(total_uncompressed_size) "
+            f"FROM parquet_metadata({path})"
+        ).fetchall()[0]
+        if (values or 0) > max(MAX_ROWS_PER_BYTE * data.stat().st_size, 10**7) or (page or 0) > MAX_PAGE_BYTES:
+            raise InputError(f"{name} unpacks to far more than routing of its size can. Write it in smaller parts.")
+        # pandas makes a column of integers floating-point if it has a gap, so whole numbers pass in any type.
+        least = {"step": 0, "layer": 0, "position": 0, "rank": 0, "ep_group": 0, "microbatch": 0, "token_id": 0}
+        most = {"layer": MAX_LAYERS - 1, "sample": 2**63 - 1}
+        scalars = [column for column in columns if _COLUMNS[column].endswith("INT") or _COLUMNS[column] == "INTEGER"]
+        for column in scalars:
+            low, high = least.get(column, -(2**63)), most.get(column, 2**31 - 1)
+            wrong = f"{column} NOT BETWEEN {low} AND {high}"
+            if column in (*_REQUIRED, "step"):
+                wrong += f" OR {column} IS NULL"
+            if not re.fullmatch(_INTEGER + '|"NULL"', kinds[column]):
+                wrong += f" OR {column} != round({column})"
+            _refuse(db, name, data, wrong, column, f"Each {column} is a whole number from {low} to {high}")
+        if not re.match(_INTEGER, kinds["expert_ids"]):
+            wrong = "len(list_filter(expert_ids, lambda id: id != round(id)))"
+            _refuse(db, name, data, wrong, "expert_ids", "Ids are whole numbers")
+        layers = db.execute(f"SELECT coalesce(max(layer), 0)::INT + 1 FROM {rows}").fetchall()[0][0]
+    return about | {"columns": columns, "layers": layers}
+
+
+def _metadata(name: Path, raw: bytes) -> dict[str, Any]:
+    try:
+        stated = json.loads(raw)
+    except (ValueError, RecursionError):
+        stated = None
+    match stated:
+        case {"format": number} if number != schema.ROUTING_FORMAT:
+            raise InputError(f"{name} has format {number!r}, and this moescope reads {schema.ROUTING_FORMAT}. Upgrade.")
+        case {"num_experts": int(experts) | float(experts), "top_k": int(top_k) | float(top_k)} if (
+            1 <= top_k <= experts <= schema.MAX_EXPERTS and experts % 1 == top_k % 1 == 0
+        ):
+            return {"num_experts": int(experts), "top_k": int(top_k), "inferred": stated.get("inferred") is True}
+    raise InputError(
+        f"{name} does not state a number of experts from 1 to {schema.MAX_EXPERTS} and a top_k within it. {_METADATA}"
+    )
+
+
+def _refuse(db: duckdb.DuckDBPyConnection, name: Path, data: Path, wrong: str, column: str, rule: str) -> None:
+    """Name the first row of which `wrong` holds, if there is one."""
+    rows = parquet([data], "file_row_number = true")
+    found = db.execute(f"SELECT file_row_number, layer, sample, position, {column} FROM {rows} WHERE {wrong} LIMIT 1")
+    for row, layer, sample, position, value in found.fetchall():
+        place = f"row {row} (layer {layer}, sample {sample}, position {position})"
+        raise InputError(f"{name}: {place} has {column} = {'null' if value is None else str(value)[:200]}. {rule}.")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from moescope.analysis.sources.readers.dumps import MAX_LAYERS
+from moescope.analysis.sources.run_file import MAX_LAYERS
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 

@@ -12,7 +12,6 @@ DumpKind = Literal["sglang", "router-trace", "tokens-per-expert", "megatron-job"
 MEGATRON_JOB_FILE = "megatron.toml"  # Where a user states the sizes that Megatron's dumps leave out.
 ROWS_FILE, ABOUT_FILE = "rows.parquet", "about.json"  # What a conversion leaves in its folder.
 
-MAX_LAYERS = 4096
 _RESPONSE_BYTES = 4 << 20  # A response's text comes before its routing.
 
 

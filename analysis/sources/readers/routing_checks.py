@@ -12,8 +12,8 @@ from typing import Any
 import duckdb
 
 from moescope.analysis.sources.database import connect, literal, parquet, unglob
-from moescope.analysis.sources.readers.dumps import MAX_LAYERS
 from moescope.analysis.sources.readers.filler import find_filler
+from moescope.analysis.sources.run_file import MAX_LAYERS
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 

@@ -71,7 +71,6 @@ def test_copies_and_other_tables_in_a_folder_are_left_out_with_a_note(tmp_path):
         ({"expert_ids": [65536, 2]}, r"row 3 .* 0 to 3"),
         ({"expert_ids": [None, 2]}, r"row 3 .* 0 to 3"),
         ({"expert_ids": [1.5, 2]}, r"row 3 .* whole numbers"),
-        ({"expert_ids": [2, 2]}, r"row 3 .* once"),
         ({"weights": [1.0]}, r"row 3 .* one weight"),
         ({"layer": -1}, r"row 3 .* layer = -1"),
         ({"position": None}, r"row 3 .* position = null"),

@@ -11,6 +11,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import Counts, balance, counts
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.readers.filler import Filler, find_filler
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.planning.errors import CannotAnswer
 
@@ -19,7 +20,7 @@ COLLAPSED = 0.5  # Spread. Trained routers stand above 0.9, and the young ones o
 SLIP = (0.005, 0.05)  # The least and the most fall of spread that counts as leaving the healthy level.
 BUCKETS = 100  # That a run is cut into, to look for a collapse.
 LASTING = 3  # Buckets that a layer must stay collapsed, so that one odd batch at the end is not a collapse.
-LEAST_A_EXPERT = 4  # With fewer assignments than this for each expert, chance alone leaves many unused.
+MIN_ASSIGNMENTS_PER_EXPERT = 4  # With fewer, chance alone leaves many unused.
 
 _WEIGHTS = """
     SELECT step, layer, count(top) AS tokens, sum(top) AS top, sum(top / total) AS share
@@ -52,7 +53,7 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
     )
     gaps = report.table["confidence"].null_count > 0
     note = f"Confidence needs per-token weights, which some steps lack. To get them, {layout.PER_TOKEN}."
-    return source.answer(report.table, [*counted.notes, *[note] * gaps])
+    return source.answer(report.table, [*counted.notes, *([note] if gaps else [])])
 
 
 def _figures(source: Source, counted: Counts) -> Subquery:
@@ -76,7 +77,7 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
     if not series:
         raise CannotAnswer(
             f"{source.path}: its steps hold too few tokens, or its routers too little choice, to show a collapse. "
-            "Record more tokens a step."
+            "Record more tokens per step."
         )
     last = max(points[-1]["step"] for points in series.values())
     busiest = _busiest(source, _within(where, last, max(points[-1]["last_step"] for points in series.values())))
@@ -94,13 +95,16 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
                 near = _within(replace(where, layer=layer), points[index - 1]["step"], points[index]["last_step"])
                 if fine := _series(source, near, 0).get(layer):
                     # Fewer tokens look less even, so single steps need a level of their own.
-                    level = min(level, _level([each["spread"] for each in fine if each["step"] < began]))
+                    level = min(level, _level([point["spread"] for point in fine if point["step"] < began]))
                     began = fine[min(_onset(fine, level), len(fine) - 1)]["step"]
         now = points[-1]
         rows.append((layer, collapsed, began, before, now["spread"], now["dead_experts"], busiest.get(layer)))
+    filler = _filler(source, where, last) if any(collapsed for _, collapsed, *_ in rows) else None
+    if filler and filler.is_isolated:  # It hides whether those layers have collapsed.
+        rows = [(layer, None if collapsed else False, None, *rest) for layer, collapsed, _, *rest in rows]
     names = ["layer", "collapsed", "began_step", "spread_before", "spread_now", "dead_experts", "busiest_experts"]
     kinds = [pa.int16(), pa.bool_(), pa.int64(), pa.float64(), pa.float64(), pa.int64(), pa.string()]
-    table = pa.table([pa.array(each, kind) for each, kind in zip(zip(*rows, strict=True), kinds, strict=True)], names)
+    table = pa.table([pa.array(cells, kind) for cells, kind in zip(zip(*rows, strict=True), kinds, strict=True)], names)
     note = (
         "Spread is 1 when experts share the load evenly, and 0 when all tokens take the same ones. "
         f"A layer has collapsed if it ends below {COLLAPSED}."
@@ -111,7 +115,15 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
         for layer, _, began, *_ in rows
         if began is not None
     ]
-    return source.answer(table, [note, *onsets[:1]])
+    return source.answer(table, [*([filler.note] if filler else []), note, *onsets[:1]])
+
+
+def _filler(source: Source, where: Selection, first_step: int) -> Filler | None:
+    """Filler in the last steps. Whatever layers are selected, only all of them can show it."""
+    if not source.has("routing"):
+        return None
+    with source.open(["routing"]) as db:
+        return find_filler(db, f"FROM routing WHERE step >= {first_step} AND {where.condition(['step', 'rank'])}")
 
 
 def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
@@ -119,7 +131,10 @@ def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
     counted = counts(source, where, BUCKETS)
     if counted.width > 1:
         start = counted.last - (counted.last - counted.origin) % counted.width
-        end_of_run, least = _within(where, start, counted.last), LEAST_A_EXPERT * layout.sizes(source).experts
+        end_of_run, least = (
+            _within(where, start, counted.last),
+            MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts,
+        )
         figures = _figures(source, counts(source, end_of_run, 1))
         ends = source.query(
             figures.tables, f"SELECT layer, assignments, spread FROM ({figures})", end_of_run
@@ -133,12 +148,12 @@ def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
 
 
 def _series(source: Source, where: Selection, buckets: int) -> dict[int, list[dict[str, Any]]]:
-    least = LEAST_A_EXPERT * layout.sizes(source).experts
+    least = MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
     figures = _figures(source, counts(source, where, buckets))
     sql = f"""SELECT layer, step, last_step, spread, dead_experts FROM ({figures})
               WHERE assignments >= {least} AND spread IS NOT NULL ORDER BY layer, step"""
     points = source.query(figures.tables, sql, where).to_pylist()
-    return {layer: list(each) for layer, each in groupby(points, lambda point: point["layer"])}
+    return {layer: list(series) for layer, series in groupby(points, lambda point: point["layer"])}
 
 
 def _level(healthy: list[float]) -> float:
@@ -146,7 +161,7 @@ def _level(healthy: list[float]) -> float:
     if not healthy:
         return COLLAPSED
     usual = median(healthy)
-    noise = 6 * median(abs(each - usual) for each in healthy)
+    noise = 6 * median(abs(spread - usual) for spread in healthy)
     return max(usual - min(max(noise, SLIP[0]), SLIP[1]), COLLAPSED)
 
 
@@ -156,7 +171,7 @@ def _onset(points: list[dict[str, Any]], level: float) -> int:
 
 
 def _busiest(source: Source, where: Selection) -> dict[int, str]:
-    top_k = min(layout.sizes(source).top_k, 8)
+    top_k = min(layout.sizes(source).top_k or 8, 8)
     loads = counts(source, where, 1).query
     sql = f"""SELECT layer, array_to_string(list(expert ORDER BY n DESC, expert)[:{top_k}], ', ') AS experts
               FROM ({loads}) WHERE n > 0 GROUP BY layer"""

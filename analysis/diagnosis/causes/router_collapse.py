@@ -42,11 +42,12 @@ def _dipping(source: Source, last: int) -> set[int]:
     """If several routers of a newborn run fell in its first steps, the layers that are not stuck at 0."""
     spreads: dict[int, list[float]] = defaultdict(list)
     for point in health(source, Selection(step=f"0-{last}"), buckets=0).rows:
-        spreads[point["layer"]] += [] if point["spread"] is None else [point["spread"]]
-    fell = {layer for layer, each in spreads.items() if min(each[:PINNED_STEPS], default=1) < COLLAPSED}
+        if point["spread"] is not None:
+            spreads[point["layer"]].append(point["spread"])
+    fell = {layer for layer, series in spreads.items() if min(series[:PINNED_STEPS], default=1) < COLLAPSED}
     if len(fell) < 2:
         return set()
-    return {layer for layer, each in spreads.items() if max(each[-PINNED_STEPS:], default=0) > PINNED_SPREAD}
+    return {layer for layer, series in spreads.items() if max(series[-PINNED_STEPS:], default=0) > PINNED_SPREAD}
 
 
 def find(layers: list[dict[str, Any]], lost: Account | None, where: Selection, config: Config | None) -> Finding | None:

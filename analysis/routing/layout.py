@@ -11,7 +11,7 @@ import duckdb
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet
-from moescope.analysis.sources.readers import run
+from moescope.analysis.sources.readers import routing, run
 from moescope.analysis.sources.readers.routing import Sizes
 from moescope.analysis.sources.run_file import LAST_STEP, PlacementSpan
 from moescope.analysis.sources.source import Source
@@ -51,6 +51,8 @@ def placements(source: Source, ep: int | None, placement: Placement | None = Non
     if ep is None and placement is None:
         if recorded:
             return recorded
+        if (stated := routing.stated_ep(source.contents)) or not source.has("routing"):
+            return [(0, LAST_STEP, Placement(stated))] if stated and size.experts % stated == 0 else []
         ranks = "SELECT count(DISTINCT rank) AS ep FROM routing WHERE ep_group IS NOT NULL GROUP BY step, ep_group"
         ep = source.query("routing", f"SELECT max(ep) AS ep FROM ({ranks})")["ep"][0].as_py()
         return [(0, LAST_STEP, Placement(ep))] if ep and size.experts % ep == 0 else []

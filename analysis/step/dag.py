@@ -1,0 +1,134 @@
+"""When each node of a graph ends, if it starts as soon as all that it waits for has ended.
+
+Nodes lie in lanes, such as a GPU's streams: a `chained` node waits for the node before it. Edges join the lanes. Along
+a lane, a node's end is the lane's running sum of durations plus a delay that only an edge can raise. So a replay is a
+running maximum over the edges, and takes three numpy calls for each hop between lanes, however many ranks make that
+hop side by side, and however many nodes lie between two hops.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+
+from moescope.analysis.step.arrays import order_by, ranges
+
+_WINDOW_CELLS = 4096  # How many nodes one round of `_sweep` looks at, over all lanes.
+
+
+class Dag:
+    """A lane begins at time 0. `hint` holds recorded times, by which a cycle in a damaged record is broken."""
+
+    def __init__(
+        self, chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, hint: np.ndarray | None = None
+    ) -> None:
+        count = len(chained)
+        # A run is a stretch of one lane. The runs of one level wait only for runs of earlier levels.
+        starts, lengths, widths = _sweep(chained, sources, targets, hint)
+        first_runs = np.cumsum(widths) - widths
+        level_of_run = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
+        by_start = order_by(starts)
+        run_of_node = np.repeat(by_start.astype(np.int32), lengths[by_start])
+
+        forward = level_of_run[run_of_node[sources]] < level_of_run[run_of_node[targets]]
+        self.broken_edges = int(len(forward) - forward.sum())
+        given = np.flatnonzero(forward).astype(np.int32)
+        # Each run also follows the node before it, or time 0, which is node -1.
+        sources = np.concatenate([sources[given], np.where(chained[starts], starts - 1, -1)], dtype=np.int32)
+        targets = np.concatenate([targets[given], starts], dtype=np.int32)
+        first_places = np.cumsum(lengths) - lengths
+        places = (first_places - starts).astype(np.int32)[run_of_node] + np.arange(count, dtype=np.int32)
+        order = order_by(places[targets])
+        self._sources, self._targets = sources[order], targets[order]
+        self._given = np.append(given, np.full(len(starts), -1, np.int32))[order]
+        edges_until = np.cumsum(np.bincount(places[targets], minlength=count), dtype=np.int32)
+        self._last_edge = edges_until[places] - 1  # The last edge into a node's run, up to the node.
+        self._bounds = np.append(np.append(0, edges_until)[first_places[first_runs]], len(order)).tolist()
+        self._feeds = np.append(self._last_edge, np.int32(len(order)))[self._sources]
+
+        # One running maximum serves a whole level, since each run's values are lifted above those of the one before.
+        self._lift = 2**61 // (int(widths.max(initial=0)) + 1)
+        place_in_level = (np.arange(len(starts)) - first_runs[level_of_run]).astype(np.int32)
+        self._lifts = np.append(place_in_level[run_of_node[self._targets]], np.int32(0))
+        self._bias = (self._lifts[:-1] - self._lifts[self._feeds]) * np.int64(self._lift)
+
+    def ends(self, durations: np.ndarray, cut: np.ndarray | None = None, nodes: np.ndarray | None = None) -> np.ndarray:
+        """The ends of `nodes`, or of all. Durations are integers, and `cut` marks edges to leave out."""
+        sums, delays = self._delays(durations, cut)
+        edges = self._last_edge if nodes is None else self._last_edge[nodes]
+        return (
+            delays[edges] - self._lifts[edges] * np.int64(self._lift) + (sums[1:] if nodes is None else sums[1:][nodes])
+        )
+
+    def longest_paths(self, durations: np.ndarray, last_nodes: np.ndarray) -> np.ndarray:
+        """For each of these nodes, the chain that sets its end, from time 0. The chains are joined."""
+        _, delays = self._delays(durations, None)
+        raises = np.append(True, delays[1:-1] != delays[:-2])
+        raises[self._bounds[:-1]] = True
+        binding = np.maximum.accumulate(np.where(raises, np.arange(len(raises), dtype=np.int32), 0))
+        stretches = []
+        for node in last_nodes[::-1].tolist():
+            while node >= 0:  # Once for each hop between lanes.
+                edge = binding[self._last_edge[node]]
+                stretches.append((self._targets[edge], node))
+                node = self._sources[edge]
+        firsts, lasts = np.array(stretches[::-1], np.int64).reshape(-1, 2).T
+        return ranges(firsts, lasts - firsts + 1)
+
+    def _delays(self, durations: np.ndarray, cut: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        sums = np.zeros(len(durations) + 2, np.int64)
+        np.cumsum(durations, out=sums[1:-1])
+        weights = sums[1:][self._sources]  # Node -1 finds the last entry, which is 0.
+        weights -= sums[self._targets]
+        weights += self._bias
+        if cut is not None:
+            weights[np.append(cut, False)[self._given]] -= 2**61
+        delays, feeds = np.zeros(len(weights) + 1, np.int64), self._feeds
+        for low, high in pairwise(self._bounds):
+            offered = delays.take(feeds[low:high])
+            offered += weights[low:high]
+            np.maximum.accumulate(offered, out=delays[low:high])
+        return sums[:-1], delays
+
+
+def _sweep(
+    chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, hint: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A topological sort in which every free lane advances as far as it can in each round.
+
+    Returns each run's first node and length, level by level, and the number of runs in each level.
+    """
+    count, longest = len(chained), 512
+    followers = targets[order_by(sources)]
+    first_follower = np.zeros(count + 1, np.int32)
+    np.cumsum(np.bincount(sources, minlength=count), out=first_follower[1:])
+    missing = np.bincount(targets, minlength=count + longest + 1).astype(np.int32)
+    continues = np.append(chained, np.zeros(longest + 1, bool))
+    free = continues & (missing == 0)  # It waits for nothing but the node before it.
+    is_next = np.append(~chained, False)  # It is the first of its lane that is not done.
+    ahead, one = np.arange(1, longest + 1), np.int32(1)
+
+    starts, lengths, done = [np.arange(0)], [np.arange(0)], 0
+    active = np.flatnonzero(is_next & (missing[: count + 1] == 0))
+    while done < count:
+        if not len(active):
+            stuck = np.flatnonzero(is_next)
+            active = stuck[:1] if hint is None else stuck[hint[stuck].argmin(keepdims=True)]
+        is_next[active] = False
+        window = free[active[:, None] + ahead[: min(max(_WINDOW_CELLS // len(active), 6), longest)]]
+        window[:, -1] = False
+        length = window.argmin(axis=1) + 1
+        following = active + length
+        is_next[following[continues[following]]] = True
+        first = first_follower[active]
+        reached = followers[ranges(first, first_follower[following] - first)]
+        np.subtract.at(missing, reached, one)
+        reached = reached[missing[reached] == 0]
+        free[reached] = continues[reached]
+        starts.append(active[::-1])  # Later nodes have larger running sums, and so smaller delays.
+        lengths.append(length[::-1])
+        done += int(length.sum())
+        candidates = np.concatenate([reached, following[missing[following] == 0]])
+        active = np.sort(candidates[is_next[candidates]])
+        active = np.concatenate([active[:1], active[1:][active[1:] != active[:-1]]])
+    widths = np.array([len(level) for level in starts[1:]], np.int64)
+    return np.concatenate(starts), np.concatenate(lengths), widths

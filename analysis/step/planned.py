@@ -1,0 +1,93 @@
+"""Replay the graph that `planning` builds, for a mesh or a schedule that was never run."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from moescope.analysis.step.dag import Dag
+from moescope.planning.config import Config
+from moescope.planning.tasks import StepLayout, TaskKind, step_layout, step_tasks
+
+
+class PlannedStep(NamedTuple):
+    step_ms: float
+    bubble_ms: float  # What the mean rank stands waiting for the pipeline.
+    exposed_comm_ms: float  # And for other communication.
+
+
+class PlannedGraph:
+    """`stage_size` ranks of each pipeline stage, in expert groups of `ep`. One of each stands for equal ranks."""
+
+    def __init__(self, layout: StepLayout, stage_size: int = 1, ep: int = 1) -> None:
+        self.tasks = tasks = step_tasks(layout)
+        self.kinds = list(dict.fromkeys(task.kind for task in tasks))
+        kind_numbers = {kind: number for number, kind in enumerate(self.kinds)}
+        self.kind_of_task = np.array([kind_numbers[task.kind] for task in tasks])
+        numbers = {task: number for number, task in enumerate(tasks)}
+        edges = np.array([(numbers[needed], number) for task, number in numbers.items() for needed in task.inputs], int)
+        needed, needing = edges.reshape(-1, 2).T
+        lanes = [(task.pp_rank, task.stream) for task in tasks]
+        follows = np.array([False] + [lane == before for before, lane in pairwise(lanes)])
+
+        # A collective has two nodes on each rank, its arrival and its end, and one for each group between them.
+        sizes = np.array([{"ep": ep, "stage": stage_size, None: 1}[task.group] for task in tasks])
+        self._last_nodes = np.cumsum(1 + (sizes > 1)) - 1
+        first_nodes = self._last_nodes - (sizes > 1)
+        self._rank_nodes, self._stage_size = int(self._last_nodes[-1]) + 1, stage_size
+        chained = np.ones(self._rank_nodes, bool)
+        chained[first_nodes] = follows
+        ranks = np.arange(stage_size)[:, None]
+        offsets, meeting = ranks * self._rank_nodes, np.flatnonzero(sizes > 1)
+        groups = stage_size // sizes[meeting]
+        joins = stage_size * self._rank_nodes + np.cumsum(groups) - groups + ranks // sizes[meeting]
+        sources = [offsets + self._last_nodes[needed], offsets + first_nodes[meeting], joins]
+        targets = [offsets + first_nodes[needing], joins, offsets + self._last_nodes[meeting]]
+        self._nodes = stage_size * self._rank_nodes + int(groups.sum())
+        self._dag = Dag(
+            np.append(np.tile(chained, stage_size), np.zeros(int(groups.sum()), bool)),
+            np.concatenate(sources, axis=None),
+            np.concatenate(targets, axis=None),
+        )
+
+        on_compute = np.array([task.stream == "compute" for task in tasks])
+        is_pipeline = np.array([task.label[0] == "pipeline" for task in tasks])
+        self._is_collective = np.array([task.group is not None for task in tasks])
+        self._after_pipeline = is_pipeline.copy()
+        self._after_pipeline[needing[is_pipeline[needed]]] = True
+        self._counted, self._pp = on_compute & follows, layout.pp
+
+    def replay(self, ms: np.ndarray) -> PlannedStep:
+        """`ms` is how long each task takes on each rank: [ranks of a stage, tasks]."""
+        durations = np.zeros(self._nodes, np.int64)
+        by_rank = durations[: self._stage_size * self._rank_nodes].reshape(self._stage_size, -1)
+        by_rank[:, self._last_nodes] = np.rint(ms * 1e6)
+        ends = self._dag.ends(durations)[: by_rank.size].reshape(by_rank.shape)[:, self._last_nodes] / 1e6
+        stood = (np.diff(ends, axis=1, prepend=0) - np.where(self._is_collective, 0, ms)).mean(axis=0) / self._pp
+        bubble = stood[self._counted & self._after_pipeline].sum()
+        exposed = stood[self._counted & ~self._after_pipeline].sum()
+        return PlannedStep(float(ends.max()), max(float(bubble), 0.0), max(float(exposed), 0.0))
+
+
+def modelled_step(config: Config, task_ms: Callable[[TaskKind], float]) -> PlannedStep:
+    """The step of a job whose ranks are all alike. `task_ms` is asked once for each kind of task.
+
+    Past the pipeline's depth each microbatch adds the same time, so a longer step is extended from two short ones.
+    """
+    layout, known = step_layout(config), dict[TaskKind, float]()
+
+    def replayed(microbatches: int) -> np.ndarray:
+        graph = _shared_graph(layout._replace(microbatches=microbatches))
+        known.update({kind: task_ms(kind) for kind in graph.kinds if kind not in known})
+        return np.array(graph.replay(np.array([known[kind] for kind in graph.kinds])[None, graph.kind_of_task]))
+
+    steady = 2 * layout.pp if layout.schedule == "dualpipev" else layout.pp
+    if layout.microbatches <= steady + 2:
+        return PlannedStep(*replayed(layout.microbatches).tolist())
+    short, longer = replayed(steady), replayed(steady + 2)
+    return PlannedStep(*(short + (longer - short) * (layout.microbatches - steady) / 2).tolist())
+
+
+_shared_graph = lru_cache(maxsize=32)(PlannedGraph)

@@ -1,20 +1,36 @@
 """The command table, and the one place where errors become exit statuses."""
 
+import functools
 import sys
+from typing import Annotated, Any
 
 import typer
 
 from moescope.analysis.sources import startup
 from moescope.cli import checks, diagnose, estimate, improve, look, machine, models, routing, skills, timeline, train
+from moescope.cli.output import printable
 from moescope.instrumentation.schema import RecordingError
 from moescope.planning.errors import CannotAnswer, InputError
 
 TRAIN_EXTRA = {"torch", "triton", "nvtx", "safetensors", "tokenizers"}
+# These run training, a user's program or a server, whose libraries and environment must stay as they are.
+HOSTS_OTHER_CODE = {
+    "train",
+    "profile",
+    "demo",
+    "optimize",
+    "evaluate",
+    "export",
+    "check",
+    "doctor",
+    "dashboard",
+    "watch",
+}
+LARGEST_OPTION = 10**12
 
 app = typer.Typer(
     help="Train Mixture-of-Experts models, and see where their time and their tokens go.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
 app.command(rich_help_panel="Run")(improve.demo)
@@ -56,11 +72,30 @@ app.command(rich_help_panel="Look")(look.report)
 app.add_typer(skills.app, name="skills", rich_help_panel="Look")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"moescope {version('moescope')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
-    if sys.argv[1:2] in (["kernels"], ["ranges"], ["breakdown"]):
+    if HOSTS_OTHER_CODE.isdisjoint(sys.argv[1:2]):
         startup.trim()
+    program = typer.main.get_command(app)
+    _refuse_wild_numbers(program)
     try:
-        app(prog_name="moescope")
+        program(prog_name="moescope")
     except (InputError, RecordingError) as error:
         _leave(2, f"error: {error}")
     except CannotAnswer as error:
@@ -73,6 +108,26 @@ def main() -> None:
         _leave(2, f"error: this command needs {error.name}. Add the `train` extra: pip install 'moescope[train]'")
 
 
+def _refuse_wild_numbers(command: Any) -> None:
+    """Python reads `nan`, `inf` and any number of digits as numbers, and nan passes every bound."""
+    for subcommand in getattr(command, "commands", {}).values():
+        _refuse_wild_numbers(subcommand)
+    if (run := command.callback) is None:
+        return
+    flags = {option.name: option.opts[0] for option in command.params}
+
+    @functools.wraps(run)
+    def checked(**options: Any) -> Any:
+        for name, value in options.items():
+            if isinstance(value, int | float) and not abs(value) <= LARGEST_OPTION:
+                raise InputError(
+                    f"{flags[name]} {value!s:.30} is out of range. Give a number up to {LARGEST_OPTION:.0e}."
+                )
+        return run(**options)
+
+    command.callback = checked
+
+
 def _leave(status: int, message: str) -> None:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     sys.exit(status)

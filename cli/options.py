@@ -13,9 +13,8 @@ class Format(StrEnum):
     json = "json"
 
 
-SourceArgument = Annotated[
-    Path, typer.Argument(metavar="SOURCE", help="A run folder, a capture, a routing file, or a folder of these.")
-]
+SOURCE = typer.Argument(metavar="SOURCE", help="A run folder, a capture, a routing file, or a folder of these.")
+SourceArgument = Annotated[Path, SOURCE]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the answer.")]
 OutOption = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Write the answer here, not to stdout.")]
 StepOption = Annotated[str | None, typer.Option("--step", metavar="N", help="Only these steps: 7, 3-9 or 1,4.")]

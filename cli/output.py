@@ -8,7 +8,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,18 +24,24 @@ if TYPE_CHECKING:
 
 # Names come from other people's traces, and must not steer the terminal.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+FORMULA = re.compile(r"(?!-inf\Z)[=+\-@\t\r]")
 
 
-def open_source(path: Path) -> Source:
+def open_source(path: Path, names: Path | None = None) -> Source:
     from moescope.analysis.sources.source import Source
 
-    return Source(path, progress=say)
+    return Source(path, progress=say, names=names)
 
 
 def selection(step: str | None = None, rank: str | None = None, layer: str | None = None) -> Selection:
     from moescope.analysis.selection import Selection
 
     return Selection(step, rank, layer)
+
+
+def printable(text: str) -> str:
+    """The same lines, without anything that a terminal would take as a command."""
+    return "\n".join(CONTROL.sub(" ", line) for line in text.split("\n"))
 
 
 def say(message: str) -> None:
@@ -63,9 +69,9 @@ def _print(report: Report, format: Format, out: Path | None) -> None:
             answer = {"rows": [dict(zip(columns, row, strict=True)) for row in rows], "notes": list(notes)}
             text = json.dumps(answer | ({"verdict": verdict} if verdict else {}), default=str) + "\n"
         case Format.csv:
-            buffer = io.StringIO()
-            csv.writer(buffer, lineterminator="\n").writerows([columns, *rows])
-            text = buffer.getvalue()
+            text = "".join(map(_csv_line, [columns, *rows]))
+            if out is None and sys.stdout.isatty():
+                text = printable(text)
         case Format.table:
             from moescope.cli.table import render
 
@@ -82,6 +88,14 @@ def _print(report: Report, format: Format, out: Path | None) -> None:
         print(verdict, file=sys.stdout if format == Format.table or out else sys.stderr)
     if passed is False:
         raise typer.Exit(1)
+
+
+def _csv_line(row: Sequence[Any]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. JSON keeps it exact."""
+    cells = [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row]
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(cells)  # It quotes only the line ends that it writes.
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _plain(value: Any) -> Any:

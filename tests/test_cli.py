@@ -3,14 +3,20 @@
 import csv
 import io
 import json
+import os
+import tomllib
 
+import pyarrow as pa
 import pytest
 import typer
 
+from moescope.analysis.report import Report
 from moescope.cli.main import app
+from moescope.cli.options import Format
+from moescope.cli.output import emit
 from moescope.cli.table import render
 from tests.analysis.traces import Process, write
-from tests.support import ask, moescope
+from tests.support import ROOT, ask, moescope
 
 NAME = 'void k<1, "a">(\x1b[31m' + "x" * 300 + ")"
 
@@ -40,11 +46,45 @@ def test_csv_and_json_hold_the_same_whole_rows_and_notes_go_to_stderr(trace, tmp
         (["kernels", "nowhere"], 2, "nowhere: no such file"),
         (["kernels", "{trace}", "--step", "9-3"], 2, "7, 3-9 or 1,4"),
         (["experts", "{trace}"], 3, "cannot answer"),
+        (["timeline", "{trace}", "--from-ms", "nan"], 2, "--from-ms nan is out of range"),
+        (["roofline", "{trace}", "--peak-tflops", "inf"], 2, "--peak-tflops inf is out of range"),
+        (["kernels", "{trace}", "--top", "9" * 40], 2, "--top 999"),
+        (["sql", "{trace}", "SELECT 1 AS a, 2 AS a"], 2, "two columns named a"),
+        (["kernels", "no\x1b[2Jwhere"], 2, "no [2Jwhere: no such file"),
     ],
 )
 def test_a_refusal_has_its_status_and_no_traceback(trace, arguments, status, said):
     done = moescope(*(argument.format(trace=trace) for argument in arguments), status=status)
     assert said in done.stderr and "Traceback" not in done.stderr and not done.stdout
+
+
+def test_csv_starts_no_formula_and_quotes_a_carriage_return_while_json_stays_exact(tmp_path):
+    texts = ["=SUM(A1)", "+1", "-x", "@a", "two\rlines", "plain"]
+    report = Report(pa.table({"name": texts, "ms": [-1.5, float("-inf"), 0, 0, 0, 0]}))
+    emit(report, Format.csv, tmp_path / "a.csv")
+    with open(tmp_path / "a.csv", newline="") as file:
+        _, *rows = csv.reader(file)
+    assert [name for name, _ in rows] == ["'=SUM(A1)", "'+1", "'-x", "'@a", "two\rlines", "plain"]
+    assert [ms for _, ms in rows[:2]] == ["-1.5", "-inf"]
+    emit(report, Format.json, tmp_path / "a.json")
+    assert [row["name"] for row in json.loads((tmp_path / "a.json").read_text())["rows"]] == texts
+
+
+def test_the_version_is_printed_and_a_shell_can_complete_commands():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert moescope("--version").stdout == f"moescope {version}\n"
+    typed = {"_MOESCOPE_COMPLETE": "complete_bash", "COMP_WORDS": "moescope diagn", "COMP_CWORD": "1"}
+    assert moescope(env=os.environ | typed).stdout.split() == ["diagnose"]
+
+
+def test_a_question_removes_the_spill_of_one_that_was_killed_long_ago(trace, tmp_path):
+    for name in ("old", "in-use"):
+        (tmp_path / f"moescope-spill-{name}").mkdir()
+        (tmp_path / f"moescope-spill-{name}/rows.tmp").touch()
+        os.utime(tmp_path / f"moescope-spill-{name}", (0, 0))
+    os.utime(tmp_path / "moescope-spill-old/rows.tmp", (0, 0))
+    moescope("sql", trace, "SELECT 1", env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert [folder.name for folder in tmp_path.glob("moescope-spill-*")] == ["moescope-spill-in-use"]
 
 
 def test_a_table_cuts_only_names_and_passes_no_control_character():

@@ -10,12 +10,14 @@ import pytest
 from tests.analysis.traces import GEMM, Process, write
 from tests.support import ROOT
 
+# What instrumentation writes is described in these modules, which are free of torch.
+FORMATS = [f"instrumentation.{name}" for name in ("schema", "labels", "liveness", "flight_recorder")]
 # room: (what it may import of moescope, the libraries that it never imports)
 RULES = {
     "instrumentation": ((), ("duckdb", "plotly", "streamlit")),
     "planning": ((), ("torch", "duckdb", "plotly", "streamlit")),
     "trainer": (("instrumentation", "planning"), ("duckdb", "plotly", "streamlit")),
-    "analysis": (("planning", "instrumentation.schema", "instrumentation.labels"), ("torch", "plotly", "streamlit")),
+    "analysis": (("planning", *FORMATS), ("torch", "plotly", "streamlit")),
     "workflows": (("analysis", "planning"), ("torch", "plotly", "streamlit")),
     "dashboard": (("analysis",), ("torch", "duckdb")),
 }

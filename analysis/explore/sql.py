@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 
 import duckdb
 import pyarrow as pa
@@ -37,6 +38,8 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
                 )
             timer.start()
             rows = db.sql(query)
+            if repeated := [name for name, count in Counter(rows.columns).items() if count > 1]:
+                raise InputError(f"The query gives two columns named {repeated[0]}. Rename one with AS.")
             table = (rows if limit is None else rows.limit(limit + 1)).to_arrow_table()
         except duckdb.InterruptException:
             if timeout_s is None:

@@ -21,7 +21,9 @@ from moescope.planning.errors import InputError
 CONVERSION_CODE = ("analysis/sources", "instrumentation/labels.py", "instrumentation/schema.py")
 DEFAULT_LIMIT_GB = 20
 PIECE_MB = 16  # A file is hashed in pieces, side by side.
+NAMES_FILE = "moescope-names.toml"  # Beside traces, it maps their range names to stages, and so is part of a key.
 TABLES = "tables"  # The entry of a file that is converted whole.
+PRUNE_EVERY_S = 60
 IN_USE_S = 600  # Another process may be reading an entry that was used this recently.
 
 
@@ -52,10 +54,16 @@ def use(key: str) -> Path:
     try:
         os.utime(target)
     except FileNotFoundError:
-        prune(limit_bytes())
+        _make_room(root(), limit_bytes(), int(time.monotonic() // PRUNE_EVERY_S))
     except OSError:
         pass  # A cache that cannot be written is still read, and `entry` explains if that is not enough.
     return target
+
+
+@functools.lru_cache(maxsize=1)
+def _make_room(cache_root: Path, limit: float, period: int) -> None:
+    """Pruning lists the whole cache, so a capture of a thousand files does it once a period, not once a file."""
+    prune(limit)
 
 
 def limit_bytes() -> float:

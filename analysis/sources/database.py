@@ -1,19 +1,26 @@
 """DuckDB, set up the same way for conversions and for questions."""
 
+import functools
 import os
+import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MEMORY = "700MB"  # Past this DuckDB spills to disk. It leaves room under 2 GB for the readers' own arrays.
+SPILL_PREFIX = "moescope-spill-"
+ABANDONED_S = 3600
 
 
 def connect() -> duckdb.DuckDBPyConnection:
-    spill = Path(tempfile.gettempdir(), f"moescope-spill-{uuid.uuid4().hex}")  # DuckDB makes and removes it.
+    _remove_abandoned_spills()
+    spill = Path(tempfile.gettempdir(), f"{SPILL_PREFIX}{uuid.uuid4().hex}")  # DuckDB makes and removes it.
     db = duckdb.connect(
         config={
             "memory_limit": MEMORY,
@@ -27,6 +34,15 @@ def connect() -> duckdb.DuckDBPyConnection:
     )
     db.execute("SET enable_progress_bar = false")
     return db
+
+
+@functools.cache
+def _remove_abandoned_spills() -> None:
+    """A killed question cannot remove what it spilled, so the next one does, once it has long stood still."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{SPILL_PREFIX}*"):
+        with suppress(OSError):  # It is another user's, or has just gone.
+            if all(time.time() - path.stat().st_mtime > ABANDONED_S for path in [folder, *folder.iterdir()]):
+                shutil.rmtree(folder)
 
 
 def cursor(db: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
 from moescope.analysis.sources.readers.text import Text
@@ -49,7 +50,7 @@ def discover(path: Path) -> Contents:
     contents = _sort({file: kind for file, kind in kinds.items() if kind})
     if not (contents.traces or contents.routing or contents.npz or contents.dumps):
         raise InputError(f"{path}: this folder holds no trace or routing file. {ACCEPTED}")
-    if stray := [str(file.relative_to(path)) for file, kind in kinds.items() if kind is None]:
+    if stray := [str(file.relative_to(path)) for file, kind in kinds.items() if _is_stray(file, kind)]:
         shown = ", ".join(stray[:5]) + (", …" if len(stray) > 5 else "")
         contents.notes.append(f"Left out {len(stray)} file(s) that are neither traces nor routing: {shown}.")
     return contents
@@ -78,6 +79,10 @@ def kind_of(file: Path) -> Kind | None:
         if EVENTS_START.search(text, max(0, len(text) - len(block) - 64)):
             return "kineto"
     return None
+
+
+def _is_stray(file: Path, kind: Kind | None) -> bool:
+    return kind is None and file.name != NAMES_FILE
 
 
 def _other_database(file: Path) -> bool:

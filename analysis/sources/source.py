@@ -42,11 +42,23 @@ class Subquery:
 
 
 class Source:
-    """What questions are asked of. `progress` is told of each conversion as it starts."""
+    """What questions are asked of. `progress` is told of each conversion as it starts.
 
-    def __init__(self, path: str | Path, progress: Callable[[str], object] = lambda message: None) -> None:
+    `names` is a TOML file that maps a capture's range names to stages. By default it is the one beside the traces.
+    Without `name_hosts`, no answer names a machine, so that it can be shared.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        progress: Callable[[str], object] = lambda message: None,
+        names: str | Path | None = None,
+        name_hosts: bool = True,
+    ) -> None:
         self.path = Path(path)
         self.progress = progress
+        self.name_hosts = name_hosts
+        self.names = Path(names) if names else None
         self.contents = discover(self.path)
         self._definitions: dict[str, str | None] = {}
 

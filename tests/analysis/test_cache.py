@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.kernels import heavy_kernels
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
-from tests.support import ask
+from tests.support import ROOT, ask, moescope
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,19 @@ def test_content_is_converted_once_wherever_it_lies_and_again_when_it_changes(tm
     trace(tmp_path / "a", 20)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # The same size and time, as `cp -p` may leave.
     assert total_ms(file) == 0.02
+
+
+def test_code_that_would_read_a_trace_differently_does_not_meet_the_old_conversion(tmp_path):
+    """As after an upgrade: a copy of the package, in which one kernel has changed its class."""
+    package = tmp_path / "upgrade/moescope"
+    for name in ("analysis", "cli", "instrumentation", "planning", "workflows"):
+        shutil.copytree(ROOT / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
+    with open(package / "analysis/sources/derived/classes.py", "a") as file:
+        file.write("\ndef kernel_class(name, *rest):\n    return 'attention'\n")
+    file, query = trace(tmp_path / "a"), "SELECT class FROM kernels"
+    assert ask("sql", file, query)["rows"] == [{"class": "gemm"}]
+    upgraded = os.environ | {"PYTHONPATH": str(package.parent)}
+    assert moescope("sql", file, query, "--format=csv", env=upgraded).stdout.split() == ["class", "attention"]
 
 
 def test_a_killed_conversion_leaves_nothing_trusted_and_two_at_once_agree(tmp_path):

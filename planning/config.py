@@ -31,6 +31,9 @@ def _number(default: Any = MISSING, least: float = 0, most: float = 2**62) -> An
 class Data:
     path: str = ""  # A folder of `moescope tokenize`. Empty: the built-in corpus.
     mask_documents: bool = False
+    # Each domain's share of the sequences. Empty: in proportion to their sizes.
+    weights: dict[str, float] = field(default_factory=dict, hash=False, metadata={"bounds": (0, 2**62)})
+    eval_path: str = ""  # Shards for the held-out loss. Empty: part of the training corpus is held out.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +50,8 @@ class Train:
     recompute: Recompute | tuple[Recompute, ...] = "none"  # For all layers, or one choice a layer.
     checkpoint_every: int = _number(0)  # 0: only at the end, and when told to stop.
     keep_checkpoints: int = _number(2)  # 0: all.
+    eval_every: int = _number(0)  # Steps between measurements of the held-out loss. 0: none.
+    eval_batches: int = _number(4, least=1, most=10_000)  # Global batches in each.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -211,6 +216,10 @@ def _overridden(tables: dict[str, Any], overrides: Sequence[str]) -> Config:
             raise InputError(f"--set {setting} is not of the form SECTION.KEY=VALUE, as in --set train.steps=100.")
         if not isinstance(table := tables.setdefault(section, {}), dict):
             raise InputError(f"{section} must be a table, written [{section}].")
+        parent, _, entry = name.partition(".")
+        if entry and isinstance(table.get(parent, {}), dict) and get_origin(_keys().get(f"{section}.{parent}")) is dict:
+            table[parent] = table.get(parent, {}) | {entry: _value(text)}
+            continue
         table[name] = text if _keys().get(key) is str and text[:1] not in ("'", '"') else _value(text)
     return from_dict(tables)
 
@@ -282,7 +291,7 @@ def _section(kind: Any, table: Any, prefix: str) -> Any:
             values[name] = _section(key.type, table.get(name, {}), f"{name}.")
         elif name in table:
             values[name] = _checked(prefix + name, table[name], key.type, key.metadata.get("bounds"))
-        elif key.default is MISSING:
+        elif key.default is MISSING and key.default_factory is MISSING:
             raise InputError(f'{prefix}{name} is not set. Set it, or begin the file with a preset, `preset = "NAME"`.')
     return kind(**values)
 
@@ -304,7 +313,8 @@ def _checked(key: str, value: Any, kind: Any, bounds: tuple[float, float] | None
         raise InputError(f"{key} = {shown} must be {_wanted(kind)}.")
     if bounds is not None:
         least, most = bounds
-        for number in typed if isinstance(typed, tuple) else (typed,):
+        numbers = tuple(typed.values()) if isinstance(typed, dict) else typed
+        for number in numbers if isinstance(numbers, tuple) else (numbers,):
             if not least <= number <= most:
                 limit = f"at least {least}" if number < least else f"at most {most}"
                 raise InputError(f"{key} = {shown} must be {limit}.")
@@ -321,6 +331,9 @@ def _typed(value: Any, kind: Any) -> Any:
     if origin is tuple:
         items = tuple(_typed(item, choices[0]) for item in value) if isinstance(value, list | tuple) else (MISSING,)
         return MISSING if MISSING in items else items
+    if origin is dict and isinstance(value, dict):
+        entries = {name: _typed(item, choices[1]) for name, item in value.items()}
+        return MISSING if MISSING in entries.values() else entries
     if kind in (int, float) and type(value) in (int, float):
         return kind(value) if abs(value) < 1e300 and (kind is float or value == math.floor(value)) else MISSING
     return value if type(value) is kind else MISSING
@@ -334,4 +347,6 @@ def _wanted(kind: Any) -> str:
         return f"one of {', '.join(choices)}"
     if origin is tuple:
         return f"a list, each item {_wanted(choices[0])}"
+    if origin is dict:
+        return f"a table such as {{web = 3, code = 1}}, each value {_wanted(choices[1])}"
     return {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string"}[kind]

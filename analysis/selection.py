@@ -1,7 +1,7 @@
 """Which steps, ranks and layers a question is about."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from moescope.planning.errors import InputError
@@ -38,6 +38,18 @@ class Selection:
             if column in columns
         ]
         return " AND ".join(tests) or "true"
+
+
+def spans_text(numbers: Iterable[int], most: int | None = None) -> str:
+    """Numbers as a selection takes them, such as `1,3-9`. Past `most` spans, the rest is left off."""
+    spans: list[list[int]] = []
+    for number in sorted(numbers):
+        if spans and number == spans[-1][1] + 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    shown = [str(low) if low == high else f"{low}-{high}" for low, high in spans[:most]]
+    return ",".join(shown if len(shown) == len(spans) else [*shown, "…"])
 
 
 def _parse(column: str, text: str) -> Spans:

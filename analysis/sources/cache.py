@@ -123,9 +123,10 @@ def _digest_entry(file: Path) -> Path:
     return folder("digests") / identity(file)
 
 
-def identity(file: Path) -> str:
-    stat = file.stat()
-    return combine([file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+def identity(file: Path, stat: os.stat_result | None = None) -> str:
+    """A key for a file as it now stands, without reading it."""
+    stat = stat or file.stat()
+    return combine([os.path.abspath(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
 
 
 def stamp(source: Path) -> str:

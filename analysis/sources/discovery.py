@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
@@ -12,6 +13,9 @@ from moescope.analysis.sources.readers.text import Text
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
+if TYPE_CHECKING:
+    from moescope.analysis.sources.completeness import WholeTable
+
 Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz"] | DumpKind
 ACCEPTED = (
     "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json or .json.gz, "
@@ -19,7 +23,7 @@ ACCEPTED = (
 )
 
 
-@dataclass(slots=True)
+@dataclass
 class Contents:
     run: Run | None = None
     traces: list[tuple[Path, Kind]] = field(default_factory=list)
@@ -27,6 +31,13 @@ class Contents:
     npz: list[Path] = field(default_factory=list)
     dumps: list[tuple[Path, DumpKind]] = field(default_factory=list)  # Other frameworks' routing.
     notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def run_tables(self) -> "dict[str, WholeTable]":
+        """For each table of a run, its sound files and rows, and what is wrong with the rest."""
+        from moescope.analysis.sources.completeness import check_completeness  # It loads numpy and Arrow.
+
+        return check_completeness(self.run) if self.run else {}
 
 
 def discover(path: Path) -> Contents:

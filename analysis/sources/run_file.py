@@ -60,6 +60,12 @@ class Segment(msgspec.Struct, frozen=True):
     def ranks(self) -> int | None:
         return prod(self.mesh.values()) if self.mesh else None
 
+    def pipeline_stage(self, rank: int) -> int:
+        return rank * self.mesh.get("pp", 1) // (self.ranks or 1)
+
+    def ep_group(self, rank: int) -> int:
+        return rank // self.mesh.get("ep", 1)
+
 
 UNKNOWN_SEGMENT = Segment(first_step=1, mesh={})
 

@@ -19,6 +19,7 @@ from moescope.analysis.sources.database import connect, cursor, literal, scalar
 from moescope.analysis.sources.discovery import discover
 from moescope.analysis.sources.readers import run
 from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Run, Segment
+from moescope.instrumentation import schema
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer, InputError
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 TABLES = (*run.TABLES, *capture.TABLES)
+
+_NOT_FROM_A_FILE = (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException, duckdb.InterruptException)
 
 Tables = str | Sequence[str]
 
@@ -109,12 +112,19 @@ class Source:
         """Whether the table exists and holds a row."""
         return self.definition(table) is not None and self.query(table, f"SELECT 1 FROM {table} LIMIT 1").num_rows > 0
 
+    @property
+    def faults(self) -> list[str]:
+        """What is missing, doubled or damaged in a run's tables. Answers are of the rest, and repeat these."""
+        return [fault for table in self.contents.run_tables.values() for fault in table.faults]
+
     def require(self, table: str, hint: str) -> None:
         if not self.has(table):
             raise self.lacks(table.replace("_", " "), hint)
 
     def lacks(self, what: str, hint: str) -> CannotAnswer:
         cut = " It is cut short, which may be why." if self.contents.traces and self.capture.partial else ""
+        if faults := self.faults:
+            return CannotAnswer(f"{self.path} is incomplete, and what is whole has no {what}. {' '.join(faults)}")
         return CannotAnswer(f"{self.path} has no {what}.{cut} To get them, {hint}.")
 
     @contextmanager
@@ -131,14 +141,27 @@ class Source:
                 for index, table in enumerate(dict.fromkeys(tables)):
                     definition = self.definition(table)
                     if definition is None:
-                        raise CannotAnswer(f"{self.path} has no `{table}` table.")
+                        raise CannotAnswer(" ".join([f"{self.path} has no `{table}` table.", *self.faults]))
                     columns = db.sql(definition).columns if where else []
                     db.execute(f"CREATE TEMP VIEW {table} AS FROM ({definition}) WHERE {where.condition(columns)}")
                     if where and index == 0:
                         self._check_selection(db, table, definition, columns, where)
                 yield db
-            except (duckdb.IOException, duckdb.InvalidInputException) as error:
-                raise InputError(f"{self.path}: {str(error).splitlines()[0]}") from error
+            except (duckdb.Error, OSError) as error:
+                if not isinstance(error, _NOT_FROM_A_FILE):
+                    self.require_readable()
+                if isinstance(error, duckdb.IOException | duckdb.InvalidInputException):
+                    raise InputError(f"{self.path}: {str(error).splitlines()[0]}") from error
+                raise
+
+    def require_readable(self) -> None:
+        """Read each of a run's parts from end to end, which is slow, and refuse the first that is damaged by name."""
+        from moescope.analysis.sources.run_parts import read_error
+
+        files = [file for table in self.contents.run_tables.values() for file in table.files]
+        for file in files + schema.parts(self.path, schema.BLOCKS):
+            if cause := read_error(file):
+                raise InputError(f"{file} is damaged ({cause}). Copy it again, or remove it to use the rest.")
 
     def query(self, tables: Tables, sql: str, where: Selection = ALL, **parameters: object) -> pa.Table:
         """Run SQL over the tables that are named, its subject first. `$name` stands for a parameter."""
@@ -155,7 +178,7 @@ class Source:
         """A report that also says what was left out or repaired in reading the source."""
         read_traces = any(name in capture.TABLES for name in self._definitions)
         reading = self.capture.notes if read_traces else []
-        return Report(table, tuple(dict.fromkeys([*notes, *self.contents.notes, *reading])), passed)
+        return Report(table, tuple(dict.fromkeys([*self.faults, *notes, *self.contents.notes, *reading])), passed)
 
     def _check_selection(
         self, db: duckdb.DuckDBPyConnection, table: str, definition: str, columns: list[str], where: Selection

@@ -9,7 +9,7 @@ from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import literal, parquet
 from moescope.analysis.sources.discovery import Contents
 from moescope.analysis.sources.readers import routing
-from moescope.analysis.sources.run_file import PlacementSpan, Run, load_run
+from moescope.analysis.sources.run_file import PlacementSpan, load_run
 from moescope.instrumentation import schema
 
 TABLES = (*schema.TABLES, "placement")
@@ -26,23 +26,22 @@ def table(contents: Contents, name: str) -> str | None:
     if name == "placement":
         size = sizes(contents)
         return size and placement_table(contents.run.placements, size)
-    files = parts(contents.run, name)
+    if not (files := parts(contents, name)):
+        return None
     # Only metrics gain columns as a run goes on, and matching columns by name opens every part.
-    return f"FROM {parquet(files, 'union_by_name = true' * (name == 'metrics'))}" if files else None
+    options = "union_by_name = true" if name == "metrics" else ""
+    return f"FROM {parquet(files, options)} WHERE {contents.run_tables[name].condition}"
 
 
-def parts(run: Run, name: str) -> list[Path]:
-    """A table's parts. A living job replaces each rank's newest, so those are read from copies that hold still."""
-    files = schema.parts(run.folder, name)
-    if run.status != "running":
+def parts(contents: Contents, name: str) -> list[Path]:
+    """A table's sound parts. A living job replaces each rank's newest, so those are read from copies."""
+    if not contents.run:
+        return []
+    files = contents.run_tables[name].files
+    if contents.run.status != "running":
         return files
-    newest = {origin[1]: file for file in files if (origin := schema.part_origin(file))}
-    return [_copy(file) if file in newest.values() else file for file in files]
-
-
-def identity(file: Path, stat: os.stat_result) -> str:
-    """A cache key for a part. Parts are replaced and never edited, so their content need not be read."""
-    return cache.combine([file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns])
+    newest = set({origin[1]: file for file in files if (origin := schema.part_origin(file))}.values())
+    return [_copy(file) if file in newest else file for file in files]
 
 
 def _copy(file: Path) -> Path:
@@ -52,7 +51,7 @@ def _copy(file: Path) -> Path:
             with draft.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
 
-        return cache.entry(cache.use(identity(file, os.fstat(stream.fileno()))) / file.name, write)
+        return cache.entry(cache.use(cache.identity(file, os.fstat(stream.fileno()))) / file.name, write)
 
 
 def sizes(contents: Contents) -> routing.Sizes | None:

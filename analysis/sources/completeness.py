@@ -1,0 +1,146 @@
+"""Which of a run's rows can be trusted: the one place that finds missing, doubled, damaged and cut-off parts."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moescope.analysis.selection import spans_text
+from moescope.analysis.sources.run_file import Run
+from moescope.analysis.sources.run_parts import Part, count_assignments, inspect_parts, share_a_row
+from moescope.instrumentation import schema
+from moescope.planning.errors import InputError
+
+_SAMPLED = ("timing", "dispatch")  # Every rank writes these, on the same steps.
+_COPY_AGAIN = "Copy the run again, from every node's disk"
+
+
+@dataclass(slots=True)
+class WholeTable:
+    """The sound part of one table."""
+
+    files: list[Path] = field(default_factory=list)
+    condition: str = "true"  # In SQL, which of their rows to use.
+    faults: list[str] = field(default_factory=list)
+    ranks_by_step: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+
+def check_completeness(run: Run) -> dict[str, WholeTable]:
+    tables = {name: _sound_parts(run, name) for name in schema.TABLES}
+    sampled = {step for name in _SAMPLED for step in tables[name].ranks_by_step}
+    if run.status != "running":  # Until a job ends, its tables lag behind it, each by another amount.
+        _find_missing_steps(run, tables, sampled)
+    for name in _SAMPLED:
+        _keep_whole_steps(run, name, tables)
+    return tables
+
+
+def _sound_parts(run: Run, name: str) -> WholeTable:
+    table = WholeTable()
+    holder: dict[tuple[int, int], Path] = {}
+    # The recorder's own names go first, so that of a part and its copy it is the copy that is left out.
+    for part in sorted(inspect_parts(run.folder, name), key=lambda part: schema.part_origin(part.file) is None):
+        shown = f"{name}/{part.file.name}"
+        if part.damage:
+            table.faults.append(f"Left out {shown}, which is damaged ({part.damage}). Copy it again.")
+        elif original := _repeated(part, holder):
+            if schema.part_origin(part.file):
+                raise InputError(
+                    f"{part.file} repeats steps of {original.name}, as when a run is copied over its state from "
+                    "before a resume. Copy it again, into an empty folder."
+                )
+            table.faults.append(f"Left out {shown}, which repeats rows of {original.name}. Remove it.")
+        else:
+            table.files.append(part.file)
+            for rank, steps in part.steps.items():
+                for step in steps:
+                    holder[rank, step] = part.file
+                    if not part.only_pauses:
+                        table.ranks_by_step[step].add(rank)
+    table.files.sort()
+    if len(table.faults) > 3:
+        table.faults[3:] = [f"Left out {len(table.faults) - 3} more part(s) of {name} likewise."]
+    return table
+
+
+def _repeated(part: Part, holder: dict[tuple[int, int], Path]) -> Path | None:
+    """An earlier part that holds rows of this one."""
+    shared = {
+        holder[rank, step]: step for rank, steps in part.steps.items() for step in steps if (rank, step) in holder
+    }
+    return next((file for file, step in shared.items() if share_a_row(file, part.file, step)), None)
+
+
+def _find_missing_steps(run: Run, tables: dict[str, WholeTable], sampled: set[int]) -> None:
+    """A step that one table holds, or that run.json says was trained, belongs in the others too."""
+    trained = {*tables["metrics"].ranks_by_step, *tables["load"].ranks_by_step, *sampled}
+    if run.last_step and trained:
+        trained.update(range(1 if run.config else max(trained), run.last_step + 1))
+    every, newest = run.record.timing_every, run.segments[-1].first_step
+    due = sampled | {step for step in trained if every and step >= newest and step % every == 0}
+    for name, expected in (("metrics", trained), ("load", trained), ("timing", due), ("dispatch", due)):
+        held = tables[name].ranks_by_step
+        # Our trainer writes every table. Another loop need not, and may time or route in only some of its steps.
+        if not run.config:
+            expected = {step for step in expected if held and step > max(held)} if name in _SAMPLED else expected
+        absent_by_design = not run.config or (name in ("load", "dispatch") and not run.routing.num_experts)
+        if (missing := expected - held.keys()) and (held or not absent_by_design):
+            tables[name].faults.append(
+                f"`{name}` lacks step(s) {spans_text(missing, most=6)} of this run, as when a disk was full or files "
+                "were lost. Figures are of the steps that it holds."
+            )
+
+
+def _keep_whole_steps(run: Run, name: str, tables: dict[str, WholeTable]) -> None:
+    """Leave out the steps that some rank lacks. If that is all of them, keep what still stands on its own."""
+    table = tables[name]
+    lacking = {}
+    for step, ranks in table.ranks_by_step.items():
+        if missing := _expected_ranks(run, name, step, tables) - ranks:
+            lacking[step] = missing
+    if name == "dispatch" and lacking and len(lacking) == len(table.ranks_by_step):
+        # A rank may have routed no token. Then the others' assignments add up to the step's.
+        step = min(lacking)
+        if count_assignments(table.files, step) == count_assignments(tables["load"].files, step):
+            return
+    whole = table.ranks_by_step.keys() - lacking.keys()
+    if run.status == "running" and whole:
+        table.condition = f"step <= {max(whole)}"
+        lacking = {step: ranks for step, ranks in lacking.items() if step < max(whole)}
+    if not lacking:
+        return
+    ranks = set().union(*lacking.values())
+    fault = f"`{name}` lacks rank(s) {spans_text(ranks, most=6)}"
+    if whole:
+        table.condition += f" AND step NOT IN {_sql_list(lacking)}"
+        fault += f" in step(s) {spans_text(lacking, most=6)}, which are left out."
+    elif name == "timing":
+        fault += ". Figures are of the other ranks alone, and what the missing ones cost the step cannot be seen."
+    else:
+        # An all-to-all that lacks a member has no true count, but the other groups' counts stand.
+        groups = {run.segment_at(step).ep_group(rank) for step, missing in lacking.items() for rank in missing}
+        kept = {run.segment_at(step).ep_group(rank) for step in lacking for rank in table.ranks_by_step[step]} - groups
+        routed_by_token = set().union(*tables["routing"].ranks_by_step.values())
+        for counted in [table] if ranks <= routed_by_token else [table, tables["routing"]]:
+            counted.condition += f" AND ep_group NOT IN {_sql_list(groups)}"
+            counted.files = counted.files if kept else []
+        if kept:
+            fault += f". Counts are of the {len(kept)} whole expert-parallel group(s) alone."
+        else:
+            fault += ", so no expert-parallel group's counts are whole."
+    table.faults.append(f"{fault} {_COPY_AGAIN}.")
+
+
+def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, WholeTable]) -> set[int]:
+    segment = run.segment_at(step)
+    everyone = set(range(segment.ranks or 0))
+    if name == "timing":
+        return everyone
+    # A pipeline stage with only dense layers routes nothing. One that left no timing either is missing.
+    stages = {segment.pipeline_stage(rank) for rank in tables[name].ranks_by_step[step]}
+    timed = tables["timing"].ranks_by_step.get(step) or everyone
+    return {rank for rank in everyone if segment.pipeline_stage(rank) in stages or rank not in timed}
+
+
+def _sql_list(numbers: Iterable[int]) -> str:
+    return f"({', '.join(map(str, sorted(numbers)))})"

@@ -77,12 +77,12 @@ def summarised(source: Source, table: str, query: str, ready: str | None = None)
 
     They are cached, so a growing run costs only its new parts. The recorder leaves some in the run's folder `ready`.
     """
-    parts = run.parts(source.contents.run, table) if source.contents.run else []
+    parts = run.parts(source.contents, table)
     stats = [part.stat() for part in parts]
     if sum(stat.st_size for stat in stats) <= DIRECT_BYTES:
         return {}
     folder = cache.use(cache.combine([source.path.resolve(), table, query]))
-    targets = [folder / f"{run.identity(part, stat)}.parquet" for part, stat in zip(parts, stats, strict=True)]
+    targets = [folder / f"{cache.identity(part, stat)}.parquet" for part, stat in zip(parts, stats, strict=True)]
     if ready:
         left = {file.name: file for file in schema.parts(source.path, ready)}
         targets = [left.get(part.name, target) for part, target in zip(parts, targets, strict=True)]

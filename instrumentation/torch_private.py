@@ -33,6 +33,11 @@ def has_storage(tensor: Tensor) -> bool:
 # The compiler
 
 
+def import_compiler() -> None:
+    """It takes over a second, so a launcher does it once, before it forks the ranks."""
+    import torch._dynamo  # noqa: F401
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     """Have one compiled graph serve every size of this dimension."""
     torch._dynamo.mark_dynamic(tensor, dim)

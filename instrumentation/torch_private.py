@@ -4,7 +4,8 @@ They may change in any release. tests/instrumentation/test_torch_private.py name
 used outside this file. Each is looked up when it is called, so that the loss of one breaks only its own feature.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +20,23 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 def in_backward() -> bool:
     """Whether autograd is running a backward pass on this thread, as it is during a recomputed forward."""
     return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def autograd_in_operator() -> Iterator[None]:
+    """Let a custom operator's body use autograd, which the dispatcher switches off before it gets there."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def run_operator_body(operator: Any, *args: Any, **options: Any) -> Any:
+    """Call a custom operator's Python function, so that a dispatch mode sees the operators inside it."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **options)
 
 
 def tensor_version(tensor: Tensor) -> int:

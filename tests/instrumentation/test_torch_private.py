@@ -11,6 +11,8 @@ FSDP = "torch.distributed.fsdp._fully_shard"
 
 PRIVATE_APIS = [
     "torch.Tensor._version",
+    "torch._C.DispatchKey.AutogradFunctionality",
+    "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._current_graph_task_id",
     "torch._C._has_storage",
     "torch._dynamo.mark_dynamic",
@@ -27,6 +29,7 @@ PRIVATE_APIS = [
     f"{FSDP}._fsdp_state.FSDPState._fsdp_param_group",
     f"{FSDP}._fsdp_state.FSDPState._lazy_init",
     f"{FSDP}._fsdp_state.FSDPState._root_post_backward_final_callback",
+    "torch:ops.aten.add.Tensor._op_dk",
     "torch:ops.aten._scaled_dot_product_cudnn_attention",
     "torch:ops.aten._scaled_dot_product_cudnn_attention_backward",
     "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",

@@ -1,0 +1,1 @@
+"""Made-up wide training jobs with planted faults. They share no code with the product, which they judge."""

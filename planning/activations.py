@@ -37,14 +37,15 @@ def part_activations(config: Config, part: int | str, imbalance: float) -> Activ
 def _layer(config: Config, layer: int, tokens: int, itemsize: int, imbalance: float) -> Activations:
     arch, ep, recompute = config.model, config.mesh.ep, config.recompute(layer)
     size, stream = arch.hidden_size, tokens * arch.stream_width * itemsize
-    block = tokens * _block_bytes(arch, layer, itemsize, ring=config.mesh.cp > 1)
+    block = tokens * block_bytes(arch, layer, itemsize, config.mesh.cp)
     projections = [
-        shape for name, shape in layer_shapes(arch, layer).items() if name.startswith("block.") and len(shape) == 2
+        shape
+        for name, shape in layer_shapes(arch, layer).items()
+        if name.startswith("block.") and name.endswith(".weight") and len(shape) == 2
     ]
     delayed = tokens * itemsize * sum(map(sum, projections))
-    # Attention's backward holds the gradients of q, k, v and its output, and a ring two blocks of each in fp32.
-    heads = (arch.num_heads + arch.kv_heads) * (arch.head_dim + arch.value_dim)
-    working = tokens * max(heads * (itemsize + 4 * (config.mesh.cp > 1)), 3 * arch.mlp_width(layer) * itemsize)
+    mixer_bytes = arch.mixer(layer).backward_bytes(itemsize, config.mesh.cp)
+    working = tokens * max(mixer_bytes, 3 * arch.mlp_width(layer) * itemsize)
     saved, redone = (stream, block - stream) if recompute in ("attention", "full") else (block, 0)
     forward, backward = 2 * stream + redone, 2 * stream + redone + working
     if not arch.is_moe(layer):
@@ -55,7 +56,8 @@ def _layer(config: Config, layer: int, tokens: int, itemsize: int, imbalance: fl
     if config.train.precision == "fp8":
         rows += arch.num_experts // ep * (FP8_ROWS - 1)
     features = 2 * size + 3 * arch.expert_width  # The experts' inputs and outputs, and their two inner tensors.
-    experts = rows * (features + 2 * arch.num_experts // ep * (arch.family == "gpt-oss")) * itemsize
+    bias_masks = 2 * arch.num_experts // ep if arch.EXPERT_BIAS else 0
+    experts = rows * (features + bias_masks) * itemsize
     kept, redone = (arrived, experts) if recompute in ("mlp", "full") else (experts, 0)
     routes = 8 * rows + tokens * (20 * arch.slots * (1 + (ep > 1)) + 4 * arch.choices * bool(config.balance.weight))
     travelling = 2 * arrived * (ep > 1)
@@ -67,22 +69,16 @@ def _layer(config: Config, layer: int, tokens: int, itemsize: int, imbalance: fl
     )
 
 
-def _block_bytes(arch: Architecture, layer: int, itemsize: int, ring: bool) -> float:
+def block_bytes(arch: Architecture, layer: int, itemsize: int, cp: int = 1) -> float:
     """What the attention stage saves for each token."""
-    size, heads, kv_heads, is_moe = arch.hidden_size, arch.num_heads, arch.kv_heads, arch.is_moe(layer)
-    out = heads * arch.value_dim
-    features = 3 * size + (heads + kv_heads) * arch.head_dim  # The two norms' inputs, the first's output, q and k.
-    features += out * (4 if arch.attention == "diff" else 1 + ring)
-    if arch.family == "deepseek-v2":
-        features += (
-            2 * (arch.q_lora_rank + arch.kv_lora_rank) + arch.rope_dim + heads * (arch.head_dim - arch.rope_dim) + out
-        )
-    else:
-        features += (heads + 2 * kv_heads) * arch.head_dim  # v is a view, and keeps the whole projection alive.
-    floats = 2 + heads + (heads + kv_heads) * (arch.family in ("qwen3-moe", "dense"))  # Norms' scales, log-sum-exps.
-    if width := arch.mlp_width(layer):
+    size, width = arch.hidden_size, arch.mlp_width(layer)
+    features, floats = 3 * size, 2  # The two norms' inputs and the first's output; their scales.
+    if width:
         features += size + 3 * width
-    if is_moe:  # The router keeps its input in fp32, which in an fp32 model is the dense MLP's own.
-        floats += arch.choices + size * (itemsize < 4 or not width)
+    if arch.is_moe(layer):
+        floats += arch.choices
+        if itemsize < 4 or not width:  # The router keeps its input in fp32, which in an fp32 model the MLP keeps too.
+            floats += size
         floats += {"dynmoe": size + 4 * arch.choices, "moe++": 3 * arch.choices}.get(arch.router, 0)
-    return features * itemsize + 4 * floats
+    mixing = arch.projection_bytes(layer, itemsize) + arch.mixer(layer).saved_bytes(itemsize, cp)
+    return features * itemsize + 4 * floats + mixing

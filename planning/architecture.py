@@ -1,39 +1,49 @@
-"""The `[model]` section of a config: a model's family and sizes."""
+"""The `[model]` section of a config: what all families share. Each family is a subclass, in `planning/families/`."""
 
+import json
 import math
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal
 
 from moescope.planning.errors import InputError
+from moescope.planning.hf_fields import FieldTable, HfFields
+from moescope.planning.mixers import Mixer, SoftmaxAttention
+from moescope.planning.tensors import Tensors, linear
 
-Family = Literal["qwen3-moe", "deepseek-v2", "gpt-oss", "dense"]
-
-# The keys that only some families or variants read. Elsewhere they are refused, since they would change nothing.
-_MOE = ("qwen3-moe", "deepseek-v2", "gpt-oss")
-_READ_BY = {
-    "num_experts": _MOE,
-    "top_k": _MOE,
-    "router": _MOE,
-    "expert_width": _MOE,
-    "dense_width": ("qwen3-moe", "deepseek-v2", "dense"),
-    "dense_layers": ("qwen3-moe", "deepseek-v2"),
-    "norm_topk_prob": ("qwen3-moe",),
-    **dict.fromkeys(("shared_experts", "routed_scaling_factor", "expert_groups", "top_groups"), ("deepseek-v2",)),
-    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "rope_dim", "v_head_dim"), ("deepseek-v2",)),
-    **dict.fromkeys(("sliding_window", "sliding_layers", "swiglu_limit", "swiglu_alpha"), ("gpt-oss",)),
-    **dict.fromkeys(("moba_block_size", "moba_top_k"), ("moba",)),
-    **dict.fromkeys(("dynmoe_first_experts", "dynmoe_adapt_every", "dynmoe_loss_weight"), ("dynmoe",)),
-    **dict.fromkeys(("moepp_constant_experts", "moepp_tau"), ("moe++",)),
+# A family refuses these keys unless it lists them in READS, since they would change nothing.
+MOE_KEYS = ("num_experts", "top_k", "expert_width", "router")
+_OPTIONAL_KEYS = (
+    *MOE_KEYS,
+    *("attention_bias", "rope_dim", "dense_layers", "dense_width", "shared_experts"),
+    *("norm_topk_prob", "routed_scaling_factor", "expert_groups", "top_groups"),
+)
+_VARIANT_OF_KEY = {
+    **dict.fromkeys(("moba_block_size", "moba_top_k"), "moba"),
+    **dict.fromkeys(("dynmoe_first_experts", "dynmoe_adapt_every", "dynmoe_loss_weight"), "dynmoe"),
+    **dict.fromkeys(("moepp_constant_experts", "moepp_tau"), "moe++"),
 }
 
 # Far above real use, and low enough that a slip or a crafted file is refused before anything is built.
-_MOST = {"num_layers": 4096, "num_experts": 2**15, "num_heads": 2**12, "head_dim": 2**14, "v_head_dim": 2**14}
-_MOST |= {"hidden_size": 2**18, "expert_width": 2**20, "shared_experts": 2**10, "max_positions": 2**40}
+_LIMITS = {"num_layers": 4096, "num_experts": 2**15, "num_heads": 2**12, "head_dim": 2**14, "v_head_dim": 2**14}
+_LIMITS |= {"hidden_size": 2**18, "expert_width": 2**20, "shared_experts": 2**10, "max_positions": 2**40}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    family: Family
+    READS: ClassVar[tuple[str, ...]]  # Which of the optional keys this family has.
+    EXPERT_BIAS: ClassVar[bool] = False  # Whether the experts and the router have biases.
+    ZERO_CENTRED_NORMS: ClassVar[bool] = False  # Whether a norm's gain is 1 + weight.
+
+    HF_TYPES: ClassVar[tuple[str, ...]]  # The values of model_type that mean this family. An export gets the first.
+    HF_CLASS: ClassVar[str]
+    HF_FIELDS: ClassVar[FieldTable]  # The fields of config.json that are one of our keys under another name.
+    HF_ROPE: ClassVar[dict[str, Any]] = {}  # What transformers assumes where config.json says nothing of RoPE.
+    HF_ROUTER: ClassVar[str] = "mlp.gate"
+    HF_BALANCE_BIAS: ClassVar[str | None] = None  # Where the loss-free balancing bias is stored, if it has a place.
+    HF_INTERLEAVED_EXPERTS: ClassVar[bool] = False  # One [experts, inputs, outputs] tensor, gate and up alternating.
+    HF_RENAMES: ClassVar[dict[str, str]] = {}  # Parts of the usual tensor names, and how released folders spell them.
+
+    family: str
     vocab_size: int
     hidden_size: int
     num_layers: int
@@ -42,7 +52,8 @@ class Architecture:
 
     num_heads: int
     num_kv_heads: int = 0  # 0: as many as num_heads.
-    head_dim: int  # Of a query or a key. In DeepSeek-V2 that includes rope_dim.
+    head_dim: int  # Of a query or a key, rope_dim included.
+    rope_dim: int = 0  # How many of a head's features RoPE turns. 0: all.
     attention_bias: bool = False
 
     max_positions: int = 4096  # Only passed on to an export: the positions are computed for any length.
@@ -58,25 +69,13 @@ class Architecture:
     num_experts: int = 0
     top_k: int = 0
     expert_width: int = 0
-    norm_topk_prob: bool = False
-    dense_layers: tuple[int, ...] = ()  # The layers that have one MLP of dense_width instead of experts.
-    dense_width: int = 0
-
-    # DeepSeek-V2
     shared_experts: int = 0
+    norm_topk_prob: bool = False
     routed_scaling_factor: float = 1.0
     expert_groups: int = 1  # A token picks its experts within the best top_groups of these.
     top_groups: int = 1
-    q_lora_rank: int = 0  # 0: queries are projected directly.
-    kv_lora_rank: int = 0
-    rope_dim: int = 0
-    v_head_dim: int = 0
-
-    # GPT-OSS
-    sliding_window: int = 0
-    sliding_layers: tuple[int, ...] | None = None  # None: layers 0, 2, 4, ...
-    swiglu_limit: float = 7.0
-    swiglu_alpha: float = 1.702
+    dense_layers: tuple[int, ...] = ()  # The layers that have one MLP of dense_width instead of experts.
+    dense_width: int = 0
 
     # Variants, for any family.
     attention: Literal["softmax", "diff", "moba"] = "softmax"
@@ -93,7 +92,51 @@ class Architecture:
         self._check_keys()
         self._check_attention()
         self._check_experts()
+        self.check_family()
         self._check_variants()
+
+    # What a family's file provides.
+
+    def block_tensors(self, layer: int) -> Tensors:
+        """The parameters of a layer's Block but its two norms, with Hugging Face names relative to the layer."""
+        raise NotImplementedError
+
+    def projection_bytes(self, layer: int, itemsize: int) -> float:
+        """What a Block saves for each token between its first norm and its last projection, beside its mixer."""
+        raise NotImplementedError
+
+    def mixer(self, layer: int) -> Mixer:
+        return self.softmax_attention(layer)
+
+    def window(self, layer: int) -> int | None:
+        """How many tokens a query of this layer sees, itself included, or None for all before it."""
+        return None
+
+    def mlp_width(self, layer: int) -> int:
+        """The width of the MLP that every token takes: a dense layer's, or the shared experts' together."""
+        return self.shared_experts * self.expert_width if self.is_moe(layer) else self.dense_width
+
+    def check_family(self) -> None:
+        """Refuse impossible values of the family's keys."""
+
+    def check_axes(self, pp: int, dp: int, cp: int, ep: int) -> None:
+        """Refuse a parallel axis that the model cannot work with."""
+        if self.attention == "moba" and cp > 1:
+            raise InputError(
+                f"parallel.cp = {cp} does not work with model.attention = moba, which needs all the keys of a sequence "
+                "on one rank to choose among their blocks. Use parallel.dp, parallel.pp or parallel.ep instead."
+            )
+
+    @classmethod
+    def read_hf(cls, config: HfFields, rope: HfFields, keys: dict[str, Any]) -> dict[str, Any]:
+        """The keys that HF_FIELDS cannot give, given those that it gave."""
+        return {}
+
+    def write_hf(self) -> dict[str, Any]:
+        """The fields of config.json that HF_FIELDS cannot give."""
+        return {}
+
+    # What follows from the keys.
 
     @property
     def kv_heads(self) -> int:
@@ -101,7 +144,7 @@ class Architecture:
 
     @property
     def value_dim(self) -> int:
-        return self.v_head_dim or self.head_dim
+        return self.head_dim
 
     @property
     def rotary_dim(self) -> int:
@@ -153,97 +196,93 @@ class Architecture:
         """How many features a token carries from one layer to the next."""
         return self.hidden_size + (self.choices if self.router == "moe++" else 0)
 
-    def mlp_width(self, layer: int) -> int:
-        """The width of the MLP that every token takes: a dense layer's, or the shared experts' together."""
-        return self.shared_experts * self.expert_width if self.is_moe(layer) else self.dense_width
-
     def is_moe(self, layer: int) -> bool:
         return self.num_experts > 0 and layer not in self.dense_layers
 
-    def window(self, layer: int) -> int | None:
-        """How many tokens a query of this layer sees, itself included, or None for all before it."""
-        slides = layer % 2 == 0 if self.sliding_layers is None else layer in self.sliding_layers
-        return self.sliding_window if slides and self.sliding_window else None
+    # Parts for a family's file to build with.
 
-    def check_axes(self, pp: int, dp: int, cp: int, ep: int) -> None:
-        """Refuse a parallel axis that a variant cannot work with."""
-        if self.attention == "moba" and cp > 1:
-            raise InputError(
-                f"parallel.cp = {cp} does not work with model.attention = moba, which needs all the keys of a sequence "
-                "on one rank to choose among their blocks. Use parallel.dp, parallel.pp or parallel.ep instead."
-            )
+    def softmax_attention(self, layer: int) -> SoftmaxAttention:
+        mixer = SoftmaxAttention(self.num_heads, self.kv_heads, self.head_dim, self.value_dim, self.window(layer))
+        match self.attention:
+            case "diff":
+                return replace(mixer, maps=2)
+            case "moba" if mixer.window is None:
+                return replace(mixer, key_block=self.key_block, top_blocks=self.moba_top_k)
+        return mixer
 
-    def _require(self, holds: bool, key: str, problem: str) -> None:
+    def grouped_query_tensors(self, query_dim: int) -> Tensors:
+        """The two projections of grouped-query attention, the first giving `query_dim` features for each query head."""
+        kv_rows, size, bias = self.kv_heads * self.head_dim, self.hidden_size, self.attention_bias
+        qkv = {"self_attn.q_proj": self.num_heads * query_dim, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
+        out = linear("block.out", self.num_heads * self.head_dim, {"self_attn.o_proj": size}, bias)
+        return linear("block.qkv", size, qkv, bias) | out
+
+    def require(self, holds: bool, key: str, problem: str) -> None:
         if not holds:
-            value = getattr(self, key)
-            shown = str(value).lower() if isinstance(value, bool) else list(value) if type(value) is tuple else value
-            raise InputError(f"model.{key} = {shown} {problem}.")
+            raise key_error(key, getattr(self, key), problem)
 
-    def _positive(self, *keys: str) -> None:
+    def require_positive(self, *keys: str) -> None:
         for key in keys:
-            self._require(getattr(self, key) > 0, key, f"must be above 0 in a {self.family} model")
+            self.require(getattr(self, key) > 0, key, f"must be above 0 in a {self.family} model")
+
+    def require_layers(self, key: str) -> None:
+        inside = all(0 <= layer < self.num_layers for layer in getattr(self, key) or ())
+        self.require(inside, key, f"names a layer that the model lacks. Use 0 to {self.num_layers - 1}")
 
     def _check_keys(self) -> None:
-        self._require(self.family in (*_MOE, "dense"), "family", f"is unknown. Use {', '.join(_MOE)} or dense")
         for field in fields(self):
-            value = getattr(self, field.name)
+            key, value = field.name, getattr(self, field.name)
             if isinstance(value, int | float):
-                self._require(math.isfinite(value) and value >= 0, field.name, "must be finite and not negative")
+                self.require(math.isfinite(value) and value >= 0, key, "must be finite and not negative")
             if type(value) is int:
-                most = _MOST.get(field.name, 2**24)
-                self._require(value <= most, field.name, f"is past the limit of {most:,}")
-            readers = _READ_BY.get(field.name, (self.family,))
-            self._require(
-                not {self.family, self.attention, self.router}.isdisjoint(readers) or value == field.default,
-                field.name,
-                f"would change nothing in this {self.family} model: only {', '.join(readers)} reads it. Remove it",
-            )
-        self._positive("vocab_size", "hidden_size", "num_layers", "norm_eps", "init_std", "max_positions")
-        for key in ("dense_layers", "sliding_layers"):
-            inside = all(0 <= layer < self.num_layers for layer in getattr(self, key) or ())
-            self._require(inside, key, f"names a layer that the model lacks. Use 0 to {self.num_layers - 1}")
+                limit = _LIMITS.get(key, 2**24)
+                self.require(value <= limit, key, f"is past the limit of {limit:,}")
+            if value != field.default:
+                self.require(key in self.READS or key not in _OPTIONAL_KEYS, key, unread_by(self.family))
+                variant = _VARIANT_OF_KEY.get(key, self.attention)
+                self.require(variant in (self.attention, self.router), key, f"would change nothing without {variant}")
+        self.require_positive("vocab_size", "hidden_size", "num_layers", "norm_eps", "init_std", "max_positions")
+        self.require_layers("dense_layers")
 
     def _check_attention(self) -> None:
-        self._positive("num_heads", "head_dim", "yarn_original_length", "yarn_beta_fast", "yarn_beta_slow")
-        self._require(
+        self.require_positive("num_heads", "head_dim", "yarn_original_length", "yarn_beta_fast", "yarn_beta_slow")
+        self.require(
             self.num_heads % self.kv_heads == 0, "num_kv_heads", f"must divide model.num_heads = {self.num_heads}"
         )
-        self._require(self.rope_theta > 1, "rope_theta", "must be above 1")
-        self._require(self.yarn_factor >= 1, "yarn_factor", "must be at least 1, which turns YaRN off")
+        self.require(self.rope_theta > 1, "rope_theta", "must be above 1")
+        self.require(self.yarn_factor >= 1, "yarn_factor", "must be at least 1, which turns YaRN off")
         rotary_key = "rope_dim" if self.rope_dim else "head_dim"
-        self._require(self.rotary_dim % 2 == 0, rotary_key, "must be even, since RoPE turns pairs of features")
-        if self.family == "deepseek-v2":
-            self._positive("kv_lora_rank", "rope_dim", "v_head_dim")
-            self._require(self.rope_dim < self.head_dim, "rope_dim", f"must be below model.head_dim = {self.head_dim}")
-            self._require(
-                self.kv_heads == self.num_heads, "num_kv_heads", "must equal model.num_heads in latent attention"
-            )
-            # The mathematics does not need it, but transformers would refuse to load the export.
-            self._require(self.hidden_size % self.num_heads == 0, "num_heads", "must divide model.hidden_size")
+        self.require(self.rotary_dim % 2 == 0, rotary_key, "must be even, since RoPE turns pairs of features")
+        self.require(self.rope_dim <= self.head_dim, "rope_dim", f"must be at most model.head_dim = {self.head_dim}")
 
     def _check_experts(self) -> None:
-        if self.family == "dense" or self.dense_layers:
-            self._positive("dense_width")
-        if self.family == "dense":
+        if self.dense_layers:
+            self.require_positive("dense_width")
+        if "num_experts" not in self.READS:
             return
-        self._positive("num_experts", "top_k", "expert_width", "expert_groups", "top_groups")
-        self._positive("routed_scaling_factor", "swiglu_limit", "swiglu_alpha")
+        self.require_positive("num_experts", "top_k", "expert_width", "expert_groups", "top_groups")
+        self.require_positive("routed_scaling_factor")
         experts, groups = self.num_experts, self.expert_groups
-        self._require(experts % groups == 0, "expert_groups", f"must divide model.num_experts = {experts}")
-        self._require(self.top_groups <= groups, "top_groups", f"must be at most model.expert_groups = {groups}")
+        self.require(experts % groups == 0, "expert_groups", f"must divide model.num_experts = {experts}")
+        self.require(self.top_groups <= groups, "top_groups", f"must be at most model.expert_groups = {groups}")
         choices = experts // groups * self.top_groups
-        self._require(self.top_k <= choices, "top_k", f"must be at most the {choices} experts that a token picks from")
-        if self.family == "deepseek-v2":
-            self._positive("shared_experts")
-            leading = sorted(self.dense_layers) == list(range(len(self.dense_layers)))
-            self._require(leading, "dense_layers", "must be the first layers in DeepSeek-V2, such as [0] or [0, 1]")
+        self.require(self.top_k <= choices, "top_k", f"must be at most the {choices} experts that a token picks from")
 
     def _check_variants(self) -> None:
         if self.router != "topk":
-            self._require(self.expert_groups == 1, "expert_groups", f"is not implemented for the {self.router} router")
+            self.require(self.expert_groups == 1, "expert_groups", f"is not implemented for the {self.router} router")
         if self.attention == "diff":
             key = "num_kv_heads" if self.num_kv_heads else "num_heads"
-            self._require(self.kv_heads % 2 == 0, key, "must be even, since differential attention pairs heads")
-        self._positive("moba_top_k")
+            self.require(self.kv_heads % 2 == 0, key, "must be even, since differential attention pairs heads")
+        self.require_positive("moba_top_k")
         pool = f"must be at most model.num_experts = {self.num_experts}"
-        self._require(self.dynmoe_first_experts <= self.num_experts, "dynmoe_first_experts", pool)
+        self.require(self.dynmoe_first_experts <= self.num_experts, "dynmoe_first_experts", pool)
+
+
+def key_error(key: str, value: Any, problem: str) -> InputError:
+    shown = value if isinstance(value, str) else json.dumps(value, default=str)
+    return InputError(f"model.{key} = {shown} {problem}.")
+
+
+def unread_by(family: str) -> str:
+    return f"would change nothing in a {family} model, which does not read it. Remove it"

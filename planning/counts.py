@@ -1,66 +1,65 @@
 """How many parameters a model has, and how many FLOPs and bytes its stages take."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from moescope.planning.architecture import Architecture
+from moescope.planning.mixers import SoftmaxAttention
+from moescope.planning.tensors import Shape, Tensors, gated_mlp, linear, norm, stacked_shape
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = dict[str, Shape]
 
 
+def layer_tensors(arch: Architecture, layer: int) -> Tensors:
+    """A layer's parameters as its family defines them. The experts' are those of one expert, whose id fills the {}."""
+    size = arch.hidden_size
+    tensors = norm("block.attention_norm", "input_layernorm", size)
+    tensors |= norm("block.mlp_norm", "post_attention_layernorm", size)
+    tensors |= arch.block_tensors(layer)
+    if arch.is_moe(layer):
+        tensors |= linear("router", size, {arch.HF_ROUTER: arch.choices}, arch.EXPERT_BIAS and arch.router == "topk")
+        tensors |= gated_mlp("experts", "mlp.experts.{}", size, arch.expert_width, arch.EXPERT_BIAS)
+    return tensors
+
+
+def end_tensors(arch: Architecture) -> Tensors:
+    """The parameters before and after the layers."""
+    tensors = linear("embedding", arch.hidden_size, {"model.embed_tokens": arch.vocab_size})
+    tensors |= norm("norm", "model.norm", arch.hidden_size)
+    return tensors | linear("head", arch.hidden_size, {"lm_head": arch.vocab_size})
+
+
+@lru_cache(maxsize=4096)
 def layer_shapes(arch: Architecture, layer: int) -> Shapes:
-    """Each parameter of a layer, under its name in the trainer's model. A test holds the two together."""
-    size, heads, bias = arch.hidden_size, arch.num_heads, arch.attention_bias
-    shapes: Shapes = {"block.attention_norm.weight": (size,), "block.mlp_norm.weight": (size,)}
-    if arch.family == "deepseek-v2":
-        if arch.q_lora_rank:
-            shapes |= _linear("block.q_down", arch.q_lora_rank, size, bias=bias)
-            shapes["block.q_norm.weight"] = (arch.q_lora_rank,)
-        shapes |= _linear("block.q", heads * arch.head_dim, arch.q_lora_rank or size)
-        shapes |= _linear("block.kv_down", arch.kv_lora_rank + arch.rope_dim, size, bias=bias)
-        shapes["block.kv_norm.weight"] = (arch.kv_lora_rank,)
-        shapes |= _linear("block.kv_up", heads * (arch.head_dim - arch.rope_dim + arch.value_dim), arch.kv_lora_rank)
-    else:
-        shapes |= _linear("block.qkv", (heads + 2 * arch.kv_heads) * arch.head_dim, size, bias=bias)
-    if arch.family in ("qwen3-moe", "dense"):
-        shapes |= {"block.q_norm.weight": (arch.head_dim,), "block.k_norm.weight": (arch.head_dim,)}
-    if arch.family == "gpt-oss":
-        shapes["block.sinks"] = (heads,)
-    if arch.attention == "diff":
+    """Each parameter of a layer, under its name in the trainer's model. `check model` holds the two together."""
+    shapes = {
+        name: (arch.num_experts, *stacked_shape(pieces)) if name.startswith("experts.") else stacked_shape(pieces)
+        for name, pieces in layer_tensors(arch, layer).items()
+    }
+    return shapes | _variant_shapes(arch, layer)
+
+
+def _variant_shapes(arch: Architecture, layer: int) -> Shapes:
+    """The parameters that `model.attention` and `model.router` add, which no Hugging Face model has."""
+    shapes: Shapes = {}
+    if arch.attention == "diff" and isinstance(arch.mixer(layer), SoftmaxAttention):
         shapes |= {f"block.core.second_share.{name}": (arch.head_dim,) for name in ("q1", "k1", "q2", "k2")}
         shapes["block.core.norm.weight"] = (2 * arch.value_dim,)
-    shapes |= _linear("block.out", size, heads * arch.value_dim, bias=bias)
-    if width := arch.mlp_width(layer):
-        shapes |= _linear("block.dense.gate_up", 2 * width, size) | _linear("block.dense.down", size, width)
-    if arch.is_moe(layer):
-        shapes |= _router_shapes(arch, layer)
-        bias = arch.family == "gpt-oss"
-        shapes |= _linear("experts.gate_up", arch.num_experts, 2 * arch.expert_width, size, bias=bias)
-        shapes |= _linear("experts.down", arch.num_experts, size, arch.expert_width, bias=bias)
-    return shapes
-
-
-def _router_shapes(arch: Architecture, layer: int) -> Shapes:
-    size, choices = arch.hidden_size, arch.choices
-    shapes = _linear("router", choices, size, bias=arch.family == "gpt-oss" and arch.router == "topk")
     match arch.router:
-        case "dynmoe":
-            shapes["router.threshold"] = (choices,)
-        case "moe++":
-            constants = choices - arch.num_experts - 2
-            shapes |= {"router.constants": (constants, size), "router.blend": (2 * constants, size)}
+        case "dynmoe" if arch.is_moe(layer):
+            shapes["router.threshold"] = (arch.choices,)
+        case "moe++" if arch.is_moe(layer):
+            constants = arch.choices - arch.num_experts - 2
+            shapes["router.constants"] = (constants, arch.hidden_size)
+            shapes["router.blend"] = (2 * constants, arch.hidden_size)
             if layer != arch.moe_layers[0]:
-                shapes["router.pathway"] = (choices, choices)
+                shapes["router.pathway"] = (arch.choices, arch.choices)
     return shapes
-
-
-def _linear(name: str, *shape: int, bias: bool = False) -> Shapes:
-    return {f"{name}.weight": shape} | ({f"{name}.bias": shape[:-1]} if bias else {})
 
 
 def model_shapes(arch: Architecture) -> Shapes:
-    table = (arch.vocab_size, arch.hidden_size)
-    shapes: Shapes = {"embedding.weight": table, "norm.weight": (arch.hidden_size,), "head.weight": table}
+    shapes = {name: stacked_shape(pieces) for name, pieces in end_tensors(arch).items()}
     for layer in range(arch.num_layers):
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in layer_shapes(arch, layer).items()}
     return shapes
@@ -90,16 +89,12 @@ class Work:
 
 
 def attention_work(arch: Architecture, layer: int, tokens: float, seq_len: int, itemsize: int = 2) -> Work:
-    """All of a layer that precedes dispatch: projections, attention, a dense or shared MLP, the router."""
+    """All of a layer that precedes dispatch: projections, the token mixer, a dense or shared MLP, the router."""
     matrices = [shape for name, shape in layer_shapes(arch, layer).items() if len(shape) == 2 and "experts" not in name]
     weights, features = sum(map(prod, matrices)), sum(map(sum, matrices))
-    # Only the scores that the causal mask, a window or MoBA's choice leave count as work.
-    reach = arch.key_block * (arch.moba_top_k - 0.5) if arch.attention == "moba" else seq_len
-    seen = min(arch.window(layer) or reach, seq_len)
-    keys = seen - seen * (seen - 1) / (2 * seq_len)
-    scores = keys * arch.num_heads * (arch.head_dim + arch.value_dim * (2 if arch.attention == "diff" else 1))
-    features += (arch.num_heads + arch.kv_heads) * (arch.head_dim + arch.value_dim)
-    return Work(2 * tokens * (weights + scores), itemsize * (weights + tokens * features))
+    mixer = arch.mixer(layer)
+    flops = tokens * (2 * weights + mixer.flops(seq_len))
+    return Work(flops, itemsize * (weights + tokens * (features + mixer.features())))
 
 
 def mlp_work(arch: Architecture, assignments: float, experts: float, itemsize: int = 2) -> Work:

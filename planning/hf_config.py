@@ -1,28 +1,23 @@
 """Translate between an Architecture and the config.json of a Hugging Face folder.
 
 Every field is accounted for: translated, checked to hold the one value that we implement, or known to leave the
-mathematics alone. Any other is refused.
+mathematics alone. Any other is refused. What is particular to a family is in its file in `planning/families/`.
 """
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moescope.planning.architecture import Architecture, Family
+from moescope.planning.architecture import Architecture
 from moescope.planning.counts import model_shapes
 from moescope.planning.errors import InputError
+from moescope.planning.families import FAMILIES
+from moescope.planning.hf_fields import FieldTable, HfFields
 
 MAX_JSON_BYTES = 64 << 20  # The index of a model with 100,000 tensors takes 9 MiB.
 
-_TYPES: dict[Family, tuple[str, str]] = {
-    "qwen3-moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
-    "deepseek-v2": ("deepseek_v2", "DeepseekV2ForCausalLM"),
-    "gpt-oss": ("gpt_oss", "GptOssForCausalLM"),
-    "dense": ("qwen3", "Qwen3ForCausalLM"),
-}
-
-# Our key: their field, and their default. A type in its place means that the field is required.
-_SHARED: dict[str, tuple[str, Any]] = {
+_COMMON: FieldTable = {
     "vocab_size": ("vocab_size", int),
     "hidden_size": ("hidden_size", int),
     "num_layers": ("num_hidden_layers", int),
@@ -33,40 +28,7 @@ _SHARED: dict[str, tuple[str, Any]] = {
     "init_std": ("initializer_range", 0.02),
     "max_positions": ("max_position_embeddings", 32768),
 }
-_FIELDS: dict[Family, dict[str, tuple[str, Any]]] = {
-    "dense": _SHARED | {"head_dim": ("head_dim", 128), "dense_width": ("intermediate_size", int)},
-    "qwen3-moe": _SHARED
-    | {
-        "dense_width": ("intermediate_size", 6144),
-        "expert_width": ("moe_intermediate_size", int),
-        "top_k": ("num_experts_per_tok", int),
-        "norm_topk_prob": ("norm_topk_prob", False),
-    },
-    "deepseek-v2": _SHARED
-    | {
-        "dense_width": ("intermediate_size", 11008),
-        "expert_width": ("moe_intermediate_size", int),
-        "num_experts": ("n_routed_experts", int),
-        "top_k": ("num_experts_per_tok", int),
-        "shared_experts": ("n_shared_experts", int),
-        "routed_scaling_factor": ("routed_scaling_factor", 1.0),
-        "kv_lora_rank": ("kv_lora_rank", int),
-        "rope_dim": ("qk_rope_head_dim", int),
-        "v_head_dim": ("v_head_dim", int),
-    },
-    "gpt-oss": _SHARED
-    | {
-        "attention_bias": ("attention_bias", True),
-        "norm_eps": ("rms_norm_eps", 1e-5),
-        "head_dim": ("head_dim", 64),
-        "expert_width": ("intermediate_size", int),
-        "num_experts": ("num_local_experts", int),
-        "top_k": ("num_experts_per_tok", int),
-        "swiglu_limit": ("swiglu_limit", 7.0),
-        "swiglu_alpha": ("swiglu_alpha", 1.702),
-    },
-}
-_YARN: dict[str, tuple[str, Any]] = {
+_YARN: FieldTable = {
     "yarn_factor": ("factor", float),
     "yarn_original_length": ("original_max_position_embeddings", int),
     "yarn_beta_fast": ("beta_fast", 32.0),
@@ -75,57 +37,64 @@ _YARN: dict[str, tuple[str, Any]] = {
     "yarn_mscale": ("mscale", 0.0),
     "yarn_mscale_all_dim": ("mscale_all_dim", 0.0),
 }
-# What transformers assumes for GPT-OSS when a config says nothing of RoPE's scaling.
-_GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _ONLY_VALUE = {"hidden_act": "silu", "attention_dropout": 0.0, "tie_word_embeddings": False}
 
+TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_MULTI_TOKEN_FIELDS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _INERT = (
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
-    *("architectures", "auto_map", "transformers_version", "dtype", "torch_dtype", "_name_or_path"),
+    *TOKEN_FIELDS,
+    *("architectures", "auto_map", "transformers_version", "dtype", "torch_dtype", "_name_or_path", "name_or_path"),
     *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
-    *("pretraining_tp", "ep_size", "_attn_implementation_autoset"),  # How a program splits the work.
+    *("pretraining_tp", "ep_size", "_attn_implementation_autoset", "chunk_size_feed_forward"),  # How work is split.
     *("router_aux_loss_coef", "aux_loss_alpha", "seq_aux"),  # The run's own config sets the balance loss.
+    # Older transformers writes its defaults for generation and for classifiers into every config.
+    *("max_length", "num_beams", "num_beam_groups", "num_return_sequences", "do_sample", "temperature", "top_k"),
+    *("top_p", "typical_p", "length_penalty", "repetition_penalty", "id2label", "label2id", "tokenizer_class"),
+    *("unsloth_fixed", "unsloth_version", "mtp_use_dedicated_embeddings"),
 )
+# These hold a language model in text_config. All else that they say concerns images and video.
+_MULTIMODAL = {
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "kimi_k25": "kimi_k2",
+}
+# The quantisations that can hold FP8 or MXFP4 weights. The tensors' own types say whether they do.
+_READABLE = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
 
 
-class _Fields:
-    """A JSON object whose fields are struck off as they are read."""
+@dataclass(frozen=True, slots=True)
+class HfModel:
+    """What a config.json describes."""
 
-    def __init__(self, values: object, name: str = "") -> None:
-        if not isinstance(values, dict):
-            raise InputError(f"{name or 'it'} is not a JSON object.")
-        self.left, self.prefix = dict(values), name and f"{name}."
+    path: Path
+    architecture: Architecture
+    fields: dict[str, Any]  # Those of the language model.
+    has_vision: bool
 
-    def take(self, name: str, default: Any) -> Any:
-        value = self.left.pop(name, None)
-        kind = default if isinstance(default, type) else type(default)
-        if value is None and kind is default:
-            raise InputError(f"{self.prefix}{name} is missing. Add it.")
-        if value is None:
-            return default
-        if type(value) is int and abs(value) > 2**53:
-            raise InputError(f"{self.prefix}{name} is too large to be meant. Correct it.")
-        if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise InputError(f"{self.prefix}{name} = {json.dumps(value)} is not of type {kind.__name__}.")
-        return kind(value)
+    @property
+    def multi_token_layers(self) -> int:
+        return max(self.fields.get(name) or 0 for name in _MULTI_TOKEN_FIELDS)
 
-    def take_all(self, table: dict[str, tuple[str, Any]]) -> dict[str, Any]:
-        return {key: self.take(name, default) for key, (name, default) in table.items()}
+    @property
+    def notes(self) -> tuple[str, ...]:
+        notes = []
+        if self.has_vision:
+            notes.append(f"The vision tower of {self.path.parent} is left out: this is its language model alone.")
+        if self.multi_token_layers:
+            notes.append(f"The multi-token prediction head of {self.path.parent} is left out.")
+        return tuple(notes)
 
-    def only(self, name: str, allowed: Any, why: str = "") -> None:
-        if (value := self.left.pop(name, None)) not in (None, allowed):
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """How the weights are stored, which does not change the model that they describe."""
+        return self.fields.get("quantization_config") or {}
+
+    def require_readable(self) -> None:
+        if (method := self.quantization.get("quant_method", "fp8")) not in _READABLE:
             raise InputError(
-                f"{self.prefix}{name} = {json.dumps(value)} is not implemented, only {json.dumps(allowed)}.{why}"
-            )
-
-    def drop(self, *names: str) -> None:
-        self.left = {name: value for name, value in self.left.items() if name not in names}
-
-    def finish(self) -> None:
-        if self.left:
-            names = ", ".join(self.prefix + name for name in self.left)
-            raise InputError(
-                f"not implemented: {names}. Remove a field only if the model computes the same without it."
+                f"{self.path}: weights with quantization_config.quant_method = {json.dumps(method)} cannot be read, "
+                "only FP8 and MXFP4 ones. Use the model's bf16 or FP8 folder."
             )
 
 
@@ -140,113 +109,84 @@ def read_json(path: Path) -> dict[str, Any]:
     return stored
 
 
-def read_architecture(folder: str | Path) -> Architecture:
-    path = Path(folder) / "config.json"
+def read_model(source: str | Path) -> HfModel:
+    """`source` is a Hugging Face folder or its config.json."""
+    path = Path(source) if Path(source).is_file() else Path(source) / "config.json"
     if not path.is_file():
-        raise InputError(f"{folder} has no config.json. Name a Hugging Face model folder (`hf download` fetches one).")
+        raise InputError(f"{source} has no config.json. Name a Hugging Face model folder (`hf download` fetches one).")
     config = read_json(path)
     try:
-        return from_hf(config)
+        return HfModel(path, from_hf(config), _language_model(config), bool(config.get("vision_config")))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
 
+def read_architecture(folder: str | Path) -> Architecture:
+    return read_model(folder).architecture
+
+
+def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+    outer = HfFields(config)
+    text_type = _MULTIMODAL.get(outer.take("model_type", str))
+    if text_type is None or "text_config" not in config:
+        return {name: value for name, value in config.items() if name != "vision_config"}
+    text = outer.take("text_config", dict) | {"model_type": text_type}
+    if "tie_word_embeddings" in config:  # The head belongs to the outer model.
+        text["tie_word_embeddings"] = config["tie_word_embeddings"]
+    inherited = (*TOKEN_FIELDS, "quantization_config")
+    return text | {name: config[name] for name in inherited if name in config and text.get(name) is None}
+
+
 def from_hf(config: dict[str, Any]) -> Architecture:
-    fields = _Fields(config)
-    families = {model_type: family for family, (model_type, _) in _TYPES.items()}
-    if (model_type := fields.take("model_type", str)) not in families:
-        raise InputError(f'model_type = "{model_type}" is not implemented, only {", ".join(families)}.')
-    family = families[model_type]
-    ours = fields.take_all(_FIELDS[family]) | _read_rope(fields, family)
-    if not 0 < ours["num_layers"] <= 10_000 or ours["num_heads"] < 1:
+    fields = HfFields(_language_model(config))
+    family = _family(fields.unread["model_type"])
+    keys = fields.take_all(_COMMON | family.HF_FIELDS)
+    if not 0 < keys["num_layers"] <= 10_000 or keys["num_heads"] < 1:
         raise InputError("num_hidden_layers must be from 1 to 10000, and num_attention_heads at least 1.")
-    match family:
-        case "qwen3-moe":
-            ours |= _read_qwen3_moe(fields, ours)
-        case "deepseek-v2":
-            ours |= _read_deepseek(fields, ours)
-        case "gpt-oss":
-            ours |= _read_gpt_oss(fields, ours)
-    if family in ("qwen3-moe", "dense"):
-        fields.only("use_sliding_window", False)
-        fields.only("layer_types", ["full_attention"] * ours["num_layers"])
-        fields.drop("sliding_window", "max_window_layers")  # Read only with use_sliding_window.
+    rope = _rope_fields(fields, family)
+    keys |= _read_rope(fields, rope, family)
+    keys |= family.read_hf(fields, rope, keys)
     for name, value in _ONLY_VALUE.items():
         fields.only(name, value)
-    fields.drop(*_INERT)
-    fields.finish()
-    return Architecture(family=family, **ours)
+    fields.take("quantization_config", {})
+    for name in _MULTI_TOKEN_FIELDS:
+        fields.take(name, 0)
+    fields.drop("model_type", *_INERT)
+    for part in (rope, fields):
+        part.only("partial_rotary_factor", 1.0)
+        part.finish()
+    return family(family=family.family, **keys)
 
 
-def _read_rope(fields: _Fields, family: Family) -> dict[str, Any]:
+def _family(model_type: str) -> type[Architecture]:
+    for family in FAMILIES:
+        if model_type in family.HF_TYPES:
+            return family
+    known = {*_MULTIMODAL, *(name for family in FAMILIES for name in family.HF_TYPES if not name.endswith("_text"))}
+    raise InputError(
+        f'model_type = "{model_type}" is not implemented, only {", ".join(sorted(known))}. '
+        "The add-model skill says how to add a family."
+    )
+
+
+def _rope_fields(fields: HfFields, family: type[Architecture]) -> HfFields:
     """transformers 5 keeps all of RoPE in rope_parameters; before, it was rope_theta and rope_scaling."""
-    name = "rope_scaling" if fields.left.get("rope_scaling") else "rope_parameters"
-    rope = _Fields(fields.take(name, _GPT_OSS_ROPE if family == "gpt-oss" else {}), name)
-    fields.only("rope_scaling", None)
-    fields.only("rope_parameters", rope.left, f" It must agree with {name}.")
-    fields.only("partial_rotary_factor", 1.0)
-    rope.only("partial_rotary_factor", 1.0)
-    ours = {"rope_theta": rope.take("rope_theta", fields.take("rope_theta", 1.5e5 if family == "gpt-oss" else 1e4))}
+    name = "rope_scaling" if fields.unread.get("rope_scaling") else "rope_parameters"
+    scaling = {key: value for key, value in family.HF_ROPE.items() if key != "rope_theta"}
+    rope = HfFields(fields.take(name, scaling), name)
+    fields.only("rope_parameters", rope.unread, f" It must agree with {name}.")
+    return rope
+
+
+def _read_rope(fields: HfFields, rope: HfFields, family: type[Architecture]) -> dict[str, Any]:
+    keys = {"rope_theta": rope.take("rope_theta", fields.take("rope_theta", family.HF_ROPE.get("rope_theta", 1e4)))}
+    rope.drop("mrope_section", "mrope_interleaved")  # Text has one position on all three of their axes.
     match kind := rope.take("rope_type", rope.take("type", "default")):
         case "yarn":
-            ours |= rope.take_all(_YARN)
+            return keys | rope.take_all(_YARN)
         case "default":
-            pass
-        case _:
-            raise InputError(f'{name}.rope_type = "{kind}" is not implemented, only "default" and "yarn".')
-    rope.finish()
-    return ours
-
-
-def _read_qwen3_moe(fields: _Fields, ours: dict[str, Any]) -> dict[str, Any]:
-    experts = fields.take("num_local_experts" if "num_local_experts" in fields.left else "num_experts", int)
-    fields.only("num_experts", experts)
-    dense, every = fields.take("mlp_only_layers", []), fields.take("decoder_sparse_step", 1)
-    if every < 1:
-        raise InputError(f"decoder_sparse_step = {every} must be at least 1.")
-    return {
-        "num_experts": experts,
-        "head_dim": fields.take("head_dim", ours["hidden_size"] // ours["num_heads"]),
-        "dense_layers": tuple(layer for layer in range(ours["num_layers"]) if layer in dense or (layer + 1) % every),
-    }
-
-
-def _read_deepseek(fields: _Fields, ours: dict[str, Any]) -> dict[str, Any]:
-    head_dim = fields.take("qk_nope_head_dim", int) + ours["rope_dim"]
-    read = {
-        "head_dim": head_dim,
-        "q_lora_rank": fields.take("q_lora_rank", 0 if "q_lora_rank" in fields.left else 1536),
-        "dense_layers": tuple(range(min(fields.take("first_k_dense_replace", 0), ours["num_layers"]))),
-    }
-    if fields.left.get("topk_method") == "group_limited_greedy":
-        read |= {"expert_groups": fields.take("n_group", int), "top_groups": fields.take("topk_group", int)}
-    else:
-        fields.only("topk_method", "greedy", ' Or use "group_limited_greedy".')
-    fields.drop("topk_method", "n_group", "topk_group")  # Greedy routing has no groups.
-    why = " DeepSeek's own code honours it and transformers does not, so the folder names two different models."
-    fields.only("norm_topk_prob", False, why)
-    fields.only("scoring_func", "softmax")
-    fields.only("moe_layer_freq", 1)
-    fields.only("mlp_bias", False)
-    fields.only("head_dim", ours["rope_dim"])
-    fields.only("qk_head_dim", head_dim)
-    return read
-
-
-def _read_gpt_oss(fields: _Fields, ours: dict[str, Any]) -> dict[str, Any]:
-    alternating = ["full_attention" if layer % 2 else "sliding_attention" for layer in range(ours["num_layers"])]
-    kinds = fields.take("layer_types", alternating)
-    if len(kinds) != len(alternating) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        raise InputError('layer_types must give "full_attention" or "sliding_attention" for each layer.')
-    sliding = tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
-    quantization = _Fields(fields.take("quantization_config", {}), "quantization_config")
-    quantization.only("quant_method", "mxfp4")  # Its other fields say which tensors are packed, as their names do.
-    fields.only("experts_per_token", ours["top_k"])
-    fields.only("initial_context_length", ours.get("yarn_original_length", 4096))
-    return {
-        "sliding_window": fields.take("sliding_window", 128 if "sliding_window" not in fields.left else 0),
-        "sliding_layers": None if kinds == alternating else sliding,
-    }
+            return keys
+    raise InputError(f'{rope.prefix}rope_type = "{kind}" is not implemented, only "default" and "yarn".')
 
 
 def to_hf(model: Architecture) -> dict[str, Any]:
@@ -256,43 +196,32 @@ def to_hf(model: Architecture) -> dict[str, Any]:
                 f"transformers has no model with model.{key} = {value}, so an export would give other logits. "
                 "Score the run itself with `moescope evaluate`."
             )
-    model_type, class_name = _TYPES[model.family]
-    config: dict[str, Any] = {"model_type": model_type, "architectures": [class_name], **_ONLY_VALUE}
-    config |= {name: getattr(model, key) for key, (name, _) in _FIELDS[model.family].items()}
+    config: dict[str, Any] = {"model_type": model.HF_TYPES[0], "architectures": [model.HF_CLASS], **_ONLY_VALUE}
+    config |= {name: getattr(model, key) for key, (name, _) in (_COMMON | model.HF_FIELDS).items()}
     config |= {"num_key_value_heads": model.kv_heads, "rope_theta": model.rope_theta}
     config["rope_scaling"] = {"rope_type": "default"}
     if model.yarn_factor > 1:
         yarn = {name: getattr(model, key) for key, (name, _) in _YARN.items()}
-        config["rope_scaling"] = {"rope_type": "yarn"} | {k: v for k, v in yarn.items() if v or k == "truncate"}
-    match model.family:
-        case "qwen3-moe":
-            config |= {
-                "head_dim": model.head_dim,
-                "num_experts": model.num_experts,
-                "mlp_only_layers": list(model.dense_layers),
-            }
-        case "deepseek-v2":
-            config |= {
-                "qk_nope_head_dim": model.head_dim - model.rope_dim,
-                "q_lora_rank": model.q_lora_rank or None,
-                "first_k_dense_replace": len(model.dense_layers),
-                "topk_method": "group_limited_greedy" if model.expert_groups > 1 else "greedy",
-                "n_group": model.expert_groups,
-                "topk_group": model.top_groups,
-                "norm_topk_prob": False,
-            }
-        case "gpt-oss":
-            layers = range(model.num_layers)
-            config |= {
-                "sliding_window": model.sliding_window or 128,  # transformers needs a size even if no layer slides.
-                "layer_types": ["sliding_attention" if model.window(each) else "full_attention" for each in layers],
-            }
-    return config
+        stated = {name: value for name, value in yarn.items() if value or name == "truncate"}
+        config["rope_scaling"] = {"rope_type": "yarn"} | stated
+    return config | model.write_hf()
+
+
+def exported_config(base: HfModel, model: Architecture) -> dict[str, Any]:
+    """The base's own config.json, changed only where it would misdescribe the exported weights."""
+    written = to_hf(model)
+    config = {name: value for name, value in base.fields.items() if name != "quantization_config"}
+    if model != base.architecture:
+        config = {name: config[name] for name in _INERT if name in config} | written
+    config |= {name: 0 for name in _MULTI_TOKEN_FIELDS if name in config}
+    return config | {name: written[name] for name in ("model_type", "architectures")}
 
 
 def check_fits(folder: str | Path, model: Architecture) -> None:
-    """Refuse settings under which the folder's tensors are not the model's."""
-    if differing := model_shapes(read_architecture(folder)).items() ^ model_shapes(model).items():
+    """Refuse a folder whose weights cannot be read, and settings under which its tensors are not the model's."""
+    base = read_model(folder)
+    base.require_readable()
+    if differing := model_shapes(base.architecture).items() ^ model_shapes(model).items():
         raise InputError(
             f"--init {folder} does not fit the model after --set: they differ in {min(differing)[0]}. "
             "Leave out the --set model.* options that change or add tensors, or train without --init."

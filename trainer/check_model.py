@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moescope.planning.config import Config, load_config
-from moescope.planning.counts import model_shapes, parameters
+from moescope.planning.counts import parameters
 from moescope.planning.errors import InputError
+from moescope.planning.memory import estimate
+from moescope.trainer import check_counts
 from moescope.trainer.models.build import load_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.layer import Context, Layer, Model
@@ -23,6 +25,7 @@ from moescope.trainer.models.layer import Context, Layer, Model
 MAX_PARAMETERS = 10**8
 MESH_STEPS = 3
 TOLERANCE = 1e-4
+PEAK_TOLERANCE = 0.1
 
 
 class Check(NamedTuple):
@@ -36,7 +39,8 @@ Outcome = tuple[bool, str]
 
 def check_model(source: str, overrides: Sequence[str] = ()) -> Iterator[Check]:
     """The quick checks, and if they pass, real runs in one process and on each axis."""
-    overrides = [*overrides, "train.precision=fp32", *(f"parallel.{axis}=1" for axis in ("pp", "dp", "cp", "ep"))]
+    overrides = [*overrides, "train.precision=fp32", "train.device=cpu", "train.compile=false"]
+    overrides += [f"parallel.{axis}=1" for axis in ("pp", "dp", "cp", "ep")]
     config = load_config(source, overrides)
     if (size := parameters(config.model)) > MAX_PARAMETERS:
         raise InputError(f"{source} has {size:,} parameters, too many to check on one device. Use a tiny preset.")
@@ -53,7 +57,9 @@ def check_statically(config: Config) -> Iterator[Check]:
     model = load_model(config.model, InitialWeights(config.model, config.train.seed))
     shape, generator = (2, config.train.seq_len), torch.Generator().manual_seed(0)
     tokens, others = (torch.randint(config.model.vocab_size, shape, generator=generator) for _ in range(2))
-    yield _attempt("counts", partial(_counts, model))
+    yield _attempt("counts", partial(check_counts.shapes, model))
+    yield _attempt("flops", partial(check_counts.flops, model, _layer_inputs(model, tokens)))
+    yield _attempt("saved", partial(check_counts.saved_bytes, model, _layer_inputs(model, tokens)))
     yield _attempt("gradients", partial(_gradients, model, tokens, others))
     yield _attempt("causal", partial(_causal, model, tokens, others))
     yield _attempt("documents", partial(_documents, model, tokens, others))
@@ -66,13 +72,6 @@ def _attempt(name: str, check: Callable[[], Outcome]) -> Check:
         return Check(name, *check())
     except Exception as error:  # The model is new code, and however it breaks is this check's answer.
         return Check(name, False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
-
-
-def _counts(model: Model) -> Outcome:
-    built = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    if differing := built.items() ^ model_shapes(model.arch).items():
-        return False, f"planning/counts.py and the model disagree on {min(differing)[0]}"
-    return True, f"{parameters(model.arch):,} parameters"
 
 
 def _gradients(model: Model, tokens: Tensor, targets: Tensor) -> Outcome:
@@ -123,10 +122,13 @@ def _routing(model: Model, tokens: Tensor) -> Outcome:
 
 
 def _compiles(model: Model, tokens: Tensor) -> Outcome:
-    *_, (layer, hidden, context) = _layer_inputs(model, tokens)
-    torch.compiler.reset()
-    compiled = torch.compile(layer.attention, fullgraph=True, backend="aot_eager")(hidden, context)
-    return _close(compiled.residual, layer.attention(hidden, context).residual), "the attention stage is one graph"
+    last_of_kind = {type(inputs[0].block): inputs for inputs in _layer_inputs(model, tokens)}
+    for layer, hidden, context in last_of_kind.values():
+        torch.compiler.reset()
+        compiled = torch.compile(layer.attention, fullgraph=True, backend="aot_eager")(hidden, context)
+        if not _close(compiled.residual, layer.attention(hidden, context).residual):
+            return False, f"{type(layer.block).__name__} gives other values when it is compiled"
+    return True, "the attention stage is one graph"
 
 
 def _layer_inputs(model: Model, tokens: Tensor) -> Iterator[tuple[Layer, Tensor, Context]]:
@@ -145,7 +147,7 @@ def _check_runs(source: str, overrides: list[str], scratch: Path) -> Iterator[Ch
     def train(name: str, *more: str) -> Tensor:
         """[steps, (loss, aux_loss, grad_norm)] of a run in processes of its own."""
         command = [sys.executable, "-m", "moescope.cli", "train", source, f"--out={scratch / name}"]
-        command += [f"--set={override}" for override in (*overrides, "train.device=cpu", "record.memory_step=0")]
+        command += [f"--set={override}" for override in (*overrides, "record.memory_step=0")]
         done = subprocess.run([*command, *more], capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr[max(done.stderr.find("error: "), 0) :])
@@ -153,9 +155,15 @@ def _check_runs(source: str, overrides: list[str], scratch: Path) -> Iterator[Ch
         return torch.tensor([metrics[column].to_pylist() for column in ("loss", "aux_loss", "grad_norm")]).T
 
     def learns() -> Outcome:
-        alone.extend(train("alone"))
+        alone.extend(train("alone", "--set=record.memory_step=2"))
         first, last = alone[0][0].item(), alone[-1][0].item()
         return last < 0.8 * first, f"loss {first:.3f} to {last:.3f} in {len(alone)} steps"
+
+    def peak_is_estimated() -> Outcome:
+        peaks = pyarrow.dataset.dataset(scratch / "alone" / "memory").to_table()["peak_bytes"]
+        (rank,) = estimate(load_config(source, overrides))
+        error = rank.peak / max(peaks.to_pylist()) - 1
+        return abs(error) <= PEAK_TOLERANCE, f"the estimated peak is {error:+.1%} from that of step 2"
 
     def trains_alike(axis: str) -> Outcome:
         try:
@@ -171,4 +179,5 @@ def _check_runs(source: str, overrides: list[str], scratch: Path) -> Iterator[Ch
     alone: list[Tensor] = []
     yield _attempt("learns", learns)
     if alone:
+        yield _attempt("memory", peak_is_estimated)
         yield from (_attempt(axis, partial(trains_alike, axis)) for axis in ("pp", "dp", "cp", "ep"))

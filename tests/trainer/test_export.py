@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,15 +13,16 @@ import numpy as np
 import pyarrow.dataset
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from moescope.planning.errors import InputError
 from moescope.trainer.evaluate import evaluate, read_tokens
 from moescope.trainer.export import export
-from tests.support import absent, ask, moescope
-from tests.trainer.huggingface.test_folders import Trap
+from moescope.trainer.huggingface.check import check_export
+from tests.support import SHARED, absent, ask, moescope
+from tests.trainer.huggingface.test_folders import Trap, edit_config, multimodal_peer
 from tests.trainer.jobs import train
-from tests.trainer.models.peers import load_peer, peer, some_tokens
+from tests.trainer.models.peers import QWEN3_5, load_peer, peer, some_tokens
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +69,50 @@ def test_a_folder_of_transformers_comes_through_init_on_a_mesh_and_export_unchan
     train(tmp_path / "run", base=base, options=["--init", tmp_path / "in"])
     export(tmp_path / "run", tmp_path / "out")
     torch.testing.assert_close(load_peer(tmp_path / "out").state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+ONE_IDLE_STEP = "train.steps=1 train.seq_len=8 train.global_batch=2 optimizer.lr=0 record.memory_step=0"
+
+
+def failed_checks(run, folder):
+    return {check: detail for check, passed, detail in check_export(run, folder) if not passed}
+
+
+def test_an_export_is_its_base_folder_with_new_weights_even_once_the_base_is_gone(tmp_path):
+    if not (shared := SHARED / "cases" / "chat_model").is_dir():
+        absent(f"{shared} is absent")
+    base, run, out = tmp_path / "base", tmp_path / "run", tmp_path / "out"
+    shutil.copytree(shared, base, copy_function=shutil.copyfile).chmod(0o755)
+    train(run, "optimizer.lr=0.01", base=ONE_IDLE_STEP, options=["--init", base])
+    shutil.rmtree(base)
+    export(run, out)
+    before, after = AutoTokenizer.from_pretrained(shared), AutoTokenizer.from_pretrained(out)
+    assert (after.chat_template, after.special_tokens_map) == (before.chat_template, before.special_tokens_map)
+    assert GenerationConfig.from_pretrained(out).eos_token_id == [298, 297]
+    assert json.loads((out / "config.json").read_text()) == json.loads((shared / "config.json").read_text())
+    assert not torch.equal(load_peer(out).lm_head.weight, load_peer(shared).lm_head.weight)
+    assert failed_checks(run, out) == {}
+    edit_config(out, bos_token_id=298)
+    assert "bos_token_id = 298" in failed_checks(run, out)["base"]
+    (out / "chat_template.jinja").unlink()
+    assert "chat_template.jinja" in failed_checks(run, out)["base"]
+
+
+def test_a_multimodal_base_exports_as_its_language_model(tmp_path, capfd):
+    theirs = multimodal_peer("qwen3_5_moe", QWEN3_5 | {"vocab_size": 259, "mtp_num_hidden_layers": 1})
+    theirs.save_pretrained(tmp_path / "in")
+    run = train(tmp_path / "run", base=ONE_IDLE_STEP, options=["--init", tmp_path / "in"])
+    export(run.path, tmp_path / "out")
+    notes = capfd.readouterr().err
+    assert "vision tower" in notes and "multi-token" in notes
+    torch.testing.assert_close(load_peer(tmp_path / "out")(some_tokens()).logits, theirs(some_tokens()).logits)
+
+
+def test_deepseek_v3s_balancing_bias_is_exported_as_its_correction_bias(tmp_path):
+    run = train(tmp_path / "run", "balance.bias_rate=0.1 train.steps=1 train.micro_batch=8", "tiny-deepseek-v3")
+    export(run.path, tmp_path / "hf", dtype=torch.bfloat16)
+    bias = load_peer(tmp_path / "hf").model.layers[2].mlp.gate.e_score_correction_bias
+    assert bias.any() and torch.equal(bias, run.tensors()["layers.2.router.balance_bias"])
 
 
 def test_a_balancing_bias_is_not_dropped_silently(tmp_path):

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from moescope.planning.errors import InputError
+from moescope.planning.hf_config import TOKEN_FIELDS, read_json, read_model
 from moescope.trainer.checkpoint import CheckpointWeights
+from moescope.trainer.huggingface.base import base_files, find_base
 from moescope.trainer.models.build import load_model
 
 TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}  # Rounded weights move logits, and may tip a router's choice.
@@ -31,10 +33,11 @@ def check_export(
     try:
         stored = json.loads((folder / "config.json").read_bytes()).get("dtype")
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
+            folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
         theirs, loading = loaded
-        tokens = transformers.AutoTokenizer.from_pretrained(folder)(SAMPLE, return_tensors="pt")["input_ids"]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokens = tokenizer(SAMPLE, return_tensors="pt")["input_ids"]
         with torch.no_grad():
             logits = theirs(tokens).logits
     except Exception as error:  # However transformers fails on it, that is this check's answer.
@@ -46,8 +49,27 @@ def check_export(
         ours = load_model(weights.config.model, weights).eval()(tokens % weights.config.model.vocab_size)
     gap = float((logits - ours).norm() / ours.norm()) if logits.shape == ours.shape else math.inf
     yield "logits", gap <= TOLERANCE.get(stored, 1e-3), f"within {gap:.0e} of those of the run's step {weights.step}"
+    if (base := find_base(run)) is not None:
+        yield "base", *_keeps_base(base, folder)
     if scores is not None:
         yield "scores", *_scored(scores, folder)
+
+
+def _keeps_base(base: Path, folder: Path) -> tuple[bool, str]:
+    """The export has the files and the special tokens of the folder that the run began from."""
+    if not (base / "config.json").is_file():
+        return False, f"the run began from {base}, which is gone. Put it back, and export again"
+    names = [name for name in base_files(base) if name != Path("config.json")]
+    for name in names:
+        if not (folder / name).is_file():
+            return False, f"{name} of the base is missing"
+        if name.suffix != ".md" and (folder / name).read_bytes() != (base / name).read_bytes():
+            return False, f"{name} is not the base's"
+    before, after = read_model(base).fields, read_json(folder / "config.json")
+    for field in TOKEN_FIELDS:
+        if before.get(field) != after.get(field):
+            return False, f"config.json has {field} = {after.get(field)}, and the base {before.get(field)}"
+    return True, f"has the base's special tokens and {len(names)} other file(s)"
 
 
 def _scored(scores: Path, folder: Path) -> tuple[bool, str]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from moescope.planning.architecture import Architecture
 from moescope.planning.hf_config import to_hf
-from moescope.trainer.huggingface.layout import fused, pieces, to_fused
-from moescope.trainer.huggingface.read import INDEX
-from moescope.trainer.models.build import Weights, build_model
+from moescope.trainer.huggingface.layout import fused_name, interleave, model_tensors
+from moescope.trainer.huggingface.stored import INDEX
+from moescope.trainer.models.build import Weights
 
 FILE_BYTES = 2**31  # A file is closed at the first tensor past this.
 
@@ -25,10 +26,12 @@ def write_model(
     arch: Architecture,
     weights: Weights,
     dtype: torch.dtype = torch.float32,
-    end_id: int | None = None,
+    config: dict[str, Any] | None = None,
     file_bytes: int = FILE_BYTES,
 ) -> None:
-    config = to_hf(arch) | {"dtype": str(dtype).removeprefix("torch."), "bos_token_id": end_id, "eos_token_id": end_id}
+    """`config` becomes config.json. By default it says no more than `arch` does."""
+    config = config or to_hf(arch)
+    config = config | {key: str(dtype).removeprefix("torch.") for key in {"dtype"} | config.keys() & {"torch_dtype"}}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     places: dict[str, str] = {}
     total = 0
@@ -49,16 +52,18 @@ def write_model(
 
 
 def _tensors(arch: Architecture, weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    names = [name for name, _ in build_model(arch).named_parameters()]
-    for name in track(names, "Exporting", console=Console(stderr=True), transient=True):
-        value = weights.get(name).to(dtype)
-        if ".experts." in name and arch.family == "gpt-oss":
-            yield fused(name), to_fused(name, value).contiguous()
+    """Under the names, and in the layout, of the family's released folders."""
+    for name, pieces in track(model_tensors(arch).items(), "Exporting", console=Console(stderr=True), transient=True):
+        # The bias decides between close scores, so transformers keeps it in fp32 too.
+        value = weights.get(name).to(torch.float32 if name.endswith(".balance_bias") else dtype)
+        if ".experts." in name and arch.HF_INTERLEAVED_EXPERTS:
+            yield fused_name(name), interleave(name, value).transpose(1, -1).contiguous()
             continue
         for expert, whole in enumerate(value if ".experts." in name else [value]):
-            shapes = pieces(arch, name, whole.shape, expert)
-            for theirs, piece in zip(shapes, whole.split([shape[0] for shape in shapes.values()]), strict=True):
-                yield theirs, piece.clone()  # safetensors refuses tensors that share memory.
+            for stored_name, piece in zip(pieces, whole.split([shape[0] for shape in pieces.values()]), strict=True):
+                for usual, released in arch.HF_RENAMES.items():
+                    stored_name = stored_name.replace(usual, released)
+                yield stored_name.format(expert), piece.clone()  # safetensors refuses tensors that share memory.
 
 
 def _files(tensors: Iterator[tuple[str, Tensor]], file_bytes: int) -> Iterator[dict[str, Tensor]]:

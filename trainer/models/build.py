@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from moescope.planning import families
 from moescope.planning.architecture import Architecture
-from moescope.trainer.models import deepseek_v2, gpt_oss, qwen3_moe
+from moescope.trainer.models import deepseek_v2, deepseek_v3, gpt_oss, mixtral, qwen3_5_moe, qwen3_moe
 from moescope.trainer.models.differential import Differential
 from moescope.trainer.models.dynmoe import TopAnyRouter
-from moescope.trainer.models.layer import Layer, Model, Router
+from moescope.trainer.models.layer import Layer, Model
 from moescope.trainer.models.moba import BlockMixture
 from moescope.trainer.models.moe_plus_plus import PathwayLayer
 
@@ -40,13 +41,13 @@ def load_model(
 
 
 def _layer(arch: Architecture, index: int) -> Layer:
-    block = _block(arch, index)
+    layer = _family_layer(arch, index)
+    core = getattr(layer.block, "core", None)  # Only softmax attention has one.
     match arch.attention:
-        case "diff":
-            block.core = Differential(arch, index, block.core)
-        case "moba" if block.core.window is None:  # A layer with a sliding window is sparse already.
-            block.core = BlockMixture(arch, block.core)
-    layer = Layer(block, *_mixture(arch)) if arch.is_moe(index) else Layer(block)
+        case "diff" if core is not None:
+            layer.block.core = Differential(arch, index, core)
+        case "moba" if core is not None and core.window is None:  # A layer with a sliding window is sparse already.
+            layer.block.core = BlockMixture(arch, core)
     match arch.router:
         case "dynmoe" if arch.is_moe(index):
             layer.router = TopAnyRouter(arch)
@@ -55,21 +56,18 @@ def _layer(arch: Architecture, index: int) -> Layer:
     return layer
 
 
-def _block(arch: Architecture, index: int) -> qwen3_moe.Block | deepseek_v2.Block | gpt_oss.Block:
-    match arch.family:
-        case "qwen3-moe" | "dense":  # The dense baseline is Qwen3-MoE with no MoE layer, which is Qwen3.
-            return qwen3_moe.Block(arch, index)
-        case "deepseek-v2":
-            return deepseek_v2.Block(arch, index)
-        case "gpt-oss":
-            return gpt_oss.Block(arch, index)
-
-
-def _mixture(arch: Architecture) -> tuple[Router, nn.Module]:
-    match arch.family:
-        case "qwen3-moe" | "dense":
-            return qwen3_moe.TopKRouter(arch), qwen3_moe.Experts(arch)
-        case "deepseek-v2":
-            return deepseek_v2.TopKRouter(arch), deepseek_v2.Experts(arch)
-        case "gpt-oss":
-            return gpt_oss.TopKRouter(arch), gpt_oss.Experts(arch)
+def _family_layer(arch: Architecture, index: int) -> Layer:
+    match arch:
+        case families.Qwen3Moe() | families.Qwen3Dense():
+            return qwen3_moe.build_layer(arch, index)
+        case families.Qwen35Moe():
+            return qwen3_5_moe.build_layer(arch, index)
+        case families.DeepSeekV2():
+            return deepseek_v2.build_layer(arch, index)
+        case families.DeepSeekV3():
+            return deepseek_v3.build_layer(arch, index)
+        case families.GptOss():
+            return gpt_oss.build_layer(arch, index)
+        case families.Mixtral():
+            return mixtral.build_layer(arch, index)
+    raise NotImplementedError(f"the family {arch.family} has no case in trainer/models/build.py")

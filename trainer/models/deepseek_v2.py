@@ -3,21 +3,26 @@
 import torch
 from torch import Tensor, nn
 
-from moescope.planning.architecture import Architecture
-from moescope.trainer.models.layer import Context, Core, Router, Routing
-from moescope.trainer.models.linear import GroupedLinear, Linear
+from moescope.planning.families.deepseek_v2 import DeepSeek
+from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
+from moescope.trainer.models.linear import Linear
 from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate, yarn_gain
-from moescope.trainer.operators.swiglu import swiglu
+from moescope.trainer.models.qwen3_moe import Experts
 
 LATENT_EPS = 1e-6  # The released code gives the latents' norms this, whatever the config says.
+
+
+def build_layer(arch: DeepSeek, layer: int) -> Layer:
+    block = Block(arch, layer)
+    return Layer(block, TopKRouter(arch), Experts(arch)) if arch.is_moe(layer) else Layer(block)
 
 
 class Block(nn.Module):
     """Keys and values are unfolded from one small latent. Positions ride on extra features, shared by all keys."""
 
-    def __init__(self, arch: Architecture, layer: int) -> None:
+    def __init__(self, arch: DeepSeek, layer: int) -> None:
         super().__init__()
-        self.arch, self.plain_dim = arch, arch.head_dim - arch.rope_dim
+        self.arch = arch
         size, heads, bias = arch.hidden_size, arch.num_heads, arch.attention_bias
         self.attention_norm = RMSNorm(size, arch.norm_eps)
         self.q_down = Linear(size, arch.q_lora_rank, bias) if arch.q_lora_rank else nn.Identity()
@@ -25,7 +30,7 @@ class Block(nn.Module):
         self.q = Linear(arch.q_lora_rank or size, heads * arch.head_dim)
         self.kv_down = Linear(size, arch.kv_lora_rank + arch.rope_dim, bias)
         self.kv_norm = RMSNorm(arch.kv_lora_rank, LATENT_EPS)
-        self.kv_up = Linear(arch.kv_lora_rank, heads * (self.plain_dim + arch.v_head_dim))
+        self.kv_up = Linear(arch.kv_lora_rank, heads * (arch.plain_dim + arch.v_head_dim))
         self.core = Core(scale=arch.head_dim**-0.5 * yarn_gain(arch, arch.yarn_mscale_all_dim) ** 2)
         self.out = Linear(heads * arch.v_head_dim, size, bias)
         self.mlp_norm = RMSNorm(size, arch.norm_eps)
@@ -36,20 +41,22 @@ class Block(nn.Module):
         """The residual stream after attention and the dense MLP, and the experts' input."""
         arch, x = self.arch, self.attention_norm(hidden)
         q = self.q(self.q_norm(self.q_down(x))).unflatten(-1, (arch.num_heads, -1))  # [batch, length, heads, head_dim]
-        q_plain, q_rope = q.split([self.plain_dim, arch.rope_dim], dim=-1)
+        q_plain, q_rope = q.split([arch.plain_dim, arch.rope_dim], dim=-1)
         latent, k_rope = self.kv_down(x).split([arch.kv_lora_rank, arch.rope_dim], dim=-1)
         kv = self.kv_up(self.kv_norm(latent)).unflatten(-1, (arch.num_heads, -1))
-        k_plain, v = kv.split([self.plain_dim, arch.v_head_dim], dim=-1)
-        q = torch.cat([q_plain, _rotate_neighbours(q_rope, context)], dim=-1)
-        k = torch.cat([k_plain, _rotate_neighbours(k_rope[:, :, None], context).expand_as(q_rope)], dim=-1)
+        k_plain, v = kv.split([arch.plain_dim, arch.v_head_dim], dim=-1)
+        q = torch.cat([q_plain, self.rotate(q_rope, context)], dim=-1)
+        k = torch.cat([k_plain, self.rotate(k_rope[:, :, None], context).expand_as(q_rope)], dim=-1)
         residual = hidden + self.out(self.core(q, k, v, context))
         normed = self.mlp_norm(residual)
         return residual + self.dense(normed), normed
 
-
-def _rotate_neighbours(x: Tensor, context: Context) -> Tensor:
-    """Here features 2i and 2i + 1 turn together. Reordering queries and keys alike changes no score."""
-    return rotate(x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2), context.rotary)
+    def rotate(self, x: Tensor, context: Context) -> Tensor:
+        if (
+            self.arch.rope_interleave
+        ):  # Features 2i and 2i + 1 turn together. Reordering q and k alike keeps the scores.
+            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        return rotate(x, context.rotary)
 
 
 class TopKRouter(Router):
@@ -59,17 +66,12 @@ class TopKRouter(Router):
         choice = scores.detach() + self.balance_bias
         if arch.top_groups < arch.expert_groups:
             grouped = choice.unflatten(-1, (arch.expert_groups, -1))
-            worst = grouped.amax(dim=-1).topk(arch.expert_groups - arch.top_groups, largest=False).indices
-            choice = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
+            choice = within_best_groups(grouped, grouped.amax(dim=-1), arch.top_groups)
         expert_ids = choice.topk(arch.top_k).indices
         return Routing(logits, expert_ids, scores.gather(-1, expert_ids) * arch.routed_scaling_factor)
 
 
-class Experts(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
-        super().__init__()
-        self.gate_up = GroupedLinear(arch.num_experts, arch.hidden_size, 2 * arch.expert_width)
-        self.down = GroupedLinear(arch.num_experts, arch.expert_width, arch.hidden_size)
-
-    def forward(self, routed: Tensor, group_sizes: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(routed, group_sizes)), group_sizes)
+def within_best_groups(grouped: Tensor, group_scores: Tensor, top_groups: int) -> Tensor:
+    """[tokens, groups, experts in each] to [tokens, experts], with -inf outside a token's best groups."""
+    worst = group_scores.topk(grouped.shape[1] - top_groups, largest=False).indices
+    return grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)

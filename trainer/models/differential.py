@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from moescope.planning.architecture import Architecture
 from moescope.trainer.models.layer import Context, Core
-from moescope.trainer.models.parts import OwnStart, RMSNorm
+from moescope.trainer.models.parts import CustomInit, RMSNorm
 
 
-class Lambda(OwnStart):
+class Lambda(CustomInit):
     """λ = exp(q1 · k1) − exp(q2 · k2) + λ_init, shared by a layer's heads."""
 
     init: Tensor
@@ -21,7 +21,7 @@ class Lambda(OwnStart):
         self.q1, self.k1, self.q2, self.k2 = (nn.Parameter(torch.empty(head_dim)) for _ in range(4))
         self.register_buffer("init", torch.empty(1))  # As a plain number it would cost each layer a compilation.
 
-    def start(self, name: str, noise: Tensor) -> Tensor:
+    def initial_value(self, name: str, noise: Tensor) -> Tensor:
         return noise.fill_(0.8 - 0.6 * math.exp(-0.3 * self.layer)) if name == "init" else 0.1 * noise
 
     def forward(self) -> Tensor:

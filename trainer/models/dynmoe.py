@@ -13,10 +13,10 @@ from torch.distributed import ProcessGroup
 
 from moescope.planning.architecture import Architecture
 from moescope.trainer.models.layer import Router, Routing
-from moescope.trainer.models.parts import OwnStart
+from moescope.trainer.models.parts import CustomInit
 
 
-class TopAnyRouter(Router, OwnStart):
+class TopAnyRouter(Router, CustomInit):
     active: Tensor  # 1 for each expert that is switched on.
     record: Tensor  # Since the last adaptation: each expert's assignments, then the sum of the tokens that took none.
 
@@ -25,9 +25,9 @@ class TopAnyRouter(Router, OwnStart):
         self.threshold = nn.Parameter(torch.empty(arch.num_experts))
         self.register_buffer("active", torch.empty(arch.num_experts))
         self.register_buffer("record", torch.empty(arch.num_experts + arch.hidden_size))
-        self.own_record: Tensor | float = 0.0  # This rank's part of this step's.
+        self.step_record: Tensor | float = 0.0  # This rank's part of this step's.
 
-    def start(self, name: str, noise: Tensor) -> Tensor:
+    def initial_value(self, name: str, noise: Tensor) -> Tensor:
         if name == "active":
             return (torch.arange(len(noise)) < self.arch.first_experts).float()
         return F.normalize(noise) if name == "weight" else noise.zero_()
@@ -59,17 +59,19 @@ class TopAnyRouter(Router, OwnStart):
     def observe(self, tokens: Tensor, routing: Routing) -> None:
         assert routing.balanced is not None
         taken = routing.balanced > 0
-        self.own_record = self.own_record + torch.cat([taken.sum(dim=0), (~taken.any(dim=-1)).float() @ tokens.float()])
+        self.step_record = self.step_record + torch.cat(
+            [taken.sum(dim=0), (~taken.any(dim=-1)).float() @ tokens.float()]
+        )
 
     @torch.no_grad()
     def adapt(self, step: int, group: ProcessGroup | None) -> list[int]:
         """Remove the experts that no token took, and add one that faces the tokens that took no expert."""
-        own, self.own_record = self.own_record + torch.zeros_like(self.record), 0.0
+        local, self.step_record = self.step_record + torch.zeros_like(self.record), 0.0
         if not self.arch.dynmoe_adapt_every:
             return []
         if group is not None:  # In every step, so that a checkpoint holds the whole record.
-            dist.all_reduce(own, group=group)
-        self.record += own
+            dist.all_reduce(local, group=group)
+        self.record += local
         if step % self.arch.dynmoe_adapt_every:
             return []
         assignments, unrouted = self.record.clone().split([self.arch.num_experts, self.arch.hidden_size])

@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor, nn
 
-from moescope.planning.architecture import Architecture
-from moescope.trainer.models.layer import Context, Core, Router, Routing
+from moescope.planning.families.gpt_oss import GptOss
+from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import GroupedLinear, Linear
 from moescope.trainer.models.parts import RMSNorm, rotate
 from moescope.trainer.operators.swiglu import clamped_swiglu
 
 
+def build_layer(arch: GptOss, layer: int) -> Layer:
+    return Layer(Block(arch, layer), TopKRouter(arch), Experts(arch))
+
+
 class Block(nn.Module):
-    def __init__(self, arch: Architecture, layer: int) -> None:
+    def __init__(self, arch: GptOss, layer: int) -> None:
         super().__init__()
         self.heads = [arch.num_heads, arch.kv_heads, arch.kv_heads]
         self.attention_norm = RMSNorm(arch.hidden_size, arch.norm_eps)
@@ -34,7 +38,7 @@ class Block(nn.Module):
 class TopKRouter(Router):
     """Chooses first, and takes the softmax over the chosen alone."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: GptOss) -> None:
         super().__init__(arch, bias=True)
 
     def forward(self, tokens: Tensor) -> Routing:
@@ -44,7 +48,7 @@ class TopKRouter(Router):
 
 
 class Experts(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: GptOss) -> None:
         super().__init__()
         self.alpha, self.limit = arch.swiglu_alpha, arch.swiglu_limit
         self.gate_up = GroupedLinear(arch.num_experts, arch.hidden_size, 2 * arch.expert_width, bias=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moescope.planning.architecture import Architecture
 from moescope.trainer.models.build import build_model
-from moescope.trainer.models.parts import OwnStart
+from moescope.trainer.models.parts import CustomInit
 
 
 class InitialWeights:
@@ -28,6 +28,6 @@ class InitialWeights:
         digest = hashlib.blake2b(f"{self.seed} {key}".encode(), digest_size=8).digest()
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest)), device="cpu")
         path, _, leaf = name.rpartition(".")
-        if isinstance(module := self.model.get_submodule(path), OwnStart):
-            return module.start(leaf, noise)
+        if isinstance(module := self.model.get_submodule(path), CustomInit):
+            return module.initial_value(leaf, noise)
         return noise.mul_(self.arch.init_std) if len(shape) > 1 else noise.zero_()

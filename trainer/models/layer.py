@@ -8,7 +8,7 @@ A layer is five stages. The model holds the mathematics of three, and the execut
     combine     the outputs, weighted and summed, go back to the token's rank
     aggregate   residual, the experts' mixture -> hidden                            Layer.aggregate
 
-A family's file defines a layer's three parts: a Block (all that precedes routing), a Router and the Experts.
+A family's `build_layer` joins three parts: a Block (all that precedes routing), a Router and the Experts.
 Stage bodies are pure functions of their inputs and parameters: they may be compiled whole, and run twice under
 recompute. A model is built whole on the meta device, and each rank keeps its part.
 """
@@ -148,7 +148,7 @@ class Model(nn.Module):
         # Given a weight, nn.Embedding skips its initialiser, which on the meta device imports all of torch._dynamo.
         self.embedding = nn.Embedding.from_pretrained(torch.empty(arch.vocab_size, arch.hidden_size), freeze=False)
         self.layers = nn.ModuleDict({str(index): layer for index, layer in enumerate(layers)})
-        self.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.norm = RMSNorm(arch.hidden_size, arch.norm_eps, arch.ZERO_CENTRED_NORMS)
         self.head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 
     def layer(self, index: int) -> Layer:

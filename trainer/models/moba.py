@@ -25,15 +25,16 @@ class BlockMixture(Core):
         """bool [batch, heads, length, blocks]: a query's own block, and the earlier ones whose mean key scores best."""
         batch, heads, length, _ = q.shape
         spare, count = -length % self.block_size, -(-length // self.block_size)
-        own = torch.arange(length, device=q.device)[:, None] // self.block_size
+        query_block = torch.arange(length, device=q.device)[:, None] // self.block_size
         block = torch.arange(count, device=q.device)
         if documents is None:
             documents = torch.zeros(batch, length, dtype=torch.int32, device=q.device)
+        documents = documents.to(q.device, non_blocking=True)
         # A later query can share only a block's last document, so the keys of the others stay out of the mean.
         by_block = F.pad(documents, (0, spare)).unflatten(1, (count, -1))
         pooled = (by_block == by_block[..., -1:])[:, None, :, :, None]
         means = (F.pad(k, (0, 0, 0, spare)).unflatten(2, (count, -1)) * pooled).sum(3) / pooled.sum(3)
-        earlier = ((block < own) & (documents[:, :, None] == by_block[:, None, :, -1]))[:, None]
+        earlier = ((block < query_block) & (documents[:, :, None] == by_block[:, None, :, -1]))[:, None]
         scores = (q @ means.repeat_interleave(heads // k.shape[1], dim=1).mT).masked_fill(~earlier, -torch.inf)
         best = scores.topk(min(self.top_blocks - 1, count)).indices
-        return torch.zeros_like(scores, dtype=torch.bool).scatter(-1, best, True) & earlier | (block == own)
+        return torch.zeros_like(scores, dtype=torch.bool).scatter(-1, best, True) & earlier | (block == query_block)

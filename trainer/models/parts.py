@@ -11,25 +11,25 @@ from moescope.trainer.operators.norm import rms_norm
 from moescope.trainer.operators.swiglu import swiglu
 
 
-class OwnStart(nn.Module):
+class CustomInit(nn.Module):
     """A module whose tensors do not start like the rest: matrices at `model.init_std`, vectors at zero."""
 
-    def start(self, name: str, noise: Tensor) -> Tensor:
+    def initial_value(self, name: str, noise: Tensor) -> Tensor:
         """The first value of its parameter or buffer `name`, given standard normal noise of that shape."""
         raise NotImplementedError
 
 
-class RMSNorm(OwnStart):
-    def __init__(self, width: int, eps: float) -> None:
+class RMSNorm(CustomInit):
+    def __init__(self, width: int, eps: float, zero_centred: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.eps = eps
+        self.eps, self.zero_centred = eps, zero_centred
 
-    def start(self, name: str, noise: Tensor) -> Tensor:
-        return torch.ones_like(noise)
+    def initial_value(self, name: str, noise: Tensor) -> Tensor:
+        return noise.fill_(0 if self.zero_centred else 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, 1 + self.weight.float() if self.zero_centred else self.weight, self.eps)
 
 
 class GatedMLP(nn.Module):

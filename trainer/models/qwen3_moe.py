@@ -3,10 +3,15 @@
 from torch import Tensor, nn
 
 from moescope.planning.architecture import Architecture
-from moescope.trainer.models.layer import Context, Core, Router, Routing
+from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import GroupedLinear, Linear
 from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate
 from moescope.trainer.operators.swiglu import swiglu
+
+
+def build_layer(arch: Architecture, layer: int) -> Layer:
+    block = Block(arch, layer)
+    return Layer(block, TopKRouter(arch), Experts(arch)) if arch.is_moe(layer) else Layer(block)
 
 
 class Block(nn.Module):

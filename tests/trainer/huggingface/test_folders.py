@@ -6,15 +6,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.planning.hf_config import check_fits
-from moescope.trainer.huggingface.read import FolderWeights, from_mxfp4
+from moescope.trainer.huggingface.read import FolderWeights
+from moescope.trainer.huggingface.stored import from_mxfp4
 from moescope.trainer.models.build import load_model
-from tests.trainer.models.peers import distance, peer, some_tokens
+from tests.support import SHARED, absent
+from tests.trainer.models.peers import COMMON, PLAIN, QWEN3_5, QWEN3_MOE, distance, load_peer, peer, some_tokens
 
 NORM = "model.norm.weight"
 
@@ -140,3 +143,104 @@ def test_a_mangled_header_is_read_or_refused(folder):
             refused += 1
             assert str(folder) in str(error)
     assert refused > 50
+
+
+def edit_config(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+
+def assert_same_logits(folder, theirs):
+    assert distance(load(folder)(some_tokens()), theirs(some_tokens()).logits) < 1e-5
+
+
+@pytest.mark.parametrize("case", ["qwen3-moe", "deepseek-v3", "qwen3.5-moe", "mixtral"])
+def test_fused_experts_give_transformers_logits(case, tmp_path):
+    theirs = peer(case)
+    theirs.save_pretrained(tmp_path, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    assert_same_logits(tmp_path, theirs)
+
+
+def test_the_shared_folder_with_fused_experts_gives_transformers_logits():
+    if not (folder := SHARED / "cases" / "fused_experts").is_dir():
+        absent(f"{folder} is absent")
+    assert_same_logits(folder, load_peer(folder))
+
+
+def quantised(matrix, rows, columns):
+    """FP8 values, their scales, and the numbers that those stand for, worked out a block at a time."""
+    values, meant = torch.empty(matrix.shape, dtype=torch.float8_e4m3fn), torch.empty_like(matrix)
+    scales = torch.empty(-(-matrix.shape[0] // rows), -(-matrix.shape[1] // columns))
+    for row in range(scales.shape[0]):
+        for column in range(scales.shape[1]):
+            block = slice(row * rows, (row + 1) * rows), slice(column * columns, (column + 1) * columns)
+            scales[row, column] = matrix[block].abs().max() / 448
+            values[block] = (matrix[block] / scales[row, column]).to(values.dtype)
+            meant[block] = values[block].float() * scales[row, column]
+    return values, scales, meant
+
+
+@pytest.mark.parametrize(
+    ("fused", "block", "suffix", "stated"),
+    [
+        (False, (16, 8), "_scale_inv", {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 8]}),
+        (True, (16, 8), "_scale_inv", {"quant_method": "fp8", "weight_block_size": [16, 8]}),
+        (False, (1, 999), "_scale", {"quant_method": "compressed-tensors"}),
+        (False, (999, 999), "_scale", {"quant_algo": "FP8"}),
+    ],
+)
+def test_fp8_blocks_are_scaled_also_where_the_edge_cuts_them_short(tmp_path, fused, block, suffix, stated):
+    peer("deepseek-v3", num_hidden_layers=2).save_pretrained(tmp_path, save_original_format=not fused)
+    stored, meant = load_file(tmp_path / "model.safetensors"), {}
+    for name in [name for name, tensor in stored.items() if "_proj" in name and tensor.ndim > 1]:
+        if stored[name].ndim == 3:
+            by_expert = zip(*(quantised(matrix, *block) for matrix in stored[name]), strict=True)
+            stored[name], scales, meant[name] = map(torch.stack, by_expert)
+        else:
+            stored[name], scales, meant[name] = quantised(stored[name], *block)
+        stored[name + suffix] = scales.squeeze() if block == (999, 999) else scales
+    plain = {name: meant.get(name, tensor) for name, tensor in stored.items() if not name.endswith(suffix)}
+    save_file(plain, tmp_path / "model.safetensors")
+    theirs = load_peer(tmp_path)
+    save_file(stored, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config=stated)
+    assert_same_logits(tmp_path, theirs)
+    del stored[name + suffix]
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=f"lacks the tensor {name}_scale"):
+        load(tmp_path)
+
+
+def test_weights_in_another_quantisation_are_refused_by_its_name(folder):
+    edit_config(folder, quantization_config={"quant_method": "awq", "bits": 4})
+    with pytest.raises(InputError, match='quant_method = "awq" cannot be read'):
+        load(folder)
+
+
+def test_deepseeks_multi_token_head_is_left_out_with_a_note(tmp_path):
+    peer("deepseek-v3").save_pretrained(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=2, num_nextn_predict_layers=1)
+    assert "multi-token" in FolderWeights(tmp_path).notes[0]
+    edit_config(tmp_path, num_nextn_predict_layers=0, num_mtp_layers=0)
+    with pytest.raises(InputError, match=r"no place .* model\.layers\.2"):
+        load(tmp_path)
+
+
+def multimodal_peer(model_type, text):
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 42}
+    vision |= {"num_position_embeddings": 4, "patch_size": 2, "deepstack_visual_indexes": []}
+    config = transformers.AutoConfig.for_model(model_type, text_config=COMMON | text, vision_config=vision)
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config, **PLAIN)
+
+
+@pytest.mark.parametrize(("model_type", "text"), [("qwen3_5_moe", QWEN3_5), ("qwen3_vl_moe", QWEN3_MOE)])
+def test_a_multimodal_folder_gives_its_language_model_and_a_note(model_type, text, tmp_path):
+    theirs = multimodal_peer(model_type, text | {"initializer_range": 0.2})
+    theirs.save_pretrained(tmp_path)
+    assert "vision tower" in FolderWeights(tmp_path).notes[0]
+    assert_same_logits(tmp_path, theirs)
+    stored = load_file(tmp_path / "model.safetensors")
+    turned = {name: value.mT.contiguous() for name, value in stored.items() if name.endswith("_proj")}
+    save_file(stored | turned, tmp_path / "model.safetensors")  # Qwen3-VL's experts are found either way round.
+    assert_same_logits(tmp_path, theirs)

@@ -32,6 +32,24 @@ GPT_OSS = {
     "max_position_embeddings": 320,
     "rope_parameters": YARN | {"truncate": False},
 }
+QWEN3_5 = {
+    "num_key_value_heads": 2,
+    "head_dim": 14,
+    # At 1e-6 the norm of a head's near-zero output is so steep that transformers' own two forms differ by 1e-4.
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.45},
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 3,
+    "moe_intermediate_size": 13,
+    "shared_expert_intermediate_size": 19,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+}
+MIXTRAL = {"num_key_value_heads": 2, "intermediate_size": 13, "num_local_experts": 5, "num_experts_per_tok": 2}
 CASES = {
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
     "qwen3-moe-raw-weights": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [1], "attention_bias": True}),
@@ -47,6 +65,21 @@ CASES = {
         | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
     ),
     "gpt-oss": ("gpt_oss", GPT_OSS),
+    "deepseek-v3": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {"q_lora_rank": 17, "n_group": 4, "topk_group": 2}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "deepseek-v3-one-group": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {"hidden_size": 44, "q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+        | {"rope_interleave": False, "rope_parameters": YARN | {"beta_fast": 1.0}},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5),
+    "mixtral": ("mixtral", MIXTRAL | {"head_dim": 10}),
+    "mixtral-window": ("mixtral", MIXTRAL | {"hidden_size": 48, "sliding_window": 6}),
 }
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -58,7 +91,11 @@ def peer(case, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, **PLAIN)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(float("norm" in name), 0.2, generator=generator)
+        is_gain = "norm" in name and bool(parameter.any())  # Qwen3.5 adds 1 to most of its norms' weights.
+        parameter.data.normal_(float(is_gain), 0.2, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
     return model
 
 

@@ -1,21 +1,33 @@
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from moescope.planning.config import load_config
+from moescope.planning.errors import InputError
+from moescope.planning.families import Qwen35Moe
+from moescope.trainer.check_model import check_statically
 from moescope.trainer.huggingface.read import FolderWeights
 from moescope.trainer.huggingface.write import write_model
 from moescope.trainer.models.build import build_model, load_model
 from moescope.trainer.models.initial import InitialWeights
 from tests.trainer.models.peers import CASES, distance, load_peer, peer, some_tokens
 
-TINY = ["tiny-qwen3", "tiny-deepseek-v2", "tiny-gpt-oss", "tiny-dense"]
+TINY = [
+    "tiny-qwen3",
+    "tiny-deepseek-v2",
+    "tiny-gpt-oss",
+    "tiny-dense",
+    "tiny-deepseek-v3",
+    "tiny-qwen3.5",
+    "tiny-mixtral",
+]
 
 
 def assert_alike(ours, theirs, scratch):
-    tokens = some_tokens(ours.arch.vocab_size)
+    tokens = some_tokens(ours.arch.vocab_size, (2, 139) if ours.arch.family == "qwen3.5-moe" else (3, 23))
     logits, reference = ours(tokens), theirs(tokens, labels=tokens)
     loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
     assert distance(logits, reference.logits) < 1e-5
@@ -45,13 +57,13 @@ class Shaken(InitialWeights):
     def get(self, name, experts=None):
         value = super().get(name, experts)
         noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(len(name)))
-        return value if name.endswith("balance_bias") else value + 0.1 * noise
+        return value if name.endswith("balance_bias") and not self.arch.HF_BALANCE_BIAS else value + 0.1 * noise
 
 
 @pytest.mark.parametrize("case", [*CASES, *TINY])
 def test_an_exported_model_has_the_same_logits_loss_and_gradients_in_transformers(case, tmp_path):
     if case in TINY:
-        arch = load_config(case).model
+        arch = load_config(case, ["model.norm_eps=1e-3"] if case == "tiny-qwen3.5" else []).model  # See peers.py.
     else:
         peer(case).save_pretrained(tmp_path / "shapes")
         arch = replace(FolderWeights(tmp_path / "shapes").architecture, init_std=0.2)
@@ -80,7 +92,7 @@ def test_the_balancing_bias_chooses_experts_but_does_not_weigh_them(preset):
     torch.testing.assert_close(routing.weights, expected)
 
 
-@pytest.mark.parametrize("case", ["qwen3-moe", "deepseek-v2-lite", "gpt-oss"])
+@pytest.mark.parametrize("case", ["qwen3-moe", "deepseek-v2-lite", "gpt-oss", "qwen3.5-moe"])
 def test_packed_documents_get_the_logits_that_each_has_alone(case, tmp_path):
     theirs, tokens, lengths = peer(case), some_tokens(shape=(1, 23)), [9, 1, 13]
     theirs.save_pretrained(tmp_path)
@@ -114,3 +126,30 @@ def test_the_big_presets_build_on_the_meta_device_at_their_published_sizes(prese
     parameters = list(build_model(load_config(preset).model).parameters())
     assert all(parameter.is_meta for parameter in parameters)
     assert round(sum(parameter.numel() for parameter in parameters) / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
+    "preset", [name if name == "tiny-qwen3.5" else pytest.param(name, marks=pytest.mark.exhaustive) for name in TINY]
+)
+def test_a_tiny_preset_passes_the_checks_that_need_no_run(preset):
+    checks = list(check_statically(load_config(preset, ["model.num_layers=4"])))
+    assert [check for check in checks if not check.passed] == []
+    assert {"flops", "saved"} <= {check.check for check in checks}
+
+
+def test_a_family_that_takes_its_mixer_for_softmax_attention_fails_the_check(monkeypatch):
+    monkeypatch.setattr(Qwen35Moe, "mixer", Qwen35Moe.softmax_attention)
+    checks = islice(check_statically(load_config("tiny-qwen3.5", ["model.num_layers=1"])), 3)
+    assert {check.check: check.passed for check in checks} == {"counts": True, "flops": False, "saved": False}
+
+
+def test_deepseek_v3s_balance_loss_sees_each_sigmoid_score_over_their_sum():
+    arch = load_config("tiny-deepseek-v3").model
+    router, tokens = load_model(arch, InitialWeights(arch, 0)).layers["1"].router, 9 * torch.randn(9, arch.hidden_size)
+    scores = (tokens @ router.weight.T).sigmoid()
+    torch.testing.assert_close(router(tokens).logits.softmax(-1), scores / scores.sum(-1, keepdim=True))
+
+
+def test_gated_deltanet_refuses_more_cp_ranks_than_it_has_heads_for():
+    with pytest.raises(InputError, match=r"parallel\.cp = 8 does not divide model\.delta_key_heads = 4"):
+        load_config("tiny-qwen3.5", ["parallel.cp=8"])

@@ -1,0 +1,28 @@
+"""Each family trains on a mesh as it does in one process."""
+
+import pytest
+
+from tests.trainer.jobs import mesh, train, worst
+
+SETTINGS = "train.steps=2 train.global_batch=4 train.seq_len=72 data.mask_documents=true model.norm_eps=1e-3"
+MESHES = ["cp=2 ep=2", "pp=2 dp=2", "cp=4"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "meshes"),
+    [
+        ("tiny-qwen3.5", MESHES[:1]),
+        ("tiny-deepseek-v3", MESHES[:1]),
+        pytest.param("tiny-qwen3.5", MESHES[1:], marks=pytest.mark.exhaustive),
+        pytest.param("tiny-deepseek-v3", MESHES[1:], marks=pytest.mark.exhaustive),
+        pytest.param("tiny-mixtral", MESHES, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_family_has_one_processs_losses_and_gradients_on_each_axis(preset, meshes, tmp_path):
+    alone = train(tmp_path / "alone", SETTINGS, preset)
+    for axes in meshes:
+        run = train(tmp_path / axes, f"{SETTINGS} {mesh(axes)}", preset)
+        assert run.metric("loss") == pytest.approx(alone.metric("loss"), rel=1e-5)
+        assert run.load() == alone.load()
+        gap, name = worst(run.tensors(suffix=":exp_avg"), alone.tensors(suffix=":exp_avg"))
+        assert gap < 1e-3, name

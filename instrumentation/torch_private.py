@@ -84,6 +84,23 @@ def group_by_name(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
+def process_groups() -> dict[dist.ProcessGroup, str]:
+    """Every group that this rank is in, with its name."""
+    return dict(dist.distributed_c10d._world.pg_names)
+
+
+def operations_issued(group: dist.ProcessGroup) -> int:
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
+def flight_recorder_dumps() -> dict[str, bytes]:
+    """As JSON, by backend, with the finished entries too. Only a build with NCCL has the second."""
+    dumps = {"gloo": torch._C._distributed_c10d._dump_fr_trace_json(True, False)}  # type: ignore[attr-defined]
+    if dist.is_nccl_available():
+        dumps["nccl"] = torch._C._distributed_c10d._dump_nccl_trace_json(True, False)  # type: ignore[attr-defined]
+    return dumps
+
+
 def flatten_mesh(mesh: Any, name: str, backend: str) -> Any:
     """A one-dimensional DeviceMesh over all the ranks of `mesh`, with a communicator of its own."""
     return mesh._flatten(name, backend_override=backend)

@@ -14,6 +14,7 @@ PRIVATE_APIS = [
     "torch._C.DispatchKey.AutogradFunctionality",
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._current_graph_task_id",
+    "torch._C._distributed_c10d._dump_fr_trace_json",
     "torch._C._has_storage",
     "torch._dynamo.mark_dynamic",
     "torch._foreach_mul_",
@@ -21,9 +22,11 @@ PRIVATE_APIS = [
     "torch._fused_adamw_",
     "torch.cuda.memory._record_memory_history",
     "torch.cuda.memory._snapshot",
+    "torch.distributed.ProcessGroup._get_sequence_number_for_group",
     "torch.distributed.device_mesh.DeviceMesh._flatten",
     "torch.distributed.distributed_c10d._resolve_process_group",
     "torch.distributed.distributed_c10d._set_pg_timeout",
+    "torch.distributed.distributed_c10d._world.pg_names",
     "torch.distributed.fsdp.FSDPModule._get_fsdp_state",
     f"{FSDP}._fsdp_param_group.FSDPParamGroup.post_backward",
     f"{FSDP}._fsdp_state.FSDPState._fsdp_param_group",
@@ -36,6 +39,7 @@ PRIVATE_APIS = [
     "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
     "torch.utils._python_dispatch.TorchDispatchMode",
 ]
+NCCL_ONLY = ["torch._C._distributed_c10d._dump_nccl_trace_json"]
 
 
 def exists(api):
@@ -78,7 +82,7 @@ def test_the_installed_pytorch_has_every_private_api():
 
 
 def test_every_private_api_in_use_is_listed():
-    listed = {name for api in PRIVATE_APIS for name in api.split(".")}
+    listed = {name for api in PRIVATE_APIS + NCCL_ONLY for name in api.split(".")}
     assert set(private_names(GATHERED.read_text())) - listed == set()
 
 

@@ -32,12 +32,13 @@ class DeviceKind(StrEnum):
 CheckpointOption = Annotated[
     int | None, typer.Option("--step", min=1, metavar="N", help="The checkpoint of this step, not the newest.")
 ]
+TextKeyOption = Annotated[str, typer.Option(metavar="KEY", help="Where a JSONL or Parquet record keeps its text.")]
 
 
 def tokenize(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="[DOMAIN=]PATH...", help="Text or JSONL files, gzipped or not, or folders of them."),
+        typer.Argument(metavar="[DOMAIN=]PATH...", help="Text, JSONL or Parquet files, compressed or not, or folders."),
     ],
     out: Annotated[Path, typer.Option("--out", "--to", metavar="DIR", help="A new folder, for data.path to name.")],
     tokenizer: Annotated[
@@ -46,8 +47,8 @@ def tokenize(
     end_token: Annotated[
         str | None, typer.Option(metavar="TOKEN", help="What ends a document, if not the tokenizer's own end token.")
     ] = None,
-    text_key: Annotated[str, typer.Option(metavar="KEY", help="Where a JSONL record keeps its text.")] = "text",
-    domain_key: Annotated[str, typer.Option(metavar="KEY", help="Where a JSONL record keeps its domain.")] = "domain",
+    text_key: TextKeyOption = "text",
+    domain_key: Annotated[str, typer.Option(metavar="KEY", help="Where a record keeps its domain.")] = "domain",
     format: FormatOption = Format.table,
 ) -> None:
     """Turn text into token shards to train on."""
@@ -85,7 +86,23 @@ def export(
 
 def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a Hugging Face folder.")],
-    tokens: Annotated[Path, typer.Option("--tokens", metavar="FILE.npy", help="Token ids, [sequences, length].")],
+    data: Annotated[
+        Path,
+        typer.Option(
+            "--data",
+            "--tokens",
+            metavar="PATH",
+            help="Shards; text, JSONL or Parquet, or a folder of them; or a .npy of token ids, [sequences, length].",
+        ),
+    ],
+    seq_len: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Cut shards or text into this length, not the run's own.")
+    ] = None,
+    max_sequences: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Score only this many, spread evenly over shards or text.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="For text, if not the model's own.")] = None,
+    text_key: TextKeyOption = "text",
     step: CheckpointOption = None,
     precision: Annotated[Precision, typer.Option(help="The type to compute in.")] = Precision.fp32,
     device: Annotated[DeviceKind | None, typer.Option(help="By default a GPU, if there is one.")] = None,
@@ -95,10 +112,22 @@ def evaluate(
     format: FormatOption = Format.table,
     out: OutOption = None,
 ) -> None:
-    """Give a model's mean next-token cross-entropy on an array of tokens."""
+    """Give a model's mean next-token cross-entropy on shards, text or an array of tokens."""
     from moescope.trainer.evaluate import evaluate
 
-    emit(_report([evaluate(model, tokens, step, _dtype(precision), device and device.value, record)]), format, out)
+    row = evaluate(
+        model,
+        data,
+        step,
+        _dtype(precision),
+        device and device.value,
+        record,
+        seq_len,
+        max_sequences,
+        tokenizer,
+        text_key,
+    )
+    emit(_report([row]), format, out)
 
 
 def _dtype(precision: Precision) -> "torch.dtype":

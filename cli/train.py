@@ -81,7 +81,8 @@ def profile(
     if tool == Tool.torch or (tool is None and (under_torchrun() or find_nsys() is None)):
         _launch(replace(job, capture_step=step))
     command = [sys.executable, "-m", "moescope.cli", "train", words[0], f"--out={job.run}", f"--until={step}"]
-    command += [f"--set={override}" for override in overrides or ()] + [f"--init={init}"] * bool(init)
+    command += [f"--set={override}" for override in overrides or ()]
+    command += [f"--init={init}"] if init else []
     raise typer.Exit(profile_command(command, job.run, tool="nsys", step=step))
 
 

@@ -13,7 +13,8 @@ from moescope.planning.config import Config, from_dict, load_config, to_dict
 from moescope.planning.errors import InputError
 from moescope.planning.hf_config import check_fits, read_architecture
 from moescope.planning.placement import Placement, read_placement
-from moescope.trainer.data.corpus import open_corpus
+from moescope.trainer.data.corpus import Corpus, open_corpus, same_tokenizer
+from moescope.trainer.data.order import Order, held_out_size, spread_over
 
 # A checkpoint's tensors and its place in the data depend on these, so a resume cannot change them.
 _FIXED = ("model.", "train.seed", "train.global_batch", "train.seq_len", "optimizer.name")
@@ -74,8 +75,33 @@ def plan_job(
             raise InputError(f"{key} is set, but {package} is not installed. Run: pip install {package}")
     corpus = open_corpus(config.data.path, config.model.vocab_size)
     notes = () if before is None else tuple(_changes(run, before, config, corpus.fingerprint))
+    notes += tuple(_data_notes(config, corpus))
     last_step = until or config.train.steps
     return Job(config, run, _placement(config), last_step, init and init.resolve(), before is not None, notes=notes)
+
+
+def _data_notes(config: Config, corpus: Corpus) -> Iterator[str]:
+    """What the weights and the held-out loss do to this corpus, or a refusal if it does not suit them."""
+    train, data = config.train, config.data
+    order = Order(corpus, train.seed, train.global_batch, train.seq_len, data.weights, held_out_size(config))
+    if order.shares:
+        mixture = zip(order.shares.items(), order.epochs(train.steps), strict=True)
+        parts = [f"{domain} {float(share):.1%} ({epochs:.3g} epochs)" for (domain, share), epochs in mixture]
+        yield f"mixture: {', '.join(parts)}"
+        if unused := [domain for domain in corpus.domains if domain not in order.shares]:
+            yield f"not trained on, for want of a weight in data.weights: {', '.join(unused)}"
+    if order.held_out:
+        yield f"{len(order.held_out):,} sequences are held out of training, for val_loss"
+    if data.eval_path and not train.eval_every:
+        raise InputError("data.eval_path is set, but train.eval_every is 0. Set it to the steps between evaluations.")
+    if data.eval_path:
+        validation = open_corpus(data.eval_path, config.model.vocab_size, "data.eval_path")
+        if not same_tokenizer(data.path, data.eval_path):
+            raise InputError(
+                f"data.eval_path = {data.eval_path!r} was made with another tokenizer than {corpus.name}. "
+                "Tokenize both with the same one."
+            )
+        spread_over(validation, train.seq_len, most=1)
 
 
 def _placement(config: Config) -> Placement:
@@ -89,7 +115,8 @@ def _placement(config: Config) -> Placement:
 
 def _changes(run: Path, before: dict[str, Any], config: Config, fingerprint: str) -> Iterator[str]:
     """A note for each setting that a resume changes, or a refusal if it cannot."""
-    stored = to_dict(from_dict(before["config"]))
+    stored_config = from_dict(before["config"])
+    stored = to_dict(stored_config)
     for section, table in to_dict(config).items():
         for name, now in table.items():
             key, was = f"{section}.{name}", stored[section][name]
@@ -100,5 +127,9 @@ def _changes(run: Path, before: dict[str, Any], config: Config, fingerprint: str
                 )
             if now != was:
                 yield f"{key} was {was!r} and is now {now!r}"
+    if reweighted := stored_config.data.weights != config.data.weights:
+        yield "with other weights each domain goes on from another place, so some sequences repeat or are skipped"
+    if held_out_size(config) and (reweighted or held_out_size(stored_config) != held_out_size(config)):
+        yield "other sequences are held out than before: earlier steps may have trained on them, which lowers val_loss"
     if before.get("data", {}).get("fingerprint") != fingerprint:
         yield "the corpus has changed, so the steps to come see other tokens than the unbroken run would have"

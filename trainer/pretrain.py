@@ -16,8 +16,7 @@ from moescope.planning.config import to_dict
 from moescope.planning.schedules import chunk_parts
 from moescope.trainer.balance import Balancer
 from moescope.trainer.checkpoint import CheckpointWeights, Saver, newest_sound, set_aside_after
-from moescope.trainer.data.corpus import open_corpus
-from moescope.trainer.data.loader import Loader
+from moescope.trainer.data.loader import Loader, open_loader
 from moescope.trainer.executor import Executor
 from moescope.trainer.job import Job
 from moescope.trainer.log import Log, say
@@ -49,7 +48,7 @@ class Trainer:
         parts = [part for chunk in chunks.values() for part in chunk]
         self.sharding = Sharding(self.model, parts, job.placement, groups, self.dtype)
         routers = {
-            part: self.model.layer(part).router for part in sorted(each for each in parts if isinstance(each, int))
+            part: self.model.layer(part).router for part in sorted(part for part in parts if isinstance(part, int))
         }
         self.balancer = Balancer(config, {index: router for index, router in routers.items() if router}, groups)
         projections = {
@@ -93,8 +92,7 @@ class Trainer:
 def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
     """Train to the job's last step, or until `stop()` is true on any rank. Returns whether it got to the end."""
     config, train, first = job.config, job.config.train, groups.rank == 0
-    corpus = open_corpus(config.data.path, config.model.vocab_size)
-    loader = Loader(corpus, train.seed, train.global_batch, train.seq_len)
+    loader = open_loader(config)
     step = newest_sound(job.run, groups) if job.resume else 0
     trainer = Trainer(job, groups, step)
     with _recorder(job, trainer, loader, step) as recorder:
@@ -103,8 +101,10 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
             _keep_tokenizer(job)
             devices = f"{config.mesh.size} × {groups.device.type}"
             say(f"{job.run}: {trainer.parameters:,} parameters on {devices}, in {train.precision}")
-            for note in (*job.notes, *[f"resuming after step {step}"] * job.resume):
+            for note in job.notes:
                 say(f"note: {note}")
+            if job.resume:
+                say(f"note: resuming after step {step}")
         executor = Executor(
             config, trainer.model, trainer.sharding, trainer.balancer, job.placement, loader, groups, recorder
         )
@@ -133,6 +133,7 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
         recorder.close("finished" if step >= job.last_step else "stopped")
     if first and step < job.last_step:
         say(f"stopped with a checkpoint after step {step}. Continue with --out {job.run} --resume.")
+    torch.distributed.barrier()  # torchrun and srun end the other ranks as soon as one exits after a stop.
     return step >= job.last_step
 
 

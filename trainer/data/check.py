@@ -9,6 +9,7 @@ import numpy as np
 from moescope.planning.config import Config
 from moescope.planning.errors import InputError
 from moescope.trainer.data.corpus import open_corpus
+from moescope.trainer.data.order import Order, held_out_size
 from moescope.trainer.data.shards import MANIFEST, tokens_file
 
 
@@ -31,10 +32,15 @@ def check_data(folder: Path, config: Config, max_epochs: float | None = None) ->
     found = f"shard {damaged[0]} has changed since it was written" if damaged else "every shard is as it was written"
     yield "unchanged", not damaged, found
     train = config.train
-    sequences = sum((shard.tokens - 1) // train.seq_len for shard in corpus.shards)
-    epochs = train.steps * train.global_batch / max(sequences, 1)
+    try:
+        order = Order(corpus, train.seed, train.global_batch, train.seq_len, config.data.weights, held_out_size(config))
+    except InputError as error:
+        yield "enough", False, str(error)
+        return
+    sequences, epochs = sum(pool.training_size for pool in order.pools), max(order.epochs(train.steps))
+    seen = "the most repeated domain" if order.shares else "each"
     yield (
         "enough",
         sequences >= train.global_batch and (max_epochs is None or epochs <= max_epochs),
-        f"{sequences:,} sequences, {train.global_batch:,} a step: {train.steps:,} steps see each {epochs:.3g} times",
+        f"{sequences:,} sequences, {train.global_batch:,} a step: {train.steps:,} steps see {seen} {epochs:.3g} times",
     )

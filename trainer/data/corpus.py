@@ -1,6 +1,7 @@
 """The tokens that a run trains on: a folder of shards, or the text that comes with Python."""
 
 import hashlib
+import json
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,25 +30,45 @@ class Corpus:
     def domains(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(shard.domain for shard in self.shards))
 
+    def shards_of(self, domain: str) -> list[int]:
+        return [index for index, shard in enumerate(self.shards) if shard.domain == domain]
+
     @property
     def fingerprint(self) -> str:
         """Equal for two corpora only if they hold the same tokens, wherever they lie."""
         return hashlib.sha256(" ".join(shard.sha256 for shard in self.shards).encode()).hexdigest()[:16]
 
 
-def open_corpus(path: str, vocab_size: int) -> Corpus:
-    """Open `data.path`, or the built-in corpus if it is empty, for a model with this many embeddings."""
-    corpus = _mapped(Path(path).expanduser()) if path else _built_in()
+def open_corpus(path: str, vocab_size: int, setting: str = "data.path") -> Corpus:
+    """Open a folder of shards, or the built-in corpus if the path is empty, for a model with this many embeddings."""
+    corpus = _mapped(Path(path).expanduser(), setting) if path else _built_in()
     if corpus.vocab_size > vocab_size:
         raise InputError(
             f"{corpus.name} has {corpus.vocab_size} different tokens, but model.vocab_size = {vocab_size}. "
-            f"Raise it to at least {corpus.vocab_size}, or set data.path to shards made with the model's tokenizer."
+            f"Raise it to at least {corpus.vocab_size}, or set {setting} to shards made with the model's tokenizer."
         )
     return corpus
 
 
-def _mapped(folder: Path) -> Corpus:
-    manifest = read_manifest(folder)
+def same_tokenizer(first: str | Path, second: str | Path) -> bool:
+    """Whether two folders' tokenizers give the same ids, as far as they say. An empty path is the built-in corpus."""
+    vocabularies = [_token_ids(folder) for folder in (first, second)]
+    return None in vocabularies or vocabularies[0] == vocabularies[1]
+
+
+def _token_ids(folder: str | Path) -> object:
+    """The ids of a tokenizer.json's ordinary tokens. Models add special ones, which leave these as they are."""
+    if not folder:
+        return "bytes"
+    try:
+        vocabulary = json.loads((Path(folder).expanduser() / "tokenizer.json").read_bytes())["model"]["vocab"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return "bytes" if len(vocabulary) == BYTE_END else vocabulary
+
+
+def _mapped(folder: Path, setting: str) -> Corpus:
+    manifest = read_manifest(folder, setting)
 
     # Each map holds a file descriptor, and a large corpus has more shards than a process may keep open.
     @lru_cache(maxsize=128)

@@ -1,15 +1,18 @@
-"""Which tokens a step trains on. That is a function of the seed and the step, so the loader has no state to save."""
+"""Reads a step's sequences from the corpus, and those held out for validation."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moescope.planning.config import Config
 from moescope.planning.errors import InputError
-from moescope.trainer.data.corpus import Corpus
+from moescope.trainer.data.corpus import Corpus, open_corpus
+from moescope.trainer.data.order import Location, Order, held_out_size, spread_over
+
+IGNORED = -1  # The target of padding, which the loss skips.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,63 +25,64 @@ class Batch:
 
 
 class Loader:
-    """Cuts each shard into sequences, and visits them all once an epoch, in a new order each time."""
-
-    def __init__(self, corpus: Corpus, seed: int, global_batch: int, seq_len: int) -> None:
-        self.corpus, self.seed, self.global_batch, self.seq_len = corpus, seed, global_batch, seq_len
-        # A sequence's last target is the next one's first token.
-        self.first_sequence = np.cumsum([0] + [(shard.tokens - 1) // seq_len for shard in corpus.shards])
-        self.sequences = int(self.first_sequence[-1])
-        if self.sequences == 0:
-            raise InputError(
-                f"no domain of {corpus.name} has the {seq_len + 1} tokens that one sequence needs. "
-                "Tokenize more text, or shorten the sequences."
-            )
+    def __init__(
+        self, corpus: Corpus, seed: int, global_batch: int, seq_len: int, weights: Mapping[str, float] | None = None,
+        held_out: int = 0,
+    ) -> None:  # fmt: skip
+        self.corpus, self.global_batch, self.seq_len = corpus, global_batch, seq_len
+        self.order = Order(corpus, seed, global_batch, seq_len, weights or {}, held_out)
 
     def batch(self, step: int, rows: Sequence[int]) -> Batch:
         """These rows of the step's global batch. Steps count from 1."""
         samples = [(step - 1) * self.global_batch + row for row in rows]
-        text = np.empty((len(samples), self.seq_len + 1), np.int64)
-        documents = np.empty((len(samples), self.seq_len), np.int32)
-        domains = []
-        for row, sample in enumerate(samples):
-            epoch, place = divmod(sample, self.sequences)
-            sequence = shuffled(place, self.sequences, f"{self.seed} {epoch}")
-            shard = int(np.searchsorted(self.first_sequence, sequence, side="right")) - 1
-            begin = (sequence - int(self.first_sequence[shard])) * self.seq_len
-            tokens, starts = self.corpus.arrays(shard)
-            text[row] = tokens[begin : begin + self.seq_len + 1]
-            if text[row].max() >= self.corpus.vocab_size:
-                raise InputError(
-                    f"{self.corpus.name}: token {begin + text[row].argmax()} of shard {shard} is {text[row].max()}, "
-                    f"outside the vocabulary of {self.corpus.vocab_size}. The shard is damaged: tokenize again."
-                )
-            begun = np.searchsorted(starts, np.arange(begin, begin + self.seq_len), side="right")
-            documents[row] = begun - begun[0]
-            domains.append(self.corpus.shards[shard].domain)
-        ids = torch.from_numpy(text)
-        return Batch(
-            ids[:, :-1].contiguous(),
-            ids[:, 1:].contiguous(),
-            torch.from_numpy(documents),
-            torch.tensor(samples, dtype=torch.int64),
-            tuple(domains),
-        )
+        return read_batch(self.corpus, [self.order.locate(step, row) for row in rows], self.seq_len, samples)
 
 
-def shuffled(index: int, size: int, key: str) -> int:
-    """Entry `index` of a random permutation of range(size), without holding the permutation.
+def open_loader(config: Config) -> Loader:
+    train, corpus = config.train, open_corpus(config.data.path, config.model.vocab_size)
+    return Loader(corpus, train.seed, train.global_batch, train.seq_len, config.data.weights, held_out_size(config))
 
-    A Feistel network permutes the next power of four, and is applied again until it lands inside the range.
-    Unlike a library's generator, it gives the same order in every version of everything.
-    """
-    bits = ((size - 1).bit_length() + 1) // 2
-    mask = (1 << bits) - 1
-    while True:
-        left, right = index >> bits, index & mask
-        for turn in range(4):
-            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
-        index = left << bits | right
-        if index < size:
-            return index
+
+class ValidationSet:
+    """The same sequences at every evaluation, as whole global batches. Padding fills the last."""
+
+    def __init__(self, config: Config, loader: Loader) -> None:
+        train = config.train
+        self.global_batch, self.seq_len = train.global_batch, train.seq_len
+        if config.data.eval_path:
+            self.corpus = open_corpus(config.data.eval_path, config.model.vocab_size, "data.eval_path")
+            self.locations = spread_over(self.corpus, train.seq_len, train.eval_batches * train.global_batch)
+        else:
+            self.corpus, self.locations = loader.corpus, loader.order.held_out
+        self.tokens = len(self.locations) * train.seq_len
+        self.batches = -(-len(self.locations) // train.global_batch)
+
+    def batch(self, index: int, rows: Sequence[int]) -> Batch:
+        """These rows of a global batch, counted from 0."""
+        samples, count = [index * self.global_batch + row for row in rows], len(self.locations)
+        # Padding repeats real sequences, which route as evenly as any others.
+        batch = read_batch(self.corpus, [self.locations[sample % count] for sample in samples], self.seq_len, samples)
+        batch.targets[batch.samples >= count] = IGNORED
+        return batch
+
+
+def read_batch(corpus: Corpus, locations: Sequence[Location], seq_len: int, samples: Sequence[int]) -> Batch:
+    text = np.empty((len(locations), seq_len + 1), np.int64)
+    documents = np.empty((len(locations), seq_len), np.int32)
+    for row, (shard, first_token) in enumerate(locations):
+        tokens, starts = corpus.arrays(shard)
+        text[row] = tokens[first_token : first_token + seq_len + 1]
+        if text[row].max() >= corpus.vocab_size:
+            raise InputError(
+                f"{corpus.name}: token {first_token + text[row].argmax()} of shard {shard} is {text[row].max()}, "
+                f"outside the vocabulary of {corpus.vocab_size}. The shard is damaged: tokenize again."
+            )
+        begun = np.searchsorted(starts, np.arange(first_token, first_token + seq_len), side="right")
+        documents[row] = begun - begun[0]
+    return Batch(
+        torch.from_numpy(text[:, :-1].copy()),
+        torch.from_numpy(text[:, 1:].copy()),
+        torch.from_numpy(documents),
+        torch.tensor(samples, dtype=torch.int64),
+        tuple(corpus.shards[location.shard].domain for location in locations),
+    )

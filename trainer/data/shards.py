@@ -48,12 +48,12 @@ def starts_file(folder: Path, index: int) -> Path:
     return folder / f"{index:05d}.starts"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, setting: str = "data.path") -> Manifest:
     """Read the manifest, and check that every shard is there at its full size."""
     path = folder / MANIFEST
     again = "Make the shards with `moescope tokenize`."
     if not path.is_file():
-        raise InputError(f"data.path = {str(folder)!r} is not a folder with a {MANIFEST}. {again}")
+        raise InputError(f"{setting} = {str(folder)!r} is not a folder with a {MANIFEST}. {again}")
     try:
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise ValueError(f"it is over {MAX_MANIFEST_BYTES >> 20} MiB")
@@ -88,7 +88,7 @@ def _parse_shard(stored: object) -> Shard:
 
 
 @dataclass(slots=True)
-class _Filling:
+class _OpenShard:
     index: int
     domain: str
     tokens: int = 0
@@ -102,21 +102,21 @@ class ShardWriter:
     def __init__(self, folder: Path, vocab_size: int, shard_tokens: int = SHARD_TOKENS) -> None:
         self.folder, self.vocab_size, self.shard_tokens = folder, vocab_size, shard_tokens
         self.token_bytes = 2 if vocab_size <= 2**16 else 4
-        self.shards: list[_Filling] = []
-        self.filling: dict[str, _Filling] = {}
+        self.shards: list[_OpenShard] = []
+        self.open_shards: dict[str, _OpenShard] = {}
 
     def append(self, domain: str, pieces: list[tuple[np.ndarray, bool]]) -> None:
         """Add (token ids, whether they start a document) in order."""
-        if domain not in self.filling and len(self.filling) == MAX_DOMAINS:
+        if domain not in self.open_shards and len(self.open_shards) == MAX_DOMAINS:
             raise InputError(
                 f"the text has over {MAX_DOMAINS:,} domains, such as {domain!r}, and each takes a shard. "
                 "Choose a coarser key with --domain-key, or name the domain: DOMAIN=PATH."
             )
         pending: dict[int, tuple[list[bytes], list[int]]] = {}
         for ids, starts_document in pieces:
-            shard = self.filling.get(domain)
+            shard = self.open_shards.get(domain)
             if shard is None or (starts_document and shard.tokens >= self.shard_tokens):
-                shard = self.filling[domain] = _Filling(len(self.shards), domain)
+                shard = self.open_shards[domain] = _OpenShard(len(self.shards), domain)
                 self.shards.append(shard)
             chunks, starts = pending.setdefault(shard.index, ([], []))
             if starts_document:
@@ -132,7 +132,7 @@ class ShardWriter:
                 file.write(np.array(starts, "<u8").tobytes())
 
     def finish(self) -> Manifest:
-        shards = [Shard(each.domain, each.tokens, each.documents, each.digest.hexdigest()) for each in self.shards]
+        shards = [Shard(shard.domain, shard.tokens, shard.documents, shard.digest.hexdigest()) for shard in self.shards]
         manifest = Manifest(FORMAT, self.vocab_size, self.token_bytes, shards)
         (self.folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
         return manifest

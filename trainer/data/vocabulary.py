@@ -48,8 +48,8 @@ def load_vocabulary(name: str, end_token: str | None = None) -> Vocabulary:
             path = Path(snapshot_download(name, allow_patterns=["tokenizer.json", *_SETTINGS]))
         file = path / "tokenizer.json" if path.is_dir() else path
         tokenizer = Tokenizer.from_file(str(file))
-        beside = [file.with_name(each) for each in _SETTINGS]
-        settings = [dict(json.loads(each.read_bytes())) for each in beside if each.is_file()]
+        beside = [file.with_name(file_name) for file_name in _SETTINGS]
+        settings = [dict(json.loads(other.read_bytes())) for other in beside if other.is_file()]
     except Exception as error:  # tokenizers raises plain Exception, and the Hub's client a dozen kinds.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -66,8 +66,8 @@ def load_vocabulary(name: str, end_token: str | None = None) -> Vocabulary:
 
 
 def _stated_end(tokenizer: Tokenizer, settings: list[dict[str, Any]]) -> int | None:
-    for each in settings:
-        match each:
+    for table in settings:
+        match table:
             case {"eos_token": str(token) | {"content": str(token)}}:
                 return tokenizer.token_to_id(token)
             case {"eos_token_id": int(end_id) | [int(end_id), *_]} if 0 <= end_id < tokenizer.get_vocab_size():

@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,9 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
-from moescope.trainer.data.corpus import open_corpus
-from moescope.trainer.data.loader import Loader, shuffled
+from moescope.trainer.data.corpus import Corpus, open_corpus
+from moescope.trainer.data.loader import IGNORED, Loader, ValidationSet, open_loader
+from moescope.trainer.data.order import Order, shuffled
+from moescope.trainer.data.shards import Shard
 
 # Written in format 1 from "abcdefg" and "hijk" in the domain letters, and "0123456789" in digits. Never write it again.
 FORMAT_1 = Path(__file__).parent / "corpus_format_1"
@@ -60,6 +64,87 @@ def test_the_order_depends_on_the_seed_and_not_on_who_asks_for_which_rows():
 @given(st.integers(1, 300), st.text(max_size=3))
 def test_the_shuffle_is_a_permutation(size, key):
     assert sorted(shuffled(index, size, key) for index in range(size)) == list(range(size))
+
+
+def corpus_of(**sequences):
+    """Two shards per domain, each with this many sequences of 4 tokens."""
+    shards = [Shard(domain, 4 * count + 1, 1, "") for _ in range(2) for domain, count in sequences.items()]
+    return Corpus("made up", 257, shards, None)
+
+
+def visited(order, steps):
+    return [order.locate(step, row) for step in range(1, steps + 1) for row in range(order.global_batch)]
+
+
+def test_without_weights_the_order_is_that_of_the_first_release():
+    """The expected tokens were read with version 0.1.0, through three epochs."""
+    released = ["4567 abcd 0123 hijk efg|", "efg| hijk 0123 4567 abcd", "hijk 4567 abcd 0123 efg|"]
+    loader = Loader(open_corpus(str(FORMAT_1), 264), seed=3, global_batch=5, seq_len=4)
+    assert [" ".join(map(text, loader.batch(step, range(5)).tokens)) for step in (1, 2, 3)] == released
+
+
+@given(st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any), st.integers(0, 3))
+def test_weights_set_each_steps_mixture_and_a_domain_repeats_only_when_it_is_used_up(numbers, seed):
+    corpus, weights = corpus_of(web=40, code=3, books=10), dict(zip(("web", "code", "books"), numbers, strict=True))
+    locations = visited(Order(corpus, seed, 12, 4, weights, 0), steps=10)
+    for domain, weight in weights.items():
+        drawn = [location for location in locations if corpus.shards[location.shard].domain == domain]
+        assert len(drawn) == pytest.approx(120 * weight / sum(numbers), abs=2) and (weight or not drawn)
+        assert len(set(drawn) & set(locations[:12])) >= min(6, 12 * weight / sum(numbers) - 2)
+        size = 2 * {"web": 40, "code": 3, "books": 10}[domain]
+        assert len(set(drawn)) == min(size, len(drawn))
+        assert max(Counter(drawn).values(), default=0) == -(-len(drawn) // size)
+
+
+def test_a_weighted_order_follows_from_the_seed_and_no_row_keeps_one_domain():
+    corpus = corpus_of(web=40, code=40)
+    first, respelt, other = (
+        visited(Order(corpus, seed, 4, 4, weights, 0), steps=20)
+        for seed, weights in [(0, {"web": 0.5, "code": 0.5}), (0, {"code": 7, "web": 7}), (1, {"web": 1, "code": 1})]
+    )
+    assert first == respelt != other
+    assert {corpus.shards[location.shard].domain for location in first[::4]} == {"web", "code"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.weights.poems=1", "'poems', which is not a domain.*code, prose"),
+        ("data.weights={code = 0}", "all 0"),
+        ("data.weights.code=-1", "at least 0"),
+        ("data.weights=[1, 2]", "must be a table"),
+    ],
+)
+def test_bad_weights_are_refused_by_name(setting, message):
+    with pytest.raises(InputError, match=message):
+        open_loader(load_config("tiny-qwen3", [setting]))
+
+
+@pytest.mark.parametrize("weights", [{}, {"web": 1, "code": 1}])
+def test_held_out_sequences_are_never_trained_on_and_the_order_before_them_is_unchanged(weights):
+    corpus = corpus_of(web=25, code=25)
+    order = Order(corpus, 0, 4, 4, weights, held_out=8)
+    trained = visited(order, steps=69)  # Three epochs of 92.
+    assert len(set(order.held_out)) == 8 and not set(order.held_out) & set(trained)
+    assert Counter(Counter(trained).values()) == {3: 92}
+    assert trained[:92] == visited(Order(corpus, 0, 4, 4, weights, held_out=0), steps=23)
+
+
+def test_a_small_corpus_holds_out_less_than_a_batch_and_padding_is_not_scored():
+    settings = [f"data.path={FORMAT_1}", "train.seq_len=4", "train.global_batch=4", "train.micro_batch=1"]
+    config = load_config("tiny-qwen3", [*settings, "train.eval_every=1"])
+    validation = ValidationSet(config, open_loader(config))
+    assert (validation.batches, validation.tokens) == (1, 4)
+    assert (validation.batch(0, range(4)).targets != IGNORED).sum(1).tolist() == [4, 0, 0, 0]
+
+
+def test_shards_of_their_own_are_validated_on_whatever_the_seed_and_take_nothing_from_training():
+    settings = [f"data.eval_path={FORMAT_1}", "train.seq_len=4", "train.global_batch=5", "train.micro_batch=1"]
+    for seed in (0, 1):
+        config = load_config("tiny-qwen3", [*settings, "train.eval_every=1", f"train.seed={seed}"])
+        loader = open_loader(config)
+        tokens = ValidationSet(config, loader).batch(0, range(5)).tokens
+        assert " ".join(map(text, tokens)) == "abcd efg| hijk 0123 4567" and not loader.order.held_out
 
 
 def test_the_built_in_corpus_is_source_and_prose_in_like_amounts():

@@ -1,8 +1,12 @@
+import bz2
 import gzip
 import json
+import lzma
 import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -29,6 +33,15 @@ def stored(folder):
 
 def as_bytes(*texts):
     return [[*text.encode(), 256] for text in texts]
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def parquet(**columns):
+    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream(), row_group_size=2)
+    return sink.getvalue().to_pybytes()
 
 
 def run(tmp_path, name, content, **options):
@@ -72,7 +85,43 @@ def test_jsonl_as_people_save_it_gives_the_clean_result(tmp_path, name, content)
     assert run(tmp_path, name, content) == [("text", as_bytes(*TEXTS))]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("shard_00000000_processed.jsonl.zst", zstd(JSONL.encode())),
+        ("two-frames.jsonl.zstd", zstd(JSONL.encode()[:20]) + zstd(JSONL.encode()[20:])),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())),
+        ("a.jsonl.bz2", bz2.compress(JSONL.encode())),
+        ("unpacked-on-download.jsonl.gz", JSONL.encode()),
+        ("c.jsonl.00", JSONL.encode()),
+        ("c.jsonl.aa", JSONL.encode("utf-8-sig")),
+        ("c4-train.00000-of-01024", gzip.compress(JSONL.encode())),
+        ("part-00000", zstd(JSONL.encode())),
+        ("xaa", lzma.compress(JSONL.encode("utf-16"))),
+        ("train-00000-of-00002.parquet", parquet(id=[1, 2, 3, 4], text=[*TEXTS[:2], None, TEXTS[2]])),
+        ("000_00000", parquet(Text=pa.array(TEXTS, pa.large_string()))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_corpus_is_read_as_it_is_published(tmp_path, name, content):
+    assert run(tmp_path, name, content) == [("text", as_bytes(*TEXTS))]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [parquet(text=["a"], meta=[{"set": "law"}]), b'{"text": "a", "meta": {"set": "law"}}'],
+    ids=["parquet", "jsonl"],
+)
+def test_a_domain_may_stand_under_a_nested_key(tmp_path, content):
+    assert run(tmp_path, "pile", content, domain_key="meta.set") == [("law", as_bytes("a"))]
+
+
+@pytest.mark.parametrize("text", ['{"cells": []}\n', '{\n"text": "a"\n}', '{"a": 1}\nprose', "PAR1 is a gene"])
+def test_a_text_file_that_only_begins_like_another_format_stays_one_document(tmp_path, text):
+    assert run(tmp_path, "a.json.txt", text.encode()) == [("text", as_bytes(text))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_text_file_is_one_document_whatever_its_line_ends(tmp_path, encoding):
     assert run(tmp_path, "a.txt", TEXTS[0].replace("\n", "\r\n").encode(encoding)) == [("text", as_bytes(TEXTS[0]))]
 
@@ -81,7 +130,14 @@ def test_a_text_file_is_one_document_whatever_its_line_ends(tmp_path, encoding):
     ("name", "content", "message"),
     [
         ("a.txt", "café".encode("latin-1"), "a.txt is not UTF-8"),
-        ("a.txt", "no mark".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.tar", b"a.txt" + bytes(507), "a.tar is not UTF-8.*Unpack it"),
+        ("part-0", b'{"content": "a"}\n{"content": "b"}', "line 1 has no string under 'text'"),
+        ("c.jsonl.01", JSONL.encode()[5:], "line 1"),
+        ("a.jsonl.zst", zstd(JSONL.encode())[:-9], "cannot be read"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-20], "cannot be read"),
+        ("a.parquet", parquet(text=TEXTS)[:-20], "cannot be read"),
+        ("a.parquet", parquet(content=TEXTS), r"no column 'text' \(it has content\)"),
+        ("a.parquet", parquet(text=[1]), "row 1 has no string"),
         ("a.txt", b" \n", "there is no text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "a.jsonl, line 2"),
         ("a.jsonl", b'{"content": "a"}', r"line 1 has no string under 'text' \(its keys: content\)"),

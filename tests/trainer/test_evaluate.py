@@ -1,0 +1,50 @@
+"""`evaluate` on shards and on text gives what it gives on the same tokens as an array."""
+
+import json
+
+import numpy as np
+import pytest
+
+from moescope.planning.errors import InputError
+from moescope.trainer.data.vocabulary import load_vocabulary
+from moescope.trainer.evaluate import evaluate
+from moescope.trainer.tokenize import tokenize
+from tests.support import ask
+from tests.trainer.jobs import train
+
+TEXTS = ["def main():\n    return None", "The value of the expression is returned, and then it is stored."]
+IDS = [token for text in TEXTS for token in (*text.encode(), 256)]  # 92 tokens: two sequences of 32, and a rest.
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("evaluate")
+    train(folder / "run", "model.num_layers=2 train.global_batch=2 train.steps=1")
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    tokenize([str(folder / "text.jsonl")], folder / "shards", load_vocabulary("bytes"))
+    return folder
+
+
+def summed_loss(folder, ids):
+    np.save(folder / "ids.npy", [ids])
+    return evaluate(folder / "run", folder / "ids.npy")["loss"] * (len(ids) - 1)
+
+
+def test_every_token_of_text_or_shards_is_scored_once_at_the_runs_length(folder):
+    expected = sum(summed_loss(folder, IDS[start : start + 33]) for start in (0, 32, 64)) / 91
+    (from_text,) = ask("evaluate", folder / "run", "--data", folder / "text.jsonl")["rows"]
+    for row in (from_text, evaluate(folder / "run", folder / "shards", record=folder / "routed")):
+        assert (row["loss"], row["sequences"], row["tokens"]) == (pytest.approx(expected, rel=1e-5), 3, 91)
+
+
+def test_a_sample_is_spread_over_the_shards(folder):
+    row = evaluate(folder / "run", folder / "shards", seq_len=10, max_sequences=3)
+    expected = sum(summed_loss(folder, IDS[start : start + 11]) for start in (0, 30, 60)) / 30
+    assert (row["loss"], row["tokens"]) == (pytest.approx(expected, rel=1e-5), 30)
+
+
+def test_shards_of_another_tokenizer_are_refused(folder, tmp_path):
+    tokenize([str(folder / "text.jsonl")], tmp_path / "shards", load_vocabulary("bytes"))
+    (tmp_path / "shards/tokenizer.json").write_text('{"model": {"vocab": {"the": 0}}}')
+    with pytest.raises(InputError, match="another tokenizer"):
+        evaluate(folder / "run", tmp_path / "shards")

@@ -1,0 +1,70 @@
+"""The batches that `evaluate` scores, from an array of token ids or from shards."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+import torch
+
+from moescope.planning.errors import InputError
+from moescope.trainer.data.corpus import Corpus
+from moescope.trainer.data.loader import Batch, read_batch
+from moescope.trainer.data.order import Location, spread_over
+
+BATCH_TOKENS = 8192
+
+
+def is_array(path: Path) -> bool:
+    if path.suffix.lower() == ".npy":
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(6) == np.lib.format.MAGIC_PREFIX
+
+
+def array_batches(sequences: np.ndarray) -> Iterator[Batch]:
+    """Each row is one sequence and one document, with no domain."""
+    rows = max(BATCH_TOKENS // sequences.shape[1], 1)
+    for first in range(0, len(sequences), rows):
+        ids = torch.from_numpy(sequences[first : first + rows].astype(np.int64, order="C"))
+        documents = torch.zeros_like(ids[:, 1:], dtype=torch.int32)
+        yield Batch(ids[:, :-1], ids[:, 1:], documents, torch.arange(first, first + len(ids)), ())
+
+
+def corpus_batches(corpus: Corpus, seq_len: int, max_sequences: int | None) -> Iterator[Batch]:
+    """Every token but a shard's first is a target once, unless `max_sequences` picks some whole sequences."""
+    whole = sum((shard.tokens - 1) // seq_len for shard in corpus.shards)
+    locations = spread_over(corpus, seq_len, max_sequences or whole) if whole else []
+    rows = max(BATCH_TOKENS // seq_len, 1)
+    groups = [(locations[first : first + rows], seq_len) for first in range(0, len(locations), rows)]
+    tails = []  # What is left of each shard is a shorter sequence.
+    for index, shard in enumerate(corpus.shards):
+        if length := (shard.tokens - 1) % seq_len:
+            tails.append(([Location(index, shard.tokens - 1 - length)], length))
+    groups += tails if max_sequences is None else tails[: max_sequences - len(locations)]
+    first_sample = 0
+    for group, length in groups:
+        yield read_batch(corpus, group, length, range(first_sample, first_sample + len(group)))
+        first_sample += len(group)
+
+
+def read_tokens(path: Path, vocab_size: int) -> np.ndarray:
+    """Map a .npy file of any integer type. An array of objects would be unpickled, so it is refused."""
+    advice = "Save an integer array of [sequences, length] with numpy.save."
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError, TypeError, OverflowError, SyntaxError, TokenError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read as a .npy file: {error}. {advice}") from error
+    if array.dtype.kind not in "iu" or array.ndim != 2:
+        raise InputError(f"{path} holds {array.dtype} of shape {array.shape}. {advice}")
+    if array.shape[0] < 1 or array.shape[1] < 2:
+        raise InputError(f"{path} has shape {array.shape}, so no token follows another. {advice}")
+    if array.min() < 0 or array.max() >= vocab_size:
+        row, position = np.unravel_index(((array < 0) | (array >= vocab_size)).argmax(), array.shape)
+        raise InputError(
+            f"{path}: sequence {row}, position {position} holds {array[row, position]}, outside the model's "
+            f"vocabulary of 0 to {vocab_size - 1}. Use the model's own tokenizer, and no padding or label masks."
+        )
+    return array

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,16 +21,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 
+from moescope.instrumentation import torch_private
 from moescope.instrumentation.schema import RecordingError, locked, read_run, write_run
 from moescope.planning.errors import InputError
 from moescope.planning.memory import stage_peak
+from moescope.trainer import network
 from moescope.trainer.job import Job, under_torchrun
 from moescope.trainer.log import say
 from moescope.trainer.parallel.groups import join_groups
 from moescope.trainer.pretrain import TrainingFailed, pretrain
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_FILE_VARIABLE = "MOESCOPE_STOP_FILE"  # Names a file whose appearance stops the job, as recipes/torchrun.sh needs.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+PR_SET_PDEATHSIG = 1  # From prctl.h.
 
 
 class Failure(NamedTuple):
@@ -64,18 +69,18 @@ def _record_end(run: Path, status: str) -> None:
 def _device_type(job: Job) -> str:
     wanted, gpus = job.config.train.device, torch.cuda.device_count()
     if wanted == "cpu" or (wanted == "auto" and not gpus):
-        _require_room(job)
+        _require_host_memory(job)
         return "cpu"
     needed = int(os.environ.get("LOCAL_RANK", 0)) + 1 if under_torchrun() else job.config.mesh.size
     if gpus < needed:
         raise InputError(
-            f"the job needs {needed} GPU{'s' * (needed > 1)} on this machine, and PyTorch sees {gpus}. "
+            f"the job needs {needed} {'GPUs' if needed > 1 else 'GPU'} on this machine, and PyTorch sees {gpus}. "
             "Use a smaller mesh, start several nodes with torchrun, or --set train.device=cpu."
         )
     return "cuda"
 
 
-def _require_room(job: Job) -> None:
+def _require_host_memory(job: Job) -> None:
     """A CPU job that is too large would not fail: it would bring the machine down."""
     mesh, memory = job.config.mesh, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     needed = sum(stage_peak(job.config, stage, imbalance=1.0) for stage in range(mesh.pp)) * mesh.dense_shards
@@ -113,14 +118,17 @@ def _rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store | N
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(device)
     else:
-        _keep_freed_memory()
-    if store is not None:  # All ranks are on this machine, whose name may not even resolve.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        keep_freed_memory()
     timeout = timedelta(seconds=job.config.parallel.timeout_s)
+    if store is None:
+        store = dist.PrefixStore("moescope", next(dist.rendezvous("env://", timeout=timeout))[0])
+        network.use_shared_network(store, rank, job.config.mesh.size)
+    else:
+        network.use_loopback()
     backend = "nccl" if kind == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=job.config.mesh.size, timeout=timeout)
     try:
-        finished = pretrain(job, join_groups(job.config.mesh, device, timeout), lambda: bool(received))
+        finished = pretrain(job, join_groups(job.config.mesh, device, timeout), partial(_told_to_stop, received))
     except BaseException as error:
         if job.config.mesh.size == 1:  # With peers, closing the connections would let their errors come first.
             dist.destroy_process_group()
@@ -134,7 +142,12 @@ def _rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store | N
     return finished
 
 
-def _keep_freed_memory() -> None:
+def _told_to_stop(received: list[int]) -> bool:
+    stop_file = os.environ.get(STOP_FILE_VARIABLE)
+    return bool(received) or (stop_file is not None and os.path.exists(stop_file))
+
+
+def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors, as CUDA's allocator does.
 
     By default it gives them back and faults them in again, above limits that follow the largest block seen so far. That
@@ -150,16 +163,16 @@ def _join_torchrun(job: Job, device: str, received: list[int]) -> bool:
     try:  # `record` hands the error to torchrun, which reports the earliest as the root cause.
         return bool(record(_rank)(job, device, rank, int(os.environ.get("LOCAL_RANK", 0)), None, received))
     except Exception as error:
-        told = _told(error, rank)
-        say(f"error: {told}")
-        os._exit(1 if isinstance(told, TrainingFailed) else 2)  # A thread may be waiting for a peer for good.
+        shown = _for_user(error, rank)
+        say(f"error: {shown}")
+        os._exit(1 if isinstance(shown, TrainingFailed) else 2)  # A thread may be waiting for a peer for good.
 
 
 def _start_ranks(job: Job, device: str, received: list[int]) -> bool:
     # Forking saves each rank the seconds that imports take. CUDA, nsys and macOS do not survive it.
     forks = device == "cpu" and sys.platform == "linux" and "NSYS_PROFILING_SESSION_ID" not in os.environ
     if forks:
-        import torch._dynamo
+        torch_private.import_compiler()
         import torch.distributed.fsdp  # noqa: F401
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     ranks: dict[Connection, Any] = {}
@@ -210,7 +223,7 @@ def _outcome(pipe: Connection, process: Any) -> Any:
         process.join()
     code = process.exitcode
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    hint = " The system does that when memory runs out: see `moescope estimate`." * (code == -signal.SIGKILL)
+    hint = " The system does that when memory runs out: see `moescope estimate`." if code == -signal.SIGKILL else ""
     return Failure(0.0, TrainingFailed(f"{process.name} {how}.{hint} Continue with --resume."))
 
 
@@ -218,7 +231,8 @@ def _local_rank(job: Job, device: str, rank: int, store: str, report: Connection
     received: list[int] = []
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends Ctrl-C to all, and the parent passes it on.
     signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    if sys.platform == "linux":  # Die with the parent, even if it is killed.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
     size = job.config.mesh.size
@@ -227,11 +241,11 @@ def _local_rank(job: Job, device: str, rank: int, store: str, report: Connection
     try:
         report.send(_rank(job, device, rank, rank, dist.FileStore(store, size), received))
     except Exception as error:
-        report.send(Failure(time.monotonic(), _told(error, rank)))
+        report.send(Failure(time.monotonic(), _for_user(error, rank)))
         signal.pause()  # Until the parent ends all ranks. Leaving now would fail the peers, with errors of their own.
 
 
-def _told(error: Exception, rank: int) -> Exception:
+def _for_user(error: Exception, rank: int) -> Exception:
     """The error as the user is to see it."""
     if isinstance(error, InputError | RecordingError | TrainingFailed):
         return error if isinstance(error, TrainingFailed) else InputError(str(error))

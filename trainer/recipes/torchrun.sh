@@ -4,12 +4,29 @@
 #   NODES=4 NODE_RANK=0 MASTER_ADDR=node0 bash torchrun.sh qwen3-30b-a3b --out /shared/runs/first --set data.path=...
 #
 # It always resumes, so the same command starts a run and continues it. The run's folder must be on a shared disk.
+# SIGTERM or Ctrl-C stops the job with a checkpoint, however long that takes. A second Ctrl-C does not wait.
 set -euo pipefail
 
-# After SIGTERM the ranks finish their step and write a checkpoint. By default torchrun kills them after 30 seconds.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}"
+# torchrun kills its ranks 30 seconds after it gets SIGTERM or SIGINT, too soon for a step and a checkpoint. So it is
+# made to ignore both, and this shell tells the ranks through a file, which they look for in every step.
+scratch="$(mktemp -d)"
+export MOESCOPE_STOP_FILE="$scratch/stop"
+trap 'rm -rf "$scratch"' EXIT
+trap 'touch "$MOESCOPE_STOP_FILE"' TERM
+trap 'if [[ -e $MOESCOPE_STOP_FILE ]]; then kill -HUP "$agent"; else touch "$MOESCOPE_STOP_FILE"; fi' INT
 
-exec torchrun \
-    --nnodes "${NODES:-1}" --node-rank "${NODE_RANK:-${SLURM_NODEID:-0}}" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
-    --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-29500}" \
-    -m moescope.cli train "$@" --resume
+(
+    trap '' TERM INT
+    exec torchrun --signals-to-handle SIGHUP,SIGQUIT \
+        --nnodes "${NODES:-1}" --node-rank "${NODE_RANK:-${SLURM_NODEID:-0}}" \
+        --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+        --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-29500}" \
+        -m moescope.cli train "$@" --resume
+) &
+agent=$!
+
+# A trapped signal ends `wait` early, with torchrun still running.
+until wait "$agent"; do
+    status=$?
+    kill -0 "$agent" 2>/dev/null || exit "$status"
+done

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import psutil
 import pytest
 
 from moescope.trainer.checkpoint import steps
@@ -25,10 +26,11 @@ def alive(group):
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         try:
-            state, _, own, *_ = stat.read_text().rpartition(")")[2].split()
+            state, _, process_group, *_ = stat.read_text().rpartition(")")[2].split()
         except OSError:
             continue
-        found += [stat.parent.name] * (int(own) == group and state != "Z")
+        if int(process_group) == group and state != "Z":
+            found.append(stat.parent.name)
     return found
 
 
@@ -117,7 +119,7 @@ def test_the_slurm_recipe_trains_on_two_nodes_and_saves_when_its_time_is_up(tmp_
     environment = os.environ | {
         "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "RANKS_PER_NODE": "1", "OMP_NUM_THREADS": "1",
-        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "API_TOKEN": "planted-secret",
+        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "API_TOKEN": "planted-secret",
     }  # fmt: skip
     settings = [f"--set={word}" for word in f"{SMALL} {ENDLESS} parallel.ep=2".split()]
     command = ["bash", ROOT / "trainer/recipes/slurm.sbatch", "tiny-qwen3", "--out", "run", *settings]
@@ -127,10 +129,13 @@ def test_the_slurm_recipe_trains_on_two_nodes_and_saves_when_its_time_is_up(tmp_
     try:
         run.wait_until(lambda: "loss" in run.output or job.poll() is not None)
     finally:
-        for task in (tmp_path / "tasks").read_text().split() if job.poll() is None else ():
-            os.kill(int(task), signal.SIGTERM)
-        job.wait(120)
+        # One node's shell is told, and its torchrun, which would start a timer on the ranks if it listened.
+        for shell in (tmp_path / "tasks").read_text().split()[:1] if job.poll() is None else ():
+            for process in (psutil.Process(int(shell)), *psutil.Process(int(shell)).children()):
+                process.terminate()
+        job.wait(300)
     assert "stopped with a checkpoint" in run.output
+    assert "death signal" not in run.output
     last = run.metric("step")[-1]
     assert steps(run.path) == [last]
     assert {row["rank"] for row in run.rows("timing")} == {0, 1}

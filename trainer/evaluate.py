@@ -21,6 +21,7 @@ from moescope.trainer.data.loader import Batch
 from moescope.trainer.data.scoring import array_batches, corpus_batches, is_array, read_tokens
 from moescope.trainer.data.shards import MANIFEST
 from moescope.trainer.huggingface.read import FolderWeights
+from moescope.trainer.log import say
 from moescope.trainer.models.build import Weights, load_model
 from moescope.trainer.models.layer import Model, Routing
 from moescope.trainer.operators.loss import cross_entropy
@@ -152,5 +153,7 @@ def _open(source: Path, step: int | None) -> ModelSource:
     if step is not None:
         raise InputError(f"{source} is a Hugging Face folder, which has no steps. Leave out --step.")
     folder = FolderWeights(source)
+    for note in folder.notes:
+        say(f"note: {note}")
     arch = folder.architecture
     return ModelSource(arch, folder, str(source), min(FOLDER_SEQ_LEN, arch.max_positions), mask_documents=False)

@@ -11,7 +11,7 @@ from typing import Any
 from moescope.instrumentation.schema import is_run, read_run, require_idle, require_unused
 from moescope.planning.config import Config, from_dict, load_config, to_dict
 from moescope.planning.errors import InputError
-from moescope.planning.hf_config import check_fits, read_architecture
+from moescope.planning.hf_config import check_fits, read_model
 from moescope.planning.placement import Placement, read_placement
 from moescope.trainer.data.corpus import Corpus, open_corpus, same_tokenizer
 from moescope.trainer.data.order import Order, held_out_size, spread_over
@@ -48,7 +48,8 @@ def plan_job(
     before = read_run(run) if resume and is_run(run) else None
     if before is not None and "config" not in before:
         raise InputError(f"{run} was not made by `moescope train`, so it cannot be resumed. Name another folder.")
-    model = read_architecture(init) if init else None
+    base = read_model(init) if init else None
+    model = base.architecture if base else None
     if before is not None and before.get("init") and not init:
         init, model = Path(before["init"]), from_dict(before["config"]).model
     config = load_config(source, overrides, model)
@@ -76,6 +77,7 @@ def plan_job(
     corpus = open_corpus(config.data.path, config.model.vocab_size)
     notes = () if before is None else tuple(_changes(run, before, config, corpus.fingerprint))
     notes += tuple(_data_notes(config, corpus))
+    notes += base.notes if base else ()
     last_step = until or config.train.steps
     return Job(config, run, _placement(config), last_step, init and init.resolve(), before is not None, notes=notes)
 

@@ -18,6 +18,7 @@ from moescope.trainer.balance import Balancer
 from moescope.trainer.checkpoint import CheckpointWeights, Saver, newest_sound, set_aside_after
 from moescope.trainer.data.loader import Loader, open_loader
 from moescope.trainer.executor import Executor
+from moescope.trainer.huggingface.base import keep_base
 from moescope.trainer.job import Job
 from moescope.trainer.log import Log, say
 from moescope.trainer.models.build import Weights, build_model
@@ -99,6 +100,8 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
         if first:
             set_aside_after(job.run, step)
             _keep_tokenizer(job)
+            if job.init is not None:
+                keep_base(job.init, job.run)
             devices = f"{config.mesh.size} × {groups.device.type}"
             say(f"{job.run}: {trainer.parameters:,} parameters on {devices}, in {train.precision}")
             for note in job.notes:

@@ -34,6 +34,7 @@ def write_part(rows: pa.Table, path: Path) -> None:
             file,
             row_group_size=ROW_GROUP_ROWS,
             compression="zstd",
+            write_page_checksum=True,
             use_dictionary=not clocks or ["stage", "phase", "layer", "microbatch", "step", "rank"],
             column_encoding=dict.fromkeys(clocks, "DELTA_BINARY_PACKED") or None,
         )

@@ -44,6 +44,8 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
     status = source.run.status
     advice = "" if status == "finished" else ". If its job has ended, continue it with `train --resume`"
     yield "finished", status == "finished", f"its status is {status}{advice}"
+    source.require_readable()
+    yield "whole", not source.faults, " ".join(source.faults) or "no part is missing, doubled or damaged"
     if ranks is not None:
         mesh = " ".join(f"{axis}={size}" for axis, size in source.segments[-1].mesh.items())
         yield "ranks", world_size(source) == ranks, f"{world_size(source)} of {ranks}, on {source.device}: {mesh}"

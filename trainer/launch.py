@@ -111,14 +111,9 @@ def _stop_signals() -> Iterator[list[int]]:
 
 def _rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store | None, received: list[int]) -> bool:
     device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
+    tune_process(kind)
     if kind == "cuda":
-        # A rank has more streams than CUDA's default of 8 queues, so compute could queue behind an early receive.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-        if "PYTORCH_ALLOC_CONF" not in os.environ:  # The experts' buffers change size in every call.
-            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(device)
-    else:
-        keep_freed_memory()
     timeout = timedelta(seconds=job.config.parallel.timeout_s)
     if store is None:
         store = dist.PrefixStore("moescope", next(dist.rendezvous("env://", timeout=timeout))[0])
@@ -147,7 +142,18 @@ def _told_to_stop(received: list[int]) -> bool:
     return bool(received) or (stop_file is not None and os.path.exists(stop_file))
 
 
-def keep_freed_memory() -> None:
+def tune_process(device_type: str) -> None:
+    """Set up the allocator and the device's queues. On CUDA this must come before the first use of the device."""
+    if device_type != "cuda":
+        _keep_freed_memory()
+        return
+    # A rank has more streams than CUDA's default of 8 queues, so compute could queue behind an early receive.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # The experts' buffers change size in every call.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def _keep_freed_memory() -> None:
     """Have glibc reuse freed tensors, as CUDA's allocator does.
 
     By default it gives them back and faults them in again, above limits that follow the largest block seen so far. That

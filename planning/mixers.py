@@ -16,6 +16,9 @@ class Mixer(Protocol):
     def sent_features(self, cp: int) -> float:
         """How many numbers the forward sends to other ranks under context parallelism."""
 
+    def repeated_flops(self, cp: int) -> float:
+        """What context parallelism adds to the forward's work."""
+
     def saved_bytes(self, itemsize: int, cp: int) -> float:
         """What the forward keeps for the backward."""
 
@@ -23,14 +26,13 @@ class Mixer(Protocol):
         """What the backward needs on top of that while it runs."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SoftmaxAttention:
     heads: int
     kv_heads: int
     head_dim: int
     value_dim: int
     window: int | None = None  # How many tokens a query sees, itself included. None: all before it.
-    latent_dim: int = 0  # If not 0, a ring passes a latent of this width in place of keys and values.
     maps: int = 1  # With 2, neighbouring heads share their values, so each map weighs twice as many features.
     key_block: int = 0  # If not 0, a query scores blocks of this many keys and attends to the best `top_blocks`.
     top_blocks: int = 0
@@ -47,7 +49,10 @@ class SoftmaxAttention:
         return (self.heads + self.kv_heads) * (self.head_dim + self.value_dim)
 
     def sent_features(self, cp: int) -> float:
-        return (cp - 1) * (self.latent_dim or self.kv_heads * (self.head_dim + self.value_dim))
+        return (cp - 1) * self.kv_heads * (self.head_dim + self.value_dim)
+
+    def repeated_flops(self, cp: int) -> float:
+        return 0
 
     def saved_bytes(self, itemsize: int, cp: int) -> float:
         """Queries, keys, the output and its log-sum-exp. The values are a view of a projection's output."""

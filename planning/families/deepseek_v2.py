@@ -1,11 +1,36 @@
 """DeepSeek-V2, and what DeepSeek-V3 shares with it. The mathematics is in `trainer/models/deepseek_v2.py`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from moescope.planning.architecture import MOE_KEYS, Architecture
 from moescope.planning.hf_fields import FieldTable, HfFields
+from moescope.planning.mixers import Mixer, SoftmaxAttention
 from moescope.planning.tensors import Tensors, gated_mlp, linear, norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(SoftmaxAttention):
+    """A ring passes the latent, and each rank unfolds the keys that it needs. With two maps it passes whole keys."""
+
+    latent_dim: int
+    rope_dim: int
+
+    @property
+    def unfolded_features(self) -> int:
+        return self.heads * (self.head_dim - self.rope_dim + self.value_dim)
+
+    def sent_features(self, cp: int) -> float:
+        return (cp - 1) * (self.latent_dim + self.rope_dim) if self.maps == 1 else super().sent_features(cp)
+
+    def repeated_flops(self, cp: int) -> float:
+        """A rank sees half of each earlier rank's keys and all of each later one's: three quarters on average."""
+        return 0.75 * (cp - 1) * 2 * self.latent_dim * self.unfolded_features if self.maps == 1 else 0
+
+    def saved_bytes(self, itemsize: int, cp: int) -> float:
+        if cp > 1 and self.maps == 1:  # No keys are saved.
+            return super().saved_bytes(itemsize, cp) - self.heads * self.head_dim * itemsize
+        return super().saved_bytes(itemsize, cp) + self.unfolded_features * itemsize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +76,10 @@ class DeepSeek(Architecture):
         leading = sorted(self.dense_layers) == list(range(len(self.dense_layers)))
         self.require(leading, "dense_layers", "must be the first layers in DeepSeek's models, such as [0] or [0, 1]")
 
+    def mixer(self, layer: int) -> Mixer:
+        plain = asdict(self.softmax_attention(layer))
+        return LatentAttention(**plain, latent_dim=self.kv_lora_rank, rope_dim=self.rope_dim)
+
     def block_tensors(self, layer: int) -> Tensors:
         size, heads, bias, latent = self.hidden_size, self.num_heads, self.attention_bias, self.kv_lora_rank
         if self.q_lora_rank:
@@ -67,9 +96,8 @@ class DeepSeek(Architecture):
         return tensors | gated_mlp("block.dense", mlp, size, self.mlp_width(layer))
 
     def projection_bytes(self, layer: int, itemsize: int) -> float:
-        """Each latent before and after its norm, and the unfolded keys and values."""
-        latents = 2 * (self.q_lora_rank + self.kv_lora_rank) + self.rope_dim
-        return (latents + self.num_heads * (self.plain_dim + self.v_head_dim)) * itemsize
+        """Each latent before and after its norm."""
+        return (2 * (self.q_lora_rank + self.kv_lora_rank) + self.rope_dim) * itemsize
 
     @classmethod
     def read_hf(cls, config: HfFields, rope: HfFields, keys: dict[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,9 @@ class GatedDeltaNet:
         """One all-to-all trades positions for heads, and another trades them back."""
         return (self.qkv_features + self.value_features) * (cp - 1) / cp
 
+    def repeated_flops(self, cp: int) -> float:
+        return 0
+
     def saved_bytes(self, itemsize: int, cp: int) -> float:
         """The convolution's input, its output before and after SiLU, the values, the output, and the gates in fp32."""
         return (3 * self.qkv_features + 2 * self.value_features) * itemsize + 4 * 6 * self.value_heads

@@ -8,6 +8,7 @@ from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import Linear
 from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate, yarn_gain
 from moescope.trainer.models.qwen3_moe import Experts
+from moescope.trainer.parallel.ring import latent_ring_attention
 
 LATENT_EPS = 1e-6  # The released code gives the latents' norms this, whatever the config says.
 
@@ -43,11 +44,18 @@ class Block(nn.Module):
         q = self.q(self.q_norm(self.q_down(x))).unflatten(-1, (arch.num_heads, -1))  # [batch, length, heads, head_dim]
         q_plain, q_rope = q.split([arch.plain_dim, arch.rope_dim], dim=-1)
         latent, k_rope = self.kv_down(x).split([arch.kv_lora_rank, arch.rope_dim], dim=-1)
-        kv = self.kv_up(self.kv_norm(latent)).unflatten(-1, (arch.num_heads, -1))
-        k_plain, v = kv.split([arch.plain_dim, arch.v_head_dim], dim=-1)
         q = torch.cat([q_plain, self.rotate(q_rope, context)], dim=-1)
-        k = torch.cat([k_plain, self.rotate(k_rope[:, :, None], context).expand_as(q_rope)], dim=-1)
-        residual = hidden + self.out(self.core(q, k, v, context))
+        latent, k_rope = self.kv_norm(latent), self.rotate(k_rope[:, :, None], context)
+        if context.ring is not None and type(self.core) is Core:  # Pass the latent round, not whole keys and values.
+            up, documents, ring = self.kv_up, context.documents, context.ring
+            mixed = latent_ring_attention(
+                q, latent, k_rope[:, :, 0], up.weight, up.fp8, self.core.scale, documents, ring
+            )
+        else:
+            kv = self.kv_up(latent).unflatten(-1, (arch.num_heads, -1))
+            k_plain, v = kv.split([arch.plain_dim, arch.v_head_dim], dim=-1)
+            mixed = self.core(q, torch.cat([k_plain, k_rope.expand_as(q_rope)], dim=-1), v, context)
+        residual = hidden + self.out(mixed)
         normed = self.mlp_norm(residual)
         return residual + self.dense(normed), normed
 

@@ -21,6 +21,7 @@ ACCEPTED = (
     "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json or .json.gz, "
     "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, or a folder of these."
 )
+_UNKNOWN = "this is neither a trace nor a routing file"
 
 
 @dataclass
@@ -61,8 +62,8 @@ def discover(path: Path) -> Contents:
     contents = _sort({file: kind for file, kind in kinds.items() if kind})
     if not (contents.traces or contents.routing or contents.npz or contents.dumps):
         raise InputError(f"{path}: this folder holds no trace or routing file. {ACCEPTED}")
-    if stray := [str(file.relative_to(path)) for file, kind in kinds.items() if _is_stray(file, kind)]:
-        shown = ", ".join(stray[:5]) + (", …" if len(stray) > 5 else "")
+    if stray := [file for file, kind in kinds.items() if _is_stray(file, kind)]:
+        shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
         contents.notes.append(f"Left out {len(stray)} file(s) that are neither traces nor routing: {shown}.")
     return contents
 
@@ -90,6 +91,11 @@ def kind_of(file: Path) -> Kind | None:
         if EVENTS_START.search(text, max(0, len(text) - len(block) - 64)):
             return "kineto"
     return None
+
+
+def _with_cause(file: Path, folder: Path) -> str:
+    cause = _describe(file)
+    return str(file.relative_to(folder)) + ("" if cause == _UNKNOWN else f" ({cause})")
 
 
 def _is_stray(file: Path, kind: Kind | None) -> bool:
@@ -139,4 +145,4 @@ def _describe(file: Path) -> str:
         return "this is a web page, so the download may have failed"
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the file it stands for"
-    return "this is neither a trace nor a routing file"
+    return _UNKNOWN

@@ -54,6 +54,7 @@ def discover(path: Path) -> Contents:
     if (path / "run.json").is_file():
         contents = _sort({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
         contents.run = load_run(path)
+        contents.notes += contents.run.recording_notes
         return contents
     if runs := sorted(marker.parent for marker in path.glob("*/run.json")):
         raise InputError(f"{path}: this folder holds {len(runs)} run(s). Name one of them, such as {runs[-1]}.")

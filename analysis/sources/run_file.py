@@ -64,7 +64,8 @@ class Segment(msgspec.Struct, frozen=True):
         return rank * self.mesh.get("pp", 1) // (self.ranks or 1)
 
     def ep_group(self, rank: int) -> int:
-        return rank // self.mesh.get("ep", 1)
+        tp = self.mesh.get("tp", 1)  # It counts fastest, and each of its indices has an all-to-all of its own.
+        return rank // (self.mesh.get("ep", 1) * tp) * tp + rank % tp
 
 
 UNKNOWN_SEGMENT = Segment(first_step=1, mesh={})
@@ -80,6 +81,7 @@ class Run:
     routing: RouterSizes
     record: Sampling
     segments: tuple[Segment, ...]  # At least one.
+    recording_notes: tuple[str, ...]  # What `attach` could not record, and why.
     info: dict[str, Any]  # The whole file. A trainer may add any key, in any shape.
 
     @cached_property
@@ -129,5 +131,6 @@ def load_run(folder: Path) -> Run:
         routing=field("routing", RouterSizes, RouterSizes()),
         record=field("record", Sampling, Sampling()),
         segments=field("segments", tuple[Segment, ...]) or (UNKNOWN_SEGMENT,),
+        recording_notes=field("recording_notes", tuple[str, ...], ()),
         info=info,
     )

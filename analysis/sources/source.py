@@ -125,6 +125,8 @@ class Source:
         cut = " It is cut short, which may be why." if self.contents.traces and self.capture.partial else ""
         if faults := self.faults:
             return CannotAnswer(f"{self.path} is incomplete, and what is whole has no {what}. {' '.join(faults)}")
+        if self.run and self.run.recording_notes:
+            cut += " " + " ".join(self.run.recording_notes)
         return CannotAnswer(f"{self.path} has no {what}.{cut} To get them, {hint}.")
 
     @contextmanager

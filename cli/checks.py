@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from moescope.cli.models import CheckpointOption
 from moescope.cli.options import Format, FormatOption, LayerOption, OutOption, RankOption, SourceArgument, StepOption
 from moescope.cli.output import emit, open_source, selection
 from moescope.cli.train import SetOption
+
+if TYPE_CHECKING:
+    from moescope.analysis.sources.source import Source
 
 app = typer.Typer(help="Say PASS or FAIL of a piece of work.", no_args_is_help=True)
 
@@ -32,7 +35,8 @@ def setup(
     from moescope.workflows.doctor import doctor
     from moescope.workflows.verdicts.runs import check_setup
 
-    also = ["train on a GPU", "run Triton kernels"] * gpu + ["capture with Nsight Systems"] * nsys
+    also = ["train on a GPU", "run Triton kernels"] if gpu else []
+    also += ["capture with Nsight Systems"] if nsys else []
     _judge(check_setup(doctor(find_nsys()), also), format, out)
 
 
@@ -150,7 +154,8 @@ def timeline(
     """Check that a timeline explains its steps, and that waiting stays within a budget."""
     from moescope.workflows.verdicts.captures import check_timeline
 
-    _judge(check_timeline(open_source(source), selection(step, rank), max_waiting), format, out)
+    opened = open_source(source)
+    _judge_sound(opened, step, check_timeline(opened, selection(step, rank), max_waiting), format, out)
 
 
 @app.command()
@@ -165,7 +170,8 @@ def routing(
     """Check that per-token routing is valid and complete, and that its export equals it."""
     from moescope.workflows.verdicts.routing import check_routing
 
-    _judge(check_routing(open_source(source), selection(step), npz, layers), format, out)
+    opened = open_source(source)
+    _judge_sound(opened, step, check_routing(opened, selection(step), npz, layers), format, out)
 
 
 @app.command()
@@ -180,7 +186,8 @@ def memory(
     """Check that each rank's measured peak is within its estimate and a limit."""
     from moescope.workflows.verdicts.runs import check_memory
 
-    _judge(check_memory(open_source(run), limit_gb), format, out)
+    opened = open_source(run)
+    _judge_sound(opened, None, check_memory(opened, limit_gb), format, out)
 
 
 @app.command()
@@ -196,7 +203,8 @@ def diagnosis(
     """Check that `diagnose` finds nothing to mend."""
     from moescope.workflows.verdicts.diagnosis import check_diagnosis
 
-    _judge(check_diagnosis(open_source(source), selection(step), max_share), format, out)
+    opened = open_source(source)
+    _judge_sound(opened, step, check_diagnosis(opened, selection(step), max_share), format, out)
 
 
 @app.command()
@@ -227,6 +235,15 @@ def operator(
     from moescope.trainer.operators.check import check_operators
 
     _judge(((f"{row.check}: {row.case}", row.passed, row.detail) for row in check_operators([name])), format, out)
+
+
+def _judge_sound(
+    source: "Source", step: str | None, checks: Iterable[tuple[str, bool, str]], format: Format, out: Path | None
+) -> None:
+    """Unless the verdict is on named steps, it also fails a run that has crashed, hung or lost parts."""
+    from moescope.workflows.verdicts.runs import check_sound
+
+    _judge(checks if step else chain(check_sound(source), checks), format, out)
 
 
 def _judge(checks: Iterable[tuple[str, bool, str]], format: Format, out: Path | None) -> None:

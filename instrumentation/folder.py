@@ -1,6 +1,7 @@
 """Claiming a run folder for one job, anew or from a checkpoint, and keeping its run.json."""
 
 import platform
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -13,10 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from moescope.instrumentation import schema
+from moescope.instrumentation import liveness, schema
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.schema import RecordingError
 from moescope.instrumentation.writer import write_part
+
+ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of the number that rank 0 sends before each step.
 
 
 class Folder:
@@ -49,9 +52,9 @@ class Folder:
             schema.warn(f"{self.run / schema.RUN_FILE} was not updated: {error.strerror}.")
 
     def take_triggers(self) -> int:
-        """1 if per-token routing was asked for, plus 2 if a profile was. Each request is used up."""
+        """What the trigger files ask for, as bits. Each request is used up."""
         asked = 0
-        for bit, name in ((1, schema.TRIGGER_ROUTING), (2, schema.TRIGGER_PROFILE)):
+        for bit, name in ((ROUTING_ASKED, schema.TRIGGER_ROUTING), (PROFILE_ASKED, schema.TRIGGER_PROFILE)):
             with suppress(OSError):
                 (self.run / name).unlink()
                 asked |= bit
@@ -70,6 +73,7 @@ class Folder:
             before = schema.read_run(self.run) if schema.is_run(self.run) else {}
             kept = resume_after or 0
             _supersede(self.run, kept)
+            _set_aside_heartbeats(self.run)
             segments = [
                 segment | {"last_step": min(segment["last_step"] or kept, kept)}
                 for segment in before.get("segments", [])
@@ -87,6 +91,15 @@ class Folder:
                 "segments": segments,
             }
             schema.write_run(self.run, self._info)
+
+
+def _set_aside_heartbeats(run: Path) -> None:
+    """A job that is queued again starts before anyone has looked at why the last one ended."""
+    live, previous = run / liveness.FOLDER, run / liveness.PREVIOUS_FOLDER
+    if live.is_dir():
+        shutil.rmtree(previous, ignore_errors=True)
+        live.rename(previous)
+    live.mkdir()
 
 
 def _supersede(run: Path, last_kept: int) -> None:

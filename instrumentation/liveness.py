@@ -30,6 +30,9 @@ FLIGHT_FOLDER = "flight"
 FIRST_EXIT_FILE = "first-exit.json"
 HOSTS_FILE = "hosts.json"
 
+TICK_S = 1.0  # How often the heartbeat's thread looks at its rank. A small job beats that often.
+LONG_ACTIVITY_S = 1800  # For a checkpoint, an evaluation, a compilation, a capture and a job's first step.
+
 # A position is text of a fixed size: the step in STEP_BYTES, then `state|microbatch|layer|phase|stage`.
 POSITION_BYTES, STEP_BYTES = 128, 16
 

@@ -55,6 +55,14 @@ class Memory:
         }
 
 
+def peak_share(device: torch.device, memory_bytes: int | None) -> float | None:
+    """The most that the allocator has handed out, as a share of a GPU's memory. It counts on the host."""
+    if device.type != "cuda" or not memory_bytes:
+        return None
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    return round(stats["allocated_bytes"]["all"]["peak"] / memory_bytes, 4) if stats else None
+
+
 def keep_allocator_history() -> None:
     torch.cuda.memory._record_memory_history(stacks="python", max_entries=HISTORY_ENTRIES)
 

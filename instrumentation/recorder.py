@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,14 +18,18 @@ from torch import Tensor
 from moescope.instrumentation import schema
 from moescope.instrumentation.capture import captured
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
-from moescope.instrumentation.folder import Folder
+from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED, Folder
+from moescope.instrumentation.heartbeat import Heartbeat
+from moescope.instrumentation.heartbeat_probes import is_out_of_memory
 from moescope.instrumentation.job import Job
-from moescope.instrumentation.memory import Memory, keep_allocator_history
+from moescope.instrumentation.memory import Memory, keep_allocator_history, peak_share
 from moescope.instrumentation.nsys import STEP_VARIABLE
-from moescope.instrumentation.ranges import Range, listening
+from moescope.instrumentation.position import PositionTracker
+from moescope.instrumentation.ranges import Range
 from moescope.instrumentation.routing import Budget, Call, StepRouting, to_host
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.timing import Span, Timeline, timing_rows
+from moescope.instrumentation.timing import Span, Timeline, compute_ms, timing_rows
+from moescope.instrumentation.trackers import Trackers, require_installed
 from moescope.instrumentation.writer import Rows, Writer
 
 # How many of a job's first steps are sampled. On a CPU that is all of a short run. On a GPU a sampled step records
@@ -58,12 +63,19 @@ class Recorder:
         memory_step: int | None = None,
         memory_snapshot: bool = False,
         alone: bool = False,
+        stall_after_s: float = 15,
+        tensorboard: bool | str | Path = False,
+        wandb_project: str | None = None,
     ) -> None:
         if not 0 <= num_experts <= schema.MAX_EXPERTS or (num_experts and min(num_layers, top_k) < 1):
             raise RecordingError(
                 f"num_experts = {num_experts}, num_layers = {num_layers} and top_k = {top_k} describe no model. "
                 f"Give all three, with at most {schema.MAX_EXPERTS} experts, or none for a dense model."
             )
+        if not 0 < stall_after_s < 1e9:
+            raise RecordingError(f"stall_after_s = {stall_after_s} is no length of time. Give seconds, such as 60.")
+        schema.require_path(run)
+        require_installed(tensorboard, wandb_project)
         device = torch.device(device or ("cuda" if torch.cuda.is_initialized() else "cpu"))
         cuda = device.type == "cuda"
         if cuda and device.index is None:
@@ -83,7 +95,11 @@ class Recorder:
         about = {**(info or {}), "routing": sizes, "record": record | {"memory_step": memory_step}}
         self._folder = Folder(self.run, self._job, about, dict(placement) if placement else None, resume_after)
         self._writer = Writer(self.run, self._job.rank)
-        self._timeline = Timeline(CudaClock(device) if cuda else HostClock())
+        position = PositionTracker(self.last_step)
+        self._timeline = Timeline(CudaClock(device) if cuda else HostClock(), position)
+        self._heartbeat = Heartbeat(self.run, self._job, position, stall_after_s)
+        wanted = (tensorboard, wandb_project) if self._job.rank == 0 else (False, None)
+        self._trackers = Trackers(self.run, self._first_step, about.get("config"), *wanted)
         self._budget = Budget(routing_tokens if batch_shape or not resume_after else 0, self._job, batch_shape)
         self._routing_metadata = schema.routing_metadata(num_experts, top_k)
         self._sequences = Counter[int]()  # Seen by each layer, to number the samples that come without numbers.
@@ -93,6 +109,7 @@ class Recorder:
         self._routing: StepRouting | None = None
         self._calls = Counter[int]()
         self._microbatch: int | None = None
+        self._error_outside: BaseException | None = None  # One that ended the job without passing through `step`.
 
         self.on_close = ExitStack()  # Undoes what was hooked into the process or into a model.
         self._closed = False
@@ -115,36 +132,16 @@ class Recorder:
             raise RecordingError(f"step {step} cannot begin: the recorder {state}. Steps count up from 1, one by one.")
         if self._writer.refusal:
             raise self._writer.refusal
-        job, clock = self._job, self._timeline.clock
-        asked = job.first_ranks(self._folder.take_triggers() if job.rank == 0 else 0)
-        all_tokens = bool(asked & 1) or _due(step, self._routing_every)
-        capture = bool(asked & 2) or step == self._capture_step
-        early = self._timing_every > 0 and step < self._first_step + self._early_steps
-        sampled = bool(asked) or capture or early or _due(step, self._timing_every)
-        if sampled and not early:
-            job.align_clocks()
-        with ExitStack() as stack:
-            if capture:
-                stack.enter_context(captured(self.run / schema.PROFILES / f"step{step}-rank{job.rank}.json.gz", job))
-            stack.callback(Range(job.label).close)
-            stack.callback(Range(f"step={step}").close)
-            stack.enter_context(self._watch_memory(step, step == self._memory_step and not capture))
-            metrics: dict[str, float | Tensor] = {}
-            self._metrics = metrics
-            by_token = all_tokens or self._budget.open_at(step)
-            self._routing = routing = StepRouting(job, self._num_layers, self._num_experts, by_token)
-            self._calls.clear()
-            self._timeline.begin(sampled)
-            began = clock.mark()
-            try:
-                yield
-            finally:
-                self._metrics = self._routing = None
-                spans = self._timeline.end()
-            ended = clock.mark()
-        self.last_step = step
-        counted = routing.end(step, sampled, None if all_tokens else self._budget) if self._num_experts else dict
-        self._submit(step, (began, ended), metrics, spans, counted)
+        began = time.monotonic()
+        self._heartbeat.begin_step(step)
+        with self._noting_failure():
+            yield from self._record_step(step)
+        if self.last_step == step:
+            self._heartbeat.end_step(step, time.monotonic() - began)
+
+    def end_of_work(self) -> None:
+        """For hooks that keep a step open until the next begins: what follows may be a checkpoint, and is no stall."""
+        self._timeline.position.mark_step(self._timeline.position.read().step, in_step=False)
 
     @contextmanager
     def microbatch(self, index: int) -> Iterator[None]:
@@ -161,10 +158,7 @@ class Recorder:
         self, name: str, layer: int | None = None, phase: str | None = None, microbatch: int | None = None
     ) -> Span:
         """A context manager around one stage. Stages do not nest."""
-        timeline = self._timeline
-        if timeline.spans is None and timeline.memory is None and not listening():
-            return timeline.unheard
-        return Span(timeline, (self._microbatch if microbatch is None else microbatch, layer, name, phase))
+        return Span(self._timeline, (self._microbatch if microbatch is None else microbatch, layer, name, phase))
 
     def route(
         self,
@@ -236,7 +230,12 @@ class Recorder:
         atexit.unregister(self._close_at_exit)
         self._writer.close(failed=status == "failed")
         refusal = self._writer.refusal
-        self._folder.update(status="failed" if refusal else status, last_step=self.last_step)
+        ended = "failed" if refusal else status
+        if refusal and status != "failed":
+            self._heartbeat.note_failure(refusal)
+        self._folder.update(status=ended, last_step=self.last_step)
+        self._heartbeat.close(ended)
+        self._trackers.close(failed=ended == "failed")
         self._folder.release()
         if refusal and status != "failed":
             raise refusal
@@ -245,10 +244,59 @@ class Recorder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close("finished" if error is None else "failed" if isinstance(error, Exception) else "stopped")
+        status = _status_after(error)
+        if error is not None and status == "failed" and not self._closed:
+            self._heartbeat.note_failure(error)
+            self._error_outside = error if self._timeline.position.read().in_step else None
+        self.close(status)
 
     def _close_at_exit(self) -> None:
         self.__exit__(None, getattr(sys, "last_value", None), None)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._heartbeat.note_failure(error)
+            raise
+
+    def _record_step(self, step: int) -> Iterator[None]:
+        job, clock = self._job, self._timeline.clock
+        asked = job.first_ranks(self._folder.take_triggers() if job.rank == 0 else 0)
+        all_tokens = bool(asked & ROUTING_ASKED) or _due(step, self._routing_every)
+        capture = bool(asked & PROFILE_ASKED) or step == self._capture_step
+        early = self._timing_every > 0 and step < self._first_step + self._early_steps
+        sampled = bool(asked) or capture or early or _due(step, self._timing_every)
+        if sampled and not early:
+            job.align_clocks()
+        self._heartbeat.capturing = capture
+        with ExitStack() as stack:
+            if capture:
+                stack.enter_context(captured(self.run / schema.PROFILES / f"step{step}-rank{job.rank}.json.gz", job))
+            stack.callback(Range(job.label).close)
+            stack.callback(Range(f"step={step}").close)
+            stack.enter_context(self._watch_memory(step, step == self._memory_step and not capture))
+            stack.enter_context(self._noting_failure())  # Before the above, which take seconds to finish.
+            metrics: dict[str, float | Tensor] = {}
+            self._metrics = metrics
+            by_token = all_tokens or self._budget.open_at(step)
+            self._routing = routing = StepRouting(job, self._num_layers, self._num_experts, by_token)
+            self._calls.clear()
+            self._timeline.begin(sampled)
+            began = clock.mark()
+            try:
+                yield
+            finally:
+                self._metrics = self._routing = None
+                spans = self._timeline.end()
+            if self._error_outside:  # Hooks close their step as if nothing had happened.
+                return
+            ended = clock.mark()
+        self.last_step = step
+        self._heartbeat.device_memory = peak_share(job.device, job.devices[job.rank]["memory_bytes"])
+        counted = routing.end(step, sampled, None if all_tokens else self._budget) if self._num_experts else dict
+        self._submit(step, (began, ended), metrics, spans, counted)
 
     def _number(self, layer: int, sequences: int) -> range:
         """Sample numbers that differ between ranks and resumes, and agree between the stages of a pipeline."""
@@ -267,8 +315,9 @@ class Recorder:
             self._timeline.memory.begin()
         try:
             yield
+            out_of_memory = self._error_outside is not None and is_out_of_memory(self._error_outside)
         except (RuntimeError, MemoryError) as error:
-            out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+            out_of_memory = is_out_of_memory(error)
             raise
         finally:
             memory, self._timeline.memory = self._timeline.memory, None
@@ -294,6 +343,7 @@ class Recorder:
             tables = counted()
             if spans:
                 tables["timing"] = timing_rows(spans, step, job.rank, read, offset_ns)
+                self._heartbeat.note_compute(step, compute_ms(tables["timing"]))
             if "routing" in tables:
                 tables["routing"] = tables["routing"].replace_schema_metadata(self._routing_metadata)
             if job.rank == 0:
@@ -306,9 +356,18 @@ class Recorder:
                     row["tokens_per_s"] = seen[0] / row["step_time_s"] if seen else None
                 kinds = {name: pa.int32() if name == "step" else pa.float64() for name in row}
                 tables["metrics"] = pa.table({name: pa.array([row[name]], kinds[name]) for name in row})
+                self._heartbeat.note_metrics(row)
+                self._trackers.log(row, tables.get("load"))
             return tables
 
         self._writer.submit(step, rows)
+
+
+def _status_after(error: BaseException | None) -> str:
+    if isinstance(error, SystemExit):  # From 128 on, an exit status stands for a signal.
+        failed = error.code not in (None, 0) and not (isinstance(error.code, int) and error.code >= 128)
+        return "failed" if failed else "stopped"
+    return "finished" if error is None else "failed" if isinstance(error, Exception) else "stopped"
 
 
 def _due(step: int, every: int) -> bool:

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -157,24 +158,34 @@ def read_run(run: Path) -> dict[str, Any]:
 
 def write_run(run: Path, info: dict[str, Any]) -> None:
     with whole_file(run / RUN_FILE) as draft:
-        draft.write_text(json.dumps(_without_secrets({"format": FORMAT} | info), indent=2) + "\n")
+        draft.write_text(json.dumps(without_secrets({"format": FORMAT} | info), indent=2) + "\n")
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     """Run folders get shared, and people keep keys in their configs."""
     match value:
         case dict():
-            return {str(k): "(removed)" if _SECRET.search(str(k)) else _without_secrets(v) for k, v in value.items()}
+            return {str(k): "(removed)" if _SECRET.search(str(k)) else without_secrets(v) for k, v in value.items()}
         case list() | tuple():
-            return [_without_secrets(item) for item in value]
+            return [without_secrets(item) for item in value]
         case None | bool() | int() | float():
             return value
         case _:
             return _URL_SECRETS.sub(r"\1\2", str(value))
 
 
+def require_path(run: str | Path) -> None:
+    """`Path` would make a local folder named `s3:` of a URL. Only its scheme is quoted, as it may hold a key."""
+    if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", str(run)):
+        raise RecordingError(
+            f"{scheme[1]}://... is a URL, and a run is written to a local or mounted folder. "
+            "Name one, and copy it afterwards."
+        )
+
+
 def require_unused(run: Path) -> None:
     """Refuse a folder that already holds a run. A launcher calls this before it starts any rank."""
+    require_path(run)
     if run.exists() and not run.is_dir():
         raise RecordingError(f"{run} is a file. Name a new folder for the run.")
     if is_run(run) or any(parts(run, table) for table in TABLES):
@@ -187,8 +198,13 @@ def locked(run: Path, shared: bool = False) -> Iterator[None]:
     import fcntl
 
     with open(run / LOCK_FILE, "a+b") as file:
+        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
         try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(file, mode)
+            except BlockingIOError:  # A reader takes it for a moment, to see whether a job lives.
+                time.sleep(0.2)
+                fcntl.flock(file, mode)
         except BlockingIOError:
             raise RecordingError(
                 f"{run} is being written by another job. Stop that job, or name another run."

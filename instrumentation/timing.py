@@ -7,11 +7,13 @@ from functools import lru_cache
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from moescope.instrumentation import ranges, schema
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
 from moescope.instrumentation.labels import COMM_STAGES, GC_STAGE, Label
 from moescope.instrumentation.memory import Memory, Place
+from moescope.instrumentation.position import PositionTracker
 
 BLOCKING = frozenset((*COMM_STAGES, "data", GC_STAGE))  # No compute happens in these.
 SHORTEST_PAUSE_NS = 200_000  # Collections of the youngest objects are many, and take microseconds.
@@ -20,12 +22,11 @@ SHORTEST_PAUSE_NS = 200_000  # Collections of the youngest objects are many, and
 class Timeline:
     """What a step's stages report to."""
 
-    def __init__(self, clock: HostClock | CudaClock) -> None:
-        self.clock = clock
+    def __init__(self, clock: HostClock | CudaClock, position: PositionTracker) -> None:
+        self.clock, self.position = clock, position
         self.spans: list[Span] | None = None  # None unless the step is sampled.
         self.compute_lane: object = None
         self.memory: Memory | None = None
-        self.unheard = Unheard(self, (None, None, "", None))
         self._collection: tuple[int, ranges.Range | None] = (0, None)
 
     def begin(self, sampled: bool) -> None:
@@ -67,6 +68,7 @@ class Span:
 
     def __enter__(self) -> Self:
         timeline = self._timeline
+        timeline.position.enter(self.place)
         self._range = ranges.Range(_name(self.place)) if ranges.listening() else None
         if timeline.memory:
             timeline.memory.enter(self.place)
@@ -82,6 +84,7 @@ class Span:
             spans.append(self)
         if timeline.memory and error is None:
             timeline.memory.leave(self.place)
+        timeline.position.leave(self.place, failed=error is not None)
         if self._range:
             self._range.close()
 
@@ -104,18 +107,6 @@ class Span:
         self.completed = time.monotonic_ns()
 
 
-class Unheard(Span):
-    """Stands for every stage of a step that is not sampled, while no profiler listens."""
-
-    __slots__ = ()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
-
-
 class Wait:
     __slots__ = ("_range", "_span", "_start", "_timeline")
 
@@ -123,12 +114,14 @@ class Wait:
         self._span, self._timeline = span, timeline
 
     def __enter__(self) -> None:
+        self._timeline.position.wait(self._span.place)
         self._range = ranges.Range(_name(self._span.place) + " wait=1") if ranges.listening() else None
         self._start = None if self._timeline.spans is None else self._timeline.clock.mark()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._start is not None:
             self._span.waits += ((self._start, self._timeline.clock.mark()),)
+        self._timeline.position.leave(self._span.place, failed=error is not None)
         if self._range:
             self._range.close()
 
@@ -157,3 +150,9 @@ def timing_rows(spans: list[Span], step: int, rank: int, read: Callable[[Mark], 
     microbatches, layers, stages, phases = zip(*(span.place for span in spans), strict=True)
     steps, ranks = [step] * len(spans), [rank] * len(spans)
     return schema.from_columns("timing", [steps, microbatches, layers, ranks, stages, phases, starts, ends, blocked])
+
+
+def compute_ms(timing: pa.Table) -> float:
+    """The time of a rank's step in the stages that wait for no peer."""
+    rows = timing.filter(~pc.field("stage").isin(list(BLOCKING)))
+    return (pc.sum(pc.subtract(rows["end_ns"], rows["start_ns"])).as_py() or 0) / 1e6

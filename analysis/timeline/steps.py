@@ -4,12 +4,14 @@ import re
 
 import pyarrow as pa
 
+from moescope.analysis.live.status import status_of, unhealthy
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.basis import CAPTURE_HINT, WARM_UP_STEPS
 from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
+from moescope.planning.errors import CannotAnswer
 
 # The host may run ahead of the device or wait for it, so a step lasts as long as the slower of the two.
 _MARKED = """
@@ -20,6 +22,7 @@ _MARKED = """
 _UNMARKED = """
     SELECT NULL::BIGINT AS step, max(span) / 1e6 AS time_ms, true AS steady
     FROM (SELECT max(end_ns) - min(start_ns) AS span FROM {table} GROUP BY rank)"""
+_NO_STEPS = pa.schema({"step": pa.int64(), "time_ms": pa.float64(), "steady": pa.bool_()}).empty_table()
 
 
 def step_times(source: Source, where: Selection = ALL) -> Report:
@@ -54,11 +57,18 @@ def step_times(source: Source, where: Selection = ALL) -> Report:
 
 
 def summary(source: Source, where: Selection = ALL) -> Report:
-    """One row: device, mesh, the median steady step, tokens a second and MFU. What the source lacks is null."""
-    times = step_times(source, where)
-    notes = list(times.notes)
+    """One row: device, mesh, the median steady step, tokens/s and MFU. What the source lacks is null."""
+    status = status_of(source)
+    try:
+        times = step_times(source, where)
+    except CannotAnswer:
+        if status is None or where:
+            raise
+        times = Report(_NO_STEPS, ("It has no finished step.",))  # Its status is still worth knowing.
+    notes = [problem] if (problem := unhealthy(source)) else []
+    notes += times.notes
     steady = times.table.filter(times.table["steady"])
-    if not steady.num_rows:
+    if times.table.num_rows and not steady.num_rows:
         steady = times.table
         notes.append("No step is steady, so all of them count.")
     ordered = sorted(steady["time_ms"].to_pylist())
@@ -85,7 +95,7 @@ def summary(source: Source, where: Selection = ALL) -> Report:
         "device": source.device,
         "ranks": ranks,
         "mesh": " ".join(f"{axis}={size}" for axis, size in mesh.items()) or None,
-        "status": (run and run.status) or ("partial" if source.capture.partial else None),
+        "status": status.status if status and status.run.status else "partial" if source.capture.partial else None,
         "steps": times.table.num_rows,
         "step_ms": step_ms,
         "tokens_per_s": tokens_per_s,

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from moescope.analysis.live.status import unhealthy
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
@@ -93,14 +94,14 @@ def validate(
     at = len(shared) if first is None else shared.index(first)
     changed = dict(_differences(a, b))
     unlike = [said for key, said in changed.items() if key.startswith(IDENTITY)]
-    failed = [source.path for source in (a, b) if source.run and source.run.status == "failed" and not steps]
     verdicts = []
     if unlike:
         verdicts.append(f"They are not one experiment, so they cannot pass: {'; '.join(unlike)}.")
     if first is not None:
         verdicts.append(_departure(table.slice(at, 1).to_pylist()[0], tolerance, grad_tolerance))
-    if failed:
-        verdicts.append(f"{failed[0]} ended in an error. To judge only the steps before it, name them with --step.")
+    for source in (a, b) if not steps else ():
+        for problem in filter(None, [unhealthy(source), " ".join(source.faults)]):
+            verdicts.append(f"{problem} To judge only some of its steps, name them with --step.")
     notes = verdicts.copy() or [
         f"They train alike over {len(shared)} step(s): the loss differs by {loss_pct:.2g}% at most"
         + (f", and the gradient norm by {norm_pct:.2g}%." if has_norms else ". There is no gradient norm to compare.")
@@ -114,7 +115,7 @@ def validate(
         notes.append("A and B are the same run.")
     if len(shared) == 1:
         notes.append("One step cannot show a wrong update. Train both for longer.")
-    if any(each.num_rows > len(shared) for each in metrics):
+    if any(losses.num_rows > len(shared) for losses in metrics):
         notes.append(f"Only the shared steps count: A has {metrics[0].num_rows} and B {metrics[1].num_rows}.")
     if 0 < top < len(shared):
         table = table.slice(max(min(at - top // 2, len(shared) - top), 0), top)

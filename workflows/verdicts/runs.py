@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from statistics import fmean
 
+from moescope.analysis.live.status import run_status, unhealthy
 from moescope.analysis.report import Report
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
@@ -41,9 +42,10 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
     """It finished, recorded each step once, and learned."""
     if source.run is None:
         raise InputError(f"{source.path} has no run.json. Name the folder that `train --out` or a Recorder was given.")
-    status = source.run.status
-    advice = "" if status == "finished" else ". If its job has ended, continue it with `train --resume`"
-    yield "finished", status == "finished", f"its status is {status}{advice}"
+    status = run_status(source.run.folder)
+    advice = ". Continue it with `train --resume`" if status.status == "stopped" else ""
+    advice = advice if status.healthy else f". {status.reason} `diagnose` says more"
+    yield "finished", status.status == "finished", f"its status is {status.status}{advice}"
     source.require_readable()
     yield "whole", not source.faults, " ".join(source.faults) or "no part is missing, doubled or damaged"
     if ranks is not None:
@@ -64,6 +66,14 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
     quarter = max(len(losses) // 4, 1)
     before, after = fmean(losses[:quarter]), fmean(losses[-quarter:])
     yield "loss", after < before, f"{before:.3f} in the first {quarter} step(s), {after:.3f} in the last {quarter}"
+
+
+def check_sound(source: Source) -> Iterator[Check]:
+    """Only failures: a verdict on a whole run does not pass one that has crashed or hung, or that lacks parts."""
+    if problem := unhealthy(source):
+        yield "status", False, problem
+    if source.faults:
+        yield "whole", False, " ".join(source.faults)
 
 
 def checkpoint_check(source: Source, sound_step: int) -> Check:

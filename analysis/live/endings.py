@@ -1,0 +1,105 @@
+"""Which rank ended a job. Once one fails or dies the others follow, and their errors and deaths say nothing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from moescope.analysis.live.heartbeats import RankState
+from moescope.instrumentation import liveness
+from moescope.instrumentation.liveness import Failure
+
+_SIGNALS = {"Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV", "Bus error": "SIGBUS"}
+
+
+@dataclass(frozen=True, slots=True)
+class Death:
+    """A rank whose process ended with no error of its own."""
+
+    state: RankState
+    how: str | None  # Continues "rank 3 ...", where a launcher or a signal's handler could tell.
+
+    @property
+    def aborted(self) -> bool:
+        return "SIGABRT" in (self.how or "")
+
+    @property
+    def from_outside(self) -> bool:
+        return self.how is None or "SIGKILL" in self.how or "SIGTERM" in self.how
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    failures: tuple[tuple[RankState, Failure], ...] = ()  # The ranks with an error of their own, the first first.
+    deaths: tuple[Death, ...] = ()  # Without any such, the ranks that died before the rest.
+    timed_out: bool = False  # Without either, whether it was the wait for a collective that ended the job.
+
+
+class _FirstExit(msgspec.Struct):
+    rank: int
+    how: str
+
+
+def find_ending(run: Path, ranks: Sequence[RankState]) -> Ending:
+    failures = [(state, failure) for state in ranks if (failure := failure_of(state))]
+    failures.sort(key=lambda pair: pair[1].time)
+    if original := [(state, failure) for state, failure in failures if failure.kind not in ("echo", "timeout")]:
+        return Ending(failures=tuple(original))
+    deaths = _first_deaths(run, ranks)
+    # NCCL's watchdog aborts the ranks that have waited too long, which are the healthy ones.
+    gave_up = [death for death in deaths if death.aborted and _was_waiting(death.state)]
+    if gave_up or (failures and failures[0][1].kind == "timeout"):
+        return Ending(
+            deaths=tuple(d for d in deaths if d not in gave_up and d.state.last_seen_as == "dead" and not d.aborted),
+            timed_out=True,
+        )
+    return Ending(deaths=tuple(deaths))
+
+
+def failure_of(state: RankState) -> Failure | None:
+    """Not one that the loop caught and got over."""
+    return state.beat.failure if state.beat.ended in (None, "failed") else None
+
+
+def _was_waiting(state: RankState) -> bool:
+    operations = state.beat.collectives.operations if state.beat.collectives else []
+    return state.beat.still_s >= state.beat.stall_after_s and any(operation.pending for operation in operations)
+
+
+def _first_deaths(run: Path, ranks: Sequence[RankState]) -> list[Death]:
+    lives = {state.life for state in ranks}
+    gone = ("dead",) if lives & {"alive", "stopped"} else ("dead", "silent")
+    vanished = [state for state in ranks if state.life in gone and state.process in (None, "dead")]
+    vanished = [state for state in vanished if not failure_of(state)]
+    if first := _first_exit(run):
+        return [Death(state, first.how) for state in ranks if state.rank == first.rank]
+    deaths = [Death(state, _last_signal(run, state.rank)) for state in vanished]
+    if "alive" in lives or len(ranks) == 1:
+        return deaths
+    # A launcher sends SIGTERM to the ranks that outlive the first. A scheduler sends it to all.
+    unasked = [death for death in deaths if "SIGTERM" not in (death.how or "")]
+    seen = [death for death in deaths if death.state.last_seen_as == "dead"]
+    if first_ones := [death for death in unasked if death in seen or death.aborted]:
+        return first_ones
+    outlived = len(deaths) - len(unasked) + sum(bool(failure_of(state)) for state in ranks)
+    return next((few for few in (unasked, seen) if 0 < len(few) <= min(outlived, len(ranks) / 2)), [])
+
+
+def _first_exit(run: Path) -> _FirstExit | None:
+    try:
+        return msgspec.json.decode((run / liveness.FOLDER / liveness.FIRST_EXIT_FILE).read_bytes(), type=_FirstExit)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _last_signal(run: Path, rank: int) -> str | None:
+    try:
+        with liveness.rank_file(run, rank, ".signal.txt").open(errors="replace") as file:
+            first_line = file.readline(200)
+    except OSError:
+        return None
+    if fatal := re.match(r"Fatal Python error: (.+)", first_line):
+        return f"was killed by {_SIGNALS.get(fatal[1], 'a fatal signal')}"
+    return "was killed by SIGTERM" if first_line else None

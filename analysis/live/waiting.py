@@ -1,0 +1,160 @@
+"""Who waits for whom in a job that stands still, from each rank's unfinished collectives."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from moescope.instrumentation.flight_recorder import GLOO_SUFFIX, Collectives, Operation
+
+# Every member gives these a tensor of the same size and type.
+_SAME_SIZE = ("all_reduce", "allreduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
+
+
+class Blocked(IntEnum):
+    """How much a rank's own position suggests that it waits for a peer."""
+
+    NO = 0
+    IN_COMM_STAGE = 1
+    IN_CALL = 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankView:
+    """What is known of one rank. All but `collectives` comes from a heartbeat."""
+
+    collectives: Collectives | None = None
+    frozen: bool = False  # Its process does not run.
+    blocked: Blocked | None = None
+    on_gpu: bool = True  # There the host runs ahead, so its position says little about what it waits for.
+    step: int | None = None
+    trail: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Wait:
+    """One collective, send or receive that has not finished. The lists hold ranks."""
+
+    description: str  # Of the process group.
+    issued: dict[int, Operation] = field(default_factory=dict)  # By the ranks that wait in it.
+    missing: list[int] = field(default_factory=list)  # They have not issued it. Of a send or receive, the peer.
+    queued: list[int] = field(default_factory=list)  # They have, behind something else that has not finished.
+    finished: list[int] = field(default_factory=list)
+    unknown: list[int] = field(default_factory=list)  # They left no record of their collectives.
+
+    @property
+    def operation(self) -> Operation:
+        return next(iter(self.issued.values()))
+
+    @property
+    def waiting(self) -> list[int]:
+        return sorted(self.issued)
+
+    @property
+    def waits_for(self) -> list[int]:
+        return self.missing + self.unknown or self.queued
+
+    def variants(self) -> list[list[int]]:
+        """The waiting ranks, grouped by what they issued, the largest group first. They agree if there is one."""
+        ranks = defaultdict(list)
+        for rank, operation in self.issued.items():
+            ranks[signature(operation)].append(rank)
+        return sorted(ranks.values(), key=len, reverse=True)
+
+
+def signature(operation: Operation) -> tuple[object, ...]:
+    sized = operation.name in _SAME_SIZE
+    return (operation.name, operation.input_elements, operation.dtype) if sized else (operation.name,)
+
+
+class WaitGraph:
+    """The ranks, and the operations in which they wait for each other."""
+
+    def __init__(self, views: Mapping[int, RankView]) -> None:
+        self.views = views
+        self._recorded = {rank: view.collectives for rank, view in views.items() if view.collectives}
+        self._members = self._find_members()
+        self.pending = {rank: self._unfinished(collectives) for rank, collectives in self._recorded.items()}
+        self.waits = self._find_waits()
+        self.awaiting: dict[int, list[Wait]] = defaultdict(list)  # By the rank that they wait for.
+        for wait in self.waits:
+            for rank in wait.waits_for:
+                self.awaiting[rank].append(wait)
+
+    def issued(self, rank: int, group: str) -> int:
+        """How many collectives a rank has issued in a group."""
+        known = self._recorded[rank].groups.get(group)
+        return (known.issued or 0) if known else 0
+
+    def finished(self, rank: int, group: str) -> int:
+        pending = (op.seq for op in self.pending[rank] if op.group == group and not op.is_p2p)
+        return min(pending, default=self.issued(rank, group) + 1) - 1
+
+    def held_up_by(self, ranks: Iterable[int]) -> set[int]:
+        """All that wait for these ranks, directly or through others."""
+        sources = set(ranks)
+        reached, frontier, followed = set(sources), list(sources), set()
+        while frontier:
+            for wait in self.awaiting.get(frontier.pop(), ()):
+                if id(wait) not in followed:
+                    followed.add(id(wait))
+                    frontier += [rank for rank in wait.issued if rank not in reached]
+                    reached.update(wait.issued)
+        return reached - sources
+
+    def _find_members(self) -> dict[str, tuple[int, ...]]:
+        """gloo's dumps list no members, so there they are the ranks that have used the group."""
+        stated: dict[str, tuple[int, ...]] = {}
+        users = defaultdict(list)
+        for rank, collectives in self._recorded.items():
+            for key, group in collectives.groups.items():
+                users[key].append(rank)
+                if key not in stated and (group.ranges or group.description == "default_pg"):
+                    stated[key] = group.members or tuple(self.views)
+        return {key: stated.get(key) or tuple(ranks) for key, ranks in users.items()}
+
+    def _unfinished(self, collectives: Collectives) -> list[Operation]:
+        """gloo retires a collective that has timed out like one that has finished, but its peers show which it was."""
+        pending = [operation for operation in collectives.operations if operation.pending]
+        if (
+            pending
+            or not collectives.operations
+            or not (last := collectives.operations[-1]).group.endswith(GLOO_SUFFIX)
+        ):
+            return pending
+        for rank in self._members[last.group]:
+            if peer := self._recorded.get(rank):
+                theirs = [op for op in peer.operations if (op.group, op.seq) == (last.group, last.seq)]
+                if self.issued(rank, last.group) < last.seq or (theirs and signature(theirs[0]) != signature(last)):
+                    return [last]
+        return []
+
+    def _find_waits(self) -> list[Wait]:
+        """A rank's later collectives in a group stand behind its first, so only that one counts."""
+        collectives: dict[tuple[str, int], Wait] = {}
+        transfers = []
+        for rank, operations in self.pending.items():
+            groups, seen = self._recorded[rank].groups, set()
+            for operation in operations:
+                description = groups[operation.group].description if operation.group in groups else ""
+                key = (operation.group, operation.name, operation.peer) if operation.is_p2p else operation.group
+                if key in seen:
+                    continue
+                seen.add(key)
+                if not operation.is_p2p:
+                    wait = collectives.setdefault((operation.group, operation.seq), Wait(description))
+                    wait.issued[rank] = operation
+                elif operation.peer is not None:
+                    transfers.append(wait := Wait(description, {rank: operation}))
+                    (wait.missing if operation.peer in self._recorded else wait.unknown).append(operation.peer)
+        for (group, seq), wait in collectives.items():
+            for rank in self._members.get(group, ()):
+                if rank not in self._recorded:
+                    wait.unknown.append(rank)
+                elif self.issued(rank, group) < seq:
+                    wait.missing.append(rank)
+                elif self.finished(rank, group) >= seq:
+                    wait.finished.append(rank)
+                elif self.pending[rank][0] is not wait.issued.get(rank):
+                    wait.queued.append(rank)
+        return [*collectives.values(), *transfers]

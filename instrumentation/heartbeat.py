@@ -1,0 +1,286 @@
+"""The thread that tells readers where its rank stands, and saves the evidence when the rank stalls or fails.
+
+It takes part in no collective and never waits for the device, so it goes on when training cannot. A beat is one write
+to a file that stays open, which asks nothing of a shared file system's metadata server.
+"""
+
+import faulthandler
+import json
+import math
+import mmap
+import os
+import socket
+import statistics
+import threading
+import time
+import traceback
+from bisect import bisect
+from collections import deque
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from moescope.instrumentation import heartbeat_probes as probes
+from moescope.instrumentation import liveness, schema
+from moescope.instrumentation.fatal_signals import stacks_on_fatal_signals
+from moescope.instrumentation.flight_recorder import program_line
+from moescope.instrumentation.job import Job
+from moescope.instrumentation.liveness import LONG_ACTIVITY_S, TICK_S, Beat, Failure, Process, Sighting
+from moescope.instrumentation.position import PositionTracker, trail_label
+
+BEATS_PER_S = 512  # Of a whole job, at most: each of 4,096 ranks beats every 8 s.
+STALL_STEPS = 5  # A rank may stand still for this many typical steps, or for `stall_after_s` if that is longer.
+BETWEEN_STEPS_S = 300  # Loops load data, log and save there, and need not say so.
+NEIGHBOURS = 7
+SAMPLED_STEPS_KEPT, TRAIL_KEPT = 8, 64
+PAGE_BYTES = 4096  # The file has room to spare, so that a beat still fits when the disk is full.
+
+
+class Heartbeat:
+    def __init__(self, run: Path, job: Job, position: PositionTracker, stall_after_s: float) -> None:
+        self.device_memory: float | None = None
+        self.capturing = False
+        self._run, self._job, self._position, self._least_stall_s = run, job, position, stall_after_s
+        self._interval_s = max(TICK_S, job.size / BEATS_PER_S)
+        self._process = liveness.this_process()
+        self._training_thread = threading.current_thread()
+        self._step_times: deque[float] = deque(maxlen=15)
+        self._metrics: dict[str, float | str] = {}
+        self._compute_ms: dict[int, float] = {}
+        self._failure: Failure | None = None
+        self._ended: str | None = None
+
+        self._progress = (-1, -1)  # Stage changes and collectives, as of the last tick.
+        self._moved, self._still_s = self._now(), 0.0
+        self._inspect_at_s = 0.0  # Once it has stood still for this long, the flight recorder is read again.
+        self._standstill: dict = {}  # What that showed, as fields of a Beat.
+        self._saved_evidence = False
+        self._host_memory: tuple[float, float | None] = (-math.inf, None)
+
+        self._count, self._file_bytes = 0, PAGE_BYTES
+        self._descriptor: int | None = None
+        self._local_disk = liveness.on_local_disk(run)
+        self._warned = False
+        self._writing = threading.RLock()
+        self._on_close = ExitStack()
+        self._neighbours: dict[int, tuple[Process, mmap.mmap]] = {}
+        try:
+            (run / liveness.FOLDER).mkdir(exist_ok=True)
+            self._descriptor = os.open(liveness.rank_file(run, job.rank, ".json"), os.O_WRONLY | os.O_CREAT, 0o666)
+            self._on_close.enter_context(stacks_on_fatal_signals(liveness.rank_file(run, job.rank, ".signal.txt")))
+        except OSError as error:
+            self._warn(error)
+        self._meet_neighbours()
+        self._beat()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="moescope-heartbeat", daemon=True)
+        self._thread.start()
+
+    def begin_step(self, step: int) -> None:
+        self._training_thread = threading.current_thread()
+        self._failure = None  # The loop has caught it, and goes on.
+        self._position.mark_step(step, in_step=True)
+
+    def end_step(self, step: int, seconds: float) -> None:
+        self._step_times.append(seconds)
+        self._position.mark_step(step, in_step=False)
+
+    def note_metrics(self, row: Mapping[str, float | None]) -> None:
+        given = {name: row.get(name) for name in schema.TABLES["metrics"]}
+        self._metrics = {
+            name: value if math.isfinite(value) else str(value) for name, value in given.items() if value is not None
+        }
+
+    def note_compute(self, step: int, milliseconds: float) -> None:
+        self._compute_ms = dict([*self._compute_ms.items(), (step, round(milliseconds, 3))][-SAMPLED_STEPS_KEPT:])
+
+    def note_failure(self, error: BaseException) -> None:
+        """Written at once, since a launcher may end this process at any moment."""
+        message = "".join(traceback.format_exception_only(error)).strip()
+        message = probes.shareable(message)[: probes.MAX_MESSAGE_CHARS]
+        if self._failure and self._failure.message == message:
+            return
+        failure = Failure(
+            kind=probes.classify(error), message=message, time=self._now(), position=self._position.read()
+        )
+        if not self._failure or failure.kind not in ("echo", "timeout"):  # Not what went wrong in cleaning up.
+            self._failure = failure
+        if self._writing.acquire(timeout=5):  # The disk may hang.
+            try:
+                self._standstill |= {"sightings": self._sightings()}
+                self._beat()
+                self._inspect(save=True, stacks=probes.shareable("".join(traceback.format_exception(error))))
+                self._beat()
+            except Exception as trouble:  # The job's own error must be the one that is raised.
+                self._warn(trouble)
+            finally:
+                self._writing.release()
+
+    def close(self, status: str) -> None:
+        self._ended = status
+        self._closing.set()
+        self._thread.join(10)
+        self._on_close.close()
+        if not self._thread.is_alive() and self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _now(self) -> float:
+        return (time.monotonic_ns() + self._job.clock_offset) / 1e9
+
+    def _meet_neighbours(self) -> None:
+        """Map the positions of the next ranks on this node, and keep each rank's host name."""
+        job = self._job
+        path = self._position.share(self._run, job.rank)
+        ranks = job.gather((socket.gethostname(), self._process, path))
+        for rank in (*range(job.rank + 1, job.size), *range(job.rank)):
+            _, process, theirs = ranks[rank]
+            if theirs and process.machine == self._process.machine and len(self._neighbours) < NEIGHBOURS:
+                with suppress(OSError, ValueError), open(theirs, "rb") as file:
+                    mapped = mmap.mmap(file.fileno(), liveness.POSITION_BYTES, access=mmap.ACCESS_READ)
+                    self._neighbours[rank] = (process, mapped)
+        job.barrier()
+        if path and path.parent != self._run / liveness.FOLDER:
+            path.unlink(missing_ok=True)
+        if job.rank == 0:
+            with suppress(OSError), schema.whole_file(self._run / liveness.HOSTS_FILE) as draft:
+                draft.write_text(json.dumps({"format": liveness.FORMAT, "hosts": [host for host, _, _ in ranks]}))
+
+    def _work(self) -> None:
+        ticked, starved_s = time.monotonic(), 0.0
+        beat_due = ticked + self._interval_s * (self._job.rank + 1) / self._job.size  # Ranks take turns.
+        while not self._closing.wait(TICK_S):
+            now, total_starved_s = time.monotonic(), probes.starved_s(self._training_thread.native_id or 0)
+            # If this thread was held up too, as in a paused container, the rank had no chance to move.
+            elapsed_s = max(min(now - ticked, 2 * TICK_S) - max(total_starved_s - starved_s, 0), 0)
+            ticked, starved_s = now, total_starved_s
+            try:
+                with self._writing:
+                    if self._tick(elapsed_s) or now >= beat_due:
+                        beat_due = now + self._interval_s - TICK_S / 2
+                        self._beat()
+            except Exception as error:  # Were this thread to end, a healthy rank would look dead.
+                self._warn(error)
+                self._beat()
+        with self._writing:
+            self._beat()
+
+    def _tick(self, elapsed_s: float) -> bool:
+        """Follow the rank's progress. Returns whether there is news that should not wait for the next beat."""
+        progress = (self._position.moves, probes.collectives_issued())
+        if progress != self._progress:
+            self._progress, self._moved, self._still_s = progress, self._now(), 0.0
+            self._inspect_at_s = max(2.0, 2 * (self._step_s() or 0))
+            if not self._failure:
+                self._standstill, self._saved_evidence = {}, False
+            return False
+        self._still_s += elapsed_s
+        if self._failure:  # What was found when it failed is what counts.
+            return False
+        stall_after_s = self._stall_after_s()
+        stalled = not self._saved_evidence and self._still_s >= max(stall_after_s, self._excuse()[1])
+        if stalled or self._still_s >= self._inspect_at_s:
+            self._inspect_at_s = min(2 * self._still_s, self._still_s + 60)
+            self._saved_evidence |= stalled
+            self._inspect(save=stalled)
+            return True
+        return False
+
+    def _step_s(self) -> float | None:
+        return statistics.median_low(times) if (times := list(self._step_times)) else None
+
+    def _stall_after_s(self) -> float:
+        return max(self._least_stall_s, STALL_STEPS * (self._step_s() or 0))
+
+    def _excuse(self) -> tuple[str | None, float]:
+        """Why the rank may stand still for long, and for how many seconds."""
+        position = self._position.read()
+        outside_stages = position.state in ("before", "after")
+        activity = self._position.long_stage or ("capture" if self.capturing and outside_stages else None)
+        if not activity and self._still_s:
+            activity = probes.long_activity(probes.stacks(), self._training_thread.ident or 0)
+        if activity or not self._step_times:
+            return activity or "start-up", LONG_ACTIVITY_S
+        if outside_stages and not position.in_step:
+            return "between steps", BETWEEN_STEPS_S
+        return None, 0
+
+    def _inspect(self, save: bool, stacks: str | None = None) -> None:
+        """Find the collectives that the rank is in, and label each with the stage that issued it."""
+        trail, dumps = self._position.trail.copy(), probes.dump_flight_recorders()
+        collectives = probes.summarise_collectives(dumps)
+        entered = [time_ns for time_ns, _, _ in trail]
+        for operation in collectives.operations:
+            if index := bisect(entered, operation.issued_ns):
+                operation.place = trail_label(*trail[index - 1][1:])
+        labels = [trail_label(step, place) for _, step, place in list(trail)[-TRAIL_KEPT:]]
+        found = {"collectives": collectives, "trail": labels, "sightings": self._sightings()}
+        # After an error gloo shows nothing as pending, so what was seen while the rank waited is worth more.
+        self._standstill = found | self._standstill if self._failure else found
+        if save:
+            with suppress(OSError):
+                self._save_evidence(dumps, stacks)
+
+    def _sightings(self) -> list[Sighting]:
+        return [
+            Sighting(rank=rank, process=liveness.process_state(process), position=liveness.decode_position(mapped[:]))
+            for rank, (process, mapped) in self._neighbours.items()
+        ]
+
+    def _save_evidence(self, dumps: dict[str, bytes], stacks: str | None) -> None:
+        rank = self._job.rank
+        with open(liveness.rank_file(self._run, rank, ".stacks.txt"), "w") as file:
+            print(stacks or f"No progress for {self._still_s:.0f} s.\n", file=file, flush=True)
+            faulthandler.dump_traceback(file)
+        for backend, dump in dumps.items():
+            name = f"{backend}-rank{rank:05d}.json"
+            with schema.whole_file(self._run / liveness.FOLDER / liveness.FLIGHT_FOLDER / name) as draft:
+                draft.write_bytes(dump)
+
+    def _beat(self) -> None:
+        if self._descriptor is None:
+            return
+        if time.monotonic() > self._host_memory[0] + 10:
+            self._host_memory = (time.monotonic(), probes.host_memory_share())
+        self._count += 1
+        stack = probes.stacks().get(self._training_thread.ident or 0, [])
+        excuse, excused_s = self._excuse()
+        beat = Beat(
+            count=self._count,
+            rank=self._job.rank,
+            time=self._now(),
+            interval_s=self._interval_s,
+            process=self._process,
+            on_gpu=self._job.device.type == "cuda",
+            position=self._position.read(),
+            call=probes.distributed_call(stack),
+            frame=program_line(stack),
+            moved=self._moved,
+            still_s=round(self._still_s, 3),
+            stall_after_s=self._stall_after_s(),
+            excuse=excuse,
+            excused_s=excused_s,
+            step_s=self._step_s(),
+            device_memory=self.device_memory,
+            host_memory=self._host_memory[1],
+            metrics=self._metrics,
+            compute_ms=self._compute_ms,
+            failure=self._failure,
+            ended=self._ended,
+            count_again=self._count,
+            **self._standstill,
+        )
+        text = json.dumps(asdict(beat), separators=(",", ":")).encode()
+        self._file_bytes = max(self._file_bytes, len(text))
+        try:
+            os.pwrite(self._descriptor, text.ljust(self._file_bytes), 0)
+            if not self._local_disk:  # A network file system would keep the write from other machines for a while.
+                os.fsync(self._descriptor)
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            schema.warn(f"{self._run}: rank {self._job.rank}'s heartbeat is incomplete ({error}). Training goes on.")

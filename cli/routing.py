@@ -5,20 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.cli.options import (
-    Format,
-    FormatOption,
-    LayerOption,
-    OutOption,
-    RankOption,
-    SourceArgument,
-    StepOption,
-    TopOption,
-)
-from moescope.cli.output import emit, open_source, say
+from moescope.cli.options import TopOption
+from moescope.cli.output import say
+from moescope.cli.question import OpenSource, question
+from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
+    from moescope.analysis.sources.source import Source
+    from moescope.planning.architecture import Architecture
     from moescope.planning.placement import Placement
 
 EpOption = Annotated[
@@ -33,242 +29,215 @@ PoolOption = Annotated[
 PlacementOption = Annotated[
     Path | None, typer.Option("--placement", metavar="FILE", help="Place the experts so, and not as recorded.")
 ]
+NodeOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default as recorded, or else 8.")]
 BY = "What a row is."
 
 
+@question()
 def experts(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     by: Annotated[Literal["layer", "expert", "rank", "step", "domain"], typer.Option(help=BY)] = "layer",
     buckets: BucketsOption = 200,
     ep: EpOption = None,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """How evenly tokens are spread over each layer's experts."""
     from moescope.analysis.routing.load import expert_load
 
-    emit(expert_load(open_source(source), Selection(step, rank, layer), by, buckets, ep), format, out)
+    return expert_load(source, where, by, buckets, ep)
 
 
+@question()
 def health(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     buckets: BucketsOption = 20,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Imbalance, dead and hot experts, entropy and router confidence over time."""
     from moescope.analysis.routing.health import health
 
-    emit(health(open_source(source), Selection(step, rank, layer), buckets), format, out)
+    return health(source, where, buckets)
 
 
+@question()
 def collapse(
-    source: SourceArgument,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+    source: OpenSource,
+    where: Selection,
+) -> Report:
     """Which layers collapsed onto a few experts, and at which step each began to."""
     from moescope.analysis.routing.health import collapse
 
-    emit(collapse(open_source(source), Selection(step, rank, layer)), format, out)
+    return collapse(source, where)
 
 
+@question()
 def batches(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     by: Annotated[Literal["layer", "step", "batch"], typer.Option(help=BY)] = "layer",
     ep: EpOption = None,
     placement: PlacementOption = None,
     pool: PoolOption = 1,
     top: TopOption = 20,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """The imbalance of single dispatch batches, which a step's total hides."""
     from moescope.analysis.routing.batches import batch_imbalance
 
-    emit(
-        batch_imbalance(open_source(source), Selection(step, rank, layer), by, ep, _read(placement), pool, top),
-        format,
-        out,
-    )
+    return batch_imbalance(source, where, by, ep, _read(placement), pool, top)
 
 
+@question()
 def capacity(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     factor: Annotated[
         list[float] | None,
         typer.Option(metavar="X", help="A capacity factor; may be repeated.", show_default="1, 1.25 and 2"),
     ] = None,
     pool: PoolOption = 1,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """The assignments that a capacity factor would drop."""
     from moescope.analysis.routing.batches import capacity_drops
 
-    emit(
-        capacity_drops(open_source(source), Selection(step, rank, layer), factor or (1.0, 1.25, 2.0), pool), format, out
-    )
+    return capacity_drops(source, where, factor or (1.0, 1.25, 2.0), pool)
 
 
+@question()
 def specialization(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     by: Annotated[Literal["expert", "layer"], typer.Option(help=BY)] = "expert",
     top: TopOption = 20,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Which experts favour which domain."""
     from moescope.analysis.routing.tokens import specialization
 
-    emit(specialization(open_source(source), Selection(step, rank, layer), by, top), format, out)
+    return specialization(source, where, by, top)
 
 
+@question()
 def typical_tokens(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     expert: Annotated[int | None, typer.Option(metavar="N", help="Only this expert.")] = None,
     top: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens an expert; 0 is all.")] = 5,
     tokenizer: Annotated[Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, for the text.")] = None,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """The tokens that each expert takes most beyond its share."""
     from moescope.analysis.routing.tokens import typical_tokens
 
-    emit(typical_tokens(open_source(source), Selection(step, rank, layer), expert, top, tokenizer), format, out)
+    return typical_tokens(source, where, expert, top, tokenizer)
 
 
+@question()
 def coactivation(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     top: TopOption = 20,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Which experts of a layer fire together."""
     from moescope.analysis.routing.pairs import coactivation
 
-    emit(coactivation(open_source(source), Selection(step, rank, layer), top), format, out)
+    return coactivation(source, where, top)
 
 
+@question()
 def paths(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     top: TopOption = 20,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Which expert of the next layer an expert's tokens go on to."""
     from moescope.analysis.routing.pairs import paths
 
-    emit(paths(open_source(source), Selection(step, rank, layer), top), format, out)
+    return paths(source, where, top)
 
 
+@question()
 def churn(
-    a: Annotated[Path, typer.Argument(metavar="A", help="A run or routing files.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="Another, with the same tokens.")],
+    a: Annotated["Source", typer.Argument(metavar="A", help="A run or routing files.")],
+    b: Annotated["Source", typer.Argument(metavar="B", help="Another, with the same tokens.")],
+    where: Selection,
     by: Annotated[Literal["layer", "step"], typer.Option(help=BY)] = "layer",
     other_step: Annotated[str | None, typer.Option(metavar="N", help="B's steps, if they are not A's.")] = None,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """How the routing of the same tokens differs between two runs or checkpoints."""
     from moescope.analysis.routing.churn import churn
 
-    emit(churn(open_source(a), open_source(b), Selection(step, rank, layer), other_step, by), format, out)
+    return churn(a, b, where, other_step, by)
 
 
+@question()
 def traffic(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     by: Annotated[Literal["pair", "link"], typer.Option(help=BY)] = "pair",
     ep: EpOption = None,
-    ranks_per_node: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="By default as recorded, or else 8.")
-    ] = None,
+    ranks_per_node: NodeOption = None,
     placement: PlacementOption = None,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """What the all-to-all carries between ranks and nodes, with and without de-duplication."""
     from moescope.analysis.routing.traffic import traffic
 
-    emit(
-        traffic(open_source(source), Selection(step, rank, layer), ep, ranks_per_node, _read(placement), by),
-        format,
-        out,
-    )
+    return traffic(source, where, ep, ranks_per_node, _read(placement), by)
 
 
+@question()
 def routing(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     to_npz: Annotated[Path | None, typer.Option(metavar="DIR", help="Write an .npz a step here.")] = None,
     normalize: Annotated[bool, typer.Option("--normalize", help="Make each token's weights sum to 1.")] = False,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """List the steps that have per-token routing, or export them."""
     from moescope.analysis.routing.export import export_npz, recorded_tokens
 
-    opened, where = open_source(source), Selection(step, rank, layer)
-    emit(export_npz(opened, to_npz, where, normalize) if to_npz else recorded_tokens(opened, where), format, out)
+    return export_npz(source, to_npz, where, normalize) if to_npz else recorded_tokens(source, where)
 
 
+@question()
 def placement(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     ep: Annotated[int, typer.Option("--ep", min=1, metavar="N", help="Ranks that share the experts.")],
+    spare: Annotated[int, typer.Option(min=0, metavar="K", help="Give each rank K copies of others' experts.")] = 0,
+    target: Annotated[
+        Literal["moescope", "sglang"], typer.Option("--for", help="The program that is to load the file.")
+    ] = "moescope",
     to: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the placement here.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="CONFIG", help="A preset, TOML file or Hugging Face folder, for its sizes.")
+    ] = None,
+    ranks_per_node: NodeOption = None,
     pool: PoolOption = 1,
     effort: Annotated[float, typer.Option(min=0, max=1000, metavar="X", help="Scales the time spent searching.")] = 1.0,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
-    """Assign experts to ranks so that batches wait less, and say whether that is worth applying."""
+) -> Report:
+    """Assign experts and their copies to ranks so that batches wait less, and say whether that is worth applying."""
+    from moescope.analysis.routing import layout
     from moescope.analysis.routing.placement import propose
-    from moescope.planning.placement import write_placement
+    from moescope.planning.placement import write_for_sglang, write_placement
 
-    proposal = propose(open_source(source), Selection(step, rank, layer), ep, pool, effort)
-    if to:
+    if to and target == "sglang" and to.suffix != ".json":
+        raise InputError(f"--to {to}: SGLang tells the format from the name. End it in .json.")
+    arch = _architecture(model) if model else None
+    proposal = propose(source, where, ep, pool, effort, spare, target, ranks_per_node, arch)
+    if to and target == "sglang":
+        sizes = layout.sizes(source)
+        layers = max(sizes.layers, arch.num_layers if arch else 0)
+        write_for_sglang(proposal.placement, to, layers, sizes.experts)
+        flags = f"--ep-size {ep} --ep-num-redundant-experts {ep * spare} --init-expert-location {to}"
+        say(f"Wrote {to}, for a model of {layers} layers. Serve with it: {flags}")
+    elif to:
         write_placement(proposal.placement, to)
-    emit(proposal.report, format, out)
-    if to:
         say(f"Wrote {to}. Train with it: --set parallel.ep={ep} --set parallel.placement={to}")
+    return proposal.report
+
+
+def _architecture(name: str) -> "Architecture":
+    from moescope.planning.config import load_config
+    from moescope.planning.hf_config import read_architecture
+
+    return read_architecture(name) if Path(name).is_dir() or name.endswith(".json") else load_config(name).model
 
 
 def _read(file: Path | None) -> "Placement | None":

@@ -1,12 +1,14 @@
 """The placement file: which experts each rank of an expert-parallel group holds, layer by layer.
 
     {"format": 1, "ep": 2, "layers": {"3": [[0, 3], [1, 2]]}}
+    {"format": 2, "ep": 2, "spare": 1, "layers": {"3": [[0, 3, 1], [1, 2, 0]]}}
 
+In format 2 each rank lists `spare` more experts, so some stand on several ranks. moescope writes a rank's copies last.
 A layer that the file leaves out keeps the default, in which each rank holds neighbouring experts.
 """
 
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,27 +17,47 @@ from typing import Any
 from moescope.planning.errors import InputError
 from moescope.planning.files import write_whole
 
-FORMAT = 1
+FORMAT = 2  # A placement without copies is still written as 1, which every release reads.
 MAX_BYTES = 16 << 20  # A hundred layers of a thousand experts take under 1 MB.
 _SHAPE = 'Write {"ep": N, "layers": {"3": [[experts of rank 0], ...]}}, as `moescope placement --to FILE` does.'
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """`layers[layer][rank]` lists the experts that a rank holds, by the model's own ids."""
+    """`layers[layer][rank]` lists the experts that a rank holds, by the model's own ids, its `spare` copies too."""
 
     ep: int
     layers: dict[int, list[list[int]]] = field(default_factory=dict)
+    spare: int = 0
+
+    def held(self, layer: int, num_experts: int) -> list[list[int]]:
+        """Each rank's experts in one layer, with its copies."""
+        size = num_experts // self.ep
+        return self.layers.get(layer) or [list(range(rank * size, (rank + 1) * size)) for rank in range(self.ep)]
 
     def experts(self, layer: int, num_experts: int) -> list[list[int]]:
-        """Each rank's experts in one layer."""
-        each = num_experts // self.ep
-        return self.layers.get(layer) or [list(range(rank * each, (rank + 1) * each)) for rank in range(self.ep)]
+        """The experts that are at home on each rank: those whose parameters and optimizer state it keeps."""
+        held = self.held(layer, num_experts)
+        homes = _homes(held, num_experts) if self.spare else held
+        if homes is None:
+            raise InputError(
+                f"layer {layer} of the placement cannot give each rank {num_experts // self.ep} experts of its own and "
+                f"{self.spare} copies, as the trainer needs. Make one with `moescope placement --spare {self.spare}`."
+            )
+        return homes
+
+    def copies(self, layer: int, num_experts: int) -> list[list[int]]:
+        """Each rank's copies of other ranks' experts."""
+        pairs = zip(self.held(layer, num_experts), self.experts(layer, num_experts), strict=True)
+        return [[expert for expert in held if expert not in homes] for held, homes in pairs]
 
     def ranks(self, layer: int, num_experts: int) -> list[int]:
-        """The rank that holds each expert of one layer."""
-        holder = {expert: rank for rank, held in enumerate(self.experts(layer, num_experts)) for expert in held}
-        return [holder[expert] for expert in range(num_experts)]
+        """The home of each expert of one layer."""
+        home = {expert: rank for rank, homes in enumerate(self.experts(layer, num_experts)) for expert in homes}
+        return [home[expert] for expert in range(num_experts)]
+
+    def without_copies(self, num_experts: int) -> "Placement":
+        return Placement(self.ep, {layer: self.experts(layer, num_experts) for layer in self.layers})
 
     def check(self, name: str | Path, *, ep: int, num_experts: int, moe_layers: Collection[int]) -> None:
         """Refuse a placement that was made for another mesh or model. `name` is what the message calls it."""
@@ -45,46 +67,105 @@ class Placement:
         for layer, ranks in self.layers.items():
             if layer not in moe_layers:
                 raise InputError(f"{name} places layer {layer}, which is not one of the model's MoE layers. {again}")
-            if (placed := sum(map(len, ranks))) != num_experts:
+            if (placed := sum(map(len, ranks)) - ep * self.spare) != num_experts:
                 raise InputError(f"{name} places {placed} experts in layer {layer}, which has {num_experts}. {again}")
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "ep": self.ep, "layers": {str(n): self.layers[n] for n in sorted(self.layers)}}
+        header = {"format": FORMAT, "ep": self.ep, "spare": self.spare} if self.spare else {"format": 1, "ep": self.ep}
+        return header | {"layers": {str(layer): self.layers[layer] for layer in sorted(self.layers)}}
+
+
+def _homes(held: list[list[int]], num_experts: int) -> list[list[int]] | None:
+    """Give each expert one of its ranks, and each rank equally many: those that it lists first, if that will do."""
+    size = num_experts // len(held)
+    home: dict[int, int] = {}
+    for rank, experts in enumerate(held):
+        for expert in experts[:size]:
+            home.setdefault(expert, rank)
+    at_home = Counter(home.values())
+    for rank in range(len(held)):
+        if not all(_take_one_more(rank, held, home) for _ in range(size - at_home[rank])):
+            return None
+    return [[expert for expert in experts if home[expert] == rank] for rank, experts in enumerate(held)]
+
+
+def _take_one_more(start: int, held: list[list[int]], home: dict[int, int]) -> bool:
+    """An augmenting path: a rank takes an expert from another, which takes another, until one had no home."""
+    gives: dict[int, tuple[int, int] | None] = {start: None}  # The expert that a rank gives up, and to which rank.
+    queue = deque([start])
+    while queue:
+        rank = queue.popleft()
+        for expert in held[rank]:
+            if expert not in home:
+                move: tuple[int, int] | None = expert, rank
+                while move is not None:
+                    home[move[0]] = move[1]
+                    move = gives[move[1]]
+                return True
+            if home[expert] not in gives:
+                gives[home[expert]] = expert, rank
+                queue.append(home[expert])
+    return False
 
 
 def parse_placement(data: Any, name: str | Path) -> Placement:
-    """Check decoded JSON: in every layer, each expert stands once and the ranks hold equally many."""
+    """Check decoded JSON: in every layer, each expert stands somewhere and the ranks hold equally many."""
     if not isinstance(data, dict) or not isinstance(data.get("layers"), dict) or "ep" not in data:
         raise InputError(f"{name} is not a placement. {_SHAPE}")
-    if data.get("format", FORMAT) != FORMAT:
-        way_out = "Upgrade moescope" if type(data["format"]) is int else f"Write it as the number {FORMAT}"
-        raise InputError(f"{name} has format {data['format']!r}, and this moescope reads {FORMAT}. {way_out}.")
-    ep = data["ep"]
+    if (version := data.get("format", FORMAT)) not in (1, FORMAT):
+        way_out = "Upgrade moescope" if type(version) is int else f"Write it as the number {FORMAT}"
+        raise InputError(f"{name} has format {version!r}, and this moescope reads 1 and {FORMAT}. {way_out}.")
+    ep, spare = data["ep"], 0 if version == 1 else data.get("spare")
     if type(ep) is not int or ep < 1:
         raise InputError(f"{name}: ep = {ep!r} is not a positive whole number. {_SHAPE}")
+    if spare is not None and (type(spare) is not int or spare < 0):
+        raise InputError(f"{name}: spare = {spare!r} is not a number of copies. Give a whole number, or leave it out.")
     layers = {}
     for key, ranks in data["layers"].items():
         if not (key.isascii() and key.isdigit() and len(key) < 10) or int(key) in layers:
             raise InputError(f"{name}: {key!r} is not a layer's number, or repeats one. {_SHAPE}")
-        if problem := _problem(ranks, ep):
+        if problem := _shape_problem(ranks, ep):
+            raise InputError(f"{name}: layer {key} {problem}. {_SHAPE}")
+        if spare is None:
+            spare = _spare_slots(ranks)
+        if problem := _experts_problem(ranks, spare):
             raise InputError(f"{name}: layer {key} {problem}. {_SHAPE}")
         layers[int(key)] = ranks
-    return Placement(ep, layers)
+    return Placement(ep, layers, spare or 0)
 
 
-def _problem(ranks: Any, ep: int) -> str | None:
+def _shape_problem(ranks: Any, ep: int) -> str | None:
     if not isinstance(ranks, list) or not all(isinstance(held, list) for held in ranks):
         return "is not a list of experts for each rank"
     if len(ranks) != ep:
         return f"lists {len(ranks)} ranks, but ep is {ep}"
     if len(sizes := sorted({len(held) for held in ranks})) > 1 or sizes == [0]:
         return f"gives ranks {' or '.join(map(str, sizes))} experts, and each must hold equally many, at least one"
-    experts = [expert for held in ranks for expert in held]
-    for expert in experts:
-        if type(expert) is not int or not 0 <= expert < len(experts):
-            return f"names expert {expert!r}, outside 0 to {len(experts) - 1}"
-    expert, times = Counter(experts).most_common(1)[0]
-    return f"places expert {expert} {times} times" if times > 1 else None
+    wrong = [expert for held in ranks for expert in held if type(expert) is not int]
+    return f"names expert {wrong[0]!r}, which is no whole number" if wrong else None
+
+
+def _spare_slots(ranks: list[list[int]]) -> int:
+    """Of a file that does not state them."""
+    distinct = len({expert for held in ranks for expert in held})
+    return (sum(map(len, ranks)) - distinct) // len(ranks)
+
+
+def _experts_problem(ranks: list[list[int]], spare: int) -> str | None:
+    if spare >= len(ranks[0]):
+        return f"lists {len(ranks[0])} experts a rank, which leaves none beside spare = {spare} copies"
+    num_experts = len(ranks) * (len(ranks[0]) - spare)
+    times = Counter(expert for held in ranks for expert in held)
+    if outside := [expert for expert in times if not 0 <= expert < num_experts]:
+        return f"names expert {outside[0]}, outside 0 to {num_experts - 1}"
+    if missing := [expert for expert in range(num_experts) if expert not in times]:
+        repeated, count = times.most_common(1)[0]
+        return f"places expert {repeated} {count} times, and expert {missing[0]} nowhere"
+    for rank, held in enumerate(ranks):
+        repeated, count = Counter(held).most_common(1)[0]
+        if count > 1:
+            return f"places expert {repeated} {count} times on rank {rank}, where one is enough"
+    return None
 
 
 def read_placement(path: str | Path) -> Placement:
@@ -114,5 +195,19 @@ def read_placement(path: str | Path) -> Placement:
 
 def write_placement(placement: Placement, path: str | Path) -> None:
     """Write a layer a line, so that two placements can be compared with `diff`."""
-    lines = ",\n".join(f'  "{layer}": {json.dumps(ranks)}' for layer, ranks in placement.to_json()["layers"].items())
-    write_whole(Path(path), f'{{"format": {FORMAT}, "ep": {placement.ep}, "layers": {{\n{lines}\n}}}}\n')
+    header = placement.to_json()
+    lines = ",\n".join(f'  "{layer}": {json.dumps(ranks)}' for layer, ranks in header.pop("layers").items())
+    write_whole(Path(path), f'{json.dumps(header)[:-1]}, "layers": {{\n{lines}\n}}}}\n')
+
+
+def write_for_sglang(placement: Placement, path: str | Path, num_layers: int, num_experts: int) -> None:
+    """Write what SGLang's --init-expert-location loads: a row for every layer, dense ones too, rank after rank.
+
+    SGLang passes each key of the file on as an argument, so there can be no other, not even a format number.
+    """
+    slots = num_experts + placement.ep * placement.spare
+    rows = [[slot % num_experts for slot in range(slots)] for _ in range(num_layers)]  # SGLang's own default.
+    for layer, ranks in placement.layers.items():
+        rows[layer] = [expert for held in ranks for expert in held]
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    write_whole(Path(path), f'{{"physical_to_logical_map": [\n{lines}\n]}}\n')

@@ -1,10 +1,96 @@
 """How many assignments each rank would serve, if the measured routing met another mesh or placement."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from moescope.analysis.routing import dispatch, layout
+from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
+from moescope.planning.copies import choose_copies, copy_bytes, forecast
+from moescope.planning.errors import CannotAnswer
 from moescope.planning.placement import Placement
+from moescope.planning.split import best_split
+
+MOST_SPARES = 4  # That are advised.
+ENOUGH = 0.75  # The share of the imbalance that the advised copies should remove.
+LAYERS_TRIED = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """Dispatch batches, sorted by layer, step, microbatch and ep group."""
+
+    keys: dict[str, np.ndarray]  # Those four, [batches] each.
+    assignments: np.ndarray  # [batches, ep]: what each rank of the batch's ep group serves.
+
+
+def served(source: Source, steps: list[int], placement: Placement | None = None, spare: int | None = None) -> Served:
+    """As run, or under another placement, or with so many spare experts chosen as the trainer would choose them.
+
+    The steps are of one segment. `spare` defaults to the placement's.
+    """
+    batches = dispatch.read_batches(source, Selection(step=",".join(map(str, steps))))
+    if placement is None:
+        spans = layout.placements(source, None)
+        in_force = next((placed for first, last, placed in spans if first <= steps[0] <= last), None)
+        if in_force is None:
+            raise CannotAnswer(f"{source.path} does not say which rank held which expert.")
+        if spare is None:
+            return Served(batches.keys, dispatch.served(batches, spans, as_run=True)[:, : in_force.ep])
+        placement = in_force
+    first = dispatch.starts(batches.keys["layer"])
+    spare, node = placement.spare if spare is None else spare, layout.ranks_per_node(source, None)
+    by_layer = [
+        _with_copies(loads, placement, layer, spare, node)
+        for layer, loads in zip(batches.keys["layer"][first].tolist(), np.split(batches.loads, first[1:]), strict=True)
+    ]
+    return Served(batches.keys, np.concatenate(by_layer))
+
+
+def fewest_spares(source: Source, steps: list[int]) -> tuple[int, float]:
+    """The spare experts that remove most of these steps' imbalance, and the share of it that they remove.
+
+    They are tried on a few layers. (0, 0.0) says that no more than the run had would help.
+    """
+    config = source.config
+    if config is None or config.mesh.ep == 1:
+        return 0, 0.0
+    layers = config.model.moe_layers[:: -(-len(config.model.moe_layers) // LAYERS_TRIED)]
+    where = Selection(step=",".join(map(str, steps)), layer=",".join(map(str, layers)))
+    batches, spans = dispatch.read_batches(source, where), layout.placements(source, None)
+    placement = next(placed for first, last, placed in spans if first <= steps[0] <= last)
+    as_run = dispatch.served(batches, spans, as_run=True)
+    even = as_run.sum() / placement.ep
+    excess, best = as_run.max(1).sum() - even, (0, 0.0)
+    experts, node = batches.loads.shape[1], layout.ranks_per_node(source, None)
+    for spare in range(config.parallel.spare_experts + 1, min(MOST_SPARES, experts - experts // placement.ep) + 1):
+        peaks = 0
+        for layer in np.unique(batches.keys["layer"]).tolist():
+            loads = batches.loads[batches.keys["layer"] == layer]
+            peaks += _with_copies(loads, placement, layer, spare, node).max(1).sum()
+        removed = float(1 - (peaks - even) / excess) if excess > 0 else 0.0
+        if removed > best[1] + 0.05:
+            best = spare, removed
+        if removed >= ENOUGH:
+            break
+    return best
+
+
+def copy_traffic(config: Config) -> tuple[int, int]:
+    """The bytes of weights that a rank receives for its copies in a layer and step, and of gradients that it sends."""
+    weights, gradient = copy_bytes(config.model, config.train.precision)
+    return config.parallel.spare_experts * weights, config.parallel.spare_experts * gradient
+
+
+def _with_copies(loads: np.ndarray, placement: Placement, layer: int, spare: int, ranks_per_node: int) -> np.ndarray:
+    """[batches, ep]: what each rank serves under the placement's homes, with copies chosen for these loads."""
+    held = np.array(placement.experts(layer, loads.shape[1]))
+    if spare:
+        nodes = np.arange(placement.ep) // ranks_per_node
+        held = np.hstack([held, choose_copies(forecast(loads), held, spare, nodes)])
+    return best_split(loads, held)
 
 
 def read_counts(source: Source, config: Config, steps: list[int]) -> np.ndarray:
@@ -31,15 +117,16 @@ def surplus(counts: np.ndarray, measured: Config, config: Config, placement: Pla
     A batch that is smaller than the measured ones takes its share of one, and a longer step begins again.
     """
     mesh, (steps, recorded, experts) = config.mesh, counts[layer].shape
-    by_rank = counts[layer] @ np.eye(mesh.ep)[placement.ranks(layer, experts)]
-    so_far = by_rank.cumsum(axis=1) - by_rank
+    so_far = counts[layer].cumsum(axis=1) - counts[layer]
     edges = np.arange(config.microbatches * mesh.dp + 1) * mesh.ep * config.train.micro_batch
     whole, part = np.divmod(edges, measured.train.micro_batch)
     laps, at = np.divmod(whole, recorded)
     share = (part / measured.train.micro_batch)[:, None]
-    served = np.diff(
-        laps[:, None] * by_rank.sum(axis=1, keepdims=True) + so_far[:, at] + share * by_rank[:, at], axis=1
-    )
-    served *= config.train.seq_len / measured.train.seq_len / mesh.cp
-    above = (served - served.mean(axis=2, keepdims=True)).reshape(steps, config.microbatches, mesh.dp, 1, mesh.ep)
+    totals = counts[layer].sum(axis=1, keepdims=True)
+    loads = np.diff(laps[:, None] * totals + so_far[:, at] + share * counts[layer][:, at], axis=1).reshape(-1, experts)
+    if spare := config.parallel.spare_experts or placement.spare:
+        loads = np.rint(loads)
+    by_rank = _with_copies(loads, placement, layer, spare, layout.USUAL_NODE)
+    by_rank = by_rank * (config.train.seq_len / measured.train.seq_len / mesh.cp)
+    above = (by_rank - by_rank.mean(axis=1, keepdims=True)).reshape(steps, config.microbatches, mesh.dp, 1, mesh.ep)
     return above.repeat(mesh.cp, axis=3).reshape(steps, config.microbatches, -1).swapaxes(0, 1)

@@ -1,7 +1,6 @@
 """Dispatch batches. Ranks wait for each all-to-all in turn, so a step's total hides most of the imbalance."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -9,67 +8,11 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
+from moescope.analysis.routing.dispatch import group_sizes, read_batches, served, starts
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.run_file import PlacementSpan
 from moescope.analysis.sources.source import Source
-from moescope.planning.errors import CannotAnswer, InputError
+from moescope.planning.errors import InputError
 from moescope.planning.placement import Placement
-
-MAX_CELLS = 100_000_000  # Batches × experts, which are held in memory.
-
-
-@dataclass(frozen=True, slots=True)
-class Batches:
-    """Sorted by layer, step, microbatch and ep group."""
-
-    keys: dict[str, np.ndarray]  # Those four, [batches] each.
-    loads: np.ndarray  # [batches, experts]: assignments.
-    notes: list[str]
-
-
-def read_batches(source: Source, where: Selection, pool: int = 1) -> Batches:
-    """The selected dispatch batches. `pool` joins that many neighbours of a step, as a larger group would."""
-    experts = layout.sizes(source).experts
-    if pool < 1:
-        raise InputError(f"--pool {pool} must be at least 1.")
-    steps, notes = layout.latest_sampled(source, where)
-    rows = source.query(
-        "dispatch",
-        f"""
-        SELECT layer, step, microbatch, ep_group, list(expert) AS experts, list(n) AS n
-        FROM (SELECT layer, step, microbatch, ep_group, expert, sum(assignments)::INT AS n
-              FROM dispatch WHERE {steps} AND assignments > 0 GROUP BY ALL)
-        GROUP BY ALL ORDER BY layer, step, microbatch, ep_group
-        """,
-        where,
-    )
-    if not len(rows):
-        raise CannotAnswer(f"{source.path}: no token of the selection went to an expert. Select other steps or layers.")
-    if len(rows) * experts > MAX_CELLS:
-        raise InputError(
-            f"{source.path}: {len(rows):,} batches are too many at once. Select some by --step or --layer."
-        )
-    keys = {name: rows[name].to_numpy() for name in ("layer", "step", "microbatch", "ep_group")}
-    listed, counted = rows["experts"].combine_chunks(), rows["n"].combine_chunks()
-    loads = np.zeros((len(rows), experts), np.int32)
-    loads[listed.value_parent_indices().to_numpy(), listed.flatten().to_numpy()] = counted.flatten().to_numpy()
-    if pool > 1:
-        first = starts(keys["layer"], keys["step"])
-        place = np.arange(len(loads)) - np.repeat(first, np.diff(first, append=len(loads)))
-        first = np.flatnonzero(place % pool == 0)
-        keys, loads = {name: key[first] for name, key in keys.items()}, np.add.reduceat(loads, first)
-        notes.append(f"Each batch joins up to {pool} neighbouring ones of its step.")
-    return Batches(keys, loads, notes)
-
-
-def starts(*keys: np.ndarray) -> np.ndarray:
-    """Where each run of equal keys begins."""
-    return np.flatnonzero(np.r_[True, np.any([key[1:] != key[:-1] for key in keys], axis=0)])
-
-
-def rank_loads(loads: np.ndarray, held: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
-    """[batches, ranks], given each rank's experts."""
-    return loads[:, np.asarray(held)].sum(2)
 
 
 def batch_imbalance(
@@ -85,13 +28,20 @@ def batch_imbalance(
     spans = layout.placements(source, ep, placement)
     batches = read_batches(source, where, pool)
     keys, loads, notes = batches.keys, batches.loads, batches.notes
-    if not spans or all(each.ep == 1 for _, _, each in spans):
+    if not spans or all(placed.ep == 1 for _, _, placed in spans):
         spans = []
         notes.append("Rank imbalance needs several ranks to share the experts. Name how many with --ep.")
     first = starts(keys["layer"], keys["step"])
-    step_keys, step_loads = {name: key[first] for name, key in keys.items()}, np.add.reduceat(loads, first, dtype=int)
-    peak, mean, holder = _over_ranks(keys, loads, spans)
-    step_peak, step_mean, _ = _over_ranks(step_keys, step_loads, spans)
+    step_loads = np.add.reduceat(loads, first, dtype=int)
+    as_run = layout.is_as_run(source, spans, placement)
+    by_rank = served(batches, spans, as_run) if spans else np.zeros((len(loads), 1))
+    ranks = group_sizes(keys["step"], spans) if spans else np.ones(len(loads))
+    peak, mean, holder = _over_ranks(by_rank, ranks)
+    step_peak, step_mean, _ = _over_ranks(np.add.reduceat(by_rank, first), ranks[first])
+    if as_run and batches.by_copies is not None:
+        notes.append("A rank's assignments are those that it served, with its copies of other ranks' experts.")
+    elif placement and placement.spare:
+        notes.append("Each batch is split among an expert's copies so that the busiest rank has least.")
     max_vio = loads.max(1) / loads.mean(1) - 1
     if spans:
         notes.append(f"Rank imbalance over all these batches is {peak.sum() / mean.sum():.3f}.")
@@ -121,21 +71,13 @@ def batch_imbalance(
                 "rank_imbalance": ratio(group, peak, mean),
                 "step_rank_imbalance": ratio(step_group, step_peak, step_mean),
             }
-    return source.answer(pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()}), notes)
+    arrays = {name: pa.array(column, from_pandas=True) for name, column in columns.items()}
+    return source.answer(pa.table(arrays), notes)
 
 
-def _over_ranks(
-    keys: dict[str, np.ndarray], loads: np.ndarray, spans: list[PlacementSpan]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each batch: the busiest rank's assignments, the mean rank's, and which rank is the busiest."""
-    peak, mean, holder = np.zeros(len(loads)), np.zeros(len(loads)), np.full(len(loads), -1)
-    for first, last, placement in spans:
-        during = (first <= keys["step"]) & (keys["step"] <= last)
-        for layer in np.unique(keys["layer"][during]).tolist():
-            chosen = during & (keys["layer"] == layer)
-            ranks = rank_loads(loads[chosen], placement.experts(layer, loads.shape[1]))
-            peak[chosen], mean[chosen], holder[chosen] = ranks.max(1), ranks.mean(1), ranks.argmax(1)
-    return peak, mean, holder
+def _over_ranks(by_rank: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each batch: the busiest rank's assignments, the mean rank's, and which rank is the busiest, or -1."""
+    return by_rank.max(1), by_rank.sum(1) / ranks, np.where(by_rank.any(1), by_rank.argmax(1), -1)
 
 
 def capacity_drops(

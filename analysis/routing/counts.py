@@ -89,7 +89,7 @@ def _of_ranks(source: Source, where: Selection, buckets: int) -> Counts:
     """`load` is summed over ranks, so a rank's own tokens come from the finer tables."""
     source.require("dispatch", layout.SAMPLE)
     first, last = _range(source, ["dispatch"], "SELECT min(step), max(step) FROM dispatch", where)
-    if source.run:
+    if source.run or not source.has("routing"):
         rows = Subquery(["dispatch"], f"{_STEPS} FROM dispatch")
     else:
         sql = f"""SELECT step, step AS last_step, layer, expert, n AS assignments, tokens FROM ({by_key("step")})"""

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import duckdb
 
-from moescope.analysis.selection import Selection
+from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet
 from moescope.analysis.sources.readers import routing, run
 from moescope.analysis.sources.readers.routing import Sizes
 from moescope.analysis.sources.run_file import LAST_STEP, PlacementSpan
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
@@ -22,8 +22,18 @@ from moescope.planning.placement import Placement
 RECORD = "train an MoE with moescope, or attach its recorder to your model (docs/recording.md)"
 PER_TOKEN = "set record.routing_tokens or record.routing_every above 0, or touch RUN/trigger-routing while it trains"
 SAMPLE = "set record.timing_every above 0"
+USUAL_NODE = 8  # Ranks.
 DIRECT_BYTES = 16 << 20  # A smaller table is quicker to read whole than to summarise.
 DISPATCH_ROWS = 8_000_000  # What a question about batches reads at most.
+
+# What a run's copies changed: a copy's rank gains the n assignments that it served, and the expert's home loses them.
+MOVES = Subquery(
+    ("copies", "placement"),
+    """
+    SELECT layer, step, microbatch, ep_group, ep, unnest([rank % ep, ep_rank]) AS ep_rank,
+           unnest([assignments, -assignments]) AS n
+    FROM copies JOIN placement USING (layer, expert) WHERE step BETWEEN first_step AND last_step""",
+)
 
 
 def sizes(source: Source) -> Sizes:
@@ -56,7 +66,7 @@ def placements(source: Source, ep: int | None, placement: Placement | None = Non
         ranks = "SELECT count(DISTINCT rank) AS ep FROM routing WHERE ep_group IS NOT NULL GROUP BY step, ep_group"
         ep = source.query("routing", f"SELECT max(ep) AS ep FROM ({ranks})")["ep"][0].as_py()
         return [(0, LAST_STEP, Placement(ep))] if ep and size.experts % ep == 0 else []
-    if placement is None and all(each.ep == ep for _, _, each in recorded) and recorded:
+    if placement is None and all(placed.ep == ep for _, _, placed in recorded) and recorded:
         return recorded
     chosen = placement or Placement(ep or 0)
     if chosen.ep < 1 or size.experts % chosen.ep:
@@ -64,6 +74,45 @@ def placements(source: Source, ep: int | None, placement: Placement | None = Non
         raise InputError(f"--ep {chosen.ep} does not divide the {size.experts} experts. Use one of {divisors}.")
     chosen.check("the placement", ep=ep or chosen.ep, num_experts=size.experts, moe_layers=range(size.layers))
     return [(0, LAST_STEP, chosen)]
+
+
+def is_as_run(source: Source, spans: list[PlacementSpan], asked: Placement | None = None) -> bool:
+    """Whether `placements` gave what the run did, rather than something to try."""
+    return asked is None and source.run is not None and spans == source.run.placements
+
+
+def has_copies(source: Source) -> bool:
+    """Whether the source is a run in which ranks held spare experts."""
+    return "copies" in schema.TABLES and source.run is not None and source.has("copies")
+
+
+def with_their_copies(source: Source, table: str) -> tuple[str, list[str]]:
+    """A condition that keeps the steps of `dispatch` or `routing` for which it is known what the copies served."""
+    if source.run is None or "copies" not in (tables := source.contents.run_tables):
+        return "true", []
+    recorded, routed = tables["copies"].ranks_by_step, tables[table].ranks_by_step
+    spare = source.config.parallel.spare_experts if source.config else 0
+    with_copies = {source.run.segment_at(step).first_step for step in recorded}
+    with_copies |= {source.segments[-1].first_step} if spare else set()
+    lacking = []
+    for step, ranks in routed.items():
+        segment, written = source.run.segment_at(step), recorded.get(step, set())
+        if segment.first_step in with_copies and (not ranks <= written or len(written) % segment.mesh.get("ep", 1)):
+            lacking.append(step)
+    if not lacking:
+        return "true", []
+    fault = f"lacks rows of step(s) {spans_text(lacking, most=6)}, so what their ranks served is not known"
+    if len(lacking) == len(routed):
+        raise CannotAnswer(f"{source.path} has spare experts, but its `copies` table {fault}. Copy the run again.")
+    return f"step NOT IN ({', '.join(map(str, lacking))})", [f"`copies` {fault}. They are left out."]
+
+
+def ranks_per_node(source: Source, asked: int | None) -> int:
+    """As asked, or else as recorded if the run spanned nodes, or else the usual."""
+    if asked is not None and asked < 1:
+        raise InputError(f"--ranks-per-node {asked} must be at least 1.")
+    nodes = [device.node for device in source.run.devices] if source.run else []
+    return asked or (nodes.count(0) if len(set(nodes)) > 1 else max(len(nodes), USUAL_NODE))
 
 
 def summaries(source: Source, table: str, query: str) -> str | None:
@@ -108,19 +157,20 @@ def _summarise(db: duckdb.DuckDBPyConnection, query: str, part: Path, draft: Pat
 def latest_sampled(source: Source, where: Selection) -> tuple[str, list[str]]:
     """A condition on `dispatch` that keeps the latest steps that are quick to read, and a note if that is not all."""
     source.require("dispatch", SAMPLE)
+    known, notes = with_their_copies(source, "dispatch")
     summary = summaries(source, "dispatch", "SELECT step, layer, count(*) AS rows FROM part GROUP BY ALL")
     if summary is None:
-        return "true", []
+        return known, notes
     sql = f"SELECT step, sum(rows)::BIGINT AS rows FROM {summary} WHERE {where.condition(['step', 'layer'])} GROUP BY 1"
     steps, rows = source.query([], f"{sql} ORDER BY step DESC").to_pydict().values()
     kept = max(sum(total <= DISPATCH_ROWS for total in accumulate(rows)), 2)
     if kept >= len(steps):
-        return "true", []
+        return known, notes
     note = (
         f"Read the last {kept} of {len(steps)} sampled steps, from step {steps[kept - 1]}. Choose others with --step."
     )
-    return f"step >= {steps[kept - 1]}", [note]
+    return f"step >= {steps[kept - 1]} AND {known}", [*notes, note]
 
 
 def token_notes(source: Source) -> list[str]:
-    return ["This is of the tokens whose routing was recorded one by one, not of the whole run."] * bool(source.run)
+    return ["This is of the tokens whose routing was recorded one by one, not of the whole run."] if source.run else []

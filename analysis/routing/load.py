@@ -50,17 +50,25 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
     if not spans:
         raise CannotAnswer(f"{source.path} does not say which rank held which expert. Name a group's size with --ep.")
     # Under another ep than the job's, its groups mean nothing: they are pooled into one.
-    as_run = ep is None or (bool(source.run) and spans == layout.placements(source, None))
+    as_run = layout.is_as_run(source, spans)
+    base = "ep_group * ep" if ep is None or as_run else "0"
     steps, notes = layout.latest_sampled(source, replace(where, rank=None))
+    tables, moves = ["dispatch"], ""
+    if as_run and layout.has_copies(source):
+        tables += layout.MOVES.tables
+        moves = f"""UNION ALL SELECT layer, {base}, ep, ep_rank, n
+                    FROM ({layout.MOVES}) SEMI JOIN sent USING (step, layer, ep_group)"""
+    sampled = ", on sampled steps" if source.run else ""
+    notes.insert(0, f"A rank's assignments are those that its experts{' and copies' if moves else ''} served{sampled}.")
     report = source.report(
-        "dispatch",
+        tables,
         f"""
         WITH sent AS (SELECT step, layer, ep_group, expert, sum(assignments) AS n
                       FROM dispatch WHERE {steps} GROUP BY ALL),
              holders AS ({placement_table(spans, layout.sizes(source))}),
-             served AS (SELECT layer, {"ep_group * ep" if as_run else "0"} AS base, ep, ep_rank, sum(n) AS n
+             served AS (SELECT layer, {base} AS base, ep, ep_rank, sum(n) AS n
                         FROM sent JOIN holders USING (layer, expert) WHERE step BETWEEN first_step AND last_step
-                        GROUP BY ALL),
+                        GROUP BY ALL {moves}),
              members AS (SELECT DISTINCT layer, base + unnest(range(ep)) AS rank FROM served)
         FROM (SELECT layer, rank, coalesce(sum(n), 0)::BIGINT AS assignments,
                      assignments / avg(assignments) OVER (PARTITION BY layer) AS load_ratio
@@ -69,10 +77,7 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
         WHERE {where.condition(["rank"])} ORDER BY layer, rank
         """,
         replace(where, rank=None),
-        [
-            "A rank's assignments are those that its experts served" + ", on sampled steps" * bool(source.run) + ".",
-            *notes,
-        ],
+        notes,
     )
     if not report.table.num_rows:
         raise CannotAnswer(f"{source.path}: {where} selects no rank that holds experts. Leave out --rank.")

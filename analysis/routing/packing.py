@@ -1,6 +1,15 @@
-"""Sharing a layer's experts out among ranks, equally many each. A packing is [ranks, experts a rank]."""
+"""Sharing a layer's experts out among ranks, equally many each. A packing is [ranks, slots] of expert ids."""
 
 import numpy as np
+
+
+def eplb(loads: np.ndarray, ranks: int, spare: int) -> np.ndarray:
+    """EPLB's global policy: each spare slot goes to the expert with most load per replica, and all are then packed."""
+    mean, replicas = loads.mean(0), np.ones(loads.shape[1], int)
+    for _ in range(ranks * spare):
+        replicas[(mean / replicas).argmax()] += 1
+    experts = np.repeat(np.arange(len(mean)), replicas)
+    return experts[by_mean((mean / replicas)[None, experts], ranks)]
 
 
 def by_mean(loads: np.ndarray, ranks: int) -> np.ndarray:
@@ -29,39 +38,39 @@ def swap(moments: np.ndarray, start: np.ndarray, rounds: int) -> np.ndarray:
     """Lower Σ over ranks of wᵀ M w, where w marks a rank's experts, in all layers at once.
 
     This is tabu search: each round makes every layer's best swap, even a bad one, and bars the two experts from
-    moving again for a few rounds. `moments` is [layers, experts, experts], and `start` [layers, ranks, each].
+    moving again for a few rounds. `moments` is [layers, experts, experts], and `start` [layers, ranks, slots].
     """
-    layers, ranks, each = start.shape
-    experts, every = ranks * each, np.arange(layers)
-    if ranks == 1 or each == 1:
+    layers, ranks, slots = start.shape
+    experts, all_layers = ranks * slots, np.arange(layers)
+    if ranks == 1 or slots == 1:
         return start
-    # Work by seats: seat s belongs to rank s // each, and a swap exchanges two seats' rows and columns.
+    # Work by seats: seat s belongs to rank s // slots, and a swap exchanges two seats' rows and columns.
     seated = start.reshape(layers, experts).copy()
     m = np.stack([matrix[np.ix_(order, order)] for matrix, order in zip(moments, seated, strict=True)])
     m = (m / np.maximum(np.abs(m).max((1, 2), keepdims=True), 1e-30)).astype(np.float32)
-    rank_of = np.arange(experts) // each
+    rank_of = np.arange(experts) // slots
     same_rank = np.where(rank_of[:, None] == rank_of, np.inf, 0).astype(np.float32)
-    pull = m.reshape(layers, experts, ranks, each).sum(3)  # Of each seat's expert with each rank's experts.
+    pull = m.reshape(layers, experts, ranks, slots).sum(3)  # Of each seat's expert with each rank's experts.
     free_at = np.zeros((layers, experts))
     cost, lowest, best = np.zeros(layers), np.zeros(layers), seated.copy()
     random = np.random.default_rng(0)
     for turn in range(rounds):
         # Half of what a swap changes is due to each of its two moves.
-        own = np.einsum("lii->li", m) - pull[:, np.arange(experts), rank_of]
-        half = np.repeat(pull + np.where(free_at > turn, np.inf, own).astype(np.float32)[:, :, None], each, axis=2)
+        leaving = np.einsum("lii->li", m) - pull[:, np.arange(experts), rank_of]
+        half = np.repeat(pull + np.where(free_at > turn, np.inf, leaving).astype(np.float32)[:, :, None], slots, axis=2)
         half -= m
         change = half + half.transpose(0, 2, 1)
         change += same_rank
         i, j = np.divmod(change.reshape(layers, -1).argmin(1), experts)
-        gain = change[every, i, j]
+        gain = change[all_layers, i, j]
         j = np.where(np.isfinite(gain), j, i)  # Where all swaps are barred, this one changes nothing.
         cost += np.where(np.isfinite(gain), gain, 0)
-        difference = m[every, j] - m[every, i]
-        pull[every, :, rank_of[i]] += difference
-        pull[every, :, rank_of[j]] -= difference
+        difference = m[all_layers, j] - m[all_layers, i]
+        pull[all_layers, :, rank_of[i]] += difference
+        pull[all_layers, :, rank_of[j]] -= difference
         for array in (seated, pull, m, m.transpose(0, 2, 1)):
-            array[every, i], array[every, j] = array[every, j], array[every, i]
-        free_at[every, i], free_at[every, j] = turn + 2 + random.integers(0, experts // 8 + 2, (2, layers))
+            array[all_layers, i], array[all_layers, j] = array[all_layers, j], array[all_layers, i]
+        free_at[all_layers, i], free_at[all_layers, j] = turn + 2 + random.integers(0, experts // 8 + 2, (2, layers))
         better = cost < lowest - 1e-7
         lowest[better], best[better] = cost[better], seated[better]
     return best.reshape(start.shape)

@@ -1,21 +1,29 @@
-"""Where to put experts, so that the busiest rank of a batch that has not been seen is least busy."""
+"""Where to put experts and their copies, so that the busiest rank of a batch that has not been seen is least busy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout, packing
-from moescope.analysis.routing.batches import rank_loads, read_batches, starts
+from moescope.analysis.routing import layout, packing, replicas
+from moescope.analysis.routing.dispatch import read_batches, served
+from moescope.analysis.routing.evidence import MAX_PIECES, LayerBatches, Pieces, hold_out, read_pieces
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
+from moescope.planning.architecture import Architecture
+from moescope.planning.copies import copy_bytes, forecast, ring
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
+from moescope.planning.split import best_split, even_split, home_ranks
 
 WORTHWHILE = 0.02  # A smaller gain in the experts' time is lost in the noise of a step.
-LEAST_STEPS = 4  # With this many, what is held out is the future.
 SWAPS_WEIGHED = 500_000_000  # In one search, at an effort of 1: a few seconds.
+HOME_SWAPS = 256  # Beside copies. A longer search fits the scenarios better, and unseen batches no better.
+
+Target = Literal["moescope", "sglang"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,80 +31,222 @@ class Proposal:
     report: Report
     placement: Placement  # Fitted on all the batches.
     worthwhile: bool
+    name: str  # The report's row for `placement`.
+    verdict: str  # The report's first note.
+    gain: float  # The share of the busiest rank's load that it takes off, on held-out batches if there are any.
+    noise: float | None  # Two standard errors of that. None if nothing could be held out.
 
 
-def propose(source: Source, where: Selection = ALL, ep: int = 8, pool: int = 1, effort: float = 1.0) -> Proposal:
-    """Fit on some of the batches and score on the rest, beside the baselines. Then fit on all of them."""
+@dataclass(frozen=True, slots=True)
+class _Candidate:
+    held: np.ndarray  # [layers, ranks, slots]
+    split: Callable[[np.ndarray, np.ndarray], np.ndarray] = best_split
+
+
+def propose(
+    source: Source,
+    where: Selection = ALL,
+    ep: int = 8,
+    pool: int = 1,
+    effort: float = 1.0,
+    spare: int = 0,
+    target: Target = "moescope",
+    ranks_per_node: int | None = None,
+    model: Architecture | None = None,
+) -> Proposal:
+    """Fit on some of the batches and score on the rest, beside the baselines. Then fit on all of them.
+
+    Each rank also holds `spare` copies. `model` gives their size, where the source does not.
+    """
     experts = layout.sizes(source).experts
-    in_force = layout.placements(source, ep)[-1][2]
-    if ep < 2:
-        raise InputError(f"--ep {ep} leaves nothing to place. Name the size of an expert-parallel group, 2 or more.")
-    batches = read_batches(source, where, pool)
-    first = starts(batches.keys["layer"])
-    layers = batches.keys["layer"][first].tolist()
-    loads, steps = np.split(batches.loads, first[1:]), np.split(batches.keys["step"], first[1:])
-    if min(map(len, loads)) < 2:
+    spans = layout.placements(source, ep)
+    in_force = spans[-1][2]
+    _check(ep, spare, experts, model)
+    batches = read_batches(source, where, pool, or_steps=True)
+    layers, held_out_note = hold_out(batches)
+    if not layers[0].folds and not spare and source.has("routing"):
         raise CannotAnswer(f"{source.path} has a layer with one batch, so none can be held out. Record or select more.")
-    if in_time := all(len(np.unique(each)) >= LEAST_STEPS for each in steps):
-        # Routers drift, so the recent steps count most, and the test is the next stretch of training.
-        recency = [np.unique(each, return_inverse=True)[1] + 1.0 for each in steps]
-        folds = [[each <= each[-1] * 0.75 for each in recency]]
-        weights = [each**2 for each in recency]
-    else:
-        folds = [[np.arange(len(each)) % 2 == half for each in loads] for half in (0, 1)]
-        weights = [np.ones(len(each)) for each in loads]
+    nodes = np.arange(ep) // layout.ranks_per_node(source, ranks_per_node)
+    pieces = read_pieces(source, where, batches) if spare else None
+    ran_with_copies = batches.by_copies is not None and layout.is_as_run(source, spans)
+    baseline = "current" if in_force.layers or ran_with_copies else "default"
+    proposed = "with_copies" if spare else "by_covariance"
 
-    def fit(chosen: list[np.ndarray]) -> dict[str, np.ndarray]:
-        seen = [(each[rows], weight[rows]) for each, weight, rows in zip(loads, weights, chosen, strict=True)]
-        packings = {"default": np.array([Placement(ep).experts(layer, experts) for layer in layers])}
-        if in_force.layers:
-            packings["current"] = np.array([in_force.experts(layer, experts) for layer in layers])
-        packings["by_mean"] = np.stack([packing.by_mean(each * weight[:, None], ep) for each, weight in seen])
-        rounds = int(effort * min(40 * experts, max(SWAPS_WEIGHED / (len(layers) * experts**2), experts)))
-        moments = np.stack([packing.moments(each, weight) for each, weight in seen])
-        return packings | {"by_covariance": packing.swap(moments, packings["by_mean"], rounds)}
+    def fit(seen: list[np.ndarray]) -> dict[str, _Candidate]:
+        fixed = {"default": Placement(ep), baseline: in_force}
+        candidates = {
+            name: _Candidate(np.array([placement.held(layer.layer, experts) for layer in layers]))
+            for name, placement in fixed.items()
+        }
+        candidates |= _without_copies(layers, seen, ep, effort)
+        return candidates | (_with_copies(layers, seen, pieces, spare, nodes, target, effort) if pieces else {})
 
-    def peaks(packed: np.ndarray, chosen: list[np.ndarray]) -> list[np.ndarray]:
-        return [rank_loads(each[rows], held).max(1) for each, held, rows in zip(loads, packed, chosen, strict=True)]
+    def peaks(candidates: dict[str, _Candidate], scored: list[np.ndarray]) -> dict[str, np.ndarray]:
+        """The busiest rank's load in each scored batch, and under "mean" the mean rank's, summed over layers."""
+        loads = [layer.loads[rows] for layer, rows in zip(layers, scored, strict=True)]
+        by_layer = {"mean": [batch_loads.sum(1) / ep for batch_loads in loads]}
+        for name, candidate in candidates.items():
+            by_layer[name] = [candidate.split(*pair).max(1) for pair in zip(loads, candidate.held, strict=True)]
+        if ran_with_copies:
+            recorded = served(batches, spans, as_run=True).max(1)
+            by_layer["current"] = [recorded[layer.rows][rows] for layer, rows in zip(layers, scored, strict=True)]
+        return {name: _over_layers(values) for name, values in by_layer.items()}
 
     source.progress(f"Placing {experts} experts on {ep} ranks in {len(layers)} layer(s).")
-    unseen: dict[str, list[np.ndarray]] = {}
-    held_out_mean = 0.0
-    for fold in folds:
-        rest = [~rows for rows in fold]
-        held_out_mean += sum(each[rows].sum() for each, rows in zip(loads, rest, strict=True)) / ep
-        for name, packed in fit(fold).items():
-            unseen.setdefault(name, []).append(_over_layers(peaks(packed, rest)))
-    everything = [np.ones(len(each), bool) for each in loads]
+    folds = [list(fold) for fold in zip(*(layer.folds for layer in layers), strict=True)]
+    by_fold = [peaks(fit(fold), [~rows for rows in fold]) for fold in folds]
+    everything = [np.ones(len(layer.loads), bool) for layer in layers]
     final = fit(everything)
-    scores = {name: np.concatenate(each) for name, each in unseen.items()}
-    baseline = "current" if in_force.layers else "default"
-    rows = [
+    fitted = peaks(final, everything)
+    scores = {name: np.concatenate([fold[name] for fold in by_fold]) for name in fitted} if folds else fitted
+    rows: list[dict[str, Any]] = [
         {
             "placement": name,
-            "held_out_imbalance": scores[name].sum() / held_out_mean,
-            "fitted_imbalance": _over_layers(peaks(packed, everything)).sum() / (sum(map(np.sum, loads)) / ep),
+            "held_out_imbalance": scores[name].sum() / scores["mean"].sum() if folds else None,
+            "fitted_imbalance": fitted[name].sum() / fitted["mean"].sum(),
             "gain_pct": 100 * (1 - scores[name].sum() / scores[baseline].sum()),
         }
-        for name, packed in final.items()
+        for name in final
     ]
-    saved = scores[baseline] - scores["by_covariance"]
-    gain, noise = np.array([saved.sum(), 2 * saved.std() * np.sqrt(len(saved))]) / scores[baseline].sum()
-    worthwhile = bool(gain > max(WORTHWHILE, noise))
-    verdict = f"on unseen batches, by_covariance takes {gain:.1%} ± {noise:.1%} off the busiest rank's load under the "
-    notes = [
-        f"{'Worth' if worthwhile else 'Not worth'} applying: {verdict}{baseline} placement.",
-        "Held out: the last quarter of the steps." if in_time else "Held out: every other batch, then the rest.",
-        "The gain holds for text like this. Another mix of domains needs another placement.",
-    ]
-    chosen = {layer: sorted(np.sort(held).tolist()) for layer, held in zip(layers, final["by_covariance"], strict=True)}
-    report = source.answer(pa.Table.from_pylist(rows), [*notes, *batches.notes])
-    return Proposal(report, Placement(ep, in_force.layers | chosen), worthwhile)
+    saved = (scores[baseline] - scores[proposed]) / scores[baseline].sum()
+    gain, noise = float(saved.sum()), float(2 * saved.std() * np.sqrt(len(saved))) if folds else None
+    worthwhile = gain > max(WORTHWHILE, noise or 0)
+    margin = "" if noise is None else f" ± {noise:.1%}"
+    verdict = (
+        f"{'Worth' if worthwhile else 'Not worth'} applying{_scope(where, len(layers))}: on "
+        f"{'unseen batches' if folds else 'these counts'}, {proposed} takes {gain:.1%}{margin} off the busiest "
+        f"rank's load under the {baseline} placement."
+    )
+    notes = [verdict, held_out_note]
+    if spare:
+        costs, cost_notes = _costs(source, model, final, experts, nodes, target)
+        rows = [row | costs[row["placement"]] for row in rows]
+        notes += cost_notes
+    if spare and target == "moescope":
+        notes.append("The trainer keeps these homes. It starts with these copies, and chooses again as routing drifts.")
+    else:
+        notes.append("The gain holds for text like this. Another mix of domains needs another placement.")
+    table = pa.Table.from_pylist(rows)
+    typed = [field.with_type(pa.float64()) if field.type == pa.null() else field for field in table.schema]
+    placement = _as_placement(final[proposed].held, layers, in_force, spare, nodes, target)
+    report = source.answer(table.cast(pa.schema(typed)), [*notes, *batches.notes])
+    return Proposal(report, placement, worthwhile, proposed, verdict, gain, noise)
+
+
+def _check(ep: int, spare: int, experts: int, model: Architecture | None) -> None:
+    if ep < 2:
+        raise InputError(f"--ep {ep} leaves nothing to place. Name the size of an expert-parallel group, 2 or more.")
+    if not 0 <= spare <= (elsewhere := experts - experts // ep):
+        raise InputError(f"--spare {spare}: at ep {ep} other ranks hold {elsewhere} experts. Use 0 to {elsewhere}.")
+    if model and model.num_experts != experts:
+        raise InputError(f"--model has {model.num_experts} experts a layer, and the source {experts}. Name its model.")
+
+
+def _without_copies(
+    layers: list[LayerBatches], seen: list[np.ndarray], ep: int, effort: float
+) -> dict[str, _Candidate]:
+    experts = layers[0].loads.shape[1]
+    batches = [(layer.loads[rows], layer.weights[rows]) for layer, rows in zip(layers, seen, strict=True)]
+    by_mean = np.stack([packing.by_mean(loads * weights[:, None], ep) for loads, weights in batches])
+    moments = np.stack([packing.moments(loads, weights) for loads, weights in batches])
+    by_covariance = packing.swap(moments, by_mean, _swap_rounds(len(layers), experts, effort))
+    return {"by_mean": _Candidate(by_mean), "by_covariance": _Candidate(by_covariance)}
+
+
+def _with_copies(
+    layers: list[LayerBatches],
+    seen: list[np.ndarray],
+    pieces: Pieces,
+    spare: int,
+    nodes: np.ndarray,
+    target: Target,
+    effort: float,
+) -> dict[str, _Candidate]:
+    eplb, scenarios = [], []
+    for layer, rows in zip(layers, seen, strict=True):
+        loads, weights, bursts = layer.loads[rows], layer.weights[rows], pieces.within(layer, rows)
+        eplb.append(packing.eplb(loads * weights[:, None], len(nodes), spare))
+        count = 2 * int(np.clip(max(len(loads), len(bursts)), MAX_PIECES // 8, MAX_PIECES // 2))
+        scenarios.append(forecast(loads, weights, bursts, count))
+    candidates = {"eplb": _Candidate(np.stack(eplb), even_split), "eplb_best_split": _Candidate(np.stack(eplb))}
+    if target == "sglang":
+        rounds = _swap_rounds(len(layers), eplb[0].size, effort)
+        proposed = _Candidate(replicas.for_even_split(scenarios, spare, len(nodes), rounds), even_split)
+    else:
+        rounds = int(effort * HOME_SWAPS)
+        proposed = _Candidate(np.stack([replicas.for_best_split(layer, spare, nodes, rounds) for layer in scenarios]))
+    return candidates | {"with_copies": proposed}
+
+
+def _swap_rounds(layers: int, slots: int, effort: float) -> int:
+    return int(effort * min(40 * slots, max(SWAPS_WEIGHED / (layers * slots**2), slots)))
 
 
 def _over_layers(peaks: list[np.ndarray]) -> np.ndarray:
     """Sum each batch over the layers. They see the same tokens, so they are no independent evidence."""
     total = np.zeros(max(map(len, peaks)))
-    for each in peaks:
-        total[: len(each)] += each
+    for layer_peaks in peaks:
+        total[: len(layer_peaks)] += layer_peaks
     return total
+
+
+def _scope(where: Selection, layers: int) -> str:
+    """So that a verdict on some layers is not taken for one on the model."""
+    return f" in the {layers} selected layer(s), which may not be all" if where.layer is not None else ""
+
+
+def _costs(
+    source: Source,
+    model: Architecture | None,
+    candidates: dict[str, _Candidate],
+    experts: int,
+    nodes: np.ndarray,
+    target: Target,
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Each row's columns for its copies, and notes that explain them."""
+    config = source.config
+    arch = model or (config.model if config else None)
+    weights, gradient = copy_bytes(arch, config.train.precision if config else "bf16") if arch else (0, 0)
+    trains = target == "moescope"
+    stages = config.mesh.pp if config and trains else 1
+    columns = {}
+    for name, candidate in candidates.items():
+        layers, ranks, slots = candidate.held.shape
+        spare = slots - experts // ranks
+        megabytes = spare * -(-layers // stages) * (weights + (gradient if trains else 0)) / 1e6
+        away = [(nodes[home_ranks(held)[held]] != nodes[:, None]).sum() for held in candidate.held]
+        columns[name] = {
+            "spare": spare,
+            "split": None if not spare else "best" if candidate.split is best_split else "even",
+            "more_experts_pct": 100 * spare * ranks / experts,
+            "memory_mb": megabytes if arch else None,
+            "traffic_mb": (megabytes if trains else 0.0) if arch else None,
+            "cross_node_pct": float(100 * np.mean(away) / (spare * ranks)) if spare else None,
+        }
+    if trains:
+        notes = [
+            "Costs are a rank's, over its layers. A copy is weights and an fp32 gradient, with no optimizer state. "
+            "Once a step its weights come from its home and its gradient goes back: that is traffic_mb."
+        ]
+    else:
+        notes = ["SGLang gives an expert's replicas about equal parts. Their memory is a rank's, before quantising."]
+    if not arch:
+        notes.append("The experts' size is not known, so there are no megabytes. Name the model with --model.")
+    return columns, notes
+
+
+def _as_placement(
+    held: np.ndarray, layers: list[LayerBatches], in_force: Placement, spare: int, nodes: np.ndarray, target: Target
+) -> Placement:
+    """Layers that were not selected keep their homes, and get copies round a ring."""
+    size = held.shape[2] - spare
+    placed = {}
+    for layer, homes in in_force.layers.items():
+        copies = ring(np.array(homes), spare, nodes, np.zeros(size * len(nodes)))
+        placed[layer] = np.hstack([homes, copies]).tolist()
+    for fitted, ranks in zip(layers, held, strict=True):
+        if spare and target == "moescope":
+            placed[fitted.layer] = np.hstack([np.sort(ranks[:, :size]), ranks[:, size:]]).tolist()
+        else:
+            placed[fitted.layer] = sorted(np.sort(ranks).tolist())
+    return Placement(len(nodes), placed, spare)

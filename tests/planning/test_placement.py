@@ -46,7 +46,7 @@ def test_layers_that_are_left_out_keep_the_default_and_the_file_reads_back(tmp_p
         ("[1, 2]", "[true, 2]", "names expert True"),
         ('"ep": 2', '"ep": 4', "lists 2 ranks, but ep is 4"),
         ('"ep": 2', '"ep": 2, "EP": 4', "stands twice"),
-        ('"ep": 2', '"ep": 2, "format": 2', "has format 2"),
+        ('"ep": 2', '"ep": 2, "format": 3', "has format 3"),
         ('"3"', '"three"', "not a layer's number"),
         ("[1, 2]", "[" * 100_000, "cannot be read"),
         ("[1, 2]", " " * MAX_BYTES, "over 16 MB"),
@@ -75,4 +75,5 @@ def test_any_json_gives_a_whole_placement_or_a_message(ep, layers):
         assert str(error).startswith("p.json")
     else:
         for ranks in placement.layers.values():
-            assert sorted(expert for held in ranks for expert in held) == list(range(ep * len(ranks[0])))
+            experts = ep * (len(ranks[0]) - placement.spare)
+            assert {expert for held in ranks for expert in held} == set(range(experts))

@@ -24,7 +24,7 @@ def traffic(
     by: Literal["pair", "link"] = "pair",
 ) -> Report:
     """Token copies sent: one for each assignment, or de-duplicated to one for each rank, or for each node."""
-    size = layout.require_tokens(source, where)
+    layout.require_tokens(source, where)
     spans = layout.placements(source, ep, placement)
     group = max((placed.ep for _, _, placed in spans), default=0)
     if group < 2:

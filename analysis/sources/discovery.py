@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
+from moescope.analysis.sources.readers.flight import is_flight_dump
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
 from moescope.analysis.sources.readers.text import Text
 from moescope.analysis.sources.run_file import Run, load_run
@@ -16,10 +17,10 @@ from moescope.planning.errors import InputError
 if TYPE_CHECKING:
     from moescope.analysis.sources.completeness import WholeTable
 
-Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz"] | DumpKind
+Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight"] | DumpKind
 ACCEPTED = (
     "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json or .json.gz, "
-    "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, or a folder of these."
+    "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, a flight-recorder dump, or a folder of these."
 )
 _UNKNOWN = "this is neither a trace nor a routing file"
 
@@ -31,6 +32,7 @@ class Contents:
     routing: list[Path] = field(default_factory=list)  # Parquet files that stand alone.
     npz: list[Path] = field(default_factory=list)
     dumps: list[tuple[Path, DumpKind]] = field(default_factory=list)  # Other frameworks' routing.
+    flight_dumps: list[Path] = field(default_factory=list)  # Of PyTorch's flight recorder, a file for each rank.
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -61,7 +63,7 @@ def discover(path: Path) -> Contents:
     kinds = {file: kind_of(file) for file in _files(path)}
     kinds = {file: None if kind == "sqlite" and _other_database(file) else kind for file, kind in kinds.items()}
     contents = _sort({file: kind for file, kind in kinds.items() if kind})
-    if not (contents.traces or contents.routing or contents.npz or contents.dumps):
+    if not (contents.traces or contents.routing or contents.npz or contents.dumps or contents.flight_dumps):
         raise InputError(f"{path}: this folder holds no trace or routing file. {ACCEPTED}")
     if stray := [file for file, kind in kinds.items() if _is_stray(file, kind)]:
         shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
@@ -78,6 +80,8 @@ def kind_of(file: Path) -> Kind | None:
         return "nsys-rep"
     if head.startswith(b"PAR1"):
         return "parquet"
+    if is_flight_dump(file):
+        return "flight"
     if dumped := dump_kind(file):
         return dumped
     if head.startswith(b"PK\x03\x04"):
@@ -127,6 +131,8 @@ def _sort(kinds: dict[Path, Kind]) -> Contents:
         match kind:
             case "parquet":
                 contents.routing.append(file)
+            case "flight":
+                contents.flight_dumps.append(file)
             case "npz":
                 contents.npz.append(file)
             case "sglang" | "router-trace" | "tokens-per-expert" | "megatron-job" | "routed-experts":

@@ -165,9 +165,9 @@ class Config:
             raise InputError(f"parallel.ep = {mesh.ep}, but the model has no experts. Use parallel.dp instead.")
         if model.num_experts % mesh.ep:
             *some, last = (str(n) for n in range(1, model.num_experts + 1) if model.num_experts % n == 0)
+            choices = f"{', '.join(some)} or {last}" if some else last
             raise InputError(
-                f"parallel.ep = {mesh.ep} does not divide the model's {model.num_experts} experts. "
-                f"Use {', '.join(some)}{' or ' * bool(some)}{last}."
+                f"parallel.ep = {mesh.ep} does not divide the model's {model.num_experts} experts. Use {choices}."
             )
         elsewhere = model.num_experts - model.num_experts // mesh.ep
         if self.parallel.spare_experts > elsewhere:
@@ -241,7 +241,7 @@ def _read(source: str | Path) -> dict[str, Any]:
         raise InputError(f"{source} is over {MAX_FILE_BYTES >> 20} MiB, too large for a config. Name a TOML file.")
     raw = path.read_bytes()
     # Bytes that are not UTF-8 do no harm in a comment. Anywhere else they make a value that is refused by name.
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     try:
         tables = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (ValueError, RecursionError) as error:

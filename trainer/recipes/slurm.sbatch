@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A job on SLURM, with one torchrun a node. It takes the same arguments as `moescope train`:
+# A job on SLURM, with one torchrun per node. It takes the same arguments as `moescope train`:
 #
 #   sbatch --nodes 4 slurm.sbatch qwen3-30b-a3b --out /shared/runs/first --set data.path=/shared/shards
 #

@@ -4,7 +4,7 @@ They may change in any release. tests/instrumentation/test_torch_private.py name
 used outside this file. Each is looked up when it is called, so that the loss of one breaks only its own feature.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -37,6 +37,16 @@ def autograd_in_operator() -> Iterator[None]:
 def run_operator_body(operator: Any, *args: Any, **options: Any) -> Any:
     """Call a custom operator's Python function, so that a dispatch mode sees the operators inside it."""
     return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **options)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have autograd call this when the pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_clippers() -> list[tuple[object, str]]:
+    """Both names of the function that scales gradients by their norm. `clip_grad_norm_` calls the private one."""
+    return [(torch.nn.utils, "clip_grads_with_norm_"), (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")]
 
 
 def tensor_version(tensor: Tensor) -> int:

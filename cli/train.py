@@ -91,9 +91,15 @@ def _launch(job: "Job") -> None:
     from moescope.trainer.pretrain import TrainingFailed
 
     try:
-        status = launch(job)
+        status = launch(job, _explain_failure)
     except TrainingFailed as error:
         for line in f"error: {error}".splitlines():
             say(line)
         status = 1
     raise typer.Exit(status)
+
+
+def _explain_failure(run: Path) -> str | None:
+    from moescope.analysis.live.incidents import explain_failure
+
+    return explain_failure(run)

@@ -22,10 +22,11 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from moescope.instrumentation import torch_private
+from moescope.instrumentation.liveness import note_first_exit
 from moescope.instrumentation.schema import RecordingError, locked, read_run, write_run
 from moescope.planning.errors import InputError
 from moescope.planning.memory import stage_peak
-from moescope.trainer import network
+from moescope.trainer import hangs, network
 from moescope.trainer.job import Job, under_torchrun
 from moescope.trainer.log import say
 from moescope.trainer.parallel.groups import join_groups
@@ -42,12 +43,16 @@ class Failure(NamedTuple):
     error: Exception
 
 
-def launch(job: Job) -> int:
+class RankLost(TrainingFailed):
+    """A rank died or gave up on a collective. The heartbeats may show that another is at fault."""
+
+
+def launch(job: Job, explain: hangs.Explain | None = None) -> int:
     """Run a job. Returns the exit status: 0, or 128 plus the signal that stopped it early, with a checkpoint."""
     device = _device_type(job)
     with _stop_signals() as received:
         if under_torchrun():
-            finished = _join_torchrun(job, device, received)
+            finished = _join_torchrun(job, device, received, explain)
         elif job.config.mesh.size == 1:
             finished = _rank(job, device, 0, 0, dist.HashStore(), received)
         else:
@@ -55,6 +60,8 @@ def launch(job: Job) -> int:
                 finished = _start_ranks(job, device, received)
             except (TrainingFailed, InputError, KeyboardInterrupt) as error:
                 _record_end(job.run, "stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+                if isinstance(error, RankLost):
+                    raise TrainingFailed(hangs.with_culprit(str(error), job.run, explain)) from None
                 raise
     return 0 if finished else 128 + (received or [signal.SIGTERM])[0]
 
@@ -164,12 +171,16 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def _join_torchrun(job: Job, device: str, received: list[int]) -> bool:
+def _join_torchrun(job: Job, device: str, received: list[int], explain: hangs.Explain | None) -> bool:
     rank = int(os.environ["RANK"])
+    if device == "cuda":
+        hangs.announce_before_timeout(job.run, rank, job.config.parallel.timeout_s, explain)
     try:  # `record` hands the error to torchrun, which reports the earliest as the root cause.
         return bool(record(_rank)(job, device, rank, int(os.environ.get("LOCAL_RANK", 0)), None, received))
     except Exception as error:
-        shown = _for_user(error, rank)
+        shown = _for_user(error, rank, job.run)
+        if isinstance(shown, RankLost) and rank < hangs.EXPLAINING_RANKS:
+            shown = TrainingFailed(hangs.with_culprit(str(shown), job.run, explain))
         say(f"error: {shown}")
         os._exit(1 if isinstance(shown, TrainingFailed) else 2)  # A thread may be waiting for a peer for good.
 
@@ -191,7 +202,7 @@ def _start_ranks(job: Job, device: str, received: list[int]) -> bool:
                 process.start()
                 report.close()
                 ranks[outcome] = process
-            return _watch(ranks, received)
+            return _watch(ranks, received, job.run)
         finally:
             for process in ranks.values():
                 process.kill()
@@ -199,7 +210,7 @@ def _start_ranks(job: Job, device: str, received: list[int]) -> bool:
                 process.join()
 
 
-def _watch(ranks: dict[Connection, Any], received: list[int]) -> bool:
+def _watch(ranks: dict[Connection, Any], received: list[int], run: Path) -> bool:
     """Wait for all ranks, or for the first that fails. The errors of the others would only be its echo."""
     running, finished, told = list(ranks), True, False
     while running:
@@ -212,17 +223,17 @@ def _watch(ranks: dict[Connection, Any], received: list[int]) -> bool:
         for pipe in wait(running, timeout=0.2):
             assert isinstance(pipe, Connection)
             running.remove(pipe)
-            outcome = _outcome(pipe, ranks[pipe])
+            outcome = _outcome(pipe, ranks[pipe], run)
             if isinstance(outcome, Failure):
                 failures.append(outcome)
             finished = finished and outcome is True
         if failures:
-            failures += [late for pipe in running if pipe.poll(0.1) for late in [_outcome(pipe, ranks[pipe])]]
+            failures += [late for pipe in running if pipe.poll(0.1) for late in [_outcome(pipe, ranks[pipe], run)]]
             raise min((f for f in failures if isinstance(f, Failure)), key=lambda failure: failure.time).error
     return finished
 
 
-def _outcome(pipe: Connection, process: Any) -> Any:
+def _outcome(pipe: Connection, process: Any, run: Path) -> Any:
     try:
         return pipe.recv()
     except EOFError:
@@ -230,7 +241,8 @@ def _outcome(pipe: Connection, process: Any) -> Any:
     code = process.exitcode
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     hint = " The system does that when memory runs out: see `moescope estimate`." if code == -signal.SIGKILL else ""
-    return Failure(0.0, TrainingFailed(f"{process.name} {how}.{hint} Continue with --resume."))
+    note_first_exit(run, int(process.name.removeprefix("rank ")), how)
+    return Failure(0.0, RankLost(f"{process.name} {how}.{hint} Continue with --resume."))
 
 
 def _local_rank(job: Job, device: str, rank: int, store: str, report: Connection, parent: int) -> None:
@@ -247,13 +259,15 @@ def _local_rank(job: Job, device: str, rank: int, store: str, report: Connection
     try:
         report.send(_rank(job, device, rank, rank, dist.FileStore(store, size), received))
     except Exception as error:
-        report.send(Failure(time.monotonic(), _for_user(error, rank)))
+        report.send(Failure(time.monotonic(), _for_user(error, rank, job.run)))
         signal.pause()  # Until the parent ends all ranks. Leaving now would fail the peers, with errors of their own.
 
 
-def _for_user(error: Exception, rank: int) -> Exception:
+def _for_user(error: Exception, rank: int, run: Path) -> Exception:
     """The error as the user is to see it."""
     if isinstance(error, InputError | RecordingError | TrainingFailed):
         return error if isinstance(error, TrainingFailed) else InputError(str(error))
+    if hangs.blames_a_peer(error):
+        return RankLost(hangs.peer_failure(error, rank, run))
     summary = "".join(traceback.format_exception_only(error)).strip()
     return TrainingFailed(f"rank {rank} failed: {summary}\n\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -113,7 +113,8 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
         )
         saver, stopping = Saver(job.run, config, trainer.state, groups), False
         gc.freeze()  # A full collection would otherwise walk all of torch's objects, on each rank at a different time.
-        with closing(executor), closing(Log(job, step, writes=first)) as log:
+        log = Log(job, step, writes=first)
+        with closing(executor):
             while step < job.last_step and not stopping:
                 step += 1
                 with recorder.step(step):
@@ -166,6 +167,7 @@ def _recorder(job: Job, trainer: Trainer, loader: Loader, step: int) -> Recorder
         info=info, resume_after=step if job.resume else None, routing_tokens=config.record.routing_tokens,
         routing_every=config.record.routing_every, timing_every=config.record.timing_every,
         capture_step=job.capture_step, memory_step=memory_step, memory_snapshot=config.record.memory_snapshot,
+        tensorboard=config.log.tensorboard, wandb_project=config.log.wandb_project or None,
     )  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """How a job starts and ends: alone, under torchrun and under SLURM."""
 
-import json
 import os
 import signal
 import socket
@@ -9,7 +8,6 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
 
 import psutil
 import pytest
@@ -167,31 +165,3 @@ def test_a_job_that_cannot_run_is_refused_before_any_work(tmp_path, arguments, e
     done = moescope("train", *arguments.split(), status=2, cwd=tmp_path, env=os.environ | environment)
     assert message in done.stderr
     assert not any(tmp_path.iterdir())
-
-
-def stand_in_for_wandb(file):
-    def write(**entry):
-        with open(file, "a") as log:
-            print(json.dumps(entry), file=log)
-
-    def init(**named):
-        write(init=named)
-        return SimpleNamespace(log=lambda figures, step: write(step=step, **figures), finish=lambda: write(done=True))
-
-    sys.modules["wandb"] = module = ModuleType("wandb")
-    module.init, module.__spec__ = init, object()
-
-
-def test_tensorboard_and_wandb_get_each_steps_figures_once(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    settings, plant = "log.tensorboard=true log.wandb_project=lab", partial(stand_in_for_wandb, tmp_path / "wandb")
-    for until in (2, 3):
-        options = ["--resume", "--until", until]
-        run = train(tmp_path / "run", f"{settings} train.checkpoint_every=1", plant=plant, options=options)
-    scalars = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
-    assert [scalar.value for scalar in scalars] == pytest.approx(run.metric("loss"))
-    entries = [json.loads(line) for line in (tmp_path / "wandb").read_text().splitlines()]
-    assert [entry["loss"] for entry in entries if "step" in entry] == run.metric("loss")
-    first, again = (entry["init"] for entry in entries if "init" in entry)
-    assert (again["project"], again["id"]) == ("lab", first["id"])

@@ -53,6 +53,10 @@ def launch(job: Job, explain: hangs.Explain | None = None) -> int:
     with _stop_signals() as received:
         if under_torchrun():
             finished = _join_torchrun(job, device, received, explain)
+            if not finished and STOP_FILE_VARIABLE in os.environ:
+                # torchrun would report any other status as a crash. The recipe finds this, and gives the right one.
+                Path(os.environ[STOP_FILE_VARIABLE]).write_text("stopped\n")
+                return 0
         elif job.config.mesh.size == 1:
             finished = _rank(job, device, 0, 0, dist.HashStore(), received)
         else:
@@ -212,11 +216,11 @@ def _start_ranks(job: Job, device: str, received: list[int]) -> bool:
 
 def _watch(ranks: dict[Connection, Any], received: list[int], run: Path) -> bool:
     """Wait for all ranks, or for the first that fails. The errors of the others would only be its echo."""
-    running, finished, told = list(ranks), True, False
+    running, finished, ranks_told = list(ranks), True, False
     while running:
-        if received and not told:
+        if received and not ranks_told:
             say("stopping with a checkpoint after this step. Press Ctrl-C again to stop at once.")
-            told = True
+            ranks_told = True
             for process in ranks.values():
                 process.terminate()
         failures = []
@@ -228,8 +232,9 @@ def _watch(ranks: dict[Connection, Any], received: list[int], run: Path) -> bool
                 failures.append(outcome)
             finished = finished and outcome is True
         if failures:
-            failures += [late for pipe in running if pipe.poll(0.1) for late in [_outcome(pipe, ranks[pipe], run)]]
-            raise min((f for f in failures if isinstance(f, Failure)), key=lambda failure: failure.time).error
+            late = [_outcome(pipe, ranks[pipe], run) for pipe in running if pipe.poll(0.1)]
+            failures += [outcome for outcome in late if isinstance(outcome, Failure)]
+            raise min(failures, key=lambda failure: failure.time).error
     return finished
 
 

@@ -30,3 +30,5 @@ until wait "$agent"; do
     status=$?
     kill -0 "$agent" 2>/dev/null || exit "$status"
 done
+# Ranks that stopped before the last step say so in the file.
+if [[ -s $MOESCOPE_STOP_FILE ]]; then exit 143; fi

@@ -1,6 +1,7 @@
 """How a job starts and ends: alone, under torchrun and under SLURM."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -59,16 +60,16 @@ def fail_on_the_last_rank(how):
 @pytest.mark.parametrize(
     ("how", "axes", "message"),
     [
-        ("raise", "pp=2 ep=2", "error: rank 3 failed: ZeroDivisionError: planted"),
-        ("kill", "ep=2", "error: rank 1 was killed by SIGKILL"),
-        pytest.param("kill", "pp=2 dp=2", "error: rank 3 was killed by SIGKILL", marks=pytest.mark.exhaustive),
-        pytest.param("hang", "ep=2 timeout_s=10", "error: rank 0 failed: RuntimeError", marks=pytest.mark.exhaustive),
+        ("raise", "pp=2 ep=2", "rank 3 failed: ZeroDivisionError: planted"),
+        ("kill", "ep=2", "Rank 1 .* was killed by SIGKILL in step 2"),
+        pytest.param("kill", "pp=2 dp=2", "Rank 3 .* was killed by SIGKILL in step 2", marks=pytest.mark.exhaustive),
+        pytest.param("hang", "ep=2 timeout_s=10", "Rank 1 .*step 2", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_rank_that_dies_ends_the_job_within_a_minute_with_its_error_on_top(tmp_path, how, axes, message):
     run = running(tmp_path / "run", mesh(axes), plant=partial(fail_on_the_last_rank, how)).join(1, timeout=60)
     said = [line for line in run.output.splitlines()[1:] if not line.startswith("step ")]
-    assert said[0].startswith(message)
+    assert re.match(f"error: {message}", said[0])
     assert run.info["status"] == "failed"
     assert not alive(run.process.pid)
 
@@ -133,7 +134,8 @@ def test_the_slurm_recipe_trains_on_two_nodes_and_saves_when_its_time_is_up(tmp_
                 process.terminate()
         job.wait(300)
     assert "stopped with a checkpoint" in run.output
-    assert "death signal" not in run.output
+    assert "death signal" not in run.output and "Traceback" not in run.output
+    assert job.returncode == 128 + signal.SIGTERM
     last = run.metric("step")[-1]
     assert steps(run.path) == [last]
     assert {row["rank"] for row in run.rows("timing")} == {0, 1}

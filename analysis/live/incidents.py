@@ -80,11 +80,16 @@ def dump_incidents(graph: WaitGraph, culprits: Sequence[Culprit]) -> list[Incide
 
 def explain_failure(run: Path) -> str | None:
     """For the trainer's error, when a collective has failed: the culprit first, and how to go on."""
-    found = [incident for incident in incidents(run_status(run)) if incident.kind != "unknown"]
+    found = [incident for incident in incidents(run_status(run), name_hosts=False) if incident.kind != "unknown"]
     if not found or (found[0].cause == "crash" and found[0].rank is None):
         return None
-    more = f" {len(found) - 1} more rank(s) are at fault: see `moescope diagnose {run}`." if len(found) > 1 else ""
-    return f"{found[0].evidence}{more}\n{found[0].action}"
+    first, hosts = found[0], read_hosts(run)
+    lines = [first.evidence[0].lower() + first.evidence[1:]]
+    if first.rank is not None and first.rank < len(hosts):
+        lines[0] += f" Rank {first.rank}'s host is {hosts[first.rank]}."
+    if len(found) > 1:
+        lines.append(f"{len(found) - 1} more rank(s) are at fault: see `moescope diagnose {run}`.")
+    return "\n".join([*lines, first.action])
 
 
 def _resume(run: Run) -> str:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +35,8 @@ from moescope.instrumentation.writer import Rows, Writer
 # How many of a job's first steps are sampled. On a CPU that is all of a short run. On a GPU a sampled step records
 # two events for each stage, which holds the host back, so there it is the warm-up and four steady steps.
 EARLY_STEPS_CPU, EARLY_STEPS_GPU = 100, 6
+
+Afterwards = Callable[[], Mapping[str, float]]
 
 
 class Recorder:
@@ -124,8 +126,11 @@ class Recorder:
         return self._metrics is not None
 
     @contextmanager
-    def step(self, number: int | None = None) -> Iterator[None]:
-        """One optimizer step: the next, unless numbered. One that raises leaves no rows but those of its memory."""
+    def step(self, number: int | None = None, afterwards: Afterwards | None = None) -> Iterator[None]:
+        """One optimizer step: the next, unless numbered. One that raises leaves no rows but those of its memory.
+
+        `afterwards` is called once the step's clock has stopped, as for an evaluation, and returns more metrics.
+        """
         step = self.last_step + 1 if number is None else number
         if self._closed or self.in_step or step <= self.last_step:
             state = "is closed" if self._closed else "is in a step" if self.in_step else f"is past {self.last_step}"
@@ -135,7 +140,7 @@ class Recorder:
         began = time.monotonic()
         self._heartbeat.begin_step(step)
         with self._noting_failure():
-            yield from self._record_step(step)
+            yield from self._record_step(step, afterwards)
         if self.last_step == step:
             self._heartbeat.end_step(step, time.monotonic() - began)
 
@@ -261,7 +266,7 @@ class Recorder:
             self._heartbeat.note_failure(error)
             raise
 
-    def _record_step(self, step: int) -> Iterator[None]:
+    def _record_step(self, step: int, afterwards: Afterwards | None) -> Iterator[None]:
         job, clock = self._job, self._timeline.clock
         asked = job.first_ranks(self._folder.take_triggers() if job.rank == 0 else 0)
         all_tokens = bool(asked & ROUTING_ASKED) or _due(step, self._routing_every)
@@ -296,6 +301,9 @@ class Recorder:
         self.last_step = step
         self._heartbeat.device_memory = peak_share(job.device, job.devices[job.rank]["memory_bytes"])
         counted = routing.end(step, sampled, None if all_tokens else self._budget) if self._num_experts else dict
+        if afterwards:
+            self.end_of_work()
+            metrics |= {name: float(value) for name, value in afterwards().items()}
         self._submit(step, (began, ended), metrics, spans, counted)
 
     def _number(self, layer: int, sequences: int) -> range:

@@ -35,6 +35,3 @@ class Log:
             f"grad norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}  "
             f"{tokens_per_s:,.0f} tokens/s  {left} left{capture}"
         )
-
-    def close(self) -> None:
-        pass

@@ -143,6 +143,25 @@ def test_a_resume_supersedes_the_rows_after_its_checkpoint(tmp_path, monkeypatch
     assert not read(tmp_path, "load", "step") and len(schema.read_run(tmp_path)["segments"]) == 1
 
 
+def test_what_comes_after_a_step_joins_its_metrics_and_not_its_time_or_load(tmp_path):
+    def evaluate():
+        with recorder.stage("eval"):
+            next(now)
+            recorder.route(1, IDS)
+        return {"val_loss": 2.5}
+
+    with Recorder(tmp_path, **SIZES, timing_every=0) as recorder:
+        now = iter(range(0, 10**12, 10**9))
+        recorder._timeline.clock.mark = lambda: next(now)
+        train(recorder, [1])
+        recorder.flush()
+        with recorder.step(2, afterwards=evaluate):
+            pass
+    rows = Source(tmp_path).query("metrics", "SELECT step_time_s, val_loss FROM metrics ORDER BY step").to_pylist()
+    assert rows == [{"step_time_s": 1, "val_loss": None}, {"step_time_s": 1, "val_loss": 2.5}]
+    assert set(read(tmp_path, "load", "step")) == {1}
+
+
 def test_a_run_is_neither_overwritten_nor_shared(tmp_path):
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, [1])

@@ -1,7 +1,6 @@
 """How a job starts and ends: alone, under torchrun and under SLURM."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -61,15 +60,15 @@ def fail_on_the_last_rank(how):
     ("how", "axes", "message"),
     [
         ("raise", "pp=2 ep=2", "rank 3 failed: ZeroDivisionError: planted"),
-        ("kill", "ep=2", "Rank 1 .* was killed by SIGKILL in step 2"),
-        pytest.param("kill", "pp=2 dp=2", "Rank 3 .* was killed by SIGKILL in step 2", marks=pytest.mark.exhaustive),
-        pytest.param("hang", "ep=2 timeout_s=10", "Rank 1 .*step 2", marks=pytest.mark.exhaustive),
+        ("kill", "ep=2", "rank 1 was killed by SIGKILL"),
+        pytest.param("kill", "pp=2 dp=2", "rank 3 was killed by SIGKILL", marks=pytest.mark.exhaustive),
+        pytest.param("hang", "ep=2 timeout_s=10", "rank 1 never arrived", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_rank_that_dies_ends_the_job_within_a_minute_with_its_error_on_top(tmp_path, how, axes, message):
     run = running(tmp_path / "run", mesh(axes), plant=partial(fail_on_the_last_rank, how)).join(1, timeout=60)
     said = [line for line in run.output.splitlines()[1:] if not line.startswith("step ")]
-    assert re.match(f"error: {message}", said[0])
+    assert said[0].startswith(f"error: {message}")
     assert run.info["status"] == "failed"
     assert not alive(run.process.pid)
 

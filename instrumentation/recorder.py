@@ -18,6 +18,7 @@ from torch import Tensor
 from moescope.instrumentation import schema
 from moescope.instrumentation.capture import captured
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
+from moescope.instrumentation.copies import Copies, with_copies
 from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED, Folder
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.heartbeat_probes import is_out_of_memory
@@ -109,6 +110,7 @@ class Recorder:
         # The step in progress.
         self._metrics: dict[str, float | Tensor] | None = None
         self._routing: StepRouting | None = None
+        self._copies: Copies | None = None
         self._calls = Counter[int]()
         self._microbatch: int | None = None
         self._error_outside: BaseException | None = None  # One that ended the job without passing through `step`.
@@ -207,6 +209,10 @@ class Recorder:
         else:
             routing.add(Call(layer, microbatch, None, ids, mask, None, None, None, None))
 
+    def copies(self, experts: Mapping[int, Sequence[int]], assignments: Tensor) -> None:
+        """What this rank's spare slots held in each layer of the step, and served: [layers, microbatches, slots]."""
+        self._copies = Copies(experts, assignments)
+
     def metrics(self, **values: float | Tensor | None) -> None:
         """Numbers for this step's row of `metrics`. Tensors are read after the step. Rank 0's values are written."""
         if self._metrics is None:
@@ -301,6 +307,9 @@ class Recorder:
         self.last_step = step
         self._heartbeat.device_memory = peak_share(job.device, job.devices[job.rank]["memory_bytes"])
         counted = routing.end(step, sampled, None if all_tokens else self._budget) if self._num_experts else dict
+        copies, self._copies = self._copies, None
+        if copies and (sampled or by_token):
+            counted = with_copies(counted, copies, step, job)
         if afterwards:
             self.end_of_work()
             metrics |= {name: float(value) for name, value in afterwards().items()}

@@ -52,6 +52,10 @@ TABLES: dict[str, dict[str, str]] = {
         "step": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "ep_group": "INTEGER", "rank": "INTEGER",
         "expert": "SMALLINT", "assignments": "INTEGER", "tokens": "INTEGER",
     },
+    "copies": {
+        "step": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "ep_group": "INTEGER", "rank": "INTEGER",
+        "expert": "SMALLINT", "assignments": "INTEGER",
+    },
     "timing": {
         "step": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "rank": "INTEGER", "stage": "VARCHAR",
         "phase": "VARCHAR", "start_ns": "BIGINT", "end_ns": "BIGINT", "blocked_ns": "BIGINT",

@@ -14,9 +14,9 @@ from moescope.planning.split import best_split, home_ranks
 SCENARIOS = 128  # The made-up batches that copies are chosen on.
 SURPRISE = 2.0  # Batches to come are taken to stray this many times as far from the mean as those seen.
 DRIFT = 0.2  # And each expert's load by this share of itself, which is all that a single count can go by.
-PASSES = 4
+PASSES = 3
 STAY = 1.25  # A copy gives way only to one that evens the ranks this many times as much.
-CROSS_NODE = 0.75  # What the gain of a copy from another node counts for.
+CROSS_NODE = 0.1  # A copy from another node must do better than one from this, by moving this share of a rank's load.
 LEAST_GAIN = 0.003  # In rank imbalance. A smaller one is noise of the scenarios.
 
 
@@ -94,21 +94,21 @@ def ring(homes: np.ndarray, spare: int, nodes: np.ndarray, priority: np.ndarray)
 def choose_copies(
     scenarios: np.ndarray, homes: np.ndarray, spare: int, nodes: np.ndarray, current: np.ndarray | None = None
 ) -> np.ndarray:
-    """Start from a ring, and offer each slot in turn to the expert that evens the ranks most.
-
-    The `current` copies stay unless the new ones are expected to do better.
-    """
-    start = ring(homes, spare, nodes, worth_copying(scenarios, spare))
-    search = _Search(scenarios, homes, start, nodes)
+    """Start from the `current` copies, or a ring if that is better. Offer each slot to the expert that helps most."""
+    best = ring(homes, spare, nodes, worth_copying(scenarios, spare))
+    lowest = expected_imbalance(scenarios, np.hstack([homes, best]))
+    if current is not None:
+        as_it_is = expected_imbalance(scenarios, np.hstack([homes, current]))
+        if as_it_is <= lowest + LEAST_GAIN:
+            best, lowest = current, as_it_is
+    if lowest <= 1 + LEAST_GAIN:
+        return best
+    search = _Search(scenarios, homes, best, nodes)
     for _ in range(PASSES):
         if not search.refill_slots():
             break
-    best, lowest = start, np.inf
-    for copies in (current, start, search.copies):
-        imbalance = np.inf if copies is None else expected_imbalance(scenarios, np.hstack([homes, copies]))
-        if copies is not None and imbalance < lowest - LEAST_GAIN:
-            best, lowest = copies, imbalance
-    return best
+    gain = lowest - expected_imbalance(scenarios, np.hstack([homes, search.copies]))
+    return search.copies if gain > LEAST_GAIN else best
 
 
 class _Search:
@@ -150,8 +150,8 @@ class _Search:
         holders = self.holds.sum(1, keepdims=True, dtype=np.float32)
         gap = np.maximum(np.where(holders > 1, self.level, self.load[self.home]) - self.load[rank], 0)
         moved = np.minimum(gap * (holders / (holders + 1)), self.demand)
-        gains = (moved * (2 * gap - moved * (1 + 1 / holders))).sum(1)
-        gains[self.nodes[self.home] != self.nodes[rank]] *= CROSS_NODE
+        gains = (moved * (2 * gap - moved * (1 + 1 / holders))).mean(1)
+        gains[self.nodes[self.home] != self.nodes[rank]] -= (CROSS_NODE / len(self.nodes)) ** 2
         return np.where(self.holds[:, rank], -1, gains)
 
     def _level_out_around(self, expert: int, rank: int) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moescope.instrumentation import torch_private
 from moescope.planning.config import Optimizer as Settings
 from moescope.trainer.parallel.groups import Groups
 from moescope.trainer.parallel.sharding import Shard
@@ -26,9 +27,9 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
     return settings.lr * (settings.min_lr_ratio + (1 - settings.min_lr_ratio) * height)
 
 
-def squared_norm(gradients: dict[str, Tensor]) -> Tensor:
-    """This rank's part of the squared global norm. No element is on two ranks, so the parts add up."""
-    return torch.stack(torch._foreach_norm(list(gradients.values()))).double().square().sum()
+def squared_norm(gradients: dict[str, Tensor], replicas: int = 1) -> Tensor:
+    """This rank's part of the squared global norm. Each element is on one rank of each replica, so the parts add up."""
+    return torch.stack(list(torch_private.foreach_norm(list(gradients.values())))).double().square().sum() / replicas
 
 
 class Optimizer:
@@ -51,13 +52,12 @@ class Optimizer:
 
     def step(self, gradients: dict[str, Tensor], grad_norm: float, lr: float, step: int) -> None:
         if 0 < self.settings.clip_norm < grad_norm + 1e-6:
-            torch._foreach_mul_(list(gradients.values()), self.settings.clip_norm / (grad_norm + 1e-6))
+            torch_private.foreach_mul_(list(gradients.values()), self.settings.clip_norm / (grad_norm + 1e-6))
         steps = torch.full((), step, dtype=torch.float32, device=self.groups.device)
         beta1, beta2 = self.settings.betas
         for decay, names in self._adamw:
             if names:
-                # The kernel of torch.optim.AdamW(fused=True), whose class would take a second to import the compiler.
-                torch._fused_adamw_(
+                torch_private.fused_adamw_(
                     [self.parameters[name].values for name in names],
                     [gradients[name] for name in names],
                     [self.state[f"{name}:exp_avg"].values for name in names],
@@ -79,11 +79,12 @@ class Optimizer:
         shard, momentum = self.parameters[name], self.state[f"{name}:momentum"].values
         momentum.mul_(self.settings.momentum).add_(gradient)
         update = gradient.add(momentum, alpha=self.settings.momentum)
-        if update.ndim == 2 and self.groups.stage is not None:  # An expert's matrix is whole on its rank, this is not.
-            ranks, (height, width) = self.groups.stage.size(), shard.shape
+        ranks = self.groups.dense_mesh.size()
+        if update.ndim == 2 and ranks > 1:  # An expert's matrix is whole on its rank, this is not.
+            height, width = shard.shape
             pieces = update.new_zeros(ranks, -(-height // ranks), width)
             padded = torch.cat([update, pieces[0, len(update) :]])
-            dist.all_gather(list(pieces), padded, self.groups.stage)
+            dist.all_gather(list(pieces), padded, self.groups.dense_mesh.get_group())
             update = orthogonalized(pieces.flatten(0, 1)[:height])[list(shard.rows)]
         else:
             update = orthogonalized(update)

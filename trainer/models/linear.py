@@ -1,16 +1,22 @@
 """The projections of a layer. They can run in FP8, and can put their weight gradients off until a pipeline is idle."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moescope.trainer.operators import fp8, gemm
 from moescope.trainer.operators.custom import custom_op
 
-Job = Callable[[], None]
+WeightGradJob = Callable[[], None]
+
+# A delayed weight gradient holds a projection's input and its output's gradient beyond the compiled backward. By
+# default Inductor would write other values into them. Without reuse it frees them, and the allocator reuses the rest.
+INDUCTOR_OPTIONS: dict[str, Any] = {"allow_buffer_reuse": False, "inplace_buffers": False}
 
 
 class Projection(nn.Module):
@@ -19,14 +25,14 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(shape[:-1])) if bias else None
         self.delayed = False  # Kept apart from the list, whose length compiled code would otherwise guard on.
-        self.backlog: list[Job] = []
+        self.backlog: list[WeightGradJob] = []
         self.fp8 = False
         self.quantised: tuple[fp8.Quantised, fp8.Quantised] | None = None
         self.handle: Tensor | None = None
 
-    def project(self, x: Tensor, group_sizes: Tensor | None) -> Tensor:
+    def project(self, x: Tensor, group_ends: Tensor | None) -> Tensor:
         delayed = self.delayed and x.requires_grad  # The compiler would drop an unwanted d_x, and the job with it.
-        return _Project.apply(x, self.weight, group_sizes, self.handle, delayed, self.fp8)
+        return _Project.apply(x, self.weight, group_ends, self.handle, delayed, self.fp8)
 
     def fp8_weights(self, weight: Tensor) -> tuple[fp8.Quantised, fp8.Quantised]:
         """The weight and its transpose, quantised by the step's first microbatch and kept for the others."""
@@ -40,7 +46,7 @@ class Linear(Projection):
         super().__init__((out_features, in_features), bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.project(x.flatten(0, -2), None).unflatten(0, x.shape[:-1])
+        y = self.project(x, None)
         return y if self.bias is None else y + self.bias
 
 
@@ -48,18 +54,36 @@ class GroupedLinear(Projection):
     def __init__(self, experts: int, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__((experts, out_features, in_features), bias)
 
-    def forward(self, x: Tensor, group_sizes: Tensor) -> Tensor:
-        """The first group_sizes[0] rows meet the first expert, and so on. The sizes sum to the rows."""
-        y = self.project(x, group_sizes)
+    def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
+        """The rows before int32 group_ends[0] meet the first expert, and so on. The last end is the number of rows."""
+        if group_ends.dtype == torch.int64:  # The groups' sizes.
+            group_ends = group_ends.cumsum(0, dtype=torch.int32)
+        y = self.project(x, group_ends)
         if self.bias is None:
             return y
         # As a product, the bias's gradient is summed in fp32 and in a fixed order. Indexing would use bf16 atomics.
-        row, ends = torch.arange(x.shape[0], device=x.device).unsqueeze(1), group_sizes.cumsum(0)
-        return torch.addmm(y, ((row >= ends - group_sizes) & (row < ends)).to(y.dtype), self.bias)
+        row, starts = torch.arange(x.shape[0], device=x.device).unsqueeze(1), F.pad(group_ends[:-1], (1, 0))
+        return torch.addmm(y, ((row >= starts) & (row < group_ends)).to(y.dtype), self.bias)
 
 
-def delay_weight_grads(model: nn.Module, backlog: list[Job]) -> None:
-    """Make each projection's backward append a job to `backlog`, which adds to the weight's `.grad` when run."""
+class Embedding(nn.Module):
+    """If its weight has a `main_grad`, the tokens' rows are added straight to that, and no other row is touched."""
+
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if hasattr(self.weight, "main_grad"):
+            return _Embed.apply(tokens, self.weight)
+        return F.embedding(tokens, self.weight)
+
+
+def delay_weight_grads(model: nn.Module, backlog: list[WeightGradJob]) -> None:
+    """Make each projection's backward append a job to `backlog`, which adds to the weight's `.grad` when run.
+
+    Give Inductor `INDUCTOR_OPTIONS` for such a model.
+    """
     for projection in _with_handles(model):
         projection.delayed, projection.backlog = True, backlog
 
@@ -83,61 +107,55 @@ def row_alignment(in_fp8: bool) -> int:
 
 # A compiled graph passes only tensors, so the two ops below find their module by a tensor that holds its id. One
 # graph then serves all layers, and filling the cache or the backlog is no side effect that the compiler must trace.
-_owners: WeakValueDictionary[int, Projection] = WeakValueDictionary()
+_projections: WeakValueDictionary[int, Projection] = WeakValueDictionary()
 
 
 def _with_handles(model: nn.Module) -> list[Projection]:
     projections = [module for module in model.modules() if isinstance(module, Projection)]
     for projection in projections:
-        _owners[id(projection)] = projection
+        _projections[id(projection)] = projection
         projection.handle = torch.tensor([id(projection)], device="cpu")
     return projections
 
 
-@custom_op("linear", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[-2]))
-def _forward(x: Tensor, weight: Tensor, group_sizes: Tensor | None, handle: Tensor | None) -> Tensor:
-    if handle is not None and (owner := _owners[int(handle)]).fp8:
-        return fp8.matmul(x, owner.fp8_weights(weight)[0], group_sizes)
-    return gemm.matmul(x, weight, group_sizes)
+@custom_op("linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[-2]))
+def _forward(x: Tensor, weight: Tensor, group_ends: Tensor | None, fp8_handle: Tensor | None) -> Tensor:
+    if fp8_handle is None:
+        return gemm.matmul(x, weight, group_ends)
+    return _fp8_matmul(x, _projections[int(fp8_handle)].fp8_weights(weight)[0], group_ends)
 
 
 @custom_op("linear_backward", lambda grad, x, *_: x.new_empty(x.shape))
 def _backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    group_sizes: Tensor | None,
-    handle: Tensor | None,
-    delayed: bool,
-    compiled: bool,
+    grad: Tensor, x: Tensor, weight: Tensor, group_ends: Tensor | None, handle: Tensor | None, delayed: bool
 ) -> Tensor:
-    """The input's gradient. If `delayed`, the weight's becomes a job in the owner's backlog."""
-    owner = None if handle is None else _owners[int(handle)]
-    if owner is not None and delayed:
-        # Compiled code reuses a buffer as soon as the last op that reads it returns.
-        keep = Tensor.clone if compiled else Tensor.detach
-        sizes = None if group_sizes is None else keep(group_sizes)
-        owner.backlog.append(_job(owner.weight, owner.fp8, keep(grad), keep(x), sizes))
-    if owner is not None and owner.fp8:
-        return fp8.matmul(grad, owner.fp8_weights(weight)[1], group_sizes)
-    return gemm.matmul(grad, weight.mT, group_sizes)
+    """The input's gradient. If `delayed`, the weight's becomes a job in the projection's backlog."""
+    projection = None if handle is None else _projections[int(handle)]
+    if projection is not None and delayed:
+        # x may still belong to the forward's graph, which the job must neither extend nor keep alive.
+        rows = grad.flatten(0, -2), x.detach().flatten(0, -2)
+        projection.backlog.append(partial(_add_weight_grad, projection.weight, projection.fp8, *rows, group_ends))
+    if projection is not None and projection.fp8:
+        return _fp8_matmul(grad, projection.fp8_weights(weight)[1], group_ends)
+    return grad @ weight if group_ends is None else gemm.matmul(grad, weight.mT, group_ends)
 
 
 @custom_op("linear_weight_grad", lambda grad, x, weight, *_: weight.new_empty(weight.shape))
-def _weight_grad(grad: Tensor, x: Tensor, weight: Tensor, group_sizes: Tensor | None, in_fp8: bool) -> Tensor:
+def _weight_grad(grad: Tensor, x: Tensor, weight: Tensor, group_ends: Tensor | None, in_fp8: bool) -> Tensor:
     total = weight.new_zeros(weight.shape)
-    (fp8 if in_fp8 else gemm).add_weight_grad(total, grad, x, group_sizes)
+    (fp8 if in_fp8 else gemm).add_weight_grad(total, grad.flatten(0, -2), x.flatten(0, -2), group_ends)
     return total
 
 
-def _job(weight: Tensor, in_fp8: bool, grad: Tensor, x: Tensor, group_sizes: Tensor | None) -> Job:
-    @torch.no_grad()
-    def add_weight_grad() -> None:
-        if weight.grad is None:
-            weight.grad = weight.new_zeros(weight.shape, dtype=weight.grad_dtype)
-        (fp8 if in_fp8 else gemm).add_weight_grad(weight.grad, grad, x, group_sizes)
+def _fp8_matmul(x: Tensor, weight: fp8.Quantised, group_ends: Tensor | None) -> Tensor:
+    y = fp8.matmul(x.flatten(0, -2), weight, group_ends)
+    return y.view(*x.shape[:-1], y.shape[-1])
 
-    return add_weight_grad
+
+def _add_weight_grad(weight: Tensor, in_fp8: bool, grad: Tensor, x: Tensor, group_ends: Tensor | None) -> None:
+    if weight.grad is None:
+        weight.grad = weight.new_zeros(weight.shape, dtype=weight.grad_dtype)
+    (fp8 if in_fp8 else gemm).add_weight_grad(weight.grad, grad, x, group_ends)
 
 
 class _Project(torch.autograd.Function):
@@ -146,18 +164,37 @@ class _Project(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
-        group_sizes: Tensor | None,
+        group_ends: Tensor | None,
         handle: Tensor | None,
         delayed: bool,
         in_fp8: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, group_sizes, handle)
-        ctx.delayed, ctx.in_fp8, ctx.compiled = delayed, in_fp8, torch.compiler.is_compiling()
-        return _forward(x, weight, group_sizes, handle)
+        ctx.save_for_backward(x, weight, group_ends, handle)
+        ctx.delayed, ctx.in_fp8 = delayed, in_fp8
+        return _forward(x, weight, group_ends, handle if in_fp8 else None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, group_sizes, handle = ctx.saved_tensors
-        d_x = _backward(grad, x, weight, group_sizes, handle, ctx.delayed, ctx.compiled)
-        d_weight = None if ctx.delayed else _weight_grad(grad, x, weight, group_sizes, ctx.in_fp8)
+        x, weight, group_ends, handle = ctx.saved_tensors
+        d_x = _backward(grad, x, weight, group_ends, handle, ctx.delayed)
+        d_weight = None if ctx.delayed else _weight_grad(grad, x, weight, group_ends, ctx.in_fp8)
         return d_x, d_weight, None, None, None, None
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Any) -> Tensor:
+        ctx.save_for_backward(tokens)
+        ctx.main_grad = weight.main_grad
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        (tokens,), total = ctx.saved_tensors, ctx.main_grad
+        tokens, rows = tokens.flatten(), grad.flatten(0, -2).to(total.dtype)
+        # Each of the two adds a repeated token's rows in a fixed order on its own device, and by atomics on the other.
+        if rows.is_cuda:
+            total.index_put_((tokens,), rows, accumulate=True)
+        else:
+            total.index_add_(0, tokens, rows)
+        return None, None

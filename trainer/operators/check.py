@@ -88,7 +88,7 @@ def parity(name: str, check: str, draw: Draw, compiled: bool = False) -> Iterato
         if compiled and not case.inputs[0].requires_grad:
             return  # Such an operator has no autograd of its own, and runs inside another's custom op.
         operator = torch.compile(case.operator, fullgraph=True, backend="aot_eager") if compiled else case.operator
-        worst, limit = error(case, operator), max(case.tolerance, TOLERANCE[draw.dtype])
+        worst, limit = error(case, operator), 0 if case.exact else max(case.tolerance, TOLERANCE[draw.dtype])
         label = f"{case.label}, {str(case.inputs[0].dtype).removeprefix('torch.')}"
         yield Finding(name, check, label, worst <= limit, f"error {worst:.1e}, limit {limit:.1e}")
         if compiled:

@@ -1,28 +1,47 @@
-"""The sum that follows PyTorch's grouped weight gradient on a GPU.
+"""The experts' weight gradients in Triton, added straight to their fp32 sums.
 
-On Blackwell that product leaves the matrix of an empty group unwritten (pytorch/pytorch#172439), so it is skipped.
+PyTorch's grouped GEMM would round them to bf16, and need another pass over the weights to add them.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 4096
+from moescope.trainer.operators.grids import cdiv
+
+DOWN, ACROSS, DEPTH = 128, 128, 64
 
 
 @triton.jit
-def add_used_groups(
-    total: tl.tensor, update: tl.tensor, group_sizes: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+def grouped_gemm_weight_grad(
+    total: tl.tensor,
+    grad: tl.tensor,
+    x: tl.tensor,
+    group_ends: tl.tensor,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    group = tl.program_id(1).to(tl.int64)
-    if tl.load(group_sizes + group) > 0:
-        within = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-        at, inside = group * SIZE + within, within < SIZE
-        summed = tl.load(total + at, inside).to(tl.float32) + tl.load(update + at, inside).to(tl.float32)
-        tl.store(total + at, summed, inside)
+    group = tl.program_id(2)
+    start, end = tl.load(group_ends + group - 1, group > 0, 0), tl.load(group_ends + group)
+    if start < end:
+        feature = tl.program_id(1) * DOWN + tl.arange(0, DOWN)[:, None]
+        column = tl.program_id(0) * ACROSS + tl.arange(0, ACROSS)[None, :]
+        product = tl.zeros((DOWN, ACROSS), tl.float32)
+        for first in range(start, end, DEPTH):
+            row = first + tl.arange(0, DEPTH).to(tl.int64)
+            grad_t = tl.load(grad + row[None, :] * OUT + feature, (row[None, :] < end) & (feature < OUT), 0.0)
+            inputs = tl.load(x + row[:, None] * IN + column, (row[:, None] < end) & (column < IN), 0.0)
+            product = tl.dot(grad_t, inputs, product)
+        at, inside = total + group.to(tl.int64) * (OUT * IN) + feature * IN + column, (feature < OUT) & (column < IN)
+        tl.store(at, tl.load(at, inside).to(tl.float32) + product, inside)
 
 
-def add(total: Tensor, update: Tensor, group_sizes: Tensor) -> None:
-    size = total[0].numel()
-    grid = triton.cdiv(size, TILE), len(total)
-    add_used_groups[grid](total.view(-1), update.contiguous(), group_sizes, size, TILE, num_warps=8)
+def add_weight_grad(total: Tensor, grad: Tensor, x: Tensor, group_ends: Tensor) -> None:
+    assert total.is_contiguous()
+    groups, out, width = total.shape
+    grouped_gemm_weight_grad[cdiv(width, ACROSS), cdiv(out, DOWN), groups](
+        total, grad.contiguous(), x.contiguous(), group_ends, out, width, DOWN, ACROSS, DEPTH, num_warps=8, num_stages=3
+    )

@@ -1,6 +1,7 @@
-"""Cross-entropy fused with the output projection. The logits exist a chunk of rows at a time."""
+"""Cross-entropy fused with the output projection. The logits exist a chunk of rows at a time.
 
-from typing import Any
+There is no autograd here. The gradients are taken with the loss, which spares a backward the second projection.
+"""
 
 import torch
 from torch import Tensor
@@ -10,11 +11,21 @@ from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import use_triton
 
 
+@torch.no_grad()
 def cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The summed loss of [tokens, hidden] under a [vocab, hidden] weight, in fp32. Targets below 0 are skipped."""
-    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _CrossEntropy.apply(hidden, weight, targets)
-    return _forward(hidden, weight, targets, False)[0]
+    return _cross_entropy(hidden, weight, targets, 1.0, None)[0]
+
+
+@torch.no_grad()
+def cross_entropy_with_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, d_weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and the gradient of `scale` times it for `hidden`. The weight's is added to `d_weight`.
+
+    The products apply the scale, in fp32. Rounded to bf16, 1 / tokens would be up to 0.4% off in every gradient alike.
+    """
+    return _cross_entropy(hidden, weight, targets, scale, d_weight)
 
 
 def chunk_rows(vocab: int, is_cuda: bool) -> int:
@@ -33,39 +44,28 @@ def reference(logits: Tensor, targets: Tensor) -> Tensor:
     return ((total.log() - picked) * kept).squeeze(1)
 
 
-def _allocate(hidden: Tensor, weight: Tensor, targets: Tensor, grads: bool) -> tuple[Tensor, Tensor, Tensor]:
-    loss = hidden.new_zeros((), dtype=torch.float32)
-    return loss, hidden.new_empty(hidden.shape if grads else 0), weight.new_zeros(weight.shape if grads else 0)
+def _allocate(
+    hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, d_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return hidden.new_zeros((), dtype=torch.float32), hidden.new_empty(0 if d_weight is None else hidden.shape)
 
 
-@custom_op("cross_entropy", _allocate)
-def _forward(hidden: Tensor, weight: Tensor, targets: Tensor, grads: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss and, if `grads`, its gradients: taken now, they spare the backward a second projection."""
-    rows_loss = reference
+@custom_op("cross_entropy", _allocate, mutates=("d_weight",))
+def _cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, d_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    row_losses = reference
     if use_triton(hidden):
-        from moescope.trainer.operators.loss_kernel import forward as rows_loss
+        from moescope.trainer.operators.loss_kernel import forward as row_losses
 
-    loss, d_hidden, d_weight = _allocate(hidden, weight, targets, grads)
+    loss, d_hidden = _allocate(hidden, weight, targets, scale, d_weight)
     step = chunk_rows(len(weight), hidden.is_cuda)
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
         logits = gemm.matmul(hidden[rows], weight)
-        loss += rows_loss(logits, targets[rows]).sum()
-        if grads:
-            d_hidden[rows] = gemm.matmul(logits, weight.T)
-            gemm.add_weight_grad(d_weight, logits, hidden[rows])
+        loss += row_losses(logits, targets[rows]).sum()
+        if d_weight is not None:
+            d_hidden[rows].addmm_(logits, weight, beta=0, alpha=scale)
+            gemm.add_product(d_weight, logits.T, hidden[rows], scale)
         del logits
-    return loss, d_hidden, d_weight
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        loss, d_hidden, d_weight = _forward(hidden, weight, targets, True)
-        ctx.save_for_backward(d_hidden, d_weight)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden * grad, d_weight * grad, None
+    return loss, d_hidden

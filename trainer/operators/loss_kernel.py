@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moescope.trainer.operators.grids import next_power_of_2
+
 
 @triton.jit
 def cross_entropy_rows(
@@ -34,6 +36,6 @@ def cross_entropy_rows(
 
 def forward(logits: Tensor, targets: Tensor) -> Tensor:
     rows, vocab = logits.shape
-    losses, columns = logits.new_empty(rows, dtype=torch.float32), min(triton.next_power_of_2(vocab), 8192)
+    losses, columns = logits.new_empty(rows, dtype=torch.float32), min(next_power_of_2(vocab), 8192)
     cross_entropy_rows[rows,](logits, targets.contiguous(), losses, vocab, columns, num_warps=max(1, columns // 512))
     return losses

@@ -1,93 +1,181 @@
-"""Token scatter, gather and weighted combine in Triton. Indices are int64, and so are the offsets made from them."""
+"""Token scatter and gather in Triton. Indices are int64, and so are the offsets made from them.
+
+A STRIDE is the distance between rows, which exceeds the width where they are part of a message.
+"""
+
+from functools import cache
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moescope.trainer.operators.grids import cdiv, next_power_of_2
+
 TILE = 2048
 
 
 @triton.jit
+def _copy_rows(
+    origins: tl.tensor,
+    targets: tl.tensor,
+    filled: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """From and to a column of pointers. A row that is not `filled` gets zeros."""
+    for first in range(0, WIDTH, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        tl.store(targets + column, tl.load(origins + column, filled & (column < WIDTH), 0), inside & (column < WIDTH))
+
+
+@triton.jit
 def scatter_tokens(
-    x: tl.tensor,
-    sources: tl.tensor,
-    scattered: tl.tensor,
+    tokens: tl.tensor,
     weights: tl.tensor,
-    outputs: tl.tensor,
-    d_weights: tl.tensor,
+    sources: tl.tensor,
     rows: tl.tensor,
+    row_weights: tl.tensor,
+    num_rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    WEIGHTS_STRIDE: tl.constexpr,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With `weights`, this is the backward of the combine of `outputs`, and x is the combined tokens' gradient."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    source = tl.load(sources + row, row < rows, -1)
+    source = tl.load(sources + row, row < num_rows, -1)
+    _copy_rows(tokens + source // K * STRIDE, rows + row * WIDTH, source >= 0, row < num_rows, WIDTH, COLUMNS)
     if weights is not None:
-        weight = tl.load(weights + source, source >= 0, 0.0).to(tl.float32)
-        products = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, WIDTH, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        used = (source >= 0) & (column < WIDTH)
-        values = tl.load(x + source // K * WIDTH + column, used, 0)
-        if weights is not None:
-            products += values.to(tl.float32) * tl.load(outputs + row * WIDTH + column, used, 0.0).to(tl.float32)
-            values = values.to(tl.float32) * weight
-        tl.store(scattered + row * WIDTH + column, values, (row < rows) & (column < WIDTH))
-    if weights is not None:
-        tl.store(d_weights + source, tl.sum(products, 1, keep_dims=True), source >= 0)
+        weight = tl.load(weights + source // K * WEIGHTS_STRIDE + source % K, source >= 0, 0.0)
+        tl.store(row_weights + row, weight, row < num_rows)
 
 
 @triton.jit
 def gather_tokens(
     rows: tl.tensor,
     slots: tl.tensor,
-    weights: tl.tensor,
-    gathered: tl.tensor,
+    row_weights: tl.tensor,
     tokens: tl.tensor,
+    slot_values: tl.tensor,
+    num_tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    VALUES_STRIDE: tl.constexpr,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """With `slot_values` this is the scatter's backward: `row_weights` weigh nothing, and are copied to their slots."""
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for j in range(K):
-        row = tl.load(slots + token * K + j, token < tokens, -1)
+        row = tl.load(slots + token * K + j, token < num_tokens, -1)
         values = tl.load(rows + row * WIDTH + column, (row >= 0) & (column < WIDTH), 0.0).to(tl.float32)
-        if weights is not None:
-            values *= tl.load(weights + token * K + j, row >= 0, 0.0).to(tl.float32)
+        if row_weights is not None:
+            weight = tl.load(row_weights + row, row >= 0, 0.0)
+            if slot_values is None:
+                values *= weight.to(tl.float32)
+            elif tl.program_id(1) == 0:
+                tl.store(slot_values + token * VALUES_STRIDE + j, weight, token < num_tokens)
         total += values
-    tl.store(gathered + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))
+    tl.store(tokens + token * STRIDE + column, total, (token < num_tokens) & (column < WIDTH))
 
 
-def scatter(x: Tensor, sources: Tensor, k: int) -> Tensor:
-    return _scatter(x, sources, k, None, None, None)
+@triton.jit
+def gather_tokens_backward(
+    grad: tl.tensor,
+    rows: tl.tensor,
+    row_weights: tl.tensor,
+    sources: tl.tensor,
+    d_rows: tl.tensor,
+    d_row_weights: tl.tensor,
+    num_rows: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    source = tl.load(sources + row, row < num_rows, -1)
+    weight = tl.load(row_weights + row, source >= 0, 0.0).to(tl.float32)
+    products = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, WIDTH, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        filled = (source >= 0) & (column < WIDTH)
+        values = tl.load(grad + source // K * WIDTH + column, filled, 0.0).to(tl.float32)
+        products += values * tl.load(rows + row * WIDTH + column, filled, 0.0).to(tl.float32)
+        tl.store(d_rows + row * WIDTH + column, values * weight, (row < num_rows) & (column < WIDTH))
+    tl.store(d_row_weights + row, tl.sum(products, 1, keep_dims=True), row < num_rows)
 
 
-def gather(rows: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    (tokens, k), width = slots.shape, rows.shape[1]
-    gathered, tile = rows.new_empty(tokens, width), _tile(width)
-    weights = None if weights is None else weights.contiguous()
-    grid = triton.cdiv(tokens, tile[0]), triton.cdiv(width, tile[1])
-    gather_tokens[grid](rows.contiguous(), slots.contiguous(), weights, gathered, tokens, k, width, *tile)
-    return gathered
+def scatter(tokens: Tensor, sources: Tensor, k: int) -> Tensor:
+    return _scatter(tokens, None, sources, None, 0, k)
 
 
-def gather_backward(grad: Tensor, rows: Tensor, weights: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
-    d_weights = weights.new_zeros(weights.shape)
-    return _scatter(grad, sources, weights.shape[1], weights.contiguous(), rows.contiguous(), d_weights), d_weights
+def scatter_weighted(tokens: Tensor, weights: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+    weights, row_weights = _with_dense_rows(weights), weights.new_empty(sources.shape)
+    return _scatter(tokens, weights, sources, row_weights, weights.stride(0), weights.shape[1]), row_weights
 
 
-def _scatter(x: Tensor, sources: Tensor, k: int, *combine: Tensor | None) -> Tensor:
-    rows, width = len(sources), x.shape[1]
-    scattered, tile = x.new_empty(rows, width), _tile(width)
-    scatter_tokens[triton.cdiv(rows, tile[0]),](x.contiguous(), sources, scattered, *combine, rows, k, width, *tile)
-    return scattered
+def scatter_backward(d_rows: Tensor, d_row_weights: Tensor, slots: Tensor, d_tokens: Tensor, d_weights: Tensor) -> None:
+    _gather(d_rows, slots, d_row_weights, d_tokens, d_weights, d_weights.stride(0))
 
 
-def _tile(width: int) -> tuple[int, int]:
-    columns = min(triton.next_power_of_2(width), 1024)
+def gather(rows: Tensor, slots: Tensor, row_weights: Tensor | None) -> Tensor:
+    tokens = rows.new_empty(slots.shape[0], rows.shape[1])
+    _gather(rows, slots, row_weights, tokens, None, 0)
+    return tokens
+
+
+def gather_backward(grad: Tensor, rows: Tensor, row_weights: Tensor, sources: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    num_rows, width = rows.shape
+    d_rows, d_row_weights, block = rows.new_empty(num_rows, width), row_weights.new_empty(num_rows), tile(width)
+    gather_tokens_backward[cdiv(num_rows, block[0]),](
+        grad.contiguous(), rows.contiguous(), row_weights, sources, d_rows, d_row_weights, num_rows, k, width, *block
+    )
+    return d_rows, d_row_weights
+
+
+@cache
+def tile(width: int) -> tuple[int, int]:
+    """The rows and columns that a program moves at once."""
+    columns = min(next_power_of_2(width), 1024)
     return min(TILE // columns, 128), columns
+
+
+def _scatter(
+    tokens: Tensor, weights: Tensor | None, sources: Tensor, row_weights: Tensor | None, weights_stride: int, k: int
+) -> Tensor:
+    num_rows, width, tokens = sources.shape[0], tokens.shape[1], _with_dense_rows(tokens)
+    rows, block = tokens.new_empty(num_rows, width), tile(width)
+    scatter_tokens[cdiv(num_rows, block[0]),](
+        tokens, weights, sources, rows, row_weights, num_rows, tokens.stride(0), weights_stride, k, width, *block
+    )
+    return rows
+
+
+def _gather(
+    rows: Tensor, slots: Tensor, row_weights: Tensor | None, tokens: Tensor, slot_values: Tensor | None, stride: int
+) -> None:
+    (num_tokens, k), width = slots.shape, rows.shape[1]
+    row_weights, block = None if row_weights is None else row_weights.contiguous(), tile(width)
+    gather_tokens[cdiv(num_tokens, block[0]), cdiv(width, block[1])](
+        rows.contiguous(),
+        slots,
+        row_weights,
+        tokens,
+        slot_values,
+        num_tokens,
+        tokens.stride(0),
+        stride,
+        k,
+        width,
+        *block,
+    )
+
+
+def _with_dense_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()

@@ -12,11 +12,18 @@ from moescope.trainer.operators.libraries import use_triton
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) × up."""
+    if torch.compiler.is_compiling():  # Written out, so that Inductor can fuse it with its neighbours.
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (F.silu(gate) * up).to(gate_up.dtype)
     return _SwiGLU.apply(gate_up, None, 1.0)
 
 
 def clamped_swiglu(gate_up: Tensor, *, limit: float, alpha: float) -> Tensor:
     """gate × sigmoid(alpha × gate) × (up + 1), with the gate capped at `limit` and up held within ± `limit`."""
+    if torch.compiler.is_compiling():
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        gate = gate.clamp(max=limit)
+        return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)).to(gate_up.dtype)
     return _SwiGLU.apply(gate_up, limit, alpha)
 
 

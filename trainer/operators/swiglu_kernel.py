@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moescope.trainer.operators.grids import cdiv
+
 ROWS, COLUMNS = 16, 128
 
 
@@ -44,7 +46,8 @@ def swiglu(
 
 
 def forward(gate_up: Tensor, limit: float | None, alpha: float) -> Tensor:
-    return _launch(gate_up, None, gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2)), limit, alpha)
+    *leading, both = gate_up.shape
+    return _launch(gate_up, None, gate_up.new_empty((*leading, both // 2)), limit, alpha)
 
 
 def backward(grad: Tensor, gate_up: Tensor, limit: float | None, alpha: float) -> Tensor:
@@ -52,7 +55,8 @@ def backward(grad: Tensor, gate_up: Tensor, limit: float | None, alpha: float) -
 
 
 def _launch(gate_up: Tensor, grad: Tensor | None, result: Tensor, limit: float | None, alpha: float) -> Tensor:
-    rows, width = gate_up.shape[:-1].numel(), gate_up.shape[-1] // 2
-    grid = triton.cdiv(rows, ROWS), triton.cdiv(width, COLUMNS)
+    width = gate_up.shape[-1] // 2
+    rows = gate_up.numel() // (2 * width)
+    grid = cdiv(rows, ROWS), cdiv(width, COLUMNS)
     swiglu[grid](gate_up.contiguous(), grad, result, rows, width, limit, alpha, ROWS, COLUMNS)
     return result

@@ -1,4 +1,4 @@
-"""One DeviceMesh over all ranks, and the process groups that this rank has in it."""
+"""The process groups that this rank has on each parallel axis, and the meshes that FSDP shards over."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from moescope.planning.mesh import Mesh, Position
 
@@ -19,32 +19,60 @@ class Groups:
     rank: int
     at: Position
     device: torch.device
-    dense_mesh: DeviceMesh  # The ranks of this pipeline stage: dp × cp × ep.
+    dense_mesh: DeviceMesh  # The ranks that share out one copy of a dense parameter: dp × cp × ep of one replica.
     expert_mesh: DeviceMesh  # Those of them that hold the same experts: dp × cp.
     world: ProcessGroup | None
-    stage: ProcessGroup | None
+    stage: ProcessGroup | None  # All ranks of this pipeline stage.
+    replicas: ProcessGroup | None  # The ranks that hold the same shards as this one (HSDP).
     pp: ProcessGroup | None
     cp: ProcessGroup | None
     ep: ProcessGroup | None
 
+    def fsdp_mesh(self, shards: DeviceMesh) -> DeviceMesh:
+        """`dense_mesh` or `expert_mesh`, after an axis for the replicas if there are any."""
+        if self.replicas is None:
+            return shards
+        offsets = torch.tensor(dist.get_process_group_ranks(self.replicas)) - self.rank
+        ranks = offsets[:, None] + torch.tensor(dist.get_process_group_ranks(shards.get_group()))
+        axes = [self.replicas, shards.get_group()]
+        return DeviceMesh.from_group(axes, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
 
 def join_groups(mesh: Mesh, device: torch.device, timeout: timedelta) -> Groups:
-    # Naming the backend gives each axis a communicator of its own. Otherwise two axes that span the whole job would
-    # share the default one, and use it at once from different streams.
-    backend, axes = str(dist.get_backend()), Position._fields
-    whole = init_device_mesh(
-        device.type,
-        (mesh.pp, mesh.dp, mesh.cp, mesh.ep),
-        mesh_dim_names=axes,
-        backend_override=dict.fromkeys(axes, backend),
+    """Each group gets a communicator of its own, even if another has the same ranks: they run on different streams."""
+    axes = ("pp", "replica", "dp", "cp", "ep")
+    sizes = (mesh.pp, mesh.replicas, mesh.dp // mesh.replicas, mesh.cp, mesh.ep)
+    ranks = torch.arange(mesh.size).view(sizes)
+
+    def members(along: tuple[str, ...]) -> list[list[int]]:
+        moved = ranks.movedim([axes.index(axis) for axis in along], list(range(-len(along), 0)))
+        return moved.flatten(-len(along)).flatten(0, -2).tolist()
+
+    def new_group(name: str, *along: str) -> ProcessGroup:
+        return dist.new_subgroups_by_enumeration(members(along), timeout, group_desc=f"mesh_{name}")[0]
+
+    def shared_group(name: str, *along: str) -> ProcessGroup | None:
+        return new_group(name, *along) if len(members(along)[0]) > 1 else None
+
+    dense, expert = new_group("dense", "dp", "cp", "ep"), new_group("expert", "dp", "cp")
+    stage = shared_group("stage", "replica", "dp", "cp", "ep")
+    return Groups(
+        rank=dist.get_rank(),
+        at=mesh.position(dist.get_rank()),
+        device=device,
+        dense_mesh=DeviceMesh.from_group(dense, device.type, mesh_dim_names=("dense",)),
+        expert_mesh=DeviceMesh.from_group(expert, device.type, mesh_dim_names=("expert",)),
+        world=dist.group.WORLD if mesh.size > 1 else None,
+        stage=stage,
+        replicas=shared_group("replicas", "replica"),
+        pp=shared_group("pp", "pp"),
+        cp=shared_group("cp", "cp"),
+        ep=shared_group("ep", "ep"),
     )
-    dense = whole["dp", "cp", "ep"]._flatten("dense", backend_override=backend)
-    expert = whole["dp", "cp"]._flatten("expert", backend_override=backend)
-    groups = [dist.group.WORLD, *(part.get_group() for part in (dense, whole["pp"], whole["cp"], whole["ep"]))]
-    for group in (*groups, expert.get_group()):
-        dist.distributed_c10d._set_pg_timeout(timeout, group)
-    shared = [group if dist.get_world_size(group) > 1 else None for group in groups]
-    return Groups(dist.get_rank(), mesh.position(dist.get_rank()), device, dense, expert, *shared)
+
+
+def rank_in(group: ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
 
 
 def total(tensor: Tensor, group: ProcessGroup | None) -> Tensor:

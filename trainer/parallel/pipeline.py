@@ -9,7 +9,7 @@ from torch import Tensor
 from moescope.instrumentation import Recorder
 from moescope.planning.schedules import Backward, Forward, Transfer
 from moescope.trainer.parallel.groups import Groups
-from moescope.trainer.parallel.stream import Pending, Stream
+from moescope.trainer.parallel.stream import CudaStream, Pending, ThreadStream, comm_stream
 
 Key = tuple[str, int, int]
 
@@ -25,7 +25,9 @@ class Pipe:
         self, groups: Groups, recorder: Recorder, layers: list[range], shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
         self.groups, self.recorder, self.layers, self.shape, self.dtype = groups, recorder, layers, shape, dtype
-        self._streams: dict[tuple[int, bool], Stream] = defaultdict(lambda: Stream(groups.device))
+        self._streams: dict[tuple[int, bool], ThreadStream | CudaStream] = defaultdict(
+            lambda: comm_stream(groups.device)
+        )
         self._made: dict[Key, Tensor] = {}
         self._coming: dict[Key, Pending] = {}
         self._going: list[Pending] = []

@@ -1,8 +1,8 @@
 """Which rows of which tensors a rank holds, and FSDP2, which gathers them for a step and reduces their gradients.
 
-Every parameter is cut on its first axis, so that each element lives on exactly one rank of the job: a dense one over
-the ranks of its pipeline stage, an expert's over the ranks that hold that expert. Gradients are only ever summed.
-The loss is divided by the step's tokens beforehand, so no factor depends on the mesh.
+Every parameter is cut on its first axis, so that each element lives on exactly one rank of a replica: a dense one over
+the ranks of its pipeline stage, an expert's over the ranks that hold that expert. Gradients are only ever summed, first
+into the shards and then over the replicas. The loss is divided by the step's tokens, so no factor depends on the mesh.
 
 The executor calls a layer stage by stage, out of step with FSDP's forward hooks. So the units are wrappers that are
 never called, and are driven by hand as torch.distributed.pipelining does: one gather and one reduce in each step.
@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moescope.instrumentation import Recorder
+from moescope.instrumentation import Recorder, torch_private
 from moescope.planning.placement import Placement
 from moescope.planning.schedules import Part
 from moescope.trainer.models.layer import Model
-from moescope.trainer.parallel.groups import Groups
+from moescope.trainer.parallel.groups import Groups, rank_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +46,8 @@ class Sharding:
         self._coming: dict[Part, list[Any]] = {}
         self._gathered: set[Part] = set()
         self._following = dict(pairwise(parts))
+        self._dense_mesh = groups.fsdp_mesh(groups.dense_mesh)
+        self._expert_mesh = groups.fsdp_mesh(groups.expert_mesh)
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         experts = {part: self._take(model, part, placement) for part in parts}
         self._root = self._join()
@@ -54,15 +56,16 @@ class Sharding:
                 for name, parameter in module.named_parameters(prefix):
                     sharded = groups.expert_mesh if ".experts." in name else groups.dense_mesh
                     rows = experts[part] if ".experts." in name else range(shapes[name][0])
-                    each = -(-len(rows) // sharded.size())
-                    mine = rows[sharded.get_local_rank() * each :][:each]
+                    per_rank = -(-len(rows) // sharded.size())
+                    rank_rows = rows[sharded.get_local_rank() * per_rank :][:per_rank]
                     self._masters[name] = parameter
-                    self.parameters[name] = Shard(_local(parameter), mine, shapes[name])
+                    replica = rank_in(groups.replicas) > 0
+                    self.parameters[name] = Shard(_local(parameter), rank_rows, shapes[name], replica)
                 for name, buffer in module.named_buffers(prefix):
-                    replica = groups.dense_mesh.get_local_rank() > 0
+                    replica = rank_in(groups.stage) > 0
                     self.buffers[name] = Shard(buffer, range(len(buffer)), shapes[name], replica)
 
-    def gather(self, part: Part, recorder: Recorder) -> None:
+    def gather(self, part: Part, recorder: Recorder, for_training: bool = True) -> None:
         """Before a part's first use in a step, make its parameters whole and start to fetch the next part's."""
         if part in self._gathered:
             return
@@ -73,30 +76,44 @@ class Sharding:
                     handle.wait()
                 if (following := self._following.get(part)) is not None and following not in self._gathered:
                     self._coming[following] = self._fetch(following)
+        if not for_training:
+            return
         # Microbatches add up in fp32. Zeros also stand for an expert that no token reaches, so all ranks reduce alike.
-        for module in self._modules[part]:
-            for parameter in module.parameters():
-                parameter.grad_dtype = torch.float32
-                parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+        # `main_grad` tells an operator that it may add to the gradient itself, with no rounding to the weight's dtype.
+        for parameter in self._parameters_of(part):
+            parameter.grad_dtype = torch.float32
+            parameter.grad = parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
 
     def reduce(self, part: Part, recorder: Recorder) -> None:
         """After a part's last backward in a step, sum its gradients into shards and free its whole parameters."""
+        for parameter in self._parameters_of(part):
+            del parameter.main_grad
         if self._units[part]:
             with recorder.stage("reduce_grads", layer=part if isinstance(part, int) else None):
                 for unit in self._units[part]:
-                    unit._get_fsdp_state()._fsdp_param_group.post_backward()
+                    torch_private.fsdp_reduce_gradients(unit)
 
     def gradients(self, recorder: Recorder) -> dict[str, Tensor]:
         """End the step, and hand over the gradient of each of `parameters`."""
         if self._root is not None:
             with recorder.stage("reduce_grads"):
-                self._root._root_post_backward_final_callback()
+                torch_private.fsdp_finish_backward(self._root)
         self._gathered.clear()
         gradients = {}
         for name, master in self._masters.items():
             assert master.grad is not None
             gradients[name], master.grad = _local(master.grad), None
         return gradients
+
+    def reshard(self) -> None:
+        """End a pass that took no gradients, and free the whole parameters."""
+        for part in self._gathered:
+            for unit in self._units[part]:
+                unit.reshard()
+        self._gathered.clear()
+
+    def _parameters_of(self, part: Part) -> list[Any]:
+        return [parameter for module in self._modules[part] for parameter in module.parameters()]
 
     def _fetch(self, part: Part) -> list[Any]:
         return [unit.unshard(async_op=True) for unit in self._units[part]]
@@ -112,12 +129,12 @@ class Sharding:
                     setattr(module, name, nn.Parameter(torch.empty(len(here), *whole.shape[1:], device="meta")))
         for module in modules:
             _allocate(module, self.groups.device)
-        apart = [(experts, self.groups.expert_mesh, self.dtype)] if experts is not None else []
+        apart = [(experts, self._expert_mesh, self.dtype)] if experts is not None else []
         if router is not None and self.dtype != torch.float32:
-            apart.append((router, self.groups.dense_mesh, torch.float32))
+            apart.append((router, self._dense_mesh, torch.float32))
         units = [unit for module, mesh, dtype in apart for unit in _shard([module], mesh, dtype, set())]
         taken = {parameter for module, _, _ in apart for parameter in module.parameters()}
-        self._units[part] = [*_shard(modules, self.groups.dense_mesh, self.dtype, taken), *units]
+        self._units[part] = [*_shard(modules, self._dense_mesh, self.dtype, taken), *units]
         return here
 
     def _join(self) -> Any:
@@ -127,9 +144,9 @@ class Sharding:
         from torch.distributed.fsdp import fully_shard
 
         root = nn.Sequential(*units)
-        state = fully_shard(root, mesh=self.groups.dense_mesh, ignored_params=set(root.parameters()))._get_fsdp_state()
-        state._lazy_init()
-        return state
+        fully_shard(root, mesh=self._dense_mesh, ignored_params=set(root.parameters()))
+        torch_private.fsdp_initialize(root)
+        return root
 
 
 def _modules_of(model: Model, part: Part) -> dict[str, nn.Module]:
@@ -163,4 +180,5 @@ def _shard(modules: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, taken
 
 def _local(tensor: Any) -> Tensor:
     """The memory that this rank has of a tensor, whether or not FSDP has made it a DTensor."""
-    return getattr(tensor, "_local_tensor", tensor).detach()
+    with torch.no_grad():
+        return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from moescope.instrumentation.timing import Span
 
@@ -14,18 +13,14 @@ from moescope.instrumentation.timing import Span
 Pending = Callable[[], Any]
 
 
-class Stream:
+class ThreadStream:
     """Runs jobs one after another, each after the compute that came before its `start`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "moescope-comm")
-        self._held_back: list[Callable[[], None]] = []
 
     def start(self, stage: Span, job: Callable[..., Any], *inputs: Any, syncs: bool = False) -> Pending:
         """Run `job(*inputs)` as this stage. `syncs` says that it reads a value back to the host."""
-        if self._side is not None:
-            return self._start_on_gpu(stage, job, inputs, syncs)
         with stage:
             done = self._thread.submit(job, *inputs)
             stage.until(done)
@@ -39,37 +34,64 @@ class Stream:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _start_on_gpu(self, stage: Span, job: Callable[..., Any], inputs: Any, syncs: bool) -> Pending:
-        side, compute = self._side, torch.cuda.current_stream()
-        ready, issued = compute.record_event(), []
 
-        def issue() -> None:
-            assert side is not None
-            side.wait_event(ready)
-            with torch.cuda.stream(side), stage:
-                outputs = job(*inputs)
-            # The allocator must not reuse a tensor's memory until the other stream is done with it too.
-            for tensors, user in ((inputs, side), (outputs, compute)):
-                for tensor in tree_leaves(tensors):
-                    if isinstance(tensor, Tensor):
-                        tensor.record_stream(user)
-            issued.append((outputs, side.record_event()))
+class CudaStream:
+    """The same on a GPU. Compute is whatever runs on the stream that was current when this was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._compute, self._comm = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
+        self._held_back: Callable[[], None] | None = None
+
+    def start(self, stage: Span, job: Callable[..., Any], *inputs: Any, syncs: bool = False) -> Pending:
+        ready = self._compute.record_event()
+        issued: list[tuple[Any, torch.cuda.Event]] = []
+
+        def wait() -> Any:
+            if not issued:
+                self._issue_held_back()
+            outputs, done = issued.pop()
+            with stage.waiting():
+                self._compute.wait_event(done)
+            return outputs
 
         # A job that stops the host is held back until the next call, so that the GPU has the compute in between to do.
-        self._issue()
-        self._held_back.append(issue)
+        self._issue_held_back()
+        self._held_back = lambda: issued.append(self._issue(stage, job, inputs, ready))
         if not syncs:
-            self._issue()
-        return lambda: self._wait_on_gpu(stage, issued)
+            self._issue_held_back()
+        return wait
 
-    def _wait_on_gpu(self, stage: Span, issued: list[tuple[Any, torch.cuda.Event]]) -> Any:
-        if not issued:
-            self._issue()
-        outputs, done = issued.pop()
-        with stage.waiting():
-            torch.cuda.current_stream().wait_event(done)
-        return outputs
+    def close(self) -> None:
+        self._held_back = None
 
-    def _issue(self) -> None:
-        if self._held_back:
-            self._held_back.pop()()
+    def _issue_held_back(self) -> None:
+        issue, self._held_back = self._held_back, None
+        if issue is not None:
+            issue()
+
+    def _issue(
+        self, stage: Span, job: Callable[..., Any], inputs: tuple[Any, ...], ready: torch.cuda.Event
+    ) -> tuple[Any, torch.cuda.Event]:
+        self._comm.wait_event(ready)
+        torch.cuda.set_stream(self._comm)  # The context manager would also query the device and the stream.
+        try:
+            with stage:
+                outputs = job(*inputs)
+        finally:
+            torch.cuda.set_stream(self._compute)
+        _record_stream(inputs, self._comm)
+        _record_stream(outputs, self._compute)
+        return outputs, self._comm.record_event()
+
+
+def comm_stream(device: torch.device) -> ThreadStream | CudaStream:
+    return CudaStream(device) if device.type == "cuda" else ThreadStream()
+
+
+def _record_stream(value: Any, stream: torch.cuda.Stream) -> None:
+    """The allocator must not reuse these tensors' memory until this other stream is done with them too."""
+    if isinstance(value, Tensor):
+        value.record_stream(stream)
+    elif isinstance(value, tuple | list):
+        for member in value:
+            _record_stream(member, stream)

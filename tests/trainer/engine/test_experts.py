@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections import Counter
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -14,11 +13,25 @@ import torch
 import torch.nn.functional as F
 
 from moescope.trainer.export import export
-from moescope.trainer.parallel.stream import Stream
+from moescope.trainer.parallel.stream import CudaStream
 from tests.trainer.jobs import batch_of, mesh, train, worst, wrap
 
 EP = f"{mesh('ep=2')} train.checkpoint_every=1 train.keep_checkpoints=0"
 SHUFFLED = {"0": [[7, 2, 5, 0], [1, 6, 3, 4]], "1": [[4, 5, 6, 7], [3, 2, 1, 0]], "3": [[0, 2, 4, 6], [1, 3, 5, 7]]}
+
+
+ENGINE = {
+    "executor",
+    "stages",
+    "exchange",
+    "dispatch",
+    "stream",
+    "pipeline",
+    "sharding",
+    "balance",
+    "optimizer",
+    "layer",
+}
 
 
 def report_traffic():
@@ -29,13 +42,13 @@ def report_traffic():
 
     @wrap(Exchange, "dispatch")
     def _(dispatch, *args):
-        tokens, weights, order = dispatch(*args)
-        sys.stdout.write(f"arrived {dist.get_rank()} {len(tokens)} {int((order.slots >= 0).sum())}\n")
-        return tokens, weights, order
+        message, order, group_ends = dispatch(*args)
+        sys.stdout.write(f"arrived {dist.get_rank()} {len(message)} {int((order.slots >= 0).sum())}\n")
+        return message, order, group_ends
 
     def reading(read, *args, **named):
         caller = Path(sys._getframe(2).f_code.co_filename)
-        if caller.parent.name == "parallel" or caller.stem in ("executor", "balance", "optimizer", "layer"):
+        if caller.stem in ENGINE:
             sys.stdout.write(f"sync {caller.stem}\n")
         return read(*args, **named)
 
@@ -51,8 +64,8 @@ def test_a_token_travels_once_to_each_rank_with_one_host_sync_a_layer(tmp_path):
     chosen = [row["expert_ids"] for row in run.rows("routing")]
     for rank in (0, 1):
         here = [[expert for expert in ids if expert // 4 == rank] for ids in chosen]
-        assert sum(rows for own, rows, _ in arrived if own == rank) == sum(map(bool, here))
-        assert sum(assignments for own, _, assignments in arrived if own == rank) == sum(map(len, here))
+        assert sum(rows for receiver, rows, _ in arrived if receiver == rank) == sum(map(bool, here))
+        assert sum(assignments for receiver, _, assignments in arrived if receiver == rank) == sum(map(len, here))
     assert Counter(line[1] for line in lines if line[0] == "sync") == {"exchange": 4 * 8}  # Layers × microbatches.
 
 
@@ -77,15 +90,15 @@ def test_waiting_for_a_late_peer_is_blocked_time_of_the_combine(tmp_path):
 def test_every_rank_times_every_stage_and_an_overlap_alternates(trained):
     timing = [row for row in trained(mesh("pp=2 ep=2")).rows("timing", "start_ns") if row["step"] == 3]
     for rank, layers in enumerate([(0, 3), (0, 3), (1, 2), (1, 2)]):
-        own = [row for row in timing if row["rank"] == rank]
-        seen = Counter((row["layer"], row["stage"], row["phase"]) for row in own)
+        rank_rows = [row for row in timing if row["rank"] == rank]
+        seen = Counter((row["layer"], row["stage"], row["phase"]) for row in rank_rows)
         for layer in layers:
             for stage in ("attention", "dispatch", "mlp", "combine", "aggregate"):
                 assert seen[layer, stage, "f"] == seen[layer, stage, "b"] == 4
             assert seen[layer, "mlp", "w"] == 4
             assert seen[layer, "gather_params", None] == seen[layer, "reduce_grads", None] == 1
-        assert {"data", "pipeline", "optimizer"} <= {row["stage"] for row in own}
-        order = " ".join(f"{row['stage']}.{row['phase']}" for row in own if row["stage"] not in ("embed", "gc"))
+        assert {"data", "pipeline", "optimizer"} <= {row["stage"] for row in rank_rows}
+        order = " ".join(f"{row['stage']}.{row['phase']}" for row in rank_rows if row["stage"] not in ("embed", "gc"))
         assert "combine.b attention.f dispatch.f mlp.b dispatch.b mlp.w mlp.f combine.f attention.b" in order
     assert any((row["stage"], row["phase"]) == ("attention", "w") for row in timing)
 
@@ -93,9 +106,8 @@ def test_every_rank_times_every_stage_and_an_overlap_alternates(trained):
 def test_on_a_gpu_a_job_that_syncs_is_issued_after_the_next_compute_but_before_the_next_job(monkeypatch):
     """CUDA is a stand-in here, so this checks the order of the calls and no more."""
     cuda, order = MagicMock(), []
-    cuda.stream.return_value = nullcontext()
     monkeypatch.setattr(torch, "cuda", cuda)
-    stream = Stream(torch.device("cuda"))
+    stream = CudaStream(torch.device("cuda"))
     first = stream.start(MagicMock(), lambda: order.append("dispatch") or 1, syncs=True)
     order.append("compute")
     second = stream.start(MagicMock(), lambda: order.append("combine") or 2)

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from moescope.trainer.operators import check, fp8_kernel, gemm_kernel, permute_kernel, swiglu_kernel
+from moescope.trainer.operators import check, fp8_kernel, permute_kernel, swiglu_kernel
 from moescope.trainer.operators.cases import Draw
 from tests.trainer.operators.test_attention import ring_matches_whole
 
@@ -22,13 +22,6 @@ def offsets_pass_2_to_the_31():
         assert fp8_kernel.quantise(far_apart, 1, True).scales[2].eq(2**-6).all()
 
 
-def an_empty_group_adds_nothing_even_if_its_product_is_unwritten():
-    total, update = torch.ones(2, 3, 5), torch.ones(2, 3, 5)
-    update[0] = torch.nan
-    gemm_kernel.add(total, update, torch.tensor([0, 4]))
-    assert total[0].eq(1).all() and total[1].eq(2).all()
-
-
 def a_fault_in_a_kernel_fails_the_check():
     backward = swiglu_kernel.backward
     with mock.patch.object(swiglu_kernel, "backward", lambda *args: backward(*args).flip(-1)):
@@ -38,5 +31,4 @@ def a_fault_in_a_kernel_fails_the_check():
 def main():
     ring_matches_whole(window=9, masked=True)
     offsets_pass_2_to_the_31()
-    an_empty_group_adds_nothing_even_if_its_product_is_unwritten()
     a_fault_in_a_kernel_fails_the_check()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from moescope.trainer.models.linear import GroupedLinear, Linear, delay_weight_grads
+from moescope.trainer.models.linear import INDUCTOR_OPTIONS, Embedding, GroupedLinear, Linear, delay_weight_grads
 from moescope.trainer.operators import loss
 
 
@@ -19,7 +19,7 @@ class Two(nn.Module):
             nn.init.normal_(parameter, std=0.1)
 
     def forward(self, x, sizes):
-        return self.dense(self.experts(x.sin(), sizes).sin()).sin()
+        return self.dense(self.experts(x.sin(), sizes.cumsum(0, dtype=torch.int32)).sin()).sin()
 
     def plain(self, x, sizes):
         groups = zip(x.sin().split(sizes.tolist()), self.experts.weight, self.experts.bias, strict=True)
@@ -67,7 +67,9 @@ def test_delayed_weight_gradients_add_up_to_the_same_and_changing_loads_do_not_r
             forward = lambda *inputs: checkpoint(model, *inputs, use_reentrant=False)  # noqa: E731
         case _:
             torch._dynamo.reset()
-            forward = torch.compile(model, fullgraph=True, backend=how)
+            forward = torch.compile(
+                model, fullgraph=True, backend=how, options=INDUCTOR_OPTIONS if how == "inductor" else None
+            )
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same(gradients(model, forward, LOADS, backlog), expected)
 
@@ -76,7 +78,30 @@ def test_the_loss_sums_over_chunks_and_never_holds_all_logits(monkeypatch):
     torch.manual_seed(0)
     hidden, weight = torch.randn(600, 8, requires_grad=True), torch.randn(9000, 8, requires_grad=True)
     targets, shapes, reference = torch.randint(9000, (600,)), [], loss.reference
-    monkeypatch.setattr(loss, "reference", lambda logits, ids: shapes.append(len(logits)) or reference(logits, ids))
-    totals = loss.cross_entropy(hidden, weight, targets) / 600, F.cross_entropy(hidden @ weight.T, targets)
-    assert_same(*([total, *torch.autograd.grad(total, (hidden, weight))] for total in totals))
+    monkeypatch.setattr(loss, "reference", lambda logits, *rest: shapes.append(len(logits)) or reference(logits, *rest))
+    d_weight, mean = torch.zeros_like(weight), F.cross_entropy(hidden @ weight.T, targets)
+    summed, d_hidden = loss.cross_entropy_with_gradients(hidden, weight, targets, 1 / 600, d_weight)
+    assert_same([summed / 600, d_hidden, d_weight], [mean, *torch.autograd.grad(mean, (hidden, weight))])
     assert shapes == [256, 256, 88]
+
+
+def test_the_mean_over_tokens_is_not_rounded_to_bf16():
+    """In bf16 this scale is 0.39% too small, and so would be every gradient of the model."""
+    torch.manual_seed(0)
+    hidden, weight, targets = (
+        torch.randn(2000, 16).bfloat16(),
+        torch.randn(50, 16).bfloat16(),
+        torch.randint(50, (2000,)),
+    )
+    scale, wide = (1 + 0.99 / 256) / 4096, hidden.double().requires_grad_()
+    (scale * F.cross_entropy(wide @ weight.double().T, targets, reduction="sum")).backward()
+    _, d_hidden = loss.cross_entropy_with_gradients(hidden, weight, targets, scale, torch.zeros(50, 16))
+    assert float((d_hidden * wide.grad).sum() / wide.grad.square().sum()) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_bf16_embedding_adds_a_repeated_token_in_fp32():
+    embedding = Embedding(3, 2).bfloat16()
+    embedding.weight.main_grad = torch.ones(3, 2)
+    embedding(torch.tensor([[2] * 1001 + [0]])).sum().backward()
+    assert embedding.weight.main_grad.tolist() == [[2, 2], [1, 1], [1002, 1002]]
+    assert embedding.weight.grad is None

@@ -1,0 +1,9 @@
+"""Arithmetic for launching kernels. Triton's own versions also serve inside kernels, and take microseconds a call."""
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

@@ -29,12 +29,17 @@ def latent_heads(
 def reference(
     q: Tensor, kv: Tensor, k_rope: Tensor, rotary: tuple[Tensor, Tensor], interleaved: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    q, k_rope = rotate_latent(q, k_rope, rotary, interleaved)
     plain = q.shape[-1] - k_rope.shape[-1]
-    q_plain, q_rope = q.split([plain, k_rope.shape[-1]], dim=-1)
     k_plain, v = kv.split([plain, kv.shape[-1] - plain], dim=-1)
+    return q, torch.cat([k_plain, k_rope[:, :, None].expand(*q.shape[:3], -1)], dim=-1), v
+
+
+def rotate_latent(q: Tensor, k_rope: Tensor, rotary: tuple[Tensor, Tensor], interleaved: bool) -> tuple[Tensor, Tensor]:
+    """RoPE alone, for a ring that unfolds the keys and values itself."""
+    q_plain, q_rope = q.split([q.shape[-1] - k_rope.shape[-1], k_rope.shape[-1]], dim=-1)
     q = torch.cat([q_plain, _rotate(q_rope, rotary, interleaved)], dim=-1)
-    k = torch.cat([k_plain, _rotate(k_rope[:, :, None], rotary, interleaved).expand_as(q_rope)], dim=-1)
-    return q, k, v
+    return q, _rotate(k_rope.unsqueeze(2), rotary, interleaved).squeeze(2)
 
 
 def _rotate(x: Tensor, rotary: tuple[Tensor, Tensor], interleaved: bool) -> Tensor:

@@ -7,7 +7,20 @@ from typing import Annotated, Any
 import typer
 
 from moescope.analysis.sources import startup
-from moescope.cli import checks, diagnose, estimate, improve, look, machine, models, routing, skills, timeline, train
+from moescope.cli import (
+    checks,
+    diagnose,
+    estimate,
+    improve,
+    look,
+    machine,
+    models,
+    routing,
+    skills,
+    timeline,
+    train,
+    watch,
+)
 from moescope.cli.output import printable
 from moescope.instrumentation.schema import RecordingError
 from moescope.planning.errors import CannotAnswer, InputError
@@ -67,6 +80,8 @@ app.command(rich_help_panel="Improve")(timeline.diff)
 app.command(rich_help_panel="Improve")(improve.validate)
 app.command(rich_help_panel="Improve")(improve.optimize)
 app.add_typer(checks.app, name="check", rich_help_panel="Improve")
+app.command(rich_help_panel="Look")(watch.watch)
+app.command(rich_help_panel="Look")(watch.monitoring)
 app.command(rich_help_panel="Look")(look.dashboard)
 app.command(rich_help_panel="Look")(look.report)
 app.add_typer(skills.app, name="skills", rich_help_panel="Look")

@@ -1,6 +1,6 @@
 """Each operator at a released model's widths: its error against the plain definition, and the time of both.
 
-Times are of forward and backward together, in bf16, the median of several calls. A line of JSON a case.
+Times are of forward and backward together, in bf16, the median of several calls. One line of JSON per case.
 """
 
 import argparse

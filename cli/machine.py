@@ -21,7 +21,7 @@ def cache(
     format: FormatOption = Format.table,
     out: OutOption = None,
 ) -> None:
-    """Where conversions are kept, and how much room they take."""
+    """Where conversions are kept, and how much disk space they take."""
     import pyarrow as pa
 
     from moescope.analysis.report import Report

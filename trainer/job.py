@@ -91,7 +91,7 @@ def _data_notes(config: Config, corpus: Corpus) -> Iterator[str]:
         parts = [f"{domain} {float(share):.1%} ({epochs:.3g} epochs)" for (domain, share), epochs in mixture]
         yield f"mixture: {', '.join(parts)}"
         if unused := [domain for domain in corpus.domains if domain not in order.shares]:
-            yield f"not trained on, for want of a weight in data.weights: {', '.join(unused)}"
+            yield f"left out of training, having no weight in data.weights: {', '.join(unused)}"
     if order.held_out:
         yield f"{len(order.held_out):,} sequences are held out of training, for val_loss"
     if data.eval_path and not train.eval_every:

@@ -69,7 +69,9 @@ def _last_line(command: list[str], or_error: bool = False) -> str | None:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    lines = (done.stdout if done.returncode == 0 else done.stderr * or_error).strip().splitlines()
+    if done.returncode and not or_error:
+        return None
+    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
     return lines[-1] if lines else None
 
 

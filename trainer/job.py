@@ -78,6 +78,11 @@ def plan_job(
     notes = () if before is None else tuple(_changes(run, before, config, corpus.fingerprint))
     notes += tuple(_data_notes(config, corpus))
     notes += base.notes if base else ()
+    if config.balance.forced:
+        notes += (
+            "balance.forced is on: made-up, even routing replaces the routers' choices, so this run measures speed, "
+            "and its loss and routing tables mean nothing",
+        )
     last_step = until or config.train.steps
     return Job(config, run, _placement(config), last_step, init and init.resolve(), before is not None, notes=notes)
 

@@ -94,7 +94,7 @@ def _device_type(job: Job) -> str:
 def _require_host_memory(job: Job) -> None:
     """A CPU job that is too large would not fail: it would bring the machine down."""
     mesh, memory = job.config.mesh, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    needed = sum(stage_peak(job.config, stage, imbalance=1.0) for stage in range(mesh.pp)) * mesh.dense_shards
+    needed = sum(stage_peak(job.config, stage, imbalance=1.0) for stage in range(mesh.pp)) * mesh.stage_size
     if needed > memory and not under_torchrun():
         raise InputError(
             f"on a CPU the job needs about {needed / 1e9:,.0f} GB of memory, and this machine has {memory / 1e9:,.0f}. "

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,7 +17,7 @@ from moescope.planning.config import to_dict
 from moescope.planning.schedules import chunk_parts
 from moescope.trainer.balance import Balancer
 from moescope.trainer.checkpoint import CheckpointWeights, Saver, newest_sound, set_aside_after
-from moescope.trainer.data.loader import Loader, open_loader
+from moescope.trainer.data.loader import Loader, ValidationSet, open_loader
 from moescope.trainer.executor import Executor
 from moescope.trainer.huggingface.base import keep_base
 from moescope.trainer.job import Job
@@ -72,7 +73,8 @@ class Trainer:
         losses = executor.run(step)
         gradients = self.sharding.gradients(recorder)
         with recorder.stage("optimizer"):
-            sums = torch.cat([losses, squared_norm(gradients)[None], losses.new_full((1,), stop())])
+            rank_squares = squared_norm(gradients, self.config.mesh.replicas)
+            sums = torch.cat([losses, rank_squares[None], losses.new_full((1,), stop())])
         if groups.world is not None:
             # Here the ranks that finished early wait for the last, which is no cost of the optimizer's.
             with recorder.stage("pipeline" if groups.pp else "reduce_grads"):
@@ -89,15 +91,25 @@ class Trainer:
                         self.optimizer.forget(layer, added)
         return {"loss": loss, "aux_loss": aux_loss, "grad_norm": math.sqrt(squares), "lr": lr}, stopping > 0
 
+    def validate(self, executor: Executor, validation: ValidationSet, metrics: dict[str, float]) -> dict[str, float]:
+        """A step's metrics, with the held-out loss added to them. Nothing that training depends on changes."""
+        with executor.recorder.stage("eval"):
+            losses = [executor.evaluate(partial(validation.batch, index)) for index in range(validation.batches)]
+            summed_loss = total(torch.stack(losses).sum(), self.groups.world)
+        forget_fp8_weights(self.model)
+        metrics["val_loss"] = summed_loss.item() / validation.tokens
+        return metrics
+
 
 def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
     """Train to the job's last step, or until `stop()` is true on any rank. Returns whether it got to the end."""
-    config, train, first = job.config, job.config.train, groups.rank == 0
+    config, train, is_first_rank = job.config, job.config.train, groups.rank == 0
     loader = open_loader(config)
+    validation = ValidationSet(config, loader) if train.eval_every else None
     step = newest_sound(job.run, groups) if job.resume else 0
     trainer = Trainer(job, groups, step)
     with _recorder(job, trainer, loader, step) as recorder:
-        if first:
+        if is_first_rank:
             set_aside_after(job.run, step)
             _keep_tokenizer(job)
             if job.init is not None:
@@ -113,12 +125,17 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
         )
         saver, stopping = Saver(job.run, config, trainer.state, groups), False
         gc.freeze()  # A full collection would otherwise walk all of torch's objects, on each rank at a different time.
-        log = Log(job, step, writes=first)
+        log = Log(job, step, writes=is_first_rank)
         with closing(executor):
             while step < job.last_step and not stopping:
                 step += 1
-                with recorder.step(step):
-                    metrics, stopping = trainer.step(step, executor, stop)
+                metrics: dict[str, float] = {}
+                validate = None
+                if validation is not None and (step % train.eval_every == 0 or step == train.steps):
+                    validate = partial(trainer.validate, executor, validation, metrics)
+                with recorder.step(step, afterwards=validate):
+                    step_metrics, stopping = trainer.step(step, executor, stop)
+                    metrics |= step_metrics
                     recorder.metrics(**metrics)
                 log.step(step, metrics)
                 if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
@@ -135,7 +152,7 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
         if not saver.wait():
             _fail_together(f"the last checkpoint of {job.run} was not saved. Mend the cause, then use --resume.")
         recorder.close("finished" if step >= job.last_step else "stopped")
-    if first and step < job.last_step:
+    if is_first_rank and step < job.last_step:
         say(f"stopped with a checkpoint after step {step}. Continue with --out {job.run} --resume.")
     torch.distributed.barrier()  # torchrun and srun end the other ranks as soon as one exits after a stop.
     return step >= job.last_step

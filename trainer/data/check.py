@@ -42,5 +42,5 @@ def check_data(folder: Path, config: Config, max_epochs: float | None = None) ->
     yield (
         "enough",
         sequences >= train.global_batch and (max_epochs is None or epochs <= max_epochs),
-        f"{sequences:,} sequences, {train.global_batch:,} per step: {train.steps:,} steps see {seen} {epochs:.3g} times",
+        f"{sequences:,} sequences, {train.global_batch:,} per step: the run sees {seen} {epochs:.3g} times",
     )

@@ -6,7 +6,6 @@ used outside this file. Each is looked up when it is called, so that the loss of
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -90,10 +89,6 @@ def memory_snapshot() -> dict[str, Any]:
 # Process groups and FSDP2
 
 
-def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
-
-
 def group_by_name(name: Any) -> dist.ProcessGroup:
     """The inverse of `ProcessGroup.group_name`."""
     return dist.distributed_c10d._resolve_process_group(name)
@@ -114,11 +109,6 @@ def flight_recorder_dumps() -> dict[str, bytes]:
     if dist.is_nccl_available():
         dumps["nccl"] = torch._C._distributed_c10d._dump_nccl_trace_json(True, False)  # type: ignore[attr-defined]
     return dumps
-
-
-def flatten_mesh(mesh: Any, name: str, backend: str) -> Any:
-    """A one-dimensional DeviceMesh over all the ranks of `mesh`, with a communicator of its own."""
-    return mesh._flatten(name, backend_override=backend)
 
 
 def fsdp_initialize(root: Any) -> None:

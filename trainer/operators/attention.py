@@ -189,6 +189,8 @@ class _Attention(torch.autograd.Function):
         out, lse = attend(q, k, v, scale, Mask(0, window, documents, documents, blocks, block_size))
         if sinks is not None:
             out, lse = add_sinks(out, lse, sinks)
+        if not torch.compiler.is_compiling():  # Or each backward would launch a kernel for the zero gradient of lse.
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(q, k, v, out, lse, sinks, documents, blocks)
         ctx.scale, ctx.window, ctx.block_size = scale, window, block_size
         return out, lse

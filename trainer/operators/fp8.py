@@ -26,7 +26,7 @@ def quantise(x: Tensor, block_rows: int = 1, power_of_two: bool = False, column_
 
 def matmul(x: Tensor, weight: Quantised, group_ends: Tensor | None = None) -> Tensor:
     """Like gemm.matmul. On a GPU each group must be a multiple of 128 rows, so that no tile spans two."""
-    rows, group_ends = quantise(x), _as_ends(group_ends)
+    rows = quantise(x)
     match fp8_library(x.device):
         case "reference":
             return reference_matmul(rows, weight, group_ends).to(x.dtype)
@@ -40,7 +40,6 @@ def matmul(x: Tensor, weight: Quantised, group_ends: Tensor | None = None) -> Te
 
 def add_weight_grad(total: Tensor, grad: Tensor, x: Tensor, group_ends: Tensor | None = None) -> None:
     """Like gemm.add_weight_grad. The sum is over tokens, so here a block is 128 tokens of one feature."""
-    group_ends = _as_ends(group_ends)
     match fp8_library(x.device):
         case "reference":
             reference_add_weight_grad(total, quantise(grad.T), quantise(x.T), group_ends)
@@ -84,11 +83,6 @@ def reference_add_weight_grad(total: Tensor, grad_t: Quantised, x_t: Quantised, 
     cuts = group_ends[:-1].tolist()
     for matrix, grad_rows, rows in zip(total, grad.tensor_split(cuts), x.tensor_split(cuts), strict=True):
         matrix += grad_rows.T @ rows
-
-
-def _as_ends(groups: Tensor | None) -> Tensor | None:
-    """An int64 tensor holds the groups' sizes."""
-    return groups.cumsum(0, dtype=torch.int32) if groups is not None and groups.dtype == torch.int64 else groups
 
 
 def _blocks(x: Tensor, block_rows: int) -> Tensor:

@@ -1,11 +1,13 @@
-"""Tokens a second and MFU of `moescope train` beside transformers with its grouped-GEMM experts.
+"""Tokens/s and MFU of `moescope train` beside transformers with its grouped-GEMM experts.
 
-Both train the same Qwen3-MoE on the same batches, with AdamW and clipping, each in a process of its own. A fresh
-router is unbalanced, so balance is forced: each router does its work, and its choice is then replaced by a random one.
-Ours is the whole trainer, with its recorder on. A shared CPU's speed drifts, so there the two take turns, a step each.
+Both train the same Qwen3-MoE on the same batches, with AdamW and clipping, each in a process of its own. Both are tuned
+alike: the same allocator settings, a frozen garbage collector, and torch.compile if the config asks for it. A fresh
+router is unbalanced, so balance is forced: each router does its work, and the same even choice then replaces its own.
+Ours is the whole trainer, with its recorder on. A shared CPU's speed drifts, so there the two take turns, step by step.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import statistics
@@ -22,46 +24,34 @@ from typing import Any
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from moescope.instrumentation import Recorder, schema
 from moescope.planning.config import Config, load_config
 from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
 from moescope.planning.hf_config import to_hf
-from moescope.trainer.data.corpus import open_corpus
-from moescope.trainer.data.loader import Loader
+from moescope.trainer.balance import forced_expert_ids
+from moescope.trainer.data.loader import open_loader
 from moescope.trainer.job import plan_job
-from moescope.trainer.launch import launch
-from moescope.trainer.models.qwen3_moe import TopKRouter
-from moescope.trainer.operators import gemm
+from moescope.trainer.launch import launch, tune_process
 
 Turn = Callable[[], AbstractContextManager[None]]
 STEPS, KEPT = 25, 10
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CONFIG = Path(__file__).parent / "configs" / ("one-gpu.toml" if DEVICE.type == "cuda" else "cpu.toml")
-TARGET = 1.5 if DEVICE.type == "cuda" else 1.15
-
-
-def balanced_like(expert_ids: Tensor, experts: int) -> Tensor:
-    tokens, top_k = expert_ids.shape
-    return torch.rand(tokens, experts, device=expert_ids.device).topk(top_k).indices
+TARGET = 1.5 if DEVICE.type == "cuda" else None  # Speed on a CPU is no target.
 
 
 def train_moescope(settings: Sequence[str], steps: int, turn: Turn) -> tuple[list[float], float]:
     """The seconds that each step took, and the last loss."""
-    route, step = TopKRouter.forward, Recorder.step
-
-    def forced(router: TopKRouter, tokens: Tensor) -> Any:
-        routing = route(router, tokens)
-        return routing._replace(expert_ids=balanced_like(routing.expert_ids, router.arch.num_experts))
+    step = Recorder.step
 
     @contextmanager
-    def in_turn(recorder: Recorder, number: int) -> Iterator[None]:
-        with turn(), step(recorder, number):
+    def in_turn(recorder: Recorder, *args: Any, **options: Any) -> Iterator[None]:
+        with turn(), step(recorder, *args, **options):
             yield
 
-    TopKRouter.forward, Recorder.step = forced, in_turn
+    Recorder.step = in_turn
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
         launch(plan_job(str(CONFIG), settings, run, until=steps))
@@ -85,10 +75,15 @@ def train_transformers(settings: Sequence[str], steps: int, turn: Turn) -> tuple
             attn_implementation="sdpa",
             experts_implementation="grouped_mm",
         )
+    even_ids = forced_expert_ids(arch, torch.arange(train.seq_len, device=DEVICE).repeat(train.micro_batch))
     for layer in model.model.layers:
-        layer.mlp.gate.register_forward_hook(lambda _, __, out: (*out[:2], balanced_like(out[2], arch.num_experts)))
+        if config.balance.forced:
+            layer.mlp.gate.register_forward_hook(lambda _, __, outputs: (*outputs[:2], even_ids))
+        if train.compile:
+            layer.compile(backend=train.compiler)
     optimizer = torch.optim.AdamW(model.parameters(), adamw.lr, adamw.betas, adamw.eps, adamw.weight_decay, fused=True)
-    loader = Loader(open_corpus(config.data.path, arch.vocab_size), train.seed, train.global_batch, train.seq_len)
+    loader = open_loader(config)
+    gc.freeze()
 
     def train_step(step: int) -> float:
         total = torch.zeros((), device=DEVICE)
@@ -119,23 +114,23 @@ def peak_flops(config: Config) -> float | None:
         return device and device.tflops["fp32" if wide else "bf16"] * 1e12
     a, b = torch.randn(2, 2048, 2048).to(torch.float32 if wide else torch.bfloat16)
     seconds = []
-    for product in [gemm.matmul, F.linear] * 4:
+    for _ in range(6):
         start = time.perf_counter()
-        product(a, b)
+        F.linear(a, b)
         seconds.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(seconds)
 
 
-def _side(train: Callable[..., Any], onednn: bool, barrier: Any, first: bool, *arguments: Any) -> Any:
+def _side(train: Callable[..., Any], barrier: Any, first: bool, *arguments: Any) -> Any:
     @contextmanager
     def turn() -> Iterator[None]:
         if not first:
             barrier.wait()
         yield
-        for _ in range(1 + first):
+        for _ in range(2 if first else 1):
             barrier.wait()
 
-    torch.backends.mkldnn.enabled = onednn
+    tune_process(DEVICE.type)
     try:
         return train(*arguments, turn)
     except BaseException:
@@ -143,17 +138,14 @@ def _side(train: Callable[..., Any], onednn: bool, barrier: Any, first: bool, *a
         raise
 
 
-def measure(settings: Sequence[str] = (), steps: int = STEPS, onednn: bool = True) -> dict[str, Any]:
+def measure(settings: Sequence[str] = (), steps: int = STEPS) -> dict[str, Any]:
     config = load_config(CONFIG, settings)
     train, peak, rows = config.train, peak_flops(config), {}
     sides = {"moescope": train_moescope} | ({"transformers": train_transformers} if find_spec("transformers") else {})
     together, spawn = len(sides) if DEVICE.type == "cpu" else 1, multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(together, spawn, max_tasks_per_child=1) as pool:
         barrier = manager.Barrier(together)
-        jobs = [
-            pool.submit(_side, side, onednn, barrier, side is train_moescope, settings, steps)
-            for side in sides.values()
-        ]
+        jobs = [pool.submit(_side, side, barrier, side is train_moescope, settings, steps) for side in sides.values()]
     for name, job in zip(sides, jobs, strict=True):
         seconds, loss = job.result()
         rate = train.global_batch * train.seq_len / statistics.median(seconds[-KEPT:])
@@ -168,7 +160,7 @@ def measure(settings: Sequence[str] = (), steps: int = STEPS, onednn: bool = Tru
         "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads",
         "config": " ".join([CONFIG.name, *settings]),
         "precision": train.precision,
-        "balance": "forced",
+        "balance": "forced" if config.balance.forced else "the routers' own",
         "steps": steps,
         "peak_tflops": peak and round(peak / 1e12, 3),
         **rows,
@@ -181,9 +173,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the config")
     parser.add_argument("--steps", type=int, default=STEPS, help=f"the median is of the last {KEPT}")
-    parser.add_argument("--no-onednn", action="store_true", help="on a CPU, give both sides the same BLAS")
     options = parser.parse_args()
-    print(json.dumps(measure(options.set, options.steps, not options.no_onednn), indent=2))
+    print(json.dumps(measure(options.set, options.steps), indent=2))
 
 
 if __name__ == "__main__":

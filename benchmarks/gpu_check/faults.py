@@ -1,0 +1,74 @@
+"""One training job that is healthy at first, and then has each planted fault in turn, for a few steps and a capture."""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.gpu_check.loop import CONFIG, HEALTHY
+from benchmarks.gpu_check.runner import Row, metric
+from moescope.instrumentation.schema import PROFILES, TRIGGER_PROFILE
+from moescope.trainer.data.loader import Loader
+from moescope.trainer.executor import Executor
+from moescope.trainer.job import plan_job
+from moescope.trainer.launch import launch
+from moescope.trainer.models.layer import Layer
+
+PHASES = (HEALTHY, "input_stall", "host_sync", "launch_bound")  # A fault has the name of the cause that it should give.
+# Each fault is meant to add a few tens of milliseconds to a step of about a hundred.
+STALL_S, SYNCS, LAUNCHES = 0.04, 2_000, 8_000
+
+
+def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row]:
+    """For each phase, its capture, the time of the captured step, and the median time of the steps before it."""
+    warm_up, timed, shrink = (1, 1, 100) if dry_run else (6, 5, 1)
+    captured = {phase: warm_up + (index + 1) * (timed + 1) for index, phase in enumerate(PHASES)}
+    run_step, read_batch, attention = Executor.run, Loader.batch, Layer.attention
+    due: set[str] = set()  # The fault that has yet to strike in this step.
+
+    def strikes(fault: str) -> bool:
+        was_due = fault in due
+        due.discard(fault)
+        return was_due
+
+    def faulty_step(executor: Executor, step: int) -> Any:
+        due.update(phase for phase, last in captured.items() if last - timed <= step <= last)
+        if step + 1 in captured.values():
+            (run / TRIGGER_PROFILE).touch()
+        return run_step(executor, step)
+
+    def faulty_batch(loader: Loader, *args: Any) -> Any:
+        if strikes("input_stall"):
+            time.sleep(STALL_S)
+        return read_batch(loader, *args)
+
+    def faulty_attention(layer: Layer, hidden: torch.Tensor, *args: Any) -> Any:
+        if strikes("host_sync"):
+            counter = torch.zeros((), device=hidden.device)
+            for _ in range(SYNCS // shrink):
+                counter.add_(1).item()
+        if strikes("launch_bound"):
+            counter = torch.zeros((), device=hidden.device)
+            for _ in range(LAUNCHES // shrink):
+                counter.add_(1)
+        return attention(layer, hidden, *args)
+
+    with (
+        mock.patch.object(Executor, "run", faulty_step),
+        mock.patch.object(Loader, "batch", faulty_batch),
+        mock.patch.object(Layer, "attention", faulty_attention),
+    ):
+        launch(plan_job(str(CONFIG), settings, run, until=max(captured.values())))
+    seconds = metric(run, "step_time_s")
+    return [
+        {
+            "phase": phase,
+            "capture": str(run / PROFILES / f"step{last}-rank0.json.gz"),
+            "captured_ms": 1e3 * seconds[last],
+            "unprofiled_ms": 1e3 * statistics.median(seconds[step] for step in range(last - timed, last)),
+        }
+        for phase, last in captured.items()
+    ]

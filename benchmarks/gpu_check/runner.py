@@ -1,0 +1,91 @@
+"""Runs each piece of the check in a process of its own, so that one that crashes or hangs costs only its rows."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).resolve().parents[2]
+
+Row = dict[str, Any]  # `passed` is True, False, or None where the piece could not be judged here.
+
+
+class Failed(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    scratch: Path  # Holds the runs, and a link through which the checkout is imported as `moescope`.
+    out: Path
+    deadline: float
+    gpus: int  # 0 in a dry run.
+
+    def python(self, *arguments: Any, **variables: str) -> str:
+        """The output of `python -m ARGUMENTS`."""
+        path = os.pathsep.join(filter(None, [str(self.scratch), os.environ.get("PYTHONPATH")]))
+        with subprocess.Popen(
+            [sys.executable, "-m", *map(str, arguments)],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": path, "MOESCOPE_CACHE": str(self.scratch / "cache")} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        ) as process:
+            try:
+                output, errors = process.communicate(timeout=max(0, self.deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                raise Failed("out of time") from None
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        with (self.out / "log.txt").open("a") as log:
+            log.write(f"$ python -m {' '.join(map(str, arguments))}\n{output}{errors}\n")
+        if process.returncode:
+            raise Failed(f"exit status {process.returncode}: {' '.join(errors.splitlines()[-2:])}")
+        return output
+
+    def ask(self, *arguments: Any) -> list[Row]:
+        return json.loads(self.python("moescope.cli", *arguments, "--format=json"))["rows"]
+
+    def probe(self, *arguments: Any) -> Any:
+        """The result of one of probes.py. A dry run gives it the tests' stand-in for a GPU."""
+        options = [] if self.gpus else ["--stand-in"]
+        return json.loads(self.python("benchmarks.gpu_check.probes", *options, *arguments).splitlines()[-1])
+
+    def new_run(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch), "run")
+
+
+def rows_of(piece: Callable[[], Iterator[Row]], **stated: str) -> list[Row]:
+    """A piece's rows, each beginning with the `stated` columns. If it breaks off, a failed row says why."""
+    rows = []
+    try:
+        rows.extend(stated | row for row in piece())
+    except (Failed, OSError, ValueError, LookupError, RuntimeError) as fault:
+        rows.append(stated | {"passed": False, "detail": f"{type(fault).__name__}: {fault}"})
+    return rows
+
+
+def set_options(settings: str) -> list[str]:
+    return [f"--set={setting}" for setting in settings.split()]
+
+
+def read_table(run: Path, table: str) -> list[Row]:
+    """Without DuckDB, which the GPU's machine may lack."""
+    return [row for part in (run / table).glob("*.parquet") for row in pq.read_table(part).to_pylist()]
+
+
+def metric(run: Path, name: str) -> dict[int, float]:
+    return {row["step"]: row[name] for row in read_table(run, "metrics") if row.get(name) is not None}

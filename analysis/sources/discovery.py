@@ -57,6 +57,11 @@ def discover(path: Path) -> Contents:
         contents = _sort({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
         contents.run = load_run(path)
         contents.notes += contents.run.recording_notes
+        if contents.run.config and contents.run.config.balance.forced:
+            contents.notes.append(
+                "balance.forced was on: routing is made up and even, so this run shows speed, not a trained model or "
+                "its routers."
+            )
         return contents
     if runs := sorted(marker.parent for marker in path.glob("*/run.json")):
         raise InputError(f"{path}: this folder holds {len(runs)} run(s). Name one of them, such as {runs[-1]}.")

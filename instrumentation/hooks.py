@@ -1,141 +1,129 @@
-"""Attaching a recorder to a transformers model, by its routers."""
+"""`attach`: record a Megatron-Core, TorchTitan or transformers model with one line."""
 
-import inspect
-import re
-from collections import defaultdict
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch.distributed as dist
+from torch import nn
 
+from moescope.instrumentation.attached_recorder import AttachedRecorder
+from moescope.instrumentation.forward_hooks import ForwardHooks
+from moescope.instrumentation.frameworks.layout import ModelLayout, all_modules, comes_from, is_a
+from moescope.instrumentation.job import gather_once
+from moescope.instrumentation.optimizer_hooks import OptimizerHooks
 from moescope.instrumentation.recorder import Recorder
-from moescope.instrumentation.schema import RecordingError, warn
+from moescope.instrumentation.schema import RecordingError
 
 _BY_HAND = "Make a Recorder, and give `recorder.route(layer, expert_ids, weights)` each router's choice."
 
 
-def attach(model: nn.Module, run: str | Path, *, evaluation: bool = False, **options: Any) -> Recorder:
-    """Record a model's routing and loss as it trains. `options` go to the Recorder.
+@dataclass(frozen=True, slots=True)
+class _RankReport:
+    """What one rank knows of the model. A pipeline stage may hold no router at all."""
 
-    Unless the loop marks steps with `recorder.step()`, a step runs from one optimizer step to the next. With
-    `evaluation`, passes in eval mode or without gradients are counted too, and each is a step.
+    layers: tuple[int, ...]
+    num_experts: int
+    top_k: int
+    mesh: dict[str, int]
+    ep_ranks: list[int] | None
+    refusal: str | None
+
+
+def attach(
+    model: nn.Module | Sequence[nn.Module], run: str | Path, *, evaluation: bool = False, **options: Any
+) -> Recorder:
+    """Record a model's routing, stages and metrics as it trains. Every rank calls this. `options` go to the Recorder.
+
+    Unless the loop marks steps with `recorder.step()`, a step ends with the optimizer's. With `evaluation`, passes in
+    eval mode or without gradients are counted too, and each is a step.
     """
-    stack, routers = _find_routers(model)
-    first = next(iter(routers.values()))
-    sizes = {"num_layers": max(routers) + 1, "num_experts": _num_experts(first), "top_k": first.top_k}
-    defaults: dict[str, Any] = {"device": next(model.parameters()).device, "info": {"program": type(model).__name__}}
-    recorder = Recorder(run, **(defaults | sizes | options))
-    hooks = _Hooks(recorder, evaluation)
-    handles = [
-        stack.register_forward_pre_hook(hooks.before_layers, with_kwargs=True),
-        stack.register_forward_hook(hooks.after_layers, always_call=True),
-        model.register_forward_hook(hooks.after_model, with_kwargs=True),
-        register_optimizer_step_post_hook(hooks.after_optimizer),
-        *(router.register_forward_hook(partial(hooks.after_router, layer)) for layer, router in routers.items()),
-    ]
-    for handle in handles:
-        recorder.on_close.callback(handle.remove)
-    recorder.on_close.callback(hooks.end_step)
+    parts = [model] if isinstance(model, nn.Module) else list(model) if isinstance(model, list | tuple) else []
+    if not parts or not all(isinstance(part, nn.Module) for part in parts):
+        raise RecordingError(f"attach was given a {type(model).__name__}. Give the model, or the list of its chunks.")
+    name = type(parts[0]).__name__
+    layout, reports = _describe_job(parts, options.get("alone", False))
+    if not (routed := next((report for report in reports if report.num_experts), None)):
+        raise RecordingError(f"{name} has no router of Megatron-Core, TorchTitan or transformers 5. {_BY_HAND}")
+
+    num_layers = max(max(report.layers, default=0) for report in reports) + 1
+    found = {"num_layers": num_layers, "num_experts": routed.num_experts, "top_k": routed.top_k}
+    options = found | {"device": _device(parts)} | options
+    options["info"] = {"program": name, "framework": layout.framework} | dict(options.get("info") or {})
+    options["mesh"] = options.get("mesh") or _find_mesh(reports, routed.mesh)
+    if layout.framework == "transformers":  # Its tensor parallelism leaves every rank all the tokens.
+        layout.token_replicas = max(layout.token_replicas, options["mesh"].get("tp", 1))
+
+    recorder = AttachedRecorder(run, evaluation=evaluation, **options)
+    for note in layout.notes:
+        recorder.note(note)
+    for chunk in layout.chunks:
+        ForwardHooks(recorder, layout, chunk, num_layers).install()
+    OptimizerHooks(recorder, layout, parts).install()
+    torch.compiler.reset()  # Code that was compiled earlier does not look for new hooks.
+    if recorder.job.mesh["pp"] > 1:  # A later stage reaches its first pass only once the earlier ones have run theirs.
+        recorder.begin_step()
     return recorder
 
 
-def _find_routers(model: nn.Module) -> tuple[nn.Module, dict[int, Any]]:
-    """The module that runs the layers, and each layer's router."""
-    stacks: dict[str, dict[int, Any]] = defaultdict(dict)
-    for name, module in model.named_modules():
-        is_router = re.search(r"(Router|Gate|Gating)$", type(module).__name__) and hasattr(module, "top_k")
-        if is_router and _num_experts(module) and (place := re.match(r"(?:(.*?)\.)?\w+\.(\d+)\.", name)):
-            stacks[place[1] or ""][int(place[2])] = module
-    if not stacks:
-        raise RecordingError(f"{type(model).__name__} has no router of the kind in transformers 5. {_BY_HAND}")
-    chosen = max(stacks, key=lambda name: len(stacks[name]))
-    if len(stacks) > 1:
-        warn(f"{type(model).__name__} has routers in {' and '.join(stacks)}. Only those in {chosen} are recorded.")
-    return model.get_submodule(chosen), stacks[chosen]
+def _describe_job(parts: Sequence[nn.Module], alone: bool) -> tuple[ModelLayout, list[_RankReport]]:
+    """This rank's layout and every rank's report. If one rank refuses, all do, so that none is left waiting."""
+    layout, refusal = ModelLayout(""), None
+    try:
+        layout = _describe(parts)
+    except RecordingError as error:
+        refusal = f"{error} {_BY_HAND}"
+    layers = tuple(sorted(layer for chunk in layout.chunks for layer in chunk.layers))
+    report = _RankReport(layers, layout.num_experts, layout.top_k, layout.mesh, layout.ep_ranks, refusal)
+    reports = gather_once(report) if not alone and dist.is_available() and dist.is_initialized() else [report]
+    if refusal := next((report.refusal for report in reports if report.refusal), None):
+        raise RecordingError(refusal)
+    return layout, reports
 
 
-def _num_experts(router: Any) -> int:
-    stated = getattr(router, "num_experts", None) or getattr(router, "n_routed_experts", None)
-    return stated or len(getattr(router, "weight", ()))
+def _describe(parts: Sequence[nn.Module]) -> ModelLayout:
+    modules = list(all_modules(parts))
+    if any(comes_from(module, "megatron") or _is_megatron_router(module) for module in modules):
+        from moescope.instrumentation.frameworks import megatron
+
+        return megatron.describe(parts)
+    if any(comes_from(module, "torchtitan") or is_a(module, "TokenChoiceTopKRouter") for module in modules):
+        from moescope.instrumentation.frameworks import torchtitan
+
+        return torchtitan.describe(parts)
+    from moescope.instrumentation.frameworks import transformers
+
+    return transformers.describe(parts)
 
 
-class _Hooks:
-    def __init__(self, recorder: Recorder, evaluation: bool) -> None:
-        self._recorder, self._evaluation = recorder, evaluation
-        self._inputs: dict[str, Any] | None = None  # Set only while a counted pass runs, so never in a recomputation.
-        self._counted = False
-        self._loop_marks_steps = False
-        self._step: ExitStack | None = None
-        self._step_is_over = False
-        self._losses: tuple[int, list[Tensor]] = (0, [])
+def _is_megatron_router(module: nn.Module) -> bool:
+    return is_a(module, "TopKRouter") and hasattr(module, "topk")
 
-    @torch.compiler.disable
-    def before_layers(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # A step stays open after the optimizer's, until the next pass, so that the loop can still add metrics.
-        if self._step_is_over:
-            self.end_step()
-        training = module.training and torch.is_grad_enabled()
-        self._loop_marks_steps |= self._recorder.in_step and self._step is None
-        if (training or self._evaluation) and not (self._recorder.in_step or self._loop_marks_steps):
-            self._step = ExitStack()
-            self._step.enter_context(self._recorder.step())
-            self._step_is_over = not training
-        self._counted = (training or self._evaluation) and self._recorder.in_step
-        if self._counted:
-            self._inputs = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
 
-    def after_layers(self, module: nn.Module, args: object, output: object) -> None:
-        self._inputs = None
+def _find_mesh(reports: Sequence[_RankReport], expert_mesh: Mapping[str, int]) -> dict[str, int]:
+    """Ranks that hold the same layers are a pipeline stage. What the experts' axes leave of a stage is `dp`."""
+    ranks = len(reports)
+    if ranks == 1:
+        return {}
+    pp = len({report.layers for report in reports})
+    stage_ranks, ep, tp = ranks // pp, expert_mesh.get("ep", 1), expert_mesh.get("tp", 1)
+    is_usual = ranks % (pp * prod(expert_mesh.values())) == 0
+    for rank, report in enumerate(reports if is_usual else ()):
+        first = rank // (ep * tp) * ep * tp + rank % tp
+        is_usual &= report.layers == reports[rank // stage_ranks * stage_ranks].layers
+        is_usual &= report.ep_ranks in (None, list(range(first, first + ep * tp, tp)))
+    if not is_usual:
+        raise RecordingError(
+            f"This job's {ranks} ranks are not numbered as moescope needs, with tp fastest, then ep, then dp, and pp "
+            "slowest. That is each framework's default order. In Megatron, leave out --use-tp-pp-dp-mapping."
+        )
+    return {"pp": pp, "dp": stage_ranks // prod(expert_mesh.values()), **expert_mesh}
 
-    @torch.compiler.disable
-    def after_router(self, layer: int, module: nn.Module, args: object, output: Any) -> None:
-        if self._inputs is None:
-            return
-        match output:
-            case (_, Tensor() as weights, Tensor() as ids, *_) if ids.shape == weights.shape:
-                pass
-            case _:
-                raise RecordingError(f"{type(module).__name__} does not return logits, weights and ids. {_BY_HAND}")
-        tokens, embedded = self._inputs.get("input_ids"), self._inputs.get("inputs_embeds")
-        given = tokens if tokens is not None else embedded
-        if given is None:
-            self._recorder.route(layer, ids, weights)
-            return
-        sequences, length = given.shape[:2]
-        mask, positions = self._inputs.get("attention_mask"), self._inputs.get("position_ids")
-        # With a cache, the mask also covers the tokens that came before.
-        mask = mask[:, -length:] if isinstance(mask, Tensor) and mask.dim() == 2 else None
-        # Position ids restart inside a packed sequence, so they serve only where a cache moves the start.
-        positions = positions[..., 0] if length == 1 and positions is not None and positions.dim() == 2 else None
-        ids = ids.reshape(sequences, length, -1)
-        self._recorder.route(layer, ids, weights, mask=mask, token_ids=tokens, positions=positions)
 
-    @torch.compiler.disable
-    def after_model(self, module: Any, args: object, kwargs: dict[str, Any], output: Any) -> None:
-        loss, aux_loss = getattr(output, "loss", None), getattr(output, "aux_loss", None)
-        if not (self._counted and isinstance(loss, Tensor) and loss.numel() == 1):
-            return
-        loss = loss.detach()
-        if isinstance(aux_loss, Tensor):
-            aux_loss = aux_loss.detach() * getattr(module, "router_aux_loss_coef", 0)
-            loss = loss - aux_loss
-        if self._losses[0] != self._recorder.last_step:
-            self._losses = (self._recorder.last_step, [])
-        self._losses[1].append(loss)
-        # Given the step's token count, as transformers' Trainer gives it, each pass returns its share of the mean.
-        passes = len(self._losses[1]) if kwargs.get("num_items_in_batch") is None else 1
-        self._recorder.metrics(loss=sum(self._losses[1]) / passes, aux_loss=aux_loss)
-
-    def after_optimizer(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        if self._recorder.in_step:
-            self._recorder.metrics(lr=optimizer.param_groups[0].get("lr"))
-        self._step_is_over = self._step is not None
-
-    def end_step(self) -> None:
-        step, self._step, self._step_is_over = self._step, None, False
-        if step:
-            step.close()
+def _device(parts: Sequence[nn.Module]) -> torch.device | None:
+    """The model's GPU. Its weights may be offloaded or not yet moved, so without one the Recorder chooses."""
+    devices = (parameter.device for part in parts for parameter in part.parameters())
+    return next((device for device in devices if device.type == "cuda"), None)

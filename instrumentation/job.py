@@ -4,41 +4,44 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moescope.instrumentation.labels import AXES, Label
+from moescope.instrumentation.labels import ALL_AXES, AXES, Label
 from moescope.instrumentation.schema import RecordingError
 
 
 class Job:
-    """Ranks count with ep fastest and pp slowest. They talk on a gloo group of their own, which no GPU waits for."""
+    """Ranks count by pp, dp, cp, ep and tp, the last fastest. They talk on a gloo group that no GPU waits for."""
 
     def __init__(self, device: torch.device, mesh: Mapping[str, int] | None, alone: bool) -> None:
         together = not alone and dist.is_available() and dist.is_initialized()
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
         stated = {"dp": self.size} if mesh is None else mesh
-        self.mesh = {axis: stated.get(axis, 1) for axis in AXES}
-        rest, place = self.rank, {}
-        for axis in reversed(AXES):
-            rest, index = divmod(rest, self.mesh[axis])
-            place[axis] = (index, self.mesh[axis])
-        pp, dp, cp, ep = self.mesh.values()
-        if pp * dp * cp * ep != self.size or set(stated) - set(AXES):
+        self.mesh = {axis: stated.get(axis, 1) for axis in ALL_AXES if axis in AXES or stated.get(axis, 1) != 1}
+        sizes = self.mesh.values()
+        if set(stated) - set(ALL_AXES) or any(type(n) is not int or n < 1 for n in sizes) or prod(sizes) != self.size:
             raise RecordingError(
                 f"mesh = {dict(stated)} does not describe this job's {self.size} rank(s). "
-                "Give sizes for pp, dp, cp and ep whose product is that number."
+                "Give sizes for pp, dp, cp, ep and tp whose product is that number."
             )
-        self.label = str(Label(self.rank, place["pp"], place["dp"], place["cp"], place["ep"]))
-        self._group: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        rest, place = self.rank, {}
+        for axis, size in reversed(self.mesh.items()):
+            rest, index = divmod(rest, size)
+            place[axis] = (index, size)
+        self.label = str(Label(self.rank, place["pp"], place["dp"], place["cp"], place["ep"], tp=place.get("tp")))
+        tp = self.mesh.get("tp", 1)
+        self.ep_group = self.rank // (self.mesh["ep"] * tp) * tp + self.rank % tp  # The ranks of one all-to-all.
+        self._group: Any = dist.new_group(backend="gloo", group_desc="moescope") if self.size > 1 else None
 
         hosts, devices, epochs = zip(*self.gather((socket.gethostname(), _describe(device), _epoch())), strict=True)
         nodes = list(dict.fromkeys(hosts))
-        self.devices = [{"rank": rank, "node": nodes.index(hosts[rank])} | each for rank, each in enumerate(devices)]
+        self.devices = [{"rank": rank, "node": nodes.index(hosts[rank])} | about for rank, about in enumerate(devices)]
         self.nodes = len(nodes)
         # Added to `time.monotonic_ns()`, which one node's processes share, this gives epoch time on rank 0's clock.
         self.clock_offset: int = epochs[0]
@@ -63,12 +66,22 @@ class Job:
         dist.broadcast(shared, 0, self._group)
         return int(shared)
 
+    def sample_numbers(self, first_step: int, numbered: int, count: int) -> range:
+        """The next `count` samples after `numbered`. They differ between ranks and resumes, not pipeline stages."""
+        ranks = self.size // self.mesh["pp"]
+        first = ((first_step - 1) << 32) + numbered * ranks + self.rank % ranks
+        return range(first, first + count * ranks, ranks)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Sum a tensor over the ranks, in place. On a GPU it is queued on the stream, and the host goes on."""
+        if self.size > 1:
+            dist.all_reduce(values, group=None if values.is_cuda else self._group)
+        return values
+
     def add_up(self, counts: Tensor) -> Callable[[], Tensor]:
         """Start to sum a tensor over the ranks. The returned function waits for it, so only the writer calls it."""
         if self.size == 1 or counts.is_cuda:
-            if self.size > 1:
-                dist.all_reduce(counts)  # Queued on the stream: the host goes on.
-            copy = counts.to("cpu", non_blocking=True)
+            copy = self.sum(counts).to("cpu", non_blocking=True)
             return lambda: copy
         work = dist.all_reduce(counts, group=self._group, async_op=True)
 
@@ -90,6 +103,17 @@ class Job:
             differences.append(int(first) - now)
         if self.devices[self.rank]["node"]:
             self.clock_offset = self._epoch + statistics.median_low(differences)
+
+
+def gather_once(value: Any) -> list[Any]:
+    """Every rank's value, before there is a Job."""
+    values = [value] * dist.get_world_size()
+    if len(values) > 1:
+        group = dist.new_group(backend="gloo", group_desc="moescope")
+        dist.all_gather_object(values, value, group)
+        dist.barrier(group)  # A rank that closed its connections first could cut off another's last read.
+        dist.destroy_process_group(group)
+    return values
 
 
 def _epoch() -> int:

@@ -159,7 +159,7 @@ class StepRouting:
                 routed = np.flatnonzero(load[:, _TOKENS])
                 tables["load"] = _by_expert("load", load[routed], step, routed)
             if by_call is not None:
-                keys = (step, microbatches, layers, job.rank // job.mesh["ep"], job.rank)
+                keys = (step, microbatches, layers, job.ep_group, job.rank)
                 tables["dispatch"] = _by_expert("dispatch", by_call.numpy(), *keys)
             if self._stacks:
                 tables["routing"] = pa.concat_tables(_by_token(calls, step, job, budget) for calls in self._stacks)
@@ -214,7 +214,7 @@ def _by_token(calls: Call, step: int, job: Job, budget: Budget | None) -> pa.Tab
     token_ids = pa.nulls(len(ids), pa.int32()) if calls.token_ids is None else calls.token_ids.numpy().ravel()[pick]
     names = pa.array([name for each in calls.domains for name in each or [None] * sequences], pa.string())
     layers, microbatches = (np.array(each, np.int32).repeat(tokens)[pick] for each in calls[:2])
-    steps, *origin = (np.full(len(ids), each, np.int32) for each in (step, job.rank, job.rank // job.mesh["ep"]))
+    steps, *origin = (np.full(len(ids), each, np.int32) for each in (step, job.rank, job.ep_group))
     columns = [steps, layers, samples.ravel()[pick], positions.ravel()[pick]]
     columns += [pa.ListArray.from_arrays(offsets, ids.ravel()[used]), weights, *origin, microbatches, token_ids]
     return schema.from_columns("routing", [*columns, names.take(kept // length)])

@@ -1,0 +1,161 @@
+"""What `attach` needs to know about a model, in terms that no framework owns, and the searches that all three share."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Choice(NamedTuple):
+    """One router call. Ids and weights are [tokens, k] or [sequences, length, k], and an id of -1 is no expert."""
+
+    expert_ids: Tensor
+    weights: Tensor | None = None
+    mask: Tensor | None = None  # False for padding.
+
+
+class Tokens(NamedTuple):
+    """What a forward pass was given."""
+
+    grid: Tensor | None = None  # Any tensor whose first two axes are [sequences, length].
+    token_ids: Tensor | None = None
+    mask: Tensor | None = None  # False for padding.
+    cached: Tensor | None = None  # How many earlier tokens of these sequences a cache holds.
+
+
+class Loss(NamedTuple):
+    """A forward pass's part in the step's loss, which is the sum of the totals over the sum of the weights."""
+
+    total: Tensor | None = None
+    weight: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+
+# A reader gets a call's arguments by name, and its output. It must be traceable by torch.compile.
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    layer: int
+    module: nn.Module  # The module whose call shows the choice.
+    read: Callable[[Arguments, Any], Choice]
+
+
+@dataclass(frozen=True, slots=True)
+class Boundary:
+    """A call of a module, or of one of an object's methods, at which a layer's stage changes. None is no stage."""
+
+    layer: int
+    owner: Any
+    method: str | None
+    before: str | None  # The stage that made the call's inputs.
+    first: str  # The stage in which the call begins.
+    last: str  # The stage that makes its outputs.
+    after: str | None  # The stage that follows it.
+    opens_layer: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A module whose call is a forward pass, unless it is called from inside one."""
+
+    module: nn.Module
+    read_tokens: Callable[[Arguments], Tokens] | None = None
+    read_loss: Callable[[Arguments, Any], Loss] | None = None
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The layers that one forward pass runs on this rank."""
+
+    entries: list[Entry]  # From the outermost inwards.
+    layers: list[int]  # Global numbers, dense layers included.
+    routers: list[Router] = field(default_factory=list)
+    boundaries: list[Boundary] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class ModelLayout:
+    """One rank's part of a model."""
+
+    framework: str
+    chunks: list[Chunk] = field(default_factory=list)
+    num_experts: int = 0
+    top_k: int = 0
+    mesh: dict[str, int] = field(default_factory=dict)  # Of the experts: ep, tp and cp. The rest is worked out.
+    ep_ranks: list[int] | None = None  # This rank's all-to-all group, if the framework says.
+    token_replicas: int = 1  # How many neighbouring ranks route the same tokens.
+    optimizer_classes: list[type] = field(default_factory=list)  # Whose `step` returns (success, grad_norm, ...).
+    notes: list[str] = field(default_factory=list)
+
+
+def is_a(module: object, *class_names: str) -> bool:
+    """Like isinstance, by name, so that no framework has to be imported."""
+    return any(kind.__name__ in class_names for kind in type(module).__mro__)
+
+
+def comes_from(module: object, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(module).__mro__)
+
+
+def all_modules(parts: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    for part in parts:
+        yield from part.modules()
+
+
+def split_at_layer(path: str) -> tuple[str, int] | None:
+    """Of a module's path such as `model.layers.3.mlp`, the path of the list of layers and the index in it."""
+    found = re.match(r"(?:(.*?)\.)??(\d+)(?:\.|$)", path)
+    return (found[1] or "", int(found[2])) if found else None
+
+
+def numbered_children(container: nn.Module) -> dict[int, nn.Module]:
+    """The layers in a list. A pipeline stage leaves others' layers out, or puts placeholders for them."""
+    return {
+        int(name): child
+        for name, child in container.named_children()
+        if name.isdigit() and next(child.parameters(), None) is not None
+    }
+
+
+def parent_of(root: nn.Module, path: str) -> nn.Module:
+    return root.get_submodule(path.rpartition(".")[0])
+
+
+def layer_boundary(layer: int, module: nn.Module, has_experts: bool) -> Boundary:
+    """As in moescope's trainer, `attention` is all that comes before dispatch, and all of a dense layer."""
+    last = "aggregate" if has_experts else "attention"
+    return Boundary(layer, module, None, None, "attention", last, None, opens_layer=True)
+
+
+def experts_boundary(layer: int, owner: Any, method: str | None = None) -> Boundary:
+    """Experts with no exchange around them."""
+    return Boundary(layer, owner, method, "attention", "mlp", "mlp", "aggregate")
+
+
+def exchange_boundaries(layer: int, experts: nn.Module, inner: Any, method: str) -> list[Boundary]:
+    """A module that dispatches, calls `inner.method` to run its experts, and combines."""
+    return [
+        Boundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
+        Boundary(layer, inner, method, "dispatch", "mlp", "mlp", "combine"),
+    ]
+
+
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    """Those of the class's `forward`, since a framework may have replaced the instance's with a wrapper."""
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def ids_and_weights(output: Sequence[Any]) -> Choice:
+    """Of what a router returned in any order: its integer tensor, and the floating one of that shape next to it."""
+    tensors = [value for value in output if isinstance(value, Tensor)]
+    for index, ids in enumerate(tensors):
+        if not ids.is_floating_point() and ids.dim() > 1:
+            nearest = tensors[max(index - 1, 0) : index + 2]
+            weights = [other for other in nearest if other.is_floating_point() and other.shape == ids.shape]
+            return Choice(ids, weights[0] if weights else None)
+    raise TypeError("the router returned no expert ids")

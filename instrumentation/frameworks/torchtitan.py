@@ -1,0 +1,115 @@
+"""TorchTitan: a model is a list of parts, whose `layers` keep their global numbers as keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from moescope.instrumentation.frameworks.layout import (
+    Arguments,
+    Boundary,
+    Choice,
+    Chunk,
+    Entry,
+    ModelLayout,
+    Router,
+    Tokens,
+    exchange_boundaries,
+    experts_boundary,
+    is_a,
+    layer_boundary,
+    numbered_children,
+    parent_of,
+    split_at_layer,
+)
+
+
+def describe(parts: Sequence[nn.Module]) -> ModelLayout:
+    layout = ModelLayout("TorchTitan")
+    layout.chunks = [_describe_part(part, layout) for part in parts]
+    return layout
+
+
+def _describe_part(model: nn.Module, layout: ModelLayout) -> Chunk:
+    chunk = Chunk([Entry(model, _read_tokens)], [])
+    routers: dict[str, Any] = {
+        path: module for path, module in model.named_modules() if is_a(module, "TokenChoiceTopKRouter")
+    }
+    places = {path: split_at_layer(path) for path in routers}
+    container = next((place[0] for place in places.values() if place), "layers")
+    try:
+        layers = numbered_children(model.get_submodule(container))
+    except AttributeError:
+        layers = {}
+
+    for path, router in routers.items():
+        place, moe = places[path], parent_of(model, path)
+        if place and place[0] != container:
+            layout.notes.append(f"The routers in {place[0]} are not recorded, only those in {container}.")
+            continue
+        number = place[1] if place else len(chunk.routers)
+        layers.setdefault(number, moe)
+        layout.num_experts, layout.top_k = router.num_experts, router.top_k
+        chunk.routers.append(Router(number, router, _read_choice))
+        chunk.boundaries += _moe_boundaries(number, moe, layout)
+
+    routed = {router.layer for router in chunk.routers}
+    for number, layer in layers.items():
+        # Activation checkpointing repeats a block's insides without calling the block.
+        if isinstance(attention := getattr(layer, "attention", None), nn.Module):
+            chunk.boundaries.append(
+                Boundary(number, attention, None, "attention", "attention", "attention", "attention")
+            )
+        chunk.boundaries.append(layer_boundary(number, layer, number in routed))
+    chunk.layers = sorted(layers)
+    return chunk
+
+
+def _moe_boundaries(layer: int, moe: Any, layout: ModelLayout) -> list[Boundary]:
+    experts = getattr(moe, "routed_experts", None) or getattr(moe, "experts", None)
+    if not isinstance(experts, nn.Module):
+        return []
+    layout.mesh = _expert_mesh(experts, layout.num_experts)
+    if dispatcher := getattr(experts, "token_dispatcher", None):
+        return [
+            Boundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
+            Boundary(layer, dispatcher, "dispatch", "attention", "dispatch", "dispatch", "mlp"),
+            Boundary(layer, dispatcher, "combine", "mlp", "combine", "combine", "combine"),
+        ]
+    if layout.mesh["ep"] == 1:
+        return [experts_boundary(layer, experts)]
+    if hasattr(moe, "routed_experts"):
+        layout.notes.append("These experts fuse their exchange with their products, so `mlp` includes the exchange.")
+        return [experts_boundary(layer, experts)]
+    return exchange_boundaries(layer, experts, experts, "forward")  # Before 0.3, the module's hooks exchange tokens.
+
+
+def _expert_mesh(experts: nn.Module, num_experts: int) -> dict[str, int]:
+    weight = next((parameter for parameter in experts.parameters() if parameter.dim() >= 3), None)
+    if isinstance(weight, DTensor):
+        sizes = dict(zip(weight.device_mesh.mesh_dim_names or (), weight.device_mesh.shape, strict=False))
+        return {"ep": sizes.get("ep", 1), "tp": sizes.get("etp", sizes.get("tp", 1))}
+    return {"ep": 1 if weight is None else num_experts // len(weight)}
+
+
+def _read_choice(arguments: Arguments, output: Any) -> Choice:
+    weights, ids, padding = output[0], output[1], arguments.get("padding_mask_T")
+    mask = None if padding is None else ~padding
+    if not isinstance(ids, DTensor):
+        return Choice(ids, weights, mask)
+    # Of ranks that hold the same tokens, the first counts them.
+    places = zip(ids.placements, ids.device_mesh.get_coordinate() or (), strict=False)
+    is_copy = any(placement.is_replicate() and index > 0 for placement, index in places)
+    ids, weights = ids.to_local(), weights.detach().to_local()
+    return Choice(ids, weights, torch.zeros_like(ids[..., 0], dtype=torch.bool) if is_copy else mask)
+
+
+def _read_tokens(arguments: Arguments) -> Tokens:
+    """Later pipeline stages get activations where the first gets token ids."""
+    tokens = arguments.get("tokens")
+    if type(tokens) is not Tensor or tokens.is_floating_point():
+        return Tokens()
+    tokens = tokens.reshape(-1, tokens.shape[-1])
+    return Tokens(tokens, tokens)

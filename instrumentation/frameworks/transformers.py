@@ -1,0 +1,142 @@
+"""Hugging Face transformers, and any model whose routers are written like its own."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moescope.instrumentation.frameworks.layout import (
+    Arguments,
+    Boundary,
+    Chunk,
+    Entry,
+    Loss,
+    ModelLayout,
+    Router,
+    Tokens,
+    exchange_boundaries,
+    experts_boundary,
+    is_a,
+    layer_boundary,
+    numbered_children,
+    parent_of,
+    split_at_layer,
+)
+from moescope.instrumentation.frameworks.transformers_blocks import Block, find_block
+from moescope.instrumentation.frameworks.transformers_masks import real_tokens
+from moescope.instrumentation.schema import RecordingError
+
+
+def describe(parts: Sequence[nn.Module]) -> ModelLayout:
+    model = parts[0]
+    name = type(model).__name__
+    if len(parts) > 1:
+        raise RecordingError(f"These {len(parts)} modules are no Megatron or TorchTitan model. Give one module.")
+    if any(is_a(module, "SwitchTransformersSparseMLP", "NllbMoeSparseMLP") for module in model.modules()):
+        raise RecordingError(f"{name} routes both an encoder's and a decoder's tokens, and a run holds one stream.")
+    layout = ModelLayout("transformers")
+    if not (stacks := _find_blocks(model)):
+        return layout
+    path = max(stacks, key=lambda path: (not re.search("vis(ion|ual)|audio", path), len(stacks[path])))
+    if len(stacks) > 1:
+        layout.notes.append(f"{name} has routers in {' and '.join(stacks)}. Only those in {path} are recorded.")
+    stack, layers = parent_of(model, path), numbered_children(model.get_submodule(path))
+    _read_mesh(model, layout)
+
+    chunk = Chunk(_entries(model, stack), sorted(layers))
+    for number, (block, *others) in stacks[path].items():
+        layout.num_experts, layout.top_k = block.num_experts, block.top_k
+        chunk.routers.append(Router(number, block.shown_by, block.read))
+        chunk.boundaries += _expert_boundaries(number, block)
+        if block.note:
+            layout.notes.append(block.note)
+        if others:
+            layout.notes.append(f"A layer of {name} has {1 + len(others)} sets of experts. The first is recorded.")
+    chunk.boundaries += [layer_boundary(number, layer, number in stacks[path]) for number, layer in layers.items()]
+    layout.chunks = [chunk]
+    return layout
+
+
+def _find_blocks(model: nn.Module) -> dict[str, dict[int, list[Block]]]:
+    """For each list of layers, by its path, the MoE blocks of each layer."""
+    stacks: dict[str, dict[int, list[Block]]] = defaultdict(lambda: defaultdict(list))
+    for path, module in model.named_modules():
+        if (place := split_at_layer(path)) and (block := find_block(module)):
+            stacks[place[0]][place[1]].append(block)
+    return stacks
+
+
+def _entries(model: nn.Module, stack: nn.Module) -> list[Entry]:
+    """A wrapper such as PEFT's calls the inner model's `forward` directly, and a loop may call only the stack."""
+    coefficients = (getattr(module, "router_aux_loss_coef", None) for module in model.modules())
+    read_loss = _LossReader(next((value for value in coefficients if value is not None), 0))
+    if model is stack:
+        return [Entry(model, _read_tokens, read_loss)]
+    return [Entry(model, _read_token_ids, read_loss), Entry(stack, _read_tokens)]
+
+
+def _expert_boundaries(layer: int, block: Block) -> list[Boundary]:
+    if block.experts is None:
+        return []
+    # Expert parallelism replaces `forward` with a function that holds the object which exchanges the tokens.
+    forward = vars(block.experts).get("forward")
+    exchange = inspect.getclosurevars(forward).nonlocals.get("implementation") if inspect.isfunction(forward) else None
+    ways = [exchange, getattr(exchange, "all_to_all", None), getattr(exchange, "all_reduce", None)]
+    pairs = [
+        exchange_boundaries(layer, block.experts, way, "experts_forward")
+        for way in ways
+        if hasattr(way, "experts_forward")
+    ]
+    return [pairs[0][0], *(inner for _, inner in pairs)] if pairs else [experts_boundary(layer, block.experts)]
+
+
+def _read_mesh(model: nn.Module, layout: ModelLayout) -> None:
+    configs = (getattr(getattr(module, "config", None), "distributed_config", None) for module in model.modules())
+    if (config := next(filter(None, configs), None)) and dist.is_initialized():
+        ep, tp = getattr(config, "ep_size", None) or 1, getattr(config, "tp_size", None) or 1
+        layout.mesh = {"ep": ep} if ep > 1 else {"tp": tp}
+        layout.token_replicas = tp
+
+
+def _read_token_ids(arguments: Arguments) -> Tokens:
+    """A multimodal model hands its stack only embeddings."""
+    return Tokens(token_ids=arguments.get("input_ids"))
+
+
+def _read_tokens(arguments: Arguments) -> Tokens:
+    token_ids = arguments.get("input_ids")
+    grid = arguments.get("inputs_embeds") if token_ids is None else token_ids
+    if grid is None:
+        return Tokens()
+    cache = arguments.get("cache")
+    cache = arguments.get("past_key_values") if cache is None else cache
+    cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+    mask = real_tokens(arguments.get("attention_mask"), grid.shape[0], grid.shape[1], cached)
+    return Tokens(grid, token_ids, mask, None if cache is None else torch.as_tensor(cached))
+
+
+@dataclass(frozen=True)
+class _LossReader:
+    aux_loss_coefficient: float
+
+    def __call__(self, arguments: Arguments, output: Any) -> Loss:
+        loss, aux_loss = getattr(output, "loss", None), getattr(output, "aux_loss", None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            return Loss()
+        loss = loss.detach().float().reshape(())
+        aux_loss = aux_loss.detach().to(loss) * self.aux_loss_coefficient if isinstance(aux_loss, Tensor) else None
+        if aux_loss is not None:
+            loss = loss - aux_loss
+        items, labels = arguments.get("num_items_in_batch"), arguments.get("labels")
+        if items is None or labels is None:
+            return Loss(loss, torch.ones_like(loss), aux_loss)
+        # The Trainer gives the token count of the step, on one rank or on all, and each pass returns its share.
+        shifted = arguments.get("shift_labels")
+        predicted = labels[..., 1:] if shifted is None else shifted
+        return Loss(loss * items, (predicted != -100).sum().to(loss), aux_loss)

@@ -1,0 +1,38 @@
+"""python -m tests.instrumentation.framework_ranks FRAMEWORK FOLDER CASES, under torchrun.
+
+Trains each case twice, the second time attached, and writes what the framework itself saw to FOLDER/CASE-RANK.json.
+"""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from moescope.instrumentation import attach
+
+
+def main(framework, folder, cases):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    module = importlib.import_module(f"tests.instrumentation.{framework}_job")
+    module.patch_for_cpu()
+    for name, settings in cases.items():
+        steps, hot_layer, seen = settings.pop("steps", 2), settings.pop("hot_layer", None), {}
+        for mode in ("plain", "attached") if hot_layer is None else ("attached",):
+            job = module.Job(**settings)
+            if hot_layer is not None:
+                job.plant_hot_experts(hot_layer)
+            recorder = attach(job.chunks, folder / name) if mode == "attached" else None
+            seen[mode] = [job.step(number) for number in range(steps)]
+        (folder / f"{name}-{dist.get_rank()}.json").write_text(json.dumps(seen))
+        if name != list(cases)[-1]:  # The last is left to close at exit, after the process group is gone.
+            recorder.close()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]))

@@ -1,0 +1,90 @@
+"""TorchTitan's Qwen3-MoE on gloo ranks, parallelized by its own code. `patch_for_cpu` is all that is changed."""
+
+from functools import wraps
+
+import torch
+import torch.nn.functional as F
+
+VOCAB, EXPERTS, LAYERS = 64, 8, 4
+
+
+def patch_for_cpu():
+    import torch.distributed.pipelining as pipelining
+    import torchtitan.tools.utils
+
+    torchtitan.tools.utils.device_type = "cpu"
+    # Names of a newer PyTorch, which a module that is not used here imports.
+    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+        if not hasattr(pipelining, name):
+            setattr(pipelining, name, None)
+
+    from torchtitan.models.common import attention
+
+    @wraps(attention.FlexInnerAttention.forward)
+    def attend(self, q_THK, k_THK, v_THV, **options):  # FlexAttention has no backward on a CPU.
+        by_head = (tensor.transpose(0, 1) for tensor in (q_THK, k_THK, v_THV))
+        return F.scaled_dot_product_attention(*by_head, is_causal=True).transpose(0, 1)
+
+    attention.FlexInnerAttention.forward = attend
+
+
+class Job:
+    def __init__(self, ep=1, length=32, width=32, recompute=False):
+        import torch.distributed as dist
+        from torchtitan.config import TrainingConfig
+        from torchtitan.config.parallelism import ParallelismConfig
+        from torchtitan.distributed import ParallelismContext, activation_remat
+        from torchtitan.models.qwen3 import flavors
+
+        ranks = dist.get_world_size()
+        parallelism = ParallelismConfig(expert_parallel_degree=ep, enable_sequence_parallel=False)
+        self.context = ParallelismContext(1, ranks, 1, 1, 1, ep, ranks, enable_sequence_parallel=False)
+        config = flavors._debugmodel_moe("flex", seq_len=length, parallelism=parallelism)
+        config.layers = flavors._build_qwen3_moe_layers(
+            n_layers=LAYERS, dim=config.dim, n_heads=2, n_kv_heads=2, head_dim=16, moe_hidden_dim=width,
+            num_experts=EXPERTS, top_k=2, attn_backend="flex", enable_sp=False, enable_ep=ep > 1,
+            rope=flavors.CosSinRoPE.Config(dim=16, max_context_length=length, theta=1e4),
+        )  # fmt: skip
+        for layer in config.layers:
+            layer.feed_forward.load_balance_coeff = 1e-3
+        torch.manual_seed(0)
+        with self.context.activate_spmd(), torch.device("meta"):
+            model = config.build()
+        model.parallelize(
+            parallelism_context=self.context, training=TrainingConfig(mixed_precision_param="float32"),
+            parallelism=parallelism, local_compile_regions=[], dump_folder="",
+            activation_remat=activation_remat.DefaultActivationRematConfig().build() if recompute else None,
+        )  # fmt: skip
+        with self.context.activate_spmd(), torch.no_grad():
+            model.to_empty(device="cpu")
+            model.init_weights(buffer_device=torch.device("cpu"))
+        self.chunks, self.length, self.rank = [model.train()], length, dist.get_rank()
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
+        self.moes = {int(number): layer.feed_forward for number, layer in model.layers.items()}
+
+    def step(self, number, microbatches=2):
+        """The step's losses, its gradient norm, and the routers' own counts on this rank."""
+        from torchtitan.distributed.utils import clip_grad_norm_
+
+        (model,), losses = self.chunks, []
+        generator = torch.Generator().manual_seed(100 * number + self.rank)
+        padding = torch.arange(self.length) >= self.length - 3
+        self.optimizer.zero_grad()
+        for _ in range(microbatches):
+            tokens = torch.randint(VOCAB, (self.length + 1,), generator=generator)
+            with self.context.activate_spmd():
+                logits = model(
+                    tokens[:-1], torch.arange(self.length), padding_mask=padding, aux_loss_denominators=torch.ones(1)
+                )
+                losses.append(F.cross_entropy(logits.float(), tokens[1:]))
+                losses[-1].backward()
+        grad_norm = clip_grad_norm_(list(model.parameters()), 0.1, parallelism_context=self.context)
+        self.optimizer.step()
+        counts = {layer: moe.router.tokens_per_expert_E.tolist() for layer, moe in self.moes.items()}
+        for moe in self.moes.values():
+            moe.router.tokens_per_expert_E.zero_()
+        return {"losses": [loss.item() for loss in losses], "grad_norm": float(grad_norm), "counts": counts}
+
+    def plant_hot_experts(self, layer):
+        """Send every token of a layer to the last two experts."""
+        self.moes[layer].expert_bias_E[-2:] = 10

@@ -111,12 +111,12 @@ class AttachedRecorder(Recorder):
         self.begin_step()
 
     @contextmanager
-    def step(self, number: int | None = None) -> Iterator[None]:
+    def step(self, number: int | None = None, *args: Any, **kwargs: Any) -> Iterator[None]:
         """From the loop's first call on, it marks all the steps."""
         self._loop_marks_steps = True
         self._end_step()
         self._hand_over()
-        with super().step(number):
+        with super().step(number, *args, **kwargs):
             self.state, self._step_number = StepState(), number or self.last_step + 1
             try:
                 yield

@@ -229,9 +229,9 @@ class ForwardHooks:
         microbatch = stages.backward_microbatch if is_recomputing else self._microbatch(layer)
         if not self._is_timed() or (microbatch is None and not is_recomputing):
             return
-        if stages.is_detailed and not boundary.opens_layer:
+        if stages.is_detailed and boundary.before:
             stages.claim(inputs, microbatch, layer, boundary.before)
-        elif stages.is_detailed and isinstance(inputs, tuple):
+        elif stages.is_detailed and boundary.opens_layer and isinstance(inputs, tuple):
             # FSDP puts a node of its own between two layers. After it, backward waits for the earlier layer's weights.
             place = (None, "embed") if layer == 0 else (layer - 1, "gather_params" if is_sharded else None)
             stages.claim(inputs[:1], microbatch, *place)

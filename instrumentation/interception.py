@@ -5,16 +5,20 @@ observer's reader is traced with the model, and an opaque operator hands what it
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from moescope.instrumentation import torch_private
 from moescope.instrumentation.frameworks.layout import Arguments, parameter_names
+
+RESERVED_IDS = 64  # More than the hooks on any one module.
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Arguments, Any], Tensors]
@@ -43,6 +47,8 @@ class Interceptor:
         self.saw_compiled_code = False
         self._cleanup, self._on_gpu, self._report = cleanup, device.type == "cuda", report
         self._order = torch.zeros(1, device="cpu")
+        self._first_id, self._hook_counts = RemovableHandle.next_id, Counter[int]()
+        RemovableHandle.next_id += RESERVED_IDS
 
     def guard(self, function: Callable[..., Any]) -> Callable[..., None]:
         """The function, made unable to end the job or to disturb the capture of a CUDA graph."""
@@ -58,7 +64,9 @@ class Interceptor:
 
         return guarded
 
-    def observe(self, module: nn.Module, read: Reader, handle: Handler, when: str) -> None:
+    def observe(
+        self, module: nn.Module, read: Reader, handle: Handler, when: Literal["before", "after", "finally"]
+    ) -> None:
         """Read each call of a module `before` it, `after` it, or `finally`, where a failure shows as no output."""
 
         def handle_compiled(tensors: Tensors, training: bool) -> None:
@@ -75,13 +83,10 @@ class Interceptor:
         eager = torch.compiler.disable(self.guard(handle_eager))
         hook = _Observer(parameter_names(module), read, eager, self._order, torch.tensor(key, device="cpu"))
         if when == "before":
-            registered = module.register_forward_pre_hook(hook, with_kwargs=True)
+            self._register(module, module.register_forward_pre_hook, hook, with_kwargs=True)
         else:
-            is_final = when == "finally"
-            registered = module.register_forward_hook(
-                hook, with_kwargs=True, always_call=is_final, prepend=not is_final
-            )
-        self._cleanup.callback(registered.remove)
+            options = {"always_call": True} if when == "finally" else {"prepend": True}
+            self._register(module, module.register_forward_hook, hook, with_kwargs=True, **options)
 
     def around(
         self,
@@ -96,14 +101,12 @@ class Interceptor:
         if method is not None:
             self.replace(owner, method, _Wrapper(owner, method, enter, leave))
             return
-        self._cleanup.callback(owner.register_forward_pre_hook(_EagerHook(enter)).remove)
-        self._cleanup.callback(
-            owner.register_forward_hook(_EagerHook(leave), always_call=True, prepend=innermost).remove
-        )
+        self._register(owner, owner.register_forward_pre_hook, _EagerHook(enter))
+        self._register(owner, owner.register_forward_hook, _EagerHook(leave), always_call=True, prepend=innermost)
 
     def before_other_hooks(self, module: nn.Module, enter: Callable[[Any], None]) -> None:
         hook = _EagerHook(torch.compiler.disable(self.guard(enter)))
-        self._cleanup.callback(module.register_forward_pre_hook(hook, prepend=True).remove)
+        self._register(module, module.register_forward_pre_hook, hook, prepend=True)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         """Set an attribute of an object, a class or a Python module until the recorder closes."""
@@ -112,6 +115,17 @@ class Interceptor:
         else:
             self._cleanup.callback(delattr, owner, name)
         setattr(owner, name, replacement)
+
+    def _register(
+        self, module: nn.Module, register: Callable[..., RemovableHandle], hook: Any, **options: bool
+    ) -> None:
+        """Give like modules' hooks the same ids. A compiled graph checks them, so else each layer would compile anew."""
+        next_id, RemovableHandle.next_id = RemovableHandle.next_id, self._first_id + self._hook_counts[id(module)]
+        try:
+            self._cleanup.callback(register(hook, **options).remove)
+        finally:
+            RemovableHandle.next_id = next_id
+        self._hook_counts[id(module)] += 1
 
 
 def _do_nothing(*args: Any) -> None:

@@ -52,7 +52,7 @@ class Boundary:
     layer: int
     owner: Any
     method: str | None
-    before: str | None  # The stage that made the call's inputs.
+    before: str | None  # The stage that made the call's inputs, where that matters.
     first: str  # The stage in which the call begins.
     last: str  # The stage that makes its outputs.
     after: str | None  # The stage that follows it.
@@ -126,10 +126,16 @@ def parent_of(root: nn.Module, path: str) -> nn.Module:
     return root.get_submodule(path.rpartition(".")[0])
 
 
-def layer_boundary(layer: int, module: nn.Module, has_experts: bool) -> Boundary:
+def layer_boundaries(layer: int, module: nn.Module, has_experts: bool) -> list[Boundary]:
     """As in moescope's trainer, `attention` is all that comes before dispatch, and all of a dense layer."""
     last = "aggregate" if has_experts else "attention"
-    return Boundary(layer, module, None, None, "attention", last, None, opens_layer=True)
+    boundaries = [Boundary(layer, module, None, None, "attention", last, None, opens_layer=True)]
+    # Activation checkpointing may repeat a layer's insides without calling the layer.
+    for name, child in module.named_children():
+        if re.fullmatch(r"(self_|linear_)?(attn|attention)", name):
+            for attention in child if isinstance(child, nn.ModuleList) else [child]:
+                boundaries.append(Boundary(layer, attention, None, None, "attention", "attention", "attention"))
+    return boundaries
 
 
 def experts_boundary(layer: int, owner: Any, method: str | None = None) -> Boundary:

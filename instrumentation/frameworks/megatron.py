@@ -21,7 +21,7 @@ from moescope.instrumentation.frameworks.layout import (
     Tokens,
     experts_boundary,
     is_a,
-    layer_boundary,
+    layer_boundaries,
     parent_of,
     split_at_layer,
 )
@@ -67,7 +67,7 @@ def _describe_chunk(model: nn.Module, layout: ModelLayout) -> Chunk:
             stages = (None, "attention", "attention", None)
             chunk.boundaries.append(Boundary(number, layer, "_forward_attention", *stages, opens_layer=True))
         else:
-            chunk.boundaries.append(layer_boundary(number, layer, number in routed))
+            chunk.boundaries += layer_boundaries(number, layer, number in routed)
     chunk.layers = sorted(layers)
     return chunk
 

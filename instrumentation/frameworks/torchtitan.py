@@ -19,7 +19,7 @@ from moescope.instrumentation.frameworks.layout import (
     exchange_boundaries,
     experts_boundary,
     is_a,
-    layer_boundary,
+    layer_boundaries,
     numbered_children,
     parent_of,
     split_at_layer,
@@ -57,12 +57,7 @@ def _describe_part(model: nn.Module, layout: ModelLayout) -> Chunk:
 
     routed = {router.layer for router in chunk.routers}
     for number, layer in layers.items():
-        # Activation checkpointing repeats a block's insides without calling the block.
-        if isinstance(attention := getattr(layer, "attention", None), nn.Module):
-            chunk.boundaries.append(
-                Boundary(number, attention, None, "attention", "attention", "attention", "attention")
-            )
-        chunk.boundaries.append(layer_boundary(number, layer, number in routed))
+        chunk.boundaries += layer_boundaries(number, layer, number in routed)
     chunk.layers = sorted(layers)
     return chunk
 
@@ -88,10 +83,12 @@ def _moe_boundaries(layer: int, moe: Any, layout: ModelLayout) -> list[Boundary]
 
 def _expert_mesh(experts: nn.Module, num_experts: int) -> dict[str, int]:
     weight = next((parameter for parameter in experts.parameters() if parameter.dim() >= 3), None)
+    sizes: dict[str, int] = {}
     if isinstance(weight, DTensor):
         sizes = dict(zip(weight.device_mesh.mesh_dim_names or (), weight.device_mesh.shape, strict=False))
-        return {"ep": sizes.get("ep", 1), "tp": sizes.get("etp", sizes.get("tp", 1))}
-    return {"ep": 1 if weight is None else num_experts // len(weight)}
+    # Where the mesh has no such axis, the weight holds only this rank's experts.
+    ep = sizes.get("ep") or (1 if weight is None else num_experts // weight.shape[0])
+    return {"ep": ep, "tp": sizes.get("etp", sizes.get("tp", 1))}
 
 
 def _read_choice(arguments: Arguments, output: Any) -> Choice:

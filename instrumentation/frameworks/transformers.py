@@ -23,7 +23,7 @@ from moescope.instrumentation.frameworks.layout import (
     exchange_boundaries,
     experts_boundary,
     is_a,
-    layer_boundary,
+    layer_boundaries,
     numbered_children,
     parent_of,
     split_at_layer,
@@ -58,7 +58,8 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
             layout.notes.append(block.note)
         if others:
             layout.notes.append(f"A layer of {name} has {1 + len(others)} sets of experts. The first is recorded.")
-    chunk.boundaries += [layer_boundary(number, layer, number in stacks[path]) for number, layer in layers.items()]
+    for number, layer in layers.items():
+        chunk.boundaries += layer_boundaries(number, layer, number in stacks[path])
     layout.chunks = [chunk]
     return layout
 

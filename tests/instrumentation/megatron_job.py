@@ -9,11 +9,18 @@ import torch
 SEQUENCES, VOCAB, EXPERTS, LAYERS = 2, 64, 8, 4
 
 
+class _Idle:
+    """A stream or an event, on which nothing is ever pending."""
+
+    def __getattr__(self, name):
+        return lambda *args: self
+
+
 def patch_for_cpu():
     """Megatron names the CUDA device and its streams and generators outright. None of its arithmetic is replaced."""
-    stream = mock.MagicMock()
+    stream = _Idle()
     torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.Stream = torch.cuda.current_stream = lambda *args, **kwargs: stream
+    torch.cuda.Event = torch.cuda.Stream = torch.cuda.current_stream = lambda *args, **kwargs: stream
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
     torch.cuda.synchronize = lambda *args: None
     for name in ("empty", "ones", "tensor", "zeros"):
@@ -22,11 +29,16 @@ def patch_for_cpu():
     torch.Tensor.type = lambda self, *args: plain_type(self, *args) if args else "torch.cuda.FloatTensor"
 
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     moe_utils.te_general_gemm = None  # 0.16 leaves it undefined without Transformer Engine.
+    token_dispatcher.maybe_move_tensor_to_cpu = _to_host
     random.CudaRNGStatesTracker.fork = lambda *args: contextlib.nullcontext()
     random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *args, **kwargs: None
+
+
+def _to_host(tensor, as_numpy=False, record_stream=False):
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 def _on_cpu(factory, *args, **kwargs):
@@ -34,22 +46,27 @@ def _on_cpu(factory, *args, **kwargs):
 
 
 class Job:
-    def __init__(self, pp=1, vpp=None, ep=1, tp=1, length=16, width=32, **settings):
+    def __init__(self, pp=1, vpp=None, ep=1, expert_tp=1, length=16, width=32, **settings):
         from megatron.core import parallel_state
-        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-        from megatron.core.distributed import finalize_model_grads
+        from megatron.core.distributed import (
+            DistributedDataParallel,
+            DistributedDataParallelConfig,
+            finalize_model_grads,
+        )
         from megatron.core.models.gpt import GPTModel
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
         from megatron.core.transformer import TransformerConfig
 
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(tp, pp, vpp, expert_model_parallel_size=ep)
+        parallel_state.initialize_model_parallel(
+            1, pp, vpp, expert_model_parallel_size=ep, expert_tensor_parallel_size=expert_tp
+        )
         config = TransformerConfig(
             num_layers=LAYERS, hidden_size=32, num_attention_heads=2, moe_ffn_hidden_size=width,
             num_moe_experts=EXPERTS, moe_router_topk=2, moe_token_dispatcher_type="alltoall", moe_aux_loss_coeff=0.01,
             pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=vpp, expert_model_parallel_size=ep,
-            tensor_model_parallel_size=tp, pipeline_dtype=torch.float32, use_cpu_initialization=True,
+            expert_tensor_parallel_size=expert_tp, pipeline_dtype=torch.float32, use_cpu_initialization=True,
             add_bias_linear=False, hidden_dropout=0, attention_dropout=0, init_method_std=0.2,
             moe_router_enable_expert_bias=True, moe_router_bias_update_rate=0, moe_router_score_function="sigmoid",
             finalize_model_grads_func=finalize_model_grads, **settings,

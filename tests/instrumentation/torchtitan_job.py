@@ -1,9 +1,10 @@
-"""TorchTitan's Qwen3-MoE on gloo ranks, parallelized by its own code. `patch_for_cpu` is all that is changed."""
+"""TorchTitan's Qwen3-MoE on gloo ranks, parallelized by its own code. Comments say what is changed for a CPU."""
 
 from functools import wraps
 
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import FSDPModule
 
 VOCAB, EXPERTS, LAYERS = 64, 8, 4
 
@@ -13,12 +14,19 @@ def patch_for_cpu():
     import torchtitan.tools.utils
 
     torchtitan.tools.utils.device_type = "cpu"
-    # Names of a newer PyTorch, which a module that is not used here imports.
+    # 0.4 is written for a newer PyTorch. These names of it, and the option below, are not used here.
     for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
         if not hasattr(pipelining, name):
             setattr(pipelining, name, None)
 
+    from torchtitan.distributed import fsdp
     from torchtitan.models.common import attention
+
+    policy = fsdp.MixedPrecisionPolicy
+    fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **options: policy(**options)
+    # Its FSDP takes whole meshes and the names of their axes. This PyTorch's takes the one axis that it shards on.
+    fsdp.resolve_fsdp_mesh = lambda context: (context.get_mesh("dp_shard"), None)
+    fsdp.resolve_sparse_fsdp_mesh = lambda context: (context.get_optional_mesh("edp_shard"), None)
 
     @wraps(attention.FlexInnerAttention.forward)
     def attend(self, q_THK, k_THK, v_THV, **options):  # FlexAttention has no backward on a CPU.
@@ -55,6 +63,9 @@ class Job:
             parallelism=parallelism, local_compile_regions=[], dump_folder="",
             activation_remat=activation_remat.DefaultActivationRematConfig().build() if recompute else None,
         )  # fmt: skip
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)  # gloo cannot scale as it sums.
         with self.context.activate_spmd(), torch.no_grad():
             model.to_empty(device="cpu")
             model.init_weights(buffer_device=torch.device("cpu"))

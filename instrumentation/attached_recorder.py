@@ -42,7 +42,7 @@ class _NeverTrained(BaseException):
 
 
 class AttachedRecorder(Recorder):
-    def __init__(self, run: str | Path, *, evaluation: bool, **options: Any) -> None:
+    def __init__(self, run: str | Path, *, evaluation: bool, gathers_tokens: bool, **options: Any) -> None:
         super().__init__(run, **options)
         self.job, self.evaluation = self._job, evaluation
         self.state = StepState()
@@ -56,7 +56,7 @@ class AttachedRecorder(Recorder):
         self._job_has_losses: tuple[bool, bool] | None = None
         self.on_close.callback(self._finish_run)
         self.interceptor = Interceptor(self.on_close, self.job.device, self.note)
-        self.stages = StageTracker(self, self.job.mesh["ep"] > 1, self.interceptor.guard)
+        self.stages = StageTracker(self, gathers_tokens or self.job.mesh["ep"] > 1, self.interceptor.guard)
 
     def note(self, message: str) -> None:
         """Warn once, and keep the message in run.json, for every answer about the run to repeat."""

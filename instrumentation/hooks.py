@@ -57,7 +57,7 @@ def attach(
     if layout.framework == "transformers":  # Its tensor parallelism leaves every rank all the tokens.
         layout.token_replicas = max(layout.token_replicas, options["mesh"].get("tp", 1))
 
-    recorder = AttachedRecorder(run, evaluation=evaluation, **options)
+    recorder = AttachedRecorder(run, evaluation=evaluation, gathers_tokens=layout.gathers_tokens, **options)
     for note in layout.notes:
         recorder.note(note)
     for chunk in layout.chunks:

@@ -119,7 +119,7 @@ class Interceptor:
     def _register(
         self, module: nn.Module, register: Callable[..., RemovableHandle], hook: Any, **options: bool
     ) -> None:
-        """Give like modules' hooks the same ids. A compiled graph checks them, so else each layer would compile anew."""
+        """Give like modules' hooks the same ids. A compiled graph checks them, and would else serve one layer."""
         next_id, RemovableHandle.next_id = RemovableHandle.next_id, self._first_id + self._hook_counts[id(module)]
         try:
             self._cleanup.callback(register(hook, **options).remove)

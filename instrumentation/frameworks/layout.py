@@ -88,6 +88,7 @@ class ModelLayout:
     top_k: int = 0
     mesh: dict[str, int] = field(default_factory=dict)  # Of the experts: ep, tp and cp. The rest is worked out.
     ep_ranks: list[int] | None = None  # This rank's all-to-all group, if the framework says.
+    gathers_tokens: bool = False  # Whether the ranks of `tp` exchange tokens too.
     token_replicas: int = 1  # How many neighbouring ranks route the same tokens.
     optimizer_classes: list[type] = field(default_factory=list)  # Whose `step` returns (success, grad_norm, ...).
     notes: list[str] = field(default_factory=list)

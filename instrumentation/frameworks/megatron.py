@@ -57,7 +57,7 @@ def _describe_chunk(model: nn.Module, layout: ModelLayout) -> Chunk:
         layers.setdefault(number, moe)
         if is_a(moe, "MoELayer"):
             _read_mesh(moe, layout)
-            chunk.boundaries += _moe_boundaries(number, moe)
+            chunk.boundaries += _moe_boundaries(number, moe, layout.gathers_tokens)
         elif isinstance(getattr(moe, "experts", None), nn.Module):
             chunk.boundaries.append(experts_boundary(number, moe.experts))
 
@@ -72,7 +72,7 @@ def _describe_chunk(model: nn.Module, layout: ModelLayout) -> Chunk:
     return chunk
 
 
-def _moe_boundaries(layer: int, moe: Any) -> list[Boundary]:
+def _moe_boundaries(layer: int, moe: Any, gathers_tokens: bool) -> list[Boundary]:
     # `preprocess` exchanges the ranks' token counts, so the wait for a late rank begins there.
     methods = [
         ("shared_experts_compute", "attention", "attention", "attention"),
@@ -87,7 +87,14 @@ def _moe_boundaries(layer: int, moe: Any) -> list[Boundary]:
         raise RecordingError("This megatron-core's MoELayer lacks the methods that attach times. Use 0.16 or newer.")
     if _overlaps(moe):  # Each call may run on another stream, and between another microbatch's calls.
         return [Boundary(layer, moe, method, None, stage, stage, None) for method, _, stage, _ in methods]
-    return [Boundary(layer, moe, method, before, stage, stage, after) for method, before, stage, after in methods]
+    boundaries = {
+        name: Boundary(layer, moe, name, before, stage, stage, after) for name, before, stage, after in methods
+    }
+    if gathers_tokens:  # Around its experts, this method then gathers tokens and scatters the results.
+        name = "routed_experts_compute"
+        boundaries[name] = Boundary(layer, moe, name, "dispatch", "dispatch", "combine", "combine")
+        boundaries["experts"] = Boundary(layer, moe.experts, None, "dispatch", "mlp", "mlp", "combine")
+    return list(boundaries.values())
 
 
 def _overlaps(module: Any) -> bool:
@@ -111,6 +118,7 @@ def _read_mesh(moe: Any, layout: ModelLayout) -> None:
     # Experts fold context parallelism into their other axes, unless they are laid out as attention is.
     cp = config.context_parallel_size if (ep, tp) == (1, config.tensor_model_parallel_size) else 1
     layout.mesh = {"cp": cp, "ep": ep, "tp": tp}
+    layout.gathers_tokens = tp > 1
     if ep > 1:
         layout.ep_ranks = dist.get_process_group_ranks(moe.ep_group)
 

@@ -89,7 +89,8 @@ class Job:
                 )
                 losses.append(F.cross_entropy(logits.float(), tokens[1:]))
                 losses[-1].backward()
-        grad_norm = clip_grad_norm_(list(model.parameters()), 0.1, parallelism_context=self.context)
+        dense = [weight for name, weight in model.named_parameters() if "routed_experts" not in name]
+        grad_norm = clip_grad_norm_(dense, 0.1)
         self.optimizer.step()
         counts = {layer: moe.router.tokens_per_expert_E.tolist() for layer, moe in self.moes.items()}
         for moe in self.moes.values():

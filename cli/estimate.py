@@ -1,6 +1,6 @@
 """Commands that size a model up: its memory and speed before launch, its measured memory, and its soundness."""
 
-import math
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated
 
@@ -18,7 +18,6 @@ from moescope.cli.options import (
 )
 from moescope.cli.output import emit, open_source, say
 from moescope.cli.train import SetOption
-from moescope.planning.errors import InputError
 
 
 class MemoryBy(StrEnum):
@@ -30,38 +29,37 @@ class MemoryBy(StrEnum):
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A preset's name or a TOML file.")]
 
+FIT_SUMMARY = ["pp", "dp", "cp", "ep", "schedule", "recompute", "peak_gb", "reserved_gb"]
+FIT_SUMMARY += ["tokens_per_s", "low_tokens_per_s", "high_tokens_per_s"]
+
 
 def estimate(
-    config: ConfigArgument,
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A preset, a TOML file, a Hugging Face folder or its config.json.")
+    ],
     overrides: SetOption = None,
     fit: Annotated[
-        str | None, typer.Option(metavar="DEVICE", help="Rank the meshes and recompute choices that fit, as on H100.")
+        str | None, typer.Option(metavar="DEVICE", help="Rank the meshes that fit by predicted tokens/s, as on H100.")
     ] = None,
     gpus: Annotated[
         int | None, typer.Option(min=1, max=2**17, metavar="N", help="With --fit: so many GPUs, not the config's mesh.")
     ] = None,
     imbalance: Annotated[
         float | None,
-        typer.Option(
-            min=1, max=1024, metavar="RATIO", help="Leave room for an ep rank with this times its share of tokens."
-        ),
+        typer.Option(min=1, max=1024, metavar="RATIO", help="The busiest ep rank gets this times its share of tokens."),
     ] = None,
     top: TopOption = 10,
     format: FormatOption = Format.table,
     out: OutOption = None,
 ) -> None:
-    """Predict each rank's peak memory before launch, or find the meshes that fit."""
-    from moescope.analysis.prediction.estimate import fitting_meshes, rank_estimates
-    from moescope.planning.config import load_config
+    """Predict each rank's peak memory before launch, or find the fastest meshes that fit."""
+    from moescope.analysis.prediction.estimate import plan
 
-    if gpus and not fit:
-        raise InputError(
-            "--gpus goes with --fit DEVICE. To estimate one mesh, give it with --set parallel.dp=N and the like."
-        )
-    if imbalance is not None and math.isnan(imbalance):
-        raise InputError("--imbalance nan is not a ratio. Give a number from 1 up.")
-    loaded = load_config(config, overrides or ())
-    emit(fitting_meshes(loaded, fit, gpus, imbalance, top) if fit else rank_estimates(loaded, imbalance), format, out)
+    report = plan(config, overrides or (), fit, gpus, imbalance, top)
+    if fit and format == Format.table:
+        notes = (*report.notes, "--format json gives each row's settings, step time, bubble and exposed communication.")
+        report = replace(report, table=report.table.select(FIT_SUMMARY), notes=notes)
+    emit(report, format, out)
 
 
 def memory(

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from moescope.planning.architecture import Architecture
-from moescope.planning.config import Config
+from moescope.planning.config import Config, Recompute
 from moescope.planning.counts import layer_shapes, ranks_reached
+from moescope.planning.schedules import Part
 
 FP8_ROWS = 128  # In FP8 each expert's rows are padded to a multiple of this.
 
@@ -17,14 +18,14 @@ class Activations:
     backward: float  # On top of `saved`, while the backward runs.
 
 
-def part_activations(config: Config, part: int | str, imbalance: float) -> Activations:
+def part_activations(config: Config, part: Part, recompute: Recompute, imbalance: float) -> Activations:
     arch, train = config.model, config.train
     tokens, itemsize = train.micro_batch * train.seq_len // config.mesh.cp, 4 if train.precision == "fp32" else 2
     stream, table = tokens * arch.stream_width * itemsize, arch.vocab_size * arch.hidden_size
     # The two ends get a whole gradient of their table, in the working type, which is then added in fp32.
     table_gradient = table * (4 if itemsize == 4 else 6)
     if isinstance(part, int):
-        return _layer(config, part, tokens, itemsize, imbalance if config.mesh.ep > 1 else 1.0)
+        return _layer(config, part, recompute, tokens, itemsize, imbalance if config.mesh.ep > 1 else 1.0)
     if part == "embed":
         return Activations(0, 0, stream, stream + table_gradient)
     # The loss takes its gradients in the forward, from one chunk of logits at a time. A CPU's chunks are small.
@@ -34,8 +35,10 @@ def part_activations(config: Config, part: int | str, imbalance: float) -> Activ
     )
 
 
-def _layer(config: Config, layer: int, tokens: int, itemsize: int, imbalance: float) -> Activations:
-    arch, ep, recompute = config.model, config.mesh.ep, config.recompute(layer)
+def _layer(
+    config: Config, layer: int, recompute: Recompute, tokens: int, itemsize: int, imbalance: float
+) -> Activations:
+    arch, ep = config.model, config.mesh.ep
     size, stream = arch.hidden_size, tokens * arch.stream_width * itemsize
     block = tokens * block_bytes(arch, layer, itemsize, config.mesh.cp)
     projections = [
@@ -53,10 +56,11 @@ def _layer(config: Config, layer: int, tokens: int, itemsize: int, imbalance: fl
 
     arrived = tokens * itemsize * size * (ranks_reached(arch, ep) * imbalance if ep > 1 else 1)
     rows = tokens * arch.experts_per_token * imbalance
+    local_experts = arch.num_experts // ep + config.parallel.spare_experts
     if config.train.precision == "fp8":
-        rows += arch.num_experts // ep * (FP8_ROWS - 1)
+        rows += local_experts * (FP8_ROWS - 1)
     features = 2 * size + 3 * arch.expert_width  # The experts' inputs and outputs, and their two inner tensors.
-    bias_masks = 2 * arch.num_experts // ep if arch.EXPERT_BIAS else 0
+    bias_masks = 2 * local_experts if arch.EXPERT_BIAS else 0
     experts = rows * (features + bias_masks) * itemsize
     kept, redone = (arrived, experts) if recompute in ("mlp", "full") else (experts, 0)
     routes = 8 * rows + tokens * (20 * arch.slots * (1 + (ep > 1)) + 4 * arch.choices * bool(config.balance.weight))

@@ -40,6 +40,13 @@ def layer_shapes(arch: Architecture, layer: int) -> Shapes:
     return shapes | _variant_shapes(arch, layer)
 
 
+@lru_cache(maxsize=64)
+def first_alike(arch: Architecture) -> tuple[int, ...]:
+    """For each layer, the first one with the same mixer and shapes, and so the same costs."""
+    kinds = [(arch.mixer(layer), layer_shapes(arch, layer)) for layer in range(arch.num_layers)]
+    return tuple(kinds.index(kind) for kind in kinds)
+
+
 def _variant_shapes(arch: Architecture, layer: int) -> Shapes:
     """The parameters that `model.attention` and `model.router` add, which no Hugging Face model has."""
     shapes: Shapes = {}
@@ -65,6 +72,7 @@ def model_shapes(arch: Architecture) -> Shapes:
     return shapes
 
 
+@lru_cache(maxsize=64)
 def parameters(arch: Architecture) -> int:
     return sum(map(prod, model_shapes(arch).values()))
 
@@ -86,26 +94,32 @@ class Work:
 
     flops: float
     bytes: float
+    weights: float  # How many numbers of those are weights.
 
 
 def attention_work(arch: Architecture, layer: int, tokens: float, seq_len: int, itemsize: int = 2) -> Work:
     """All of a layer that precedes dispatch: projections, the token mixer, a dense or shared MLP, the router."""
+    projections, mixer = projection_work(arch, layer, tokens, itemsize), arch.mixer(layer)
+    flops = projections.flops + tokens * mixer.flops(seq_len)
+    return Work(flops, projections.bytes + itemsize * tokens * mixer.features(), projections.weights)
+
+
+def projection_work(arch: Architecture, layer: int, tokens: float, itemsize: int = 2) -> Work:
+    """The same without the token mixer."""
     matrices = [shape for name, shape in layer_shapes(arch, layer).items() if len(shape) == 2 and "experts" not in name]
     weights, features = sum(map(prod, matrices)), sum(map(sum, matrices))
-    mixer = arch.mixer(layer)
-    flops = tokens * (2 * weights + mixer.flops(seq_len))
-    return Work(flops, itemsize * (weights + tokens * (features + mixer.features())))
+    return Work(2 * tokens * weights, itemsize * (weights + tokens * features), weights)
 
 
 def mlp_work(arch: Architecture, assignments: float, experts: float, itemsize: int = 2) -> Work:
     """`experts` experts on so many (token, expert) pairs in all."""
     weights, features = 3 * arch.hidden_size * arch.expert_width, 2 * arch.hidden_size + 3 * arch.expert_width
-    return Work(2 * assignments * weights, itemsize * (experts * weights + assignments * features))
+    return Work(2 * assignments * weights, itemsize * (experts * weights + assignments * features), experts * weights)
 
 
 def head_work(arch: Architecture, tokens: float, itemsize: int = 2) -> Work:
     weights = arch.vocab_size * arch.hidden_size
-    return Work(2 * tokens * weights, itemsize * (weights + tokens * arch.hidden_size))
+    return Work(2 * tokens * weights, itemsize * (weights + tokens * arch.hidden_size), weights)
 
 
 def dispatch_bytes(arch: Architecture, tokens: float, ep: int, itemsize: int = 2) -> float:

@@ -80,9 +80,9 @@ class HfModel:
     def notes(self) -> tuple[str, ...]:
         notes = []
         if self.has_vision:
-            notes.append(f"The vision tower of {self.path.parent} is left out: this is its language model alone.")
+            notes.append(f"The vision tower in {self.path} is left out: this is the language model alone.")
         if self.multi_token_layers:
-            notes.append(f"The multi-token prediction head of {self.path.parent} is left out.")
+            notes.append(f"The multi-token prediction head in {self.path} is left out.")
         return tuple(notes)
 
     @property
@@ -114,7 +114,10 @@ def read_model(source: str | Path) -> HfModel:
     path = Path(source) if Path(source).is_file() else Path(source) / "config.json"
     if not path.is_file():
         raise InputError(f"{source} has no config.json. Name a Hugging Face model folder (`hf download` fetches one).")
-    config = read_json(path)
+    return parse_model(read_json(path), path)
+
+
+def parse_model(config: dict[str, Any], path: Path = Path("config.json")) -> HfModel:
     try:
         return HfModel(path, from_hf(config), _language_model(config), bool(config.get("vision_config")))
     except InputError as error:

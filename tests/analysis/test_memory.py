@@ -1,16 +1,14 @@
-import shlex
-
 import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from moescope.analysis.prediction.estimate import fitting_meshes, rank_estimates
+from moescope.analysis.prediction.estimate import rank_estimates
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
 from moescope.instrumentation import schema
-from moescope.planning.config import from_dict, load_config
-from moescope.planning.errors import CannotAnswer, InputError
+from moescope.planning.config import from_dict
+from moescope.planning.errors import CannotAnswer
 from tests.support import ask, moescope
 from tests.trainer.jobs import train
 
@@ -23,6 +21,10 @@ MESHES = [
     ("tiny-qwen3", "train.global_batch=2 parallel.cp=2 parallel.ep=2 train.precision=bf16"),
 ]
 MORE_MESHES = [
+    ("tiny-qwen3.5", WIDE),
+    ("tiny-qwen3.5", f"{WIDE} parallel.cp=2"),
+    ("tiny-deepseek-v3", f"{WIDE} parallel.cp=2"),
+    ("tiny-mixtral", f"{WIDE} parallel.ep=2"),
     ("tiny-qwen3", "parallel.ep=4"),
     ("tiny-qwen3", "train.global_batch=12 parallel.pp=2 parallel.ep=2"),
     ("tiny-qwen3", f"{WIDE} train.recompute=full"),
@@ -50,7 +52,7 @@ def stored_bytes(run, rank):
 
 
 @pytest.mark.parametrize(
-    ("preset", "settings"), [*MESHES, *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in MORE_MESHES)]
+    ("preset", "settings"), [*MESHES, *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in MORE_MESHES)]
 )
 def test_the_estimate_is_exact_for_the_state_and_within_a_tenth_of_the_peak(tmp_path, preset, settings):
     run = train(tmp_path / "run", settings, preset, base="train.steps=2 train.device=cpu")
@@ -58,7 +60,7 @@ def test_the_estimate_is_exact_for_the_state_and_within_a_tenth_of_the_peak(tmp_
     assert sum(row["rank_params"] for row in rows) == rows[0]["model_params"] == run.info["model"]["parameters"]
     for row in rows:
         assert (round(row["parameters_gb"] * 1e9), round(row["optimizer_gb"] * 1e9)) == stored_bytes(run, row["rank"])
-        peak = max(each["peak_bytes"] for each in measured if each["rank"] == row["rank"])
+        peak = max(stage["peak_bytes"] for stage in measured if stage["rank"] == row["rank"])
         print(f"rank {row['rank']}: {row['peak_gb'] * 1e9 / peak - 1:+.1%}")
         assert row["peak_gb"] * 1e9 == pytest.approx(peak, rel=0.1)
     assert [row["estimate_gb"] for row in memory(Source(run.path)).rows] == [row["peak_gb"] for row in rows]
@@ -125,35 +127,3 @@ def test_memory_by_stage_holder_and_time(by_hand):
 def test_a_run_without_a_memory_step_says_how_to_get_one(tmp_path):
     schema.write_run(tmp_path, {"format": 1, "status": "finished"})
     assert "record.memory_step" in moescope("memory", tmp_path, status=3).stderr
-
-
-def test_estimate_gives_a_row_a_rank_and_the_published_size():
-    rows = ask("estimate", "deepseek-v2-lite")["rows"]
-    assert list(rows[0])[:4] == ["rank", "model_params", "rank_params", "peak_gb"]
-    assert pick(rows, "rank", "model_params", "rank_params") == [
-        (rank, 15_706_484_224, 1_963_310_528) for rank in range(8)
-    ]
-
-
-def test_each_mesh_that_is_said_to_fit_does_and_would_not_with_less_recompute():
-    rows = fitting_meshes(load_config("gpt-oss-20b"), "H100", 8).rows
-    assert [row["overhead_pct"] for row in rows] == sorted(row["overhead_pct"] for row in rows)
-    assert any(row["recompute"] != "none" for row in rows)
-
-    def needs(settings):
-        return max(row["reserved_gb"] for row in rank_estimates(load_config("gpt-oss-20b", settings)).rows)
-
-    for row in rows:
-        settings = shlex.split(row["settings"])[1::2]
-        assert row["pp"] * row["dp"] * row["cp"] * row["ep"] == 8
-        assert row["peak_gb"] < needs(settings) == row["reserved_gb"] <= 0.95 * 85.0
-        if row["recompute"].startswith("mlp") and "full" not in row["recompute"] and "[" in settings[-1]:
-            assert needs([*settings[:-1], settings[-1].replace("mlp", "none", 1)]) > 76
-
-
-def test_fit_says_why_nothing_fits():
-    with pytest.raises(CannotAnswer, match="The smallest needs"):
-        fitting_meshes(load_config("qwen3-30b-a3b"), "H100", 2)
-    with pytest.raises(InputError, match="the A100 has no fp8"):
-        fitting_meshes(load_config("qwen3-30b-a3b", ["train.precision=fp8"]), "A100", 32)
-    assert "--fit" in moescope("estimate", "tiny-qwen3", "--gpus", 8, status=2).stderr

@@ -22,17 +22,15 @@ def part_activations(config: Config, part: Part, recompute: Recompute, imbalance
     arch, train = config.model, config.train
     tokens, itemsize = train.micro_batch * train.seq_len // config.mesh.cp, 4 if train.precision == "fp32" else 2
     stream, table = tokens * arch.stream_width * itemsize, arch.vocab_size * arch.hidden_size
-    # The two ends get a whole gradient of their table, in the working type, which is then added in fp32.
-    table_gradient = table * (4 if itemsize == 4 else 6)
     if isinstance(part, int):
         return _layer(config, part, recompute, tokens, itemsize, imbalance if config.mesh.ep > 1 else 1.0)
     if part == "embed":
-        return Activations(0, 0, stream, stream + table_gradient)
+        return Activations(0, 0, stream, stream if itemsize == 4 else 3 * stream)  # Its rows are added in fp32.
     # The loss takes its gradients in the forward, from one chunk of logits at a time. A CPU's chunks are small.
     rows = 0 if train.device == "cpu" else min(tokens, max(1, 2**27 // arch.vocab_size // 256) * 256)
-    return Activations(
-        2 * stream + table * itemsize, 0, stream + rows * arch.vocab_size * itemsize, 2 * stream + table_gradient
-    )
+    # A GPU adds the table's gradient straight into fp32. In bf16 a CPU first makes it whole, and then widens it.
+    table_gradient = 6 * table if train.device == "cpu" and itemsize == 2 else 0
+    return Activations(2 * stream, 0, stream + rows * arch.vocab_size * itemsize + table_gradient, 2 * stream)
 
 
 def _layer(

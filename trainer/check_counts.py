@@ -40,9 +40,10 @@ def flops(model: Model, layer_inputs: LayerInputs) -> tuple[bool, str]:
             for module in experts.modules():
                 if isinstance(module, GroupedLinear):
                     module.bias = None  # It may be added by a product, which is no work of the model's.
-            rows, group_sizes = torch.zeros(arch.num_experts, arch.hidden_size), torch.ones(arch.num_experts).long()
+            rows = torch.zeros(arch.num_experts, arch.hidden_size)  # One for each expert.
+            group_ends = torch.arange(1, len(rows) + 1, dtype=torch.int32)
             planned = counts.mlp_work(arch, len(rows), len(rows)).flops
-            errors[f"layer {index}'s experts"] = planned / _count_flops(experts, rows, group_sizes) - 1
+            errors[f"layer {index}'s experts"] = planned / _count_flops(experts, rows, group_ends) - 1
     return _worst(errors, FLOPS_TOLERANCE, "FLOPs", "PyTorch's flop counter")
 
 

@@ -116,8 +116,8 @@ def nominal_ms(kind: TaskKind, config: Config, on: Machine) -> float:
             return mlp_ms(config, on, tokens * arch.experts_per_token)
         case "head":  # The loss takes its gradients in the forward.
             work = counts.head_work(arch, tokens, itemsize)
-            logits = 4 * tokens * arch.vocab_size * itemsize
-            return on.work_ms(OPERATIONS["head"], size=work.bytes + logits) + 3 * work.flops / on.head_gflops / 1e6
+            size = work.bytes + 4 * tokens * arch.vocab_size * itemsize + 8 * work.weights  # Logits; the fp32 sum.
+            return on.work_ms(OPERATIONS["head"], size=size) + 3 * work.flops / on.head_gflops / 1e6
         case "embed" | "aggregate":
             return on.work_ms(OPERATIONS[kind.name], size=3 * stream)
         case "dispatch" | "combine":
@@ -166,8 +166,8 @@ def task_ms(kind: TaskKind, config: Config, on: Machine, imbalance: float = 1.0)
                 return forward + hiding
             again = forward if config.recompute(int(kind.part)) in ("mlp", "full") else 0
             return again + forward + hiding + (0 if has_exchange else weights)
-        case "embed" | "head", "b":  # A gradient of the whole table is written, and added in fp32.
-            return on.work_ms(4, size=12 * arch.vocab_size * arch.hidden_size)
+        case "head", "b":
+            return on.work_ms(4, size=2 * tokens * arch.hidden_size * _itemsize(config))
     return nominal_ms(kind, config, on)
 
 

@@ -30,7 +30,7 @@ class LatentAttention(SoftmaxAttention):
     def saved_bytes(self, itemsize: int, cp: int) -> float:
         if cp > 1 and self.maps == 1:  # No keys are saved.
             return super().saved_bytes(itemsize, cp) - self.heads * self.head_dim * itemsize
-        return super().saved_bytes(itemsize, cp) + self.unfolded_features * itemsize
+        return super().saved_bytes(itemsize, cp) + self.heads * self.value_dim * itemsize  # The values.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from moescope.planning.families.deepseek_v2 import DeepSeek
 from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import Linear
-from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate, yarn_gain
+from moescope.trainer.models.parts import GatedMLP, RMSNorm, yarn_gain
 from moescope.trainer.models.qwen3_moe import Experts
+from moescope.trainer.operators.latent import latent_heads, rotate_latent
 from moescope.trainer.parallel.ring import latent_ring_attention
 
 LATENT_EPS = 1e-6  # The released code gives the latents' norms this, whatever the config says.
@@ -42,29 +43,19 @@ class Block(nn.Module):
         """The residual stream after attention and the dense MLP, and the experts' input."""
         arch, x = self.arch, self.attention_norm(hidden)
         q = self.q(self.q_norm(self.q_down(x))).unflatten(-1, (arch.num_heads, -1))  # [batch, length, heads, head_dim]
-        q_plain, q_rope = q.split([arch.plain_dim, arch.rope_dim], dim=-1)
         latent, k_rope = self.kv_down(x).split([arch.kv_lora_rank, arch.rope_dim], dim=-1)
-        q = torch.cat([q_plain, self.rotate(q_rope, context)], dim=-1)
-        latent, k_rope = self.kv_norm(latent), self.rotate(k_rope[:, :, None], context)
-        if context.ring is not None and type(self.core) is Core:  # Pass the latent round, not whole keys and values.
-            up, documents, ring = self.kv_up, context.documents, context.ring
+        latent, up, ring = self.kv_norm(latent), self.kv_up, context.ring
+        if ring is not None and type(self.core) is Core:  # Pass the latent round, not whole keys and values.
+            q, k_rope = rotate_latent(q, k_rope, context.rotary, arch.rope_interleave)
             mixed = latent_ring_attention(
-                q, latent, k_rope[:, :, 0], up.weight, up.fp8, self.core.scale, documents, ring
+                q, latent, k_rope, up.weight, up.fp8, self.core.scale, context.documents, ring
             )
         else:
-            kv = self.kv_up(latent).unflatten(-1, (arch.num_heads, -1))
-            k_plain, v = kv.split([arch.plain_dim, arch.v_head_dim], dim=-1)
-            mixed = self.core(q, torch.cat([k_plain, k_rope.expand_as(q_rope)], dim=-1), v, context)
+            kv = up(latent).unflatten(-1, (arch.num_heads, -1))
+            mixed = self.core(*latent_heads(q, kv, k_rope, context.rotary, arch.rope_interleave), context)
         residual = hidden + self.out(mixed)
         normed = self.mlp_norm(residual)
         return residual + self.dense(normed), normed
-
-    def rotate(self, x: Tensor, context: Context) -> Tensor:
-        if (
-            self.arch.rope_interleave
-        ):  # Features 2i and 2i + 1 turn together. Reordering q and k alike keeps the scores.
-            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return rotate(x, context.rotary)
 
 
 class TopKRouter(Router):

@@ -88,7 +88,8 @@ class TopAnyRouter(Router, CustomInit):
 def _set_row(parameter: Any, row: int, value: Tensor | float) -> None:
     """Between steps, FSDP leaves each rank only its run of a parameter's rows."""
     if (mesh := getattr(parameter, "device_mesh", None)) is not None:
-        row -= -(-len(parameter) // mesh.size()) * mesh.get_local_rank()
+        shard_axis = mesh.ndim - 1  # With HSDP, the replicas' axis comes before it.
+        row -= -(-len(parameter) // mesh.size(shard_axis)) * mesh.get_local_rank(shard_axis)
         parameter = parameter.to_local()
     if 0 <= row < len(parameter):
         parameter[row] = value

@@ -54,6 +54,6 @@ class Experts(nn.Module):
         self.gate_up = GroupedLinear(arch.num_experts, arch.hidden_size, 2 * arch.expert_width, bias=True)
         self.down = GroupedLinear(arch.num_experts, arch.expert_width, arch.hidden_size, bias=True)
 
-    def forward(self, routed: Tensor, group_sizes: Tensor) -> Tensor:
-        gated = clamped_swiglu(self.gate_up(routed, group_sizes), limit=self.limit, alpha=self.alpha)
-        return self.down(gated, group_sizes)
+    def forward(self, routed: Tensor, group_ends: Tensor) -> Tensor:
+        gated = clamped_swiglu(self.gate_up(routed, group_ends), limit=self.limit, alpha=self.alpha)
+        return self.down(gated, group_ends)

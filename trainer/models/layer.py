@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moescope.planning.architecture import Architecture
+from moescope.trainer.models.linear import Embedding
 from moescope.trainer.models.parts import RMSNorm, rotary_table
 from moescope.trainer.operators.attention import attention
 from moescope.trainer.parallel.ring import Ring, ring_attention
@@ -115,10 +116,10 @@ class Layer(nn.Module):
         tokens = normed.flatten(0, 1)
         return Attended(residual, tokens, self.router(tokens))
 
-    def mlp(self, routed: Tensor, group_sizes: Tensor) -> Tensor:
-        """[assignments here, hidden] in and out. The first group_sizes[0] rows are the first local expert's."""
+    def mlp(self, routed: Tensor, group_ends: Tensor) -> Tensor:
+        """[assignments here, hidden] in and out. The rows before int32 group_ends[0] are the first local expert's."""
         assert self.experts is not None
-        return self.experts(routed, group_sizes)
+        return self.experts(routed, group_ends)
 
     def aggregate(self, residual: Tensor, mixture: Tensor) -> Tensor:
         return residual + mixture
@@ -133,7 +134,8 @@ class Layer(nn.Module):
         token, slot = (routing.expert_ids >= 0).nonzero(as_tuple=True)
         experts, order = routing.expert_ids[token, slot].sort(stable=True)
         token, slot = token[order], slot[order]
-        outputs = self.mlp(tokens[token], experts.bincount(minlength=self.router.arch.num_experts))
+        group_ends = experts.bincount(minlength=self.router.arch.num_experts).cumsum(0, dtype=torch.int32)
+        outputs = self.mlp(tokens[token], group_ends)
         weighted = outputs * routing.weights[token, slot, None]
         mixture = weighted.new_zeros(tokens.shape).index_add(0, token, weighted).to(tokens.dtype)
         return self.aggregate(residual, mixture.unflatten(0, residual.shape[:2]))
@@ -145,8 +147,7 @@ class Model(nn.Module):
     def __init__(self, arch: Architecture, layers: list[Layer]) -> None:
         super().__init__()
         self.arch = arch
-        # Given a weight, nn.Embedding skips its initialiser, which on the meta device imports all of torch._dynamo.
-        self.embedding = nn.Embedding.from_pretrained(torch.empty(arch.vocab_size, arch.hidden_size), freeze=False)
+        self.embedding = Embedding(arch.vocab_size, arch.hidden_size)
         self.layers = nn.ModuleDict({str(index): layer for index, layer in enumerate(layers)})
         self.norm = RMSNorm(arch.hidden_size, arch.norm_eps, arch.ZERO_CENTRED_NORMS)
         self.head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)

@@ -54,5 +54,5 @@ class Experts(nn.Module):
         self.gate_up = GroupedLinear(arch.num_experts, arch.hidden_size, 2 * arch.expert_width)
         self.down = GroupedLinear(arch.num_experts, arch.expert_width, arch.hidden_size)
 
-    def forward(self, routed: Tensor, group_sizes: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(routed, group_sizes)), group_sizes)
+    def forward(self, routed: Tensor, group_ends: Tensor) -> Tensor:
+        return self.down(swiglu(self.gate_up(routed, group_ends)), group_ends)

@@ -3,55 +3,65 @@
 from __future__ import annotations
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING
 
 import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from moescope.analysis.sources import cache
+from moescope.analysis.sources import cache, workers
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
+from moescope.analysis.sources.derived import classes, vocabulary
 from moescope.analysis.sources.derived.ranks import Member, number
 from moescope.analysis.sources.discovery import Kind
-from moescope.analysis.sources.readers.kineto_workers import converting
 from moescope.analysis.sources.readers.trace import Trace
-from moescope.instrumentation.labels import AXES
+from moescope.analysis.sources.workers import Progress
+from moescope.instrumentation.labels import ALL_AXES
+
+if TYPE_CHECKING:
+    from moescope.analysis.sources.derived.shards import Unit
 
 TABLES = (
-    "kernel_times", "kernels", "activity", "ranges", "operators", "calls", "steps", "ranks", "clocks", "collectives",
-    "critical_path", "range_totals",
+    "kernel_times", "kernels", "activity", "waits", "ranges", "operators", "calls", "steps", "ranks", "clocks",
+    "collectives", "critical_path", "range_totals",
 )  # fmt: skip
+UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
+MANY = 32  # With so many files or processes, their number and not their size is what takes the time.
 SIDE_BY_SIDE_BYTES = 10**9  # Of files being converted at once.
-_POSITION = ("world_size", *AXES, *(f"{axis}_size" for axis in AXES))
-_TIMES = {
-    "activity": ("start_ns", "end_ns", "launch_start_ns", "launch_end_ns", "sync_end_ns", "operator_start_ns"),
-    "ranges": ("start_ns", "end_ns"),
-    "calls": ("start_ns", "end_ns"),
-}
+SIDE_BY_SIDE_KERNELS = 400_000  # Two processes with fewer each fit in memory at once.
+WORTH_A_WORKER_BYTES = 30 << 20  # Starting one takes as long as converting so much JSON.
+WORTH_WORKERS_PROCESSES = 100
+_FILE_COSTS_BYTES = 512 << 10  # Any file, however small, takes as long as so much JSON.
+_COMPRESSION_SHRINKS = 15
 
 
 class Capture:
+    """`names` is the user's TOML file of names. Without it, one that lies beside the traces is used."""
+
     def __init__(
-        self, files: list[tuple[Path, Kind]], db: duckdb.DuckDBPyConnection, progress: Callable[[str], object]
+        self,
+        files: list[tuple[Path, Kind]],
+        db: duckdb.DuckDBPyConnection,
+        progress: Progress,
+        names: Path | None = None,
     ) -> None:
         self.db, self.progress = db, progress
-        self._files = files
+        beside = (file.parent / cache.NAMES_FILE for file, _ in files[:1])
+        self._files, self._names = files, names or next((file for file in beside if file.is_file()), None)
         self._notes: list[str] = []
-        self._folders: dict[str, list[Path]] = {}
+        self._shards: dict[tuple[str, ...], tuple[list[Path], Counter[str]]] = {}
 
     @cached_property
     def traces(self) -> list[Trace]:
         """The files that count: no capture twice, and no Nsight file without kernels beside the profiler's."""
+        self._convert_new_files()
         distinct: dict[str, Trace] = {}
-        with converting([file for file, kind in self._files if kind == "kineto"], CORES) as own:
-            for file in own:
-                Trace(file, "kineto", self.db, self.progress).converted()
-        every = [Trace(file, kind, self.db, self.progress) for file, kind in self._files]
-        self._each(lambda trace: trace.about, every)
-        for trace in every:
+        for file, kind in self._files:
+            trace = Trace(file, kind, self.db, self.progress)
             first = distinct.setdefault(trace.about["identity"] or trace.digest, trace)
             if first is not trace:
                 self._notes.append(f"Left out {trace.file.name}, which holds the same capture as {first.file.name}.")
@@ -62,7 +72,18 @@ class Capture:
 
     @property
     def notes(self) -> list[str]:
-        return [*(note for trace in self.traces for note in trace.notes), *self._notes]
+        unclassified = self._unclassified_note  # First, since finding it may read more tables.
+        files_by_note: dict[str, list[str]] = defaultdict(list)
+        for trace in self.traces:
+            for note in trace.notes:
+                files_by_note[note].append(trace.file.name)
+        of_files = [
+            f"{names[0]}{f' and {len(names) - 1:,} more file(s)' if names[1:] else ''}: {note}."
+            for note, names in files_by_note.items()
+        ]
+        if len(of_files) > 10:
+            of_files[8:] = [f"Other files have {len(of_files) - 8:,} more such notes."]
+        return [*of_files, *self._notes, *unclassified]
 
     @property
     def partial(self) -> bool:
@@ -79,153 +100,176 @@ class Capture:
             return None
         match name:
             case "kernel_times":  # Needs no ranges or launches, so a plain ranking converts one table.
-                each = (f"SELECT name, end_ns - start_ns AS duration_ns {t.table('kernels')}" for t in self.traces)
-                return " UNION ALL ".join(each)
+                if parts := [part for trace in self.traces for part in trace.parts("kernels")]:
+                    return f"SELECT name, end_ns - start_ns AS duration_ns FROM {parquet(parts)}"
+                return "SELECT NULL::VARCHAR AS name, NULL::BIGINT AS duration_ns WHERE false"
             case "kernels":
                 return f"FROM ({self.table('activity')}) WHERE kind = 'kernel'"
-            case "activity":
-                return " UNION ALL ".join(self._parts("activity"))
+            case "activity" | "waits" | "calls":
+                return f"FROM {parquet(self._parts(name))}"
             case "ranges":
-                return f"FROM ({' UNION ALL '.join(self._parts('ranges'))}) WHERE annotation"
+                return f"FROM {parquet(self._parts('ranges'))} WHERE annotation"
             case "range_totals":
                 return self._range_totals()
-            case "calls":
-                return " UNION ALL ".join(self._parts("calls"))
             case "steps":
                 return f"""
                     SELECT rank, step, min(start_ns) AS start_ns, max(end_ns) AS end_ns, NOT bool_or(cut) AS whole
                     FROM ({self.table("ranges")}) WHERE marks = 'step' AND rank IS NOT NULL GROUP BY ALL"""
             case "ranks":
-                return self._ranks()
+                return f"FROM {parquet([self._derived('ranks.parquet', self._derive_ranks)])}"
             case "operators":
                 folder = self._derived("operators", self._derive_operators)
                 return f"FROM {parquet(sorted(folder.iterdir()))}"
             case "clocks" | "collectives":
-                return f"FROM {parquet([self._derived('matched', self._derive_collectives) / f'{name}.parquet'])}"
+                self._parts("activity")  # For its notes.
+                folder = self._derived("matched", self._derive_collectives)
+                self._notes += json.loads((folder / "notes.json").read_text())
+                return f"FROM {parquet([folder / f'{name}.parquet'])}"
             case "critical_path":
                 return f"""
                     SELECT * EXCLUDE (caller) REPLACE (CASE kind WHEN 'launch' THEN caller ELSE name END AS name)
                     FROM {parquet([self._derived("path.parquet", self._derive_path)])}"""
         raise KeyError(name)
 
-    def _each(self, convert: Callable[[Trace], Any], traces: list[Trace]) -> list[Any]:
-        """Convert files side by side, as far as their size leaves memory for it."""
-        largest = max((trace.file.stat().st_size for trace in traces), default=0)
-        workers = min(CORES, 4, len(traces), SIDE_BY_SIDE_BYTES // max(largest, 1))
-        if workers < 2:
-            return [convert(trace) for trace in traces]
-        # Progress is told from the caller's thread, since a dashboard can draw only there.
-        said: SimpleQueue[str] = SimpleQueue()
-        with ThreadPoolExecutor(workers) as pool:
-            try:
-                for trace in traces:
-                    trace.progress = said.put
-                pending = futures = [pool.submit(convert, trace) for trace in traces]
-                while pending:
-                    pending = list(wait(pending, timeout=0.2).not_done)
-                    while not said.empty():
-                        self.progress(said.get())
-                return [future.result() for future in futures]
-            finally:
-                pool.shutdown(cancel_futures=True)
-                for trace in traces:
-                    trace.progress = self.progress
-
-    def _attributed(self, table: str) -> list[Path]:
-        """Each file's folder of `activity`, `ranges` or `totals`."""
-
-        def attribute(trace: Trace) -> Path:
-            def write(folder: Path) -> None:
-                from moescope.analysis.sources.derived import attribution
-
-                attribution.attribute(trace, table, folder)
-
-            trace.check_all()
-            return cache.entry(trace.folder / f"attributed-{table}", write)
-
-        if table not in self._folders:
-            self._folders[table] = self._each(attribute, self.traces)
-        return self._folders[table]
+    def _convert_new_files(self) -> None:
+        """Convert on several cores. A few Nsight exports are left to be converted a table at a time."""
+        many = len(self._files) >= MANY
+        new = [entry for entry in self._files if (many or entry[1] != "sqlite") and not _is_converted(*entry)]
+        if new and many:
+            self.progress(f"Reading {len(new):,} files")
+        sizes = [_conversion_bytes(file) for file, _ in new]
+        tasks = [partial(_convert, file, kind) for file, kind in new]
+        count = min(CORES, sum(sizes) // WORTH_A_WORKER_BYTES)
+        workers.in_processes(tasks, sizes, count, self.db, workers.silent if many else self.progress)
 
     @cached_property
-    def _processes(self) -> list[list[dict[str, Any]]]:
-        return self._read_processes(self._attributed("activity"))
-
-    def _range_totals(self) -> str:
-        folders = self._attributed("totals")
-        lost = [process for held in self._read_processes(folders) for process in held]
-        kernels, ns = (literal(sum(process[key] for process in lost)) for key in ("unattributed", "unattributed_ns"))
-        return f"""
-            SELECT name, sum(instances) AS instances, sum(cpu_ns) AS cpu_ns, sum(kernels) AS kernels,
-                   sum(gpu_ns) AS gpu_ns
-            FROM {parquet(part for folder in folders for part in sorted(folder.glob("*.parquet")))} GROUP BY name
-            UNION ALL SELECT NULL, 0, NULL, {kernels}, {ns} WHERE {kernels} > 0"""
-
-    def _read_processes(self, folders: list[Path]) -> list[list[dict[str, Any]]]:
-        processes = [json.loads((folder / "processes.json").read_text()) for folder in folders]
-        kernels, unattributed, cut = (
-            sum(process[key] for held in processes for process in held) for key in ("kernels", "unattributed", "cut")
-        )
-        if unattributed:
-            self._notes.append(
-                f"{unattributed:,} of {kernels:,} kernels have no launch record, as when they were launched before "
-                "the capture began. They are unattributed: in no range, step or layer."
-            )
-        if cut:
-            self._notes.append(f"{cut:,} range(s) were still open when the capture ended, and are cut off there.")
-        return processes
+    def folder(self) -> Path:
+        """The cache entry of what is derived from all the files together."""
+        names = [cache.digest(self._names)] if self._user_vocabulary and self._names else []
+        files = (f"{trace.digest} {trace.file.name}" for trace in self.traces)
+        return cache.use(cache.combine([*files, *names]))
 
     @cached_property
     def _members(self) -> list[Member]:
-        members, notes = number(self.traces, self._processes)
+        exports = [trace for trace in self.traces if trace.kind == "sqlite"]
+        if 1 < len(exports) < MANY:  # Converted side by side, as far as their size leaves memory for it.
+            count = min(CORES, 4, SIDE_BY_SIDE_BYTES // max(trace.file.stat().st_size for trace in exports))
+            workers.in_threads([partial(_convert, t.file, t.kind) for t in exports], count, self.db, self.progress)
+        members, notes = number(self.traces)
         self._notes += notes
         return members
 
-    def _parts(self, table: str) -> list[str]:
-        """A query for each process's rows, with its rank, and with times counted from the earliest file's base."""
-        origin = min(trace.about["base_ns"] for trace in self.traces)
-        queries = []
-        for file, (trace, processes) in enumerate(zip(self.traces, self._processes, strict=True)):
-            shifted = ", ".join(f"{time} + {trace.about['base_ns'] - origin} AS {time}" for time in _TIMES[table])
-            for index, process in enumerate(processes):
-                own = [
-                    member for member in self._members if (member.file, member.process) == (file, process["process"])
-                ]
-                rank = literal(own[0].rank if own else None)
-                if own and not own[0].whole_process and own[0].device is not None and table != "calls":
-                    cases = " ".join(f"WHEN {member.device} THEN {member.rank}" for member in own)
-                    rank = f"CASE device {cases} ELSE {'NULL' if table == 'activity' else rank} END"
-                if table == "calls":
-                    rows = f"({trace.table('calls')}) WHERE process = {literal(process['process'])}"
-                else:
-                    rows = parquet([self._attributed(table)[file] / f"{index}.parquet"])
-                queries.append(f"SELECT ({rank})::INTEGER AS rank, {file} AS file, * REPLACE ({shifted}) FROM {rows}")
-        return queries
+    @cached_property
+    def _user_vocabulary(self) -> vocabulary.Vocabulary:
+        return vocabulary.load(self._names) if self._names else vocabulary.Vocabulary()
 
-    def _ranks(self) -> str:
-        types = {"rank": "INTEGER", "file": "INTEGER", "file_name": "VARCHAR", "host": "VARCHAR", "process": "BIGINT"}
-        types |= {"device": "INTEGER"} | dict.fromkeys(_POSITION, "BIGINT")
-        rows: list[list[Any]] = [[None] * len(types)]  # Gives the columns even when there is no rank.
-        for member in self._members:
-            trace = self.traces[member.file]
-            position = member.position | {"world_size": member.position["world_size"] or trace.about["world_size"]}
-            where = [member.rank, member.file, trace.file.name, trace.about["host"], member.process, member.device]
-            rows.append(where + [position[key] for key in _POSITION])
-        values = ", ".join(f"({', '.join(map(literal, row))})" for row in rows)
-        columns = ", ".join(f"{name}::{kind} AS {name}" for name, kind in types.items())
-        return f"SELECT {columns} FROM (VALUES {values}) AS stated({', '.join(types)}) WHERE rank IS NOT NULL"
+    @cached_property
+    def _vocabulary(self) -> vocabulary.Vocabulary:
+        def settle() -> dict[str, bool]:
+            from moescope.analysis.sources.derived import unnamed
+
+            return unnamed.settle(self.traces, self._members)
+
+        known = self._user_vocabulary
+        by_timing = cache.value(self.folder / "communicating.json", settle)
+        known.by_timing = {name: found for name, found in by_timing.items() if not known.stated_class(name)}
+        reasons = {
+            True: "communication, since they end together on several ranks or have a process group",
+            False: "local work despite their names, since they wait for no other rank",
+        }
+        for communicates, reason in reasons.items():
+            if names := [name for name, found in known.by_timing.items() if found == communicates]:
+                self._notes.append(f"These kernels count as {reason}: {_some(names)}.")
+        return known
+
+    @cached_property
+    def _unclassified_note(self) -> list[str]:
+        surveys = [trace.survey("kernels") for trace in self.traces]
+        times: Counter[str] = Counter()
+        for survey in surveys:
+            times.update(survey["doubtful_ns"])
+        total_ns = sum(survey["kernel_ns"] for survey in surveys)
+
+        def unclassified(known: vocabulary.Vocabulary) -> list[str]:
+            names = [name for name, _ in times.most_common() if known.kernel_class(name) == classes.UNCLASSIFIED]
+            return names if 100 * sum(times[name] for name in names) > UNCLASSIFIED_PCT * total_ns else []
+
+        # Timing is consulted only if the names leave too much open, since it needs every table.
+        if not (unclassified(self._user_vocabulary) and (names := unclassified(self._vocabulary))):
+            return []
+        return [
+            f"{sum(times[name] for name in names) / total_ns:.0%} of kernel time is unclassified, and counts as "
+            f"compute: {_some(names)}. If some of it is communication, say so with --names."
+        ]
+
+    def _parts(self, table: str) -> list[Path]:
+        return [folder / f"{table}.parquet" for folder in self._write_shards(table)[0]]
+
+    @cached_property
+    def _plan(self) -> list[list[Unit]]:
+        from moescope.analysis.sources.derived import shards
+
+        return shards.plan(self.traces, self._members)
+
+    def _write_shards(self, table: str) -> tuple[list[Path], Counter[str]]:
+        """The folders that hold a table's shards, and what was counted in making them."""
+        from moescope.analysis.sources.derived import shards
+
+        units = sum(map(len, self._plan))
+        # Most of the work on a small process is the same for these tables, so where they are many it is done once.
+        together = ("activity", "waits", "ranges") if units >= MANY else ("activity", "waits")
+        tables = together if table in together else (table,)
+        if tables in self._shards:
+            return self._shards[tables]
+        known = self._vocabulary if "activity" in tables else self._user_vocabulary
+        folders = [self.folder / f"{tables[0]}-{index}" for index in range(len(self._plan))]
+        tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, self._plan, strict=True)]
+        if not all(folder.exists() for folder in folders):
+            matching = "kernels to their launches" if "activity" in tables else "ranges to their kernels"
+            self.progress(f"Matching {matching} in {units:,} process(es)")
+            if units >= WORTH_WORKERS_PROCESSES:
+                sizes = [sum(unit.rows + 5000 for unit in shard) for shard in self._plan]
+                workers.in_processes(tasks, sizes, CORES, self.db, self.progress)
+        small = sum(trace.rows("kernels") for trace in self.traces) / units < SIDE_BY_SIDE_KERNELS
+        counts = sum(workers.in_threads(tasks, min(CORES, 4) if small else 1, self.db, self.progress), Counter[str]())
+        self._notes += _notes_on(counts)
+        self._shards[tables] = folders, counts
+        return folders, counts
+
+    def _range_totals(self) -> str:
+        counts = self._write_shards("totals")[1]
+        kernels, ns = literal(counts["unattributed"]), literal(counts["unattributed_ns"])
+        return f"""
+            SELECT name, sum(instances) AS instances, sum(cpu_ns) AS cpu_ns, sum(kernels) AS kernels,
+                   sum(gpu_ns) AS gpu_ns
+            FROM {parquet(self._parts("totals"))} GROUP BY name
+            UNION ALL SELECT NULL, 0, NULL, {kernels}, {ns} WHERE {kernels} > 0"""
 
     def _derived(self, name: str, derive: Callable[[duckdb.DuckDBPyConnection, Path], None]) -> Path:
         def write(draft: Path) -> None:
             with cursor(self.db) as db:
                 derive(db, draft)
 
-        key = cache.combine([*(trace.digest for trace in self.traces), len(self._members)])
-        return cache.entry(cache.use(key) / name, write)
+        _ = self._members  # For their notes.
+        return cache.entry(self.folder / name, write)
 
     def _view(self, db: duckdb.DuckDBPyConnection, *tables: str) -> None:
         for table in tables:
             db.execute(f"CREATE TEMP VIEW {table} AS {self.table(table)}")
+
+    def _derive_ranks(self, db: duckdb.DuckDBPyConnection, file: Path) -> None:
+        types = {"rank": pa.int32(), "file": pa.int32(), "file_name": pa.string(), "host": pa.string()}
+        types |= {"process": pa.int64(), "device": pa.int32(), "world_size": pa.int64()}
+        types |= {f"{axis}{suffix}": pa.int64() for suffix in ("", "_size") for axis in ALL_AXES}
+        rows = []
+        for member in self._members:
+            trace = self.traces[member.file]
+            row = {name: getattr(member, name) for name in ("rank", "file", "process", "device", "world_size")}
+            row |= {"file_name": trace.file.name.encode(errors="replace").decode(), "host": trace.about["host"]}
+            for axis, (index, size) in member.position.items():
+                row |= {axis: index, f"{axis}_size": size}
+            rows.append(row)
+        pq.write_table(pa.Table.from_pylist(rows, pa.schema(types)), file)
 
     def _derive_operators(self, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
         from moescope.analysis.sources.derived import operators
@@ -235,8 +279,8 @@ class Capture:
     def _derive_collectives(self, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
         from moescope.analysis.sources.derived import collectives
 
-        self._view(db, "activity", "ranks")
-        collectives.derive(db, folder)
+        self._view(db, "activity")
+        collectives.derive(db, self.traces, self._members, folder)
 
     def _derive_path(self, db: duckdb.DuckDBPyConnection, file: Path) -> None:
         from moescope.analysis.sources.derived import chain
@@ -244,3 +288,40 @@ class Capture:
         self._view(db, "activity", "clocks", "collectives")
         self.progress("Tracing the critical path")
         chain.derive(db, file)
+
+
+def _convert(file: Path, kind: Kind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
+    Trace(file, kind, db, progress).convert_all()
+
+
+def _is_converted(file: Path, kind: Kind) -> bool:
+    """Told without reading the file, so that working out digests is shared too."""
+    entry = "waits" if kind == "sqlite" else cache.TABLES
+    return cache.has_digest(file) and (cache.folder(cache.digest(file)) / entry).exists()
+
+
+def _conversion_bytes(file: Path) -> int:
+    is_packed = file.suffix in (".gz", ".zst", ".xz", ".bz2")
+    return file.stat().st_size * (_COMPRESSION_SHRINKS if is_packed else 1) + _FILE_COSTS_BYTES
+
+
+def _notes_on(counts: Counter[str]) -> list[str]:
+    notes = []
+    if counts["unattributed"]:
+        notes.append(
+            f"{counts['unattributed']:,} of {counts['kernels']:,} kernels have no launch record, as when they were "
+            "launched before the capture began. They are unattributed: in no range or step."
+        )
+    if counts["cut"]:
+        notes.append(f"{counts['cut']:,} range(s) were still open when the capture ended, and are cut off there.")
+    if counts["inferred"]:
+        notes.append(
+            f"The stage or layer of {counts['inferred']:,} kernels and copies is inferred from the classes of kernels "
+            "and their order, since no label states it. Inferred layers count from 0 on each rank."
+        )
+    return notes
+
+
+def _some(names: list[str]) -> str:
+    functions = list(dict.fromkeys(name.removeprefix("void ").partition("<")[0][:60] for name in names))
+    return ", ".join(functions[:3]) + (f" and {len(functions) - 3} more" if functions[3:] else "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import duckdb
 
 BATCH_ROWS = 200_000
+_COUNTERS = ("id", "after_id", "match", "correlation", "event_correlation", "sequence")
 
 
 def batches(db: duckdb.DuckDBPyConnection, sql: str) -> Iterator[pa.Table]:
@@ -23,9 +24,9 @@ def batches(db: duckdb.DuckDBPyConnection, sql: str) -> Iterator[pa.Table]:
     empty = True
     for batch in reader:
         empty = False
-        yield _encoded(pa.Table.from_batches([batch]))
+        yield encoded(pa.Table.from_batches([batch]))
     if empty:
-        yield _encoded(reader.schema.empty_table())
+        yield encoded(reader.schema.empty_table())
 
 
 def fetch(db: duckdb.DuckDBPyConnection, sql: str) -> pa.Table:
@@ -43,23 +44,69 @@ def times_by_rank(db: duckdb.DuckDBPyConnection, condition: str, ranks: np.ndarr
     return {rank: np.concatenate(pieces.pop(rank), axis=1) for rank in list(pieces)}
 
 
+def read_parquet(file: Path, names: list[str] | None = None) -> Iterator[pa.Table]:
+    """These columns of one of the cache's files, a row group at a time."""
+    with file.open("rb") as stream:
+        metadata = pq.read_metadata(stream)
+        stored = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+        texts = [column.name for column in stored if column.physical_type == "BYTE_ARRAY"]
+        with pq.ParquetFile(stream, metadata=metadata, read_dictionary=texts) as parquet:
+            for group in range(metadata.num_row_groups):
+                batch = parquet.read_row_group(group, names, use_threads=False)
+                yield pa.table({name: batch[name] for name in names or batch.column_names})  # All may hold nulls.
+
+
 def concat(tables: list[pa.Table]) -> pa.Table:
+    if len(tables) == 1 and all(column.num_chunks == 1 for column in tables[0].columns):
+        return tables[0]
     return pa.concat_tables(tables).unify_dictionaries().combine_chunks()
 
 
 def numbers(table: pa.Table, column: str, missing: int = -1) -> np.ndarray:
-    return table[column].cast(pa.int64()).fill_null(missing).to_numpy()
+    values = table[column]
+    if values.null_count == len(values):
+        return np.full(len(values), missing)
+    if values.type != pa.int64():
+        values = values.cast(pa.int64())
+    return (values.fill_null(missing) if values.null_count else values).to_numpy()
 
 
-def each(table: pa.Table, column: str, function: Callable[[str], int], missing: int = -1) -> np.ndarray:
+def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values in order of first appearance, and each value's place among them."""
+    if len(values) and values.min() == values.max():
+        return values[:1], np.zeros(len(values), np.int64)
+    encoded = pa.array(values).dictionary_encode()
+    return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.int64)
+
+
+def split_by(rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """The rows grouped by their key, each group in its given order."""
+    rows = rows[np.argsort(keys[rows], kind="stable")]
+    return np.split(rows, np.flatnonzero(np.diff(keys[rows])) + 1) if len(rows) else []
+
+
+def map_names(table: pa.Table, column: str, function: Callable[[str], int], missing: int = -1) -> np.ndarray:
     """A number for each row of a text column. The function runs once for each distinct text."""
     texts = table[column].combine_chunks()
     values = np.array([function(text) for text in texts.dictionary.to_pylist()], dtype=np.int64)
-    return take(values, texts.indices.fill_null(-1).to_numpy(), missing)
+    return take(values, codes(texts), missing)
+
+
+each = map_names
+
+
+def codes(texts: pa.DictionaryArray) -> np.ndarray:
+    """Each row's place in the dictionary, or −1."""
+    return (texts.indices.fill_null(-1) if texts.null_count else texts.indices).to_numpy()
+
+
+def decoded(places: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
+    """`names[places]` as a text column, null where a place is −1."""
+    return pa.DictionaryArray.from_arrays(nullable(places.astype(np.int32)), pa.array(names, pa.string()))
 
 
 def among(table: pa.Table, column: str, *texts: str) -> np.ndarray:
-    return each(table, column, lambda text: text in texts, missing=0).astype(bool)
+    return map_names(table, column, lambda text: text in texts, missing=0).astype(bool)
 
 
 def rename(table: pa.Table, column: str, function: Callable[[str], str | None]) -> pa.Array:
@@ -71,7 +118,7 @@ def rename(table: pa.Table, column: str, function: Callable[[str], str | None]) 
 
 def take(values: np.ndarray, index: np.ndarray, otherwise: int = -1) -> np.ndarray:
     """`values[index]`, where an index of −1 gives `otherwise`."""
-    return np.append(values, otherwise)[index]
+    return np.concatenate((values, [otherwise]))[index]
 
 
 def pick(values: pa.Array | pa.ChunkedArray, index: np.ndarray) -> pa.Array | pa.ChunkedArray:
@@ -84,11 +131,14 @@ def nullable(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
 
 def parquet_writer(file: Path, like: pa.Table) -> pq.ParquetWriter:
     """Times hardly repeat, and trying a dictionary on them takes longer than all else in writing."""
-    repeating = [name for name in like.column_names if not name.endswith("_ns") and name != "correlation"]
-    searched = ["step", "layer", "start_ns", "marks"]
-    return pq.ParquetWriter(file, like.schema, compression="lz4", use_dictionary=repeating, write_statistics=searched)
+    repeating = [name for name in like.column_names if not name.endswith("_ns") and name not in _COUNTERS]
+    searched = ["rank", "step", "layer", "start_ns", "marks"]
+    return pq.ParquetWriter(
+        file, like.schema, compression="lz4", use_dictionary=repeating, write_statistics=searched, store_schema=False
+    )
 
 
-def _encoded(table: pa.Table) -> pa.Table:
+def encoded(table: pa.Table) -> pa.Table:
+    """The table with its text dictionary-encoded."""
     columns = [pc.dictionary_encode(c) if pa.types.is_string(c.type) else c for c in table.columns]
     return pa.Table.from_arrays(columns, names=table.column_names)

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.derived import shapes
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline import shapes
 from moescope.analysis.timeline.basis import device_note, mesh_by_step
 from moescope.analysis.timeline.kernels import CPU_NOTE
 from moescope.analysis.timeline.stages import has_stages, stage_work

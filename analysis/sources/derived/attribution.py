@@ -3,239 +3,228 @@
 This goes a process at a time, because correlation ids restart in each and would otherwise join across ranks.
 """
 
-import json
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+import re
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from moescope.analysis.sources.columns import (
-    BATCH_ROWS,
     among,
     concat,
-    each,
-    nullable,
+    decoded,
+    map_names,
     numbers,
-    parquet_writer,
     pick,
-    rename,
+    split_by,
     take,
 )
-from moescope.analysis.sources.derived import classes
-from moescope.analysis.sources.derived.intervals import Stacks, reach_before
+from moescope.analysis.sources.derived import classes, communication, inference, scopes, waits
+from moescope.analysis.sources.derived.communication import Calls
+from moescope.analysis.sources.derived.intervals import reach_before
+from moescope.analysis.sources.derived.labelling import Labeller, bearing_on_labels
 from moescope.analysis.sources.derived.launches import Launches
 from moescope.analysis.sources.derived.process import Process
-from moescope.analysis.sources.derived.scopes import Scopes
+from moescope.analysis.sources.derived.scopes import FIELDS, Labels, Scopes
+from moescope.analysis.sources.derived.vocabulary import Vocabulary
 from moescope.analysis.sources.readers.events import COLUMNS
-from moescope.analysis.sources.readers.trace import Trace
-from moescope.analysis.timeline.shapes import tensor_bytes
-from moescope.planning.errors import InputError
+from moescope.instrumentation.labels import ALL_AXES
 
-SIDE_BY_SIDE_KERNELS = 400_000  # Two processes with fewer each fit in memory at once.
 _PLACED = ["thread", "name", "start_ns", "end_ns"]
-_LAUNCHED = ["kind", "name", "start_ns", "end_ns", "correlation"]
+_LAUNCHED = ["kind", "name", "start_ns", "end_ns", "correlation", "device"]
+_INNER = [name for name in COLUMNS["ranges"] if name not in ("process", "annotation")]
+_OF_CALLS = ("description", "sequence", "peer")  # These columns of a range are kept only with the kernel they tell of.
+# A send or a receive under such a name belongs to a layer, and not to a pipeline.
+_WITHIN_LAYER = re.compile(r"(?i)all.?to.?all|a2a|dispatch|combine|\bring|attn|attention")
+_CLASSES = (classes.COMMUNICATION, classes.UNCLASSIFIED, *classes.CLASSES, "memset", "graph")
+_AXIS_OF_STAGE = {
+    scopes.DISPATCH: "ep", scopes.COMBINE: "ep", scopes.PIPELINE: "pp", scopes.GATHER_PARAMS: "dp",
+    scopes.REDUCE_GRADS: "dp",
+}  # fmt: skip
 
 
-def attribute(trace: Trace, table: str, folder: Path) -> None:
-    """Write `N.parquet` for each process, and `processes.json`, into a new folder.
+class Attribution:
+    """One process's tables. With `one_rank` the process is a rank; otherwise each of its devices is."""
 
-    `table` is `activity`, `ranges`, or `totals`: each range name's sums, which take a quarter of the time.
-    """
-    tables: dict[str, Callable[..., dict[str, Any]]] = {"ranges": _ranges, "totals": _totals}
-    work = (tables | {"activity": partial(_activity, ranked=trace.about["rank"] is not None)})[table]
-    folder.mkdir()
-    matching = "kernels to their launches" if table == "activity" else "ranges to their kernels"
-    trace.progress(f"Matching {matching} in {trace.file.name}")
-    extents = trace.extents() or [(0, 0, 0)]
-    last = max(end for _, _, end in extents)
+    def __init__(self, process: Process, vocabulary: Vocabulary, one_rank: bool, all_columns: bool) -> None:
+        self._process, self._vocabulary, self._one_rank = process, vocabulary, one_rank
+        self._scopes = Scopes(concat(list(process.ranges(_PLACED, kind="user"))), process.main_thread(), vocabulary)
+        activity = process.fetch(["kernels", "copies"], list(COLUMNS["kernels"]) if all_columns else _LAUNCHED)
+        self._launches = Launches(activity, process.fetch(["calls"], [*_PLACED, "correlation"]))
+        self._launched = _LaunchTotals(self._launches, self._scopes)
+        self._labeller: Labeller | None = None
+        is_kernel = among(activity, "kind", "kernel")
+        lost = (numbers(activity, "end_ns") - numbers(activity, "start_ns"))[is_kernel & ~self._launches.known]
+        self.counts = Counter(kernels=int(is_kernel.sum()), unattributed=len(lost), unattributed_ns=int(lost.sum()))
 
-    def one(index: int, process: int, start: int, end: int) -> dict[str, Any]:
-        found = work(Process(trace, process, last), folder / f"{index}.parquet")
-        return found | {"process": process, "start_ns": start, "end_ns": end}
+    def totals(self) -> Iterator[pa.Table]:
+        """Sums for each range name, which need no labels and so take a quarter of the time of `ranges`."""
+        for batch in self._process.ranges([*_PLACED, "annotation"]):
+            self.counts["cut"] += int(numbers(batch, "cut").sum())
+            batch = batch.filter(batch["annotation"])
+            threads, starts, ends = _placement(batch)
+            _, kernels, gpu_ns = self._launched.inside(threads, starts, ends)
+            rows = {"instances": np.ones_like(starts), "cpu_ns": ends - starts, "kernels": kernels, "gpu_ns": gpu_ns}
+            named = pa.table({"name": batch["name"]} | rows).group_by("name", use_threads=False)
+            yield named.aggregate([(column, "sum") for column in rows]).rename_columns(["name", *rows])
 
-    small = trace.rows("kernels") / len(extents) < SIDE_BY_SIDE_KERNELS
-    try:
-        with ThreadPoolExecutor(2 if small else 1) as pool:
-            processes = list(pool.map(one, range(len(extents)), *zip(*extents, strict=True)))
-    except InputError as error:
-        raise InputError(f"{trace.file}: {error}") from None
-    (folder / "processes.json").write_text(json.dumps(processes))
+    def ranges(self) -> Iterator[pa.Table]:
+        labeller = self._labeller or self._read_inner_ranges()[1]
+        marks_of_users, users_seen = self._scopes.marks(), 0
+        for batch in self._process.ranges([name for name in COLUMNS["ranges"] if name not in _OF_CALLS]):
+            threads, starts, ends = _placement(batch)
+            first, kernels, gpu_ns = self._launched.inside(threads, starts, ends)
+            labels = labeller.at(threads, starts)
+            if not self._scopes.complete:
+                labels.phase[labels.in_layer_stage() & (labels.phase < 0)] = scopes.FORWARD
+            marks, users = np.full(len(batch), -1), np.flatnonzero(among(batch, "kind", "user"))
+            marks[users] = marks_of_users[users_seen : users_seen + len(users)]
+            users_seen += len(users)
+            added = {"range_name": self._scopes.range_name(threads, starts)} | labels.columns(self._scopes.stages)
+            added |= {"marks": decoded(marks, scopes.MARKS), "kernels": kernels, "gpu_ns": gpu_ns}
+            yield _extend(batch, added | {"device": pick(self._launches.activity["device"], first)})
 
+    def activity(self) -> pa.Table:
+        launches, activity = self._launches, self._launches.activity
+        inner, self._labeller = self._read_inner_ranges()
+        kernel_classes = self._classes()
+        is_comm = kernel_classes == _CLASSES.index(classes.COMMUNICATION)
+        calls = communication.describe(launches, is_comm, inner)
+        operator = launches.innermost(inner, among(inner, "kind", "operator"))
+        range_name = self._scopes.range_name(launches.threads, launches.starts)
+        callers = pa.table({"range_name": range_name, "operator": pick(inner["name"], operator)})
 
-def _read(process: Process, columns: list[str]) -> tuple[Scopes, Launches]:
-    users = concat(list(process.ranges(_PLACED, kind="user")))
-    activity, calls = process.fetch(["kernels", "copies"], columns), process.fetch(["calls"], [*_PLACED, "correlation"])
-    return Scopes(users, process.main_thread()), Launches(activity, calls)
+        labels = self._labeller.at(launches.threads, launches.starts)
+        self._label_communication(labels, calls, is_comm, callers)
+        complete = self._scopes.complete
+        inferred = np.zeros(len(activity), bool) if complete else self._infer(labels, calls, is_comm, callers)
+        for stage, axis in (_AXIS_OF_STAGE | ({scopes.ATTENTION: "cp"} if complete else {})).items():
+            calls.axes[is_comm & (calls.axes < 0) & (labels.stage == stage)] = ALL_AXES.index(axis)
+        self.counts["inferred"] += int(inferred.sum())
 
+        added = {"class": decoded(kernel_classes, _CLASSES)} | launches.columns(self._one_rank)
+        added |= {"range_name": range_name} | labels.columns(self._scopes.stages) | {"inferred": inferred}
+        added |= {"operator": callers["operator"], "operator_start_ns": pick(inner["start_ns"], operator)}
+        added |= {name: pick(inner[name], operator) for name in ("shapes", "dtypes", "scalars")}
+        added |= calls.columns | {"axis": decoded(calls.axes, ALL_AXES), "added_ns": self._added_ns(is_comm)}
+        return _extend(activity, added)
 
-def _counts(launches: Launches) -> dict[str, Any]:
-    activity = launches.activity
-    is_kernel = among(activity, "kind", "kernel")
-    lost = (numbers(activity, "end_ns") - numbers(activity, "start_ns"))[is_kernel & ~launches.known]
-    return {"kernels": int(is_kernel.sum()), "unattributed": len(lost), "unattributed_ns": int(lost.sum())}
+    def waits(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows of `activity`, and the row that each waited for, or −1."""
+        return waits.dependencies(self._launches.activity, self._process.fetch(["waits"], list(COLUMNS["waits"])))
 
+    def _classes(self) -> np.ndarray:
+        """Each row's place in _CLASSES. What is no kernel has its kind for a class."""
+        activity = self._launches.activity
+        by_name = map_names(activity, "name", lambda name: _CLASSES.index(self._vocabulary.kernel_class(name)))
+        by_kind = map_names(activity, "kind", lambda kind: -1 if kind == "kernel" else _CLASSES.index(kind))
+        return np.where(by_kind >= 0, by_kind, by_name)
 
-def _totals(process: Process, part: Path) -> dict[str, Any]:
-    scopes, launches = _read(process, _LAUNCHED)
-    launched, sums, cut = _Launched(launches, scopes), [], 0
-    for batch in process.ranges([*_PLACED, "annotation"]):
-        cut += int(numbers(batch, "cut").sum())
-        batch = batch.filter(batch["annotation"])
-        threads, starts, ends = (numbers(batch, column) for column in ("thread", "start_ns", "end_ns"))
-        _, kernels, gpu_ns = launched.inside(threads, starts, ends)
-        rows = {"instances": np.ones_like(starts), "cpu_ns": ends - starts, "kernels": kernels, "gpu_ns": gpu_ns}
-        named = pa.table({"name": batch["name"]} | rows).group_by("name", use_threads=False)
-        sums.append(named.aggregate([(column, "sum") for column in rows]).rename_columns(["name", *rows]))
-    pq.write_table(concat(sums), part)
-    return _counts(launches) | {"cut": cut}
+    def _read_inner_ranges(self) -> tuple[pa.Table, Labeller]:
+        """The operators and library ranges that launch something or have a payload, and a labeller that knows all."""
+        kept, labelling = [], []
+        for batch in self._process.ranges(_INNER):
+            first, _, _ = self._launched.inside(*_placement(batch))
+            self.counts["cut"] += int(numbers(batch, "cut").sum())
+            kept.append(batch.filter(~among(batch, "kind", "user") & ((first >= 0) | (numbers(batch, "bytes") >= 0))))
+            labelling.append(bearing_on_labels(batch, self._vocabulary))
+        return concat(kept), Labeller(self._scopes, concat(labelling), self._vocabulary)
 
+    def _label_communication(self, labels: Labels, calls: Calls, is_comm: np.ndarray, callers: pa.Table) -> None:
+        """A group's description says more than the module in which its call happened to be made."""
+        unstated = labels.stage < 0 if self._scopes.complete else labels.in_layer_stage() | (labels.stage < 0)
+        for axis, operations, stage in [
+            ("pp", ("point_to_point", "send_recv"), scopes.PIPELINE),
+            ("dp", ("all_gather",), scopes.GATHER_PARAMS),
+            ("dp", ("reduce_scatter", "all_reduce"), scopes.REDUCE_GRADS),
+        ]:
+            labels.stage[is_comm & unstated & calls.on_axis(axis) & calls.is_one_of(*operations)] = stage
+        transfers = calls.is_one_of("point_to_point") & (labels.stage < 0) & (calls.axes < 0)
+        for column in callers.column_names if transfers.any() else ():
+            transfers &= map_names(callers, column, lambda name: bool(_WITHIN_LAYER.search(name)), 0) == 0
+        labels.stage[transfers] = scopes.PIPELINE
 
-def _ranges(process: Process, part: Path) -> dict[str, Any]:
-    scopes, launches = _read(process, [*_LAUNCHED, "device"])
-    launched, writer = _Launched(launches, scopes), None
-    for batch in process.ranges(list(COLUMNS["ranges"])):
-        threads, starts, ends = (numbers(batch, column) for column in ("thread", "start_ns", "end_ns"))
-        first, kernels, gpu_ns = launched.inside(threads, starts, ends)
-        added = scopes.at(threads, starts) | {
-            "marks": rename(batch, "name", scopes.states),
-            "kernels": kernels,
-            "gpu_ns": gpu_ns,
-            "device": pick(launches.activity["device"], first),
+    def _infer(self, labels: Labels, calls: Calls, is_comm: np.ndarray, callers: pa.Table) -> np.ndarray:
+        launches, activity = self._launches, self._launches.activity
+        roles = map_names(activity, "name", lambda name: inference.role(name, self._vocabulary.kernel_class(name)))
+        roles[~among(activity, "kind", "kernel")] = inference.OTHER
+        in_update = map_names(callers, "range_name", lambda name: name.startswith("Optimizer.step"), 0)
+        roles[in_update > 0] = inference.UPDATE
+        could_exchange = calls.is_one_of("all_to_all", "dispatch", "combine", "notify", "barrier", "send_recv")
+        may_exchange = calls.on_axis("ep") & ~calls.is_one_of("all_reduce", "broadcast")
+        may_exchange |= (calls.axes < 0) & (could_exchange | (calls.operations < 0))
+        columns = {
+            "roles": roles,
+            "communicates": is_comm,
+            "may_exchange": may_exchange & ~np.isin(labels.stage, (scopes.GATHER_PARAMS, scopes.REDUCE_GRADS)),
+            "in_layer": calls.on_axis("tp", "cp"),
+            "ways": map_names(activity, "name", inference.named_way),
+            "backward": map_names(activity, "name", inference.named_backward, 0) > 0,
+            "off_main": launches.known & (launches.threads != self._main_launcher()),
+            "streams": numbers(activity, "stream"),
         }
-        table = _extend(batch, added)
-        writer = writer or parquet_writer(part, table)
-        writer.write_table(table)
-    assert writer is not None  # There is always a batch.
-    writer.close()
-    return {}
+        inferred = np.zeros(len(activity), bool)
+        in_launch_order = np.lexsort((numbers(activity, "start_ns"), launches.starts))
+        for rows in split_by(in_launch_order, self._rank_keys()):
+            of_rank = Labels(*(getattr(labels, field)[rows] for field in FIELDS))
+            kernels = inference.Launched(**{name: column[rows] for name, column in columns.items()})
+            inferred[rows] = inference.infer(kernels, of_rank)
+            for field in ("layer", "stage", "phase"):
+                getattr(labels, field)[rows] = getattr(of_rank, field)
+        return inferred
+
+    def _main_launcher(self) -> int:
+        """The main thread, or if that launches nothing, the thread that launches first."""
+        threads, times = self._launches.threads[self._launches.known], self._launches.starts[self._launches.known]
+        main = self._scopes.main_thread
+        return main if not len(threads) or main in threads else threads[times.argmin()]
+
+    def _rank_keys(self) -> np.ndarray:
+        devices = numbers(self._launches.activity, "device")
+        return np.zeros_like(devices) if self._one_rank else devices
+
+    def _added_ns(self, is_comm: np.ndarray) -> np.ndarray:
+        """What each row adds to the union of its rank's compute, communication, copies or memsets."""
+        activity = self._launches.activity
+        starts, ends = numbers(activity, "start_ns"), numbers(activity, "end_ns")
+        sorts = np.where(is_comm, 1, map_names(activity, "kind", lambda kind: {"copy": 2, "memset": 3}.get(kind, 0)))
+        added = np.zeros_like(starts)
+        for rows in split_by(np.argsort(starts, kind="stable"), 4 * self._rank_keys() + sorts):
+            added[rows] = np.maximum(ends[rows] - np.maximum(starts[rows], reach_before(ends[rows])), 0)
+        return added
 
 
-def _activity(process: Process, part: Path, ranked: bool) -> dict[str, Any]:
-    scopes, launches = _read(process, list(COLUMNS["kernels"]))
-    activity, launched = launches.activity, _Launched(launches, scopes)
-    relevant, cut = [], 0
-    for batch in process.ranges([name for name in COLUMNS["ranges"] if name not in ("process", "annotation")]):
-        first, _, _ = launched.inside(*(numbers(batch, column) for column in ("thread", "start_ns", "end_ns")))
-        cut += int(numbers(batch, "cut").sum())
-        relevant.append(batch.filter(~among(batch, "kind", "user") & ((first >= 0) | (numbers(batch, "bytes") >= 0))))
-    inner = concat(relevant)
-    relevant.clear()
-    is_kernel = among(activity, "kind", "kernel")
-    kernel_class = pc.if_else(is_kernel, rename(activity, "name", classes.kernel_class), activity["kind"])
-    one_rank = ranked or scopes.position["rank"] is not None
-    added = {"class": kernel_class} | launches.columns(one_rank)
-    added |= scopes.at(launches.threads, launches.starts) | _operators(inner, launches)
-    table = _extend(activity, added)
-    table = _extend(table, _communication(table, inner, launches) | {"added_ns": _added(table, one_rank)})
-    with parquet_writer(part, table) as writer:
-        writer.write_table(table, row_group_size=BATCH_ROWS)
-    devices = numbers(activity, "device")
-    return scopes.position | {
-        "devices": np.unique(devices[~among(activity, "kind", "copy", "memset")]).tolist(),
-        "copying_devices": np.unique(devices).tolist(),
-        **_counts(launches),
-        "cut": cut,
-    }
-
-
-class _Launched:
+class _LaunchTotals:
     """Running totals of what each thread launched, so that a range's share is the difference of two."""
 
-    def __init__(self, launches: Launches, scopes: Scopes) -> None:
-        activity = launches.activity
+    def __init__(self, launches: Launches, user_ranges: Scopes) -> None:
+        activity, main = launches.activity, user_ranges.main_thread
         is_kernel = among(activity, "kind", "kernel")
         kernel_ns = (numbers(activity, "end_ns") - numbers(activity, "start_ns")) * is_kernel
-        borrows = scopes.borrows(launches.threads, launches.starts)
+        borrows = user_ranges.borrows(launches.threads, launches.starts)
         self._threads = {}
-        for thread in {*np.unique(launches.threads[launches.known]), scopes.main_thread} - {-1}:
-            own = np.flatnonzero((launches.threads == thread) | (borrows & (thread == scopes.main_thread)))
-            own = own[np.argsort(launches.starts[own], kind="stable")]
-            totals = (np.append(0, np.cumsum(values[own])) for values in (is_kernel, kernel_ns))
-            self._threads[thread] = (own, launches.starts[own], *totals)
+        for thread in {*np.unique(launches.threads[launches.known]), main} - {-1}:
+            rows = np.flatnonzero((launches.threads == thread) | (borrows & (thread == main)))
+            rows = rows[np.argsort(launches.starts[rows], kind="stable")]
+            totals = (np.append(0, np.cumsum(values[rows])) for values in (is_kernel, kernel_ns))
+            self._threads[thread] = (rows, launches.starts[rows], *totals)
 
     def inside(self, threads: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, ...]:
         """For each range: the first activity launched in it (or −1), how many kernels, and their summed time."""
         first, kernels, gpu_ns = np.full(len(starts), -1), np.zeros_like(starts), np.zeros_like(starts)
-        for thread, (own, times, counts, durations) in self._threads.items():
+        for thread, (rows, times, counts, durations) in self._threads.items():
             asked = np.flatnonzero(threads == thread)
             low, high = np.searchsorted(times, starts[asked]), np.searchsorted(times, ends[asked])
-            first[asked] = take(own, np.where(high > low, low, -1))
+            first[asked] = take(rows, np.where(high > low, low, -1))
             kernels[asked], gpu_ns[asked] = counts[high] - counts[low], durations[high] - durations[low]
         return first, kernels, gpu_ns
 
 
-def _added(activity: pa.Table, one_rank: bool) -> np.ndarray:
-    """What each row adds to the union of its rank's compute, communication, copies or memsets, whichever it is of."""
-    starts, ends, devices = (numbers(activity, column) for column in ("start_ns", "end_ns", "device"))
-    sorts = among(activity, "class", classes.COMMUNICATION).astype(np.int64)
-    sorts += 2 * among(activity, "kind", "copy") + 3 * among(activity, "kind", "memset")
-    unions, added = 4 * devices * (not one_rank) + sorts, np.zeros_like(starts)
-    for union in np.unique(unions):
-        own = np.flatnonzero(unions == union)
-        own = own[np.argsort(starts[own], kind="stable")]
-        added[own] = np.maximum(ends[own] - np.maximum(starts[own], reach_before(ends[own])), 0)
-    return added
-
-
-def _innermost(ranges: pa.Table, chosen: np.ndarray, launches: Launches) -> np.ndarray:
-    stacks = Stacks(*(numbers(ranges, column)[chosen] for column in ("thread", "start_ns", "end_ns")))
-    return take(np.flatnonzero(chosen), stacks.innermost(launches.threads, launches.starts))
-
-
-def _operators(inner: pa.Table, launches: Launches) -> dict[str, Any]:
-    operator = _innermost(inner, among(inner, "kind", "operator"), launches)
-    names = {"operator": "name", "operator_start_ns": "start_ns"} | {n: n for n in ("shapes", "dtypes", "scalars")}
-    return {name: pick(inner[column], operator) for name, column in names.items()}
-
-
-def _communication(activity: pa.Table, inner: pa.Table, launches: Launches) -> dict[str, Any]:
-    """Fill in each communication kernel's operation, communicator and size from the ranges around its launch."""
-    is_comm = among(activity, "class", classes.COMMUNICATION)
-    # `nccl:all_to_all` says more than the `ncclGroupEnd` inside it or the SendRecv kernel that it launches.
-    names_one = each(inner, "name", lambda name: ":" in name and classes.collective(name) is not None, 0) > 0
-    call = _innermost(inner, names_one & among(inner, "kind", "library"), launches)
-    stated = [rename(activity, column, classes.collective) for column in ("collective", "name")]
-    operation = pc.coalesce(stated[0], pick(rename(inner, "name", classes.collective), call), stated[1])
-
-    # A range with a payload tells of the next communication kernel that its thread launches.
-    sizes, sent, source = numbers(inner, "bytes"), np.zeros((2, len(is_comm))), np.full(len(is_comm), -1)
-    receives = each(inner, "name", lambda name: "Recv" in name, 0)
-    threads, starts = numbers(inner, "thread"), numbers(inner, "start_ns")
-    for thread in np.unique(threads[sizes >= 0]):
-        own = np.flatnonzero(is_comm & (launches.threads == thread))
-        own = own[np.argsort(launches.starts[own], kind="stable")]
-        telling = np.flatnonzero((threads == thread) & (sizes >= 0))
-        kernel = take(own, np.searchsorted(launches.starts[own], starts[telling]))
-        telling, kernel = telling[kernel >= 0], kernel[kernel >= 0]
-        np.add.at(sent, (receives[telling], kernel), sizes[telling])
-        source[kernel] = telling
-    from_shapes = take(_input_bytes(inner, names_one), call)
-    size = np.where(source >= 0, sent.max(axis=0), from_shapes).astype(np.int64)
-    return {
-        "collective": pc.if_else(is_comm, operation, pa.scalar(None, pa.string())).cast(pa.string()),
-        "bytes": pc.coalesce(activity["bytes"], nullable(size, (size < 0) | ~is_comm)),
-        **{name: pc.coalesce(activity[name], pick(inner[name], source)) for name in ("communicator", "group_size")},
-    }
-
-
-def _input_bytes(ranges: pa.Table, chosen: np.ndarray) -> np.ndarray:
-    described = ranges.filter(chosen)
-    both = pc.binary_join_element_wise(*(described[name].cast(pa.string()) for name in ("shapes", "dtypes")), "|")
-
-    def size(text: str) -> int:
-        total = sum(tensor_bytes(*text.split("|", 1)))
-        return int(total) if 0 < total < 2**62 else -1
-
-    sizes = np.full(len(ranges), -1)
-    sizes[chosen] = each(pa.table({"both": pc.dictionary_encode(both.combine_chunks())}), "both", size)
-    return sizes
+def _placement(ranges: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return numbers(ranges, "thread"), numbers(ranges, "start_ns"), numbers(ranges, "end_ns")
 
 
 def _extend(table: pa.Table, added: dict[str, Any]) -> pa.Table:
-    return pa.table({name: table[name] for name in table.column_names} | added)
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)

@@ -1,5 +1,6 @@
-"""Match communication kernels across ranks, align the ranks' clocks by them, and say what each one waited for."""
+"""The tables `collectives` and `clocks`: who took part in each communication kernel, and what it waited for."""
 
+import json
 from pathlib import Path
 
 import duckdb
@@ -7,169 +8,165 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from moescope.analysis.sources.columns import among, each, fetch, nullable, numbers, times_by_rank
+from moescope.analysis.sources.columns import (
+    BATCH_ROWS,
+    among,
+    codes,
+    decoded,
+    fetch,
+    map_names,
+    nullable,
+    numbers,
+    parquet_writer,
+    split_by,
+    take,
+)
+from moescope.analysis.sources.database import scalar
+from moescope.analysis.sources.derived import clocks, matching
 from moescope.analysis.sources.derived.intervals import Cover, reach_before
+from moescope.analysis.sources.derived.matching import CommKernels
+from moescope.analysis.sources.derived.ranks import Member, first_of_each_rank
+from moescope.analysis.sources.readers.trace import Trace
+from moescope.instrumentation.labels import ALL_AXES
 
-SLACK_NS = 50_000  # Members of a collective overlap in time, or end this close: clocks keep some error.
-MAX_SHIFT = 32  # Ranks may start their captures this many collectives apart.
-_SAMPLE = 512
-
-# Which kernels can meet is told by the communicator; failing that, by the stage and the mesh; failing that, by name.
+LATE_PROFILER_NS = 1_000_000  # A peer whose first event comes so long after a kernel began was not yet being captured.
+_KERNELS_AT_ONCE = 2_000_000
 _COMMUNICATION = """
     SELECT rank, file, stream, step, microbatch, layer, stage, phase, name, collective, communicator, bytes,
-           start_ns, end_ns,
-           coalesce(stage = 'pipeline', collective = 'point_to_point' AND NOT regexp_matches(
-               concat(range_name, operator), '(?i)all.?to.?all|a2a|dispatch|combine|\\bring|attn|attention'), false
-           ) AS pipeline,
-           concat_ws(' ', coalesce(collective, name), coalesce(communicator, CASE
-               WHEN stage IN ('dispatch', 'combine') THEN concat_ws(' ', 'ep', pp, dp, cp)
-               WHEN stage = 'attention' THEN concat_ws(' ', 'cp', pp, dp, ep)
-               WHEN stage IN ('gather_params', 'reduce_grads') THEN concat_ws(' ', 'dp', pp) END)) AS team,
-           coalesce(group_size, CASE
-               WHEN communicator IS NOT NULL AND world_size > (SELECT count(DISTINCT rank) FROM ranks) THEN world_size
-               WHEN communicator IS NOT NULL THEN NULL
-               WHEN stage IN ('dispatch', 'combine') THEN coalesce(ep_size, world_size)
-               WHEN stage = 'attention' THEN coalesce(cp_size, world_size)
-               WHEN stage IN ('gather_params', 'reduce_grads') THEN coalesce(world_size // pp_size, world_size)
-               ELSE world_size END) AS group_size
-    FROM activity JOIN (SELECT DISTINCT ON (rank) * EXCLUDE (file, process, device) FROM ranks) USING (rank)
-    WHERE class = 'communication' ORDER BY rank, start_ns"""
+           start_ns, end_ns, coalesce(stage = 'pipeline', false) AS pipeline, group_size, id, axis, sequence, peer,
+           direction, is_shard
+    FROM activity WHERE class = 'communication' AND rank IS NOT NULL"""
+_COMPUTE = "SELECT rank, start_ns, end_ns FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph')"
 
 
-def derive(db: duckdb.DuckDBPyConnection, folder: Path) -> None:
-    """Write `collectives.parquet` and `clocks.parquet` into a new folder, from the views `activity` and `ranks`."""
+def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Member], folder: Path) -> None:
+    """Write `collectives.parquet`, `clocks.parquet` and `notes.json` into a new folder, from the view `activity`."""
     folder.mkdir()
     comm = fetch(db, _COMMUNICATION)
+    comm = comm.take(np.lexsort((numbers(comm, "start_ns"), numbers(comm, "rank"))))
     ranks, files, starts, ends = (numbers(comm, column) for column in ("rank", "file", "start_ns", "end_ns"))
+    firsts = first_of_each_rank(members)
+    rank_places = np.searchsorted(np.array([member.rank for member in firsts], np.int64), ranks)
     pipeline = numbers(comm, "pipeline") > 0
-    pairwise = pipeline & ~among(comm, "collective", "all_reduce", "broadcast")
-    ids: dict[str, int] = {}
-    team_of = each(comm, "team", lambda team: ids.setdefault(team, len(ids)))
-    teams = [_split(members, ranks) for members in _split(np.flatnonzero(~pairwise), team_of)]
+    kernels = _kernels(comm, traces, firsts, rank_places)
+    all_series = matching.find_series(kernels)
 
     # Files of one host share a clock, which goes by the first of them.
-    clocks = fetch(
-        db,
-        """
-        SELECT DISTINCT file, rank, min(file) OVER (PARTITION BY coalesce(host, file::VARCHAR)) AS clock
-        FROM ranks ORDER BY rank, file""",
-    )
-    clock_of = np.zeros(numbers(clocks, "file").max(initial=0) + 1, np.int64)
-    clock_of[numbers(clocks, "file")] = numbers(clocks, "clock")
-    skews = _align(teams, clock_of[files], numbers(clocks, "clock")[:1].tolist(), ends)
-    by_file = np.array([skews.get(clock, 0) for clock in clock_of], np.int64)
-    offsets = by_file[files]
+    hosts: dict[object, int] = {}
+    clock_of_file = np.array([hosts.setdefault(t.about["host"] or file, file) for file, t in enumerate(traces)])
+    in_use = list(dict.fromkeys(int(clock_of_file[member.file]) for member in members))
+    skews, aligned = clocks.align(kernels, all_series, clock_of_file[files], in_use)
+    offset_of_file = np.array([skews.get(clock, 0) for clock in clock_of_file.tolist()], np.int64)
+    offsets = offset_of_file[files]
 
-    match = _match(teams, np.flatnonzero(pairwise), ranks, starts + offsets, ends + offsets)
+    match, by_time = matching.match(kernels, all_series, offsets)
     order = np.lexsort((starts + offsets, match))
     last_of_match = np.full(len(match), -1)
     last_of_match[match[order]] = order  # Of several writes to a place, the last stays.
     last = last_of_match[match]
     seen = np.bincount(match, minlength=len(match))[match]
-    expected = np.where(pairwise, 2, numbers(comm, "group_size"))
+    sizes = _group_sizes(comm, firsts, rank_places)
+    expected = np.where(kernels.is_transfer, 2, sizes)
     complete = (seen >= expected) & ((seen > 1) | (expected == 1))
-    all_there = np.clip((starts + offsets)[last] - offsets, starts, ends)
+
+    origin = min(trace.about["base_ns"] for trace in traces)
+    began = np.array([member.start_ns - origin + offset_of_file[member.file] for member in firsts], np.int64)
+    startup = began[rank_places[last]] - (starts + offsets) > LATE_PROFILER_NS
+    all_there = np.where(startup, starts, np.clip((starts + offsets)[last] - offsets, starts, ends))
 
     hidden, exposed, late = _exposure(db, ranks, starts, ends, all_there, pipeline)
-    rest = exposed - late
+    rest, transfers = exposed - late, complete & ~startup
+    sent = numbers(comm, "bytes")
     added = {
+        "bytes": nullable(np.where(numbers(comm, "is_shard") > 0, np.where(complete, sent * seen, -1), sent)),
+        "group_size": nullable(sizes),
+        "peer": nullable(kernels.peers.astype(np.int32)),
         "match": match,
+        "matched_by": decoded(np.where(seen > 1, by_time, -1), ("sequence", "time")),
         "members": seen,
         "complete": complete,
+        "startup": startup,
         "last_rank": nullable(ranks[last], seen < 2),
         "offset_ns": offsets,
         "wait_ns": all_there - starts,
         "hidden_ns": hidden,
         "exposed_ns": exposed,
-        "pipeline_ns": exposed * pipeline,
-        "late_peer_ns": late * ~pipeline,
-        "transfer_ns": rest * (complete & ~pipeline),
-        "unknown_ns": rest * (~complete & ~pipeline),
+        "pipeline_ns": np.where(pipeline, exposed, 0),
+        "late_peer_ns": np.where(pipeline, 0, late),
+        "transfer_ns": np.where(transfers & ~pipeline, rest, 0),
+        "unknown_ns": np.where(~transfers & ~pipeline, rest, 0),
     }
-    kept = {name: comm[name] for name in comm.column_names if name != "team"}
-    pq.write_table(pa.table(kept | added), folder / "collectives.parquet")
-    skew = {"offset_ns": by_file[numbers(clocks, "file")], "aligned": np.isin(numbers(clocks, "clock"), list(skews))}
-    pq.write_table(pa.table({"file": clocks["file"], "rank": clocks["rank"]} | skew), folder / "clocks.parquet")
+    table = pa.table({name: comm[name] for name in comm.column_names if name != "is_shard"} | added)
+    with parquet_writer(folder / "collectives.parquet", table) as writer:
+        writer.write_table(table, row_group_size=BATCH_ROWS)
+    _write_clocks(members, offset_of_file, np.isin(clock_of_file, list(aligned)), folder / "clocks.parquet")
+    notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (seen > 1) & by_time, seen > 1)
+    (folder / "notes.json").write_text(json.dumps(notes))
 
 
-def _split(members: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
-    """The members by key, each group in its order."""
-    members = members[np.argsort(keys[members], kind="stable")]
-    return np.split(members, np.flatnonzero(np.diff(keys[members])) + 1) if len(members) else []
+def _kernels(comm: pa.Table, traces: list[Trace], members: list[Member], rank_places: np.ndarray) -> CommKernels:
+    """Which kernels can meet is told by the communicator, or failing that by the axis and the mesh."""
+    ranks = numbers(comm, "rank")
+    communicators, operations, names = (codes(comm[c].combine_chunks()) for c in ("communicator", "collective", "name"))
+    axes = map_names(comm, "axis", ALL_AXES.index)
+    keys: dict[tuple[str, str], int] = {}
+    by_mesh = np.full((len(members), len(ALL_AXES) + 1), -1)  # The last column is for an unknown axis.
+    for place, member in enumerate(members):
+        for axis, key in member.groups.items():
+            by_mesh[place, ALL_AXES.index(axis)] = keys.setdefault((axis, key), len(keys))
+    groups = np.where(communicators >= 0, len(keys) + communicators, by_mesh[rank_places, axes])
+    operations = matching.combined(operations, np.where(operations < 0, names, -1))
+
+    peers = numbers(comm, "peer").copy()
+    # NCCL's own ranges number a peer within its communicator, whose ranks are in the job's order.
+    from_nccl = np.array([trace.kind != "kineto" for trace in traces])[numbers(comm, "file")]
+    for rows in split_by(np.flatnonzero(from_nccl & (communicators >= 0)), communicators):
+        in_group = np.unique(ranks[rows])
+        peers[rows] = take(in_group, peers[rows]) if peers[rows].max() < len(in_group) else -1
+    is_transfer = (numbers(comm, "pipeline") > 0) & ~among(comm, "collective", "all_reduce", "broadcast")
+    is_transfer |= (peers >= 0) & among(comm, "collective", "point_to_point", "send_recv")
+    directions = map_names(comm, "direction", lambda direction: direction == "recv")
+    peers[~is_transfer | (peers == ranks)] = -1
+    starts, ends, sequences = (numbers(comm, column) for column in ("start_ns", "end_ns", "sequence"))
+    sequences = np.where(communicators >= 0, sequences, -1)
+    return CommKernels(ranks, starts, ends, operations, groups, sequences, is_transfer, peers, directions)
 
 
-def _align(teams: list[list[np.ndarray]], clocks: np.ndarray, first: list[int], ends: np.ndarray) -> dict[int, int]:
-    """What to add to each clock's times. Members of a collective end together, so any steady difference is skew."""
-    offsets = dict.fromkeys(first, 0)
-    while True:
-        differences: dict[int, list[np.ndarray]] = {}
-        for team in teams:
-            if (known := next((own for own in team if clocks[own[0]] in offsets), None)) is None:
-                continue
-            reference = ends[known] + offsets[clocks[known[0]]]
-            for own in team:
-                if clocks[own[0]] not in offsets:
-                    differences.setdefault(clocks[own[0]], []).append(_paired(reference, ends[own]))
-        if not differences:
-            return offsets
-        for clock, found in differences.items():
-            every = np.concatenate(found)
-            middle = int(np.median(every - every[0])) + int(every[0])
-            # A difference within the scatter of the ends is no evidence against the clocks.
-            offsets[clock] = middle if abs(middle) > 3 * np.median(np.abs(every - middle)) else 0
+def _group_sizes(comm: pa.Table, members: list[Member], rank_places: np.ndarray) -> np.ndarray:
+    """As stated, or as the mesh says. Otherwise the whole job's, if some of it is missing and might be in the group."""
+    by_mesh = np.full((len(members), len(ALL_AXES) + 1), -1)
+    for place, member in enumerate(members):
+        world_size = member.world_size or 0
+        by_mesh[place] = world_size if world_size > len(members) or world_size == 1 else -1
+        for axis, (_, size) in member.position.items():
+            if size and axis != "dp":
+                by_mesh[place, ALL_AXES.index(axis)] = size
+        if world_size and "dp" in member.groups:  # Our trainer shards parameters over all ranks of a pipeline stage.
+            by_mesh[place, ALL_AXES.index("dp")] = world_size // (member.position["pp"][1] or 1)
+    axes = np.where(comm["communicator"].is_null().to_numpy(), map_names(comm, "axis", ALL_AXES.index), -1)
+    stated = numbers(comm, "group_size")
+    return np.where(stated >= 0, stated, by_mesh[rank_places, axes])
 
 
-def _paired(reference: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The differences of end times, pairing two ranks' collectives in order from where they agree best."""
-    reference, ends = reference[:_SAMPLE], ends[:_SAMPLE]
-    reach = min(MAX_SHIFT, min(len(reference), len(ends)) // 4) + abs(len(reference) - len(ends))
-    best: tuple[float, np.ndarray] | None = None
-    for shift in sorted(range(-min(reach, MAX_SHIFT), min(reach, MAX_SHIFT) + 1), key=abs):
-        ours, theirs = reference[max(shift, 0) :], ends[max(-shift, 0) :]
-        pairs = min(len(ours), len(theirs))
-        if shift and pairs < max(3, min(len(reference), len(ends)) // 2):
-            continue
-        differences = ours[:pairs] - theirs[:pairs]
-        relative = differences - differences[0]
-        scatter = float(np.abs(relative - np.sort(relative)[pairs // 2]).mean())  # From their median.
-        if best is None or scatter < best[0] / 2:  # In a periodic job a wrong shift fits nearly as well.
-            best = scatter, differences
-    assert best is not None  # A shift of 0 is always tried.
-    return best[1]
+def _write_clocks(members: list[Member], offsets: np.ndarray, aligned: np.ndarray, file: Path) -> None:
+    ranks, files = np.array(sorted({(m.rank, m.file) for m in members}), np.int32).reshape(-1, 2).T
+    table = pa.table({"file": files, "rank": ranks, "offset_ns": offsets[files], "aligned": aligned[files]})
+    pq.write_table(table, file)
 
 
-def _match(
-    teams: list[list[np.ndarray]], transfers: np.ndarray, ranks: np.ndarray, starts: np.ndarray, ends: np.ndarray
-) -> np.ndarray:
-    """For each kernel, the position of one member of its collective, the same for all members."""
-    match = np.arange(len(starts))
-
-    def overlap(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        together = np.maximum(starts[ours], starts[theirs]) < np.minimum(ends[ours], ends[theirs])
-        return together | (np.abs(ends[ours] - ends[theirs]) <= SLACK_NS)
-
-    for team in teams:
-        reference = max(team, key=len)
-        for own in team:
-            partner = _nearest(reference, ends, own)
-            agreed = (_nearest(own, ends, partner) == own) & overlap(own, partner)
-            match[own[agreed]] = partner[agreed]
-
-    # A send and its receive end together too, but have no third member to agree with.
-    transfers = transfers[np.argsort(ends[transfers], kind="stable")]
-    first, second = transfers[:-1], transfers[1:]
-    apart = np.where((ranks[first] != ranks[second]) & overlap(first, second), ends[second] - ends[first], np.inf)
-    around = np.concatenate(([np.inf], apart, [np.inf]))
-    paired = (apart < around[:-2]) & (apart <= around[2:])
-    match[second[paired]] = first[paired]
-    return match
-
-
-def _nearest(candidates: np.ndarray, ends: np.ndarray, asking: np.ndarray) -> np.ndarray:
-    candidates = candidates[np.argsort(ends[candidates], kind="stable")]
-    after = np.minimum(np.searchsorted(ends[candidates], ends[asking]), len(candidates) - 1)
-    later, earlier = candidates[after], candidates[np.maximum(after - 1, 0)]
-    return np.where(np.abs(ends[later] - ends[asking]) <= np.abs(ends[asking] - ends[earlier]), later, earlier)
+def _notes(last_ranks: np.ndarray, startup_ns: np.ndarray, by_time: np.ndarray, matched: np.ndarray) -> list[str]:
+    notes = []
+    if by_time.any():
+        notes.append(
+            f"{by_time.sum():,} of {matched.sum():,} matched communication kernels have no recorded sequence number or "
+            "peer, so their collectives are inferred from ending together."
+        )
+    if startup_ns.any():
+        notes.append(
+            f"The profilers started apart: a collective waited {startup_ns.max() / 1e6:,.1f} ms for rank "
+            f"{last_ranks[startup_ns.argmax()]}, whose capture had not begun. That is not counted as a late peer."
+        )
+    return notes
 
 
 def _exposure(
@@ -186,15 +183,26 @@ def _exposure(
     a receive is posted early and waits through everything.
     """
     hidden, exposed, late = result = np.zeros((3, len(ranks)), np.int64)
-    compute = times_by_rank(db, "class <> 'communication' AND kind IN ('kernel', 'graph')", np.unique(ranks))
-    for on_rank in _split(np.arange(len(ranks)), ranks):
-        taken_starts, taken_ends = compute.pop(ranks[on_rank[0]])
-        hidden[on_rank] = Cover(taken_starts, taken_ends).within(starts[on_rank], ends[on_rank])
-        for own in (on_rank[~pipeline[on_rank]], on_rank[pipeline[on_rank]]):
-            taken = Cover(taken_starts, taken_ends)
-            begin = np.clip(reach_before(ends[own]), starts[own], ends[own])
-            joined = np.maximum(all_there[own], begin)
-            exposed[own] = ends[own] - begin - taken.within(begin, ends[own])
-            late[own] = joined - begin - taken.within(begin, joined)
-            taken_starts, taken_ends = np.append(taken_starts, starts[own]), np.append(taken_ends, ends[own])
+    if not len(ranks):
+        return result
+    # Laid end to end on one time axis, many ranks are worked out at once.
+    present, firsts, places = np.unique(ranks, return_index=True, return_inverse=True)
+    low, high = starts[firsts], np.maximum.reduceat(ends, firsts)
+    shifts = np.cumsum(high - low) - high
+    starts, ends, all_there = (times + shifts[places] for times in (starts, ends, all_there))
+    chunks = min(len(present), 1 + scalar(db, "SELECT count(*) FROM activity") // _KERNELS_AT_ONCE)
+    for chunk in np.array_split(present, chunks):
+        compute = fetch(db, f"{_COMPUTE} AND rank BETWEEN {chunk[0]} AND {chunk[-1]}")
+        compute = compute.filter(np.isin(numbers(compute, "rank"), chunk))
+        owners = np.searchsorted(present, numbers(compute, "rank"))
+        clipped = (np.clip(numbers(compute, column), low[owners], high[owners]) for column in ("start_ns", "end_ns"))
+        taken = Cover(*(times + shifts[owners] for times in clipped))
+        in_chunk = np.flatnonzero((ranks >= chunk[0]) & (ranks <= chunk[-1]))
+        hidden[in_chunk] = taken.within(starts[in_chunk], ends[in_chunk])
+        for rows in (in_chunk[~pipeline[in_chunk]], in_chunk[pipeline[in_chunk]]):
+            begin = np.clip(reach_before(ends[rows]), starts[rows], ends[rows])
+            joined = np.maximum(all_there[rows], begin)
+            exposed[rows] = ends[rows] - begin - taken.within(begin, ends[rows])
+            late[rows] = joined - begin - taken.within(begin, joined)
+            taken = taken.with_more(starts[rows], ends[rows])
     return result

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moescope.analysis.sources.columns import take
+from moescope.analysis.sources.columns import split_by, take
 from moescope.planning.errors import InputError
 
 MAX_DEPTH = 10_000
@@ -12,6 +12,13 @@ NEVER = -(2**62)  # Earlier than any time.
 def reach_before(ends: np.ndarray) -> np.ndarray:
     """For intervals in order of start: the latest end among those before each."""
     return np.maximum.accumulate(np.concatenate(([NEVER], ends)))[:-1]
+
+
+def nearest(ordered: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For each time, the place of the nearest among some that are in order."""
+    later = np.minimum(np.searchsorted(ordered, times), len(ordered) - 1)
+    earlier = np.maximum(later - 1, 0)
+    return np.where(np.abs(ordered[later] - times) <= np.abs(times - ordered[earlier]), later, earlier)
 
 
 class Cover:
@@ -46,28 +53,26 @@ class Stacks:
     def __init__(self, threads: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
         self._size = len(starts)
         self._threads = {}
-        for thread in np.unique(threads):
-            own = np.flatnonzero(threads == thread)
-            own = own[np.lexsort((-ends[own], starts[own]))]
-            self._threads[thread] = (own, starts[own], ends[own], _enclosing(ends[own]))
+        for rows in split_by(np.lexsort((-ends, starts)), threads) if len(starts) else []:
+            self._threads[threads[rows[0]]] = (rows, starts[rows], ends[rows], _enclosing(ends[rows]))
 
     def innermost(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
         """The range opened last among those open on each thread at each time."""
         found = np.full(len(times), -1)
-        for thread, (own, starts, ends, enclosing) in self._threads.items():
+        for thread, (rows, starts, ends, enclosing) in self._threads.items():
             asked = np.flatnonzero(threads == thread)
             at = np.searchsorted(starts, times[asked], side="right") - 1
             closed = np.flatnonzero(at >= 0)
             while len(closed := closed[(at[closed] >= 0) & (ends[at[closed]] <= times[asked[closed]])]):
                 at[closed] = enclosing[at[closed]]
-            found[asked] = take(own, at)
+            found[asked] = take(rows, at)
         return found
 
     def parents(self) -> np.ndarray:
         """The innermost range that encloses each."""
         found = np.full(self._size, -1)
-        for own, _, _, enclosing in self._threads.values():
-            found[own] = take(own, enclosing)
+        for rows, _, _, enclosing in self._threads.values():
+            found[rows] = take(rows, enclosing)
         return found
 
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import among, each, nullable, numbers, pick, take
-from moescope.analysis.sources.derived.intervals import NEVER, reach_before
+from moescope.analysis.sources.columns import among, map_names, nullable, numbers, pick, take
+from moescope.analysis.sources.derived.intervals import NEVER, Stacks, reach_before
 
 _BLOCKS = re.compile(r"Synchronize|^(cuda|cu|hip)(Mem)?Free(Host)?(_v\d)?$|Memcpy(?!.*Async)")
 
@@ -25,17 +25,24 @@ class Launches:
         self.threads = take(numbers(calls, "thread"), call)
         self.starts, self.ends = take(starts, call, NEVER), take(ends, call, NEVER)
 
-        blocks = each(calls, "name", lambda name: bool(_BLOCKS.search(name)), missing=0).astype(bool)
+        blocks = map_names(calls, "name", lambda name: bool(_BLOCKS.search(name)), missing=0).astype(bool)
         # An "asynchronous" copy to pageable host memory returns only when it is done.
-        to_host = among(activity, "kind", "copy") & (each(activity, "name", lambda name: "DtoH" in name) > 0)
+        to_host = among(activity, "kind", "copy") & (map_names(activity, "name", lambda name: "DtoH" in name) > 0)
         blocks[call[to_host & (self.ends >= numbers(activity, "end_ns"))]] = True
         starts, ends = np.concatenate(([starts[blocks], ends[blocks]], self._spins()), axis=1)
         by_end = np.argsort(ends, kind="stable")
         self._sync_starts, self._sync_ends = starts[by_end], ends[by_end]
 
+    def innermost(self, ranges: pa.Table, chosen: np.ndarray) -> np.ndarray:
+        """For each piece of activity, the innermost of the chosen ranges that was open at its launch, or −1."""
+        stacks = Stacks(*(numbers(ranges, column)[chosen] for column in ("thread", "start_ns", "end_ns")))
+        return take(np.flatnonzero(chosen), stacks.innermost(self.threads, self.starts))
+
     def _spins(self) -> np.ndarray:
         """Starts and ends of syncs that no call shows: DeepEP's host spins on memory until a notify has counted."""
-        notifies = np.flatnonzero(self.known & (each(self.activity, "name", lambda n: "::notify_dispatch" in n) > 0))
+        notifies = np.flatnonzero(
+            self.known & (map_names(self.activity, "name", lambda n: "::notify_dispatch" in n) > 0)
+        )
         launches = np.sort(self.starts[self.known])
         following = np.append(launches, NEVER)[np.searchsorted(launches, self.starts[notifies], side="right")]
         waited = following > numbers(self.activity, "start_ns")[notifies]
@@ -57,12 +64,12 @@ class Launches:
 
     def _idle(self, one_rank: bool, last_sync: np.ndarray) -> dict[str, np.ndarray]:
         starts, ends, devices = (numbers(self.activity, column) for column in ("start_ns", "end_ns", "device"))
-        ranks = devices * (not one_rank)
+        ranks = np.zeros_like(devices) if one_rank else devices
         dry = starts.copy()  # When the device ran out of work.
         for rank in np.unique(ranks):
-            own = np.flatnonzero(ranks == rank)
-            own = own[np.argsort(starts[own], kind="stable")]
-            dry[own[1:]] = np.minimum(starts[own], reach_before(ends[own]))[1:]
+            rows = np.flatnonzero(ranks == rank)
+            rows = rows[np.argsort(starts[rows], kind="stable")]
+            dry[rows[1:]] = np.minimum(starts[rows], reach_before(ends[rows]))[1:]
         host_late = np.clip(self.ends, dry, starts) - dry
         # The host was late because of a sync if it stood in one when the device ran dry, and launched only after it.
         first_after = np.searchsorted(self._sync_ends, dry)

@@ -1,19 +1,18 @@
-"""One process's sound rows of a trace's four tables, as Arrow batches."""
+"""One process's rows of a trace's tables, as Arrow batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from moescope.analysis.sources import columns
-from moescope.analysis.sources.columns import among, concat, numbers
-from moescope.analysis.sources.database import cursor, literal
-from moescope.analysis.sources.readers.events import COLUMNS
+from moescope.analysis.sources.columns import among, concat, numbers, read_parquet
+from moescope.analysis.sources.database import cursor, literal, parquet
 from moescope.analysis.sources.readers.trace import Trace
 
 _PID = 0xFFFFFF  # Nsight keeps the machine in the bits above.
+_LOADED_ROWS = 200_000  # A table with fewer is read once, and kept for all of the trace's processes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,22 +23,24 @@ class Process:
 
     def batches(self, table: str, names: list[str], kind: str | None = None) -> Iterator[pa.Table]:
         """These columns of all rows, or of those of one kind. There is always a batch."""
-        if self.trace.is_all_of(table, self.id):
-            # With nothing to leave out, text can stay encoded as it is stored, which DuckDB would not let it.
-            text = [name for name in COLUMNS[table] if COLUMNS[table][name] == "VARCHAR"]
+        has_all = all(process["process"] == self.id for process in self.trace.survey(table)["processes"])
+        if self.trace.rows(table) <= _LOADED_ROWS:
+            rows = self.trace.load(table)
+            rows = rows if has_all else rows.filter(numbers(rows, "process") == self.id)
+            yield _of_kind(rows, kind, names) if kind else rows.select(names)
+        elif has_all:
             for part in self.trace.parts(table):
-                with part.open("rb") as stream, pq.ParquetFile(stream, read_dictionary=text) as file:
-                    for group in range(file.num_row_groups):
-                        batch = file.read_row_group(group, [*names, *["kind"] * bool(kind)], use_threads=False)
-                        batch = _of_kind(batch, kind) if kind else batch
-                        yield pa.table({name: batch[name] for name in names})  # Parts differ in what may be null.
-            return
-        chosen = f"process = {literal(self.id)}" + f" AND kind = {literal(kind)}" * bool(kind)
-        with cursor(self.trace.db) as db:
-            yield from columns.batches(db, f"SELECT {', '.join(names)} FROM ({self.trace.table(table)}) WHERE {chosen}")
+                for batch in read_parquet(part, [*names, "kind"] if kind else names):
+                    yield _of_kind(batch, kind, names) if kind else batch
+        else:
+            chosen = f"process = {literal(self.id)}" + (f" AND kind = {literal(kind)}" if kind else "")
+            with cursor(self.trace.db) as db:
+                stored = parquet(self.trace.parts(table))
+                yield from columns.batches(db, f"SELECT {', '.join(names)} FROM {stored} WHERE {chosen}")
 
     def fetch(self, tables: list[str], names: list[str]) -> pa.Table:
-        return concat([batch for table in tables for batch in self.batches(table, names)])
+        batches = [batch for table in tables for batch in self.batches(table, names)]
+        return concat([batch for batch in batches if len(batch)] or batches[:1])
 
     def ranges(self, names: list[str], kind: str | None = None) -> Iterator[pa.Table]:
         """A range that the capture cut off stays open to the capture's end, and is marked as `cut`."""
@@ -53,12 +54,15 @@ class Process:
         for table in ("calls", "ranges"):
             for batch in self.batches(table, ["thread"]):
                 threads = numbers(batch, "thread")
-                if len(main := threads[np.isin(threads, [self.id, self.id & _PID])]):
+                if len(main := threads[(threads == self.id) | (threads == self.id & _PID)]):
                     return int(main[0])
         return None
 
 
-def _of_kind(batch: pa.Table, kind: str) -> pa.Table:
+def _of_kind(batch: pa.Table, kind: str, names: list[str]) -> pa.Table:
     """The names of other kinds' rows leave the dictionary with them."""
-    rows = batch.filter(among(batch, "kind", kind))
-    return rows.set_column(rows.column_names.index("name"), "name", rows["name"].cast(pa.string()).dictionary_encode())
+    rows = batch.select(names).filter(among(batch, "kind", kind))
+    texts = rows["name"].combine_chunks()
+    used, places = np.unique(columns.codes(texts), return_inverse=True)
+    kept = pa.DictionaryArray.from_arrays(places.astype(np.int32), texts.dictionary.take(used))
+    return rows.set_column(names.index("name"), "name", kept)

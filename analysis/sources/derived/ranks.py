@@ -1,10 +1,18 @@
-"""Decide which rank each (file, process, device) is."""
+"""Decide which rank each (file, process, device) is, and where it stands in the mesh."""
 
-from dataclasses import dataclass, replace
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
 
+from moescope.analysis.sources.derived.groups import axis_of, place_in
+from moescope.analysis.sources.readers.survey import ProcessSurvey
 from moescope.analysis.sources.readers.trace import Trace
+from moescope.instrumentation.labels import ALL_AXES, AXES, Label, parse
+
+_PITHTRAIN = re.compile(r"(rank=\d+); ([^;]+);.*")
+Surveys = dict[str, ProcessSurvey]  # One process's, by table.
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,31 +26,23 @@ class Member:
     rank: int | None
     start_ns: int
     end_ns: int
-    position: dict[str, Any]
+    world_size: int | None
+    position: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # By axis: its index, and the size.
+    groups: dict[str, str] = field(default_factory=dict)  # By axis: a key that the members of its group share.
 
 
-def number(traces: list[Trace], processes: list[list[dict[str, Any]]]) -> tuple[list[Member], list[str]]:
-    """The ranks, and notes on how they were told apart."""
-    on_gpu = any(process["devices"] for held in processes for process in held)
-    members, notes = [], []
-    for file, (trace, held) in enumerate(zip(traces, processes, strict=True)):
-        base = trace.about["base_ns"]
-        for process in held:
-            rank = trace.about["rank"] if process["rank"] is None else process["rank"]
-            devices = process["devices"] or ([] if on_gpu and process["rank"] is None else [None])
-            for device in devices if rank is None else devices[:1]:
-                extent = base + process["start_ns"], base + process["end_ns"]
-                members.append(Member(file, process["process"], device, rank is not None, rank, *extent, process))
-            if rank is None and (others := set(process["copying_devices"]) - set(devices)):
-                notes.append(
-                    f"{trace.file.name}: a process only copies on device {min(others)}, which is therefore no rank; "
-                    "`breakdown` leaves those copies out."
-                )
+def number(traces: list[Trace]) -> tuple[list[Member], list[str]]:
+    """The ranks in order, and notes on how they were told apart."""
+    on_gpu = any(trace.rows("kernels") for trace in traces)
+    members: list[Member] = []
+    notes: list[str] = []
+    for file, trace in enumerate(traces):
+        members += _members(file, trace, on_gpu, len(traces) == 1, notes)
 
-    claimed: dict[int, list[Member]] = {}
+    claimed: dict[int | None, list[Member]] = {}
     unranked = []
     for member in members:
-        rivals = [other for other in claimed.get(member.rank, []) if other.file != member.file]  # type: ignore[arg-type]
+        rivals = [other for other in claimed.get(member.rank, []) if other.file != member.file]
         if member.rank is None or any(o.start_ns <= member.end_ns and member.start_ns <= o.end_ns for o in rivals):
             unranked.append(member)
             continue
@@ -55,9 +55,8 @@ def number(traces: list[Trace], processes: list[list[dict[str, Any]]]) -> tuple[
 
     free = (rank for rank in count() if rank not in claimed)
     ranked = [member for same in claimed.values() for member in same]
-    # Each node numbers its devices from 0, so Nsight's files, which name their hosts, go node by node.
-    hosts = [trace.about["host"] if trace.kind != "kineto" else None for trace in traces]
-    unranked.sort(key=lambda m: (hosts.index(hosts[m.file]), -1 if m.device is None else m.device, m.process, m.file))
+    nodes = _nodes(traces, unranked)
+    unranked.sort(key=lambda m: (nodes[m.file], -1 if m.device is None else m.device, m.process, m.file))
     for member, rank in zip(unranked, free, strict=False):
         ranked.append(replace(member, rank=rank))
         name = traces[member.file].file.name
@@ -68,3 +67,120 @@ def number(traces: list[Trace], processes: list[list[dict[str, Any]]]) -> tuple[
         else:
             notes.append("The job states no rank, so ranks are numbered by device and then by process.")
     return sorted(ranked, key=lambda member: (member.rank, member.start_ns)), notes
+
+
+def first_of_each_rank(members: list[Member]) -> list[Member]:
+    return list({member.rank: member for member in reversed(members)}.values())[::-1]
+
+
+def surveyed_processes(trace: Trace) -> dict[int, Surveys]:
+    """Each process that has activity or ranges."""
+    found: dict[int, Surveys] = defaultdict(dict)
+    for table in ("kernels", "copies", "ranges", "calls"):
+        for process in trace.survey(table)["processes"]:
+            if table != "calls" or process["process"] in found:
+                found[process["process"]][table] = process
+    return dict(sorted(found.items()))
+
+
+def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str]) -> list[Member]:
+    processes, about = surveyed_processes(trace), trace.about
+    merged = _merged_ranks(trace, processes, alone)
+    if merged:
+        notes.append(f"{trace.file.name} holds {len(merged)} ranks, which are numbered by device and then by process.")
+    members = []
+    for process, tables in processes.items():
+        label = _position_label(tables) or Label()
+        stated = about["rank"] if label.rank is None else label.rank
+        graphs = tables["copies"]["graph_devices"] if "copies" in tables else []
+        devices: list[int | None] = [*sorted({*_devices(tables, "kernels"), *graphs})]
+        if merged:
+            devices = [device for device in devices if (process, device) in merged]
+        elif not devices and (label.rank is not None or not on_gpu):
+            devices = [None]
+        start = about["base_ns"] + min(table["start_ns"] for table in tables.values())
+        end = about["base_ns"] + max(table["end_ns"] for table in tables.values())
+        whole = stated is not None and not (merged and len(devices) > 1)
+        for device in devices[:1] if whole else devices:
+            rank = merged.get((process, device), stated)
+            member = Member(file, process, device, whole, rank, start, end, about["world_size"])
+            members.append(_placed(member, label, {} if merged else about["groups"], tables))
+        if stated is None and (others := set(_devices(tables, "copies")) - set(devices)):
+            notes.append(
+                f"{trace.file.name}: a process only copies on device {min(others)}, which is therefore no rank; "
+                "`breakdown` leaves those copies out."
+            )
+    return members
+
+
+def _devices(tables: Surveys, table: str) -> dict[int, int]:
+    """How many rows of the table each device has."""
+    return dict(tables[table]["devices"]) if table in tables else {}
+
+
+def _merged_ranks(trace: Trace, processes: dict[int, Surveys], alone: bool) -> dict[tuple[int, int | None], int]:
+    """The rank of each (process, device), if a file that states one rank holds several. It keeps one's header."""
+    stated, world_size = trace.about["rank"], trace.about["world_size"]
+    if stated is None or any(map(_position_label, processes.values())):
+        return {}
+    kernels = {process: devices for process, tables in processes.items() if (devices := _devices(tables, "kernels"))}
+    held = [(max(devices, key=devices.__getitem__), process) for process, devices in kernels.items()]
+    if len(held) == 1 and alone:  # Ranks in containers all have the same process id.
+        ((process, devices),) = kernels.items()
+        busy = [(device, process) for device, rows in devices.items() if 2 * rows >= max(devices.values())]
+        held = busy if len(busy) == world_size else held
+    if len(held) < 2:
+        return {}
+    first = stated - stated % len(held)
+    return {(process, device): first + index for index, (device, process) in enumerate(sorted(held))}
+
+
+def _position_names(tables: Surveys) -> list[str]:
+    return tables["ranges"]["positions"] if "ranges" in tables else []
+
+
+def _position_label(tables: Surveys) -> Label | None:
+    for name in _position_names(tables):
+        match = _PITHTRAIN.fullmatch(name)
+        if label := (parse(f"{match[1]} {match[2]}") or parse(match[1])) if match else parse(name):
+            return label
+    return None
+
+
+def _placed(member: Member, label: Label, groups: dict[str, list[int | None]], tables: Surveys) -> Member:
+    """The member with its position: from its label, else from its described process groups, else its `PP:` ranges."""
+    position: dict[str, tuple[int, int | None]] = {}
+    keys: dict[str, str] = {}
+    if stages := [int(match[1]) for name in _position_names(tables) if (match := re.match(r"PP:(\d{1,9})", name))]:
+        position["pp"] = min(stages), None  # In looped and V-shaped schedules alike, rank r has stage r first.
+    groups = dict(groups)
+    for description, communicator, size in tables["kernels"]["groups"] if "kernels" in tables else []:
+        if member.rank is not None and communicator and (place := place_in(communicator, size, member.rank)):
+            groups.setdefault(description, place)
+    for description, (index, size, first) in groups.items():
+        axis, places = axis_of(description)
+        if axis and places and index is not None:
+            position[axis] = index, size
+            if axis != "dp":  # Parameters and experts are reduced over different groups.
+                keys[axis] = f"from {first}"
+    position |= {axis: stated for axis in ALL_AXES if (stated := getattr(label, axis))}
+    if not all(getattr(label, axis) for axis in AXES) or (label.tp and label.tp[1] > 1):  # ep may share tp's ranks.
+        return replace(member, position=position, groups=keys)
+
+    for axis in AXES:
+        others = ["pp"] if axis == "dp" else [other for other in AXES if other != axis]
+        keys[axis] = " ".join(str(position[other][0]) for other in others)
+    world_size = math.prod(getattr(label, axis)[1] for axis in AXES)
+    return replace(member, position=position, groups=keys, world_size=world_size)
+
+
+def _nodes(traces: list[Trace], unranked: list[Member]) -> list[int]:
+    """For each file, the first file of its node. Each node numbers its devices from 0, so ranks go node by node."""
+    files_by_device: dict[int | None, set[int]] = defaultdict(set)
+    for member in unranked:
+        files_by_device[member.device].add(member.file)
+    # An export that was scrubbed of its host's name is a node of its own, if its devices are numbered like another's.
+    repeated = any(len(files) > 1 for files in files_by_device.values())
+    firsts: dict[object, int] = {}
+    hosts = [None if t.kind == "kineto" else t.about["host"] or (t.file if repeated else None) for t in traces]
+    return [firsts.setdefault(host, file) for file, host in enumerate(hosts)]

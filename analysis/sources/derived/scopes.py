@@ -1,81 +1,177 @@
-"""What the user's ranges say about any moment on any thread of one process."""
+"""What the ranges that are open at a moment say about it, on any thread of one process."""
 
 from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import each, nullable, numbers, pick, rename, take
-from moescope.analysis.sources.derived import dialects
+from moescope.analysis.sources.columns import codes, decoded, nullable, numbers, pick, take
+from moescope.analysis.sources.derived.dialects import COUNTS, MOE_BLOCK, Meaning
 from moescope.analysis.sources.derived.intervals import Stacks
-from moescope.instrumentation.labels import AXES, Label
+from moescope.analysis.sources.derived.vocabulary import Vocabulary
+from moescope.instrumentation.labels import LAYER_STAGES, OTHER_STAGES, PHASES
 
-_COUNTS = ("step", "microbatch", "layer")
-_WORDS = ("stage", "phase")
+# Stages and phases are worked with as numbers. A process's other stage names are numbered after these.
+STAGES = (*LAYER_STAGES, "dense_mlp", "shared_experts", MOE_BLOCK, *OTHER_STAGES)
+ATTENTION, DISPATCH, MLP, COMBINE, AGGREGATE, DENSE_MLP, SHARED_EXPERTS, WHOLE_BLOCK = range(8)
+EMBED, HEAD, PIPELINE, GATHER_PARAMS, REDUCE_GRADS, OPTIMIZER = map(
+    STAGES.index, ("embed", "head", "pipeline", "gather_params", "reduce_grads", "optimizer")
+)
+FORWARD, BACKWARD = PHASES.index("f"), PHASES.index("b")
+FIELDS = (*COUNTS, "stage", "phase")
+MARKS = ("wait", "stage", "step")
+
+
+@dataclass(slots=True)
+class Labels:
+    """For each of some moments, a number in each field, or −1."""
+
+    step: np.ndarray
+    microbatch: np.ndarray
+    layer: np.ndarray
+    stage: np.ndarray
+    phase: np.ndarray
+
+    def in_layer_stage(self) -> np.ndarray:
+        return (self.stage >= 0) & (self.stage <= WHOLE_BLOCK)
+
+    def columns(self, stages: list[str]) -> dict[str, pa.Array]:
+        return {name: nullable(getattr(self, name)) for name in COUNTS} | {
+            "stage": decoded(np.where(self.stage == WHOLE_BLOCK, MLP, self.stage), stages),
+            "phase": decoded(self.phase, PHASES),
+        }
+
+
+class Statements:
+    """Ranges with what their names mean. `stages` numbers the stage names, and grows by those that are new."""
+
+    def __init__(self, ranges: pa.Table, vocabulary: Vocabulary, stages: list[str]) -> None:
+        names = ranges["name"].combine_chunks()
+        self.names: list[str] = names.dictionary.to_pylist()
+        self.meanings = vocabulary.meanings(self.names)
+        self.threads, self.starts, self.ends = (numbers(ranges, column) for column in ("thread", "start_ns", "end_ns"))
+        self._codes = codes(names)
+        stages += sorted({meaning.stage for meaning in self.meanings if meaning.stage} - set(stages))
+        self._stages = stages
+        self._fields: dict[str, tuple[np.ndarray, np.ndarray, Stacks]] = {}
+
+    def per_range(self, value: Callable[[Meaning], int | None]) -> np.ndarray:
+        values = [-1 if (found := value(meaning)) is None else found for meaning in self.meanings]
+        return take(np.array(values, np.int64), self._codes)
+
+    def per_name(self, value: Callable[[str], int]) -> np.ndarray:
+        return take(np.array([value(name) for name in self.names], np.int64), self._codes)
+
+    def where_name(self, chosen: Callable[[str], object]) -> np.ndarray:
+        return self.per_name(lambda name: bool(chosen(name))) > 0
+
+    def stating(self, field: str) -> np.ndarray:
+        """The ranges that state a field."""
+        return self._field(field)[0]
+
+    def values(self, field: str) -> np.ndarray:
+        return self._field(field)[1]
+
+    def set_field(self, field: str, values: np.ndarray) -> None:
+        stating = np.flatnonzero(values >= 0)
+        self._fields[field] = stating, values, Stacks(self.threads[stating], self.starts[stating], self.ends[stating])
+
+    def innermost(self, field: str, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The innermost open range that states a field."""
+        stating, _, stacks = self._field(field)
+        return take(stating, stacks.innermost(threads, times))
+
+    def at(self, field: str, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+        if not len(self.stating(field)):
+            return np.full(len(times), -1)
+        return take(self.values(field), self.innermost(field, threads, times))
+
+    def outer_stages(self) -> np.ndarray:
+        """For each range that states a stage, the nearest one around it that does too."""
+        stating, _, stacks = self._field("stage")
+        found = np.full(len(self.starts), -1)
+        found[stating] = take(stating, stacks.parents())
+        return found
+
+    def _field(self, field: str) -> tuple[np.ndarray, np.ndarray, Stacks]:
+        if field not in self._fields:
+            words = {"stage": self._stages, "phase": PHASES}.get(field)
+
+            def value(meaning: Meaning) -> int | None:
+                stated = getattr(meaning, field)
+                return words.index(stated) if words and stated else stated
+
+            self.set_field(field, self.per_range(value))
+        return self._fields[field]
 
 
 class Scopes:
-    def __init__(self, ranges: pa.Table, main_thread: int | None) -> None:
-        """`ranges` are the process's user ranges. `main_thread` is None if its id is not the process's."""
-        self.names = ranges["name"]
-        names = self.names.combine_chunks().dictionary.to_pylist()
-        own_steps = any(dialects.label(name, own_steps=True).step is not None for name in names)
-        self.label: Callable[[str], Label] = partial(dialects.label, own_steps=own_steps)
-        self.position = _position([self.label(name) for name in names])
+    """The user's ranges. A thread that has none open, as autograd's, borrows the main thread's."""
 
-        threads, starts, ends = (numbers(ranges, column) for column in ("thread", "start_ns", "end_ns"))
-        self._all = Stacks(threads, starts, ends)
-        self._fields = {}
-        for field in (*_COUNTS, *_WORDS):
-            stated = partial(self._stated, field)
-            values = rename(ranges, "name", stated) if field in _WORDS else self._counts(ranges, stated)
-            stating = np.flatnonzero(values.is_valid().to_numpy(zero_copy_only=False))
-            self._fields[field] = (values, stating, Stacks(threads[stating], starts[stating], ends[stating]))
-
-        if main_thread is None and len(threads):
+    def __init__(self, ranges: pa.Table, main_thread: int | None, vocabulary: Vocabulary) -> None:
+        """`main_thread` is None if no thread has the process's id."""
+        self._names, self.stages = ranges["name"], list(STAGES)
+        self.stated = stated = Statements(ranges, vocabulary, self.stages)
+        self.complete = any(meaning.complete for meaning in stated.meanings)
+        self._all = Stacks(stated.threads, stated.starts, stated.ends)
+        stated.set_field("step", self._steps())
+        if main_thread is None and len(stated.threads):
             # In a container the ids may differ. The thread that marks the steps, or else most ranges, drives the job.
-            marks_steps = self._fields["step"][1]
-            ids, counts = np.unique(threads[marks_steps] if len(marks_steps) else threads, return_counts=True)
+            marking = stated.threads[stated.stating("step")]
+            ids, counts = np.unique(marking if len(marking) else stated.threads, return_counts=True)
             main_thread = ids[counts.argmax()]
         self.main_thread = -1 if main_thread is None else main_thread
 
     def borrows(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Where the main thread's ranges count too, because the thread has no user range of its own open."""
-        return (threads != self.main_thread) & (threads >= 0) & (self._all.innermost(threads, times) < 0)
-
-    def at(self, threads: np.ndarray, times: np.ndarray) -> dict[str, pa.Array]:
-        """The step, microbatch, layer, stage, phase and innermost user range in force."""
-        main = np.where(threads >= 0, self.main_thread, -1)
-        speaker = np.where(self.borrows(threads, times), main, threads)
-        found = {"range_name": pick(self.names, self._all.innermost(speaker, times))}
-        for field, (values, stating, stacks) in self._fields.items():
-            index = stacks.innermost(speaker, times)
-            if field in ("step", "microbatch") and (speaker != main).any():
-                index = np.where(index >= 0, index, stacks.innermost(main, times))
-            found[field] = pick(values, take(stating, index))
+        found = (threads != self.main_thread) & (threads >= 0)
+        found[found] = self._all.innermost(threads[found], times[found]) < 0
         return found
 
-    def states(self, name: str) -> str | None:
-        """What a range itself marks: a step, a stage, or a wait for one."""
-        said = self.label(name)
-        return "wait" if said.wait else "stage" if said.stage else None if said.step is None else "step"
+    def range_name(self, threads: np.ndarray, times: np.ndarray) -> pa.Array:
+        return pick(self._names, self._all.innermost(self._speakers(threads, times), times))
 
-    def _stated(self, field: str, name: str) -> Any:
-        return getattr(self.label(name), field)
+    def at(self, threads: np.ndarray, times: np.ndarray, in_backward: np.ndarray) -> Labels:
+        """`in_backward` marks the moments that are known to lie in a backward pass."""
+        speakers, main = self._speakers(threads, times), np.where(threads >= 0, self.main_thread, -1)
+        found = {field: self.stated.at(field, speakers, times) for field in FIELDS}
+        for field in ("step", "microbatch") if (speakers != main).any() else ():
+            found[field] = np.where(found[field] >= 0, found[field], self.stated.at(field, main, times))
+        if self.complete:
+            return Labels(**found)
+        found["phase"][in_backward & (found["phase"] < 0)] = BACKWARD
+        for field in ("microbatch", "layer"):
+            if len(self.stated.stating(f"backward_{field}")):
+                pair = self.stated.innermost(field, speakers, times)
+                pair = np.where(pair >= 0, pair, self.stated.innermost(field, main, times))
+                ahead, behind = (take(self.stated.values(name), pair) for name in (field, f"backward_{field}"))
+                in_pair = np.where(found["phase"] >= BACKWARD, behind, ahead)
+                found[field] = np.where(behind >= 0, in_pair, found[field])
+        return Labels(**found)
 
-    @staticmethod
-    def _counts(ranges: pa.Table, stated: Callable[[str], int | None]) -> pa.Array:
-        return nullable(each(ranges, "name", lambda name: -1 if (count := stated(name)) is None else count))
+    def marks(self) -> np.ndarray:
+        """What each range itself marks, as a place in MARKS. Of nested stages only one counts, so that times add up."""
+        stated = self.stated
+        stages = stated.values("stage")
+        is_stage = stages >= 0
+        if not self.complete:
+            outer = stated.outer_stages()
+            is_stage &= (outer < 0) | (take(stages, outer) == WHOLE_BLOCK)
+            is_stage[outer[is_stage & (outer >= 0)]] = False
+        waits = stated.per_range(lambda meaning: meaning.is_wait) > 0
+        return np.select([waits, is_stage, stated.values("step") >= 0], [0, 1, 2], -1)
 
+    def _speakers(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.where(self.borrows(threads, times), self.main_thread, threads)
 
-def _position(labels: list[Label]) -> dict[str, int | None]:
-    """The process's rank, and its index on each axis of the mesh."""
-    stated = asdict(next((label for label in labels if label.rank is not None), dialects.NOTHING))
-    world = int(np.prod([stated[axis][1] for axis in AXES])) if all(stated[axis] for axis in AXES) else None
-    position = {"rank": stated["rank"], "world_size": world}
-    for axis in AXES:
-        position[axis], position[f"{axis}_size"] = stated[axis] or (None, None)
-    return position
+    def _steps(self) -> np.ndarray:
+        stated = self.stated
+        steps = stated.per_range(lambda meaning: meaning.step)
+        ours = (steps >= 0) & stated.where_name(lambda name: "step=" in name)
+        if ours.any():  # The profiler counts its own steps from where it started.
+            return np.where(ours, steps, -1)
+        if not (steps >= 0).any():
+            unnumbered = np.flatnonzero(stated.per_range(lambda meaning: meaning.is_step) > 0)
+            steps[unnumbered[np.argsort(stated.starts[unnumbered])]] = np.arange(1, len(unnumbered) + 1)
+        return steps

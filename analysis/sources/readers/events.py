@@ -1,12 +1,19 @@
-"""The four tables that every trace format is read into, with times as the file states them."""
+"""The tables that every trace format is read into, with times as the file states them."""
 
 from typing import TypedDict
 
-_ACTIVITY = {
-    "process": "BIGINT", "device": "INTEGER", "stream": "BIGINT", "kind": "VARCHAR", "name": "VARCHAR",
-    "start_ns": "BIGINT", "end_ns": "BIGINT", "correlation": "BIGINT", "bytes": "BIGINT", "collective": "VARCHAR",
-    "communicator": "VARCHAR", "group_size": "INTEGER",
+import pyarrow as pa
+
+# What a trace may state about a communication call. `description` is that of its process group.
+_COMMUNICATION = {
+    "bytes": "BIGINT", "communicator": "VARCHAR", "group_size": "INTEGER", "description": "VARCHAR",
+    "sequence": "BIGINT", "peer": "INTEGER",
 }  # fmt: skip
+_ON_DEVICE = {
+    "process": "BIGINT", "device": "INTEGER", "stream": "BIGINT", "start_ns": "BIGINT", "end_ns": "BIGINT",
+    "correlation": "BIGINT",
+}  # fmt: skip
+_ACTIVITY = _ON_DEVICE | {"kind": "VARCHAR", "name": "VARCHAR", "collective": "VARCHAR"} | _COMMUNICATION
 COLUMNS = {
     "kernels": _ACTIVITY,
     "copies": _ACTIVITY,  # Copies, memsets, and replays of graphs whose kernels were not traced.
@@ -14,18 +21,33 @@ COLUMNS = {
         "process": "BIGINT", "thread": "BIGINT", "name": "VARCHAR", "start_ns": "BIGINT", "end_ns": "BIGINT",
         "correlation": "BIGINT",
     },
+    # On an operator that is no communication call, `sequence` is autograd's.
     "ranges": {
         "process": "BIGINT", "thread": "BIGINT", "name": "VARCHAR", "kind": "VARCHAR", "annotation": "BOOLEAN",
         "start_ns": "BIGINT", "end_ns": "BIGINT", "shapes": "VARCHAR", "dtypes": "VARCHAR", "scalars": "VARCHAR",
-        "bytes": "BIGINT", "communicator": "VARCHAR", "group_size": "INTEGER",
-    },
+    } | _COMMUNICATION,
+    # A stream was told to wait for a CUDA event, which the call `event_correlation` recorded on `event_stream`.
+    "waits": _ON_DEVICE | {"event_stream": "BIGINT", "event_correlation": "BIGINT"},
 }  # fmt: skip
+ARROW_TYPES = {
+    "BIGINT": pa.int64(),
+    "INTEGER": pa.int32(),
+    "BOOLEAN": pa.bool_(),
+    "VARCHAR": pa.dictionary(pa.int32(), pa.string()),
+}
 
 # What PyTorch appends to the names of its NVTX ranges.
 SUFFIX = r"(?s), (op_id|seq|sizes|input_op_ids|stashed seq) = .*"
-LIBRARY = r"^((?i:nccl|rccl)([A-Z:]|$)|gloo:|cublas|cudnn|nvshmem|cub::|thrust::)"
+# A library's own ranges. Unlike a user's, they do not hide the main thread's ranges from the thread that opens them.
+LIBRARY = (
+    r"^((?i:nccl|rccl)([A-Z:]|$)|gloo:|cublas|cudnn|nvshmem|cub::|thrust::|FSDP::|## Call CompiledFxGraph"
+    r"|nvte_|transformer_engine\.|_(Grouped|LayerNorm)?(Linear|MLP)_(forward|backward|wgrad)$"
+    r"|((Grouped|LayerNorm)?Linear|LayerNormMLP|DotProductAttention) forward$"
+    r"|hybrid-ep |\w+ in hybrid-ep$)"
+)
 OPERATOR = (
-    r"^(c10d|_c10d_functional|autograd|torch|prim|prims|profiler|flash_attn\w*|triton|inductor|fbgemm)::"
+    r"^(c10d|_c10d_functional|autograd|torch|prim|prims|profiler|flash_attn\w*|triton|inductor|fbgemm|vllm|te_moe"
+    r"|deepep|hybridep|minimal_async_ep|torchtitan|transformer_engine_ep|moescope)::"
     r"|^\w+Backward\d*$|^(record_param_comms|detach_?|Memcpy \w+)$"
 )
 
@@ -37,7 +59,12 @@ class About(TypedDict):
     world_size: int | None
     devices: list[str]  # Their names.
     host: str | None
+    groups: dict[str, list[int | None]]  # By a process group's description: the rank's index, the size, its first rank.
     base_ns: int  # The wall-clock time that its times count from.
     identity: str  # Equal for two files that hold the same capture.
     partial: bool
     notes: list[str]
+
+
+def empty(table: str) -> pa.Table:
+    return pa.schema({name: ARROW_TYPES[kind] for name, kind in COLUMNS[table].items()}).empty_table()

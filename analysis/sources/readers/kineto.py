@@ -1,6 +1,5 @@
-"""PyTorch profiler JSON as our four tables. One pass over the file yields them all."""
+"""PyTorch profiler JSON as our tables. One pass over the file yields them all."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from moescope.analysis.sources.columns import numbers, parquet_writer, take
+from moescope.analysis.sources.columns import concat, distinct, numbers, parquet_writer, take
 from moescope.analysis.sources.readers import events, kineto_json, kineto_repair
 from moescope.analysis.sources.readers.kineto_columns import Batch, category
 from moescope.analysis.sources.readers.kineto_json import Event, Header, Scalar
@@ -22,34 +21,34 @@ _BATCH_ROWS = 100_000
 _ON_HOST = ("calls", "ranges")
 
 
-def convert(file: Path, folder: Path) -> None:
-    """Write the tables and `about.json` into a new folder."""
+def convert(file: Path, folder: Path) -> events.About:
+    """Write `TABLE.parquet` for each table that has rows into a new folder."""
     text = Text(file, _BLOCK_BYTES)
+    folder.mkdir()
     for read in (kineto_json.read, kineto_repair.read):
         with ExitStack() as stack:
             tables = _Tables(folder, stack)
             if header := read(text, tables.add):
                 identity = tables.finish()
                 break
+        for abandoned in folder.iterdir():
+            abandoned.unlink()
     assert header is not None  # The repair gives an answer or raises.
     header.notes[:0] = text.notes
     header.partial |= text.cut
-    (folder / "about.json").write_text(json.dumps(_about(header, identity)))
+    return _about(header, identity)
 
 
 class _Tables:
     """The host's events are written as they come. A device's wait for the end, which shows who launched them."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._files = {table: folder / table / "0.parquet" for table in events.COLUMNS}
+        self._folder, self._stack = folder, stack
         self._batches = {table: Batch(table) for table in events.COLUMNS}
         self._held: dict[str, list[pa.Table]] = defaultdict(list)
         self._processes: dict[str, Counter[int]] = {table: Counter() for table in _ON_HOST}
         self._identity = 0
         self._writers: dict[str, pq.ParquetWriter] = {}
-        for table, file in self._files.items():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            self._writers[table] = stack.enter_context(parquet_writer(file, self._batches[table].columns()))
 
     def add(self, new: list[Event]) -> None:
         groups: dict[str, list[Event]] = {table: [] for table in events.COLUMNS}
@@ -69,17 +68,24 @@ class _Tables:
         """Write what is left. Returns what tells this capture from another."""
         for table in events.COLUMNS:
             self._flush(table)
-        self._writers["calls"].close()
         launchers, on_host = self._processes["calls"], self._processes["calls"] + self._processes["ranges"]
         likeliest = next(iter(launchers)) if len(launchers) == 1 else max(on_host, key=on_host.__getitem__, default=0)
-        calls = None
-        if len(launchers) > 1:
-            with pq.ParquetFile(self._files["calls"]) as stored:
-                calls = stored.read(["process", "correlation", "start_ns"])
+        calls, owners = None, None
+        if len(launchers) > 1 and self._held["kernels"]:
+            self._writers["calls"].close()
+            with (self._folder / "calls.parquet").open("rb") as stream:
+                calls = pq.ParquetFile(stream).read(["process", "correlation", "start_ns"])
+            owners = _track_owners(concat(self._held["kernels"]), calls)
         for table, batches in self._held.items():
             for batch in batches:
-                process = np.full(len(batch), likeliest) if calls is None else _launchers(batch, calls, likeliest)
-                self._writers[table].write_table(batch.set_column(0, "process", pa.array(process, pa.int64())))
+                if owners:
+                    tracks, track_of_row = distinct(numbers(batch, "process"))
+                    process = np.array([owners.get(track, likeliest) for track in tracks.tolist()])[track_of_row]
+                elif calls is not None:
+                    process = take(numbers(calls, "process"), _latest_calls(batch, calls), likeliest)
+                else:
+                    process = np.full(len(batch), likeliest)
+                self._write(table, batch.set_column(0, "process", pa.array(process, pa.int64())))
         return self._identity % 2**64
 
     def _flush(self, table: str) -> None:
@@ -90,19 +96,48 @@ class _Tables:
         if table in _ON_HOST:
             processes, counts = np.unique(numbers(rows, "process"), return_counts=True)
             self._processes[table].update(dict(zip(processes.tolist(), counts.tolist(), strict=True)))
-            self._writers[table].write_table(rows)
+            self._write(table, rows)
         else:
             self._held[table].append(rows)
 
+    def _write(self, table: str, rows: pa.Table) -> None:
+        if table not in self._writers:
+            self._writers[table] = self._stack.enter_context(parquet_writer(self._folder / f"{table}.parquet", rows))
+        self._writers[table].write_table(rows)
 
-def _launchers(activity: pa.Table, calls: pa.Table, otherwise: int) -> np.ndarray:
-    """Processes repeat each other's correlation ids, so the launch is the last call with the id before the start."""
+
+def _latest_calls(activity: pa.Table, calls: pa.Table) -> np.ndarray:
+    """For each row, the last call with its correlation id before its start, or −1. Processes repeat the ids."""
     ids, starts = (np.append(numbers(calls, name), numbers(activity, name)) for name in ("correlation", "start_ns"))
     order = np.lexsort((starts, ids))
     latest = np.empty_like(order)
     latest[order] = take(order, np.maximum.accumulate(np.where(order < len(calls), np.arange(len(order)), -1)))
     call, wanted = latest[len(calls) :], ids[len(calls) :]
-    return take(numbers(calls, "process"), np.where((ids[call] == wanted) & (wanted >= 0), call, -1), otherwise)
+    return np.where((ids[call] == wanted) & (wanted >= 0), call, -1)
+
+
+def _track_owners(kernels: pa.Table, calls: pa.Table) -> dict[int, int] | None:
+    """In a trace of merged ranks, the process that drives each GPU's track. None if they do not pair up.
+
+    Ranks that run the same program use the same ids at the same time, so only their order tells who launched what:
+    the order in the file if ranks follow one another in it, or else the order of the ids.
+    """
+    track_of_row, process_of_call = numbers(kernels, "process"), numbers(calls, "process")
+    tracks, processes = (distinct(column)[0].tolist() for column in (track_of_row, process_of_call))
+    if len(tracks) != len(processes):
+        return None
+    by_file = dict(zip(tracks, processes, strict=True))
+    by_id = dict(zip(sorted(tracks), sorted(processes), strict=True))
+    one_after_another = np.count_nonzero(np.diff(process_of_call)) < len(processes)
+    launched = np.count_nonzero(_latest_calls(kernels, calls) >= 0)
+    for owners in (by_file, by_id) if one_after_another else (by_id, by_file):
+        explained = sum(
+            np.count_nonzero(_latest_calls(kernels.filter(track_of_row == t), calls.filter(process_of_call == p)) >= 0)
+            for t, p in owners.items()
+        )
+        if explained >= 0.99 * launched:
+            return owners
+    return None
 
 
 def _checksum(rows: pa.Table) -> int:
@@ -124,11 +159,22 @@ def _about(header: Header, identity: int) -> events.About:
         "world_size": _count(distributed.get("world_size"), 2**31),
         "devices": sorted({name for name in names if name and isinstance(name, str)}),
         "host": host if isinstance(host := fields.get("host_name"), str) else None,
+        "groups": _groups(distributed.get("pg_config"), rank),
         "base_ns": _count(fields.get("baseTimeNanoseconds"), 2**62) or 0,
         "identity": f"{rank} {identity}",
         "partial": header.partial,
         "notes": header.notes,
     }
+
+
+def _groups(config: Any, rank: int | None) -> dict[str, list[int | None]]:
+    """The described process groups that the rank is in."""
+    found: dict[str, list[int | None]] = {}
+    for group in config if isinstance(config, list) else []:
+        match group:
+            case {"pg_desc": str(description), "ranks": [int(first), *_] as ranks} if rank in ranks:
+                found[description] = [ranks.index(rank), len(ranks), first]
+    return found
 
 
 def _count(value: Any, limit: int) -> int | None:

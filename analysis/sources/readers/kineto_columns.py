@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -24,17 +25,24 @@ _CATEGORIES = {
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), ("calls", "call")),
     **dict.fromkeys(("cpu_op", "operator", "cpu functions"), ("ranges", "operator")),
     "user_annotation": ("ranges", "user"),
+    "cuda_sync": ("waits", "wait"),
 }
 # The fields that follow from an event's category, name, process and thread; and those that follow from its arguments.
 _SITE = ("kind", "name", "annotation", "process", "thread", "process_as_device")
-_DETAIL = ("device", "stream", "bytes", "collective", "communicator", "group_size", "shapes", "dtypes", "scalars")
-_TYPES = {"BIGINT": pa.int64(), "INTEGER": pa.int32(), "BOOLEAN": pa.bool_(), "VARCHAR": pa.string()}
+_DETAIL = (
+    "device", "stream", "event_stream", "bytes", "collective", "communicator", "group_size", "description", "peer",
+    "shapes", "dtypes", "scalars",
+)  # fmt: skip
+_COUNTERS = ("correlation", "event_correlation", "sequence")  # These differ in every event.
 _WIDTHS = {"Float8|Byte|Char|Bool": 1, "16|Half|Short": 2, "Double|Long|64": 8, "": 4}
 _LATEST_US = 4e15
 _EXACT_US = 2**43  # Above this a double no longer tells nanoseconds apart.
 _BETWEEN = b"\0"  # No JSON value holds it.
 _LIBRARY, _SUFFIX = re.compile(events.LIBRARY), re.compile(events.SUFFIX)
-_OLD_ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|## ")  # Older versions file these under operators.
+# Older versions file these under operators.
+_OLD_ANNOTATION = re.compile(
+    r"ProfilerStep#|Optimizer\.|## |enumerate\(DataLoader\)|(get|next|load|fetch)_?(batch|data)\b|data_?(load|wait)"
+)
 # In C:\temp\new the exporter's bare backslashes happen to be valid escapes, and were read as a tab and a newline.
 _WINDOWS_PATH = re.compile(r"\b[A-Z]:[\t\n\r\f\x08]")
 _BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\f": r"\f", "\b": r"\b"})
@@ -55,13 +63,15 @@ class Batch:
     def __init__(self, table: str) -> None:
         self.table = table
         self._sites, self._details = _Codes(), _Codes()
-        self._lists: dict[str, list[Any]] = {name: [] for name in ("site", "detail", "ts", "dur", "correlation")}
+        self._lists: dict[str, list[Any]] = {name: [] for name in ("site", "detail", "ts", "dur", *_COUNTERS)}
 
     def __len__(self) -> int:
         return len(self._lists["site"])
 
     def add(self, new: list[Event]) -> None:
         lists, sites, details, nothing = self._lists, self._sites, self._details, Args()
+        if self.table == "waits":  # The category also holds the host's waits for a stream or a device.
+            new = [event for event in new if event.name == "Stream Wait Event"]
         lists["site"] += [sites[event.cat, event.name, event.pid, event.tid] for event in new]
         if new:
             lists["ts"].append(_BETWEEN.join([event.ts for event in new]))
@@ -69,13 +79,20 @@ class Batch:
         arguments = [event.args or nothing for event in new]
         if self.table != "ranges":
             lists["correlation"] += [args.correlation for args in arguments]
-        if self.table in ("kernels", "copies"):
-            for args in arguments:
-                args.correlation = None
+        if self.table == "calls":
+            return
+        if self.table == "waits":
+            lists["event_correlation"] += [args.event_correlation for args in arguments]
+        else:
+            lists["sequence"] += [
+                args.autograd_sequence if args.sequence is None else args.sequence for args in arguments
+            ]
+        for args in arguments:
+            args.correlation = args.event_correlation = args.sequence = args.autograd_sequence = None
         # Unless shapes were recorded, each range's arguments come to `{}`.
         if self.table == "ranges" and len(_encode(arguments)) == 3 * len(new) + 1:
             lists["detail"] += [details[b"{}"]] * len(new)
-        elif self.table != "calls":
+        else:
             lists["detail"] += [details[_encode(args)] for args in arguments]
 
     def columns(self) -> pa.Table:
@@ -83,10 +100,10 @@ class Batch:
         lists, kinds = self._lists, events.COLUMNS[self.table] | {"thread": "BIGINT"}
         kinds |= {"process_as_device": "INTEGER"} if "device" in kinds else {}
         site = _spread([_site(*key) for key in self._sites], lists["site"], _SITE, kinds)
-        found = site | _spread([_detail(_decode(key)) for key in self._details], lists["detail"], _DETAIL, kinds)
+        found = site | _spread([_detail(key) for key in self._details], lists["detail"], _DETAIL, kinds)
         found["start_ns"] = _nanoseconds(lists["ts"])
         found["end_ns"] = pc.add(found["start_ns"], _nanoseconds(lists["dur"]).fill_null(-1))
-        found["correlation"] = _integers(lists["correlation"])
+        found |= {name: _integers(lists[name]) for name in _COUNTERS if name in kinds}
         if "device" in kinds:
             found["device"] = pc.coalesce(found["device"], site["process_as_device"])
             found["stream"] = pc.coalesce(found["stream"], site["thread"])
@@ -105,13 +122,19 @@ def _spread(
     index, found = pa.array(codes, pa.int32()), {}
     for place, name in enumerate(names):
         if name in kinds:
-            values = pa.array([row[place] for row in distinct], _TYPES[kinds[name]])
-            found[name] = (values.dictionary_encode() if kinds[name] == "VARCHAR" else values).take(index)
+            found[name] = pa.array([row[place] for row in distinct], events.ARROW_TYPES[kinds[name]]).take(index)
     return found
 
 
 def _site(cat: Scalar, stated: Scalar, pid: Scalar, tid: Scalar) -> tuple[Any, ...]:
-    table, kind = category(cat or pid)
+    process = _process(pid)
+    name, kind = _name_and_kind(cat or pid, stated)
+    return kind, name, kind != "operator", process, _identifier(tid), _integer(process, 31) or 0
+
+
+@lru_cache(maxsize=1 << 14, typed=True)  # The ranks of a job repeat each other's names.
+def _name_and_kind(cat: Scalar, stated: Scalar) -> tuple[str, str]:
+    table, kind = category(cat)
     name = "(unnamed)" if stated is None else str(stated)
     if _WINDOWS_PATH.search(name):
         name = name.translate(_BACKSLASHES)
@@ -119,11 +142,14 @@ def _site(cat: Scalar, stated: Scalar, pid: Scalar, tid: Scalar) -> tuple[Any, .
         if not name.startswith("aten::"):
             kind = "library" if _LIBRARY.match(name) else "user" if _OLD_ANNOTATION.match(name) else kind
         name = _SUFFIX.sub("", name)
-    process = _identifier(pid)
-    return kind, name, kind != "operator", process, _identifier(tid), _integer(process, 31) or 0
+    return name, kind
 
 
-def _detail(args: Args) -> tuple[Any, ...]:
+@lru_cache(maxsize=1 << 12)
+def _detail(encoded: bytes) -> tuple[Any, ...]:
+    args = _decode(encoded)
+    if _text(args.collective) == "wait":  # The host's wait for an earlier call, with a made-up size and group.
+        return (None,) * len(_DETAIL)
     size, dtype = _integer(_text(args.size)), _text(args.dtype)
     counts = [count for raw in (args.elements_in, args.elements_out) if (count := _integer(_text(raw))) is not None]
     if size is None and dtype is not None and counts:
@@ -132,17 +158,25 @@ def _detail(args: Args) -> tuple[Any, ...]:
     return (
         _integer(_text(args.device), 31),
         _integer(_text(args.stream)),
+        _integer(_text(args.event_stream)),
         size,
         _text(args.collective),
         communicator or None,
         _integer(_text(args.group_size), 31),
+        _text(args.description),
+        _integer(_text(args.destination_rank or args.source_rank), 31),
         *map(_text, (args.shapes, args.dtypes, args.scalars)),
     )
 
 
 def _text(raw: msgspec.Raw) -> str | None:
     """A string's content, or any other value as compact JSON."""
-    if not raw or (stated := bytes(raw)) == b"null":
+    return _decode_text(bytes(raw)) if raw else None
+
+
+@lru_cache(maxsize=1 << 12)
+def _decode_text(stated: bytes) -> str | None:
+    if stated == b"null":
         return None
     if stated.startswith(b'"'):
         return json.loads(text.decode(stated)).encode(errors="replace").decode()
@@ -161,6 +195,15 @@ def _integer(value: Any, bits: int = 63, scale: int = 1) -> int | None:
     return whole if abs(whole := round(value * scale)) < 2**bits else None
 
 
+@lru_cache(maxsize=1 << 10)
+def _process(stated: Scalar) -> int:
+    """Tools that merge ranks put a prefix on each id, as in "[TP01] 4711", so no one number tells them apart."""
+    if isinstance(stated, str) and _integer(stated) is None and len(re.findall(r"\d+", stated)) > 1:
+        return zlib.crc32(stated.encode(errors="replace")) >> 8
+    return _identifier(stated)
+
+
+@lru_cache(maxsize=1 << 10)
 def _identifier(stated: Scalar) -> int:
     """A process or thread may be given as "stream 7", or by a name alone."""
     digits = re.search(r"\d+", str(stated), re.ASCII)

@@ -27,9 +27,13 @@ Scalar = str | int | float | None  # Exporters disagree on types.
 
 
 class Args(msgspec.Struct, gc=False, omit_defaults=True):
-    """All but the correlation id repeat, so they stay JSON until the distinct ones are known."""
+    """The `Raw` ones repeat, so they stay JSON until the distinct ones are known."""
 
     correlation: Any = None
+    event_correlation: Any = msgspec.field(default=None, name="wait_on_cuda_event_record_corr_id")
+    autograd_sequence: Any = msgspec.field(default=None, name="Sequence number")
+    sequence: Any = msgspec.field(default=None, name="Seq")
+    event_stream: Raw = msgspec.field(default=Raw(), name="wait_on_stream")
     device: Raw = Raw()
     stream: Raw = Raw()
     size: Raw = msgspec.field(default=Raw(), name="bytes")
@@ -40,6 +44,9 @@ class Args(msgspec.Struct, gc=False, omit_defaults=True):
     group_size: Raw = msgspec.field(default=Raw(), name="Group size")
     group_name: Raw = msgspec.field(default=Raw(), name="Process Group Name")
     group_ranks: Raw = msgspec.field(default=Raw(), name="Process Group Ranks")
+    description: Raw = msgspec.field(default=Raw(), name="Process Group Description")
+    source_rank: Raw = msgspec.field(default=Raw(), name="Src Rank")
+    destination_rank: Raw = msgspec.field(default=Raw(), name="Dst Rank")
     shapes: Raw = msgspec.field(default=Raw(), name="Input Dims")
     dtypes: Raw = msgspec.field(default=Raw(), name="Input type")
     scalars: Raw = msgspec.field(default=Raw(), name="Concrete Inputs")

@@ -3,6 +3,7 @@
 A capture holds the job's environment, tokens included. Only the strings that events refer to leave this module.
 """
 
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -41,7 +42,7 @@ _CALLS = rf"""
     FROM chunk LEFT JOIN (SELECT id, regexp_replace(value, '_v\d{{4,}}$', '') AS call FROM strings) ON id = name_id"""
 _SIZES = r", sizes = ([\[\]\d, ]*\])"
 _VALUE = r'"\s*:\s*(?:\{"\w+"\s*:\s*)?"?(\w+)'  # After a payload's key: a bare value, or one wrapped in its type.
-# Types 59 and 70 are push/pop ranges, 60 and 71 start/end ones. NCCL attaches its communicator and message size.
+# Types 59 and 70 are push/pop ranges, 60 and 71 start/end ones. NCCL attaches its communicator, size and peer.
 _RANGES = rf"""
     SELECT {_HOST_COLUMNS}, start_ns, end_ns, true AS annotation, name,
            CASE WHEN starts_with(name, 'aten::') OR contains(whole, ', seq = ') THEN 'operator'
@@ -50,11 +51,22 @@ _RANGES = rf"""
            CASE WHEN contains(whole, ', sizes = ') THEN regexp_extract(whole, '{_SIZES}', 1) END AS shapes,
            CASE WHEN payload <> '' THEN regexp_extract(payload, '"Message size[^"]*{_VALUE}', 1) END AS bytes,
            CASE WHEN payload <> '' THEN nullif(regexp_extract(payload, 'ommunicator ID{_VALUE}', 1), '')
-           END AS communicator
+           END AS communicator,
+           CASE WHEN payload <> '' THEN regexp_extract(payload, '"Peer rank{_VALUE}', 1) END AS peer,
+           CASE WHEN contains(whole, ', seq = ') THEN split_part(split_part(whole, ', seq = ', 2), ',', 1)
+           END AS sequence
     FROM (SELECT *, coalesce(value, nullif(text, ''), '(unnamed)') AS whole,
                  CASE WHEN starts_with(whole, 'aten::') THEN split_part(whole, ', ', 1)  -- Most, and ten times as fast.
                       ELSE regexp_replace(whole, '{events.SUFFIX}', '') END AS name
           FROM chunk LEFT JOIN strings ON id = name_id WHERE type IN (59, 60, 70, 71))"""
+# A stream's wait is tied to the latest recording of its event. Older schemas number the events, and not each recording.
+_EVENT = {"event": ["eventSyncId", "eventId"], "pid": ["globalPid"], "correlation": ["correlationId"]}
+_WAITS = f"""
+    SELECT {_DEVICE_COLUMNS}, start_ns, end_ns, event_stream, event_correlation
+    FROM (FROM chunk WHERE type = 2) ASOF LEFT JOIN (
+        SELECT pid AS event_pid, event AS recorded, stream AS event_stream, correlation AS event_correlation
+        FROM recordings)
+    ON pid = event_pid AND event = recorded AND correlation >= event_correlation"""
 
 _SOURCES: dict[str, list[tuple[str, dict[str, list[str]], str]]] = {
     "kernels": [
@@ -68,6 +80,7 @@ _SOURCES: dict[str, list[tuple[str, dict[str, list[str]], str]]] = {
     ],
     "calls": [(_CUPTI + "RUNTIME", _ON_HOST, _CALLS), (_CUPTI + "DRIVER", _ON_HOST, _CALLS)],
     "ranges": [("NVTX_EVENTS", {"tid": ["globalTid"], "type": ["eventType"], "name_id": ["textId"]}, _RANGES)],
+    "waits": [(_CUPTI + "SYNCHRONIZATION", _ON_DEVICE | _EVENT | {"type": ["syncType"]}, _WAITS)],
 }
 _KNOWN = ["StringIds", *(table for sources in _SOURCES.values() for table, _, _ in sources)]
 
@@ -96,12 +109,20 @@ def about(file: Path) -> events.About:
                 "CUDA graph replays hide their kernels, so they count as compute in `breakdown` and are left out of "
                 "rankings; capture with `--cuda-graph-trace=node` to see them"
             )
+        if _lacks_payloads(db):
+            notes.append("it holds no sizes or communicators of NCCL's calls; export it with `--include-json=true`")
+        base_ns = started[0] if started and isinstance(started[0], int) else 0
+        # `--ts-normalize` and `--ts-shift` move every time, and leave the session's start as it was.
+        shifts = _values(db, "META_DATA_EXPORT", "value", name="EXPORT_CONFIG_TIME_SHIFT")
+        if shifts and re.fullmatch(r"-?\d{1,19}", str(shifts[0])):
+            base_ns -= int(shifts[0])
         return {
             "rank": None,
             "world_size": None,
             "devices": [str(name) for name in _values(db, "TARGET_INFO_GPU", "name")],
             "host": str(hosts[0]) if hosts else None,
-            "base_ns": started[0] if started and isinstance(started[0], int) else 0,
+            "groups": {},
+            "base_ns": base_ns,
             "identity": str([started, hosts, ends, _values(db, "PROCESSES", "globalPid")]) if started else "",
             "partial": False,
             "notes": notes,
@@ -109,12 +130,12 @@ def about(file: Path) -> events.About:
 
 
 def convert(db: duckdb.DuckDBPyConnection, file: Path, table: str, folder: Path) -> None:
-    """Write one of the four tables into a new folder of Parquet parts."""
-    folder.mkdir()
+    """Write one of the tables into a folder, as Parquet parts whose names start with the table's."""
     with sqlite.connect(file) as source:
-        _write(db, table, None, folder / "0.parquet")
+        if table == "waits":
+            _load_recordings(db, file, sqlite.columns(source, _CUPTI + "CUDA_EVENT"))
         db.execute("CREATE TEMP TABLE strings (id BIGINT, value VARCHAR)")
-        if table != "copies" and sqlite.columns(source, "StringIds"):
+        if table not in ("copies", "waits") and sqlite.columns(source, "StringIds"):
             for chunk in sqlite.chunks(file, "StringIds", {"id": "id"}, {"value": "value"}):
                 db.register("texts", chunk)
                 db.execute("INSERT INTO strings FROM texts")
@@ -126,12 +147,11 @@ def convert(db: duckdb.DuckDBPyConnection, file: Path, table: str, folder: Path)
                     f"{file}: its table {name} has no column `{min(missing)}`, so this version of Nsight Systems is "
                     "not understood. Export it again with nsys 2021 or newer."
                 )
-            numbers = {"start_ns": "start", "end_ns": "end"}
-            numbers |= {key: next((n for n in names if n in present), "") for key, names in wanted.items()}
+            numbers = {"start_ns": "start", "end_ns": "end"} | _choose(wanted, present)
             texts = {"text": "text", "payload": "jsonText"} if table == "ranges" else {}
             for index, chunk in enumerate(sqlite.chunks(file, name, numbers, texts)):
                 db.register("chunk", chunk)
-                _write(db, table, query, folder / f"{name}-{index:06}.parquet")
+                _write(db, table, query, folder / f"{table}-{name}-{index:06}.parquet")
 
 
 @contextmanager
@@ -159,6 +179,31 @@ def exported(report: Path) -> Iterator[Path]:
         )
 
 
+def _choose(wanted: dict[str, list[str]], present: set[str]) -> dict[str, str]:
+    """For each key, the first of its column names that the table has."""
+    return {key: next((name for name in names if name in present), "") for key, names in wanted.items()}
+
+
+def _load_recordings(db: duckdb.DuckDBPyConnection, file: Path, present: set[str]) -> None:
+    """The calls that recorded CUDA events. A capture has them only if it was made with `--cuda-event-trace=true`."""
+    db.execute("CREATE TEMP TABLE recordings (event BIGINT, pid BIGINT, correlation BIGINT, stream BIGINT)")
+    if present:
+        for chunk in sqlite.chunks(
+            file, _CUPTI + "CUDA_EVENT", _choose(_EVENT | {"stream": ["streamId"]}, present), {}
+        ):
+            db.register("recorded", chunk)
+            db.execute("INSERT INTO recordings BY NAME FROM recorded")
+
+
+def _lacks_payloads(db: sqlite3.Connection) -> bool:
+    """Whether NCCL attached payloads to its ranges, and the export did not decode them. Only the first are read."""
+    if not {"jsonText", "binaryData"} <= sqlite.columns(db, "NVTX_EVENTS"):
+        return False
+    first = "SELECT count(binaryData), count(jsonText) FROM (SELECT binaryData, jsonText FROM NVTX_EVENTS LIMIT 20000)"
+    attached, decoded = db.execute(first).fetchone()
+    return attached > 0 and not decoded
+
+
 def _values(db: sqlite3.Connection, table: str, column: str, **equal: str) -> list[Any]:
     if not {column, *equal} <= sqlite.columns(db, table):
         return []
@@ -166,9 +211,8 @@ def _values(db: sqlite3.Connection, table: str, column: str, **equal: str) -> li
     return [row[0] for row in db.execute(f"SELECT DISTINCT {column} FROM {table} WHERE {tests} LIMIT 64", equal)]
 
 
-def _write(db: duckdb.DuckDBPyConnection, table: str, query: str | None, part: Path) -> None:
-    """Store a query's rows as a part of a table. Columns that the query lacks are null; no query gives no rows."""
-    query = query or "SELECT 1 AS nothing WHERE false"
+def _write(db: duckdb.DuckDBPyConnection, table: str, query: str, part: Path) -> None:
+    """Store a query's rows as a part of a table. Columns that the query lacks are null."""
     present, kinds = db.sql(query).columns, events.COLUMNS[table]
     columns = ", ".join(
         f"TRY_CAST({name if name in present else 'NULL'} AS {kind}) AS {name}" for name, kind in kinds.items()

@@ -1,151 +1,118 @@
-"""One trace file, converted into the cache a table at a time, as questions need them."""
+"""One trace file, converted into the cache: whole, or for an Nsight export a table at a time, as it is needed."""
 
 import json
+import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from moescope.analysis.sources import cache
-from moescope.analysis.sources.database import cursor, parquet
+from moescope.analysis.sources.columns import concat, read_parquet
+from moescope.analysis.sources.database import cursor
 from moescope.analysis.sources.discovery import Kind
-from moescope.analysis.sources.readers.events import COLUMNS, About
+from moescope.analysis.sources.readers import events
+from moescope.analysis.sources.readers.survey import Survey, survey
+from moescope.analysis.sources.workers import Progress
 
-_LATEST_NS = 4 * 10**18  # Sums of two times must fit 64 bits.
+_SUMMARY = "summary.json"
 
 
 class Trace:
-    def __init__(
-        self, file: Path, kind: Kind, db: duckdb.DuckDBPyConnection, progress: Callable[[str], object]
-    ) -> None:
+    def __init__(self, file: Path, kind: Kind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
         self.file, self.kind, self.db, self.progress = file, kind, db, progress
         self.digest = cache.digest(file)
         self.folder = cache.use(self.digest)
-        self._about: About | None = None
-        self._checked: dict[str, dict[str, Any]] = {}
+        self._about: events.About | None = None
+        self._surveys: dict[str, Survey] = {}
+        self._parts: dict[str, list[str]] = {}
+        self._loaded: dict[str, pa.Table] = {}
 
     @property
-    def about(self) -> About:
+    def about(self) -> events.About:
         # No cached_property: in Python 3.11 all its instances share a lock, so files would convert one at a time.
-        if self._about is None:
-            if self.kind == "sqlite":
-                self._about = cache.value(self.folder / "about.json", self._read_about)
-            else:
-                self._about = json.loads((self.converted() / "about.json").read_text())
+        if self._about is None and self.kind == "sqlite":
+            from moescope.analysis.sources.readers import nsight
+
+            self._about = cache.value(self.folder / "about.json", lambda: nsight.about(self.file))
+        elif self._about is None:
+            self._about = self._read_summary(cache.entry(self.folder / cache.TABLES, self._convert_all))["about"]
+        assert self._about is not None
         return self._about
 
     @property
     def notes(self) -> list[str]:
         """What was repaired or left out in the tables read so far."""
-        found = [*self.about["notes"], *(note for checked in self._checked.values() for note in checked["notes"])]
+        found = [*self.about["notes"], *(note for table in self._surveys.values() for note in table["notes"])]
         if self.about["partial"]:
             found.append("it is cut short or damaged, so this answer is partial: it covers the events that are whole")
-        return [f"{self.file.name}: {note}." for note in found]
+        return found
+
+    def survey(self, table: str) -> Survey:
+        if self.about and table not in self._surveys:
+            self._read_summary(cache.entry(self.folder / table, partial(self._convert_table, table)))
+        return self._surveys[table]
 
     def rows(self, table: str) -> int:
-        return self._check(table)["rows"]
+        return self.survey(table)["rows"]
 
-    def extents(self) -> list[tuple[int, int, int]]:
-        """Each process that has activity or ranges, with their first start and last end."""
-        found: dict[int, tuple[int, int]] = {}
-        for table in ("kernels", "copies", "ranges"):
-            for process, start, end in self._check(table)["extents"]:
-                first, last = found.get(process, (start, end))
-                found[process] = min(first, start), max(last, end)
-        return [(process, *found[process]) for process in sorted(found, key=lambda each: (each is None, each))]
-
-    def check_all(self) -> None:
-        """Have `notes` speak of all four tables."""
-        for table in COLUMNS:
-            self._check(table)
-
-    def table(self, table: str) -> str:
-        """The query that yields the sound rows of one of the four tables."""
-        return f"FROM {self._stored(table)} WHERE {self._check(table)['sound']}"
-
-    def is_all_of(self, table: str, process: int) -> bool:
-        """Whether the table has rows, and all are sound and this process's."""
-        checked = self._check(table)
-        return not checked["notes"] and [extent[0] for extent in checked["extents"]] == [process]
+    def convert_all(self) -> None:
+        for table in events.COLUMNS:
+            self.survey(table)
 
     def parts(self, table: str) -> list[Path]:
-        if self.kind == "sqlite":
-            folder = cache.entry(self.folder / table, lambda draft: self._convert_table(table, draft))
-        else:
-            folder = self.converted() / table
-        return sorted(folder.glob("*.parquet"))
+        """The table's Parquet files, whose rows are all sound. A table without rows may have none."""
+        self.survey(table)
+        folder = self.folder / (table if self.kind == "sqlite" else cache.TABLES)
+        return [folder / name for name in self._parts[table]]
 
-    def _stored(self, table: str) -> str:
-        return parquet(self.parts(table))
+    def load(self, table: str) -> pa.Table:
+        """All of a table. It stays in memory as long as this object does."""
+        if table not in self._loaded:
+            batches = [batch for part in self.parts(table) for batch in read_parquet(part)]
+            self._loaded[table] = concat(batches) if batches else events.empty(table)
+        return self._loaded[table]
 
-    def _check(self, table: str) -> dict[str, Any]:
-        if table not in self._checked:
-            self._checked[table] = cache.value(self.folder / f"{table}.json", lambda: self._find_unsound(table))
-        return self._checked[table]
-
-    def _find_unsound(self, table: str) -> dict[str, Any]:
-        stored = self._stored(table)
-        unfinished = "end_ns IS NULL OR " if table == "ranges" else ""
-        sound = f"abs(start_ns::DOUBLE) < {_LATEST_NS} AND ({unfinished}end_ns BETWEEN start_ns AND {_LATEST_NS})"
-        with cursor(self.db) as db:
-            total, valid, zeros, extents = _survey(db, stored, sound)
-            notes = [f"left out {total - valid:,} of its {table} with a negative duration or no time"] * (total > valid)
-            if zeros and self._far_from_zero(db, stored):
-                notes.append(f"left out {zeros:,} of its {table} with a zero timestamp")
-                sound = f"{sound} AND start_ns <> 0"
-                _, valid, _, extents = _survey(db, stored, sound)
-        return {"rows": valid, "sound": sound if notes else "true", "notes": notes, "extents": extents}
-
-    def _far_from_zero(self, db: duckdb.DuckDBPyConnection, stored: str) -> bool:
-        """Zero is a real time in a trace that starts there, and a lost timestamp where all others lie far from it."""
-        count, first, last = db.execute(
-            f"""
-            SELECT count(*), min(start_ns), max(start_ns)
-            FROM (SELECT start_ns FROM {stored} UNION SELECT start_ns FROM {self._stored("kernels")})
-            WHERE start_ns > 0"""
-        ).fetchall()[0]
-        return count > 0 and (first >= 10**9 or (count >= 10 and first > 100 * (last - first) / count))
-
-    def _read_about(self) -> About:
-        from moescope.analysis.sources.readers import nsight
-
-        return nsight.about(self.file)
+    def _read_summary(self, folder: Path) -> dict[str, Any]:
+        summary = json.loads((folder / _SUMMARY).read_text())
+        self._surveys |= summary["surveys"]
+        self._parts |= summary["parts"]
+        return summary
 
     def _convert_table(self, table: str, folder: Path) -> None:
         from moescope.analysis.sources.readers import nsight
 
         self.progress(f"Reading the {table} of {self.file.name}")
+        folder.mkdir()
         with cursor(self.db) as db:
             nsight.convert(db, self.file, table, folder)
-
-    def converted(self) -> Path:
-        return cache.entry(self.folder / cache.TABLES, self._convert_all)
+        _write_summary(folder, self.about, [table], lambda: self.parts("kernels"))
 
     def _convert_all(self, folder: Path) -> None:
         self.progress(f"Reading {self.file.name}")
         if self.kind == "kineto":
             from moescope.analysis.sources.readers import kineto
 
-            kineto.convert(self.file, folder)
-            return
-        from moescope.analysis.sources.readers import nsight
+            about = kineto.convert(self.file, folder)
+        else:
+            from moescope.analysis.sources.readers import nsight
 
-        folder.mkdir()
-        with nsight.exported(self.file) as export:
-            (folder / "about.json").write_text(json.dumps(nsight.about(export)))
-            for table in COLUMNS:
-                with cursor(self.db) as db:
-                    nsight.convert(db, export, table, folder / table)
+            folder.mkdir()
+            with nsight.exported(self.file) as export:
+                about = nsight.about(export)
+                for table in events.COLUMNS:
+                    with cursor(self.db) as db:
+                        nsight.convert(db, export, table, folder)
+        _write_summary(folder, about, list(events.COLUMNS), lambda: sorted(folder.glob("kernels*")))
 
 
-def _survey(db: duckdb.DuckDBPyConnection, stored: str, sound: str) -> tuple[int, int, int, list[Any]]:
-    """How many rows there are, are sound, and start at zero; and each process with the extent of its sound rows."""
-    found = db.execute(
-        f"""
-        SELECT count(*), count(*) FILTER (sound), count(*) FILTER (sound AND start_ns = 0),
-               process, min(start_ns) FILTER (sound), max(coalesce(end_ns, start_ns)) FILTER (sound)
-        FROM (SELECT process, start_ns, end_ns, {sound} AS sound FROM {stored}) GROUP BY process"""
-    ).fetchall()
-    total, valid, zeros = (sum(row[place] for row in found) for place in range(3))
-    return total, valid, zeros, [row[3:] for row in found if row[1]]
+def _write_summary(
+    folder: Path, about: events.About, tables: list[str], kernel_parts: Callable[[], list[Path]]
+) -> None:
+    names = sorted(os.listdir(folder))
+    parts = {table: [name for name in names if name.startswith(table)] for table in tables}
+    surveys = {table: survey(table, [folder / name for name in parts[table]], kernel_parts) for table in tables}
+    (folder / _SUMMARY).write_text(json.dumps({"about": about, "parts": parts, "surveys": surveys}))

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moescope.analysis.explore.sql import run_sql
-from moescope.analysis.sources import capture
-from moescope.analysis.sources.readers import kineto, kineto_repair, kineto_workers
+from moescope.analysis.sources import capture, workers
+from moescope.analysis.sources.readers import kineto, kineto_repair
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
@@ -82,7 +82,7 @@ def test_a_kernel_belongs_to_the_process_that_last_used_its_correlation_id(tmp_p
 def ranks(tmp_path, monkeypatch):
     """Three files, each worth a worker."""
     monkeypatch.setenv("MOESCOPE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(kineto_workers, "WORTH_A_WORKER_BYTES", 1)
+    monkeypatch.setattr(capture, "WORTH_A_WORKER_BYTES", 1)
     monkeypatch.setattr(capture, "CORES", 3)
     processes = [Process(rank=rank).kernel(GEMM, 10, 20 + rank, launch=5) for rank in range(3)]
     return write(tmp_path / "-it's [a] folder", "kineto", *processes)
@@ -91,14 +91,14 @@ def ranks(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("python", "converted_here"), [(None, 1), ("/absent/python", 3), ("false", 3)])
 def test_workers_share_the_files_and_what_they_leave_is_done_here(ranks, monkeypatch, python, converted_here):
     if python:
-        monkeypatch.setattr(kineto_workers.sys, "executable", python)
+        monkeypatch.setattr(workers.sys, "executable", python)
     said = []
     found = Source(ranks, said.append).query(
         "kernels", "SELECT rank, end_ns - start_ns AS ns FROM kernels ORDER BY rank"
     )
     assert found.to_pydict() == {"rank": [0, 1, 2], "ns": [10_000, 11_000, 12_000]}
     assert sum(message.startswith("Reading trace") for message in said) == converted_here
-    monkeypatch.setattr(kineto_workers, "_start", lambda _: pytest.fail("a worker was started for converted files"))
+    monkeypatch.setattr(workers, "_start", lambda _: pytest.fail("a worker was started for converted files"))
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
 
 

@@ -1,0 +1,143 @@
+"""Each communication kernel's operation, group, size and peer: its own, or those of the ranges around its launch."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from moescope.analysis.sources.columns import among, decoded, map_names, nullable, numbers, pick, take
+from moescope.analysis.sources.derived import classes
+from moescope.analysis.sources.derived.groups import axis_of
+from moescope.analysis.sources.derived.launches import Launches
+from moescope.analysis.sources.derived.shapes import tensor_bytes
+from moescope.instrumentation.labels import ALL_AXES
+
+OPERATIONS = tuple(classes.COLLECTIVES)
+DIRECTIONS = ("send", "recv")
+
+
+@dataclass(slots=True)
+class Calls:
+    """For each row of activity: places in OPERATIONS and ALL_AXES, or −1, and the columns that describe its call."""
+
+    operations: np.ndarray
+    axes: np.ndarray
+    columns: dict[str, pa.Array]
+
+    def is_one_of(self, *operations: str) -> np.ndarray:
+        return np.array([*(operation in operations for operation in OPERATIONS), False])[self.operations]
+
+    def on_axis(self, *axes: str) -> np.ndarray:
+        return np.array([*(axis in axes for axis in ALL_AXES), False])[self.axes]
+
+
+def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> Calls:
+    """`inner` are the operators and library ranges that launch something or have a payload."""
+    activity = launches.activity
+    # `nccl:all_to_all` says more than the `ncclGroupEnd` inside it or the SendRecv kernel that it launches.
+    operation_of_range = map_names(inner, "name", _operation_of_range)
+    names_one = among(inner, "kind", "library") & (operation_of_range >= 0)
+    call = launches.innermost(inner, names_one)
+    operations = _first_known(
+        map_names(activity, "collective", _operation),
+        take(operation_of_range, call),
+        map_names(activity, "name", _operation),
+    )
+
+    payloads, kernels = _payloads(launches, is_comm, inner)
+    source, moved = np.full(len(is_comm), -1), np.zeros((2, len(is_comm)))
+    source[kernels] = payloads
+    direction_of_range = map_names(inner, "name", _direction)
+    np.add.at(moved, (np.maximum(direction_of_range[payloads], 0), kernels), numbers(inner, "bytes")[payloads])
+    sizes = np.where(source >= 0, moved.max(axis=0), take(_input_bytes(inner, names_one), call)).astype(np.int64)
+    # NCCL's own ranges give one rank's shard of these two, where the PyTorch profiler gives the whole buffer.
+    by_shard = among(inner, "name", "ncclAllGather", "ncclReduceScatter")
+
+    single = np.where(np.bincount(kernels, minlength=len(is_comm)) == 1, source, -1)  # A batch has no one peer.
+    directions = _first_known(
+        map_names(activity, "collective", _direction), take(direction_of_range, single), take(direction_of_range, call)
+    )
+    of_group = ("communicator", "group_size", "description")
+    columns = {name: _stated_or(activity[name], inner[name], source) for name in of_group}
+    axes = map_names(pa.table(columns), "description", _axis)
+    columns |= {name: _stated_or(activity[name], inner[name], single) for name in ("sequence", "peer")}
+    columns |= {
+        "collective": decoded(np.where(is_comm, operations, -1), OPERATIONS),
+        "bytes": nullable(_first_known(numbers(activity, "bytes"), np.where(is_comm, sizes, -1))),
+        "is_shard": pa.array(take(by_shard, source, 0) > 0),
+        "direction": decoded(np.where(is_comm, directions, -1), DIRECTIONS),
+    }
+    return Calls(np.where(is_comm, operations, -1), np.where(is_comm, axes, -1), columns)
+
+
+def _payloads(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges with a payload, and the kernel that each tells of: the next that its thread launches.
+
+    Only NCCL launches after the range has closed, when a group of calls ends.
+    """
+    threads, starts, ends = (numbers(inner, column) for column in ("thread", "start_ns", "end_ns"))
+    has_payload = numbers(inner, "bytes") >= 0
+    is_nccl = map_names(launches.activity, "name", lambda name: "ccl" in name[:12], 0)
+    found = [np.empty((2, 0), np.int64)]
+    for thread in np.unique(threads[has_payload]):
+        launched = np.flatnonzero(is_comm & (launches.threads == thread))
+        launched = launched[np.argsort(launches.starts[launched], kind="stable")]
+        payloads = np.flatnonzero((threads == thread) & has_payload)
+        kernels = take(launched, np.searchsorted(launches.starts[launched], starts[payloads]))
+        told = (kernels >= 0) & ((take(launches.starts, kernels) < ends[payloads]) | (take(is_nccl, kernels) > 0))
+        found.append(np.array([payloads[told], kernels[told]]))
+    payloads, kernels = np.concatenate(found, axis=1)
+    return payloads, kernels
+
+
+def _stated_or(stated: pa.ChunkedArray, of_ranges: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
+    """The activity's own value, or else that of a range."""
+    if of_ranges.null_count == len(of_ranges) or not (rows >= 0).any():
+        return stated.combine_chunks()
+    both = pa.chunked_array([*stated.chunks, *of_ranges.chunks]).unify_dictionaries().combine_chunks()
+    missing = stated.is_null().to_numpy() & (rows >= 0)
+    return pick(both, np.where(missing, len(stated) + rows, np.arange(len(stated))))
+
+
+def _first_known(*choices: np.ndarray) -> np.ndarray:
+    found = choices[0]
+    for choice in choices[1:]:
+        found = np.where(found >= 0, found, choice)
+    return found
+
+
+def _operation(name: str) -> int:
+    return OPERATIONS.index(operation) if (operation := classes.collective(name)) else -1
+
+
+@lru_cache(maxsize=1 << 16)
+def _operation_of_range(name: str) -> int:
+    return _operation(name) if re.match(r"\w+:\w", name) else -1
+
+
+@lru_cache(maxsize=1 << 16)
+def _direction(name: str) -> int:
+    match = re.match(r"(?i)(?:[nr]ccl:?)?(send|recv)\b", name)
+    return DIRECTIONS.index(match[1].lower()) if match else -1
+
+
+def _axis(description: str) -> int:
+    return ALL_AXES.index(axis) if (axis := axis_of(description)[0]) else -1
+
+
+def _input_bytes(ranges: pa.Table, chosen: np.ndarray) -> np.ndarray:
+    sizes = np.full(len(ranges), -1)
+    if ranges["shapes"].null_count == len(ranges):
+        return sizes
+    described = ranges.select(["shapes", "dtypes"]).filter(chosen)
+    both = pc.binary_join_element_wise(*(column.cast(pa.string()) for column in described.columns), "|")
+
+    def size(text: str) -> int:
+        total = sum(tensor_bytes(*text.split("|", 1)))
+        return int(total) if 0 < total < 2**62 else -1
+
+    sizes[chosen] = map_names(pa.table({"both": pc.dictionary_encode(both.combine_chunks())}), "both", size)
+    return sizes

@@ -1,0 +1,295 @@
+"""Infer stages, phases and layers where no label states them, from the classes of kernels and their order of launch.
+
+Some kernels tell their stage by themselves, and serve as landmarks: attention's core, a router's top-k, a grouped GEMM,
+an exchange between experts. A kernel between two landmarks goes with one of them, and a norm marks where a layer's two
+halves meet. What these rules cannot place stays unknown.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from moescope.analysis.sources.columns import take
+from moescope.analysis.sources.derived import classes
+from moescope.analysis.sources.derived.scopes import (
+    ATTENTION,
+    BACKWARD,
+    COMBINE,
+    DENSE_MLP,
+    DISPATCH,
+    EMBED,
+    FORWARD,
+    HEAD,
+    MLP,
+    OPTIMIZER,
+    PIPELINE,
+    WHOLE_BLOCK,
+    Labels,
+)
+
+# A kernel's role. Those from CORE on are landmarks, and those from EDGE on lie between two passes through the layers.
+OTHER, GEMM, NORM, CORE, ROTARY, ROUTER, EXPERTS, ACTIVATION, EXCHANGE, EDGE, EMBEDDING, LOSS, UPDATE = range(13)
+TO_EXPERTS, FROM_EXPERTS = 0, 1  # Which way an exchange goes.
+_EDGE_STAGES = {EMBEDDING: EMBED, LOSS: HEAD, UPDATE: OPTIMIZER}
+_BACKWARD_NAME = re.compile(r"bwd|backward|bprop|[dw]grad", re.IGNORECASE)
+
+
+@lru_cache(maxsize=1 << 16)
+def role(name: str, kernel_class: str) -> int:
+    function = classes.function_name(name)
+    match kernel_class:
+        case "attention":
+            return CORE
+        case "rope":
+            return ROTARY
+        case "grouped_gemm":
+            return EXPERTS
+        case "gemm":
+            return GEMM
+        case "router" if not re.search("layout|count_expert|moe_align", function):
+            return ROUTER
+        case "activation" if re.search("glu|silu|gelu|relu", name, re.IGNORECASE):
+            return ACTIVATION
+        case "embedding":
+            return EMBEDDING
+        case "loss":
+            return LOSS
+        case "optimizer" if re.search("adam|adagrad|muon|sgd|newton", name, re.IGNORECASE):
+            return UPDATE
+    is_norm = kernel_class == "norm" or (function.startswith("triton_") and "rsqrt" in function)
+    return NORM if is_norm else EDGE if "sampl" in function else OTHER
+
+
+@lru_cache(maxsize=1 << 16)
+def named_way(name: str) -> int:
+    """Which way a communication kernel's name says that it goes, or −1."""
+    function = classes.function_name(name)
+    return TO_EXPERTS if "dispatch" in function else FROM_EXPERTS if "combine" in function else -1
+
+
+@lru_cache(maxsize=1 << 16)
+def named_backward(name: str) -> bool:
+    return bool(_BACKWARD_NAME.search(re.split(r"\((?!anonymous)", name[:2000], maxsplit=1)[0]))
+
+
+@dataclass(slots=True)
+class Launched:
+    """One rank's activity in order of launch."""
+
+    roles: np.ndarray
+    communicates: np.ndarray
+    may_exchange: np.ndarray  # Communication that could be an exchange between experts.
+    in_layer: np.ndarray  # Communication that is known to be part of a layer's own work.
+    ways: np.ndarray
+    backward: np.ndarray  # By its name.
+    off_main: np.ndarray  # Launched by another thread than the main one.
+    streams: np.ndarray
+
+
+def infer(kernels: Launched, labels: Labels) -> np.ndarray:
+    """Fill in the labels. Returns which rows got an inferred stage or layer."""
+    stated_stages, stated_layers = labels.stage.copy(), labels.layer.copy()
+    roles = _landmarks(kernels, labels)
+    if np.isin(roles, (CORE, EXPERTS)).any():
+        ways = _exchange_ways(kernels, roles)
+        roles[(roles == EXCHANGE) & (ways < 0)] = OTHER
+        passes = np.cumsum((roles >= EDGE) | _changes(labels.step) | _changes(labels.microbatch))
+        labels.stage[:] = np.where(labels.stage < 0, _compute_stages(kernels, roles, passes), labels.stage)
+        exchanges = (ways >= 0) & np.isin(labels.stage, (-1, MLP, WHOLE_BLOCK))
+        labels.stage[exchanges] = DISPATCH
+        _fill_phases(kernels, labels, roles, ways, passes)
+        # Backward, the gradient of a combine goes to the experts, and that of a dispatch comes back.
+        labels.stage[exchanges & ((ways == FROM_EXPERTS) != (labels.phase >= BACKWARD))] = COMBINE
+        if not (labels.layer[labels.in_layer_stage()] >= 0).any():
+            _count_layers(labels, roles, passes)
+    else:
+        labels.phase[labels.in_layer_stage() & (labels.phase < 0)] = FORWARD
+    return (labels.stage != stated_stages) | (labels.layer != stated_layers)
+
+
+def _previous(chosen: np.ndarray) -> np.ndarray:
+    """For each row, the nearest chosen one at or before it, or −1."""
+    return np.maximum.accumulate(np.where(chosen, np.arange(len(chosen)), -1))
+
+
+def _next(chosen: np.ndarray) -> np.ndarray:
+    """For each row, the nearest chosen one at or after it, or −1."""
+    found = _previous(chosen[::-1])[::-1]
+    return np.where(found >= 0, len(chosen) - 1 - found, -1)
+
+
+def _neighbours(roles: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The roles of the nearest chosen rows before and after each. The capture's ends count as edges."""
+    return take(roles, _previous(chosen), EDGE), take(roles, _next(chosen), EDGE)
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Where a value differs from the one before it. The first does."""
+    return np.concatenate(([True], values[1:] != values[:-1]))[: len(values)]
+
+
+def _any_in_run(runs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """For each row, whether a chosen one has the same run number."""
+    return np.bincount(runs, chosen)[runs] > 0
+
+
+def _landmarks(kernels: Launched, labels: Labels) -> np.ndarray:
+    roles = np.where(kernels.communicates, np.where(kernels.may_exchange, EXCHANGE, OTHER), kernels.roles)
+    roles[(labels.stage == MLP) & (roles == GEMM)] = EXPERTS
+    roles[(labels.stage == ATTENTION) & np.isin(roles, (ACTIVATION, EXCHANGE))] = OTHER
+    roles[np.isin(labels.stage, (EMBED, HEAD, PIPELINE, OPTIMIZER))] = EDGE
+
+    # A top-k is a router's only if experts follow it. Sampling has one too.
+    _, after = _neighbours(roles, (roles >= CORE) & (roles != ROUTER))
+    roles[(roles == ROUTER) & ~np.isin(after, (EXCHANGE, EXPERTS, ACTIVATION))] = OTHER
+    if (roles == CORE).any() and not (roles == EXPERTS).any():
+        _find_ungrouped_experts(kernels, roles)
+    before, after = _neighbours(roles, (roles >= CORE) & (roles != ACTIVATION))
+    roles[(roles == ACTIVATION) & ((before == EXPERTS) | (after == EXPERTS))] = EXPERTS
+    return roles
+
+
+def _find_ungrouped_experts(kernels: Launched, roles: np.ndarray) -> None:
+    """Experts that run as plain GEMMs: alone between two exchanges, or without exchanges, right after a router."""
+    is_exchange = roles == EXCHANGE
+    if not is_exchange.any():
+        before, _ = _neighbours(roles, (roles >= CORE) & (roles != ACTIVATION))
+        if np.count_nonzero((roles == ACTIVATION) & (before == ROUTER)) > 1:
+            roles[roles == ACTIVATION] = EXPERTS
+        return
+    stretches = np.cumsum(is_exchange)
+    alone = ~_any_in_run(stretches, np.isin(roles, (NORM, CORE, ROTARY, ROUTER)) | (roles >= EDGE))
+    alone &= (stretches > 0) & (stretches < stretches[-1])
+    # Sequence parallelism also has all-to-alls between the projections of attention.
+    if (roles == NORM).any() and not (roles == ROUTER).any() and not (kernels.ways[is_exchange] >= 0).any():
+        alone &= _any_in_run(stretches, roles == ACTIVATION)
+    roles[alone & (roles == GEMM)] = EXPERTS
+
+
+def _exchange_ways(kernels: Launched, roles: np.ndarray) -> np.ndarray:
+    """Which way each exchange goes, or −1 for other rows."""
+    is_exchange = roles == EXCHANGE
+    named = is_exchange & (kernels.ways >= 0)
+    # A pipeline's transfers may run the same kernel, on a stream of their own and far less often.
+    streams, counts = np.unique(kernels.streams[named if named.any() else is_exchange], return_counts=True)
+    is_exchange = named | (is_exchange & np.isin(kernels.streams, streams[counts * 3 > counts.max(initial=0)]))
+    computes = (roles >= CORE) & ~np.isin(roles, (EXCHANGE, ACTIVATION))
+    runs = np.cumsum(computes)
+    if named.any():  # A notification or a barrier goes with the exchange beside it.
+        ways = np.full(len(roles), -1)
+        for beside in (_previous(named), _next(named)):
+            ways = np.where(take(runs, beside) == runs, take(kernels.ways, beside), ways)
+        return np.where(is_exchange, ways, -1)
+    before, after = (side == EXPERTS for side in _neighbours(roles, computes))
+    # With experts on both sides, the first half returns from the ones, and the second half goes to the others.
+    count = np.cumsum(is_exchange)
+    place = count - take(count, _previous(computes), 0)
+    first_half = 2 * place <= np.bincount(runs, is_exchange)[runs]
+    ways = np.select([before & (first_half | ~after), after], [FROM_EXPERTS, TO_EXPERTS], -1)
+    return np.where(is_exchange, ways, -1)
+
+
+def _compute_stages(kernels: Launched, roles: np.ndarray, passes: np.ndarray) -> np.ndarray:
+    """The stage of every row but the exchanges, or −1."""
+    is_landmark, is_norm = roles >= CORE, roles == NORM
+    left, right = _previous(is_landmark), _next(is_landmark)
+    before, after = (np.where(take(passes, side) == passes, take(roles, side), EDGE) for side in (left, right))
+    stage_of_role = np.full(UPDATE + 1, -1)
+    stage_of_role[[CORE, ROTARY, ROUTER, EXPERTS, ACTIVATION]] = ATTENTION, ATTENTION, ATTENTION, MLP, DENSE_MLP
+    stage_before, stage_after = stage_of_role[before], stage_of_role[after]
+
+    def in_gap(found: np.ndarray) -> np.ndarray:
+        return (found > left) & ((found < right) | (right < 0)) & (take(passes, found) == passes)
+
+    norm_before, norm_after = in_gap(np.append(-1, _previous(is_norm)[:-1])), in_gap(np.append(_next(is_norm)[1:], -1))
+    has_norm = norm_before | is_norm | norm_after
+    has_gemm = in_gap(_previous(roles == GEMM)) | in_gap(_next(roles == GEMM))
+    leaves_mlp, enters_mlp = stage_before > ATTENTION, stage_after > ATTENTION
+    leaves_attention, enters_attention = stage_before == ATTENTION, stage_after == ATTENTION
+
+    rules = [
+        # GEMMs between two attention kernels may be a whole MLP with a fused activation.
+        ((before == CORE) & (after == CORE) & has_gemm, -1),
+        ((stage_before == stage_after) | (after == EXCHANGE), stage_before),
+        ((before == EXCHANGE) | ((before == ROUTER) & enters_mlp), stage_after),
+        (leaves_mlp & norm_after & ~norm_before & ~is_norm, stage_before),
+        (enters_mlp & norm_before & ~norm_after & ~is_norm, stage_after),
+        (has_norm & ((leaves_attention & enters_mlp) | (leaves_mlp & enters_attention)), ATTENTION),
+        # Beside an edge, attention reaches only as far as its nearest norm.
+        (has_norm & ((enters_attention & ~norm_after) | (leaves_attention & ~norm_before)), ATTENTION),
+    ]
+    stages = np.select([applies for applies, _ in rules], [stage for _, stage in rules], -1)
+    for edge, stage in _EDGE_STAGES.items():
+        stages[roles == edge] = stage
+    # Communication beside the computing stream, as of gradients, is no part of the stage that launched it.
+    beside = kernels.communicates & ~kernels.in_layer & (kernels.streams != take(kernels.streams, left))
+    stages[beside | (roles == EXCHANGE)] = -1
+    return stages
+
+
+def _fill_phases(kernels: Launched, labels: Labels, roles: np.ndarray, ways: np.ndarray, passes: np.ndarray) -> None:
+    phases, in_layer = labels.phase, labels.in_layer_stage()
+    if (kernels.backward & kernels.off_main).any():  # Autograd has a thread of its own.
+        phases[in_layer & kernels.off_main & (phases < 0)] = BACKWARD
+    unstated = in_layer & (phases < 0)
+    if not (kernels.backward & unstated).any():
+        phases[unstated] = FORWARD
+        return
+
+    # Backward is launched like forward, as by a schedule that calls it by hand. Each run of one stage is judged alone.
+    rows = np.flatnonzero(in_layer & (ways < 0))
+    is_core, backward = roles[rows] == CORE, kernels.backward[rows]
+    exchanges_before = np.cumsum(ways >= 0)
+    begins = np.logical_or.reduce([_changes(key[rows]) for key in (labels.stage, passes, phases, exchanges_before)])
+    cores = np.flatnonzero(is_core)
+    begins[cores] |= _changes(backward[cores]) & ~_changes(np.cumsum(begins)[cores])  # One pass ends as another begins.
+    runs = np.cumsum(begins)
+    found = np.where(_any_in_run(runs, np.isin(roles[rows], (CORE, ROUTER))), FORWARD, -1)
+    found[_any_in_run(runs, backward)] = BACKWARD
+    phases[rows] = np.where(phases[rows] < 0, found, phases[rows])
+    if (roles == ROUTER).any():
+        _fill_exchange_phases(phases, roles, ways)
+    # The rest have the phase of the attention around them, unless that differs on their two sides.
+    sides = (_previous((roles == CORE) & (phases >= 0)), _next((roles == CORE) & (phases >= 0)))
+    before, after = (np.where(take(passes, side) == passes, take(phases, side), -1) for side in sides)
+    agreed = np.where((before == after) | (before < 0) | (after < 0), np.maximum(before, after), -1)
+    phases[:] = np.where(in_layer & (phases < 0), agreed, phases)
+
+
+def _fill_exchange_phases(phases: np.ndarray, roles: np.ndarray, ways: np.ndarray) -> None:
+    """Tokens go to the experts after a router, and gradients without one. Both return in the order that they went."""
+    rows = np.flatnonzero(ways >= 0)
+    begins = _changes(ways[rows]) | _changes(np.cumsum((roles >= CORE) & (roles != EXCHANGE))[rows])
+    firsts = rows[begins]
+    going, returning = (np.flatnonzero(ways[firsts] == way) for way in (TO_EXPERTS, FROM_EXPERTS))
+    if not len(going):
+        return
+    found = np.full(len(firsts), -1)
+    found[going] = np.where(np.diff(np.cumsum(roles == ROUTER)[firsts[going]], prepend=0) > 0, FORWARD, BACKWARD)
+    returning = returning[returning > going[0]][: len(going)]
+    found[returning] = found[going[: len(returning)]]
+    phases[rows] = np.where(phases[rows] < 0, found[np.cumsum(begins) - 1], phases[rows])
+
+
+def _count_layers(labels: Labels, roles: np.ndarray, passes: np.ndarray) -> None:
+    """A layer begins with its attention. Forward counts up from 0 in each pass, and backward counts down to it."""
+    is_core = (roles == CORE) & (labels.stage == ATTENTION)
+    if not is_core.any():
+        return
+    # Without edges, only a change of phase ends a pass. A schedule that overlaps the two changes it in every layer.
+    new_layer = _changes(np.cumsum(np.isin(roles, (EXPERTS, ACTIVATION)))[is_core])
+    layers_between_turns = np.bincount(np.cumsum(_changes(labels.phase[is_core])), new_layer)[1:]
+    if np.median(layers_between_turns) > 1:
+        known, turns = labels.in_layer_stage() & (labels.phase >= 0), np.zeros(len(roles), bool)
+        turns[known] = _changes(labels.phase[known] >= BACKWARD)
+        passes = passes + np.cumsum(turns)
+    for phase in (FORWARD, BACKWARD):
+        rows = np.flatnonzero(labels.in_layer_stage() & (labels.phase == phase))
+        rows = rows if phase == FORWARD else rows[::-1]
+        new_pass = _changes(passes[rows])
+        new_run = new_pass | _changes(labels.stage[rows] == ATTENTION)
+        begins = new_run & _any_in_run(np.cumsum(new_run), is_core[rows])
+        count = np.cumsum(begins)
+        labels.layer[rows] = count - (count - begins)[_previous(new_pass)] - 1

@@ -1,0 +1,160 @@
+"""Find which communication kernels on different ranks are one collective, or one send and its receive."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from moescope.analysis.sources.columns import distinct, split_by
+from moescope.analysis.sources.derived.intervals import nearest
+
+SLACK_NS = 50_000  # Members of a collective overlap in time, or end this close: clocks keep some error.
+_SAMPLE, _MAX_SHIFT, _FEWEST_CALLS = 32, 2, 8  # For telling groups apart by their timing.
+
+
+class Basis(IntEnum):
+    """What says that some ranks' kernels belong together, the surest first."""
+
+    SEQUENCE = 0  # A communicator, and NCCL's sequence numbers.
+    GROUP = 1  # A communicator, or the mesh.
+    PEERS = 2  # The two ends of a transfer.
+    TIMING = 3
+
+
+@dataclass(slots=True)
+class CommKernels:
+    """Communication kernels in order of rank and start. What is not known is −1."""
+
+    ranks: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    operations: np.ndarray
+    groups: np.ndarray  # Equal for the members of a process group.
+    sequences: np.ndarray
+    is_transfer: np.ndarray  # Between two ranks.
+    peers: np.ndarray
+    directions: np.ndarray  # 0 for a send, and 1 for a receive.
+
+
+@dataclass(slots=True)
+class Series:
+    """The calls of one operation in one group: for each rank, its rows in order."""
+
+    basis: Basis
+    ranks: list[np.ndarray]
+
+
+def combined(*columns: np.ndarray) -> np.ndarray:
+    """A number for each distinct row of these columns."""
+    keys = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        values, places = distinct(column)
+        keys = distinct(keys * len(values) + places)[1]
+    return keys
+
+
+def find_series(kernels: CommKernels) -> list[Series]:
+    found = []
+    ranks, peers, groups = kernels.ranks, kernels.peers, kernels.groups
+    for rows in split_by(np.flatnonzero(~kernels.is_transfer), combined(kernels.operations, groups)):
+        by_rank = split_by(rows, ranks)
+        if groups[rows[0]] < 0:
+            found += [Series(Basis.TIMING, group) for group in _groups_by_timing(by_rank, kernels)]
+        else:
+            found.append(Series(Basis.SEQUENCE if (kernels.sequences[rows] >= 0).all() else Basis.GROUP, by_rank))
+
+    lower, upper = np.minimum(ranks, peers), np.maximum(ranks, peers)
+    upwards = np.where(kernels.directions < 0, -1, (ranks == lower) == (kernels.directions == 0))
+    for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers >= 0)), combined(groups, lower, upper, upwards)):
+        found.append(Series(Basis.PEERS, split_by(rows, ranks)))
+    for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers < 0) & (groups >= 0)), groups):
+        if len(by_rank := split_by(rows, ranks)) == 2:
+            found.append(Series(Basis.TIMING, by_rank))
+    return [series for series in found if len(series.ranks) > 1]
+
+
+def _groups_by_timing(by_rank: list[np.ndarray], kernels: CommKernels) -> list[list[np.ndarray]]:
+    """Part the ranks that call an operation into groups. Whatever their clocks, peers' ends keep the same distance."""
+    counts = np.array([len(rows) for rows in by_rank])
+    ragged = counts.max() - counts.min() > _MAX_SHIFT
+    if len(by_rank) < 4 or counts.max() < _FEWEST_CALLS or (ragged and len(by_rank) <= 8):
+        return [by_rank]
+    ends, firsts = kernels.ends[np.concatenate(by_rank)], np.cumsum(counts) - counts
+    groups, alone, left = [], [], np.arange(len(by_rank))
+    while len(left):
+        reference, left = left[0], left[1:]
+        alike = left[np.abs(counts[left] - counts[reference]) <= _MAX_SHIFT]
+        if not len(alike) or counts[reference] < _FEWEST_CALLS:
+            alone.append(by_rank[reference])
+            continue
+        reach = _MAX_SHIFT if (counts[alike] != counts[reference]).any() else 0
+        places = np.unique(np.linspace(reach, counts[reference] - 2 * reach - 1, _SAMPLE).astype(int))
+        scatter = np.full(len(alike), np.inf)
+        for shift in range(-reach, reach + 1):
+            differences = ends[firsts[alike, None] + places + shift] - ends[firsts[reference] + places]
+            differences -= np.sort(differences)[:, [len(places) // 2]]
+            scatter = np.minimum(scatter, np.abs(differences).mean(axis=1))
+        duration = np.median(kernels.ends[by_rank[reference]] - kernels.starts[by_rank[reference]])
+        peers = alike[scatter <= max(4 * scatter.min(), duration / 20, SLACK_NS / 2)]
+        groups.append([by_rank[rank] for rank in (reference, *peers)])
+        left = np.setdiff1d(left, peers)
+    return [groups[0] + alone] if len(groups) == 1 else [*groups, alone]
+
+
+def match(kernels: CommKernels, all_series: list[Series], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each kernel, the row of one member of its collective, the same for all members; and whether time chose it."""
+    starts, ends = kernels.starts + offsets, kernels.ends + offsets
+    matches, by_time = np.arange(len(starts)), np.ones(len(starts), bool)
+
+    def overlap(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        together = np.maximum(starts[ours], starts[theirs]) < np.minimum(ends[ours], ends[theirs])
+        return together | (np.abs(ends[ours] - ends[theirs]) <= SLACK_NS)
+
+    for series in all_series:
+        if series.basis == Basis.SEQUENCE:
+            rows = np.concatenate(series.ranks)
+            repeats = np.concatenate([_repeats(kernels.sequences[of_rank]) for of_rank in series.ranks])
+            calls = combined(kernels.sequences[rows], repeats)
+            matches[rows], by_time[rows] = rows[np.unique(calls, return_index=True)[1]][calls], False
+        elif series.basis == Basis.PEERS and _in_step(series.ranks[0], series.ranks[1], ends):
+            matches[series.ranks[1]] = series.ranks[0]
+            by_time[np.concatenate(series.ranks)] = False
+        else:
+            by_end = [rows[np.argsort(ends[rows], kind="stable")] for rows in series.ranks]
+            reference = max(by_end, key=len)
+            for rows in by_end:
+                partners = reference[nearest(ends[reference], ends[rows])]
+                agreed = (rows[nearest(ends[rows], ends[partners])] == rows) & overlap(rows, partners)
+                matches[rows[agreed]] = partners[agreed]
+
+    # Where the peer is not known, a send and its receive end together too, but have no third member to agree with.
+    transfers = np.flatnonzero(kernels.is_transfer & (np.bincount(matches, minlength=len(matches))[matches] == 1))
+    transfers = transfers[np.lexsort((ends[transfers], kernels.groups[transfers]))]
+    first, second = transfers[:-1], transfers[1:]
+    possible = (kernels.ranks[first] != kernels.ranks[second]) & (kernels.groups[first] == kernels.groups[second])
+    for ours, theirs in ((first, second), (second, first)):
+        possible &= (kernels.peers[ours] < 0) | (kernels.peers[ours] == kernels.ranks[theirs])
+    apart = np.where(possible & overlap(first, second), ends[second] - ends[first], np.inf)
+    around = np.concatenate(([np.inf], apart, [np.inf]))
+    paired = (apart < around[:-2]) & (apart <= around[2:])
+    matches[second[paired]] = first[paired]
+    return matches, by_time
+
+
+def _in_step(ours: np.ndarray, theirs: np.ndarray, ends: np.ndarray) -> bool:
+    """Whether both ends hold the same transfers, so that they pair in order. A short send ends before its receive."""
+    if len(ours) != len(theirs):
+        return False
+    candidates = np.sort(ends[theirs])
+    in_order, closest = ends[ours] - ends[theirs], ends[ours] - candidates[nearest(candidates, ends[ours])]
+    return bool(np.median(np.abs(in_order)) <= SLACK_NS or np.median(np.abs(closest)) > SLACK_NS)
+
+
+def _repeats(sequences: np.ndarray) -> np.ndarray:
+    """How often each number came before. One call may launch several kernels."""
+    if (np.diff(sequences) > 0).all():
+        return np.zeros_like(sequences)
+    order = np.argsort(sequences, kind="stable")
+    repeats = np.empty_like(order)
+    repeats[order] = np.arange(len(order)) - np.searchsorted(sequences[order], sequences[order])
+    return repeats

@@ -1,0 +1,166 @@
+"""Write the attributed tables in shards: a Parquet file for several processes, with ranks and on one time axis.
+
+A job of thousands of ranks then has tens of files, and a query over all ranks opens no more.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from moescope.analysis.sources import cache
+from moescope.analysis.sources.columns import BATCH_ROWS, concat, nullable, numbers, parquet_writer
+from moescope.analysis.sources.derived.process import Process
+from moescope.analysis.sources.derived.ranks import Member, surveyed_processes
+from moescope.analysis.sources.derived.vocabulary import Vocabulary
+from moescope.analysis.sources.discovery import Kind
+from moescope.analysis.sources.readers.events import COLUMNS
+from moescope.analysis.sources.readers.trace import Trace
+from moescope.analysis.sources.workers import Progress
+from moescope.planning.errors import InputError
+
+SHARD_ROWS = 300_000  # Of kernels, calls and ranges together. A larger process is a shard by itself.
+_FEWEST_SHARDS = 8  # So that several cores have work.
+_TIMES = ("start_ns", "end_ns", "launch_start_ns", "launch_end_ns", "sync_end_ns", "operator_start_ns")
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """One process of one file."""
+
+    number: int
+    file: int
+    path: Path
+    kind: Kind
+    process: int
+    last_ns: int
+    shift_ns: int  # What puts its times on the capture's axis.
+    members: tuple[Member, ...]
+    rows: int
+
+
+def plan(traces: list[Trace], members: list[Member]) -> list[list[Unit]]:
+    """The processes of each shard, in order of rank."""
+    by_process: dict[tuple[int, int], list[Member]] = {}
+    for member in members:
+        by_process.setdefault((member.file, member.process), []).append(member)
+    origin = min(trace.about["base_ns"] for trace in traces)
+    units: list[Unit] = []
+    for file, trace in enumerate(traces):
+        processes = surveyed_processes(trace)
+        ends = (survey["end_ns"] for tables in processes.values() for name, survey in tables.items() if name != "calls")
+        last_ns, shift_ns = max(ends, default=0), trace.about["base_ns"] - origin
+        rows = sum(trace.rows(table) for table in ("kernels", "calls", "ranges")) // max(len(processes), 1)
+        for process in processes or [0]:  # Even an empty trace gives its tables their columns.
+            ranks = tuple(by_process.get((file, process), ()))
+            units.append(Unit(len(units), file, trace.file, trace.kind, process, last_ns, shift_ns, ranks, rows))
+    units.sort(key=lambda unit: unit.members[0].rank or 0 if unit.members else -1)
+    limit = min(SHARD_ROWS, sum(unit.rows for unit in units) // _FEWEST_SHARDS)
+    shards: list[list[Unit]] = []
+    held = 0
+    for unit in units:
+        if not shards or held + unit.rows > limit:
+            shards.append([])
+            held = 0
+        shards[-1].append(unit)
+        held += unit.rows
+    return shards
+
+
+def write(
+    folder: Path,
+    units: list[Unit],
+    tables: tuple[str, ...],
+    vocabulary: Vocabulary,
+    db: duckdb.DuckDBPyConnection,
+    progress: Progress,
+) -> Counter[str]:
+    """Make a cache entry with `TABLE.parquet` for each of the tables. Returns what was counted on the way."""
+
+    def fill(draft: Path) -> None:
+        draft.mkdir()
+        files = {table: _File(draft / f"{table}.parquet") for table in tables}
+        counts: Counter[str] = Counter()
+        trace = None
+        for unit in units:
+            trace = trace if trace and trace.file == unit.path else Trace(unit.path, unit.kind, db, progress)
+            try:
+                counts.update(_add(unit, Process(trace, unit.process, unit.last_ns), vocabulary, files))
+            except InputError as error:
+                raise InputError(f"{unit.path}: {error}") from None
+        for file in files.values():
+            file.close()
+        (draft / "counts.json").write_text(json.dumps(counts))
+
+    return Counter(json.loads((cache.entry(folder, fill) / "counts.json").read_text()))
+
+
+class _File:
+    """Gathers small tables into row groups."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._held, self._rows = path, list[pa.Table](), 0
+        self._writer: pq.ParquetWriter | None = None
+
+    def add(self, rows: pa.Table) -> None:
+        self._held.append(rows)
+        self._rows += len(rows)
+        if self._rows >= BATCH_ROWS:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        assert self._writer is not None  # Every process gives a table, if only an empty one.
+        self._writer.close()
+
+    def _flush(self) -> None:
+        if self._held:
+            rows, self._held, self._rows = concat(self._held), [], 0
+            self._writer = self._writer or parquet_writer(self._path, rows)
+            self._writer.write_table(rows, row_group_size=BATCH_ROWS)
+
+
+def _add(unit: Unit, process: Process, vocabulary: Vocabulary, files: dict[str, _File]) -> Counter[str]:
+    if "calls" in files:
+        for batch in process.batches("calls", list(COLUMNS["calls"])):
+            files["calls"].add(_placed(unit, batch, _ranks(unit, np.full(len(batch), -1), on_host=True)))
+        return Counter()
+    from moescope.analysis.sources.derived.attribution import Attribution
+
+    one_rank = any(member.whole_process for member in unit.members)
+    attribution = Attribution(process, vocabulary, one_rank, all_columns="activity" in files)
+    if "activity" in files:
+        activity = attribution.activity()
+        ids, ranks = (unit.number << 32) + np.arange(len(activity)), _ranks(unit, numbers(activity, "device"))
+        files["activity"].add(_placed(unit, activity.append_column("id", pa.array(ids)), ranks))
+        rows, after = attribution.waits()
+        after_ids = nullable(ids[after], after < 0)
+        files["waits"].add(pa.table({"rank": nullable(ranks[rows]), "id": ids[rows], "after_id": after_ids}))
+    for batch in attribution.ranges() if "ranges" in files else ():
+        files["ranges"].add(_placed(unit, batch, _ranks(unit, numbers(batch, "device"), on_host=True)))
+    for batch in attribution.totals() if "totals" in files else ():
+        files["totals"].add(batch)
+    return attribution.counts
+
+
+def _ranks(unit: Unit, devices: np.ndarray, on_host: bool = False) -> np.ndarray:
+    """Each row's rank, or −1. What the host does for none of its devices goes to its first rank."""
+    first = unit.members[0] if unit.members else None
+    covers_all = first and (on_host or first.whole_process or first.device is None)
+    ranks = np.full(len(devices), first.rank if first and covers_all else -1, np.int32)
+    for member in unit.members:
+        ranks[devices == member.device] = member.rank
+    return ranks
+
+
+def _placed(unit: Unit, rows: pa.Table, ranks: np.ndarray) -> pa.Table:
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    if unit.shift_ns:
+        columns |= {name: pc.add(columns[name], unit.shift_ns) for name in _TIMES if name in columns}
+    return pa.table({"rank": nullable(ranks), "file": np.full(len(rows), unit.file, np.int32)} | columns)

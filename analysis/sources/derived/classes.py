@@ -26,7 +26,9 @@ CLASSES = {
     "rope": r"rotary|(?<![a-z])rope",
     "embedding": r"embedding|bounds_check_indices|linearize_index",
     "optimizer": r"adam|adagrad|multi_tensor_apply|foreach|muon|newton_schulz|sgd",
-    "convolution": r"conv(?!ert)|fft2d_|winograd|implicit_?gemm|(fprop|[dw]grad)_(optimized|nchw)|scudnn|nchwtonhwc|nhwctonchw",
+    "convolution": (
+        r"conv(?!ert)|fft2d_|winograd|implicit_?gemm|(fprop|[dw]grad)_(optimized|nchw)|scudnn|nchwtonhwc|nhwctonchw"
+    ),
     "grouped_gemm": (
         r"m_grouped|k_grouped|grouped_?(fp8_)?(gemm|mm|matmul)(?!::cuda::(utils|fp8_))|groupproblemshape"
         r"|gemmgrouped|^_matmul_ogs|^bmm_\w+dynbatch|fused_moe_kernel|moe_?gemm|^_?gmm"

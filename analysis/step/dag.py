@@ -6,24 +6,26 @@ running maximum over the edges, and takes three numpy calls for each hop between
 hop side by side, and however many nodes lie between two hops.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
 from moescope.analysis.step.arrays import order_by, ranges
 
+NodeTimes = Callable[[np.ndarray], np.ndarray]
 _WINDOW_CELLS = 4096  # How many nodes one round of `_sweep` looks at, over all lanes.
 
 
 class Dag:
-    """A lane begins at time 0. `hint` holds recorded times, by which a cycle in a damaged record is broken."""
+    """A lane begins at time 0. A cycle, which a damaged record can hold, is broken at its earliest node."""
 
     def __init__(
-        self, chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, hint: np.ndarray | None = None
+        self, chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, recorded_time: NodeTimes | None = None
     ) -> None:
-        count = len(chained)
+        self.size = count = len(chained)
         # A run is a stretch of one lane. The runs of one level wait only for runs of earlier levels.
-        starts, lengths, widths = _sweep(chained, sources, targets, hint)
+        starts, lengths, widths = _sweep(chained, sources, targets, recorded_time)
         first_runs = np.cumsum(widths) - widths
         level_of_run = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
         by_start = order_by(starts)
@@ -91,7 +93,7 @@ class Dag:
 
 
 def _sweep(
-    chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, hint: np.ndarray | None
+    chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, recorded_time: NodeTimes | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A topological sort in which every free lane advances as far as it can in each round.
 
@@ -112,7 +114,7 @@ def _sweep(
     while done < count:
         if not len(active):
             stuck = np.flatnonzero(is_next)
-            active = stuck[:1] if hint is None else stuck[hint[stuck].argmin(keepdims=True)]
+            active = stuck[:1] if recorded_time is None else stuck[recorded_time(stuck).argmin(keepdims=True)]
         is_next[active] = False
         window = free[active[:, None] + ahead[: min(max(_WINDOW_CELLS // len(active), 6), longest)]]
         window[:, -1] = False

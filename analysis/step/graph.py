@@ -90,6 +90,7 @@ class RankLayout:
     pipeline: np.ndarray  # Equal for the ranks that one microbatch passes through.
     ep_group: np.ndarray
     node: np.ndarray
+    tp: int = 1
 
 
 @dataclass(frozen=True, slots=True)

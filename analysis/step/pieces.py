@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from moescope.analysis.step.arrays import find_row, group_ids
+
 PHASES = (None, "f", "b", "w", "c")  # `c` is a forward pass that belongs to no microbatch's own work.
 NO_PHASE, FORWARD, BACKWARD, WEIGHTS, COUNTING = range(5)
 
@@ -61,7 +63,7 @@ class Pieces:
             getattr(taken, column)[:] = values
         return taken
 
-    def rearrange(self, order: np.ndarray, added: Sequence["Pieces"] = ()) -> None:
+    def rearrange(self, order: np.ndarray | slice, added: Sequence["Pieces"] = ()) -> None:
         """Append rows and then reorder all, a column at a time so that memory does not double."""
         for field in fields(self):
             columns = [getattr(pieces, field.name) for pieces in (self, *added)]
@@ -82,6 +84,16 @@ class Names:
         texts = column.combine_chunks()
         codes = np.array([*map(self.code, texts.dictionary.to_pylist()), -1], np.int32)
         return codes[texts.indices.fill_null(-1).to_numpy()]
+
+
+def next_user(pieces: Pieces, transfers: np.ndarray, users: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
+    """For each transfer, the first of `users` with the same labels to be under way after it has ended, or -1."""
+    if not len(transfers):
+        return transfers
+    keys = group_ids(*(label[np.concatenate([users, transfers])] for label in labels))
+    under_way = pieces.start[users] + (pieces.end[users] - pieces.start[users]) // 50
+    found = find_row(keys[: len(users)], under_way, keys[len(users) :], pieces.end[transfers], later=True)
+    return np.append(users, -1)[found]
 
 
 def integers(table: pa.Table, column: str, dtype: type, missing: int = -1) -> np.ndarray:

@@ -1,12 +1,11 @@
 """Which steps of a run's `timing` table are worth replaying."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.selection import Selection
+from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources.run_file import Segment
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation.labels import GC_STAGE
@@ -45,17 +44,6 @@ def slowed_steps(source: Source) -> list[int]:
     return sorted(steps)
 
 
-def steps_text(steps: Iterable[int]) -> str:
-    """Steps in order, as `--step` takes them."""
-    spans: list[list[int]] = []
-    for step in steps:
-        if spans and step == spans[-1][1] + 1:
-            spans[-1][1] = step
-        else:
-            spans.append([step, step])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
-
-
 def step_condition(steps: list[int]) -> str:
     """In SQL. The plain range lets DuckDB skip the parts that lie outside it."""
     return f"step BETWEEN {steps[0]} AND {steps[-1]} AND step IN {(*steps, steps[0])}"
@@ -74,7 +62,7 @@ def sample_steps(source: Source, where: Selection) -> Sample:
     steps = [step for step in steps if step >= segment.first_step] or steps
     step_ms = step_lengths(source, steps)
     if start_up := _start_up(steps, step_ms, segment):
-        notes.append(f"Step(s) {steps_text(start_up)} take far longer than the later ones, and count as start-up.")
+        notes.append(f"Step(s) {spans_text(start_up)} take far longer than the later ones, and count as start-up.")
         steps = steps[len(start_up) :]
 
     step_rows = max(rows_by_step[step] for step in steps) * (segment.ranks or 1)

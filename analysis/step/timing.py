@@ -17,7 +17,7 @@ from moescope.analysis.step.arrays import (
     last_row,
 )
 from moescope.analysis.step.graph import RankLayout, Share, StepGraph, Windows, Wiring, slot_begins
-from moescope.analysis.step.pieces import Pieces, Role
+from moescope.analysis.step.pieces import Pieces, Role, next_user
 from moescope.analysis.step.pipeline import Handovers, find_handovers, pipeline_stages, pipelines_by_mesh
 from moescope.analysis.step.sample import Sample
 from moescope.analysis.step.timing_rows import rank_times, read_timing
@@ -133,13 +133,8 @@ class _Builder:
             (transfers[reduces & ~gathers], []),
             (transfers[~gathers & ~reduces], [pieces.microbatch, pieces.phase]),
         ):
-            if len(rows):
-                users = work if labels else work[pieces.microbatch[work] < 0]
-                both = np.concatenate([users, rows])
-                keys = group_ids(slot[both], *(label[both] for label in labels))
-                under_way = pieces.start[users] + (pieces.end[users] - pieces.start[users]) // 50
-                found = find_row(keys[: len(users)], under_way, keys[len(users) :], pieces.end[rows], later=True)
-                self._add_edges(rows, np.append(users, -1)[found])
+            users = work if labels else work[pieces.microbatch[work] < 0]
+            self._add_edges(rows, next_user(pieces, rows, users, [slot, *labels]))
 
         # When each piece on the compute stream could have begun, by what the table shows on its own rank.
         self.ready = pieces.start.copy()
@@ -251,7 +246,7 @@ class _Builder:
                 node[device.rank] = device.node
         has_exchanges = self.process_groups.sizes["ep"] > 1
         ep_group = self.process_groups.along("ep") if has_exchanges else np.full(len(node), -1)
-        return RankLayout(self.pp_stage, self.pipelines, ep_group, node)
+        return RankLayout(self.pp_stage, self.pipelines, ep_group, node, self.process_groups.sizes["tp"])
 
     def _missing_ranks(self) -> list[str]:
         present, expected = int((self.pp_stage >= 0).sum()), self.sample.segment.ranks or 0

@@ -1,0 +1,195 @@
+"""Find the ranks that are steadily slower than their peers on work that must be equal."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from moescope.analysis.step.arrays import first_row, group_ids, group_mean, group_quantile, occurrence
+from moescope.analysis.step.graph import Durations, Share, StepGraph
+from moescope.analysis.step.pieces import BACKWARD, COUNTING, WEIGHTS, Role
+
+# Sound GPUs of one model differ by a few percent, and the cores of a shared CPU by more.
+SLOWER_ON_GPU, SLOWER_ON_CPU = 0.06, 0.12
+STANDARD_ERRORS = 3  # Of the rank's own scatter: one bad step is not a slow rank.
+DEVIATIONS = 4.5  # Of the scatter of all ranks. Among thousands, some are far out by chance.
+NODE_RANKS = 8
+
+LayerClass = Callable[[int], Hashable]  # Equal for two layers that are built alike.
+
+
+@dataclass(frozen=True, slots=True)
+class SlowRank:
+    rank: int
+    slower: float  # Its time over its peers', less 1.
+    excess: Share  # What it would save at its peers' pace.
+    has_twins: bool  # Its peers run the very same layers, and not only ones built alike.
+    on_host: bool  # The time goes between its kernels or stages, and not in them.
+
+
+class Comparison:
+    """Each rank's compute beside its peers'. A cell is one rank's runs of one kernel or stage in one layer and step.
+
+    `uneven` marks pieces that need not take equally long: experts whose tokens were not counted, and stages in which
+    a rank waits for another. They are no evidence, and are taken to be as slow as the rank's other work.
+    """
+
+    def __init__(self, graph: StepGraph, durations: Durations, uneven: np.ndarray, alike: LayerClass | None) -> None:
+        self.graph, self.durations, pieces = graph, durations, graph.pieces
+        self.rows = rows = np.flatnonzero(pieces.computes)
+        self.size, self.uneven = len(graph.layout.pp_stage), uneven[rows]
+        if durations.work[rows[~self.uneven]].sum() < 0.1 * durations.work[rows].sum():
+            self.uneven = self.uneven & (pieces.role[rows] == Role.EXPERTS)
+        # A schedule may leave weight gradients for later, and it does so more often on some stages than on others.
+        phase = np.where(pieces.phase[rows] == WEIGHTS, np.int8(BACKWARD), pieces.phase[rows])
+        what = group_ids(pieces.layer[rows], pieces.stage[rows], pieces.name[rows], phase)
+        self.cell = cell = group_ids(pieces.step[rows], pieces.rank[rows], what)
+        first = first_row(cell)
+        self.cell_rank, step, layer = (label[rows[first]] for label in (pieces.rank, pieces.step, pieces.layer))
+        self.actual = np.bincount(cell, durations.work[rows])
+        self.counted = (pieces.phase[rows] != WEIGHTS) | (graph.record == "capture")
+        self.runs = np.maximum(np.bincount(cell, self.counted), 1)
+        self.same_over_steps = group_ids(self.cell_rank, what[first])
+
+        stage = graph.layout.pp_stage[self.cell_rank]
+        self.twins = np.bincount(graph.layout.pp_stage[graph.ranks]).max()
+        place = group_ids(stage, layer)
+        if alike and self.twins <= (1 if graph.on_cpu else NODE_RANKS):  # A whole stage may then be on one slow node.
+            classes: dict[Hashable, int] = {}
+            of_layer = [classes.setdefault(alike(index), len(classes)) for index in range(int(layer.max(initial=0)) + 1)]
+            place = np.where(layer >= 0, -1 - np.array(of_layer)[layer], place)
+        runs = self.runs.astype(np.int64) if graph.record == "capture" else np.zeros_like(place)
+        kind = group_ids(step, place, pieces.stage[rows[first]], pieces.name[rows[first]], phase[first], runs)
+        self.usual, self.has_peers = _peers_value(kind, self.cell_rank, self.actual)
+
+    @property
+    def possible(self) -> bool:
+        return bool(self.has_peers.any())
+
+    def slow_ranks(self) -> list[SlowRank]:
+        """The slowest first."""
+        slower = self._slower_in_compute()
+        found = [SlowRank(rank, slower[rank], self._excess(rank, slower), self.twins > 1, False) for rank in slower]
+        found += self._slow_hosts(set(slower))
+        return sorted(found, key=lambda slow: -slow.excess.total.sum())
+
+    def above_peers(self) -> Share:
+        """All that any rank takes longer than its peers, steadily or not."""
+        above = np.where(self.has_peers, np.maximum(1 - self.usual / np.maximum(self.actual, 1), 0), 0)
+        return Share(self.rows, self.durations.work[self.rows] * above[self.cell])
+
+    def _slower_in_compute(self) -> dict[int, float]:
+        pieces, layout = self.graph.pieces, self.graph.layout
+        judged = np.flatnonzero(self.has_peers[self.cell] & ~self.uneven)
+        if not len(judged):
+            return {}
+        rows, cell = self.rows[judged], self.cell[judged]
+        # A sample is a microbatch, or where none is labelled, a quarter of each kernel's runs.
+        part = np.where(pieces.phase[rows] == COUNTING, -1, pieces.microbatch[rows])
+        if (part < 0).all():
+            part = (4 * occurrence(group_ids(cell)) // self.runs[cell]).astype(np.int32)
+        sample = group_ids(pieces.step[rows], pieces.rank[rows], part)
+        actual = np.bincount(sample, self.durations.work[rows])
+        usual = np.bincount(sample, (self.usual / self.runs)[cell] * self.counted[judged])
+        first = first_row(sample)
+        rank, step, part = pieces.rank[rows[first]], pieces.step[rows[first]], part[first]
+        slower = np.bincount(rank, actual, self.size) / np.maximum(np.bincount(rank, usual, self.size), 1) - 1
+
+        sized = np.flatnonzero((usual > 0.2 * group_mean(rank, usual)[rank]) & (actual > 0))
+        ratio, of_rank = np.log(actual[sized] / usual[sized]), rank[sized]
+        count, mean, scatter = _statistics(of_rank, ratio, self.size)
+        pooled = float(np.median(scatter[count > 0])) if len(sized) else 0.0
+        least = SLOWER_ON_CPU if self.graph.on_cpu else SLOWER_ON_GPU
+        ranks = np.unique(rank)
+        slow = slower > least
+        if len(ranks) >= 8:
+            apart = np.abs(slower[ranks] - np.quantile(slower[ranks], 0.5, method="lower"))
+            slow &= slower > DEVIATIONS * 1.4826 * np.quantile(apart, 0.5, method="lower") * min(1, 8 / count.max())
+        # Microbatches that vary in size leave the median of a cell's totals above that of their logarithms.
+        centre = np.quantile(mean[ranks], 0.5, method="lower") if len(ranks) > 2 else 0
+        errors = np.maximum(STANDARD_ERRORS * scatter, DEVIATIONS * pooled) / np.sqrt(np.maximum(count, 1))
+        steady = mean - min(centre, 0) > errors
+
+        by_step = group_ids(step, rank)
+        step_ratio = np.bincount(by_step, actual) / np.maximum(np.bincount(by_step, usual), 1) - 1
+        steps, step_mean, step_scatter = _statistics(rank[first_row(by_step)], step_ratio, self.size)
+        step_steady = step_mean > STANDARD_ERRORS * step_scatter / np.sqrt(np.maximum(steps, 1))
+        # What runs once a step is in no microbatch, and a CPU's pace drifts from one microbatch to the next.
+        steady |= step_steady & (steps >= 3) & (self.graph.on_cpu or pooled < least)
+        slow &= steady & (step_steady | (steps < 3))
+
+        if layout.pp_stage.max() > 0 and self.twins > 1 and pooled > least:
+            slow = self._against_its_pipeline(slow, slower, of_rank, group_ids(step[sized], part[sized]), ratio, least)
+        return {int(rank): float(slower[rank]) for rank in np.flatnonzero(slow)}
+
+    def _against_its_pipeline(
+        self, slow: np.ndarray, slower: np.ndarray, rank: np.ndarray, batch: np.ndarray, ratio: np.ndarray, least: float
+    ) -> np.ndarray:
+        """A long microbatch is long on every stage. So a slow rank is also slow against the others of its pipeline."""
+        same_batch = group_ids(self.graph.layout.pipeline[rank], batch)
+        shared, has_others = _peers_value(same_batch, rank, ratio)
+        count, mean, scatter = _statistics(rank[has_others], (ratio - shared)[has_others], self.size)
+        stands_out = mean > least + DEVIATIONS * scatter / np.sqrt(np.maximum(count, 1))
+        # That is far more exact, so it also finds what the varying batches hide.
+        slower[stands_out] = np.expm1(mean[stands_out])
+        self.by_pipeline = stands_out
+        return np.where(count > 0, stands_out, slow)
+
+    def _excess(self, rank: int, slower: dict[int, float]) -> Share:
+        pieces, group = self.graph.pieces, self.graph.wiring.group
+        its = np.flatnonzero(self.cell_rank[self.cell] == rank)
+        kind, overall = self.same_over_steps[self.cell[its]], 1 - 1 / (1 + slower[rank])
+        totals = [np.bincount(self.same_over_steps, times * self.has_peers) for times in (self.usual, self.actual)]
+        saved = 1 - totals[0][kind] / np.maximum(totals[1][kind], 1)
+        saved = np.where((totals[1][kind] > 0) & ~self.uneven[its] & (not hasattr(self, "by_pipeline")), saved, overall)
+        rows = self.rows[its]
+        # Those who wait for it inside a stage gain as much.
+        with_it = self.rows[np.isin(group[self.rows], group[rows][group[rows] >= 0])]
+        with_it = with_it[~np.isin(pieces.rank[with_it], list(slower))]
+        rows, saved = np.append(rows, with_it), np.append(saved, np.full(len(with_it), overall))
+        return Share(rows, self.durations.work[rows] * saved)
+
+    def _slow_hosts(self, known: set[int]) -> list[SlowRank]:
+        """Ranks whose device stands idle for the host far longer than their peers' do."""
+        graph, pieces = self.graph, self.graph.pieces
+        if graph.record == "capture":
+            rows = np.flatnonzero(pieces.role == Role.LAUNCH)
+            launched, host_ns = graph.marks["launched_piece"], self.durations.work[rows]
+            idle_ns = np.minimum(np.append(graph.marks["starved"], 0)[launched], host_ns)
+        else:
+            rows = np.flatnonzero(self.durations.gap > 0)
+            idle_ns = host_ns = self.durations.gap[rows]
+        slot = graph.windows.slot
+        first = first_row(slot)
+        rank, peers = pieces.rank[first], group_ids(graph.windows.window_of_slot, graph.layout.pp_stage[pieces.rank[first]])
+        idle, host = (np.bincount(slot[rows], times, len(first)) for times in (idle_ns, host_ns))
+        # A rank that only makes up for quicker work by waiting longer is not slow.
+        busy = idle + np.bincount(slot[self.rows], self.durations.work[self.rows], len(first))
+        (usual_idle, has_peers), (usual_busy, _), (usual_host, _) = (_peers_value(peers, rank, v) for v in (idle, busy, host))
+        over = np.minimum(idle - usual_idle, busy - usual_busy) * has_peers / np.maximum(usual_busy, 1)
+        windows, mean, scatter = _statistics(rank, over, self.size)
+        least = SLOWER_ON_CPU if graph.on_cpu else SLOWER_ON_GPU
+        found = []
+        for slow in np.flatnonzero((mean > least) & (mean > STANDARD_ERRORS * scatter / np.sqrt(np.maximum(windows, 1)))):
+            if slow not in known:
+                its = pieces.rank[rows] == slow
+                whole = host[rank == slow].sum()
+                saved = host_ns[its] * max(1 - usual_host[rank == slow].sum() / whole, (idle - usual_idle)[rank == slow].sum() / whole)
+                excess = Share(rows[its], saved) if graph.record == "capture" else Share(rows[its], 0 * saved, saved)
+                found.append(SlowRank(int(slow), float(mean[slow]), excess, False, True))
+        return found
+
+
+def _peers_value(kind: np.ndarray, rank: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the median of its kind over the ranks, and whether there are others. Of two, it is the other's."""
+    of_rank = group_ids(kind, rank)
+    typical, kind_of = group_quantile(of_rank, values), kind[first_row(of_rank)]
+    ranks = np.bincount(kind_of)[kind_of]
+    other = np.bincount(kind_of, typical)[kind_of] - typical
+    return np.where(ranks == 2, other, group_quantile(kind_of, typical)[kind_of])[of_rank], (ranks > 1)[of_rank]
+
+
+def _statistics(rank: np.ndarray, values: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each rank's count, mean and standard deviation."""
+    count, mean = np.bincount(rank, minlength=size), group_mean(rank, values, size)
+    return count, mean, np.sqrt(np.bincount(rank, (values - mean[rank]) ** 2, size) / np.maximum(count - 1, 1))

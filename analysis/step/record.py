@@ -1,0 +1,104 @@
+"""The step graph of a source, from whichever record it has."""
+
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.derived.intervals import NEVER
+from moescope.analysis.sources.source import Source
+from moescope.analysis.step import capture
+from moescope.analysis.step.graph import StepGraph
+from moescope.analysis.step.sample import START_UP_TIMES, sample_steps, times_stages
+from moescope.analysis.step.timing import timing_graph
+from moescope.planning.errors import CannotAnswer
+
+Record = Literal["timing", "capture"]
+KEPT_PIECES = 500_000  # A graph up to this size stays with its source, for the next question.
+MOST_ACTIVITY = 3_000_000  # Of a capture of more, the last steps are read.
+# No launch, and no making of a stream or a context, takes this long once a job is under way. Nor does the allocator.
+START_UP_CALL_NS, START_UP_ALLOCATION_NS = 200_000_000, 1_000_000_000
+
+_kept: WeakKeyDictionary[Source, dict[Record, tuple[Selection, StepGraph]]] = WeakKeyDictionary()
+
+
+def best_record(source: Source, where: Selection = ALL) -> Record | None:
+    """`timing` comes first, since it spans many steps with no profiler attached."""
+    if times_stages(source):
+        return "timing"
+    return "capture" if source.on_gpu else "timing" if source.has("timing") else None
+
+
+def step_graph(source: Source, where: Selection, record: Record) -> StepGraph:
+    """Of the steps that `where` selects. It always holds all ranks and layers."""
+    where = Selection(step=where.step)
+    known_for, graph = _kept.get(source, {}).get(record, (None, None))
+    if graph is None or known_for != where:
+        graph = timing_graph(source, sample_steps(source, where)) if record == "timing" else _captured(source, where)
+        if len(graph.pieces) <= KEPT_PIECES:
+            _kept.setdefault(source, {})[record] = where, graph
+    return graph
+
+
+def require_ranks(source: Source, where: Selection, ranks: list[int]) -> None:
+    for low, high in where.spans().get("rank", ()):
+        if not any(low <= rank <= high for rank in ranks):
+            raise CannotAnswer(f"{source.path}: --rank {where.rank} selects nothing. It has rank(s) {spans_text(ranks, 6)}.")
+
+
+def _captured(source: Source, where: Selection) -> StepGraph:
+    where, notes = _steady_steps(source, where)
+    with source.open([*capture.TABLES, *capture.HOST_TABLES], where) as db:
+        since_ns = NEVER
+        for reason, sql in _START_UP.items():
+            if (until := db.sql(sql).fetchall()[0][0]) is not None:
+                since_ns = max(since_ns, until)
+                notes.append(f"The first part of the capture is start-up, and is left out: {reason}.")
+        graph = capture.capture_graph(db, since_ns)
+    if graph is None:
+        what = "nothing after its start-up" if since_ns > NEVER else "no kernel of any rank"
+        raise CannotAnswer(f"{source.path} holds {what}. Capture a later step, in which the job computes.")
+    if not graph.steps:
+        notes.append("It has no step markers, so costs are for the whole capture.")
+    graph.notes = [f"Measured on {source.device}.", *notes, *graph.notes]
+    graph.derive_waits()
+    return graph
+
+
+_LONG_CALLS = f"""
+    FROM calls JOIN clocks USING (file, rank) WHERE end_ns - start_ns > {START_UP_CALL_NS}
+    AND NOT regexp_matches(name, 'Synchronize|Memcpy|Wait|Query|Profiler')
+    -- A call that was held up by work on the GPU is no start-up.
+    AND 2 * (SELECT coalesce(sum(least(a.end_ns, calls.end_ns) - greatest(a.start_ns, calls.start_ns)), 0) FROM activity a
+             WHERE a.rank = calls.rank AND a.start_ns < calls.end_ns AND a.end_ns > calls.start_ns) < end_ns - start_ns
+    AND end_ns > (SELECT min(start_ns) FROM activity) AND start_ns < (SELECT max(start_ns) FROM activity)"""
+_START_UP = {
+    "some ranks wait there for others whose profilers had not started": """
+        SELECT max(end_ns + offset_ns) FROM collectives WHERE startup""",
+    "CUDA loads its libraries and makes its first allocations there": f"""
+        SELECT CASE WHEN bool_or(NOT regexp_matches(name, {literal(capture.ALLOCATOR_CALLS)})
+                                 OR end_ns - start_ns > {START_UP_ALLOCATION_NS})
+                    THEN max(end_ns + offset_ns) END {_LONG_CALLS}""",
+}
+
+
+def _steady_steps(source: Source, where: Selection) -> tuple[Selection, list[str]]:
+    """The last run of consecutive steps, since the time between two captures is not idle, without a slow first step."""
+    sql = f"""SELECT step, count(*) AS rows, max(end_ns) - min(start_ns) AS length_ns FROM activity
+              WHERE step IS NOT NULL AND {where.condition(["step"])} GROUP BY step ORDER BY step DESC"""
+    steps = source.query("activity", sql).to_pylist()
+    if where.step is not None and not steps:
+        raise CannotAnswer(f"{source.path}: its capture holds none of --step {where.step}. Leave out --step.")
+    kept, rows, notes = [], 0, []
+    for step in steps:
+        rows += step["rows"]
+        if kept and (step["step"] != kept[-1]["step"] - 1 or rows > MOST_ACTIVITY):
+            notes.append(f"Of the captured steps, only those from step {kept[-1]['step']} on were read.")
+            break
+        kept.append(step)
+    later = sorted(step["length_ns"] for step in kept[:-1])
+    if where.step is None and len(later) > 1 and kept[-1]["length_ns"] > START_UP_TIMES * later[-1]:
+        notes.append(f"Step {kept.pop()['step']} takes far longer than the later ones, and counts as start-up.")
+    if where.step is None and len(kept) == len(steps):
+        return ALL, notes
+    return Selection(step=spans_text(step["step"] for step in kept)), notes

@@ -1,74 +1,92 @@
-"""Commands that name causes and price them."""
-
-from __future__ import annotations
+"""`diagnose` and `routing-cost`: what a step loses, and why."""
 
 import shutil
 import textwrap
-from dataclasses import replace
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
 
-from moescope.cli.options import Format, FormatOption, LayerOption, OutOption, RankOption, SourceArgument, StepOption
-from moescope.cli.output import emit, open_source, say, selection
+from moescope.analysis.report import Report
+from moescope.analysis.selection import Selection
+from moescope.cli.options import Format
+from moescope.cli.output import emit, printable, say
+from moescope.cli.question import OpenSource, question
+
+if TYPE_CHECKING:
+    from moescope.analysis.diagnosis.finding import Finding
+    from moescope.analysis.diagnosis.result import DiagnosisReport
+
+SHOWN_IN_FULL = 3  # Of the findings of one cause. The table lists them all.
 
 
-def diagnose(
-    source: SourceArgument,
-    ep: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Judge routing as if this many ranks shared the experts.")
-    ] = None,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
-    """What a step loses, by root cause, costliest first, with the evidence and what to try."""
-    from moescope.analysis.diagnosis.diagnose import diagnose
-
-    report = diagnose(open_source(source), selection(step, rank, layer), ep)
+def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:
+    """The answer in a sentence comes first. Sentences do not fit a table's cells, so the evidence follows the table."""
     if format != Format.table:
         emit(report, format, out)
         return
-    # Sentences do not fit a table's cells, so they follow it.
-    figures = report.table.select(["cause", "cost_ms", "share_pct", "rank", "layer"])
-    emit(replace(report, table=figures, notes=()), format, out)
-    text = "".join(map(_paragraphs, report.rows))
+    diagnosed = cast("DiagnosisReport", report)
+    assert diagnosed.verdict
+    answer = printable(f"{diagnosed.verdict.headline} {diagnosed.verdict.detail}")
+    figures = Report(report.table.select(["cause", "cost_ms", "share_pct", "rank", "layer"]))
+    causes = [finding.cause for finding in diagnosed.findings]
+    paragraphs = "".join(
+        _paragraph(finding, row["command"])
+        for index, (finding, row) in enumerate(zip(diagnosed.findings, report.rows, strict=True))
+        if causes[:index].count(finding.cause) < SHOWN_IN_FULL
+    )
     if out:
-        out.write_text(out.read_text(encoding="utf-8") + text, encoding="utf-8")
+        emit(figures, format, out)
+        table = out.read_text(encoding="utf-8") if causes else ""
+        out.write_text(f"{answer}\n{table}{paragraphs}", encoding="utf-8")
     else:
-        print(text, flush=True)
-    for note in report.notes:
+        print(answer, flush=True)
+        if causes:
+            emit(figures, format, out)
+            print(paragraphs, flush=True)
+    for note in report.notes if causes else report.notes[1:]:
         say(f"note: {note}")
 
 
-def _paragraphs(row: dict[str, Any]) -> str:
+def _paragraph(finding: "Finding", command: str) -> str:
     """Commands and settings stay on one line each, so that they can be copied."""
-    wrap = textwrap.TextWrapper(min(shutil.get_terminal_size().columns, 110), subsequent_indent=" " * 12).fill
-    action, _, tries = row["action"].partition(" Try: ")
+    wrap = textwrap.TextWrapper(min(shutil.get_terminal_size().columns, 110), subsequent_indent=" " * 12).wrap
     lines = [
-        row["cause"],
-        *wrap(f"  evidence  {row['evidence'].removesuffix(' See: ' + row['command'])}").splitlines(),
-        f"            {row['command']}",
-        *wrap(f"  action    {action}").splitlines(),
-        *(f"            {change}" for change in tries.split(", or ") if change),
+        finding.cause,
+        *wrap(f"  evidence  {finding.evidence}"),
+        f"            {command}",
+        *wrap(f"  action    {finding.action}"),
+        *(f"            {option}" for option in finding.options),
     ]
-    return "\n" + "".join("".join(c if c.isprintable() else " " for c in line) + "\n" for line in lines)
+    return "\n" + "".join(f"{printable(line)}\n" for line in lines)
 
 
+@question(captures=True, show=_show_diagnosis)
+def diagnose(
+    source: OpenSource,
+    where: Selection,
+    ep: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Judge routing as if this many ranks shared the experts.")
+    ] = None,
+) -> Report:
+    """What a step loses, by root cause, costliest first, with the evidence and what to try."""
+    from moescope.analysis.diagnosis.diagnose import diagnose
+
+    return diagnose(source, where, ep)
+
+
+@question(captures=True)
 def routing_cost(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     by: Annotated[
         Literal["layer", "batch"], typer.Option(help="What a row is; `batch` gives the fit's points.")
     ] = "layer",
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
-    """The milliseconds a step that uneven routing costs in each layer, and the experts that cause it."""
+    ep: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Predict the cost if this many ranks shared the experts.")
+    ] = None,
+) -> Report:
+    """The milliseconds per step that uneven routing costs in each layer, and the experts that cause it."""
     from moescope.analysis.diagnosis.routing_cost import routing_cost
 
-    emit(routing_cost(open_source(source), selection(step, rank, layer), by), format, out)
+    return routing_cost(source, where, by, ep)

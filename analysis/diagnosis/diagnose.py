@@ -1,20 +1,19 @@
 """What a step loses, by root cause, costliest first."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
-from moescope.analysis.diagnosis.captured import captured_ledger
 from moescope.analysis.diagnosis.causes import (
     bad_capture,
     copy_bound,
+    crash,
     expert_imbalance,
     exposed_comm,
     gc_pause,
+    hang,
     host_sync,
     input_stall,
     launch_bound,
@@ -24,161 +23,221 @@ from moescope.analysis.diagnosis.causes import (
     router_collapse,
     slow_rank,
     small_gemms,
+    uneven_batches,
+    uneven_stages,
 )
-from moescope.analysis.diagnosis.finding import MEANINGS, Finding, ms
-from moescope.analysis.diagnosis.ledger import UNEXPLAINED_PCT, Account, Ledger
-from moescope.analysis.diagnosis.routing_cost import Fit
-from moescope.analysis.diagnosis.timed import timed_ledger
-from moescope.analysis.report import Report
+from moescope.analysis.diagnosis.finding import Finding, ms
+from moescope.analysis.diagnosis.pricing import Cost, price
+from moescope.analysis.diagnosis.result import Diagnosis, DiagnosisReport
+from moescope.analysis.live.status import unhealthy
+from moescope.analysis.prediction.collapsed import collapsed_layers
+from moescope.analysis.prediction.fixes import GPU_CAUSES, Fixes
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import CAPTURE_HINT, times_stages
+from moescope.analysis.step.graph import StepGraph
+from moescope.analysis.step.record import Record, require_selected, step_graph
+from moescope.analysis.timeline.basis import CAPTURE_HINT
 from moescope.planning.errors import CannotAnswer
 
 COLUMNS = pa.schema(
     {
         "cause": pa.string(), "cost_ms": pa.float64(), "rank": pa.int64(), "layer": pa.int64(), "evidence": pa.string(),
         "action": pa.string(), "share_pct": pa.float64(), "step": pa.int64(), "settings": pa.string(),
-        "command": pa.string(),
+        "command": pa.string(), "stage": pa.string(), "host": pa.string(),
     }
 )  # fmt: skip
-_TIMED = ("gc", "data", "slow", "imbalance", "transfer", "bubble")
 
-_GPU = "a capture of a GPU, with the host's launches"
-_SPREAD = "experts that are spread over ranks; --ep N judges any routing as if they were"
-_PEERS = "stage times or a GPU capture of several ranks"
+_GPU = "a GPU capture with the host's launches"
+_PIPELINE = "a pipeline's times"
+_NEEDS = {
+    "expert_imbalance": "experts spread over ranks, or --ep N",
+    "slow_rank": "the times of several ranks",
+    "exposed_comm": "the times of several ranks",
+    "pipeline_bubble": _PIPELINE,
+    "uneven_stages": _PIPELINE,
+    "uneven_batches": "times labelled by microbatch and phase",
+    "input_stall": "a stage or range named for data loading",
+    "gc_pause": "moescope's recorder, or a range named gc",
+    **dict.fromkeys(GPU_CAUSES, _GPU),
+    "router_collapse": "experts' loads",
+    "loss_spike": f"{loss_spike.FEWEST_STEPS} steps' losses",
+    "bad_capture": "a capture",
+}
 
 
-def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> Report:
-    """A row a cause, with its cost in milliseconds a step. A healthy source has none."""
-    found, notes = findings(source, where, ep)
+def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> DiagnosisReport:
+    """A row for each cause, with its cost in milliseconds per step. A healthy source has none."""
+    result = diagnosis(source, where, ep)
     rows = []
-    for finding in found:
+    for finding in result.findings:
         row = {name: getattr(finding, name, None) for name in COLUMNS.names}
-        tries = ", or ".join(" ".join(f"--set {setting}" for setting in change) for change in finding.changes)
         row["command"] = finding.ask.command(source.path)
         row["evidence"] = f"{finding.evidence} See: {row['command']}"
-        row["action"] = finding.action + f" Try: {tries}" * bool(tries)
-        row["settings"] = " ".join(finding.changes[0]) if finding.changes else None
+        if finding.changes:
+            row["action"] = f"{finding.action} Try: {', or '.join(finding.options)}"
+            row["settings"] = " ".join(finding.changes[0])
         rows.append(row)
-    return source.answer(pa.Table.from_pylist(rows, COLUMNS), notes)
+    verdict = result.verdict
+    lead = [] if rows else [f"{verdict.headline} {verdict.detail}"]
+    report = source.answer(pa.Table.from_pylist(rows, COLUMNS), [*lead, *result.notes])
+    return DiagnosisReport(report.table, report.notes, None, tuple(result.findings), verdict)
 
 
-def findings(source: Source, where: Selection = ALL, ep: int | None = None) -> tuple[list[Finding], list[str]]:
-    """The findings and the notes. `ep` is the size of an expert group, for routing that does not say."""
-    steps, config, checks = Selection(step=where.step), source.config, _Checks()
-    books, fit = _books(source, steps, checks.notes)
-
-    layers: set[int] = set()
-    with checks.needing("router_collapse", "experts' loads, from enough tokens a step"):
-        collapsed = router_collapse.collapsed_layers(source, steps, checks.notes)
-        layers = {row["layer"] for row in collapsed}
-        of_collapse, books.imbalance = _split(books.imbalance, layers)
-        checks.add("router_collapse", router_collapse.find(collapsed, of_collapse, steps, config))
-    as_run = ep in (None, source.segments[-1].mesh.get("ep"))
-    if as_run and (books.imbalance or times_stages(source)):
-        checks.judge("expert_imbalance", books.imbalance, _SPREAD, expert_imbalance.find, fit, config)
-    else:
-        with checks.needing("expert_imbalance", _SPREAD):
-            checks.add("expert_imbalance", expert_imbalance.find_untimed(source, steps, ep, layers, config))
-    checks.judge("slow_rank", books.slow, _PEERS, slow_rank.find)
-    checks.judge("exposed_comm", books.transfer, _PEERS, exposed_comm.find, config, source.device == "CPU")
-    checks.judge("pipeline_bubble", books.bubble, "the times of a pipeline", pipeline_bubble.find, config)
-    checks.judge("input_stall", books.data, "a stage or a range named for data loading", input_stall.find)
-    checks.judge("gc_pause", books.gc, "moescope's recorder, or a range named gc", gc_pause.find)
-    checks.judge("launch_bound", books.launch, _GPU, launch_bound.find, config)
-    checks.judge("host_sync", books.sync, _GPU, host_sync.find, source)
-    checks.judge("copy_bound", books.copy, _GPU, copy_bound.find)
-    checks.judge("small_gemms", books.gemms, _GPU, small_gemms.find, config)
-    with checks.needing("memory_pressure", _GPU):
-        checks.add("memory_pressure", memory_pressure.find(books.allocator, source, steps, config))
-    with checks.needing("loss_spike", f"the losses of at least {loss_spike.FEWEST_STEPS} steps"):
-        checks.add("loss_spike", loss_spike.find(source, steps, config))
-    if source.contents.traces:
-        checks.add("bad_capture", bad_capture.find(source))
-    else:
-        checks.lacking["a capture"].append("bad_capture")
-
-    if not checks.found and checks.made <= {"bad_capture"}:
-        within = f" in {steps}" * bool(steps)
-        why = " ".join(checks.notes) or f"To get what it needs, train with moescope, or {CAPTURE_HINT}."
-        raise CannotAnswer(f"{source.path} has no times, routing or losses{within} that could show a cause. {why}")
-    found = sorted((each for each in checks.found if _selected(each, where)), key=lambda each: -(each.cost_ms or 0))
-    notes = checks.notes
-    if books.waiting_ms > UNEXPLAINED_PCT / 100 * books.step_ms > 0:
-        notes.append(
-            f"The mean rank also waits {ms(books.waiting_ms)} a step for peers with no steady cause, as when ranks "
-            "share their cores or take turns at being late. `stragglers` shows who waits for whom."
-        )
-    if (lost := books.imbalance) and 0.5 <= lost.share_pct / expert_imbalance.SHARE_PCT < 1:
-        notes.append(
-            f"Expert imbalance costs {ms(lost.cost_ms)} a step, {lost.share_pct:.1f}%, and is a finding from "
-            f"{expert_imbalance.SHARE_PCT}%. `routing-cost` shows where."
-        )
-    if not checks.found:
-        notes.append(f"None of these is above its threshold: {', '.join(c for c in MEANINGS if c in checks.made)}.")
-    notes += [
-        f"This source cannot show {', '.join(causes)}. That needs {need}." for need, causes in checks.lacking.items()
-    ]
-    return found, notes
+def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> Diagnosis:
+    """All that `diagnose` finds, as data. `ep` is the size of an expert group, for routing that does not say."""
+    urgent = crash.find(source) + hang.find(source)
+    checks = _Checks(source, Selection(step=where.step), ep)
+    result = checks.result
+    try:
+        checks.run()
+    except CannotAnswer as reason:
+        if not urgent and not source.contents.flight_dumps:
+            raise
+        result.notes += [str(reason)] if source.run else []
+    if not urgent:
+        require_selected(source, where, result.graph)
+    if source.contents.flight_dumps and not urgent:
+        result.notes.append("The dumps show no collective that is waiting.")
+    selected = [finding for finding in result.findings if _selected(finding, where)]
+    result.left_out, result.findings = len(result.findings) - len(selected), urgent + selected
+    result.doubts += filter(None, [unhealthy(source), *source.faults[:1]])
+    if source.run or source.contents.traces or result.checked:
+        result.unchecked = {cause: need for cause, need in _NEEDS.items() if cause not in result.checked}
+        result.notes += result.unchecked_note()
+    return result
 
 
 class _Checks:
-    """Which causes were looked for, which were found, and what the others would need."""
+    """Looks for each cause that the source can show."""
 
-    def __init__(self) -> None:
-        self.found: list[Finding] = []
-        self.made: set[str] = set()
-        self.lacking: dict[str, list[str]] = defaultdict(list)
-        self.notes: list[str] = []
+    def __init__(self, source: Source, where: Selection, ep: int | None) -> None:
+        self.source, self.where, self.ep = source, where, ep
+        self.result = Diagnosis()
+        self.collapsed: list[dict] = []
 
-    def add(self, cause: str, finding: Finding | None) -> None:
-        self.made.add(cause)
-        self.found += [finding] if finding else []
+    def run(self) -> None:
+        source, where, result, config = self.source, self.where, self.result, self.source.config
+        with self._checking("router_collapse"):
+            self.collapsed = collapsed_layers(source, where, result.notes)
+        as_run = self.ep in (None, source.segments[-1].mesh.get("ep"))
+        for graph in self._graphs():
+            self._replay(graph, as_run)
+        priced = {cost.cause: cost for cost in result.costs}
+        unpriced: list[Finding | None] = []
+        if "router_collapse" not in priced:
+            unpriced.append(router_collapse.find(self.collapsed, None, where, config))
+        times_experts = result.graph is not None and result.graph.layout.ep_group.max() >= 0
+        if "expert_imbalance" not in result.checked and not (as_run and times_experts):
+            with self._checking("expert_imbalance"):
+                layers = {row["layer"] for row in self.collapsed}
+                unpriced.append(expert_imbalance.find_untimed(source, where, self.ep, layers, config))
+        if "memory_pressure" not in priced:
+            with self._checking("memory_pressure"):
+                unpriced.append(memory_pressure.find(None, source, where))
+        with self._checking("loss_spike"):
+            unpriced.append(self._within_the_step(loss_spike.find(source, where, config)))
+        if source.contents.traces:
+            result.checked.add("bad_capture")
+            unpriced.append(bad_capture.find(source))
+        for finding in filter(None, unpriced):
+            # A spike's cost comes from no replay, so it takes its place by size.
+            above = [index for index, other in enumerate(result.findings) if (other.cost_ms or 0) >= (finding.cost_ms or 0)]
+            result.findings.insert(max(above, default=-1) + 1, finding)
 
-    def judge(
-        self, cause: str, lost: Account | None, need: str, find: Callable[..., Finding | None], *more: Any
-    ) -> None:
-        if lost is None:
-            self.lacking[need].append(cause)
-        else:
-            self.add(cause, find(lost, *more))
+        if not result.findings and result.checked <= {"bad_capture"}:
+            within = f" in {where}" if where else ""
+            why = " ".join(result.notes) or f"To get what it needs, train with moescope, or {CAPTURE_HINT}."
+            raise CannotAnswer(f"{source.path} has no times, routing or losses{within} that could show a cause. {why}")
+
+    def _graphs(self) -> Iterator[StepGraph]:
+        """`timing` comes first, since it spans many steps with no profiler attached."""
+        records: dict[Record, bool] = {"timing": self.source.has("timing"), "capture": self.source.on_gpu}
+        for record in filter(records.get, records):
+            try:
+                yield step_graph(self.source, self.where, record)
+            except CannotAnswer as reason:
+                self.result.notes.append(str(reason))
+
+    def _replay(self, graph: StepGraph, as_run: bool) -> None:
+        """A later graph adds only the causes that the earlier one cannot show."""
+        source, result = self.source, self.result
+        fixes = Fixes(source, graph, {row["layer"] for row in self.collapsed})
+        result.graph, result.fixes = result.graph or graph, result.fixes or fixes
+        least_pct = {
+            "gc_pause": gc_pause.SHARE_PCT,
+            "input_stall": input_stall.SHARE_PCT,
+            "memory_pressure": memory_pressure.SHARE_PCT,
+            "host_sync": host_sync.SHARE_PCT,
+            "slow_rank": slow_rank.least_pct(fixes),
+            "router_collapse": 0,
+            "expert_imbalance": expert_imbalance.SHARE_PCT,
+            "uneven_batches": uneven_batches.SHARE_PCT,
+            "uneven_stages": uneven_stages.least_pct(graph),
+            "exposed_comm": exposed_comm.SHARE_PCT,
+            "pipeline_bubble": pipeline_bubble.SHARE_PCT,
+            "launch_bound": launch_bound.SHARE_PCT,
+            "copy_bound": copy_bound.SHARE_PCT,
+            "small_gemms": small_gemms.SHARE_PCT,
+        }
+        settled = result.checked - {"router_collapse"} if result.graph is graph else result.checked
+        settled = settled if as_run else settled | {"expert_imbalance"}
+        least_pct = {cause: pct for cause, pct in least_pct.items() if cause in fixes.shares and cause not in settled}
+        costs, near_misses = price(fixes, least_pct)
+        result.checked |= least_pct.keys()
+        result.costs += costs
+        result.findings += [finding for cost in costs for finding in self._findings(cost)]
+        result.notes += [" ".join(graph.notes), graph.fidelity.note()]
+        if graph is result.graph and graph.fidelity.poor:
+            result.doubts.append("The record explains the step poorly.")
+        if near_misses:
+            listed = ", ".join(f"{cost.cause} {ms(cost.cost_ms)} ({cost.share_pct:.1f}%)" for cost in near_misses)
+            result.notes.append(f"Too small for a row: {listed}. `whatif --set fix=CAUSE` prices any cause.")
+
+    def _findings(self, cost: Cost) -> list[Finding]:
+        source, config = self.source, self.source.config
+        match cost.cause:
+            case "slow_rank":
+                return slow_rank.find(cost, source)
+            case "router_collapse":
+                found = router_collapse.find(self.collapsed, cost, self.where, config)
+            case "expert_imbalance":
+                found = expert_imbalance.find(cost, source)
+            case "uneven_batches":
+                found = uneven_batches.find(cost, config)
+            case "uneven_stages":
+                found = uneven_stages.find(cost, config)
+            case "exposed_comm":
+                found = exposed_comm.find(cost, source)
+            case "pipeline_bubble":
+                found = pipeline_bubble.find(cost, config)
+            case "input_stall":
+                found = input_stall.find(cost)
+            case "gc_pause":
+                found = gc_pause.find(cost)
+            case "launch_bound":
+                found = launch_bound.find(cost, config)
+            case "host_sync":
+                found = host_sync.find(cost)
+            case "copy_bound":
+                found = copy_bound.find(cost)
+            case "small_gemms":
+                found = small_gemms.find(cost, config)
+            case _:
+                found = memory_pressure.find(cost, source, self.where)
+        return [found] if found else []
+
+    def _within_the_step(self, spike: Finding | None) -> Finding | None:
+        """The steps that a spike wastes hold the other causes' time too, which is counted already."""
+        if spike is None or spike.cost_ms is None or spike.share_pct is None:
+            return spike
+        left = max(1 - sum(cost.share_pct for cost in self.result.costs) / 100, 0)
+        return replace(spike, cost_ms=spike.cost_ms * left, share_pct=spike.share_pct * left)
 
     @contextmanager
-    def needing(self, cause: str, need: str) -> Iterator[None]:
-        try:
+    def _checking(self, cause: str) -> Iterator[None]:
+        with suppress(CannotAnswer):
             yield
-        except CannotAnswer:
-            self.lacking[need].append(cause)
-
-
-def _books(source: Source, where: Selection, notes: list[str]) -> tuple[Ledger, Fit | None]:
-    """`timing` comes first, since it spans many steps with no profiler attached. A capture adds what it cannot see."""
-    timed, captured, fit = None, None, None
-    try:
-        if source.has("timing"):
-            timed, fit = timed_ledger(source, where)
-            notes += timed.notes
-    except CannotAnswer as reason:
-        notes.append(str(reason))
-    try:
-        if source.on_gpu:
-            captured = captured_ledger(source, where)
-            notes += captured.notes
-    except CannotAnswer as reason:
-        notes.append(str(reason))
-    if timed and captured:
-        return replace(captured, **{name: value for name in _TIMED if (value := getattr(timed, name))}), fit
-    return timed or captured or Ledger("timing", where, 0, 1), fit
-
-
-def _split(lost: Account | None, layers: set[int]) -> tuple[Account | None, Account | None]:
-    """The part of an account that lies in these layers, and the rest."""
-    if lost is None or not (total := sum(place.ms for place in lost.places)):
-        return None, lost
-    parts = ([place for place in lost.places if (place.layer in layers) == inside] for inside in (True, False))
-    inner, outer = (Account(lost.cost_ms * sum(p.ms for p in part) / total, part, lost.ledger) for part in parts)
-    return inner, outer
+            self.result.checked.add(cause)
 
 
 def _selected(finding: Finding, where: Selection) -> bool:

@@ -1,7 +1,7 @@
 """What `diagnose` says about one cause."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +10,14 @@ from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import InputError
 
 MEANINGS = {
+    "crash": "A rank failed or was killed, which ended the job.",
+    "hang": "The job stands still, and the other ranks wait for this one.",
     "expert_imbalance": "Ranks wait for the one whose experts got the most tokens.",
     "slow_rank": "One rank takes longer than its peers over the same work, and they wait for it.",
     "exposed_comm": "Compute stands still while data travels, with all peers present.",
-    "pipeline_bubble": "Pipeline stages stand idle while the pipeline fills and drains, or wait for a heavier stage.",
+    "pipeline_bubble": "Pipeline stages stand idle while the pipeline fills and drains.",
+    "uneven_stages": "One pipeline stage has more work than the others, which wait for it.",
+    "uneven_batches": "The work of microbatches varies, so ranks take turns at being late.",
     "launch_bound": "The GPU runs out of work because the host launches kernels too slowly.",
     "host_sync": "The host waits for the GPU, whose queue is then empty.",
     "copy_bound": "Memory copies run with no kernel beside them.",
@@ -55,7 +59,14 @@ class Finding:
     rank: int | None = None
     layer: int | None = None
     step: int | None = None  # Where it began.
-    changes: tuple[Change, ...] = ()  # Alternatives, best first.
+    stage: str | None = None  # Where a rank hangs or failed.
+    host: str | None = None
+    changes: tuple[Change, ...] = ()  # Alternatives, best first. Only a run of our trainer has any.
+
+    @property
+    def options(self) -> list[str]:
+        """Each change as it is typed on the command line."""
+        return [" ".join(f"--set {setting}" for setting in change) for change in self.changes]
 
 
 def possible(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ...]:
@@ -75,21 +86,12 @@ def possible(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ..
 def traded(config: Config, less: str, more: str) -> dict[str, object]:
     """The same ranks, with one axis of the mesh halved and another doubled. An odd size gives no valid config."""
     sizes = to_dict(config)["parallel"]
-    change = {f"parallel.{less}": 0 if sizes[less] % 2 else sizes[less] // 2, f"parallel.{more}": sizes[more] * 2}
+    change: dict[str, object] = {f"parallel.{less}": 0 if sizes[less] % 2 else sizes[less] // 2, f"parallel.{more}": sizes[more] * 2}
     if more in ("dp", "ep") and less not in ("dp", "ep") and config.microbatches % 2:  # Twice as many share it.
         change["train.micro_batch"] = config.train.micro_batch // 2
-    return change | ({"parallel.placement": ""} if sizes["placement"] and "ep" in (less, more) else {})
-
-
-def steps_text(steps: Iterable[int]) -> str:
-    """Steps in order, as `--step` takes them."""
-    spans: list[list[int]] = []
-    for step in steps:
-        if spans and step == spans[-1][1] + 1:
-            spans[-1][1] = step
-        else:
-            spans.append([step, step])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
+    if "ep" in (less, more) and sizes["placement"]:
+        change["parallel.placement"] = ""
+    return change
 
 
 def ms(value: float) -> str:

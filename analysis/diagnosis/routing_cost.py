@@ -1,208 +1,190 @@
-"""What routing costs: expert time fitted against assignments, and the waiting that the busiest rank causes."""
+"""What routing costs: expert time fitted against assignments, and what the replayed step gains with even routing."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.diagnosis.spans import Sample, create_spans, sample
+from moescope.analysis.prediction import loads
+from moescope.analysis.prediction.expert_fit import ExpertFit, fit_experts
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import device_note
-from moescope.instrumentation.labels import AXES
+from moescope.analysis.step.arrays import group_ids, group_max
+from moescope.analysis.step.graph import StepGraph
+from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.record import require_selected, step_graph
+from moescope.analysis.step.sample import step_condition, times_stages
 from moescope.planning.errors import CannotAnswer
-from moescope.planning.mesh import Mesh
 
-PRECISE = 0.08  # A slope is trusted if its standard error is under this much of the mean time an assignment.
-STARVED = 0.2  # A rank that serves this much less than the mean in a layer.
 HINT = "wrap each layer's stages in `Recorder.stage`, as moescope's trainer does (docs/recording.md)"
+REPLAYED_PIECES = 20_000_000  # For pricing layer after layer. Past it, layers share the total by their waiting.
 
-_FROM_CAPTURE = """
-    CREATE TEMP TABLE spans AS
-    SELECT step, rank, microbatch, layer, stage, phase, (end_ns - start_ns) / 1e6 AS work_ms, 0 AS wait_ms
-    FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph') AND {steps}
-    UNION ALL SELECT step, rank, microbatch, layer, stage, phase, 0, (late_peer_ns + unknown_ns) / 1e6
-    FROM collectives WHERE {steps}"""
-_SERVED = """
-    CREATE TEMP TABLE served AS
-    WITH homes AS (SELECT layer, expert, ep_rank FROM placement WHERE {last} BETWEEN first_step AND last_step),
-    tokens AS (
-        SELECT step, {microbatch} AS microbatch, layer, ep_group * {ep} + ep_rank AS rank, sum(assignments) AS n
-        FROM dispatch JOIN homes USING (layer, expert) WHERE {steps} GROUP BY ALL),
-    times AS (
-        SELECT step, {microbatch} AS microbatch, layer, rank, sum(work_ms) FILTER (stage = 'mlp') AS ms,
-               coalesce(sum(work_ms) FILTER (stage = 'attention'), 0) AS attention_ms
-        FROM spans WHERE stage IN ('mlp', 'attention') GROUP BY ALL HAVING ms > 0)
-    SELECT step, microbatch, layer, rank, ms, attention_ms, coalesce(n, 0)::DOUBLE AS n,
-           dense_rank() OVER (ORDER BY step, microbatch, layer, rank // {ep}) - 1 AS batch
-    FROM times LEFT JOIN tokens USING (step, microbatch, layer, rank)
-    SEMI JOIN (SELECT DISTINCT step, microbatch, layer FROM tokens) USING (step, microbatch, layer)"""
-_HOT = """
-    WITH loads AS (SELECT layer, expert, sum(assignments) AS n FROM dispatch WHERE {steps} GROUP BY ALL)
-    SELECT layer, ep_rank, string_agg(format('{{}} ({{:.1f}}×)', expert, ratio), ', ' ORDER BY ratio DESC, expert)
-    FROM (SELECT layer, ep_rank, expert, n * {experts} / sum(n) OVER (PARTITION BY layer) AS ratio,
-                 row_number() OVER (PARTITION BY layer, ep_rank ORDER BY n DESC, expert) AS place
-          FROM loads JOIN placement USING (layer, expert) WHERE {last} BETWEEN first_step AND last_step)
-    WHERE place <= 4 AND ratio > 1 GROUP BY ALL"""
+_COLUMNS = pa.schema(
+    {
+        "layer": pa.int64(), "cost_ms": pa.float64(), "wait_ms": pa.float64(), "rank": pa.int64(),
+        "rank_imbalance": pa.float64(), "experts": pa.string(), "us_per_assignment": pa.float64(),
+        "fixed_ms": pa.float64(), "r2": pa.float64(), "batches": pa.int64(), "slowest_rank": pa.int64(),
+        "slowest_extra_ms": pa.float64(),
+    }
+)  # fmt: skip
+_LOADS = """
+    SELECT layer, expert, sum(assignments)::DOUBLE AS assignments FROM {table} WHERE {steps} AND layer IN {layers}
+    GROUP BY ALL"""
 
 
-@dataclass(frozen=True, slots=True)
-class Fit:
-    layers: list[dict[str, Any]]  # The rows of `routing_cost`.
-    batches: pa.Table  # What a rank served in a dispatch batch. `extra_ms` is what its tokens above the mean took.
-    cost_ms: float  # A step's. Pipeline stages wait side by side, so this is the costliest stage's sum.
+def routing_cost(
+    source: Source, where: Selection = ALL, by: Literal["layer", "batch"] = "layer", ep: int | None = None
+) -> Report:
+    """A row for each layer: the milliseconds per step that even routing would save, who causes them, and the fit.
 
-
-def routing_cost(source: Source, where: Selection = ALL, by: Literal["layer", "batch"] = "layer") -> Report:
-    """A row a layer: the milliseconds a step that even routing would save, who causes them, and the fit behind it."""
+    With `ep`, for a run in which each rank holds all experts: what it would cost if so many ranks shared them.
+    """
     layout.sizes(source)
     if not source.run:
         raise source.lacks("times", f"train with moescope, or {HINT}. `batches --ep N` shows imbalance without them")
     source.require("dispatch", "set record.timing_every above 0")
-    if source.has("timing") and source.query("timing", "SELECT 1 FROM timing WHERE stage = 'mlp' LIMIT 1").num_rows:
-        chosen, tables = sample(source, where), ["timing"]
-    elif source.on_gpu:
-        chosen, tables = _captured(source, where), ["activity", "collectives"]
+    graph = _graph(source, where)
+    require_selected(source, where, graph)
+    work = graph.durations.without(*graph.stalls.values()).work
+    fit = fit_experts(graph, work, loads.served(source, graph.steps))
+    if fit is None:
+        raise source.lacks("stages named mlp with the layers that were routed", HINT)
+
+    notes, run_ep = [" ".join(graph.notes), graph.fidelity.note()], source.run.segment_at(graph.steps[-1]).mesh.get("ep", 1)
+    if by == "batch":
+        table = _points(fit)
+    elif ep not in (None, run_ep):
+        rows, total = _predicted(source, graph, fit, ep, run_ep)
+        table, notes = pa.Table.from_pylist(rows, _COLUMNS), [total, *notes]
     else:
-        raise source.lacks("times of the experts", HINT)
-    with source.open([*tables, "dispatch", "placement"]) as db:
-        if tables == ["timing"]:
-            create_spans(db, source, chosen)
-        else:
-            db.execute(_FROM_CAPTURE.format(steps=chosen.condition))
-        fit = fit_experts(db, source, chosen)
-        if fit is None:
-            raise source.lacks("stages named mlp with the layers that were routed", HINT)
-        rows = pa.Table.from_pylist(fit.layers) if by == "layer" else fit.batches.drop_columns("extra_ms")
-        db.register("answer", rows)
+        rows, total = _measured(source, graph, fit, run_ep)
+        table, notes = pa.Table.from_pylist(rows, _COLUMNS), [total, *notes]
+    with source.open([]) as db:
+        db.register("answer", table)
         order = "layer" if by == "layer" else "step, microbatch, layer, rank"
         table = db.sql(f"FROM answer WHERE {where.condition(['rank', 'layer'])} ORDER BY {order}").to_arrow_table()
     if not table.num_rows:
         raise CannotAnswer(f"{source.path}: {where} selects none of its MoE layers. Leave out --layer and --rank.")
-    if chosen.mesh.ep == 1:
-        total = "Each rank holds all experts (ep = 1), so none waits for another's. `whatif` predicts a larger ep."
+    return source.answer(table, notes)
+
+
+def layer_row(source: Source, graph: StepGraph, fit: ExpertFit, layer: int) -> dict[str, Any]:
+    """One layer's row, without its cost."""
+    (row,) = _fitted_rows(graph, fit, [layer])
+    _name_experts(source, graph, [row], None)
+    return row
+
+
+def _graph(source: Source, where: Selection) -> StepGraph:
+    graph = step_graph(source, where, "timing") if times_stages(source) else None
+    if (graph is None or not (graph.pieces.role == Role.EXPERTS).any()) and source.on_gpu:
+        graph = step_graph(source, where, "capture")
+    if graph is None or not graph.steps or not (graph.pieces.role == Role.EXPERTS).any():
+        raise source.lacks("times of the experts", HINT)
+    return graph
+
+
+def _measured(source: Source, graph: StepGraph, fit: ExpertFit, ep: int) -> tuple[list[dict[str, Any]], str]:
+    rows = _fitted_rows(graph, fit, np.unique(fit.layer).tolist())
+    if ep == 1:
+        rows = [row | {"cost_ms": 0.0, "rank": None} for row in rows]
+        return rows, "Each rank holds all experts (ep = 1), so none waits for another's. --ep N predicts a larger ep."
+    _name_experts(source, graph, rows, None)
+    surplus, waits = fit.surplus, np.array([row["wait_ms"] for row in rows])
+    total = max(graph.replayed_ms - graph.step_ms(graph.durations.without(surplus)), 0)
+    note = f"Even routing would save {total:,.3f} ms per step."
+    if len(rows) * len(graph.pieces) > REPLAYED_PIECES:
+        costs, note = waits, f"{note} The layers share that in proportion to wait_ms."
     else:
-        total = f"Even routing would save {fit.cost_ms:,.3f} ms a step. cost_ms is wait_ms less what overlap hides."
-    return source.answer(table, [total, *chosen.notes])
+        # The layer with the most waiting is evened first, and each later one is priced without those before it.
+        costs, durations, step_ms = np.zeros(len(rows)), graph.durations, graph.replayed_ms
+        for index in np.argsort(-waits, kind="stable")[: (waits > 0).sum()]:
+            durations = durations.without(surplus.only(graph.pieces.layer[surplus.pieces] == rows[index]["layer"]))
+            shorter = graph.step_ms(durations)
+            costs[index], step_ms = max(step_ms - shorter, 0), shorter
+        note += " cost_ms is each layer's part of that, and wait_ms the waiting before overlap hides any."
+    shares = costs / costs.sum() if costs.sum() else costs
+    return [row | {"cost_ms": total * share} for row, share in zip(rows, shares, strict=True)], note
 
 
-def fit_experts(db: duckdb.DuckDBPyConnection, source: Source, chosen: Sample) -> Fit | None:
-    """From `spans`, `dispatch` and `placement`. None if no layer has both times and tokens."""
-    ep, steps = chosen.mesh.ep, len(chosen.steps)
-    # Other trainers' labels may not say which microbatch a stage served. A whole step is one batch then.
-    labelled = db.sql("FROM spans WHERE stage = 'mlp' AND microbatch IS NOT NULL LIMIT 1").fetchall()
-    words = {"steps": chosen.condition, "last": chosen.steps[-1], "ep": ep, "experts": layout.sizes(source).experts}
-    db.execute(_SERVED.format(microbatch="microbatch" if labelled else "0", **words))
-    served = db.sql("FROM served").fetchnumpy()
-    layer, rank, batch, n, time = (served[name] for name in ("layer", "rank", "batch", "n", "ms"))
-    if not n.sum():
-        return None
-    slope = _slopes(served, batch if ep > 1 else layer)
-    most = np.zeros(batch.max() + 1)
-    np.maximum.at(most, batch, n)
-    above, waits = n - _means(n, batch), np.nan_to_num(slope) * (most[batch] - n)
-    extra = np.nan_to_num(slope) * above
-    fixed = _means(time - np.nan_to_num(slope) * n, layer)
-    fitted = fixed + np.nan_to_num(slope) * n
+def _predicted(
+    source: Source, graph: StepGraph, fit: ExpertFit, ep: int, run_ep: int
+) -> tuple[list[dict[str, Any]], str]:
+    """Each of the `ep` ranks routes a batch like a recorded one, so the mean rank serves what one recorded rank did."""
+    placement = layout.placements(source, ep)[-1][2]
+    served = loads.served(source, graph.steps, placement)
+    counts, rows = served.assignments.astype(float), _fitted_rows(graph, fit, np.unique(fit.layer).tolist())
+    for row in rows:
+        here, batches = fit.layer == row["layer"], counts[served.keys["layer"] == row["layer"]]
+        above = batches.max(axis=1) / np.maximum(batches.mean(axis=1), 1e-9)
+        # With all experts on a rank its load never varies, so the fixed part of its time cannot be told apart.
+        slope_us = row["us_per_assignment"] if run_ep > 1 else None
+        slope_us = slope_us or 1e3 * fit.time_ms[here].sum() / fit.assignments[here].sum()
+        per_step = fit.assignments[here].sum() / len(np.unique(fit.rank[here])) / len(graph.steps)
+        imbalance = float(np.average(above, weights=batches.sum(axis=1) + 1e-9))
+        wait_ms = (imbalance - 1) * per_step * slope_us / 1e3
+        busiest = int(np.bincount(batches.argmax(axis=1)).argmax())
+        row |= {"cost_ms": wait_ms, "wait_ms": wait_ms, "rank": busiest, "rank_imbalance": imbalance}
+        row |= {"us_per_assignment": slope_us, "slowest_rank": None, "slowest_extra_ms": None}
+    _name_experts(source, graph, rows, ep)
+    stage = graph.layout.pp_stage[group_max(group_ids(fit.layer), fit.rank)]
+    total = np.bincount(stage, [row["cost_ms"] for row in rows]).max()
+    return rows, (
+        f"A prediction: with the experts on {ep} ranks, uneven routing would cost {total:,.3f} ms per step. Each rank "
+        "is taken to route batches like the recorded ones, at the measured time per assignment, with no overlap."
+    )
 
-    # A rank that was due to wait, but was not seen to stand still, had other work to do meanwhile.
-    seen = np.zeros(rank.max() + 1)
-    waited = "SELECT rank, sum(wait_ms) FROM spans WHERE stage IN ('dispatch', 'combine') GROUP BY rank"
-    for each, stood in db.sql(f"{waited} HAVING rank < {len(seen)}").fetchall():
-        seen[each] = stood
-    costs = waits * np.minimum(seen / np.maximum(np.bincount(rank, waits), 1e-12), 1)[rank]
 
-    hot = {(row[0], row[1]): row[2] for row in db.sql(_HOT.format(**words)).fetchall()}
-    rows, by_stage = [], np.zeros(rank.max() // chosen.mesh.dense_shards + 1)
-    for index in np.unique(layer).tolist():
-        own = np.flatnonzero(layer == index)
-        ranks, on_rank = np.unique(rank[own], return_inverse=True)
-        turns, residual = len(ranks) * steps, time[own] - fitted[own]
-        busiest = int(ranks[np.bincount(on_rank, above[own] * (n[own] == most[batch[own]])).argmax()])
-        unexplained = np.bincount(on_rank, residual) / steps
-        known, variance = not np.isnan(slope[own[0]]), np.var(time[own])
+def _fitted_rows(graph: StepGraph, fit: ExpertFit, layers: list[int]) -> list[dict[str, Any]]:
+    slope, steps, rows = np.nan_to_num(fit.slope_ms), len(graph.steps), []
+    fixed = fit.fixed_ms
+    for layer in layers:
+        here = np.flatnonzero(fit.layer == layer)
+        count, most, time = fit.assignments[here], fit.most_assignments[here], fit.time_ms[here]
+        ranks, of_rank = np.unique(fit.rank[here], return_inverse=True)
+        residual = time - fixed[here] - slope[here] * count
+        above = (count - fit.mean_assignments[here]) * (count == most)
+        unexplained = np.bincount(of_rank, residual) / steps
+        known, variance = not np.isnan(fit.slope_ms[here[0]]), np.var(time)
         rows.append(
             {
-                "layer": index,
-                "cost_ms": costs[own].sum() / turns,
-                "wait_ms": waits[own].sum() / turns,
-                "rank": busiest if ep > 1 else None,
-                "rank_imbalance": most[batch[own]].sum() / max(n[own].sum(), 1),
-                "experts": hot.get((index, busiest % ep)) if ep > 1 else None,
-                "us_per_assignment": 1e3 * slope[own[0]] if known else None,
-                "fixed_ms": fixed[own[0]] if known else None,
+                "layer": layer,
+                "wait_ms": (slope[here] * (most - fit.mean_assignments[here])).sum() / len(ranks) / steps,
+                "rank": int(ranks[np.bincount(of_rank, above).argmax()]),
+                "rank_imbalance": most.sum() / max(fit.mean_assignments[here].sum(), 1),
+                "experts": None,
+                "us_per_assignment": 1e3 * slope[here[0]] if known else None,
+                "fixed_ms": fixed[here[0]] if known else None,
                 "r2": max(1 - np.var(residual) / variance, 0.0) if known and variance else None,
-                "batches": len(np.unique(batch[own])),
+                "batches": len(np.unique(fit.batch[here])),
                 "slowest_rank": int(ranks[unexplained.argmax()]) if len(ranks) > 1 else None,
                 "slowest_extra_ms": unexplained.max() * len(ranks) / (len(ranks) - 1) if len(ranks) > 1 else None,
             }
         )
-        by_stage[ranks[0] // chosen.mesh.dense_shards] += rows[-1]["cost_ms"]
-    columns = {name: served[name] for name in ("step", "microbatch", "layer", "rank")}
-    columns |= {"assignments": n.astype(np.int64), "time_ms": time, "fitted_ms": fitted, "extra_ms": extra}
-    return Fit(rows, pa.table(columns), float(by_stage.max()))
+    return rows
 
 
-def _slopes(served: dict[str, Any], batch: np.ndarray) -> np.ndarray:
-    """Milliseconds an assignment for each row, by its layer; NaN if the number of assignments never varies.
-
-    A slow rank that also has the most tokens must not pass for costly tokens. So the slope comes from the narrowest
-    comparison that is precise: a rank with itself in the layer, then in any layer, then across layers. The last resort
-    compares ranks, each as fast as its attention shows it to be.
-    """
-    layer, rank, n, time = (served[name] for name in ("layer", "rank", "n", "ms"))
-    x, y = n - _means(n, batch), time - _means(time, batch)  # What slows a whole batch cancels.
-    cell = layer.astype(np.int64) * (rank.max() + 1) + rank
-    within = x - _means(x, cell), y - _means(y, cell)
-    attention = _means(served["attention_ms"], rank)
-    speed = np.divide(attention, _means(attention, batch), out=np.ones(len(n)), where=attention > 0)
-    between = x, time / speed - _means(time / speed, batch)
-    most = time.sum() / n.sum()  # A steeper line would give few tokens a negative time.
-    fits = [_line(*within), _line(x - _means(x, rank), y - _means(y, rank)), _line(*between)]
-    shared = next((slope for slope, error in fits if error < PRECISE * most), fits[-1][0])
-    slopes = np.empty(len(n))
-    for index in np.unique(layer):
-        own = layer == index
-        most = time[own].sum() / max(n[own].sum(), 1)
-        slope, error = _line(within[0][own], within[1][own])
-        slopes[own] = np.clip(slope if error < PRECISE * most else shared, 0, most)
-    # Time is not quite linear in tokens, so a slope taken near one load misleads about a very different one. What a
-    # starved rank saves against itself in the other layers shows the slope over the whole distance.
-    for each in np.unique(cell[_means(x, cell) < -STARVED * _means(n, batch)]):
-        here = cell == each
-        own, elsewhere = layer == layer[here][0], (rank == rank[here][0]) & ~here
-        if elsewhere.any() and (fewer := n[elsewhere].mean() - n[here].mean()) > STARVED * n[own].mean():
-            saved = min((time[elsewhere].mean() - time[here].mean()) / fewer, time[own].sum() / n[own].sum())
-            slopes[own] = np.fmax(slopes[own], saved)
-    return slopes
+def _name_experts(source: Source, graph: StepGraph, rows: list[dict[str, Any]], ep: int | None) -> None:
+    """Fill in the busiest experts of each row's rank, with their loads against the mean."""
+    experts, layers = layout.sizes(source).experts, (*(row["layer"] for row in rows), -1)
+    table = "load" if source.has("load") else "dispatch"
+    found = source.query(table, _LOADS.format(table=table, steps=step_condition(graph.steps), layers=layers))
+    layer, expert, assignments = (column.to_numpy() for column in found.columns)
+    spans = layout.placements(source, ep)
+    placement = next((placed for first, _, placed in reversed(spans) if first <= graph.steps[-1]), spans[0][2])
+    for row in rows:
+        here = (layer == row["layer"]) & (expert < experts)
+        load = np.bincount(expert[here], assignments[here], experts)
+        ratio = load / max(load.mean(), 1e-9)
+        ep_rank = row["rank"] if ep else row["rank"] // graph.layout.tp % placement.ep
+        held = np.flatnonzero((np.array(placement.ranks(row["layer"], experts)) == ep_rank) & (ratio > 1))
+        busiest = held[np.argsort(-ratio[held], kind="stable")[:4]]
+        row["experts"] = ", ".join(f"{index} ({ratio[index]:.1f}×)" for index in busiest) or None
 
 
-def _line(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    """A slope through the origin and its standard error. Outliers, such as a preempted stage, are pulled in (Huber)."""
-    if (squares := x @ x) < 1e-6:
-        return np.nan, np.inf
-    slope = x @ y / squares
-    for _ in range(4):
-        residual = y - slope * x
-        limit = 3 * np.median(np.abs(residual))
-        residual = np.clip(residual, -limit, limit)
-        slope += x @ residual / squares
-    # Taking out the means leaves as few as half of the rows free.
-    return slope, np.sqrt(2 * np.mean(residual**2) / squares) if len(x) >= 8 else np.inf
-
-
-def _means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Each row's group's mean."""
-    return (np.bincount(groups, values) / np.maximum(np.bincount(groups), 1))[groups]
-
-
-def _captured(source: Source, where: Selection) -> Sample:
-    sql = f"SELECT DISTINCT step FROM activity WHERE stage = 'mlp' AND step IS NOT NULL AND {where.condition(['step'])}"
-    if not (steps := sorted(source.query("activity", sql)["step"].to_pylist())):
-        raise source.lacks("kernels labelled with a step and the stage mlp", HINT)
-    mesh = [each.mesh for each in source.segments if each.first_step <= steps[-1]][-1:] or [{}]
-    return Sample(steps, Mesh(*(mesh[0].get(axis) or 1 for axis in AXES)), [device_note(source)])
+def _points(fit: ExpertFit) -> pa.Table:
+    labels = {"step": fit.step, "microbatch": np.maximum(fit.microbatch, 0), "layer": fit.layer, "rank": fit.rank}
+    fitted_ms = fit.fixed_ms + np.nan_to_num(fit.slope_ms) * fit.assignments
+    return pa.table(labels | {"assignments": fit.assignments.astype(np.int64), "time_ms": fit.time_ms, "fitted_ms": fitted_ms})

@@ -38,6 +38,8 @@ class Fixes:
     def __init__(self, source: Source, graph: StepGraph, collapsed: Collection[int] = ()) -> None:
         self.graph, pieces, config = graph, graph.pieces, source.config
         self.shares = {_STALLS[name]: share for name, share in graph.stalls.items()}
+        self._replayed_ms = {frozenset[str](): graph.replayed_ms}
+        self._bubble_ms: dict[frozenset[str], float] = {}
         self._left = graph.durations.without(*graph.stalls.values())
         if (pieces.role == Role.DATA).any():
             self._take_all("input_stall", pieces.role == Role.DATA)
@@ -47,8 +49,8 @@ class Fixes:
         if self.fit and spread_out.any():
             self._take("expert_imbalance", self.fit.surplus)
             spread_out[self.fit.pieces] = False
-        alike = _layer_class(config) if config and graph.record == "timing" else None
-        comparison = Comparison(graph, self._left, spread_out | (graph.wiring.group >= 0), alike)
+        self.alike = _layer_class(config) if config and graph.record == "timing" else None
+        comparison = Comparison(graph, self._left, spread_out | (graph.wiring.group >= 0), self.alike)
         self.slow_ranks = comparison.slow_ranks()
         if comparison.possible or self.slow_ranks:
             self._take("slow_rank", joined(slow.excess for slow in self.slow_ranks))
@@ -73,23 +75,29 @@ class Fixes:
         del self._left
 
     def durations(self, removed: Iterable[str]) -> Durations:
-        return self.graph.durations.without(*(self.shares[cause] for cause in removed))
+        return self.graph.durations.without(*(self.shares[cause] for cause in sorted(removed)))
 
-    def step_ms(self, durations: Durations, without_bubble: bool) -> float:
-        return self.graph.step_ms(durations) - (self.bubble_ms(durations) if without_bubble else 0)
+    def step_ms(self, removed: Collection[str]) -> float:
+        """The replayed step without these causes."""
+        changed = frozenset(cause for cause in removed if len(self.shares[cause].pieces))
+        if changed not in self._replayed_ms:
+            self._replayed_ms[changed] = self.graph.step_ms(self.durations(changed))
+        if BUBBLE in removed and changed not in self._bubble_ms:
+            self._bubble_ms[changed] = self.bubble_ms(self.durations(changed))
+        return self._replayed_ms[changed] - (self._bubble_ms[changed] if BUBBLE in removed else 0)
 
     def bubble_ms(self, durations: Durations) -> float:
         """What filling and draining take: the gain if no rank waited for the pipeline, with all microbatches alike.
 
         Were they left as they are, the bubble would be charged for every late microbatch and every slow link.
         """
-        gap, work = (group_mean(self._alike, times)[self._alike] for times in durations)
+        gap, work = (group_mean(self._kinds, times)[self._kinds] for times in durations)
         work[self.graph.pieces.role == Role.PIPELINE] = 0
         smooth = Durations(gap, work)
         return self.graph.step_ms(smooth) - self.graph.step_ms(smooth, "pipeline")
 
     @cached_property
-    def _alike(self) -> np.ndarray:
+    def _kinds(self) -> np.ndarray:
         graph, pieces = self.graph, self.graph.pieces
         what = group_ids(pieces.name, pieces.role, pieces.layer, pieces.phase, graph.wiring.chained)
         return group_ids(graph.layout.pp_stage[pieces.rank], what).astype(np.intp)

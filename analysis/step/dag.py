@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from moescope.analysis.step.arrays import order_by, ranges
+from moescope.analysis.step.arrays import last_row, order_by, ranges
 
 NodeTimes = Callable[[np.ndarray], np.ndarray]
 _WINDOW_CELLS = 4096  # How many nodes one round of `_sweep` looks at, over all lanes.
@@ -55,15 +55,13 @@ class Dag:
 
     def ends(self, durations: np.ndarray, cut: np.ndarray | None = None, nodes: np.ndarray | None = None) -> np.ndarray:
         """The ends of `nodes`, or of all. Durations are integers, and `cut` marks edges to leave out."""
-        sums, delays = self._delays(durations, cut)
-        edges = self._last_edge if nodes is None else self._last_edge[nodes]
-        return (
-            delays[edges] - self._lifts[edges] * np.int64(self._lift) + (sums[1:] if nodes is None else sums[1:][nodes])
-        )
+        return self._ends(*self._delays(durations, cut), slice(None) if nodes is None else nodes)
 
-    def longest_paths(self, durations: np.ndarray, last_nodes: np.ndarray) -> np.ndarray:
-        """For each of these nodes, the chain that sets its end, from time 0. The chains are joined."""
-        _, delays = self._delays(durations, None)
+    def longest_paths(self, durations: np.ndarray, nodes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """For the node that ends last in each group of these, the chain that sets its end. The chains are joined."""
+        sums, delays = self._delays(durations, None)
+        by_end = np.argsort(self._ends(sums, delays, nodes), kind="stable")
+        last_nodes = nodes[by_end[last_row(groups[by_end])]]
         raises = np.append(True, delays[1:-1] != delays[:-2])
         raises[self._bounds[:-1]] = True
         binding = np.maximum.accumulate(np.where(raises, np.arange(len(raises), dtype=np.int32), 0))
@@ -75,6 +73,10 @@ class Dag:
                 node = self._sources[edge]
         firsts, lasts = np.array(stretches[::-1], np.int64).reshape(-1, 2).T
         return ranges(firsts, lasts - firsts + 1)
+
+    def _ends(self, sums: np.ndarray, delays: np.ndarray, nodes: np.ndarray | slice) -> np.ndarray:
+        edges = self._last_edge[nodes]
+        return delays[edges] - self._lifts[edges] * np.int64(self._lift) + sums[1:][nodes]
 
     def _delays(self, durations: np.ndarray, cut: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         sums = np.zeros(len(durations) + 2, np.int64)

@@ -168,16 +168,15 @@ class StepGraph:
 
     @cached_property
     def critical_path(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.longest_chains(self.durations)
+
+    def longest_chains(self, durations: Durations) -> tuple[np.ndarray, np.ndarray]:
         """The pieces on each window's longest chain, and whether the chain enters each by its start.
 
         A collective stands twice: for the member that arrived last, and then for the member that goes on.
         """
-        durations = self._node_durations(self.durations)
-        ends = self._dag.ends(durations, nodes=self._end_node[self._lane_ends])
-        by_end = np.argsort(ends, kind="stable")
-        last = np.full(len(self.windows.measured_ns), -1)
-        last[self._window_of_lane[by_end]] = self._lane_ends[by_end]
-        nodes = self._dag.longest_paths(durations, self._end_node[last[last >= 0]])
+        last_nodes = self._end_node[self._lane_ends]
+        nodes = self._dag.longest_paths(self._node_durations(durations), last_nodes, self._window_of_lane)
         nodes = nodes[nodes <= self._end_node[-1]]
         pieces = np.searchsorted(self._end_node, nodes)
         return pieces, nodes == self._end_node[pieces] - (self.wiring.group[pieces] >= 0)

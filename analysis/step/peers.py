@@ -60,6 +60,7 @@ class Comparison:
             place = np.where(layer >= 0, -1 - np.array(of_layer)[layer], place)
         runs = self.runs.astype(np.int64) if graph.record == "capture" else np.zeros_like(place)
         kind = group_ids(step, place, pieces.stage[rows[first]], pieces.name[rows[first]], phase[first], runs)
+        self.batches_vary = False
         self.usual, self.has_peers = _peers_value(kind, self.cell_rank, self.actual)
 
     @property
@@ -72,11 +73,6 @@ class Comparison:
         found = [SlowRank(rank, slower[rank], self._excess(rank, slower), self.twins > 1, False) for rank in slower]
         found += self._slow_hosts(set(slower))
         return sorted(found, key=lambda slow: -slow.excess.total.sum())
-
-    def above_peers(self) -> Share:
-        """All that any rank takes longer than its peers, steadily or not."""
-        above = np.where(self.has_peers, np.maximum(1 - self.usual / np.maximum(self.actual, 1), 0), 0)
-        return Share(self.rows, self.durations.work[self.rows] * above[self.cell])
 
     def _slower_in_compute(self) -> dict[int, float]:
         pieces, layout = self.graph.pieces, self.graph.layout
@@ -118,7 +114,8 @@ class Comparison:
         steady |= step_steady & (steps >= 3) & (self.graph.on_cpu or pooled < least)
         slow &= steady & (step_steady | (steps < 3))
 
-        if layout.pp_stage.max() > 0 and self.twins > 1 and pooled > least:
+        self.batches_vary = pooled > least and not self.graph.on_cpu
+        if layout.pp_stage.max() > 0 and self.twins > 1 and self.batches_vary:
             slow = self._against_its_pipeline(slow, slower, of_rank, group_ids(step[sized], part[sized]), ratio, least)
         return {int(rank): float(slower[rank]) for rank in np.flatnonzero(slow)}
 
@@ -132,7 +129,6 @@ class Comparison:
         stands_out = mean > least + DEVIATIONS * scatter / np.sqrt(np.maximum(count, 1))
         # That is far more exact, so it also finds what the varying batches hide.
         slower[stands_out] = np.expm1(mean[stands_out])
-        self.by_pipeline = stands_out
         return np.where(count > 0, stands_out, slow)
 
     def _excess(self, rank: int, slower: dict[int, float]) -> Share:
@@ -141,7 +137,7 @@ class Comparison:
         kind, overall = self.same_over_steps[self.cell[its]], 1 - 1 / (1 + slower[rank])
         totals = [np.bincount(self.same_over_steps, times * self.has_peers) for times in (self.usual, self.actual)]
         saved = 1 - totals[0][kind] / np.maximum(totals[1][kind], 1)
-        saved = np.where((totals[1][kind] > 0) & ~self.uneven[its] & (not hasattr(self, "by_pipeline")), saved, overall)
+        saved = np.where((totals[1][kind] > 0) & ~self.uneven[its] & (not self.batches_vary), saved, overall)
         rows = self.rows[its]
         # Those who wait for it inside a stage gain as much.
         with_it = self.rows[np.isin(group[self.rows], group[rows][group[rows] >= 0])]
@@ -178,6 +174,26 @@ class Comparison:
                 excess = Share(rows[its], saved) if graph.record == "capture" else Share(rows[its], 0 * saved, saved)
                 found.append(SlowRank(int(slow), float(mean[slow]), excess, False, True))
         return found
+
+
+def above_peers(graph: StepGraph, durations: Durations, alike: LayerClass | None) -> Share:
+    """All that any rank takes longer than its peers, steadily or not: in compute, for its batch, and on its host."""
+    pieces = graph.pieces
+    compared = Comparison(graph, durations, np.zeros(len(pieces), bool), alike)
+    above = np.where(compared.has_peers, np.maximum(1 - compared.usual / np.maximum(compared.actual, 1), 0), 0)
+    work = np.zeros(len(pieces))
+    work[compared.rows] = durations.work[compared.rows] * above[compared.cell]
+
+    slot, first = graph.windows.slot, first_row(graph.windows.slot)
+    peers = group_ids(graph.windows.window_of_slot, graph.layout.pp_stage[pieces.rank[first]])
+    on_host = durations.work * np.isin(pieces.role, (Role.DATA, Role.COPY, Role.LAUNCH))
+    gap = np.maximum(durations.gap, 0)
+    for times in (on_host, gap):
+        totals = np.bincount(slot, times)
+        usual, has_peers = _peers_value(peers, pieces.rank[first], totals)
+        times *= np.where(has_peers, np.maximum(1 - usual / np.maximum(totals, 1), 0), 0)[slot]
+    late = Share(np.arange(len(pieces)), work + on_host, gap)
+    return late.only(late.total > 0)
 
 
 def _peers_value(kind: np.ndarray, rank: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

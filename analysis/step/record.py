@@ -40,10 +40,15 @@ def step_graph(source: Source, where: Selection, record: Record) -> StepGraph:
     return graph
 
 
-def require_ranks(source: Source, where: Selection, ranks: list[int]) -> None:
-    for low, high in where.spans().get("rank", ()):
-        if not any(low <= rank <= high for rank in ranks):
-            raise CannotAnswer(f"{source.path}: --rank {where.rank} selects nothing. It has rank(s) {spans_text(ranks, 6)}.")
+def require_selected(source: Source, where: Selection, graph: StepGraph | None) -> None:
+    """Refuse a rank or a layer that the source does not have. No finding there would pass for a clean bill."""
+    ranks = graph.ranks.tolist() if graph else list(range(source.segments[-1].ranks or 0))
+    layers = max(int(graph.pieces.layer.max()) + 1 if graph else 0, source.run.routing.num_layers if source.run else 0)
+    for column, known in (("rank", ranks), ("layer", list(range(layers)))):
+        for low, high in where.spans().get(column, ()) if known or graph else ():
+            if not any(low <= number <= high for number in known):
+                held = f"{column}(s) {spans_text(known, most=6)}" if known else f"no {column} labels"
+                raise CannotAnswer(f"{source.path}: --{column} {getattr(where, column)} selects nothing. It has {held}.")
 
 
 def _captured(source: Source, where: Selection) -> StepGraph:

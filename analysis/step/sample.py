@@ -13,6 +13,7 @@ from moescope.planning.errors import CannotAnswer
 
 WARM_UP_STEPS = 2
 START_UP_TIMES = 1.5  # A job's first steps are still start-up while they take this many times its later ones.
+MOST_START_UP_STEPS = 8
 QUICK_ROWS = 150_000  # Of `timing`, which keeps an answer within a second.
 MOST_ROWS = 6_500_000  # A graph of these takes about 1.5 GB.
 USUAL_STEPS, MOST_STEPS = 4, 200
@@ -67,8 +68,7 @@ def sample_steps(source: Source, where: Selection) -> Sample:
 
     step_rows = max(rows_by_step[step] for step in steps) * (segment.ranks or 1)
     wanted = min(max(QUICK_ROWS // step_rows, USUAL_STEPS), MOST_STEPS, max(MOST_ROWS * 5 // 4 // step_rows, 1))
-    whole = _whole(source, steps[-wanted - 1 :]) if times_stages(source) else steps
-    chosen = whole[-wanted:]
+    chosen = steps[-wanted:]
     more = " Choose others with --step." if len(steps) > wanted else ""
     notes.insert(0, f"Read {len(chosen)} sampled step(s), {chosen[0]} to {chosen[-1]}.{more}")
     return Sample(chosen, segment, step_ms, notes)
@@ -104,16 +104,9 @@ def _start_up(steps: list[int], step_ms: dict[int, float], segment: Segment) -> 
         return []
     usual = np.median([step_ms[step] for step in steps[len(steps) // 2 :]])
     count = 0
-    while count < len(steps) // 2 and step_ms[steps[count]] > START_UP_TIMES * usual:
+    while count < min(len(steps) // 2, MOST_START_UP_STEPS) and step_ms[steps[count]] > START_UP_TIMES * usual:
         count += 1
     early = steps[0] <= segment.first_step + WARM_UP_STEPS + 1
     # A step that is as slow later on shows a fault that comes and goes.
     recurs = any(step_ms[step] > START_UP_TIMES * usual for step in steps[count:])
     return steps[:count] if early and not recurs else []
-
-
-def _whole(source: Source, steps: list[int]) -> list[int]:
-    """A living job's ranks write their parts at different moments."""
-    sql = f"SELECT step, count(DISTINCT rank) FROM timing WHERE {step_condition(steps)} GROUP BY step ORDER BY step"
-    ranks = dict(zip(*source.query("timing", sql).to_pydict().values(), strict=True))
-    return [step for step, count in ranks.items() if count == max(ranks.values())]

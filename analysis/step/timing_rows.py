@@ -52,8 +52,10 @@ def read_timing(source: Source, sample: Sample) -> TimingRows:
     blocked, stage = joined.pop("blocked"), joined["stage"]
     pieces = Pieces(**joined, name=stage, role=_roles(list(names.codes), stage, blocked))
     del joined
-    if source.config and source.config.mesh.ep == 1:  # Our trainer then marks the all-to-alls, and sends nothing.
-        pieces.role[pieces.role == Role.EXCHANGE] = Role.COMPUTE
+    if sample.segment.mesh.get("ep", 1) == 1:  # A trainer may then still mark the all-to-alls, and send nothing.
+        marked, length = pieces.role == Role.EXCHANGE, pieces.end - pieces.start
+        if source.config or length[marked].sum() < 0.02 * length.sum():
+            pieces.role[marked] = Role.COMPUTE
 
     is_pause = stage == names.codes.get(GC_STAGE, -1)
     pauses, kept = pieces.take(np.flatnonzero(is_pause)), np.flatnonzero(~is_pause)

@@ -1,17 +1,15 @@
 """Memory copies run with no kernel beside them."""
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
-from moescope.analysis.diagnosis.ledger import Account
+from moescope.analysis.diagnosis.pricing import Cost
 
 # Ordinary jobs spend 1 or 2% of a step on copies: the batch, and tensors made contiguous.
 SHARE_PCT = 5
 
 
-def find(lost: Account) -> Finding | None:
-    if lost.share_pct < SHARE_PCT:
-        return None
-    who, own = lost.whose()
-    kinds = lost.by("what")
+def find(cost: Cost) -> Finding:
+    who, lost_ms = cost.whose()
+    kinds = cost.by("name")
     kind = next(iter(kinds))
     if "HtoD" in kind or "DtoH" in kind:
         action = (
@@ -22,9 +20,9 @@ def find(lost: Account) -> Finding | None:
         action = "Remove the copies (.contiguous(), .clone(), cat) by writing results where they are needed."
     return Finding(
         cause="copy_bound",
-        evidence=f"On {who}, copies run for {ms(own)} a step with no kernel beside them. "
-        f"{kinds[kind] / sum(kinds.values()):.0%} of that is {kind}.",
+        evidence=f"On {who}, copies run for {ms(lost_ms)} per step, and the step waits for {ms(cost.cost_ms)}. "
+        f"{kinds[kind] / sum(kinds.values()):.0%} of their time is {kind}.",
         action=action,
-        ask=Ask("breakdown", lost.ledger.where),
-        **lost.fields(),
+        ask=Ask("breakdown", cost.where),
+        **cost.fields(),
     )

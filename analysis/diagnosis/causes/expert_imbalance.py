@@ -1,8 +1,12 @@
 """Ranks wait for the one whose experts got the most tokens."""
 
+from dataclasses import replace
+
 from moescope.analysis.diagnosis.finding import Ask, Change, Finding, ms, possible, traded
-from moescope.analysis.diagnosis.ledger import Account
-from moescope.analysis.diagnosis.routing_cost import Fit
+from moescope.analysis.diagnosis.pricing import Cost
+from moescope.analysis.diagnosis.routing_cost import layer_row
+from moescope.analysis.prediction import loads
+from moescope.analysis.prediction.rerouting import rerouted
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.selection import Selection
@@ -14,42 +18,45 @@ from moescope.planning.errors import CannotAnswer
 SHARE_PCT = 6
 # Without times. Experts take about a third of a step, so a busiest rank this far over the mean costs about that share.
 RANK_IMBALANCE = 1.2
-
-_ACTION = (
-    "Place the experts anew with `moescope placement RUN --ep N --to FILE`, which leaves the mathematics alone. "
-    "Overlap or a smaller ep hides more of it, and a stronger balance term removes it."
-)
+SPARES_GAIN = 0.25  # Copies take memory, so they must win back this much of the cost, their transfers included.
 
 
-def find(lost: Account, fit: Fit | None, config: Config | None) -> Finding | None:
-    if lost.share_pct < SHARE_PCT:
-        return None
-    worst = max(lost.places, key=lambda place: place.ms)
-    rank, layer = worst.rank, worst.layer
-    if fit:
-        row = next(row for row in fit.layers if row["layer"] == layer)
+def find(cost: Cost, source: Source) -> Finding:
+    fit, pieces = cost.fixes.fit, cost.graph.pieces
+    above = replace(cost, share=cost.share.only(cost.share.work > 0))
+    layers = above.by("layer")
+    layer = next(iter(layers))
+    rank = cost.busiest_rank(layer)
+    if fit and layer is not None:
+        row = layer_row(source, cost.graph, fit, layer)
         evidence = (
-            f"Layer {layer} has the largest part, {ms(worst.ms)} a step: its busiest rank, mostly rank {rank}, serves "
-            f"{row['rank_imbalance']:.2f}× the mean, at {row['us_per_assignment']:.3g} µs an assignment "
-            f"(r² {row['r2'] or 0:.2f})." + f" Its busiest experts: {row['experts']}." * bool(row["experts"])
+            f"Layer {layer} has the largest part: its busiest rank, mostly rank {rank}, serves "
+            f"{row['rank_imbalance']:.2f}× the mean, at {row['us_per_assignment']:.3g} µs per assignment "
+            f"(r² {row['r2'] or 0:.2f})."
         )
-        ask = Ask("routing-cost", lost.ledger.where)
+        evidence += f" Its busiest experts: {row['experts']}." if row["experts"] else ""
+        ask = Ask("routing-cost", cost.where)
     else:
+        its = cost.share.only(pieces.rank[cost.share.pieces] == rank)
+        its_ms = replace(cost, share=its.only(its.work > 0)).by("layer").get(layer, 0)
         evidence = (
-            f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(worst.ms)} a step longer "
-            "than the mean rank's, while its other work does not. The source has no token counts to confirm the cause."
+            f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(its_ms)} per step longer "
+            "than their group's mean, while its other work does not. The source has no token counts to confirm the cause."
         )
-        ask = Ask("stragglers", lost.ledger.where)
+        ask = Ask("stragglers", cost.where)
+    if len({cost.busiest_rank(other) for other in list(layers)[:4] if layers[other] > layers[layer] / 2}) > 1:
+        evidence += " In other layers, other ranks are the busiest."
+    spares = _spares_that_pay(cost, source)
     return Finding(
         cause="expert_imbalance",
-        cost_ms=lost.cost_ms,
-        share_pct=lost.share_pct,
+        cost_ms=cost.cost_ms,
+        share_pct=cost.share_pct,
         rank=rank,
         layer=layer,
         evidence=evidence,
-        action=_ACTION,
+        action=_action(source.config, spares),
         ask=ask,
-        changes=_changes(config),
+        changes=_changes(source.config, spares),
     )
 
 
@@ -67,24 +74,48 @@ def find_untimed(
     layer = max(figures, key=lambda layer: figures[layer])
     busiest = batch_imbalance(source, Selection(step=where.step, layer=layer), "batch", ep, top=0).table
     ranks = busiest["busiest_ep_rank"].drop_null().value_counts().to_pylist()
-    rank = max(ranks, key=lambda each: each["counts"])["values"]
+    rank = max(ranks, key=lambda entry: entry["counts"])["values"]
     return Finding(
         cause="expert_imbalance",
         cost_ms=None,
         rank=rank,
         layer=layer,
         evidence=f"In layer {layer} the busiest rank of a group, mostly rank {rank}, serves "
-        f"{figures[layer]:.2f}× the mean over a step. {sum(each >= RANK_IMBALANCE for each in figures.values())} of "
+        f"{figures[layer]:.2f}× the mean over a step. {sum(figure >= RANK_IMBALANCE for figure in figures.values())} of "
         f"{len(figures)} layers are at {RANK_IMBALANCE}× or more. The source has no expert times to price it.",
-        action=_ACTION,
+        action=_action(config),
         ask=Ask("batches", where, {"ep": ep} if ep else {}),
         changes=_changes(config),
     )
 
 
-def _changes(config: Config | None) -> tuple[Change, ...]:
+def _spares_that_pay(cost: Cost, source: Source) -> int | None:
+    """How many copies of busy experts each rank should hold, if the replay says that they win back enough."""
+    if source.config is None or cost.fixes.fit is None:
+        return None
+    spares, _ = loads.fewest_spares(source, cost.graph.steps)
+    if spares <= source.config.parallel.spare_experts:
+        return None
+    durations = cost.graph.durations.without(*rerouted(source, cost.graph, cost.fixes.fit, None, spares))
+    return spares if cost.graph.replayed_ms - cost.graph.step_ms(durations) > SPARES_GAIN * cost.cost_ms else None
+
+
+def _action(config: Config | None, spares: int | None = None) -> str:
+    if config is None:
+        return (
+            "Strengthen the balance loss or the router's bias update, overlap the all-to-all with compute, or use a "
+            "smaller expert-parallel group. `moescope placement --ep N` shows what moving or copying experts would gain."
+        )
+    copies = f"Give each rank {spares} spare slot(s) for copies of busy experts, or place" if spares else "Place"
+    return (
+        f"{copies} the experts anew with `moescope placement RUN --ep N --to FILE`, which leaves the mathematics "
+        "alone. Overlap or a smaller ep hides more of it, and a stronger balance term removes it."
+    )
+
+
+def _changes(config: Config | None, spares: int | None = None) -> tuple[Change, ...]:
     if config is None:
         return ()
-    balanced = {"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)}
-    placed = {"parallel.placement": "FILE"}
-    return possible(config, placed, {"parallel.schedule": "dualpipev"}, traded(config, "ep", "dp"), balanced)
+    changes: list[dict[str, object]] = [{"parallel.spare_experts": spares}] if spares else []
+    changes += [{"parallel.placement": "FILE"}, {"parallel.schedule": "dualpipev"}, traded(config, "ep", "dp")]
+    return possible(config, *changes, {"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)})

@@ -31,7 +31,7 @@ def test_the_replay_agrees_with_one_node_at_a_time(seed):
     dag, whole = Dag(chained, sources, targets), one_by_one(np.ones(len(cut), bool))
     assert dag.ends(durations).tolist() == whole.tolist()
     assert dag.ends(durations, cut).tolist() == one_by_one(~cut).tolist()
-    assert durations[dag.longest_paths(durations, whole.argmax(keepdims=True))].sum() == whole.max()
+    assert durations[dag.longest_paths(durations, np.arange(count), np.zeros(count, int))].sum() == whole.max()
 
 
 def test_a_cycle_is_broken_at_the_node_that_was_recorded_first():

@@ -1,0 +1,62 @@
+"""One stage of a pipeline has more work than the others, which wait for it."""
+
+import numpy as np
+
+from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.pricing import Cost
+from moescope.analysis.prediction.uneven import UnevenStages
+from moescope.analysis.selection import spans_text
+from moescope.analysis.step.graph import StepGraph
+from moescope.planning.config import Config
+
+# Whole layers never share out exactly. On a CPU, each stage also runs on a core with a pace of its own.
+GPU_SHARE_PCT, CPU_SHARE_PCT = 5, 10
+
+
+def least_pct(graph: StepGraph) -> float:
+    return CPU_SHARE_PCT if graph.on_cpu else GPU_SHARE_PCT
+
+
+def find(cost: Cost, config: Config | None) -> Finding:
+    stages, graph = cost.fixes.stages, cost.graph
+    assert stages
+    heaviest, mean_ms = int(stages.work_ms.argmax()), stages.work_ms[stages.work_ms > 0].mean()
+    ranks = np.flatnonzero(graph.layout.pp_stage == heaviest).tolist()
+    slow = {slow.rank for slow in cost.fixes.slow_ranks}
+    return Finding(
+        cause="uneven_stages",
+        cost_ms=cost.cost_ms,
+        share_pct=cost.share_pct,
+        rank=next((rank for rank in ranks if rank not in slow), ranks[0]),
+        evidence=f"Pipeline stage {heaviest} of {len(stages.work_ms)} (rank(s) {spans_text(ranks, most=4)}) computes for "
+        f"{ms(stages.work_ms[heaviest])} per step, where the mean stage takes {ms(mean_ms)}.",
+        action=_layers_to_move(stages, heaviest, mean_ms),
+        ask=Ask("stages", cost.where, {"by": "rank"}),
+        changes=possible(config, traded(config, "pp", "dp")) if config else (),
+    )
+
+
+def _layers_to_move(stages: UnevenStages, heaviest: int, mean_ms: float) -> str:
+    if stages.layers.max(initial=0) <= 1:  # The record does not show single layers.
+        lightest = int(np.where(stages.work_ms > 0, stages.work_ms, np.inf).argmin())
+        return (
+            f"Move layers worth {1 - mean_ms / stages.work_ms[heaviest]:.0%} of stage {heaviest}'s time to the other "
+            f"stages, first to stage {lightest}. The last stage also has the output layer and the loss, so it needs fewer."
+        )
+    layers, work_ms = stages.layers.copy(), np.where(stages.work_ms > 0, stages.work_ms, np.nan)
+    while True:
+        giver, taker = np.nanargmax(work_ms), np.nanargmin(work_ms)
+        if not layers[giver] or work_ms[taker] + 1.1 * stages.layer_ms >= work_ms[giver]:
+            break
+        layers[[giver, taker]] += -1, 1
+        work_ms[[giver, taker]] += -stages.layer_ms, stages.layer_ms
+    if np.nanmax(work_ms) > 0.99 * stages.work_ms[heaviest]:
+        return (
+            f"Moving a whole layer ({ms(stages.layer_ms)} per step) would only make another stage the heaviest. Use a "
+            "number of stages that divides the layers, or split the stages finer with virtual stages."
+        )
+    before, after = (", ".join(map(str, counts)) for counts in (stages.layers, layers))
+    return (
+        f"Move {np.maximum(stages.layers - layers, 0).sum()} layer(s): give the stages {after} layers instead of "
+        f"{before}. The heaviest then computes for about {ms(float(np.nanmax(work_ms)))}."
+    )

@@ -1,0 +1,78 @@
+"""What each rank costs the step: the replay's gain when it keeps its peers' pace."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from moescope.analysis.prediction.fixes import BUBBLE, Fixes
+from moescope.analysis.step.peers import SlowRank, above_peers
+
+MOST_REPLAYS = 6  # Of slow ranks. The least slow are priced together.
+REPLAYED_PIECES = 12_000_000  # All replays of the other ranks together.
+
+
+class PricedTogether(NamedTuple):
+    ranks: list[SlowRank]
+    cost_ms: float  # Of all of them.
+
+
+class RankCosts(NamedTuple):
+    per_step_ms: np.ndarray  # By rank.
+    bounded: int  # So many ranks were not replayed, and are given the most that they could cost.
+
+
+def slow_rank_costs(fixes: Fixes, after: Sequence[str] = (), total_ms: float | None = None) -> list[PricedTogether]:
+    """The slowest first, each priced without those above it.
+
+    Ranks that hide each other's cost share it: those of one node, and any whose removal gains less than the next one's.
+    """
+    graph, tiers = fixes.graph, dict[object, list[SlowRank]]()
+    for slow in fixes.slow_ranks:
+        node = graph.layout.node[slow.rank]
+        tiers.setdefault(("node", node) if node in slow_nodes(fixes) else slow.rank, []).append(slow)
+    listed = list(tiers.values())
+    listed[MOST_REPLAYS - 1 :] = filter(None, [[slow for tier in listed[MOST_REPLAYS - 1 :] for slow in tier]])
+    if len(listed) == 1 and total_ms is not None:
+        return [PricedTogether(listed[0], total_ms)]
+
+    durations, step_ms = fixes.durations(after), fixes.step_ms(after)
+    found: list[PricedTogether] = []
+    for tier in listed:
+        durations = durations.without(*(slow.excess for slow in tier))
+        shorter = graph.step_ms(durations) - (fixes.bubble_ms(durations) if BUBBLE in after else 0)
+        priced, step_ms = PricedTogether(tier, step_ms - shorter), shorter
+        while found and found[-1].cost_ms / len(found[-1].ranks) < priced.cost_ms / len(priced.ranks):
+            above = found.pop()
+            priced = PricedTogether(above.ranks + priced.ranks, above.cost_ms + priced.cost_ms)
+        found.append(priced)
+    return [PricedTogether(ranks, max(cost_ms, 0.0)) for ranks, cost_ms in found]
+
+
+def slow_nodes(fixes: Fixes) -> set[int]:
+    """The nodes whose ranks are all slow."""
+    node = fixes.graph.layout.node
+    slow, present = Counter(node[[slow.rank for slow in fixes.slow_ranks]].tolist()), node[fixes.graph.ranks]
+    return {index for index, count in slow.items() if index >= 0 and count == (present == index).sum() > 1}
+
+
+def rank_costs(fixes: Fixes) -> RankCosts:
+    """Slow ranks are priced first. Each other rank is then priced alone, so that no cost is counted twice."""
+    graph = fixes.graph
+    costs = np.zeros(len(graph.layout.node))
+    for ranks, cost_ms in slow_rank_costs(fixes) if fixes.slow_ranks else ():
+        costs[[slow.rank for slow in ranks]] = cost_ms / len(ranks)
+    removed = ["slow_rank"] if fixes.slow_ranks else []
+    durations, step_ms = fixes.durations(removed), fixes.step_ms(removed)
+    late = above_peers(graph, durations, fixes.alike)
+    late = late.only(~np.isin(graph.pieces.rank[late.pieces], [slow.rank for slow in fixes.slow_ranks]))
+    owner = graph.pieces.rank[late.pieces]
+    # Nothing gains more than it takes off the longest chain.
+    on_path = np.isin(late.pieces, graph.longest_chains(durations)[0])
+    at_most = np.bincount(owner[on_path], late.total[on_path], len(costs)) * graph.per_step_ms(1)
+    candidates = np.argsort(-at_most, kind="stable")[: (at_most > 0).sum()]
+    replayed = min(max(REPLAYED_PIECES // len(graph.pieces), 2), 64)
+    for rank in candidates[:replayed]:
+        at_most[rank] = max(step_ms - graph.step_ms(durations.without(late.only(owner == rank))), 0)
+    return RankCosts(costs + at_most, len(candidates[replayed:]))

@@ -1,0 +1,32 @@
+"""What another placement of the experts, or spare copies of them, would do to the recorded durations."""
+
+import numpy as np
+
+from moescope.analysis.prediction import loads
+from moescope.analysis.prediction.expert_fit import ExpertFit, served_by
+from moescope.analysis.prediction.nominal import machine
+from moescope.analysis.sources.source import Source
+from moescope.analysis.step.graph import Share, StepGraph
+from moescope.planning.config import override
+from moescope.planning.placement import Placement
+
+
+def rerouted(
+    source: Source, graph: StepGraph, fit: ExpertFit, placement: Placement | None, spares: int | None
+) -> list[Share]:
+    """The time that is saved. Tokens choose the experts that they did, and a rank's time follows its load."""
+    served = loads.served(source, graph.steps, placement, spares)
+    assignments = served_by(graph, served, fit.step, fit.microbatch, fit.layer, fit.rank)[0]
+    shares = [fit.spread(np.nan_to_num(fit.slope_ms) * (fit.assignments - assignments))]
+    if (config := source.config) is None or spares is None:
+        return shares
+    # The copies' weights travel when a layer's parameters are gathered, and their gradients when those are reduced.
+    on, pieces = machine(source.device, config, {}), graph.pieces
+    traffic = [loads.copy_traffic(changed) for changed in (config, override(config, [f"parallel.spare_experts={spares}"]))]
+    for stage, before, after in zip(("gather_params", "reduce_grads"), *traffic, strict=True):
+        if stage in graph.stages:
+            rows = np.flatnonzero(pieces.stage == graph.stages.index(stage))
+            rows = rows[np.isin(pieces.layer[rows], config.model.moe_layers)]
+            before_ms, after_ms = (on.send_ms(size, config.mesh.ep) if size else 0 for size in (before, after))
+            shares.append(Share(rows, np.full(len(rows), 1e6 * (before_ms - after_ms))))
+    return shares

@@ -6,32 +6,35 @@ from typing import Annotated
 
 import typer
 
-from moescope.cli.options import Format, FormatOption, OutOption, SourceArgument, StepOption, TopOption
+from moescope.analysis.report import Report
+from moescope.analysis.selection import Selection
+from moescope.cli.options import Format, FormatOption, OutOption, StepOption, TopOption
 from moescope.cli.output import emit, open_source, say, selection
+from moescope.cli.question import OpenSource, question
 from moescope.cli.train import SetOption
 
 ToleranceOption = Annotated[float, typer.Option(metavar="X", help="The relative difference that a loss may have.")]
 
 
+@question(select=["step"], captures=True)
 def whatif(
-    source: SourceArgument,
+    source: OpenSource,
+    where: Selection,
     changes: Annotated[
         list[str] | None,
         typer.Option(
             "--set",
             metavar="KEY=VALUE",
-            help="A setting of the mesh, schedule, placement, batch or recompute; balance=perfect; or how many times "
-            "as fast faster.link, faster.host, faster.stage.NAME, faster.kernel.TEXT or faster.rank.N becomes.",
+            help="fix=CAUSE, for one of diagnose's causes; a setting of the mesh, schedule, placement, spare experts, "
+            "batch or recompute; balance=perfect; or how many times as fast faster.link, "
+            "faster.host, faster.stage.NAME, faster.kernel.TEXT or faster.rank.N becomes.",
         ),
     ] = None,
-    step: StepOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Predict the step under a change, by replaying what was measured."""
     from moescope.analysis.prediction.whatif import whatif
 
-    emit(whatif(open_source(source), selection(step), changes or ()), format, out)
+    return whatif(source, where, changes or ())
 
 
 def validate(

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from moescope.analysis.diagnosis.diagnose import findings
+from moescope.analysis.diagnosis.diagnose import diagnosis
 from moescope.analysis.routing.placement import propose
-from moescope.analysis.selection import ALL
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
@@ -19,7 +18,7 @@ ALLOWABLE = ("batch", "precision", "balance")
 def candidates(run: Source, config: Config, placement: Path) -> Iterator[tuple[Change, str | None]]:
     """Changes that keep the number of ranks, each with the cause that it answers. Some may give no valid config."""
     try:
-        found, _ = findings(run, ALL, None)
+        found = diagnosis(run).findings
     except CannotAnswer:
         found = []
     causes = {finding.cause for finding in found}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from moescope.analysis.diagnosis.diagnose import findings
+from moescope.analysis.diagnosis.diagnose import diagnosis
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.routing.load import expert_load
@@ -58,7 +58,7 @@ def demo(out: Path, progress: Callable[[str], object] = lambda message: None) ->
     busiest = experts.table.sort_by([("assignments", "descending")])[:5]
     yield f"Most loaded experts: moescope experts {name} --by expert", replace(experts, table=busiest)
 
-    found, _ = findings(run, ALL, None)
+    found = diagnosis(run).findings
     lines = [
         f"Finding: {each.cause}{f', {each.cost_ms:.0f} ms a step' if each.cost_ms else ''}. {each.evidence}"
         for each in found

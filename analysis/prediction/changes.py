@@ -1,14 +1,21 @@
 """The changes that `whatif` takes, each written KEY=VALUE."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moescope.analysis.sources.database import literal
-from moescope.planning.errors import InputError
+from moescope.planning.errors import CannotAnswer, InputError
 
+CAUSES = (
+    "slow_rank", "expert_imbalance", "router_collapse", "uneven_batches", "uneven_stages", "pipeline_bubble",
+    "exposed_comm", "input_stall", "gc_pause", "launch_bound", "host_sync", "copy_bound", "small_gemms",
+    "memory_pressure",
+)  # fmt: skip
+_NOT_IN_A_STEP = ("hang", "crash", "loss_spike", "bad_capture")
 _KEYS = (
-    "Use a setting such as parallel.pp, or balance=perfect, faster.link, faster.host, faster.stage.NAME, "
+    "Use a setting such as parallel.pp, or fix=CAUSE, balance=perfect, faster.link, faster.host, faster.stage.NAME, "
     "faster.kernel.TEXT, faster.rank.N, assume.node_gpus or assume.network_gb_s."
 )
 
@@ -18,6 +25,7 @@ class Changes:
     """Each number says how many times as fast a thing becomes."""
 
     settings: list[str] = field(default_factory=list)  # Overrides of the run's config.
+    fixes: list[str] = field(default_factory=list)  # Causes to remove. `slow_rank.3` is one of the slow ranks.
     perfect_balance: bool = False
     link: float = 1.0
     host: float = 1.0
@@ -30,12 +38,11 @@ class Changes:
         """SQL for how many times as fast the kernel called `name` becomes."""
         return _first_of({holds(text): speed for text, speed in self.kernels.items()})
 
-    def activity_speed(self) -> str:
-        """The same for a row of `activity`, under all the changes."""
+    def operator_speed(self) -> str:
+        """The same for a row of `operators`, under all the changes."""
         stages = _first_of({f"stage = {literal(stage)}": speed for stage, speed in self.stages.items()})
         ranks = _first_of({f"rank = {rank}": speed for rank, speed in self.ranks.items()})
-        own = f"CASE WHEN class = 'communication' THEN {literal(self.link)} ELSE {ranks} END"
-        return f"{self.kernel_speed()} * {stages} * {own}"
+        return f"{self.kernel_speed()} * {stages} * {ranks}"
 
 
 def holds(text: str) -> str:
@@ -53,6 +60,8 @@ def parse(words: Sequence[str]) -> Changes:
         match key.split(".", 2):
             case ["balance"] if value.lower() == "perfect":
                 changes.perfect_balance = True
+            case ["fix"]:
+                changes.fixes += [_cause(word, cause.strip()) for cause in value.split(",")]
             case ["faster", "link"]:
                 changes.link = _positive(word, value)
             case ["faster", "host"]:
@@ -70,6 +79,14 @@ def parse(words: Sequence[str]) -> Changes:
             case _:
                 changes.settings.append(word)
     return changes
+
+
+def _cause(word: str, cause: str) -> str:
+    if cause in CAUSES or re.fullmatch(r"slow_rank\.[0-9]{1,9}", cause):
+        return cause
+    if cause in _NOT_IN_A_STEP:
+        raise CannotAnswer(f"--set {word}: {cause} is no part of a step's time, so no replay can remove it.")
+    raise InputError(f"--set {word} names no cause. Use one of {', '.join(CAUSES)}.")
 
 
 def _positive(word: str, value: str) -> float:

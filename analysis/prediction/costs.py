@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from moescope.analysis.prediction.changes import Changes
+from moescope.analysis.prediction.measured import Measured
 from moescope.analysis.prediction.nominal import Machine, mlp_ms, nominal_ms, weights_share
-from moescope.analysis.prediction.replay import Measured
-from moescope.analysis.prediction.tasks import COUNTING, Kind, Task
 from moescope.instrumentation.labels import COMM_STAGES
 from moescope.planning.config import Config
+from moescope.planning.tasks import COUNTING, Task, TaskKind
 
 FIT_ERROR = 0.1  # A fitted cost of an assignment is used if it is known this closely.
 Surplus = Callable[[int], np.ndarray]  # For a layer: what each rank serves above the mean, shaped as its times.
@@ -27,10 +27,9 @@ class Costs:
     machine: Machine
     changes: Changes
     surpluses: tuple[Surplus, Surplus] | None  # As measured and as changed, if the experts' loads change.
-    kept: dict[tuple[str, bool], float]  # What faster kernels leave of a stage's time, backward or not.
     unmeasured: set[str] = field(default_factory=set)  # Stages that had to be given their nominal time.
-    _times: dict[Kind, np.ndarray] = field(default_factory=dict)
-    _split: dict[Kind, list[int]] = field(default_factory=dict)
+    _times: dict[TaskKind, np.ndarray] = field(default_factory=dict)
+    _split: dict[TaskKind, list[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for task in self.tasks:
@@ -44,13 +43,13 @@ class Costs:
         return self._times[task.kind][task.microbatch]
 
     def _speed(self, task: Task) -> np.ndarray | float:
-        stage, lanes = task.label[0], self.config.mesh.dense_shards
-        speed = self.changes.stages.get(stage, 1) / self.kept.get((stage, task.kind.phase in ("b", "w")), 1)
+        stage, stage_size = task.label[0], self.config.mesh.stage_size
+        speed = self.changes.stages.get(stage, 1)
         if stage in COMM_STAGES:
             return speed * self.changes.link
-        return speed * np.array([self.changes.ranks.get(task.rank * lanes + lane, 1) for lane in range(lanes)])
+        return speed * np.array([self.changes.ranks.get(task.pp_rank * stage_size + index, 1) for index in range(stage_size)])
 
-    def _changed(self, kind: Kind) -> np.ndarray:
+    def _changed(self, kind: TaskKind) -> np.ndarray:
         if kind.name not in ("attention", "mlp") or kind.phase not in ("b", "w"):
             return self._resized(kind, self._like(kind))
         # Schedules differ in which backwards leave their weights' gradients for later, so the two are split anew.
@@ -63,7 +62,7 @@ class Costs:
         else:
             beside_forward = weights_share(kind.name, layer, self.measured.config, self.machine)
             share = min(beside_forward * times[forward].sum() / max(whole.sum(), 1e-9), 0.5)
-        shares = np.zeros((self.config.microbatches, len(self.measured.steps), self.config.mesh.dense_shards))
+        shares = np.zeros((self.config.microbatches, len(self.measured.steps), self.config.mesh.stage_size))
         split = self._split.get(weights, [])
         shares[split] = self._resampled(np.divide(apart, whole, np.full_like(whole, share), where=was_split))[split]
         whole = self._resized(backward, (backward, whole))
@@ -73,26 +72,26 @@ class Costs:
         rest = whole * (1 - shares)
         return rest if was == now else np.maximum(rest + (now - was) * self._changed(forward), 0.2 * rest)
 
-    def _like(self, kind: Kind) -> tuple[Kind, np.ndarray] | None:
+    def _like(self, kind: TaskKind) -> tuple[TaskKind, np.ndarray] | None:
         """The measured tasks that stand for these."""
         times, measured = self.measured.times, self.measured.config
-        if kind.name in ("start", "data", "flush", "norm", "close", "optimizer"):
+        if kind.name in ("data", "flush", "norm", "close", "optimizer"):
             kind = kind._replace(part=int(kind.part) * measured.mesh.pp // self.config.mesh.pp)
         elif kind.phase == COUNTING and kind not in times:
             kind = kind._replace(phase="f")
         elif kind.name == "pipeline" and measured.mesh.pp > 1:
             cut_alike = (measured.schedule, measured.mesh.pp) == (self.config.schedule, self.config.mesh.pp)
-            transfers = [each for other, each in times.items() if other.name == "pipeline"]
+            transfers = [times_ms for other, times_ms in times.items() if other.name == "pipeline"]
             return kind, times[kind] if cut_alike else np.median(np.concatenate(transfers), axis=0, keepdims=True)
         elif kind.name in ("gather_params", "reduce_grads") and kind in times and not times[kind].any():
             return (kind, times[kind]) if measured.mesh == self.config.mesh else None  # No ratio can scale nothing.
         return (kind, times[kind]) if kind in times else None
 
-    def _resized(self, kind: Kind, like: tuple[Kind, np.ndarray] | None) -> np.ndarray:
+    def _resized(self, kind: TaskKind, like: tuple[TaskKind, np.ndarray] | None) -> np.ndarray:
         nominal = nominal_ms(kind, self.config, self.machine)
         if like is None:
             self.unmeasured.add(kind.name)
-            shape = (self.config.microbatches, len(self.measured.steps), self.config.mesh.dense_shards)
+            shape = (self.config.microbatches, len(self.measured.steps), self.config.mesh.stage_size)
             return np.broadcast_to(nominal * self._slowness(), shape)
         other, times = like
         ratio = nominal / nominal_ms(other, self.measured.config, self.machine)
@@ -117,11 +116,11 @@ class Costs:
 
     def _resampled(self, times: np.ndarray, once: bool = False) -> np.ndarray:
         """Deal the measured microbatches out to the new ones. The first, which also sets gradients up, stays first."""
-        (recorded, steps, ranks), lanes = times.shape, self.config.mesh.dense_shards
-        first = times[:1, :, np.arange(lanes) % ranks]
-        pool = times[recorded > 1 :].swapaxes(0, 1).reshape(steps, -1)
+        (recorded, steps, ranks), stage_size = times.shape, self.config.mesh.stage_size
+        first = times[:1, :, np.arange(stage_size) % ranks]
+        pool = (times[1:] if recorded > 1 else times).swapaxes(0, 1).reshape(steps, -1)
         later = 0 if once else self.config.microbatches - 1
-        rest = pool[:, np.arange(later * lanes) % pool.shape[1]].reshape(steps, later, lanes)
+        rest = pool[:, np.arange(later * stage_size) % pool.shape[1]].reshape(steps, later, stage_size)
         return np.concatenate([first, rest.swapaxes(0, 1)])
 
     def _slowness(self) -> float:

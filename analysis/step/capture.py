@@ -20,7 +20,7 @@ FULL_QUEUE = 1000  # With about this many launches pending, CUDA makes the host 
 
 _ACTIVITY = f"""
     SELECT id, a.rank, a.stream, a.step, a.microbatch, a.layer, a.stage, a.name,
-           coalesce(operator, range_name, launch) AS caller,
+           coalesce(operator, range_name, launch) AS caller, c.collective,
            (CASE a.phase WHEN 'f' THEN 1 WHEN 'b' THEN 2 WHEN 'w' THEN 3 ELSE 0 END)::TINYINT AS phase,
            (CASE WHEN c.pipeline THEN {Role.PIPELINE}
                  WHEN class = 'communication' AND (a.stage IN ('dispatch', 'combine') OR c.collective = 'all_to_all')
@@ -102,7 +102,7 @@ def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_hos
     wiring = Wiring(chained, group, leaves_early, awaited, waiting, np.arange(len(waiting)) >= len(waiting) - len(guessed[0]))
     graph = StepGraph("capture", pieces, wiring, windows, layout, list(stages.codes), list(names.codes), steps, False)
     graph.marks = {"stream": extra["stream"], "is_gemm": extra["is_gemm"] > 0, "starved": extra["starved"]}
-    graph.marks["launched_piece"] = kernels
+    graph.marks |= {"launched_piece": kernels, "collective": extra["collective"]}
     if len(guessed[0]) or len(evident[0]) > len(recorded[0]):
         graph.notes.append(
             "The trace does not record all waits between streams, so a kernel is taken to need what last ended on "
@@ -122,7 +122,7 @@ def _read_activity(
     for batch in batches(db, _ACTIVITY.format(since=since_ns)):
         read = {column.removesuffix("_ns"): integers(batch, column, dtype) for column, dtype in _COLUMNS.items()}
         read |= {column: integers(batch, column, np.int64, NEVER) for column in ("launched", "synced")}
-        read |= {column: names.encode(batch[column]) for column in ("name", "caller")}
+        read |= {column: names.encode(batch[column]) for column in ("name", "caller", "collective")}
         for column, values in (read | {"stage": stages.encode(batch["stage"]).astype(np.int16)}).items():
             parts.setdefault(column, []).append(values)
     columns = {column: np.concatenate(parts.pop(column)) for column in list(parts)}

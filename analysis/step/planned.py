@@ -36,7 +36,7 @@ class PlannedGraph:
         sizes = np.array([{"ep": ep, "stage": stage_size, None: 1}[task.group] for task in tasks])
         self._last_nodes = np.cumsum(1 + (sizes > 1)) - 1
         first_nodes = self._last_nodes - (sizes > 1)
-        self._rank_nodes, self._stage_size = int(self._last_nodes[-1]) + 1, stage_size
+        self._rank_nodes, self.stage_size = int(self._last_nodes[-1]) + 1, stage_size
         chained = np.ones(self._rank_nodes, bool)
         chained[first_nodes] = follows
         ranks = np.arange(stage_size)[:, None]
@@ -62,7 +62,7 @@ class PlannedGraph:
     def replay(self, ms: np.ndarray) -> PlannedStep:
         """`ms` is how long each task takes on each rank: [ranks of a stage, tasks]."""
         durations = np.zeros(self._nodes, np.int64)
-        by_rank = durations[: self._stage_size * self._rank_nodes].reshape(self._stage_size, -1)
+        by_rank = durations[: self.stage_size * self._rank_nodes].reshape(self.stage_size, -1)
         by_rank[:, self._last_nodes] = np.rint(ms * 1e6)
         ends = self._dag.ends(durations)[: by_rank.size].reshape(by_rank.shape)[:, self._last_nodes] / 1e6
         stood = (np.diff(ends, axis=1, prepend=0) - np.where(self._is_collective, 0, ms)).mean(axis=0) / self._pp

@@ -9,7 +9,7 @@ from moescope.analysis.sources.derived.intervals import NEVER
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import capture
 from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.step.sample import START_UP_TIMES, sample_steps, times_stages
+from moescope.analysis.step.sample import START_UP_TIMES, sample_steps
 from moescope.analysis.step.timing import timing_graph
 from moescope.planning.errors import CannotAnswer
 
@@ -20,13 +20,6 @@ MOST_ACTIVITY = 3_000_000  # Of a capture of more, the last steps are read.
 START_UP_CALL_NS, START_UP_ALLOCATION_NS = 200_000_000, 1_000_000_000
 
 _kept: WeakKeyDictionary[Source, dict[Record, tuple[Selection, StepGraph]]] = WeakKeyDictionary()
-
-
-def best_record(source: Source, where: Selection = ALL) -> Record | None:
-    """`timing` comes first, since it spans many steps with no profiler attached."""
-    if times_stages(source):
-        return "timing"
-    return "capture" if source.on_gpu else "timing" if source.has("timing") else None
 
 
 def step_graph(source: Source, where: Selection, record: Record) -> StepGraph:

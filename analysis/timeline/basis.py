@@ -3,26 +3,20 @@
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation.labels import AXES, GC_STAGE
+from moescope.analysis.step.sample import WARM_UP_STEPS as WARM_UP_STEPS
+from moescope.analysis.step.sample import times_stages as times_stages
+from moescope.instrumentation.labels import AXES
 
 CAPTURE_HINT = (
     "capture the job on a GPU with `moescope profile --out RUN -- COMMAND` or `nsys profile --trace=cuda,nvtx`, "
     "or give the PyTorch profiler ProfilerActivity.CUDA"
 )
-WARM_UP_STEPS = 2
 
 
 def require_gpu(source: Source) -> None:
     if not source.on_gpu:
         instead = ". For this run, ask `stages` or `stragglers`, which need no GPU" if times_stages(source) else ""
         raise source.lacks("GPU kernels", CAPTURE_HINT + instead)
-
-
-def times_stages(source: Source) -> bool:
-    """Whether the loop timed any stage. The recorder times the collector's pauses by itself."""
-    return (
-        source.has("timing") and source.query("timing", f"FROM timing WHERE stage <> '{GC_STAGE}' LIMIT 1").num_rows > 0
-    )
 
 
 def uses_timing(source: Source, where: Selection) -> bool:

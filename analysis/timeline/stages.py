@@ -6,6 +6,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.source import Source, Subquery
+from moescope.analysis.step.bubble import pipeline_waits
 from moescope.analysis.timeline.basis import device_note, times_stages, timing_note, uses_timing
 from moescope.instrumentation.labels import COMM_STAGES, LAYER_STAGES, PHASES
 from moescope.planning.errors import InputError
@@ -24,21 +25,18 @@ _FROM_TIMING = f"""
            CASE WHEN stage IN {COMM_STAGES} THEN time_ns - hidden_ns END AS exposed_ns,
            CASE WHEN stage IN ('pipeline', 'gc') THEN NULL WHEN stage IN {COMM_STAGES} THEN blocked_ns
                 ELSE time_ns END AS adds_ns
-    FROM timing
-    UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, blocked_ns, NULL, NULL, blocked_ns
-    FROM timing WHERE stage = 'pipeline'"""
+    FROM timing"""
 _FROM_KERNELS = f"""
     SELECT {_PLACE}, stage, phase, end_ns - start_ns AS time_ns, NULL::BIGINT AS hidden_ns, NULL::BIGINT AS exposed_ns,
            time_ns AS adds_ns
     FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph')
     UNION ALL SELECT {_PLACE}, CASE WHEN pipeline THEN 'pipeline' ELSE stage END, phase, end_ns - start_ns, hidden_ns,
            end_ns - start_ns - hidden_ns, CASE WHEN NOT pipeline THEN exposed_ns END
-    FROM collectives
-    UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, waited, NULL, NULL, waited
-    FROM (SELECT step, rank, microbatch, pipeline_ns AS waited FROM collectives WHERE pipeline
-          UNION ALL SELECT step, rank, microbatch, idle_ns FROM activity WHERE idle_ns > 0 AND (
-              (rank, start_ns) IN (SELECT (rank, start_ns) FROM collectives WHERE pipeline)
-              OR (rank, start_ns - idle_ns) IN (SELECT (rank, end_ns) FROM collectives WHERE pipeline)))"""
+    FROM collectives"""
+_WITH_BUBBLE = f"""
+    {{work}}
+    UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, end_ns - start_ns, NULL, NULL, end_ns - start_ns
+    FROM ({{waits}})"""
 _FROM_RANGES = f"""
     SELECT {_PLACE}, stage, phase, (end_ns - start_ns) * (marks = 'stage')::INTEGER AS time_ns,
            NULL::BIGINT AS hidden_ns, CASE WHEN marks = 'wait' THEN end_ns - start_ns END AS exposed_ns,
@@ -57,7 +55,8 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
     by = list(dict.fromkeys(by))
     if not by or any(key not in KEYS for key in by):
         raise InputError(f"--by {','.join(by)} is not a grouping of stages. Choose among {', '.join(KEYS)}.")
-    by += ["stage"] * ("stage" not in by)  # A sum over stages would count the pipeline's waits twice.
+    if "stage" not in by:  # A sum over stages would count the pipeline's waits twice.
+        by.append("stage")
     work, notes = stage_work(source, where)
     if where.step is None and source.has("metrics") and uses_timing(source, where):
         notes.append("Warm-up and profiled steps are among these, and are slower. --step leaves them out.")
@@ -88,10 +87,12 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
 def stage_work(source: Source, where: Selection) -> tuple[Subquery, list[str]]:
     """A query with a row for each piece of work, from the best record that the source has, and notes on that record."""
     if uses_timing(source, where):
-        return Subquery(["timing"], _FROM_TIMING), [timing_note(source)]
+        work = _WITH_BUBBLE.format(work=_FROM_TIMING, waits=pipeline_waits(source, where, "timing"))
+        return Subquery(["timing"], work), [timing_note(source)]
     if has_stages(source):
         if source.on_gpu:
-            return Subquery(["activity", "collectives"], _FROM_KERNELS), [device_note(source)]
+            work = _WITH_BUBBLE.format(work=_FROM_KERNELS, waits=pipeline_waits(source, where, "capture"))
+            return Subquery(["activity", "collectives"], work), [device_note(source)]
         return Subquery(["ranges"], _STAGED + _FROM_RANGES), [
             "This capture has no GPU kernels, so these are the ranges' times on the host. "
             "How much communication is hidden is in the run's `timing` table: ask the run folder."
@@ -108,10 +109,8 @@ def has_stages(source: Source) -> bool:
         return True
     if not source.contents.traces:
         return False
-    labelled = source.query("ranges", "SELECT 1 FROM ranges WHERE marks = 'stage' LIMIT 1").num_rows > 0
-    return labelled or (
-        source.on_gpu and source.query("collectives", "SELECT 1 FROM collectives WHERE pipeline LIMIT 1").num_rows > 0
-    )
+    signs = {"activity": "stage IS NOT NULL", "collectives": "pipeline"} if source.on_gpu else {"ranges": "marks = 'stage'"}
+    return any(source.query(table, f"FROM {table} WHERE {sign} LIMIT 1").num_rows for table, sign in signs.items())
 
 
 def _partition(by: list[str]) -> str:

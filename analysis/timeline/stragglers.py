@@ -1,82 +1,121 @@
-"""Which rank reaches each collective last, and what that costs the others."""
+"""Which rank reaches each collective last, and what each rank costs the step."""
 
 from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.prediction.fixes import Fixes
+from moescope.analysis.prediction.rank_costs import rank_costs
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import device_note, mesh_by_step, require_gpu, timing_note, uses_timing
+from moescope.analysis.step.arrays import group_ids, group_max, last_row
+from moescope.analysis.step.graph import StepGraph
+from moescope.analysis.step.pieces import PHASES, Role, text_column
+from moescope.analysis.step.record import require_selected, step_graph
+from moescope.analysis.step.waiting import Waiting
+from moescope.analysis.timeline.basis import require_gpu, uses_timing
 from moescope.analysis.timeline.breakdown import peer_notes
 
 By = Literal["rank", "collective"]
 
-# Both give a row for each member of each collective: who came last, how long this member waited for it, and how much
-# of that wait no compute covered.
-_FROM_CAPTURE = """
-    SELECT match, rank, step, microbatch, layer, stage, phase, collective, last_rank, wait_ns,
-           CASE WHEN pipeline THEN least(wait_ns, exposed_ns) ELSE late_peer_ns END AS cost_ns
-    FROM collectives WHERE members > 1"""
-_FROM_TIMING = """
-    WITH placed AS (FROM timing ASOF JOIN ({mesh}) mesh ON step >= first_step),
-    arrivals AS (
-        SELECT *, CASE WHEN stage IN ('dispatch', 'combine') THEN rank // ep ELSE rank // (dp * cp * ep) END AS team,
-               row_number() OVER (PARTITION BY step, rank, microbatch, layer, stage, phase ORDER BY start_ns) AS turn
-        FROM placed WHERE stage IN ('dispatch', 'combine', 'gather_params', 'reduce_grads'))
-    SELECT hash(step, microbatch, layer, stage, phase, team, turn) AS match, rank, step, microbatch, layer, stage,
-           phase, stage AS collective, arg_max(rank, start_ns) OVER members AS last_rank,
-           least(max(start_ns) OVER members, end_ns) - start_ns AS wait_ns,
-           -- Compute stands blocked through the end of the stage, so only a wait that reaches in there costs.
-           greatest(start_ns + wait_ns - greatest(end_ns - blocked_ns, start_ns), 0) AS cost_ns
-    FROM arrivals WINDOW members AS (PARTITION BY step, microbatch, layer, stage, phase, team, turn)
-    QUALIFY count(*) OVER members > 1
-    -- All ranks of a pipeline stand in its bubble. The one that waits least sets the pace, and is blamed for the rest.
-    UNION ALL SELECT hash(step, line), rank, step, NULL, NULL, 'pipeline', NULL, 'pipeline',
-           arg_min(rank, blocked) OVER members, blocked - min(blocked) OVER members AS extra, extra
-    FROM (SELECT step, rank, rank % (dp * cp * ep) AS line, sum(blocked_ns) AS blocked
-          FROM placed WHERE stage = 'pipeline' GROUP BY ALL)
-    WINDOW members AS (PARTITION BY step, line) QUALIFY count(*) OVER members > 1"""
-
-_BY_RANK = """
-    WITH waits AS ({waits}),
-    caused AS (SELECT last_rank AS rank, count(DISTINCT match) FILTER (wait_ns > 0) AS times_last, sum(wait_ns) AS wait,
-                      sum(cost_ns) AS cost, sum(cost_ns / others) AS delay
-               FROM (SELECT *, count(*) OVER (PARTITION BY match) - 1 AS others FROM waits) GROUP BY ALL),
-    own AS (SELECT rank, count(*) AS collectives, sum(cost_ns) AS lost, greatest(count(DISTINCT step), 1) AS steps
-            FROM waits GROUP BY ALL)
-    SELECT rank, collectives, coalesce(times_last, 0) AS times_last, coalesce(wait, 0) / 1e6 AS others_wait_ms,
-           coalesce(cost, 0) / 1e6 AS cost_ms, coalesce(delay, 0) / steps / 1e6 AS per_step_ms,
-           lost / 1e6 AS own_wait_ms, {offset} AS clock_offset_ms
-    FROM own LEFT JOIN caused USING (rank) WHERE {ranks} ORDER BY cost_ms DESC, others_wait_ms DESC, rank"""
-_BY_COLLECTIVE = """
-    FROM (SELECT min(step) AS step, min(microbatch) AS microbatch, min(layer) AS layer, min(stage) AS stage,
-                 min(phase) AS phase, min(collective) AS collective, count(*) AS members, min(last_rank) AS rank,
-                 max(wait_ns) / 1e6 AS late_ms, sum(wait_ns) / 1e6 AS others_wait_ms, sum(cost_ns) / 1e6 AS cost_ms
-          FROM ({waits}) GROUP BY match)
-    WHERE {ranks} ORDER BY cost_ms DESC, others_wait_ms DESC, step, layer"""
-
 
 def stragglers(source: Source, where: Selection = ALL, by: By = "rank", top: int = 0) -> Report:
-    """`cost_ms` is the others' waiting that no compute hid, summed over them. `--rank` picks the ranks to blame."""
-    peers = Selection(step=where.step, layer=where.layer)
+    """A rank's cost is the replay's gain when it keeps its peers' pace. `--rank` picks the ranks to blame."""
     if uses_timing(source, where):
-        waits, notes, offset = _FROM_TIMING.format(mesh=mesh_by_step(source)), [timing_note(source)], "NULL::DOUBLE"
-        tables = ["timing"]
+        graph = step_graph(source, where, "timing")
+        notes = [" ".join(graph.notes)]
     else:
         require_gpu(source)
         source.require("collectives", "capture a job that runs on several GPUs")
-        waits, notes = _FROM_CAPTURE, [device_note(source), *peer_notes(source, peers), *_clock_notes(source)]
-        offset = "(SELECT any_value(offset_ns) / 1e6 FROM clocks WHERE clocks.rank = own.rank)"
-        tables = ["collectives", "clocks"]
-    sql = (_BY_RANK if by == "rank" else _BY_COLLECTIVE).format(
-        waits=waits, offset=offset, ranks=where.condition(["rank"])
-    )
-    table = source.query(tables, f"{sql} {f'LIMIT {top}' if top else ''}", peers)
-    if not table.num_rows:
+        graph = step_graph(source, where, "capture")
+        notes = [" ".join(graph.notes), *peer_notes(source, Selection(step=where.step)), *_clock_notes(source)]
+    require_selected(source, where, graph)
+    arrivals = _Arrivals(graph, where)
+    if not len(arrivals.rank):
         chosen = f" with {where}" if where else ""
         raise source.lacks(f"collectives seen on two ranks{chosen}", "record or capture every rank of a parallel job")
-    unhidden = "cost_ms and own_wait_ms count" if by == "rank" else "cost_ms counts"
-    notes.append(f"others_wait_ms is all waiting for the rank, and {unhidden} only waiting that no compute hid.")
-    return source.answer(table, notes)
+    if by == "rank":
+        table = _by_rank(source, graph, arrivals, notes)
+    else:
+        table = arrivals.by_collective()
+        notes.append("others_wait_ms is all waiting for the last rank, and cost_ms what no compute hid, summed over the others.")
+    order = "cost_ms DESC, others_wait_ms DESC, " + ("rank" if by == "rank" else "step, layer")
+    with source.open([]) as db:
+        db.register("answer", table)
+        sql = f"FROM answer WHERE {where.condition(['rank'])} ORDER BY {order} {f'LIMIT {top}' if top else ''}"
+        return source.answer(db.sql(sql).to_arrow_table(), [*notes, graph.fidelity.note()])
+
+
+class _Arrivals:
+    """An entry for each member of each collective or pipeline transfer, as recorded."""
+
+    def __init__(self, graph: StepGraph, where: Selection) -> None:
+        self.graph, pieces, waiting = graph, graph.pieces, Waiting(graph, graph.recorded())
+        kept = waiting.group >= 0
+        if layers := where.spans().get("layer"):
+            layer = pieces.layer[waiting.transfers]
+            chosen = np.any([(low <= layer) & (layer <= high) for low, high in layers], axis=0)
+            kept &= np.isin(waiting.group, waiting.group[chosen])
+        rows = waiting.transfers[kept]
+        self.rank, self.group = pieces.rank[rows], group_ids(waiting.group[kept])
+        self.wait_ns, self.exposed_ns = waiting.peer_ns[kept], waiting.exposed_peer_ns[kept]
+        came_last = np.flatnonzero(pieces.start[rows] == group_max(self.group, pieces.start[rows])[self.group])
+        self.last = rows[came_last[last_row(self.group[came_last])]]  # Each group's last piece to start.
+
+    def by_collective(self) -> pa.Table:
+        graph, pieces, last = self.graph, self.graph.pieces, self.last
+        labels = {name: nullable(getattr(pieces, name)[last]) for name in ("step", "microbatch", "layer")}
+        names = graph.marks["collective"][last] if graph.record == "capture" else pieces.name[last]
+        return pa.table(
+            labels
+            | {
+                "stage": text_column(graph.stages, pieces.stage[last]),
+                "phase": text_column(PHASES, pieces.phase[last]),
+                "collective": text_column(graph.names, names),
+                "members": np.bincount(self.group),
+                "rank": pieces.rank[last],
+                "late_ms": group_max(self.group, self.wait_ns) / 1e6,
+                "others_wait_ms": np.bincount(self.group, self.wait_ns) / 1e6,
+                "cost_ms": np.bincount(self.group, self.exposed_ns) / 1e6,
+            }
+        )
+
+
+def _by_rank(source: Source, graph: StepGraph, arrivals: _Arrivals, notes: list[str]) -> pa.Table:
+    ranks, size, pieces = graph.ranks, len(graph.layout.node), graph.pieces
+    last_rank, waited = pieces.rank[arrivals.last], np.bincount(arrivals.group, arrivals.wait_ns)
+    # A receive that is posted early waits for its send by design, which makes nobody late.
+    in_pipeline = pieces.role[arrivals.last] == Role.PIPELINE
+    waited[in_pipeline] = np.bincount(arrivals.group, arrivals.exposed_ns)[in_pipeline]
+    costs = rank_costs(Fixes(source, graph))
+    offsets = pa.nulls(len(ranks), pa.float64())
+    if graph.record == "capture":
+        sql = "SELECT rank, any_value(offset_ns) / 1e6 FROM clocks GROUP BY rank"
+        by_rank = dict(zip(*source.query("clocks", sql).to_pydict().values(), strict=True))
+        offsets = pa.array([by_rank.get(rank) for rank in ranks.tolist()], pa.float64())
+    elif graph.marks["clock_offset"].any():
+        offsets = pa.array(graph.marks["clock_offset"][ranks] / 1e6)
+    notes.append(
+        "per_step_ms is what the replayed step gains, over all layers, when the rank keeps its peers' pace, and cost_ms "
+        "that over all steps. others_wait_ms is all waiting for the rank, also where it only passes another's delay on."
+    )
+    if costs.bounded:
+        notes.append(f"For {costs.bounded} of the cheapest ranks that gain is an upper bound, and was not replayed.")
+    return pa.table(
+        {
+            "rank": ranks.astype(np.int32),
+            "collectives": np.bincount(arrivals.rank, minlength=size)[ranks],
+            "times_last": np.bincount(last_rank[waited > 0], minlength=size)[ranks],
+            "others_wait_ms": np.bincount(last_rank, waited, size)[ranks] / 1e6,
+            "cost_ms": costs.per_step_ms[ranks] * graph.windows.steps,
+            "per_step_ms": costs.per_step_ms[ranks],
+            "own_wait_ms": np.bincount(arrivals.rank, arrivals.exposed_ns, size)[ranks] / 1e6,
+            "clock_offset_ms": offsets,
+        }
+    )
 
 
 def _clock_notes(source: Source) -> list[str]:

@@ -1,0 +1,63 @@
+"""The recorded graph's durations, sorted into the tasks of the graph that `planning` builds for the run's config."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moescope.analysis.sources.source import Source
+from moescope.analysis.step.arrays import group_ids, last_row, occurrence, order_by
+from moescope.analysis.step.graph import Durations, StepGraph
+from moescope.analysis.step.pieces import PHASES
+from moescope.planning.config import Config
+from moescope.planning.errors import CannotAnswer
+from moescope.planning.tasks import Task, TaskKind
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """A task's time holds no waiting, and does hold the host's work before it."""
+
+    config: Config
+    steps: list[int]
+    # Milliseconds, as [microbatches, steps, ranks of a stage]. Zero for weight gradients that were not split off.
+    times: dict[TaskKind, np.ndarray]
+
+
+def measure(source: Source, graph: StepGraph, durations: Durations, tasks: list[Task], most_steps: int) -> Measured:
+    config, pieces, steps = source.config, graph.pieces, graph.steps[-most_steps:]
+    assert config
+    stage_size = config.mesh.stage_size
+    rows = np.flatnonzero((pieces.step >= steps[0]) & (pieces.rank < config.mesh.size))
+    rows = rows[order_by(pieces.start[rows])]
+    recorded = [pieces.rank[rows] // stage_size]
+    recorded += [label[rows] for label in (pieces.stage, pieces.layer, pieces.phase, pieces.microbatch)]
+    recorded.append(occurrence(group_ids(graph.windows.slot[rows], *recorded)))
+
+    stage_codes = {name: code for code, name in enumerate(graph.stages)}
+    planned = np.array([_key(task, stage_codes) for task in tasks]).T
+    ids = group_ids(*(np.concatenate(pair) for pair in zip(planned, recorded, strict=True)))
+    task_of_row = last_row(ids[: len(tasks)], int(ids.max()) + 1)[ids[len(tasks) :]]
+    rows, task_of_row = rows[task_of_row >= 0], task_of_row[task_of_row >= 0]
+    by_task = np.zeros((len(tasks), len(steps), stage_size))
+    place = task_of_row, np.searchsorted(steps, pieces.step[rows]), pieces.rank[rows] % stage_size
+    by_task[place] = (durations.work[rows] + np.maximum(durations.gap[rows], 0)) / 1e6
+
+    times: dict[TaskKind, np.ndarray] = {}
+    found = np.bincount(task_of_row, minlength=len(tasks))
+    for task, took, count in zip(tasks, by_task, found.tolist(), strict=True):
+        if count < took.size and task.kind.phase in ("f", "b"):
+            stage, layer, phase, microbatch = task.label
+            raise CannotAnswer(
+                f"{source.path}: on some rank its timing table has no {stage} {phase} for layer {layer}, microbatch "
+                f"{microbatch}, which its config calls for. So only fix= and faster.* can be predicted."
+            )
+        if task.kind not in times:
+            times[task.kind] = np.zeros((config.microbatches if task.kind.phase else 1, len(steps), stage_size))
+        times[task.kind][task.microbatch] = took
+    return Measured(config, steps, times)
+
+
+def _key(task: Task, stage_codes: dict[str, int]) -> tuple[int, ...]:
+    stage, layer, phase, microbatch = task.label
+    numbers = (-1 if number is None else number for number in (layer, PHASES.index(phase), microbatch))
+    return task.pp_rank, stage_codes.get(stage, len(stage_codes)), *numbers, task.turn

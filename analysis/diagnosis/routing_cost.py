@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.expert_fit import ExpertFit, fit_experts
+from moescope.analysis.prediction.fixes import Fixes
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
@@ -47,8 +48,9 @@ def routing_cost(
     source.require("dispatch", "set record.timing_every above 0")
     graph = _graph(source, where)
     require_selected(source, where, graph)
+    fixes = Fixes(source, graph)
     work = graph.durations.without(*graph.stalls.values()).work
-    fit = fit_experts(graph, work, loads.served(source, graph.steps))
+    fit = fixes.fit or fit_experts(graph, work, loads.served(source, graph.steps))
     if fit is None:
         raise source.lacks("stages named mlp with the layers that were routed", HINT)
 
@@ -59,7 +61,7 @@ def routing_cost(
         rows, total = _predicted(source, graph, fit, ep, run_ep)
         table, notes = pa.Table.from_pylist(rows, _COLUMNS), [total, *notes]
     else:
-        rows, total = _measured(source, graph, fit, run_ep)
+        rows, total = _measured(source, fixes, fit, run_ep)
         table, notes = pa.Table.from_pylist(rows, _COLUMNS), [total, *notes]
     with source.open([]) as db:
         db.register("answer", table)
@@ -86,13 +88,16 @@ def _graph(source: Source, where: Selection) -> StepGraph:
     return graph
 
 
-def _measured(source: Source, graph: StepGraph, fit: ExpertFit, ep: int) -> tuple[list[dict[str, Any]], str]:
+def _measured(source: Source, fixes: Fixes, fit: ExpertFit, ep: int) -> tuple[list[dict[str, Any]], str]:
+    graph = fixes.graph
     rows = _fitted_rows(graph, fit, np.unique(fit.layer).tolist())
     if ep == 1:
         rows = [row | {"cost_ms": 0.0, "rank": None} for row in rows]
         return rows, "Each rank holds all experts (ep = 1), so none waits for another's. --ep N predicts a larger ep."
     _name_experts(source, graph, rows, None)
-    surplus, waits = fit.surplus, np.array([row["wait_ms"] for row in rows])
+    if "expert_imbalance" not in fixes.shares:
+        raise source.lacks("all-to-all that two of its ranks are seen to share", "record or capture every rank")
+    surplus, waits = fixes.shares["expert_imbalance"], np.array([row["wait_ms"] for row in rows])
     total = max(graph.replayed_ms - graph.step_ms(graph.durations.without(surplus)), 0)
     note = f"Even routing would save {total:,.3f} ms per step."
     if len(rows) * len(graph.pieces) > REPLAYED_PIECES:
@@ -122,7 +127,7 @@ def _predicted(
         # With all experts on a rank its load never varies, so the fixed part of its time cannot be told apart.
         slope_us = row["us_per_assignment"] if run_ep > 1 else None
         slope_us = slope_us or 1e3 * fit.time_ms[here].sum() / fit.assignments[here].sum()
-        per_step = fit.assignments[here].sum() / len(np.unique(fit.rank[here])) / len(graph.steps)
+        per_step = fit.assignments[here].sum() / len(np.unique(fit.rank[here])) / len(np.unique(fit.step))
         imbalance = float(np.average(above, weights=batches.sum(axis=1) + 1e-9))
         wait_ms = (imbalance - 1) * per_step * slope_us / 1e3
         busiest = int(np.bincount(batches.argmax(axis=1)).argmax())
@@ -138,7 +143,7 @@ def _predicted(
 
 
 def _fitted_rows(graph: StepGraph, fit: ExpertFit, layers: list[int]) -> list[dict[str, Any]]:
-    slope, steps, rows = np.nan_to_num(fit.slope_ms), len(graph.steps), []
+    slope, steps, rows = np.nan_to_num(fit.slope_ms), len(np.unique(fit.step)), []
     fixed = fit.fixed_ms
     for layer in layers:
         here = np.flatnonzero(fit.layer == layer)

@@ -45,18 +45,20 @@ class Fixes:
             self._take_all("input_stall", pieces.role == Role.DATA)
 
         self.fit = _fit(source, graph, self._left.work)
-        spread_out = (pieces.role == Role.EXPERTS) & (graph.layout.ep_group >= 0)[pieces.rank]
-        if self.fit and spread_out.any():
+        uncounted = (pieces.role == Role.EXPERTS) & (graph.layout.ep_group >= 0)[pieces.rank]
+        if self.fit and uncounted.any():
             self._take("expert_imbalance", self.fit.surplus)
-            spread_out[self.fit.pieces] = False
+            uncounted[self.fit.pieces] = False
         self.alike = _layer_class(config) if config and graph.record == "timing" else None
-        comparison = Comparison(graph, self._left, spread_out | (graph.wiring.group >= 0), self.alike)
+        comparison = Comparison(graph, self._left, uncounted | (graph.wiring.group >= 0), self.alike)
         self.slow_ranks = comparison.slow_ranks()
         if comparison.possible or self.slow_ranks:
             self._take("slow_rank", joined(slow.excess for slow in self.slow_ranks))
         del comparison
-        if "expert_imbalance" not in self.shares and (share := uneven_experts(graph, self._left.work)):
+        if share := uneven_experts(graph, self._left.work, uncounted):
+            counted = self.shares.get("expert_imbalance", NOTHING)
             self._take("expert_imbalance", share)
+            self.shares["expert_imbalance"] = Share(*(np.append(counted[at], share[at]) for at in (0, 1)))
         if collapsed and (share := self.shares.get("expert_imbalance")):
             inside = np.isin(pieces.layer[share.pieces], list(collapsed))
             self.shares |= {"router_collapse": share.only(inside), "expert_imbalance": share.only(~inside)}
@@ -138,6 +140,8 @@ class Fixes:
         if (pieces.role == Role.LAUNCH).any():
             self._take_all("launch_bound", pieces.role == Role.LAUNCH)
             self.shares.setdefault("memory_pressure", NOTHING)
+        if graph.began_in_start_up:  # The allocator is then still filling its cache.
+            self.shares.pop("memory_pressure", None)
 
 
 def joined(shares: Iterable[Share]) -> Share:

@@ -85,10 +85,10 @@ def uneven_stages(graph: StepGraph, work: np.ndarray) -> UnevenStages | None:
     )
 
 
-def uneven_experts(graph: StepGraph, work: np.ndarray) -> Share | None:
-    """Each rank's expert time above its group's mean, for a source that did not count tokens. None without a group."""
+def uneven_experts(graph: StepGraph, work: np.ndarray, uncounted: np.ndarray) -> Share | None:
+    """Each rank's expert time above its group's mean, for the pieces whose tokens were not counted, if any."""
     pieces, group = graph.pieces, graph.wiring.group
-    rows = np.flatnonzero((pieces.role == Role.EXPERTS) & (graph.layout.ep_group >= 0)[pieces.rank])
+    rows = np.flatnonzero(uncounted)
     if not len(rows):
         return None
     # Without labels, a batch is what lies before one collective.

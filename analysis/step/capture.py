@@ -10,12 +10,13 @@ from moescope.analysis.step.arrays import find_row, first_row, group_ids, group_
 from moescope.analysis.step.graph import RankLayout, Share, StepGraph, Windows, Wiring
 from moescope.analysis.step.pieces import GC_NAMES, LOADER_NAMES, Names, Pieces, Role, integers, next_user
 
-TABLES = ("activity", "clocks", "collectives", "waits", "ranks")
+TABLES = ("activity", "clocks", "collectives", "ranks")
 HOST_TABLES = ("ranges", "calls", "steps")
 ALLOCATOR_CALLS = r"^(cuda|hip|cu)(Malloc|Free|MemAlloc|MemFree|MemCreate|MemMap|MemUnmap|MemRelease)(_v\d+)?$"
 BACK_TO_BACK_NS = 5_000  # A kernel that starts this soon after it could have waited for nothing else.
-# A host that launches this close to the end of a long kernel has waited for it, in a call that was not traced.
-WAKING_NS, LONG_KERNEL_NS = 25_000, 200_000
+# A host that takes this long for a launch, and comes back as the GPU works or just as it is done, has waited for the
+# GPU in a call that was not traced. From the shorter time on, that holds if it comes back within `WAKING_NS` of an end.
+LONG_PAUSE_NS, SHORT_PAUSE_NS, WAKING_NS = 1_000_000, 200_000, 25_000
 FULL_QUEUE = 1000  # With about this many launches pending, CUDA makes the host wait.
 
 _ACTIVITY = f"""
@@ -64,6 +65,7 @@ Edges = tuple[np.ndarray, np.ndarray]
 
 def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_host: bool = True) -> StepGraph | None:
     """From views of TABLES, and with `with_host` of HOST_TABLES. Its durations are as recorded. None with no activity."""
+    add_missing_columns(db)
     stages, names = Names(), Names()
     pieces, extra = _read_activity(db, since_ns, stages, names)
     if not (count := len(pieces)):
@@ -112,6 +114,15 @@ def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_hos
         after_sync = count + launching[extra["after_sync"][kernels[launching]] > 0]
         _add_stalls(graph, host, np.arange(count, len(pieces)), after_sync)
     return graph
+
+
+def add_missing_columns(db: duckdb.DuckDBPyConnection) -> None:
+    if "id" not in db.sql("FROM activity").columns:
+        for table, more in (("activity", ""), ("collectives", ", false AS startup")):
+            db.execute(f"ALTER VIEW {table} RENAME TO plain_{table}")
+            row_id = "(hash(rank, stream, start_ns, end_ns, name) >> 1)::BIGINT AS id"
+            db.execute(f"CREATE TEMP VIEW {table} AS SELECT *, {row_id}{more} FROM plain_{table}")
+        db.execute("CREATE TEMP TABLE waits (rank INTEGER, id BIGINT, after_id BIGINT)")
 
 
 def _read_activity(
@@ -202,7 +213,7 @@ def _launches(
     kernels = kernels[order_by(pieces.rank[kernels])]
     rank, time = pieces.rank[kernels], launched[kernels]
     follows = np.append(False, rank[1:] == rank[:-1])[: len(rank)]
-    previous, previous_time = np.roll(kernels, 1), np.where(follows, np.roll(time, 1), NEVER)
+    previous_time = np.where(follows, np.roll(time, 1), NEVER)
 
     # A sync waited for what ended last before it returned, and so does a launch that finds the queue full.
     by_end = kernels[order_by(pieces.end[kernels])]
@@ -213,11 +224,18 @@ def _launches(
     asking = np.flatnonzero(until > previous_time)
     awaited = np.full(len(time), -1)
     awaited[asking] = find_row(pieces.rank, pieces.end, rank[asking], until[asking])
-    woke = follows & (awaited < 0) & (np.abs(time - pieces.end[previous]) <= WAKING_NS)
-    woke &= (time - previous_time > LONG_KERNEL_NS) & (pieces.end[previous] <= pieces.start[kernels])
-    awaited[woke], time[woke] = previous[woke], np.maximum(time, pieces.end[previous])[woke]
-    awaited[(awaited >= 0) & (pieces.end[awaited] > pieces.start[kernels])] = -1
-    awaited[awaited == kernels] = -1
+    awaited[(awaited >= 0) & ((pieces.end[awaited] > pieces.start[kernels]) | (awaited == kernels))] = -1
+
+    paused = np.flatnonzero(follows & (awaited < 0) & (time - previous_time > SHORT_PAUSE_NS))
+    pause_ns, back = (time - previous_time)[paused], time[paused]
+    running = find_row(pieces.rank[by_end], pieces.end[by_end], rank[paused], back, later=True)
+    done = find_row(pieces.rank[by_end], pieces.end[by_end], rank[paused], back)
+    is_running = (running >= 0) & (launched[by_end[running]] < back)
+    nearest = by_end[np.where(is_running, running, done)]
+    waited = (pause_ns > LONG_PAUSE_NS) & (back - pieces.end[nearest] < pause_ns // 10)
+    waited |= np.abs(back - pieces.end[nearest]) <= WAKING_NS
+    waited &= (is_running | (done >= 0)) & (launched[nearest] < back)
+    awaited[paused[waited]] = nearest[waited]
 
     heads = np.flatnonzero(~follows)
     began = _first_stall(host, rank[heads], time[heads], since_ns)

@@ -17,7 +17,7 @@ from moescope.analysis.step.pieces import Pieces, Role
 
 # A gap or a transfer that takes this share of a step, and so many times what it takes in other steps, holds a wait
 # that the graph does not explain. It is replayed at its usual length, so that the replay's error shows it.
-ODD_SHARE, ODD_TIMES = 0.005, 5
+ODD_SHARE, ODD_TIMES = 0.02, 5
 POOR_ERROR_PCT = 5
 POOR_UNTRACED_PCT = 20
 
@@ -143,6 +143,7 @@ class StepGraph:
     # The time that the record itself puts down to something: gc, data, allocator or sync. It is part of `durations`.
     stalls: dict[str, Share] = field(default_factory=dict)
     marks: dict[str, np.ndarray] = field(default_factory=dict)  # Further columns, which only one record has.
+    began_in_start_up: bool = False
     durations: Durations = field(init=False)
 
     def __post_init__(self) -> None:
@@ -163,7 +164,12 @@ class StepGraph:
     @cached_property
     def fidelity(self) -> Fidelity:
         path, begins_here = self.critical_path
-        untraced = np.maximum(self.durations.gap[path[begins_here]], 0).sum() + self.windows.outside_ns.sum()
+        gap = np.maximum(self.durations.gap, 0)
+        untraced = gap[path[begins_here]].sum()
+        if self.record == "timing":  # Off the path too, a long gap may be a wait, and limits what any change can gain.
+            by_slot = np.bincount(self.windows.slot, gap * (self.pieces.computes | self.wiring.chained))
+            untraced = max(untraced, group_max(self.windows.window_of_slot, by_slot).sum())
+        untraced += self.windows.outside_ns.sum()
         return Fidelity(self.measured_ms, self.replayed_ms, self.per_step_ms(untraced))
 
     @cached_property
@@ -254,9 +260,9 @@ class StepGraph:
         ready = np.where(wiring.chained, np.roll(pieces.end, 1), self.windows.begin[self.windows.slot])
         np.maximum.at(ready, wiring.waiting, pieces.end[wiring.awaited])
         began = np.maximum(pieces.start, ready)
-        # The host's first launch may lie before the beginning of the window.
-        early = np.flatnonzero((pieces.role == Role.LAUNCH) & ~wiring.chained)
-        began[early] = pieces.start[early]
+        # A launch may come before its window begins, and just before the end of the work that the host waited for.
+        launches = np.flatnonzero(pieces.role == Role.LAUNCH)
+        began[launches] = np.where(wiring.chained[launches], np.minimum(began, pieces.end)[launches], pieces.start[launches])
         gap = (began - ready).astype(float)
         group = wiring.group[self._members]
         waiting = ~wiring.leaves_early[self._members]

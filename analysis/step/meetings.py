@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from moescope.analysis.step.arrays import first_row, group_count, group_ids, group_max, group_min, occurrence
+from moescope.analysis.step.arrays import find_row, first_row, group_count, group_ids, group_max, group_min, occurrence
 from moescope.analysis.step.pieces import Pieces, Role
 
 CLOCK_SLACK_NS = 50_000
@@ -125,6 +125,23 @@ def untraced_waits(
         found = found if met.any() else found[:-1]
         rows, ready = rows[~met], ready[~met]
     return tuple(np.concatenate(column) for column in zip(*found, strict=True))  # type: ignore[return-value]
+
+
+def awaited_elsewhere(
+    pieces: Pieces, slot: np.ndarray, rows: np.ndarray, before: np.ndarray, ready: np.ndarray, least_ns: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Explain long gaps one by one: each ends just after some other rank has reached the same place in the step.
+
+    `before` is the piece before each of the rows. Returns edges, from that other rank's piece to the one after the gap.
+    """
+    long = pieces.start[rows] - ready > least_ns
+    alike = np.isin(pieces.stage[rows], np.unique(pieces.stage[rows[long]]))
+    rows, before, ready, long = rows[alike], before[alike], ready[alike], np.flatnonzero(long[alike])
+    place = _same_piece(pieces, slot, rows, np.zeros(int(pieces.rank.max()) + 1, np.int32), by_layer=False)
+    began = pieces.start[rows[long]]
+    awaited = np.append(before, -1)[find_row(place, pieces.end[before], place[long], began + CLOCK_SLACK_NS)]
+    explains = (awaited >= 0) & (began - pieces.end[awaited] < TOGETHER * (began - ready[long]))
+    return awaited[explains], rows[long[explains]]
 
 
 def _same_piece(pieces: Pieces, slot: np.ndarray, rows: np.ndarray, members: np.ndarray, by_layer: bool) -> np.ndarray:

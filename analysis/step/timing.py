@@ -72,7 +72,7 @@ class _Builder:
         if self.source.device == "CPU" and not any(device.node for device in self.source.run.devices):  # type: ignore[union-attr]
             return  # One machine's processes share a clock.
         pieces, slot, rows, handovers = self.pieces, self.slot, self.collectives, self.handovers
-        least_ns = 0.001 * np.median(group_max(slot, pieces.end) - group_min(slot, pieces.start))
+        least_ns = 0.001 * self._typical_step_ns()
         often = pieces.microbatch[rows] >= 0
         often &= self.collective % (int(often.sum()) // (_CLOCK_SAMPLES * len(self.slot_rows)) | 1) == 0
         traced = (handovers.send >= 0) & (handovers.receive >= 0)
@@ -175,19 +175,23 @@ class _Builder:
             self.notes.append("Waits for the pipeline that have no `pipeline` row were inferred from the layers' order.")
 
     def join_untraced_waits(self) -> None:
-        rows = np.flatnonzero(self.on_compute)
-        rows = rows[1:][self.slot[rows[1:]] == self.slot[rows[:-1]]]
-        rows, group, until = meetings.untraced_waits(self.pieces, self.slot, rows, self.ready[rows], self.process_groups)
-        if len(rows):
-            before = ", ".join(self.stages[stage] for stage in np.unique(self.pieces.stage[rows]))
-            self.notes.append(f"Ranks leave the gap before {before} together, so it is taken to be a wait for the last.")
+        pieces, main = self.pieces, np.flatnonzero(self.on_compute)
+        continues = self.slot[main[1:]] == self.slot[main[:-1]]
+        rows, before = main[1:][continues], main[:-1][continues]
+        met, group, until = meetings.untraced_waits(pieces, self.slot, rows, self.ready[rows], self.process_groups)
+        if len(met):
             stage = self._stage(UNTRACED_WAIT)
-            waits = self.pieces.take(rows, start=self.ready[rows], end=until, stage=stage, name=stage)
-            waits.role[:] = Role.UNTRACED_WAIT
-            added = self._add(waits, self._new_groups(group), rows, _COMPUTE_LANE)
-            renumbered = np.arange(added[-1] + 1)
-            renumbered[rows] = added  # What the piece waited for on its own rank comes before the wait for the others.
+            waits = pieces.take(met, start=self.ready[met], end=until, stage=stage, name=stage, role=Role.UNTRACED_WAIT)
+            added = self._add(waits, self._new_groups(group), met, _COMPUTE_LANE)
+            renumbered = np.arange(added[-1] + 1, dtype=np.int32)
+            renumbered[met] = added  # What the piece waited for on its own rank comes before the wait for the others.
             self.edges = [(awaited, renumbered[waiting]) for awaited, waiting in self.edges]
+            self.ready[met] = until
+        least_ns = meetings.WORTH_A_LOOK * self._typical_step_ns()
+        awaited, waiting = meetings.awaited_elsewhere(pieces, self.slot, rows, before, self.ready[rows], least_ns)
+        self._add_edges(awaited, waiting)
+        if stages := [self.stages[stage] for stage in np.unique(pieces.stage[np.append(met, waiting)])]:
+            self.notes.append(f"Gaps before {', '.join(stages)} end when another rank gets there, and count as waits for it.")
 
     def finish(self) -> StepGraph:
         pieces, count = self.pieces, len(self.pieces)
@@ -277,6 +281,9 @@ class _Builder:
             work[struck] = np.clip(graph.durations.work[struck] - usual[kind[struck]], 0, work[struck])
         struck = np.flatnonzero(work + gap)
         return Share(struck, work[struck], gap[struck])
+
+    def _typical_step_ns(self) -> float:
+        return float(np.median(group_max(self.slot, self.pieces.end) - self.pieces.start[self.slot_rows]))
 
     def _stage(self, name: str) -> int:
         if name not in self.stages:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.bubble import pipeline_waits
 from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.stages import BUBBLE
 from moescope.analysis.timeline.window import CRITICAL_LANE, pieces
@@ -24,9 +25,7 @@ _PASSES = """
     SELECT step, rank, microbatch, chunk, phase, (start_ns - min(start_ns) OVER ()) / 1e6 AS start_ms,
            (end_ns - min(start_ns) OVER ()) / 1e6 AS end_ms
     FROM (FROM passes {waits}) ORDER BY rank, start_ns"""
-_WAIT = f"UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', "
-_TIMED_WAITS = _WAIT + "end_ns - blocked_ns, end_ns FROM timing WHERE stage = 'pipeline' AND blocked_ns > 0"
-_CAPTURED_WAITS = _WAIT + "end_ns + offset_ns - pipeline_ns, end_ns + offset_ns FROM collectives WHERE pipeline_ns > 0"
+_WAITS = f"UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', start_ns, end_ns FROM ({{}})"
 
 
 def schedule(source: Source, where: Selection = ALL) -> Report:
@@ -51,7 +50,8 @@ def schedule(source: Source, where: Selection = ALL) -> Report:
         starts = [chunk.start for chunk in chunk_layers(config.schedule, config.mesh.pp, config.model.num_layers)[1:]]
     else:
         starts = [later["layer"] for earlier, later in pairwise(layers) if earlier["ranks"] != later["ranks"]]
-    waits = _TIMED_WAITS if uses_timing(source, where) else _CAPTURED_WAITS if source.on_gpu else ""
+    waits = ""
+    if (timed := uses_timing(source, where)) or source.on_gpu:
+        waits = _WAITS.format(pipeline_waits(source, where, "timing" if timed else "capture"))
     notes.append("A pass lasts from its first stage's start to its last one's end, waits for the all-to-all included.")
-    tables = [*rows.tables, "collectives"] if waits == _CAPTURED_WAITS else rows.tables
-    return source.report(tables, _PASSES.format(work=work, waits=waits), where, notes, starts=starts)
+    return source.report(rows.tables, _PASSES.format(work=work, waits=waits), where, notes, starts=starts)

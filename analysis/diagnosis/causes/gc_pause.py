@@ -1,5 +1,7 @@
 """Python's garbage collector stops a rank, and the others wait for it."""
 
+from dataclasses import replace
+
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost
 
@@ -8,6 +10,9 @@ SHARE_PCT = 4
 
 
 def find(cost: Cost) -> Finding:
+    # A transfer that a pause holds up says nothing of where the pause struck.
+    struck = ~cost.graph.pieces.communicates[cost.share.pieces]
+    cost = replace(cost, share=cost.share.only(struck)) if struck.any() else cost
     who, lost_ms = cost.whose()
     timed = cost.graph.record == "timing"
     return Finding(

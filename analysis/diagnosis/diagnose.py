@@ -141,7 +141,9 @@ class _Checks:
             unpriced.append(bad_capture.find(source))
         for finding in filter(None, unpriced):
             # A spike's cost comes from no replay, so it takes its place by size.
-            above = [index for index, other in enumerate(result.findings) if (other.cost_ms or 0) >= (finding.cost_ms or 0)]
+            above = [
+                index for index, other in enumerate(result.findings) if (other.cost_ms or 0) >= (finding.cost_ms or 0)
+            ]
             result.findings.insert(max(above, default=-1) + 1, finding)
 
         if not result.findings and result.checked <= {"bad_capture"}:
@@ -170,7 +172,7 @@ class _Checks:
             "host_sync": host_sync.SHARE_PCT,
             "slow_rank": slow_rank.least_pct(fixes),
             "router_collapse": 0,
-            "expert_imbalance": expert_imbalance.SHARE_PCT,
+            "expert_imbalance": expert_imbalance.least_pct(fixes),
             "uneven_batches": uneven_batches.SHARE_PCT,
             "uneven_stages": uneven_stages.least_pct(graph),
             "exposed_comm": exposed_comm.SHARE_PCT,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import InputError
 
@@ -86,12 +86,18 @@ def possible(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ..
 def traded(config: Config, less: str, more: str) -> dict[str, object]:
     """The same ranks, with one axis of the mesh halved and another doubled. An odd size gives no valid config."""
     sizes = to_dict(config)["parallel"]
-    change: dict[str, object] = {f"parallel.{less}": 0 if sizes[less] % 2 else sizes[less] // 2, f"parallel.{more}": sizes[more] * 2}
+    change: dict[str, object] = {
+        f"parallel.{less}": 0 if sizes[less] % 2 else sizes[less] // 2,
+        f"parallel.{more}": sizes[more] * 2,
+    }
     if more in ("dp", "ep") and less not in ("dp", "ep") and config.microbatches % 2:  # Twice as many share it.
         change["train.micro_batch"] = config.train.micro_batch // 2
     if "ep" in (less, more) and sizes["placement"]:
         change["parallel.placement"] = ""
     return change
+
+
+steps_text = spans_text
 
 
 def ms(value: float) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -61,7 +62,9 @@ class Cost:
             return None
         # Over many ranks, the little that each has adds up to more than one rank's great deal.
         usual = np.median(values[1:]) if key == "rank" and len(values) > 2 else 0
-        stands_out = values[0] >= MOST * (values[0] + usual) and values[0] - usual >= MOST * np.maximum(values - usual, 0).sum()
+        stands_out = (
+            values[0] >= MOST * (values[0] + usual) and values[0] - usual >= MOST * np.maximum(values - usual, 0).sum()
+        )
         return next(iter(sums)) if stands_out else None
 
     def busiest_rank(self, layer: int | None) -> int:
@@ -69,6 +72,10 @@ class Cost:
         pieces = self.graph.pieces
         share = self.share if layer is None else self.share.only(pieces.layer[self.share.pieces] == layer)
         return int(np.bincount(pieces.rank[share.pieces], np.maximum(share.work, 0), 1).argmax())
+
+    @property
+    def places(self) -> list[Any]:
+        return [SimpleNamespace(layer=layer, rank=self.busiest_rank(layer)) for layer in self.by("layer")]
 
     def fields(self) -> dict[str, Any]:
         """What a finding says of its cost and place."""
@@ -85,7 +92,9 @@ def price(fixes: Fixes, least_pct: Mapping[str, float]) -> tuple[list[Cost], lis
     """The causes that gain at least their share of the step, in order, and then those that gain half as much."""
     graph = fixes.graph
     least_ms = {cause: pct / 100 * graph.measured_ms for cause, pct in least_pct.items()}
-    left = [cause for cause in least_pct if cause in fixes.shares and (cause == BUBBLE or len(fixes.shares[cause].pieces))]
+    left = [
+        cause for cause in least_pct if cause in fixes.shares and (cause == BUBBLE or len(fixes.shares[cause].pieces))
+    ]
     found: list[Cost] = []
     removed: tuple[str, ...] = ()
     step_ms, path = graph.replayed_ms, graph.critical_path[0]

@@ -69,10 +69,16 @@ class Diagnosis:
             return Verdict("unchecked", "No finding here.", f"{self.left_out} lie(s) in other ranks or layers.")
         checks = f"the {len(self.checked)} cause(s) that were checked"
         if self.doubts:
-            return Verdict("unchecked", "No finding, but not known to be healthy.", f"That is of {checks}. {self.doubts[0]}")
+            return Verdict(
+                "unchecked", "No finding, but not known to be healthy.", f"That is of {checks}. {self.doubts[0]}"
+            )
         if self.graph is None or not self.checked & _ABOUT_TIME:
-            return Verdict("unchecked", "No finding.", f"That is of {checks}. It has no stage times or kernels to judge speed by.")
-        return Verdict("good", "Healthy:", f"none of {checks} costs a notable part of its {ms(self.graph.measured_ms)} step.")
+            return Verdict(
+                "unchecked", "No finding.", f"That is of {checks}. It has no stage times or kernels to judge speed by."
+            )
+        return Verdict(
+            "good", "Healthy:", f"none of {checks} costs a notable part of its {ms(self.graph.measured_ms)} step."
+        )
 
     def unchecked_note(self) -> list[str]:
         by_need = defaultdict(list)
@@ -82,7 +88,7 @@ class Diagnosis:
         return [f"This source cannot show {listed}."] if listed else []
 
     def rank_table(self) -> pa.Table:
-        """A row for each rank: `rank, cost_ms, pp_stage, node, slow`. The cost is per step, as `stragglers` gives it."""
+        """`rank, cost_ms, pp_stage, node, slow` for each rank. The cost is per step, as `stragglers` gives it."""
         fixes = self._fixes()
         graph, ranks = fixes.graph, fixes.graph.ranks
         return pa.table(
@@ -96,7 +102,7 @@ class Diagnosis:
         )
 
     def step_parts(self) -> pa.Table:
-        """What the mean rank's measured step consists of: `stage, kind, per_step_ms`. A transfer counts as far as it is exposed."""
+        """The mean rank's measured step, as `stage, kind, per_step_ms`. A transfer counts as far as it is exposed."""
         graph = self._fixes().graph
         pieces, waiting = graph.pieces, Waiting(graph, graph.recorded())
         work, exposed = np.flatnonzero(pieces.role < Role.COPY), waiting.transfers[~waiting.in_pipeline]
@@ -106,13 +112,17 @@ class Diagnosis:
             ("communication", exposed, waiting.exposed_ns[~waiting.in_pipeline]),
         ):
             sums = np.bincount(pieces.stage[chosen] + 1, times) * graph.per_step_ms(1) / len(graph.ranks)
-            rows += [(name, kind, total) for name, total in zip(["unlabelled", *graph.stages], sums, strict=False) if total]
+            rows += [
+                (name, kind, total) for name, total in zip(["unlabelled", *graph.stages], sums, strict=False) if total
+            ]
         rows += [("bubble", "waiting", waiting.bubble_ms)] if waiting.bubble_ms else []
         rows.append(("other", "waiting", max(graph.measured_ms - sum(total for _, _, total in rows), 0)))
         return pa.table(list(zip(*rows, strict=True)), names=["stage", "kind", "per_step_ms"])
 
-    def timeline(self, without: Collection[str] = (), ranks: Collection[int] | None = None, step: int | None = None) -> pa.Table:
-        """The replayed pieces of one step, by default the last, with these causes removed. Times count from its beginning."""
+    def timeline(
+        self, without: Collection[str] = (), ranks: Collection[int] | None = None, step: int | None = None
+    ) -> pa.Table:
+        """The replayed pieces of one step, by default the last, with these causes removed."""
         fixes = self._fixes()
         graph, pieces = fixes.graph, fixes.graph.pieces
         removed = [cause for cause in without if cause in fixes.shares]

@@ -54,7 +54,10 @@ def routing_cost(
     if fit is None:
         raise source.lacks("stages named mlp with the layers that were routed", HINT)
 
-    notes, run_ep = [" ".join(graph.notes), graph.fidelity.note()], source.run.segment_at(graph.steps[-1]).mesh.get("ep", 1)
+    notes, run_ep = (
+        [" ".join(graph.notes), graph.fidelity.note()],
+        source.run.segment_at(graph.steps[-1]).mesh.get("ep", 1),
+    )
     if by == "batch":
         table = _points(fit)
     elif ep not in (None, run_ep):
@@ -192,4 +195,6 @@ def _name_experts(source: Source, graph: StepGraph, rows: list[dict[str, Any]], 
 def _points(fit: ExpertFit) -> pa.Table:
     labels = {"step": fit.step, "microbatch": np.maximum(fit.microbatch, 0), "layer": fit.layer, "rank": fit.rank}
     fitted_ms = fit.fixed_ms + np.nan_to_num(fit.slope_ms) * fit.assignments
-    return pa.table(labels | {"assignments": fit.assignments.astype(np.int64), "time_ms": fit.time_ms, "fitted_ms": fitted_ms})
+    return pa.table(
+        labels | {"assignments": fit.assignments.astype(np.int64), "time_ms": fit.time_ms, "fitted_ms": fitted_ms}
+    )

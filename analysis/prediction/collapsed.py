@@ -45,5 +45,3 @@ def _dipping(source: Source, last: int) -> set[int]:
     if len(fell) < 2:
         return set()
     return {layer for layer, series in spreads.items() if max(series[-PINNED_STEPS:], default=0) > PINNED_SPREAD}
-
-

@@ -47,7 +47,9 @@ class Costs:
         speed = self.changes.stages.get(stage, 1)
         if stage in COMM_STAGES:
             return speed * self.changes.link
-        return speed * np.array([self.changes.ranks.get(task.pp_rank * stage_size + index, 1) for index in range(stage_size)])
+        return speed * np.array(
+            [self.changes.ranks.get(task.pp_rank * stage_size + index, 1) for index in range(stage_size)]
+        )
 
     def _changed(self, kind: TaskKind) -> np.ndarray:
         if kind.name not in ("attention", "mlp") or kind.phase not in ("b", "w"):

@@ -67,7 +67,9 @@ def fit_experts(graph: StepGraph, work: np.ndarray, served: Served) -> ExpertFit
     compared = batch if served.assignments.shape[1] > 1 else layer
     slope_ms = _slopes(layer, rank, compared, assignments, time_ms, attention)
     part = work[rows] / 1e6 / time_ms[entry]
-    return ExpertFit(step, microbatch, layer, rank, assignments, mean, most, time_ms, slope_ms, batch, rows, entry, part)
+    return ExpertFit(
+        step, microbatch, layer, rank, assignments, mean, most, time_ms, slope_ms, batch, rows, entry, part
+    )
 
 
 def served_by(
@@ -125,7 +127,9 @@ def _slopes(
     fewer, mean_count = less_than_elsewhere(count), _means(count, layer)[first]
     starved = (group_mean(cell, x) < -STARVED * mean_count) & (rows_elsewhere > 0) & (fewer > STARVED * mean_count)
     layers = layer[first][starved]
-    np.fmax.at(slopes, layers, np.minimum(less_than_elsewhere(time)[starved] / fewer[starved], steepest_by_layer[layers]))
+    np.fmax.at(
+        slopes, layers, np.minimum(less_than_elsewhere(time)[starved] / fewer[starved], steepest_by_layer[layers])
+    )
     return slopes[layer]
 
 

@@ -33,7 +33,7 @@ NOTHING = Share(np.arange(0), np.zeros(0))
 
 
 class Fixes:
-    """`shares` has an entry for each cause that this graph can show. Imbalance in `collapsed` layers is the collapse's."""
+    """`shares` has each cause that this graph can show. Imbalance in `collapsed` layers is the collapse's."""
 
     def __init__(self, source: Source, graph: StepGraph, collapsed: Collection[int] = ()) -> None:
         self.graph, pieces, config = graph, graph.pieces, source.config

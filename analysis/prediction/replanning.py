@@ -44,7 +44,9 @@ def replan(
     most_steps = min(max(CELLS // cells, 1), MOST_STEPS)
     old_graph, new_graph = _planned_graph(before), _planned_graph(config)
     as_run = measure(source, graph, graph.durations, old_graph.tasks, most_steps)
-    measured = as_run if durations is graph.durations else measure(source, graph, durations, old_graph.tasks, most_steps)
+    measured = (
+        as_run if durations is graph.durations else measure(source, graph, durations, old_graph.tasks, most_steps)
+    )
 
     surpluses = None
     if max(before.mesh.ep, config.mesh.ep) > 1 and "expert_imbalance" not in changes.fixes:
@@ -54,7 +56,9 @@ def replan(
             cache(partial(loads.surplus, counts, before, before, source.run.placements[-1][2])),
             cache(partial(loads.surplus, after, before, config, placement)),
         )
-    costs = Costs(measured, config, new_graph.tasks, machine(source.device, before, changes.assumed), changes, surpluses)
+    costs = Costs(
+        measured, config, new_graph.tasks, machine(source.device, before, changes.assumed), changes, surpluses
+    )
     unchanged = _replay(old_graph, [as_run.times[task.kind][task.microbatch] for task in old_graph.tasks])
     changed = _replay(new_graph, [costs.time(task) for task in new_graph.tasks])
 

@@ -22,7 +22,9 @@ def rerouted(
         return shares
     # The copies' weights travel when a layer's parameters are gathered, and their gradients when those are reduced.
     on, pieces = machine(source.device, config, {}), graph.pieces
-    traffic = [loads.copy_traffic(changed) for changed in (config, override(config, [f"parallel.spare_experts={spares}"]))]
+    traffic = [
+        loads.copy_traffic(changed) for changed in (config, override(config, [f"parallel.spare_experts={spares}"]))
+    ]
     for stage, before, after in zip(("gather_params", "reduce_grads"), *traffic, strict=True):
         if stage in graph.stages:
             rows = np.flatnonzero(pieces.stage == graph.stages.index(stage))

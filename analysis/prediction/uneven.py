@@ -1,4 +1,4 @@
-"""Work that is shared out unevenly: among microbatches, among a pipeline's stages, and among an expert group's ranks."""
+"""Work that is shared out unevenly among microbatches, a pipeline's stages, or an expert group's ranks."""
 
 from dataclasses import dataclass
 
@@ -100,7 +100,9 @@ def uneven_experts(graph: StepGraph, work: np.ndarray, uncounted: np.ndarray) ->
         following[unlabelled] = np.append(group[members] + 1, -1)[found]
     rows, following = rows[following >= 0], following[following >= 0]
     labelled = following == 0
-    labels = (np.where(labelled, label[rows], -1) for label in (pieces.step, pieces.microbatch, pieces.layer, pieces.phase))
+    labels = (
+        np.where(labelled, label[rows], -1) for label in (pieces.step, pieces.microbatch, pieces.layer, pieces.phase)
+    )
     batch = group_ids(graph.layout.ep_group[pieces.rank[rows]], *labels, following)
     cell = group_ids(batch, pieces.rank[rows])
     time, batch_of_cell = np.bincount(cell, work[rows]), batch[first_row(cell)]

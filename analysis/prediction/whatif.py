@@ -33,7 +33,14 @@ from moescope.planning.placement import Placement, read_placement
 # A replay has no measurement of what these would do to a stage.
 _UNKNOWABLE = ("model.", "train.precision", "train.compile", "train.device", "optimizer.name", "data.mask_documents")
 _PLACEMENT, _SPARES = "parallel.placement", "parallel.spare_experts"
-_REPLANNED = ("parallel.", "train.micro_batch", "train.global_batch", "train.seq_len", "train.recompute", "balance.scope")
+_REPLANNED = (
+    "parallel.",
+    "train.micro_batch",
+    "train.global_batch",
+    "train.seq_len",
+    "train.recompute",
+    "balance.scope",
+)
 _COLUMNS = pa.schema(
     {"change": pa.string()}
     | dict.fromkeys(("measured_ms", "predicted_ms", "replayed_ms", "change_pct"), pa.float64())
@@ -67,10 +74,14 @@ class _Prediction:
     def __init__(self, source: Source, where: Selection, changes: Changes, placement: Placement | None) -> None:
         self.source, self.where, self.changes = source, where, changes
         self.notes: list[str] = []
-        self.stated = {key.strip(): value.strip() for key, _, value in (word.partition("=") for word in changes.settings)}
+        self.stated = {
+            key.strip(): value.strip() for key, _, value in (word.partition("=") for word in changes.settings)
+        }
         self.config = override(source.config, changes.settings) if source.config and replays_schedule(source) else None
         self.changed = self._changed_keys()
-        self.replanned = [key for key in self.changed if key.startswith(_REPLANNED) and key not in (_PLACEMENT, _SPARES)]
+        self.replanned = [
+            key for key in self.changed if key.startswith(_REPLANNED) and key not in (_PLACEMENT, _SPARES)
+        ]
         self.placement = placement or self._stated_placement()
         needs_capture = changes.host != 1 or bool(set(changes.fixes) & set(GPU_CAUSES))
         needs_capture |= bool(changes.kernels) and not times_stages(source)
@@ -86,7 +97,9 @@ class _Prediction:
         if self.replanned:
             assert config
             if BUBBLE in changes.fixes or changes.host != 1:
-                raise InputError(f"--set {self.replanned[0]} goes with neither fix={BUBBLE} nor faster.host. Ask for each alone.")
+                raise InputError(
+                    f"--set {self.replanned[0]} goes with neither fix={BUBBLE} nor faster.host. Ask for each alone."
+                )
             require_known("stage", changes.stages, sorted({*graph.stages, "dispatch", "combine", "pipeline"}), source)
             require_known("rank", changes.ranks, range(config.mesh.size), source)
             predicted, notes = replan(source, graph, durations, config, changes, self._placement_for(config))
@@ -96,7 +109,9 @@ class _Prediction:
         if idle := [key for key in self.changed if not key.startswith(_REPLANNED)]:
             self.notes.append(f"No stage's time is taken to depend on {', '.join(idle)}.")
         if changes.kernels and graph.record == "timing":
-            self.notes.append("A stage shrinks by all that its kernels save, which is too much if it waits for their launches.")
+            self.notes.append(
+                "A stage shrinks by all that its kernels save, which is too much if it waits for their launches."
+            )
         fidelity = graph.fidelity
         row |= {"measured_ms": fidelity.measured_ms, "replayed_ms": fidelity.replayed_ms, "fits": self._fits()}
         lead = f"A prediction, of the mean step on {len(graph.ranks)} rank(s). {' '.join(graph.notes)}"
@@ -110,12 +125,19 @@ class _Prediction:
         waiting = Waiting(graph, graph.replay(durations))
         bubble_ms = max(waiting.bubble_ms - (step_ms - predicted_ms), 0)
         if graph.record == "capture" and changes != Changes():
-            self.notes.append("A rank that was not captured is taken to speed up alike. Kernels are taken not to slow each other.")
+            self.notes.append(
+                "A rank that was not captured is taken to speed up alike. Kernels are taken not to slow each other."
+            )
             best_ms = graph.step_ms(durations, "guesses") if graph.wiring.guessed.any() else step_ms
             if changes.host == 1 and not changes.fixes and abs(best_ms - graph.replayed_ms) < 0.005 * graph.replayed_ms:
-                self.notes.append("The step hardly changes, since other work or the host's launches set its pace: see `critical-path`.")
+                self.notes.append(
+                    "The step hardly changes, since other work or the host's launches set its pace: see "
+                    "`critical-path`."
+                )
             if step_ms - best_ms > 0.005 * graph.replayed_ms and not no_bubble:
-                self.notes.append(f"If streams are free wherever they were not seen to wait, the step takes {best_ms:,.3f} ms.")
+                self.notes.append(
+                    f"If streams are free wherever they were not seen to wait, the step takes {best_ms:,.3f} ms."
+                )
         return {"predicted_ms": predicted_ms, "bubble_ms": bubble_ms, "exposed_comm_ms": waiting.exposed_comm_ms}
 
     def _changed_keys(self) -> list[str]:
@@ -175,8 +197,12 @@ class _Prediction:
         if fixes.fit is None:
             raise source.lacks("expert times with token counts", "record `dispatch` and the stage mlp with ep above 1")
         if self.placement:
-            layout.placements(source, source.segments[-1].mesh.get("ep"), self.placement)  # Refuses one that does not fit.
-        self.notes.append("Tokens choose the experts that they did. A rank's time follows its load; the all-to-all's does not.")
+            layout.placements(
+                source, source.segments[-1].mesh.get("ep"), self.placement
+            )  # Refuses one that does not fit.
+        self.notes.append(
+            "Tokens choose the experts that they did. A rank's time follows its load; the all-to-all's does not."
+        )
         return [*shares.values(), *rerouted(source, self.graph, fixes.fit, self.placement, self._spares())]
 
     def _spares(self) -> int | None:
@@ -198,19 +224,27 @@ class _Prediction:
         if rank:
             share = next((slow.excess for slow in fixes.slow_ranks if slow.rank == int(rank)), NOTHING)
         elif cause == "slow_rank" and len(fixes.slow_ranks) > 1:
-            self.notes.append("All slow ranks are mended, which gains the sum of their rows. fix=slow_rank.N mends one.")
+            self.notes.append(
+                "All slow ranks are mended, which gains the sum of their rows. fix=slow_rank.N mends one."
+            )
         if not len(share.pieces) and cause != BUBBLE:
-            self.notes.append(f"No {cause}{f' on rank {rank}' if rank else ''} was found, so removing it changes nothing.")
+            self.notes.append(
+                f"No {cause}{f' on rank {rank}' if rank else ''} was found, so removing it changes nothing."
+            )
         return share
 
     def _fits(self) -> bool | None:
         source, config = self.source, self.config
-        memory = USABLE * min((device.memory_bytes or 0 for device in source.run.devices), default=0) if source.run else 0
+        memory = (
+            USABLE * min((device.memory_bytes or 0 for device in source.run.devices), default=0) if source.run else 0
+        )
         if not (config and memory) or source.device == "CPU":
             return None
         peak = max(next(stage_ranks(config, stage)).reserved for stage in range(config.mesh.pp))
         if peak > memory:
-            self.notes.append(f"It would not fit: a rank needs about {peak / 1e9:.0f} GB, and can use {memory / 1e9:.0f}.")
+            self.notes.append(
+                f"It would not fit: a rank needs about {peak / 1e9:.0f} GB, and can use {memory / 1e9:.0f}."
+            )
         return peak <= memory
 
 
@@ -226,7 +260,11 @@ def _from_operators(
             "For the others, give a run with record.timing_every above 0."
         )
     kernel_table(source, changes)
-    held = source.query("operators", "SELECT list(DISTINCT rank ORDER BY rank), list(DISTINCT stage), count(DISTINCT step) FROM operators", where)
+    held = source.query(
+        "operators",
+        "SELECT list(DISTINCT rank ORDER BY rank), list(DISTINCT stage), count(DISTINCT step) FROM operators",
+        where,
+    )
     ranks, stages, steps = (column[0].as_py() for column in held.columns)
     require_known("stage", changes.stages, sorted(filter(None, stages)), source)
     require_known("rank", changes.ranks, ranks, source)

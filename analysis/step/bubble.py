@@ -60,5 +60,7 @@ def _waits(graph: StepGraph) -> pa.Table:
     end = pieces.end[rows]
     if graph.record == "timing":  # Back on the table's own clocks.
         end = end - graph.marks["clock_offset"][pieces.rank[rows]]
-    labels = {name: nullable(getattr(pieces, name)[rows].astype(np.int32)) for name in ("step", "rank", "microbatch", "layer")}
+    labels = {
+        name: nullable(getattr(pieces, name)[rows].astype(np.int32)) for name in ("step", "rank", "microbatch", "layer")
+    }
     return pa.table(labels | {"start_ns": end - waiting.exposed_ns[stood], "end_ns": end})

@@ -64,7 +64,7 @@ Edges = tuple[np.ndarray, np.ndarray]
 
 
 def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_host: bool = True) -> StepGraph | None:
-    """From views of TABLES, and with `with_host` of HOST_TABLES. Its durations are as recorded. None with no activity."""
+    """From views of TABLES, and `with_host` of HOST_TABLES. Its durations are as recorded. None if it is empty."""
     add_missing_columns(db)
     stages, names = Names(), Names()
     pieces, extra = _read_activity(db, since_ns, stages, names)
@@ -101,7 +101,9 @@ def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_hos
     begin = np.where(tied, np.maximum(first[tied].min(initial=-NEVER), last - longest), first)[ranks]
     slot = group_ids(pieces.rank)
     windows = Windows(slot, np.zeros_like(ranks), begin, np.array([longest]), np.zeros(1), max(len(steps), 1))
-    wiring = Wiring(chained, group, leaves_early, awaited, waiting, np.arange(len(waiting)) >= len(waiting) - len(guessed[0]))
+    wiring = Wiring(
+        chained, group, leaves_early, awaited, waiting, np.arange(len(waiting)) >= len(waiting) - len(guessed[0])
+    )
     graph = StepGraph("capture", pieces, wiring, windows, layout, list(stages.codes), list(names.codes), steps, False)
     graph.marks = {"stream": extra["stream"], "is_gemm": extra["is_gemm"] > 0, "starved": extra["starved"]}
     graph.marks |= {"launched_piece": kernels, "collective": extra["collective"]}

@@ -262,7 +262,9 @@ class StepGraph:
         began = np.maximum(pieces.start, ready)
         # A launch may come before its window begins, and just before the end of the work that the host waited for.
         launches = np.flatnonzero(pieces.role == Role.LAUNCH)
-        began[launches] = np.where(wiring.chained[launches], np.minimum(began, pieces.end)[launches], pieces.start[launches])
+        began[launches] = np.where(
+            wiring.chained[launches], np.minimum(began, pieces.end)[launches], pieces.start[launches]
+        )
         gap = (began - ready).astype(float)
         group = wiring.group[self._members]
         waiting = ~wiring.leaves_early[self._members]

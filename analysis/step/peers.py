@@ -56,7 +56,9 @@ class Comparison:
         place = group_ids(stage, layer)
         if alike and self.twins <= (1 if graph.on_cpu else NODE_RANKS):  # A whole stage may then be on one slow node.
             classes: dict[Hashable, int] = {}
-            of_layer = [classes.setdefault(alike(index), len(classes)) for index in range(int(layer.max(initial=0)) + 1)]
+            of_layer = [
+                classes.setdefault(alike(index), len(classes)) for index in range(int(layer.max(initial=0)) + 1)
+            ]
             place = np.where(layer >= 0, -1 - np.array(of_layer)[layer], place)
         runs = self.runs.astype(np.int64) if graph.record == "capture" else np.zeros_like(place)
         kind = group_ids(step, place, pieces.stage[rows[first]], pieces.name[rows[first]], phase[first], runs)
@@ -157,20 +159,29 @@ class Comparison:
             idle_ns = host_ns = self.durations.gap[rows]
         slot = graph.windows.slot
         first = first_row(slot)
-        rank, peers = pieces.rank[first], group_ids(graph.windows.window_of_slot, graph.layout.pp_stage[pieces.rank[first]])
+        rank, peers = (
+            pieces.rank[first],
+            group_ids(graph.windows.window_of_slot, graph.layout.pp_stage[pieces.rank[first]]),
+        )
         idle, host = (np.bincount(slot[rows], times, len(first)) for times in (idle_ns, host_ns))
         # A rank that only makes up for quicker work by waiting longer is not slow.
         busy = idle + np.bincount(slot[self.rows], self.durations.work[self.rows], len(first))
-        (usual_idle, has_peers), (usual_busy, _), (usual_host, _) = (_peers_value(peers, rank, v) for v in (idle, busy, host))
+        (usual_idle, has_peers), (usual_busy, _), (usual_host, _) = (
+            _peers_value(peers, rank, v) for v in (idle, busy, host)
+        )
         over = np.minimum(idle - usual_idle, busy - usual_busy) * has_peers / np.maximum(usual_busy, 1)
         windows, mean, scatter = _statistics(rank, over, self.size)
         least = SLOWER_ON_CPU if graph.on_cpu else SLOWER_ON_GPU
         found = []
-        for slow in np.flatnonzero((mean > least) & (mean > STANDARD_ERRORS * scatter / np.sqrt(np.maximum(windows, 1)))):
+        for slow in np.flatnonzero(
+            (mean > least) & (mean > STANDARD_ERRORS * scatter / np.sqrt(np.maximum(windows, 1)))
+        ):
             if slow not in known:
                 its = pieces.rank[rows] == slow
                 whole = host[rank == slow].sum()
-                saved = host_ns[its] * max(1 - usual_host[rank == slow].sum() / whole, (idle - usual_idle)[rank == slow].sum() / whole)
+                saved = host_ns[its] * max(
+                    1 - usual_host[rank == slow].sum() / whole, (idle - usual_idle)[rank == slow].sum() / whole
+                )
                 excess = Share(rows[its], saved) if graph.record == "capture" else Share(rows[its], 0 * saved, saved)
                 found.append(SlowRank(int(slow), float(mean[slow]), excess, False, True))
         return found

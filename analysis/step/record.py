@@ -41,7 +41,9 @@ def require_selected(source: Source, where: Selection, graph: StepGraph | None) 
         for low, high in where.spans().get(column, ()) if known or graph else ():
             if not any(low <= number <= high for number in known):
                 held = f"{column}(s) {spans_text(known, most=6)}" if known else f"no {column} labels"
-                raise CannotAnswer(f"{source.path}: --{column} {getattr(where, column)} selects nothing. It has {held}.")
+                raise CannotAnswer(
+                    f"{source.path}: --{column} {getattr(where, column)} selects nothing. It has {held}."
+                )
 
 
 def _captured(source: Source, where: Selection) -> StepGraph:
@@ -69,7 +71,8 @@ _LONG_CALLS = f"""
     FROM calls JOIN clocks USING (file, rank) WHERE end_ns - start_ns > {START_UP_CALL_NS}
     AND NOT regexp_matches(name, 'Synchronize|Memcpy|Wait|Query|Profiler')
     -- A call that was held up by work on the GPU is no start-up.
-    AND 2 * (SELECT coalesce(sum(least(a.end_ns, calls.end_ns) - greatest(a.start_ns, calls.start_ns)), 0) FROM activity a
+    AND 2 * (SELECT coalesce(sum(least(a.end_ns, calls.end_ns) - greatest(a.start_ns, calls.start_ns)), 0)
+             FROM activity a
              WHERE a.rank = calls.rank AND a.start_ns < calls.end_ns AND a.end_ns > calls.start_ns) < end_ns - start_ns
     AND end_ns > (SELECT min(start_ns) FROM activity) AND start_ns < (SELECT max(start_ns) FROM activity)"""
 _START_UP = {

@@ -59,7 +59,9 @@ class _Builder:
         unpaired = pieces.communicates & ~((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
         unpaired[self.handovers.receive[self.handovers.receive >= 0]] = False
         self.collectives = np.flatnonzero(unpaired)
-        self.collective = meetings.collective_groups(pieces, self.slot, self.collectives, self.stages, self.process_groups)
+        self.collective = meetings.collective_groups(
+            pieces, self.slot, self.collectives, self.stages, self.process_groups
+        )
 
         self.offsets = np.zeros(len(self.slot_rows), np.int64)
         self.group = np.full(len(pieces), -1, np.int32)
@@ -89,7 +91,9 @@ class _Builder:
             ties(rows[often], self.collective[often], 0, clocks.FEWEST_SAMPLES),
             ties(rows[closing], self.collective[closing], least_ns, 1),
             ties(pairs.ravel(), np.tile(np.arange(pairs.shape[1]), 2), 0, clocks.FEWEST_SAMPLES),
-            clocks.arriving_after(slot[handovers.producer], slot[handovers.consumer], sent - pieces.end[handovers.producer]),
+            clocks.arriving_after(
+                slot[handovers.producer], slot[handovers.consumer], sent - pieces.end[handovers.producer]
+            ),
         ]
         # Ends that differ with no steady offset say nothing, and must not keep later evidence from tying two ranks.
         evidence[2] = clocks.Ties(*(column[evidence[2].ahead_ns != 0] for column in evidence[2]))
@@ -113,7 +117,9 @@ class _Builder:
         main, side = np.flatnonzero(self.on_compute), np.flatnonzero(~self.on_compute)
         start, end = rank_times(pieces)
         sliver = (end[main] - start[main]) // 50
-        before = np.append(main, -1)[np.searchsorted(np.maximum.accumulate(end[main] - sliver), start[side], "right") - 1]
+        before = np.append(main, -1)[
+            np.searchsorted(np.maximum.accumulate(end[main] - sliver), start[side], "right") - 1
+        ]
         self._add_edges(before, side, slot[before] == slot[side])
 
         following = np.searchsorted(np.maximum.accumulate(start[main] + sliver), end[side])
@@ -172,7 +178,9 @@ class _Builder:
         self.receives = np.append(self.receives, self._add(receives, group[lacking], consumer[lacking], _COMPUTE_LANE))
         self.ready[consumer] = np.maximum(self.ready[consumer], arrived)
         if len(lacking):
-            self.notes.append("Waits for the pipeline that have no `pipeline` row were inferred from the layers' order.")
+            self.notes.append(
+                "Waits for the pipeline that have no `pipeline` row were inferred from the layers' order."
+            )
 
     def join_untraced_waits(self) -> None:
         pieces, main = self.pieces, np.flatnonzero(self.on_compute)
@@ -191,7 +199,9 @@ class _Builder:
         awaited, waiting = meetings.awaited_elsewhere(pieces, self.slot, rows, before, self.ready[rows], least_ns)
         self._add_edges(awaited, waiting)
         if stages := [self.stages[stage] for stage in np.unique(pieces.stage[np.append(met, waiting)])]:
-            self.notes.append(f"Gaps before {', '.join(stages)} end when another rank gets there, and count as waits for it.")
+            self.notes.append(
+                f"Gaps before {', '.join(stages)} end when another rank gets there, and count as waits for it."
+            )
 
     def finish(self) -> StepGraph:
         pieces, count = self.pieces, len(self.pieces)
@@ -264,7 +274,9 @@ class _Builder:
         rows = first_row(graph.windows.slot)
         slots = find_row(pieces.rank[rows], pieces.step[rows], pauses.rank, pauses.step)
         offsets = np.append(self.offsets, 0)[slots]
-        lost = graph.overlap(pauses.rank, pauses.start + offsets, pauses.end + offsets, np.arange(len(pieces) * bool(len(pauses))))
+        lost = graph.overlap(
+            pauses.rank, pauses.start + offsets, pauses.end + offsets, np.arange(len(pieces) * bool(len(pauses)))
+        )
         if not len(lost.pieces):
             return lost
         work, gap = np.zeros((2, len(pieces)))

@@ -98,7 +98,9 @@ def _whole_steps(source: Source, sample: Sample, pauses: Pieces, stage: int) -> 
     """For a loop that marks only its steps: one piece for each step, on each rank that paused."""
     steps = np.array([step for step in sample.steps if step in sample.step_ms], np.int32)
     if not len(steps) or not len(pauses):
-        raise CannotAnswer(f"{source.path} has no timed stage in the steps that were read. Wrap each in `Recorder.stage`.")
+        raise CannotAnswer(
+            f"{source.path} has no timed stage in the steps that were read. Wrap each in `Recorder.stage`."
+        )
     ranks = np.unique(pauses.rank)
     first_pause = group_min(np.searchsorted(sample.steps, pauses.step), pauses.start, len(sample.steps))
     start = np.where(first_pause < 2**62, first_pause, 0)[np.searchsorted(sample.steps, steps)].repeat(len(ranks))

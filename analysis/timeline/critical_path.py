@@ -43,7 +43,7 @@ def critical_path(source: Source, where: Selection = ALL, by: By = "name", top: 
             db.execute(f"CREATE TEMP VIEW critical_path AS FROM whole_path WHERE {where.condition(['rank', 'layer'])}")
         (length_ms, ranks), table = db.sql(_WHOLE).fetchall()[0], db.sql(sql).to_arrow_table()
     notes.append(
-        f"The path is {length_ms or 0:,.3f} ms long, on {ranks} rank(s). A `launch` is host time until the named caller "
-        "had launched; a `wait` is time that nothing recorded explains, before the named piece began."
+        f"The path is {length_ms or 0:,.3f} ms long, on {ranks} rank(s). A `launch` is host time until the named "
+        "caller had launched; a `wait` is time that nothing recorded explains, before the named piece began."
     )
     return source.answer(table, notes)

@@ -109,7 +109,9 @@ def has_stages(source: Source) -> bool:
         return True
     if not source.contents.traces:
         return False
-    signs = {"activity": "stage IS NOT NULL", "collectives": "pipeline"} if source.on_gpu else {"ranges": "marks = 'stage'"}
+    signs = (
+        {"activity": "stage IS NOT NULL", "collectives": "pipeline"} if source.on_gpu else {"ranges": "marks = 'stage'"}
+    )
     return any(source.query(table, f"FROM {table} WHERE {sign} LIMIT 1").num_rows for table, sign in signs.items())
 
 

@@ -41,7 +41,9 @@ def stragglers(source: Source, where: Selection = ALL, by: By = "rank", top: int
         table = _by_rank(source, graph, arrivals, notes)
     else:
         table = arrivals.by_collective()
-        notes.append("others_wait_ms is all waiting for the last rank, and cost_ms what no compute hid, summed over the others.")
+        notes.append(
+            "others_wait_ms is all waiting for the last rank, and cost_ms what no compute hid, summed over the others."
+        )
     order = "cost_ms DESC, others_wait_ms DESC, " + ("rank" if by == "rank" else "step, layer")
     with source.open([]) as db:
         db.register("answer", table)
@@ -99,8 +101,9 @@ def _by_rank(source: Source, graph: StepGraph, arrivals: _Arrivals, notes: list[
     elif graph.marks["clock_offset"].any():
         offsets = pa.array(graph.marks["clock_offset"][ranks] / 1e6)
     notes.append(
-        "per_step_ms is what the replayed step gains, over all layers, when the rank keeps its peers' pace, and cost_ms "
-        "that over all steps. others_wait_ms is all waiting for the rank, also where it only passes another's delay on."
+        "per_step_ms is what the replayed step gains, over all layers, when the rank keeps its peers' pace, and "
+        "cost_ms that over all steps. others_wait_ms is all waiting for the rank, also where it only passes "
+        "another's delay on."
     )
     if costs.bounded:
         notes.append(f"For {costs.bounded} of the cheapest ranks that gain is an upper bound, and was not replayed.")

@@ -2,15 +2,19 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from moescope.analysis.diagnosis.finding import Ask, Change, Finding, ms, possible, traded
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.diagnosis.routing_cost import layer_row
 from moescope.analysis.prediction import loads
+from moescope.analysis.prediction.fixes import NOTHING, Fixes
 from moescope.analysis.prediction.rerouting import rerouted
 from moescope.analysis.routing import layout
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.arrays import group_ids
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
 
@@ -18,7 +22,19 @@ from moescope.planning.errors import CannotAnswer
 SHARE_PCT = 6
 # Without times. Experts take about a third of a step, so a busiest rank this far over the mean costs about that share.
 RANK_IMBALANCE = 1.2
+# Counts have no noise. So a layer whose busiest rank steadily serves this much is named at a far smaller cost.
+HOT_LAYER, HOT_LAYER_SHARE_PCT = 1.5, 1
 SPARES_GAIN = 0.25  # Copies take memory, so they must win back this much of the cost, their transfers included.
+
+
+def least_pct(fixes: Fixes) -> float:
+    if (fit := fixes.fit) is None:
+        return SHARE_PCT
+    cell = group_ids(fit.layer, fit.rank)
+    steady = np.bincount(cell, fit.assignments) / np.maximum(np.bincount(cell, fit.mean_assignments), 1)
+    collapsed = fixes.graph.pieces.layer[fixes.shares.get("router_collapse", NOTHING).pieces]
+    is_hot = (steady[cell] >= HOT_LAYER) & ~np.isin(fit.layer, collapsed)
+    return HOT_LAYER_SHARE_PCT if is_hot.any() else SHARE_PCT
 
 
 def find(cost: Cost, source: Source) -> Finding:
@@ -41,7 +57,8 @@ def find(cost: Cost, source: Source) -> Finding:
         its_ms = replace(cost, share=its.only(its.work > 0)).by("layer").get(layer, 0)
         evidence = (
             f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(its_ms)} per step longer "
-            "than their group's mean, while its other work does not. The source has no token counts to confirm the cause."
+            "than their group's mean, while its other work does not. The source has no token counts to confirm the "
+            "cause."
         )
         ask = Ask("stragglers", cost.where)
     if len({cost.busiest_rank(other) for other in list(layers)[:4] if layers[other] > layers[layer] / 2}) > 1:
@@ -81,8 +98,9 @@ def find_untimed(
         rank=rank,
         layer=layer,
         evidence=f"In layer {layer} the busiest rank of a group, mostly rank {rank}, serves "
-        f"{figures[layer]:.2f}× the mean over a step. {sum(figure >= RANK_IMBALANCE for figure in figures.values())} of "
-        f"{len(figures)} layers are at {RANK_IMBALANCE}× or more. The source has no expert times to price it.",
+        f"{figures[layer]:.2f}× the mean over a step. "
+        f"{sum(figure >= RANK_IMBALANCE for figure in figures.values())} of {len(figures)} layers are at "
+        f"{RANK_IMBALANCE}× or more. The source has no expert times to price it.",
         action=_action(config),
         ask=Ask("batches", where, {"ep": ep} if ep else {}),
         changes=_changes(config),
@@ -104,7 +122,8 @@ def _action(config: Config | None, spares: int | None = None) -> str:
     if config is None:
         return (
             "Strengthen the balance loss or the router's bias update, overlap the all-to-all with compute, or use a "
-            "smaller expert-parallel group. `moescope placement --ep N` shows what moving or copying experts would gain."
+            "smaller expert-parallel group. `moescope placement --ep N` shows what moving or copying experts would "
+            "gain."
         )
     copies = f"Give each rank {spares} spare slot(s) for copies of busy experts, or place" if spares else "Place"
     return (

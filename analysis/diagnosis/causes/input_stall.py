@@ -15,7 +15,8 @@ def find(cost: Cost) -> Finding:
     return Finding(
         cause="input_stall",
         evidence=f"{who.capitalize()} waits {ms(lost_ms)} per step for its batch.",
-        action=storage + "Put tokenized data on a local disk, and load ahead of the step in worker processes, into pinned memory.",
+        action=storage
+        + "Put tokenized data on a local disk, and load ahead of the step in worker processes, into pinned memory.",
         ask=Ask("stages", cost.where, {"by": "rank"}) if timed else Ask("ranges", cost.where, {"top": 0}),
         **cost.fields(),
     )

@@ -39,7 +39,11 @@ def find(cost: Cost, source: Source) -> list[Finding]:
                 evidence += f" Ranks {ranks} hide each other's cost, so they share the {ms(together.cost_ms)} of all."
             host = host_of(source, slow.rank, next(iter(cost.graph.steps), None))
             fields = its.fields() | {"rank": slow.rank, "host": host}
-            found.append(Finding(cause="slow_rank", evidence=evidence, action=action, ask=Ask("stragglers", cost.where), **fields))
+            found.append(
+                Finding(
+                    cause="slow_rank", evidence=evidence, action=action, ask=Ask("stragglers", cost.where), **fields
+                )
+            )
     return found
 
 

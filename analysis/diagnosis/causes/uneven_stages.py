@@ -28,8 +28,8 @@ def find(cost: Cost, config: Config | None) -> Finding:
         cost_ms=cost.cost_ms,
         share_pct=cost.share_pct,
         rank=next((rank for rank in ranks if rank not in slow), ranks[0]),
-        evidence=f"Pipeline stage {heaviest} of {len(stages.work_ms)} (rank(s) {spans_text(ranks, most=4)}) computes for "
-        f"{ms(stages.work_ms[heaviest])} per step, where the mean stage takes {ms(mean_ms)}.",
+        evidence=f"Pipeline stage {heaviest} of {len(stages.work_ms)} (rank(s) {spans_text(ranks, most=4)}) "
+        f"computes for {ms(stages.work_ms[heaviest])} per step, where the mean stage takes {ms(mean_ms)}.",
         action=_layers_to_move(stages, heaviest, mean_ms),
         ask=Ask("stages", cost.where, {"by": "rank"}),
         changes=possible(config, traded(config, "pp", "dp")) if config else (),
@@ -41,7 +41,8 @@ def _layers_to_move(stages: UnevenStages, heaviest: int, mean_ms: float) -> str:
         lightest = int(np.where(stages.work_ms > 0, stages.work_ms, np.inf).argmin())
         return (
             f"Move layers worth {1 - mean_ms / stages.work_ms[heaviest]:.0%} of stage {heaviest}'s time to the other "
-            f"stages, first to stage {lightest}. The last stage also has the output layer and the loss, so it needs fewer."
+            f"stages, first to stage {lightest}. The last stage also has the output layer and the loss, so it needs "
+            "fewer."
         )
     layers, work_ms = stages.layers.copy(), np.where(stages.work_ms > 0, stages.work_ms, np.nan)
     while True:

@@ -101,7 +101,7 @@ def _assumptions(costs: Costs, device: str) -> Iterator[str]:
         if config.mesh.size > on.node_gpus:
             links += f" within {on.node_gpus:g} ranks (assume.node_gpus) and {on.network_gb_s:g} GB/s beyond "
             links += "(assume.network_gb_s)"
-        yield f"Communication is scaled by its bytes, as for {on.name} with {on.latency_us:g} µs per message and {links}."
+        yield f"Communication is scaled by its bytes, as on {on.name}: {on.latency_us:g} µs per message, {links}."
     if device != "CPU" and find_device(device) is None:
         yield f"No data sheet is known for {device}, so sizes are scaled as on {on.name}."
     if nominal := sorted(costs.unmeasured & TRANSFERS):

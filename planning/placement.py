@@ -10,10 +10,11 @@ A layer that the file leaves out keeps the default, in which each rank holds nei
 import json
 from collections import Counter, deque
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from moescope.planning.config import Config
 from moescope.planning.errors import InputError
 from moescope.planning.files import write_whole
 
@@ -191,6 +192,17 @@ def read_placement(path: str | Path) -> Placement:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as a placement: {error}. {_SHAPE}") from None
     return parse_placement(data, path)
+
+
+def with_placement(config: Config) -> tuple[Config, Placement]:
+    """The placement that a config names. Its copies set `parallel.spare_experts`, unless that is above 0 already."""
+    if not (path := config.parallel.placement):
+        return config, Placement(config.mesh.ep)
+    placement, model = read_placement(Path(path).expanduser()), config.model
+    placement.check(path, ep=config.mesh.ep, num_experts=model.num_experts, moe_layers=model.moe_layers)
+    placement.without_copies(model.num_experts)  # Refuses one that has no homes.
+    parallel = replace(config.parallel, spare_experts=config.parallel.spare_experts or placement.spare)
+    return replace(config, parallel=parallel), placement
 
 
 def write_placement(placement: Placement, path: str | Path) -> None:

@@ -82,7 +82,7 @@ def test_steps_whose_copies_are_lost_are_left_out_and_never_judged_by_homes(run)
 
 
 def test_eplb_replicates_the_most_loaded_and_packs_the_heaviest_first():
-    # Expert 0 has 90, and then 45 for each replica, which is less than expert 1's 50. That makes 45, 45, 25, 25, 20, 10.
+    # Expert 0 has 90, and then 45 for each replica, less than expert 1's 50. That makes 45, 45, 25, 25, 20, 10.
     assert eplb(np.array([[90, 50, 20, 10]]), ranks=2, spare=1).tolist() == [[0, 1, 2], [0, 1, 3]]
 
 

@@ -101,7 +101,9 @@ class Executor:
         shape = (train.micro_batch, len(self.positions), arch.stream_width)
         self.pipe = Pipe(groups, recorder, chunk_layers(kind, mesh.pp, arch.num_layers), shape, sharding.dtype)
         self.layouts = {
-            layer: expert_layout(placement.experts(layer, arch.num_experts), groups.device)
+            layer: sharding.spares.layout
+            if sharding.spares
+            else expert_layout(placement.experts(layer, arch.num_experts), groups.device)
             for layer in balancer.routers
         }
         self.align = row_alignment(train.precision == "fp8")
@@ -253,7 +255,9 @@ class Executor:
             inputs = yield from self._move(stage, None, [tokens, weights])
         else:
             saved.exchange = Exchange(self.layouts[index], self.groups.ep, self.align)
-            wait = self.stream.start(stage, saved.exchange.dispatch, tokens, weights, routing.expert_ids, syncs=True)
+            spares = self.sharding.spares
+            dispatch = partial(spares.dispatch, index, saved.exchange) if spares else saved.exchange.dispatch
+            wait = self.stream.start(stage, dispatch, tokens, weights, routing.expert_ids, syncs=True)
             yield
             *inputs, order, group_ends = wait()
         del tokens

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moescope.planning.errors import InputError
+from moescope.planning.split import best_split
 from moescope.trainer.operators import dispatch, fp8, gemm, libraries, permute
 from moescope.trainer.operators.attention import attention
 from moescope.trainer.operators.dispatch import ExpertLayout, Message
@@ -18,6 +19,7 @@ from moescope.trainer.operators.latent import latent_heads
 from moescope.trainer.operators.loss import cross_entropy_with_gradients
 from moescope.trainer.operators.norm import rms_norm
 from moescope.trainer.operators.permute import Permutation
+from moescope.trainer.operators.split import Slots, make_slots, split_assignments
 from moescope.trainer.operators.swiglu import clamped_swiglu, swiglu
 
 OPERATORS = (
@@ -26,6 +28,7 @@ OPERATORS = (
     "cross-entropy",
     "dispatch",
     "permute",
+    "split",
     "grouped-gemm",
     "latent-heads",
     "fp8-quantise",
@@ -84,6 +87,8 @@ def cases(name: str, draw: Draw) -> Iterator[Case]:
             return _latent_heads(draw)
         case "permute":
             return _permute(draw)
+        case "split":
+            return _split(draw)
         case "grouped-gemm":
             return _grouped_gemm(draw)
         case "fp8-quantise":
@@ -285,6 +290,28 @@ def _projections(
         ends = torch.tensor(split, device=draw.device).cumsum(0, dtype=torch.int32) if len(split) > 1 else None
         inputs = make(sum(split), width), make(*shape), make(sum(split), out), make(*shape).float(), ends
         yield Case(f"{sum(split)} rows in {len(split)}", operator, _three_products, inputs, tolerance)
+
+
+def _split(draw: Draw) -> Iterator[Case]:
+    """All ranks' ids at once. Each must reach its own expert, and the busiest rank have what planning says is least."""
+
+    def operator(ids: Tensor, counts: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
+        ranks, seen = len(ids), counts.new_empty(counts.shape[1] + slots.spare)
+        chosen = torch.stack([split_assignments(ids[rank], counts, slots, rank, seen) for rank in range(ranks)])
+        chosen = chosen.clamp(-1, slots.held.size - 1)  # When kernels are only compiled, it is left unwritten.
+        served = F.one_hot(chosen // slots.held.shape[1] + 1, ranks + 1).flatten(0, -2).sum(0)[1:]
+        return F.pad(slots.experts.flatten(), (0, 1), value=-1)[chosen], served.max()
+
+    def definition(ids: Tensor, counts: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
+        return ids, ids.new_tensor(best_split(counts.sum(0, keepdim=True).cpu().numpy(), slots.held).max())
+
+    for ranks, homes, spare, tokens in [(64, 4, 1, draw.tokens)] if draw.tokens else [(3, 2, 2, 37), (2, 3, 1, 0)]:
+        experts = torch.arange(ranks * homes).view(ranks, homes)
+        held = torch.cat([experts, experts.roll(1, 0)[:, :spare]], 1).numpy()
+        ids = torch.minimum(*draw.integers(-1, ranks * homes, 2, ranks, tokens, 2))  # Low ids are likelier.
+        counts = (ids.flatten(1)[:, :, None] == experts.flatten().to(draw.device)).sum(1).int()
+        inputs = ids, counts, make_slots(held, spare, draw.device)
+        yield Case(f"{ranks} ranks, {spare} spare, {tokens} tokens", operator, definition, inputs)
 
 
 def _grouped_gemm(draw: Draw) -> Iterator[Case]:

@@ -22,6 +22,7 @@ from moescope.planning.placement import Placement
 from moescope.planning.schedules import Part
 from moescope.trainer.models.layer import Model
 from moescope.trainer.parallel.groups import Groups, rank_in
+from moescope.trainer.parallel.spares import Spares
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +36,18 @@ class Shard:
 
 
 class Sharding:
-    def __init__(self, model: Model, parts: list[Part], placement: Placement, groups: Groups, dtype: torch.dtype):
+    def __init__(
+        self, model: Model, parts: list[Part], placement: Placement, groups: Groups, dtype: torch.dtype,
+        spares: Spares | None = None,
+    ) -> None:  # fmt: skip
         """Take the `parts` of a model on the meta device, and give this rank's share of them memory, not yet filled."""
-        self.groups, self.dtype = groups, dtype
+        self.groups, self.dtype, self.spares = groups, dtype, spares
         self.parameters: dict[str, Shard] = {}
         self.buffers: dict[str, Shard] = {}
         self._masters: dict[str, nn.Parameter] = {}
         self._modules: dict[Part, list[nn.Module]] = {}
         self._units: dict[Part, list[Any]] = {}
+        self._expert_units: dict[Part, list[Any]] = {}
         self._coming: dict[Part, list[Any]] = {}
         self._gathered: set[Part] = set()
         self._following = dict(pairwise(parts))
@@ -74,6 +79,8 @@ class Sharding:
             with recorder.stage("gather_params", layer=part if isinstance(part, int) else None):
                 for handle in self._coming.pop(part, None) or self._fetch(part):
                     handle.wait()
+                if self.spares and part in self.spares.layers:
+                    self.spares.add_copies(int(part), self._expert_units[part])
                 if (following := self._following.get(part)) is not None and following not in self._gathered:
                     self._coming[following] = self._fetch(following)
         if not for_training:
@@ -90,6 +97,8 @@ class Sharding:
             del parameter.main_grad
         if self._units[part]:
             with recorder.stage("reduce_grads", layer=part if isinstance(part, int) else None):
+                if self.spares and part in self.spares.layers:
+                    self.spares.return_gradients(int(part))
                 for unit in self._units[part]:
                     torch_private.fsdp_reduce_gradients(unit)
 
@@ -108,6 +117,8 @@ class Sharding:
     def reshard(self) -> None:
         """End a pass that took no gradients, and free the whole parameters."""
         for part in self._gathered:
+            if self.spares and part in self.spares.layers:
+                self.spares.drop_copies(int(part))
             for unit in self._units[part]:
                 unit.reshard()
         self._gathered.clear()
@@ -133,6 +144,7 @@ class Sharding:
         if router is not None and self.dtype != torch.float32:
             apart.append((router, self._dense_mesh, torch.float32))
         units = [unit for module, mesh, dtype in apart for unit in _shard([module], mesh, dtype, set())]
+        self._expert_units[part] = [unit for unit in units if unit[0] is experts]
         taken = {parameter for module, _, _ in apart for parameter in module.parameters()}
         self._units[part] = [*_shard(modules, self._dense_mesh, self.dtype, taken), *units]
         return here

@@ -67,8 +67,8 @@ def train(plan: Plan, rank: int) -> None:
                 recorder.route(layer, torch.arange(64)[:, None] % EXPERTS)
             elif stage in ("dispatch", "combine"):
                 dist.all_to_all_single(torch.empty(8), torch.ones(8), group=pairs[rank // 2])
-            elif stage == "reduce_grads":
-                dist.all_reduce(torch.ones(100))
+            elif stage.startswith("reduce"):
+                dist.all_reduce(torch.ones(100 if stage == "reduce_grads" else 1))
 
     with recorder:
         for step in range(1, plan.steps + 1):
@@ -79,6 +79,7 @@ def train(plan: Plan, rank: int) -> None:
                 for layer in range(LAYERS):
                     for stage in ("attention", "dispatch", "mlp", "combine"):
                         run_stage(step, layer, stage)
+                run_stage(step, None, "reduce_norm")
                 run_stage(step, None, "reduce_grads")
                 recorder.metrics(loss=2 + 1 / step)
             if step == plan.step and plan.checkpoint_s:

@@ -2,7 +2,7 @@
 
 One trainer takes real steps under each mode in turn. Steps differ from each other by ten times what is sought, so the
 cost is not a difference of steps. It is the time inside every call to the recorder, plus the CPU time of the writer's
-thread until it has dealt with the step, so that nothing hides on a second core.
+thread until it has dealt with the step and that of the heartbeat's, so that nothing hides on a second core.
 """
 
 import argparse
@@ -63,8 +63,12 @@ class Clocked:
         self.call(self.recorder.route, *arguments, **options)
 
 
+def cpu_s(thread: threading.Thread) -> float:
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+
+
 def writer_s(recorder: Recorder) -> float:
-    return time.clock_gettime(time.pthread_getcpuclockid(recorder._writer._thread.ident))
+    return cpu_s(recorder._writer._thread)
 
 
 def drain(recorder: Recorder) -> None:
@@ -94,6 +98,8 @@ def main() -> None:
     parts = (config, trainer.model, trainer.sharding, trainer.balancer, job.placement, loader, groups)
     executors = {name: Executor(*parts, clock) for name, clock in clocks.items()}
     gc.freeze()
+    heartbeat = next(iter(clocks.values())).recorder._heartbeat._thread
+    started, heartbeat_before = time.perf_counter(), cpu_s(heartbeat)
 
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in MODES}
     for turn in range(1, options.rounds + 2):
@@ -105,13 +111,17 @@ def main() -> None:
                 clock.call(clock.recorder.metrics, **metrics)
             training = time.perf_counter() - began - clock.seconds
             drain(clock.recorder)
-            samples[name] += [(clock.seconds + writer_s(clock.recorder) - before, training)] * (turn > 1)
+            if turn > 1:
+                samples[name].append((clock.seconds + writer_s(clock.recorder) - before, training))
 
+    heartbeat_share = (cpu_s(heartbeat) - heartbeat_before) / (time.perf_counter() - started)
     print(f"{' '.join([options.config, *options.set])} on one CPU core, {options.rounds} steps a mode")
     for name, (_, target) in MODES.items():
-        cost, step = (statistics.mean(each) for each in zip(*samples[name], strict=True))
+        cost, step = map(statistics.mean, zip(*samples[name], strict=True))
+        cost += heartbeat_share * step
         verdict = f"  target {target:.0%}: {'met' if cost / step < target else 'MISSED'}" if target else ""
         print(f"{name:42} {1e3 * cost:6.1f} ms on {1e3 * step:5.0f} ms: {cost / step:.2%}{verdict}")
+    print(f"of which the heartbeat's thread: {heartbeat_share:.2%}")
     for clock in clocks.values():
         clock.recorder.close()
     dist.destroy_process_group()

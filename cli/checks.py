@@ -95,6 +95,14 @@ def run(
 
 
 @app.command()
+def alive(run: RunArgument, format: FormatOption = Format.table, out: OutOption = None) -> None:
+    """Check that a job runs or has ended in good order, and that `watch` has no alert."""
+    from moescope.workflows.verdicts.runs import check_alive
+
+    _judge(check_alive(run), format, out)
+
+
+@app.command()
 def export(
     run: RunArgument,
     folder: Annotated[Path, typer.Argument(metavar="HF_DIR", help="Its export.")],

@@ -34,9 +34,9 @@ def fresh_beat(run):
 
 
 def test_it_says_where_the_rank_stands_in_a_step_that_is_not_sampled(tmp_path):
-    with Recorder(tmp_path, timing_every=0) as recorder:
-        with recorder.step(7), recorder.microbatch(2), recorder.stage("mlp", 5, "b"):
-            position = fresh_beat(tmp_path)["position"]
+    recorder = Recorder(tmp_path, timing_every=0)
+    with recorder, recorder.step(7), recorder.microbatch(2), recorder.stage("mlp", 5, "b"):
+        position = fresh_beat(tmp_path)["position"]
     expected = {"step": 7, "in_step": True, "state": "in", "stage": "mlp", "microbatch": 2, "layer": 5, "phase": "b"}
     assert position == expected and beat(tmp_path)["ended"] == "finished"
     assert json.loads((tmp_path / "hosts.json").read_text())["hosts"] == [socket.gethostname()]

@@ -5,9 +5,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from statistics import fmean
 
 from moescope.analysis.live.status import run_status, unhealthy
+from moescope.analysis.live.watch import Watcher
 from moescope.analysis.report import Report
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
@@ -66,6 +68,13 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
     quarter = max(len(losses) // 4, 1)
     before, after = fmean(losses[:quarter]), fmean(losses[-quarter:])
     yield "loss", after < before, f"{before:.3f} in the first {quarter} step(s), {after:.3f} in the last {quarter}"
+
+
+def check_alive(run: Path) -> Iterator[Check]:
+    poll = Watcher(run).poll()
+    yield "status", poll.status.healthy, f"{poll.status.status}. {poll.status.reason}"
+    for alert in poll.alerts:
+        yield alert.cause, False, alert.evidence
 
 
 def check_sound(source: Source) -> Iterator[Check]:

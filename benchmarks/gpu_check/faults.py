@@ -36,7 +36,7 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
 
     def faulty_step(executor: Executor, step: int) -> Any:
         due.update(phase for phase, last in captured.items() if last - timed <= step <= last)
-        if step + 1 in captured.values():
+        if step + 1 in (warm_up, *captured.values()):  # A first capture, which nothing uses, warms the profiler up.
             (run / TRIGGER_PROFILE).touch()
         return run_step(executor, step)
 

@@ -62,6 +62,20 @@ def operators_are_watched() -> bool:
     return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
 
 
+def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply` without its preparations for torch.func, which take the host as long as a launch."""
+    if torch.compiler.is_compiling():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def run_backward(outputs: tuple[Any, ...], gradients: tuple[Tensor, ...]) -> None:
+    """torch.autograd.backward without its checks in Python, which the engine repeats."""
+    torch.autograd.graph._engine_run_backward(
+        outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 # The compiler
 
 

@@ -21,6 +21,7 @@ PRIVATE_APIS = [
     "torch._foreach_mul_",
     "torch._foreach_norm",
     "torch._fused_adamw_",
+    "torch.autograd.graph._engine_run_backward",
     "torch.autograd.profiler._is_profiler_enabled",
     "torch.autograd.Variable._execution_engine.queue_callback",
     "torch.cuda.memory._record_memory_history",

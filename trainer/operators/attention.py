@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moescope.instrumentation import torch_private
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators import attention_libraries as libraries
 from moescope.trainer.operators.attention_mask import Mask
 from moescope.trainer.operators.custom import custom_op
@@ -34,7 +35,7 @@ def attention(
     `window` counts the query itself. `sinks` [heads] are logits that take probability and give no value.
     `documents` [batch, length] are best left on the host: FlashAttention-4 needs their number there.
     """
-    out, lse = _Attention.apply(q, k, v, sinks, scale, window, documents, blocks, block_size)
+    out, lse = apply_function(_Attention, q, k, v, sinks, scale, window, documents, blocks, block_size)
     return out, lse.detach()
 
 
@@ -97,6 +98,9 @@ def _one_width(*tensors: Tensor) -> list[Tensor]:
 
 def _by_token(x: Tensor) -> Tensor:
     """Stored as [batch, length, heads, features], like the projections on both sides. Compiled code relies on it."""
+    _, heads, length, width = x.shape
+    if x.stride() == (length * heads * width, width, heads * width, 1):
+        return x
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 

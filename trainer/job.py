@@ -12,7 +12,7 @@ from moescope.instrumentation.schema import is_run, read_run, require_idle, requ
 from moescope.planning.config import Config, from_dict, load_config, to_dict
 from moescope.planning.errors import InputError
 from moescope.planning.hf_config import check_fits, read_model
-from moescope.planning.placement import Placement, read_placement
+from moescope.planning.placement import Placement, with_placement
 from moescope.trainer.data.corpus import Corpus, open_corpus, same_tokenizer
 from moescope.trainer.data.order import Order, held_out_size, spread_over
 
@@ -52,7 +52,7 @@ def plan_job(
     model = base.architecture if base else None
     if before is not None and before.get("init") and not init:
         init, model = Path(before["init"]), from_dict(before["config"]).model
-    config = load_config(source, overrides, model)
+    config, placement = with_placement(load_config(source, overrides, model))
     if init and before is None:
         check_fits(init, config.model)
     if until is not None and until > config.train.steps:
@@ -84,7 +84,7 @@ def plan_job(
             "and its loss and routing tables mean nothing",
         )
     last_step = until or config.train.steps
-    return Job(config, run, _placement(config), last_step, init and init.resolve(), before is not None, notes=notes)
+    return Job(config, run, placement, last_step, init and init.resolve(), before is not None, notes=notes)
 
 
 def _data_notes(config: Config, corpus: Corpus) -> Iterator[str]:
@@ -109,15 +109,6 @@ def _data_notes(config: Config, corpus: Corpus) -> Iterator[str]:
                 "Tokenize both with the same one."
             )
         spread_over(validation, train.seq_len, most=1)
-
-
-def _placement(config: Config) -> Placement:
-    if not (path := config.parallel.placement):
-        return Placement(config.mesh.ep)
-    placement = read_placement(Path(path).expanduser())
-    model = config.model
-    placement.check(path, ep=config.mesh.ep, num_experts=model.num_experts, moe_layers=model.moe_layers)
-    return placement
 
 
 def _changes(run: Path, before: dict[str, Any], config: Config, fingerprint: str) -> Iterator[str]:

@@ -29,6 +29,7 @@ from moescope.trainer.operators.libraries import describe
 from moescope.trainer.optimizer import Optimizer, learning_rate, squared_norm
 from moescope.trainer.parallel.groups import Groups, total
 from moescope.trainer.parallel.sharding import Shard, Sharding
+from moescope.trainer.parallel.spares import Spares
 
 
 class TrainingFailed(Exception):
@@ -48,7 +49,10 @@ class Trainer:
             use_fp8(self.model)
         chunks = chunk_parts(config.schedule, config.mesh.pp, config.model.num_layers, groups.at.pp)
         parts = [part for chunk in chunks.values() for part in chunk]
-        self.sharding = Sharding(self.model, parts, job.placement, groups, self.dtype)
+        self.spares = (
+            Spares(config, self.model, parts, job.placement, groups) if config.parallel.spare_experts else None
+        )
+        self.sharding = Sharding(self.model, parts, job.placement, groups, self.dtype, self.spares)
         routers = {
             part: self.model.layer(part).router for part in sorted(part for part in parts if isinstance(part, int))
         }
@@ -85,6 +89,8 @@ class Trainer:
             with recorder.stage("optimizer"):
                 self.optimizer.step(gradients, math.sqrt(squares), lr, step)
                 forget_fp8_weights(self.model)
+                if self.spares:
+                    self.spares.end_step(recorder)
                 self.balancer.move_biases()
                 for layer, router in self.balancer.routers.items():
                     if added := router.adapt(step, groups.stage):
@@ -177,10 +183,11 @@ def _recorder(job: Job, trainer: Trainer, loader: Loader, step: int) -> Recorder
     }
     # On a CPU memory is followed operator by operator, which a compiled stage does not allow.
     memory_step = None if config.train.compile and device.type == "cpu" else config.record.memory_step or None
+    homes = job.placement.without_copies(arch.num_experts)
     return Recorder(
         job.run, num_layers=arch.num_layers, num_experts=arch.num_experts, top_k=arch.slots, device=device,
         batch_shape=(config.train.global_batch, config.train.seq_len),
-        mesh={"pp": mesh.pp, "dp": mesh.dp, "cp": mesh.cp, "ep": mesh.ep}, placement=job.placement.layers or None,
+        mesh={"pp": mesh.pp, "dp": mesh.dp, "cp": mesh.cp, "ep": mesh.ep}, placement=homes.layers or None,
         info=info, resume_after=step if job.resume else None, routing_tokens=config.record.routing_tokens,
         routing_every=config.record.routing_every, timing_every=config.record.timing_every,
         capture_step=job.capture_step, memory_step=memory_step, memory_snapshot=config.record.memory_snapshot,

@@ -82,7 +82,7 @@ class Source:
 
     @cached_property
     def capture(self) -> capture.Capture:
-        return capture.Capture(self.contents.traces, self._database, self.progress)
+        return capture.Capture(self.contents.traces, self._database, self.progress, self.names)
 
     @cached_property
     def _database(self) -> duckdb.DuckDBPyConnection:

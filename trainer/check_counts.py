@@ -34,7 +34,8 @@ def flops(model: Model, layer_inputs: LayerInputs) -> tuple[bool, str]:
     for index, (layer, hidden, context) in enumerate(layer_inputs):
         batch, length, _ = hidden.shape
         planned = counts.attention_work(arch, index, batch * length, length).flops
-        errors[f"layer {index}'s attention stage"] = planned / _count_flops(layer.attention, hidden, context) - 1
+        counted = _count_flops(layer.attention, hidden.detach(), context)
+        errors[f"layer {index}'s attention stage"] = planned / counted - 1
         if layer.experts is not None:
             experts = copy.deepcopy(layer.experts)
             for module in experts.modules():

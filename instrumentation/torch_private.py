@@ -57,6 +57,10 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def profiler_is_running() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def operators_are_watched() -> bool:
     """Whether the profiler or a dispatch mode would see an operator that this thread called now."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0

@@ -6,17 +6,11 @@ from typing import Annotated
 
 import typer
 
-from moescope.cli.options import (
-    Format,
-    FormatOption,
-    LayerOption,
-    OutOption,
-    RankOption,
-    SourceArgument,
-    StepOption,
-    TopOption,
-)
-from moescope.cli.output import emit, open_source, say
+from moescope.analysis.report import Report
+from moescope.analysis.selection import Selection
+from moescope.cli.options import Format, FormatOption, OutOption, TopOption
+from moescope.cli.output import emit, say
+from moescope.cli.question import OpenSource, question
 from moescope.cli.train import SetOption
 
 
@@ -62,29 +56,22 @@ def estimate(
     emit(report, format, out)
 
 
+@question()
 def memory(
-    source: SourceArgument,
-    by: Annotated[MemoryBy, typer.Option(help="What a row is.")] = MemoryBy.rank,
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+    source: OpenSource, where: Selection, by: Annotated[MemoryBy, typer.Option(help="What a row is.")] = MemoryBy.rank
+) -> Report:
     """Show each rank's peak memory in a run, what holds it, and the estimate beside it."""
-    from moescope.analysis.selection import Selection
     from moescope.analysis.training.memory import memory
 
-    emit(memory(open_source(source), Selection(step, rank, layer), by.value), format, out)
+    return memory(source, where, by.value)
 
 
 def check_model(
     config: ConfigArgument, overrides: SetOption = None, format: FormatOption = Format.table, out: OutOption = None
 ) -> None:
-    """Check that an architecture is causal, compiles, learns, and trains alike on each axis or refuses it."""
+    """Check that an architecture is counted rightly, is causal, compiles, learns, and trains alike on each axis."""
     import pyarrow as pa
 
-    from moescope.analysis.report import Report
     from moescope.trainer.check_model import check_model
 
     rows = []

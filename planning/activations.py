@@ -61,8 +61,11 @@ def _layer(
     bias_masks = 2 * local_experts if arch.EXPERT_BIAS else 0
     experts = rows * (features + bias_masks) * itemsize
     kept, redone = (arrived, experts) if recompute in ("mlp", "full") else (experts, 0)
-    routes = 8 * rows + tokens * (20 * arch.slots * (1 + (ep > 1)) + 4 * arch.choices * bool(config.balance.weight))
-    travelling = 2 * arrived * (ep > 1)
+    # Each slot's id, weight and place in the sort, on the rank that routes and again on the one that receives.
+    routes = 8 * rows + 20 * tokens * arch.slots * (2 if ep > 1 else 1)
+    if config.balance.weight:
+        routes += 4 * tokens * arch.choices  # The balance loss's probabilities.
+    travelling = 2 * arrived if ep > 1 else 0
     return Activations(
         saved + kept + routes,
         delayed + rows * features * itemsize,

@@ -155,15 +155,15 @@ def _check_runs(source: str, overrides: list[str], scratch: Path) -> Iterator[Ch
         return torch.tensor([metrics[column].to_pylist() for column in ("loss", "aux_loss", "grad_norm")]).T
 
     def learns() -> Outcome:
-        alone.extend(train("alone", "--set=record.memory_step=2"))
+        alone.extend(train("alone", f"--set=record.memory_step={min(config.train.steps, 2)}"))
         first, last = alone[0][0].item(), alone[-1][0].item()
         return last < 0.8 * first, f"loss {first:.3f} to {last:.3f} in {len(alone)} steps"
 
     def peak_is_estimated() -> Outcome:
         peaks = pyarrow.dataset.dataset(scratch / "alone" / "memory").to_table()["peak_bytes"]
-        (rank,) = estimate(load_config(source, overrides))
+        (rank,) = estimate(config)
         error = rank.peak / max(peaks.to_pylist()) - 1
-        return abs(error) <= PEAK_TOLERANCE, f"the estimated peak is {error:+.1%} from that of step 2"
+        return abs(error) <= PEAK_TOLERANCE, f"the estimated peak is {error:+.1%} from the measured one"
 
     def trains_alike(axis: str) -> Outcome:
         try:
@@ -176,6 +176,7 @@ def _check_runs(source: str, overrides: list[str], scratch: Path) -> Iterator[Ch
         gap = ((metrics - reference).abs() / reference.abs().clamp(min=1e-12)).max().item()
         return gap <= TOLERANCE, f"losses and gradient norm within {gap:.0e} of one process"
 
+    config = load_config(source, overrides)
     alone: list[Tensor] = []
     yield _attempt("learns", learns)
     if alone:

@@ -47,7 +47,7 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     alive at the peak. By time, every stage in order."""
     source.require("memory", _HINT)
     on_cpu = source.device == "CPU"
-    notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] * on_cpu
+    notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] if on_cpu else []
     match by:
         case "stage":  # What a stage kept is the change since the one before, whichever layer that was.
             source.query("memory", "FROM memory LIMIT 1", where)  # Refuses a selection that holds nothing.
@@ -65,21 +65,21 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
 
 def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> Report:
     peaks = source.query("memory", _PEAKS, where)
-    rows, guesses = peaks.to_pylist(), {}
+    rows, by_rank = peaks.to_pylist(), {}
     try:
         ranks, first_step = _estimate(source, on_cpu)
-        guesses = {each.rank: each.peak / 1e9 for each in ranks}
+        by_rank = {predicted.rank: predicted.peak / 1e9 for predicted in ranks}
     except CannotAnswer as reason:
         notes.append(str(reason))
-    estimates = [guesses.get(row["rank"]) if guesses and row["step"] >= first_step else None for row in rows]
-    if guesses and None in estimates:
+    estimates = [by_rank.get(row["rank"]) if by_rank and row["step"] >= first_step else None for row in rows]
+    if by_rank and None in estimates:
         notes.append(f"The run was resumed at step {first_step}, perhaps with other settings: no estimate before that.")
     # A selection of layers, or a step that was cut short, need not hold the peak that the estimate is of.
     errors = [
-        100 * (guess / row["peak_gb"] - 1)
-        if guess and row["peak_gb"] and where.layer is None and not row["out_of_memory"]
+        100 * (estimated / row["peak_gb"] - 1)
+        if estimated and row["peak_gb"] and where.layer is None and not row["out_of_memory"]
         else None
-        for guess, row in zip(estimates, rows, strict=True)
+        for estimated, row in zip(estimates, rows, strict=True)
     ]
     if failed := [row for row in rows if row["out_of_memory"]]:
         notes.append(

@@ -113,9 +113,11 @@ def outcome(name: str, function: Callable[..., Any], arguments: list[Any]) -> li
     results = function(*arguments)
     results = [results] if isinstance(results, Tensor) else list(results)
     if name == "adapt":
-        return [each[results[1].argsort()] for each in results]
+        return [result[results[1].argsort()] for result in results]
     # An expert that is not taken computes nothing, so no gradient comes back through a weight of 0.
-    total = sum((each * (each != 0) * torch.arange(each.numel()).view(each.shape).cos()).sum() for each in results)
+    total = sum(
+        (result * (result != 0) * torch.arange(result.numel()).view(result.shape).cos()).sum() for result in results
+    )
     leaves = [x for x in arguments if isinstance(x, Tensor)]
     return [*results, *torch.autograd.grad(total, leaves, materialize_grads=True)]
 

@@ -60,7 +60,8 @@ def check(trial: Trial) -> Iterator[Check]:
     finding, cause = json.loads((trial.out / "finding.json").read_bytes()), trial.truth["cause"]
     yield "cause", finding["cause"] == cause, f"it names {finding['cause']}, and {cause} was planted"
     for place, planted in trial.truth["places"].items():
-        named, slack = finding.get(place), ONSET_STEPS * (place == "step" and cause == "router_collapse")
+        named = finding.get(place)
+        slack = ONSET_STEPS if place == "step" and cause == "router_collapse" else 0
         yield place, type(named) is int and abs(named - planted) <= slack, f"it names {named}, and it was {planted}"
 
 

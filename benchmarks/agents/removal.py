@@ -102,7 +102,7 @@ def _without(text: str, node: Any, parent: Any, above: Any) -> str | None:
     procedure = isinstance(parent, ast.FunctionDef) and getattr(parent.returns, "value", ...) is None
     if only_said and not (procedure or isinstance(parent, ast.Module)):
         return None
-    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
     return _cut(text, first, node.end_lineno or first) if rest else _replace(text, node, "pass")
 
 

@@ -100,7 +100,7 @@ def _furnish(task: Task, trial: Trial, framework: Framework) -> None:
 
 def prompt(trial: Trial) -> str:
     task = TASKS[trial.task]
-    installed = ", and the framework" * (task.installed and trial.framework == "moescope")
+    installed = ", and the framework" if task.installed and trial.framework == "moescope" else ""
     preamble = _PREAMBLE.format(repo=trial.repo, workspace=trial.workspace, env=trial.env, installed=installed)
     return preamble + _placed(task.prompt, trial) + "\n"
 
@@ -138,7 +138,7 @@ def grade(record: Path, agent: str, judge: str | None = None, measured: dict[str
     spent, checks = read_transcript(transcript), list(_checked(trial))
     if measured["timed_out"]:
         checks.append(("in time", False, f"it was stopped after {measured['duration_s']:.0f} s"))
-    if any(str(place) in transcript for place in (record.resolve(), *(ROOT / each for each in workspace.SUITE))):
+    if any(str(place) in transcript for place in (record.resolve(), *(ROOT / name for name in workspace.SUITE))):
         checks.append(("unaided", False, "the transcript names the record or the suite, which hold the answers"))
     failed = any(passed is False for _, passed, _ in checks)
     rubric = {name: _placed(detail, trial) for name, passed, detail in checks if passed is None}

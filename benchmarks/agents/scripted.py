@@ -35,7 +35,7 @@ def solve(task: Task, repo: Path, wrong: bool) -> None:
     out = repo.parent / "out"
     match task.kind:
         case "question":
-            question = next(each for each in questions.ASKED if each.name == task.name)
+            question = next(asked for asked in questions.ASKED if asked.name == task.name)
             truth = questions.answers(question, questions.MOESCOPE_KEY, repo)
             answer = {part: {"file": truth[part][0][0], "line": truth[part][0][2]} for part in "ab"} | {"c": truth["c"]}
             if wrong:  # The right file, just before the right functions.
@@ -54,7 +54,8 @@ def solve(task: Task, repo: Path, wrong: bool) -> None:
 def adapter(feature: str) -> str:
     """One file serves all four, but two of them want their function called `attend`."""
     module = FEATURES[feature][1]
-    return (SOLUTIONS / "adapter.py").read_text() + f"attend = {module}\n" * (module in ("differential", "moba"))
+    chosen = f"attend = {module}\n" if module in ("differential", "moba") else ""
+    return (SOLUTIONS / "adapter.py").read_text() + chosen
 
 
 def _restore(repo: Path, name: str, out: Path, wrong: bool) -> None:

@@ -59,8 +59,8 @@ class Trial:
 
     def run(self, command: str, log: IO[str], timeout_s: float, stdin: str = "", errors: IO[str] | None = None) -> int:
         """Run a shell command in the copy, with its environment active. Nothing that it starts outlives it."""
-        own = Path(sys.executable).parent if sys.prefix != sys.base_prefix else None
-        path = [str(self.env / "bin"), *(part for part in os.get_exec_path() if Path(part) != own)]
+        our_scripts = Path(sys.executable).parent if sys.prefix != sys.base_prefix else None
+        path = [str(self.env / "bin"), *(part for part in os.get_exec_path() if Path(part) != our_scripts)]
         variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OLDPWD", "_")}
         variables |= {"PATH": os.pathsep.join(path), "VIRTUAL_ENV": str(self.env), "PWD": str(self.repo)}
         with subprocess.Popen(

@@ -103,8 +103,8 @@ def test_a_multimodal_base_exports_as_its_language_model(tmp_path, capfd):
     theirs.save_pretrained(tmp_path / "in")
     run = train(tmp_path / "run", base=ONE_IDLE_STEP, options=["--init", tmp_path / "in"])
     export(run.path, tmp_path / "out")
-    notes = capfd.readouterr().err
-    assert "vision tower" in notes and "multi-token" in notes
+    for notes in (run.output, capfd.readouterr().err):
+        assert "vision tower" in notes and "multi-token" in notes
     torch.testing.assert_close(load_peer(tmp_path / "out")(some_tokens()).logits, theirs(some_tokens()).logits)
 
 

@@ -16,7 +16,7 @@ from moescope.planning.architecture import Architecture
 from moescope.planning.hf_config import to_hf
 from moescope.trainer.huggingface.layout import fused_name, interleave, model_tensors
 from moescope.trainer.huggingface.stored import INDEX
-from moescope.trainer.models.build import Weights
+from moescope.trainer.models.build import WeightSource
 
 FILE_BYTES = 2**31  # A file is closed at the first tensor past this.
 
@@ -24,7 +24,7 @@ FILE_BYTES = 2**31  # A file is closed at the first tensor past this.
 def write_model(
     folder: Path,
     arch: Architecture,
-    weights: Weights,
+    weights: WeightSource,
     dtype: torch.dtype = torch.float32,
     config: dict[str, Any] | None = None,
     file_bytes: int = FILE_BYTES,
@@ -51,7 +51,7 @@ def write_model(
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
 
 
-def _tensors(arch: Architecture, weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def _tensors(arch: Architecture, weights: WeightSource, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Under the names, and in the layout, of the family's released folders."""
     for name, pieces in track(model_tensors(arch).items(), "Exporting", console=Console(stderr=True), transient=True):
         # The bias decides between close scores, so transformers keeps it in fp32 too.

@@ -16,11 +16,14 @@ from moescope.trainer.models.moba import BlockMixture
 from moescope.trainer.models.moe_plus_plus import PathwayLayer
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """Where a model's values come from: a seed, a Hugging Face folder or a checkpoint."""
 
     def get(self, name: str, experts: Sequence[int] | None = None) -> Tensor:
         """One entry of the whole model's state_dict, in fp32 on the CPU. Of an experts' tensor, only these."""
+
+
+Weights = WeightSource
 
 
 def build_model(arch: Architecture) -> Model:
@@ -30,7 +33,7 @@ def build_model(arch: Architecture) -> Model:
 
 
 def load_model(
-    arch: Architecture, weights: Weights, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+    arch: Architecture, weights: WeightSource, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> Model:
     """The whole model on one device, filled a tensor at a time."""
     model = build_model(arch)

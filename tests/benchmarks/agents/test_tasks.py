@@ -68,7 +68,7 @@ def test_an_answer_is_found_by_its_symbol_wherever_its_lines_have_moved(tmp_path
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in IN_CI)) for name in CAUGHT_BY]
+    "name", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive) for name in CAUGHT_BY]
 )
 def test_only_the_reference_solution_passes(name, tmp_path):
     if name == "export-and-score" and importlib.util.find_spec("lm_eval") is None:

@@ -26,3 +26,19 @@ def test_a_family_has_one_processs_losses_and_gradients_on_each_axis(preset, mes
         assert run.load() == alone.load()
         gap, name = worst(run.tensors(suffix=":exp_avg"), alone.tensors(suffix=":exp_avg"))
         assert gap < 1e-3, name
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.precision=bf16 train.compile=true train.compiler=aot_eager train.recompute=full parallel.cp=2",
+        "train.precision=fp8 optimizer.name=muon model.attention=diff",
+    ],
+)
+def test_gated_deltanet_trains_in_low_precision_compiled_and_recomputed(settings, tmp_path):
+    variant = "model.attention=diff" if "diff" in settings else ""
+    plain = train(tmp_path / "plain", f"{SETTINGS} {variant} train.steps=1", "tiny-qwen3.5")
+    run = train(tmp_path / "run", f"{SETTINGS} {settings} train.steps=1", "tiny-qwen3.5")
+    assert run.metric("loss") == pytest.approx(plain.metric("loss"), rel=0.02)
+    assert run.metric("grad_norm") == pytest.approx(plain.metric("grad_norm"), rel=0.3)

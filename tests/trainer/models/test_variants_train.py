@@ -36,7 +36,10 @@ def test_a_variant_lowers_tiny_deepseek_v2s_loss_in_64_steps(tmp_path, variant, 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    return {each: train(folder / str(n), each, "tiny-deepseek-v2") for n, each in enumerate((DYNMOE, MOE_PLUS_PLUS))}
+    return {
+        setting: train(folder / str(n), setting, "tiny-deepseek-v2")
+        for n, setting in enumerate((DYNMOE, MOE_PLUS_PLUS))
+    }
 
 
 @pytest.mark.parametrize(
@@ -138,7 +141,9 @@ def test_the_check_names_what_is_wrong_with_a_broken_model(monkeypatch, owner, f
 @exhaustive
 def test_the_check_fails_a_model_that_does_not_learn_and_accepts_a_refused_axis():
     settings = ["model.attention=moba", "model.num_layers=4", "optimizer.lr=0", "train.steps=2", "train.micro_batch=16"]
-    done = moescope("check", "model", "tiny-qwen3", *(f"--set={each}" for each in settings), "--format=csv", status=1)
+    done = moescope(
+        "check", "model", "tiny-qwen3", *(f"--set={setting}" for setting in settings), "--format=csv", status=1
+    )
     rows = [line.split(",") for line in done.stdout.splitlines()]
     assert [row[0] for row in rows if row[1] == "False"] == ["learns"]
     assert "refused: parallel.cp = 2" in done.stdout

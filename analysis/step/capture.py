@@ -10,7 +10,7 @@ from moescope.analysis.step.arrays import find_row, first_row, group_ids, group_
 from moescope.analysis.step.graph import RankLayout, Share, StepGraph, Windows, Wiring
 from moescope.analysis.step.pieces import GC_NAMES, LOADER_NAMES, Names, Pieces, Role, integers, next_user
 
-TABLES = ("activity", "clocks", "collectives", "ranks")
+TABLES = ("activity", "clocks", "collectives", "waits", "ranks")
 HOST_TABLES = ("ranges", "calls", "steps")
 ALLOCATOR_CALLS = r"^(cuda|hip|cu)(Malloc|Free|MemAlloc|MemFree|MemCreate|MemMap|MemUnmap|MemRelease)(_v\d+)?$"
 BACK_TO_BACK_NS = 5_000  # A kernel that starts this soon after it could have waited for nothing else.
@@ -24,7 +24,7 @@ _ACTIVITY = f"""
            coalesce(operator, range_name, launch) AS caller, c.collective,
            (CASE a.phase WHEN 'f' THEN 1 WHEN 'b' THEN 2 WHEN 'w' THEN 3 ELSE 0 END)::TINYINT AS phase,
            (CASE WHEN c.pipeline THEN {Role.PIPELINE}
-                 WHEN class = 'communication' AND (a.stage IN ('dispatch', 'combine') OR c.collective = 'all_to_all')
+                 WHEN class = 'communication' AND (a.stage IN ('dispatch', 'combine') OR c.collective = 'all_to_all' OR c.axis = 'ep')
                  THEN {Role.EXCHANGE} WHEN class = 'communication' THEN {Role.COLLECTIVE}
                  WHEN kind IN ('copy', 'memset') THEN {Role.COPY}
                  WHEN a.stage = 'mlp' OR a.stage IS NULL AND class = 'grouped_gemm' THEN {Role.EXPERTS}
@@ -35,7 +35,7 @@ _ACTIVITY = f"""
            (class IN ('gemm', 'grouped_gemm'))::TINYINT AS is_gemm, (idle_sync_ns > 0)::TINYINT AS after_sync,
            least(idle_launch_ns, 2e9)::INTEGER AS starved
     FROM activity a JOIN clocks k USING (file, rank)
-         LEFT JOIN (SELECT id, pipeline, collective, members, match FROM collectives) c USING (id)
+         LEFT JOIN (SELECT id, pipeline, collective, axis, members, match FROM collectives) c USING (id)
     WHERE a.start_ns + k.offset_ns >= {{since}}"""
 _HOST = f"""
     WITH named AS (SELECT name, CASE WHEN regexp_matches(name, {literal(GC_NAMES)}) THEN 'gc'
@@ -65,7 +65,6 @@ Edges = tuple[np.ndarray, np.ndarray]
 
 def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_host: bool = True) -> StepGraph | None:
     """From views of TABLES, and `with_host` of HOST_TABLES. Its durations are as recorded. None if it is empty."""
-    add_missing_columns(db)
     stages, names = Names(), Names()
     pieces, extra = _read_activity(db, since_ns, stages, names)
     if not (count := len(pieces)):
@@ -116,15 +115,6 @@ def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_hos
         after_sync = count + launching[extra["after_sync"][kernels[launching]] > 0]
         _add_stalls(graph, host, np.arange(count, len(pieces)), after_sync)
     return graph
-
-
-def add_missing_columns(db: duckdb.DuckDBPyConnection) -> None:
-    if "id" not in db.sql("FROM activity").columns:
-        for table, more in (("activity", ""), ("collectives", ", false AS startup")):
-            db.execute(f"ALTER VIEW {table} RENAME TO plain_{table}")
-            row_id = "(hash(rank, stream, start_ns, end_ns, name) >> 1)::BIGINT AS id"
-            db.execute(f"CREATE TEMP VIEW {table} AS SELECT *, {row_id}{more} FROM plain_{table}")
-        db.execute("CREATE TEMP TABLE waits (rank INTEGER, id BIGINT, after_id BIGINT)")
 
 
 def _read_activity(

@@ -50,7 +50,6 @@ def _captured(source: Source, where: Selection) -> StepGraph:
     where, notes = _steady_steps(source, where)
     with source.open([*capture.TABLES, *capture.HOST_TABLES], where) as db:
         since_ns = NEVER
-        capture.add_missing_columns(db)
         for reason, sql in _START_UP.items():
             if (until := db.sql(sql).fetchall()[0][0]) is not None:
                 since_ns = max(since_ns, until)

@@ -24,7 +24,8 @@ _ACTIVITY = f"""
            coalesce(operator, range_name, launch) AS caller, c.collective,
            (CASE a.phase WHEN 'f' THEN 1 WHEN 'b' THEN 2 WHEN 'w' THEN 3 ELSE 0 END)::TINYINT AS phase,
            (CASE WHEN c.pipeline THEN {Role.PIPELINE}
-                 WHEN class = 'communication' AND (a.stage IN ('dispatch', 'combine') OR c.collective = 'all_to_all' OR c.axis = 'ep')
+                 WHEN c.axis = 'ep' OR c.collective = 'all_to_all' AND c.axis IS NULL
+                      OR class = 'communication' AND a.stage IN ('dispatch', 'combine')
                  THEN {Role.EXCHANGE} WHEN class = 'communication' THEN {Role.COLLECTIVE}
                  WHEN kind IN ('copy', 'memset') THEN {Role.COPY}
                  WHEN a.stage = 'mlp' OR a.stage IS NULL AND class = 'grouped_gemm' THEN {Role.EXPERTS}

@@ -60,6 +60,8 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
     work, notes = stage_work(source, where)
     if where.step is None and source.has("metrics") and uses_timing(source, where):
         notes.append("Warm-up and profiled steps are among these, and are slower. --step leaves them out.")
+    if not uses_timing(source, where) and not source.has("steps"):
+        notes.append("It has no step markers, so per_step_ms is for the whole capture.")
     within = ", ".join(key for key in by if key in ("step", "rank"))
     order = {
         "stage": f"list_position({literal(_ORDER)}, stage), stage",

@@ -11,15 +11,17 @@ from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.peers import SlowRank
 
-# The cores of a shared CPU differ by several percent from run to run.
-GPU_SHARE_PCT, CPU_SHARE_PCT = 3, 8
+# The cores of a shared CPU differ by several percent, and so do layers that are only built alike. GPUs that run the
+# very same layers are compared more finely.
+SHARE_PCT, TWINS_SHARE_PCT = 8, 3
 FAULTY = 0.15  # A GPU that is this much slower than its twins is named, even where something else hides its cost.
 
 
 def least_pct(fixes: Fixes) -> float:
-    if fixes.graph.on_cpu:
-        return CPU_SHARE_PCT
-    return 0 if any(slow.has_twins and slow.slower >= FAULTY for slow in fixes.slow_ranks) else GPU_SHARE_PCT
+    certain = [slow.slower for slow in fixes.slow_ranks if slow.has_twins and not fixes.graph.on_cpu]
+    if not certain:
+        return SHARE_PCT
+    return 0 if max(certain) >= FAULTY else TWINS_SHARE_PCT
 
 
 def find(cost: Cost, source: Source) -> list[Finding]:

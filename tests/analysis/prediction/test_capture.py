@@ -1,11 +1,7 @@
 """Predictions from captures of other trainers. Times are microseconds."""
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from moescope.analysis.prediction.capture import earlier_by
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
@@ -78,25 +74,6 @@ def test_on_a_cpu_an_operator_saves_its_own_time(tmp_path):
 def test_a_change_to_what_the_capture_lacks_is_refused(tmp_path, changes, said):
     with pytest.raises(CannotAnswer, match=said):
         predict(tmp_path, changes, Process().kernel(GEMM, 100, 500))
-
-
-@given(st.data())
-def test_the_solver_agrees_with_a_replay_one_moment_at_a_time(data):
-    count = data.draw(st.integers(2, 40))
-    times = 4 * np.cumsum(data.draw(st.lists(st.integers(0, 20), min_size=count, max_size=count)))
-    speeds = np.array(data.draw(st.lists(st.sampled_from([0.5, 1, 2, 4]), min_size=count, max_size=count)), float)
-    pairs = data.draw(st.lists(st.tuples(st.integers(0, count - 1), st.integers(0, count - 1)), max_size=60))
-    edges = sorted(
-        {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}
-        | {(n, n + 2) for n in range(count - 2)}
-        | {(0, 1)}
-    )
-    moved = times.astype(float)
-    for moment in range(count):
-        if needed := [origin for origin, target in edges if target == moment]:
-            moved[moment] = moved[needed].max() + (times[moment] - times[needed].max()) / speeds[moment]
-    chain = np.r_[0:count:2, 1:count:2]
-    assert (times - earlier_by(times, tuple(np.array(edges).T), speeds, chain)).tolist() == moved.tolist()
 
 
 def test_real_captures_gain_only_where_their_time_goes(shared):

@@ -58,6 +58,11 @@ class AttachedRecorder(Recorder):
         self.interceptor = Interceptor(self.on_close, self.job.device, self.note)
         self.stages = StageTracker(self, gathers_tokens or self.job.mesh["ep"] > 1, self.interceptor.guard)
 
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether an optimizer step has ended, and no pass has followed it yet."""
+        return self._finished is not None
+
     def note(self, message: str) -> None:
         """Warn once, and keep the message in run.json, for every answer about the run to repeat."""
         if message not in self._notes and len(self._notes) < MAX_NOTES:

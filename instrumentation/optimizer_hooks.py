@@ -33,6 +33,9 @@ class OptimizerHooks:
         recorder.on_close.callback(after.remove)
         for kind in self._layout.optimizer_classes:
             interceptor.replace(kind, "step", self._wrap_step(vars(kind)["step"]))
+        if recorder.job.mesh["pp"] == 1:  # In a pipeline rank 0, which writes the metrics, logs a placeholder.
+            for kind in self._layout.logger_classes:
+                interceptor.replace(kind, "log", self._wrap_log(vars(kind)["log"]))
         for module, name in torch_private.gradient_clippers():
             interceptor.replace(module, name, self._wrap_clipping(getattr(module, name)))
 
@@ -45,6 +48,17 @@ class OptimizerHooks:
             return result
 
         return step
+
+    def _wrap_log(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        record = self._recorder.interceptor.guard(lambda args: self._recorder.metrics(loss=args[1]))
+
+        @wraps(original)
+        def log(logger: object, *args: Any, **kwargs: Any) -> Any:
+            if len(args) > 1 and self._recorder.is_between_steps:
+                record(args)
+            return original(logger, *args, **kwargs)
+
+        return log
 
     def _wrap_clipping(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """The norm before clipping exists nowhere else, and costs nothing here."""

@@ -91,6 +91,7 @@ class ModelLayout:
     gathers_tokens: bool = False  # Whether the ranks of `tp` exchange tokens too.
     token_replicas: int = 1  # How many neighbouring ranks route the same tokens.
     optimizer_classes: list[type] = field(default_factory=list)  # Whose `step` returns (success, grad_norm, ...).
+    logger_classes: list[type] = field(default_factory=list)  # Whose `log(step, loss, ...)` follows a step.
     notes: list[str] = field(default_factory=list)
 
 

@@ -1,5 +1,6 @@
 """TorchTitan: a model is a list of parts, whose `layers` keep their global numbers as keys."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,10 @@ from moescope.instrumentation.frameworks.layout import (
 
 
 def describe(parts: Sequence[nn.Module]) -> ModelLayout:
-    layout = ModelLayout("TorchTitan")
+    # The loss is computed outside the model, and passes through the trainer's logger.
+    loaded = (sys.modules.get(f"torchtitan.{package}.metrics") for package in ("observability", "components"))
+    loggers = [module.MetricsProcessor for module in loaded if module and hasattr(module, "MetricsProcessor")]
+    layout = ModelLayout("TorchTitan", logger_classes=loggers[:1])
     layout.chunks = [_describe_part(part, layout) for part in parts]
     return layout
 

@@ -24,7 +24,7 @@ def main(framework, folder, cases):
         for mode in ("plain", "attached") if hot_layer is None else ("attached",):
             job = module.Job(**settings)
             if hot_layer is not None:
-                job.plant_hot_experts(hot_layer)
+                job.plant_hot_expert(hot_layer)
             recorder = attach(job.chunks, folder / name) if mode == "attached" else None
             seen[mode] = [job.step(number) for number in range(steps)]
         (folder / f"{name}-{dist.get_rank()}.json").write_text(json.dumps(seen))

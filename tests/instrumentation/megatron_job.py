@@ -121,6 +121,7 @@ class Job:
         _, grad_norm, _ = self.optimizer.step()
         return {"losses": losses, "grad_norm": float(grad_norm), "counts": counts}
 
-    def plant_hot_experts(self, layer):
-        """Send nearly every token of a layer to the last two experts."""
-        self.routers[layer].expert_bias[-2:] = 10
+    def plant_hot_expert(self, layer):
+        """Send every token of a layer to the last expert, and make all other choices random."""
+        self.chunks[0].config.moe_router_force_load_balancing = True
+        self.routers[layer].expert_bias[-1] = 10

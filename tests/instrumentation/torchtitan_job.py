@@ -1,8 +1,9 @@
 """TorchTitan's Qwen3-MoE on gloo ranks, parallelized by its own code. Comments say what is changed for a CPU."""
 
-from functools import wraps
+from functools import partial, wraps
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import FSDPModule
 
@@ -21,7 +22,10 @@ def patch_for_cpu():
 
     from torchtitan.distributed import fsdp
     from torchtitan.models.common import attention
+    from torchtitan.observability import metrics
 
+    metrics.MetricsProcessor.log = lambda *args: None  # It reads the GPU's memory.
+    dist.all_to_all = _all_to_all
     policy = fsdp.MixedPrecisionPolicy
     fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **options: policy(**options)
     # Its FSDP takes whole meshes and the names of their axes. This PyTorch's takes the one axis that it shards on.
@@ -36,9 +40,16 @@ def patch_for_cpu():
     attention.FlexInnerAttention.forward = attend
 
 
+def _all_to_all(outputs, inputs, group):
+    """gloo takes a list only of equal pieces."""
+    sizes, received = [len(piece) for piece in outputs], torch.cat(outputs)
+    dist.all_to_all_single(received, torch.cat(inputs), sizes, [len(piece) for piece in inputs], group)
+    for output, piece in zip(outputs, received.split(sizes), strict=True):
+        output.copy_(piece)
+
+
 class Job:
     def __init__(self, ep=1, length=32, width=32, recompute=False):
-        import torch.distributed as dist
         from torchtitan.config import TrainingConfig
         from torchtitan.config.parallelism import ParallelismConfig
         from torchtitan.distributed import ParallelismContext, activation_remat
@@ -61,7 +72,7 @@ class Job:
         model.parallelize(
             parallelism_context=self.context, training=TrainingConfig(mixed_precision_param="float32"),
             parallelism=parallelism, local_compile_regions=[], dump_folder="",
-            activation_remat=activation_remat.DefaultActivationRematConfig().build() if recompute else None,
+            activation_remat=activation_remat.DefaultActivationRematConfig() if recompute else None,
         )  # fmt: skip
         for module in model.modules():
             if isinstance(module, FSDPModule):
@@ -76,6 +87,7 @@ class Job:
     def step(self, number, microbatches=2):
         """The step's losses, its gradient norm, and the routers' own counts on this rank."""
         from torchtitan.distributed.utils import clip_grad_norm_
+        from torchtitan.observability.metrics import MetricsProcessor
 
         (model,), losses = self.chunks, []
         generator = torch.Generator().manual_seed(100 * number + self.rank)
@@ -92,11 +104,17 @@ class Job:
         dense = [weight for name, weight in model.named_parameters() if "routed_experts" not in name]
         grad_norm = clip_grad_norm_(dense, 0.1)
         self.optimizer.step()
+        MetricsProcessor.log(None, number + 1, losses[0].item())
         counts = {layer: moe.router.tokens_per_expert_E.tolist() for layer, moe in self.moes.items()}
         for moe in self.moes.values():
             moe.router.tokens_per_expert_E.zero_()
         return {"losses": [loss.item() for loss in losses], "grad_norm": float(grad_norm), "counts": counts}
 
-    def plant_hot_experts(self, layer):
-        """Send every token of a layer to the last two experts."""
-        self.moes[layer].expert_bias_E[-2:] = 10
+    def plant_hot_expert(self, layer):
+        """Send every token of a layer to the last expert, and the other layers' tokens to each in turn."""
+        from torchtitan.models.common.moe import RoundRobinTokenChoiceTopKRouter
+
+        for number, moe in self.moes.items():
+            if number != layer:
+                moe.router._select_experts = partial(RoundRobinTokenChoiceTopKRouter._select_experts, moe.router)
+        self.moes[layer].expert_bias_E[-1] = 10

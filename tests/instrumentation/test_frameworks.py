@@ -1,0 +1,145 @@
+"""The real Megatron-Core and TorchTitan on two gloo ranks, held to their own losses, norms and counts."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from moescope.instrumentation import Recorder, RecordingError, attach
+from tests.support import ROOT, absent, ask, moescope
+
+FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+HOT = {"ep": 2, "hot_layer": 2, "steps": 4, "length": 128, "width": 2048}
+CASES = {
+    "megatron": {
+        "hot": HOT | {"length": 256, "width": 4096},
+        "recomputed": {"ep": 2} | FULL_RECOMPUTE,
+        "pipelined": {"pp": 2, "vpp": 2},
+        "split_experts": {"expert_tp": 2},
+        "plain": {"ep": 2},
+    },
+    "torchtitan": {"hot": HOT | {"width": 512}, "recomputed": {"ep": 2, "recompute": True}, "plain": {"ep": 2}},
+}
+COMPARED = [(framework, case) for framework, cases in CASES.items() for case in cases if case != "hot"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The folder of a framework's runs. One launch trains all its cases."""
+    launches = {}
+
+    def train(framework):
+        if importlib.util.find_spec(framework) is None:
+            absent(f"{framework} is not installed")
+        if framework not in launches:
+            folder = tmp_path_factory.mktemp(framework)
+            launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+            program = ["-m", "tests.instrumentation.framework_ranks", framework, folder, json.dumps(CASES[framework])]
+            environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}  # Their fused helpers would take minutes to build.
+            done = subprocess.run(
+                [*launcher, *program], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900
+            )
+            launches[framework] = folder, done
+        folder, done = launches[framework]
+        assert done.returncode == 0 and "not recorded" not in done.stderr, done.stderr[-4000:]
+        return folder
+
+    return train
+
+
+def rows(run, table):
+    return pq.read_table(run / table).to_pylist()
+
+
+@pytest.mark.parametrize(("framework", "case"), COMPARED)
+def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework, case):
+    run, settings = trained(framework) / case, CASES[framework][case]
+    ranks = [json.loads(run.with_name(f"{case}-{rank}.json").read_text()) for rank in range(2)]
+    assert all(rank["attached"] == rank["plain"] for rank in ranks)
+
+    expected = Counter()
+    for rank, seen in enumerate(ranks):
+        for step, result in enumerate(seen["plain"], 1):
+            for layer, counts in result["counts"].items():
+                expected.update({(rank, step, int(layer), expert): count for expert, count in enumerate(counts)})
+    found, load = Counter(), Counter()
+    for row in rows(run, "dispatch"):
+        found[row["rank"], row["step"], row["layer"], row["expert"]] += row["assignments"]
+    for key, count in expected.items():
+        load[key[1:]] += count
+    assert found == expected
+    assert {(row["step"], row["layer"], row["expert"]): row["assignments"] for row in rows(run, "load")} == load
+
+    metrics = rows(run, "metrics")
+    assert [row["grad_norm"] for row in metrics] == pytest.approx([step["grad_norm"] for step in ranks[0]["plain"]])
+    for step, row in enumerate(metrics):
+        losses = [loss for rank in ranks for loss in rank["plain"][step]["losses"]]
+        assert row["loss"] == pytest.approx(sum(losses) / len(losses) if framework == "megatron" else losses[0])
+
+    described = json.loads((run / "run.json").read_text())
+    sizes = {"pp": settings.get("pp"), "ep": settings.get("ep"), "tp": settings.get("expert_tp")}
+    mesh = {axis: size for axis, size in described["segments"][0]["mesh"].items() if size > 1}
+    assert mesh == {axis: size for axis, size in sizes.items() if size} and described["status"] == "finished"
+    timed = {(r["rank"], r["step"], r["layer"], r["microbatch"], r["stage"], r["phase"]) for r in rows(run, "timing")}
+    stages = [(stage, phase) for stage in ("attention", "dispatch", "mlp", "combine") for phase in "fb"]
+    assert {(*key[:3], microbatch, *stage) for key in expected for microbatch in (0, 1) for stage in stages} <= timed
+
+
+@pytest.mark.parametrize("framework", CASES)
+def test_a_planted_hot_expert_is_named_with_a_cost(trained, framework):
+    run = trained(framework) / "hot"
+    findings = {row["cause"]: row for row in ask("diagnose", run)["rows"]}
+    finding = findings["expert_imbalance"]
+    assert (finding["layer"], finding["rank"]) == (2, 1) and finding["cost_ms"] > 0
+    assert max(ask("routing-cost", run)["rows"], key=lambda row: row["cost_ms"])["layer"] == 2
+    assert {"attention", "dispatch", "mlp", "combine"} <= {row["stage"] for row in ask("stages", run)["rows"]}
+    moescope("whatif", run, "--set", "fix=expert_imbalance")
+
+
+class TopKRouter(torch.nn.Module):
+    """Megatron's interface, with a choice that the test dictates: [length × sequences, experts]."""
+
+    topk, num_experts, layer_number = 2, 4, 6
+
+    def forward(self, hidden, padding_mask=None):
+        weights = hidden.flatten(0, 1)
+        return weights, weights > 0
+
+
+def test_megatrons_tokens_are_put_in_sequence_order_without_padding_or_dropped_choices(tmp_path):
+    first, second = [[0, 0.7, 0.3, 0], [0.9, 0, 0, 0]], [[0, 0, 0.2, 0.8], [0.5, 0.4, 0, 0]]
+    with attach(router := TopKRouter(), tmp_path):
+        router(torch.tensor([first, second]).transpose(0, 1), torch.tensor([[False, False], [False, True]]))
+    found = [(row["layer"], row["sample"], row["position"], row["expert_ids"]) for row in rows(tmp_path, "routing")]
+    assert found == [(5, 0, 0, [1, 2]), (5, 0, 1, [0]), (5, 1, 0, [3, 2])]
+
+
+def test_cuda_graphs_are_refused_when_attaching(tmp_path):
+    (router := TopKRouter()).config = SimpleNamespace(cuda_graph_impl="local")
+    with pytest.raises(RecordingError, match="--cuda-graph-impl none"):
+        attach([router], tmp_path)
+
+
+def test_a_mesh_may_have_tp_and_must_match_the_job(tmp_path):
+    Recorder(tmp_path / "a", mesh={"tp": 1}).close()
+    with pytest.raises(RecordingError, match="ep and tp whose product"):
+        Recorder(tmp_path / "b", mesh={"tp": 2})
+
+
+def test_no_framework_is_imported_for_another_one(tmp_path):
+    script = f"""
+import sys, torch
+from moescope.instrumentation import attach
+class TokenChoiceTopKRouter(torch.nn.Module):
+    top_k, num_experts = 1, 2
+attach(TokenChoiceTopKRouter(), {str(tmp_path)!r}).close()
+print([name for name in sys.modules if name.split(".")[-1] in ("megatron", "torchtitan", "transformers")])"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "megatron" not in done.stdout and "'transformers'" not in done.stdout and "'torchtitan'" not in done.stdout

@@ -1,57 +1,15 @@
 """A router sends nearly all tokens to the same few experts."""
 
-from collections import defaultdict
 from typing import Any
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, possible
-from moescope.analysis.diagnosis.ledger import Account
-from moescope.analysis.routing.health import COLLAPSED, collapsed_rows, health
+from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.selection import Selection
-from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 
-# `collapse` draws its line at a spread of 0.5. Healthy routers dip under that when young, and come back. So until this
-# step a layer counts only if it has all but stopped choosing.
-YOUNG_STEPS, YOUNG_SPREAD = 200, 0.1
-# While a new model learns how common each token is, all tokens look alike to it, and several routers fall at once to a
-# spread near 0. In the tiny presets that is over by step 25, and none stays at 0 for more than three steps on end.
-NEWBORN_STEPS, PINNED_STEPS, PINNED_SPREAD = 30, 6, 0.02
 
-
-def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list[dict[str, Any]]:
-    """Rows of `collapse`, the worst first."""
-    rows = collapsed_rows(source, where)
-    if rows and source.has("metrics"):
-        last = (
-            source.query("metrics", f"SELECT max(step) FROM metrics WHERE {where.condition(['step'])}")[0][0].as_py()
-            or 0
-        )
-        low = len(rows)
-        if last < YOUNG_STEPS:
-            dipping = _dipping(source, last) if last < NEWBORN_STEPS else set()
-            rows = [row for row in rows if row["spread_now"] < YOUNG_SPREAD and row["layer"] not in dipping]
-        if low > len(rows):
-            notes.append(
-                f"{low - len(rows)} layer(s) route unevenly, as young routers do for a while. At step {last} it is too "
-                "early to call that a collapse. `health` shows whether they are coming back."
-            )
-    return sorted(rows, key=lambda row: row["spread_now"])
-
-
-def _dipping(source: Source, last: int) -> set[int]:
-    """If several routers of a newborn run fell in its first steps, the layers that are not stuck at 0."""
-    spreads: dict[int, list[float]] = defaultdict(list)
-    for point in health(source, Selection(step=f"0-{last}"), buckets=0).rows:
-        if point["spread"] is not None:
-            spreads[point["layer"]].append(point["spread"])
-    fell = {layer for layer, series in spreads.items() if min(series[:PINNED_STEPS], default=1) < COLLAPSED}
-    if len(fell) < 2:
-        return set()
-    return {layer for layer, series in spreads.items() if max(series[-PINNED_STEPS:], default=0) > PINNED_SPREAD}
-
-
-def find(layers: list[dict[str, Any]], lost: Account | None, where: Selection, config: Config | None) -> Finding | None:
-    """`lost` is the imbalance of those layers, whose root cause this is."""
+def find(layers: list[dict[str, Any]], cost: Cost | None, where: Selection, config: Config | None) -> Finding | None:
+    """`cost` is the imbalance of those layers, whose root cause this is."""
     if not layers:
         return None
     worst = layers[0]
@@ -59,12 +17,12 @@ def find(layers: list[dict[str, Any]], lost: Account | None, where: Selection, c
     before = "" if worst["spread_before"] is None else f"from {worst['spread_before']:.2f} "
     stronger = [{"balance.weight": max(10 * config.balance.weight, 0.01)}] if config else []
     stronger += [{"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)}] if config else []
-    priced = lost if lost and lost.cost_ms else None
+    priced = cost if cost and cost.cost_ms else None
     return Finding(
         cause="router_collapse",
         cost_ms=priced.cost_ms if priced else None,
         share_pct=priced.share_pct if priced else None,
-        rank=next((place.rank for place in priced.places if place.layer == worst["layer"]), None) if priced else None,
+        rank=priced.busiest_rank(worst["layer"]) if priced else None,
         layer=worst["layer"],
         step=worst["began_step"],
         evidence=f"Since step {worst['began_step']}, layer {worst['layer']}'s spread has fallen {before}to "

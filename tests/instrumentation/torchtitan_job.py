@@ -25,6 +25,7 @@ def patch_for_cpu():
     from torchtitan.observability import metrics
 
     metrics.MetricsProcessor.log = lambda *args: None  # It reads the GPU's memory.
+    torch._C._set_storage_data_ptr_access_error_msg = lambda *args: None  # Only words an error.
     dist.all_to_all = _all_to_all
     policy = fsdp.MixedPrecisionPolicy
     fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **options: policy(**options)
@@ -66,7 +67,7 @@ class Job:
         )  # fmt: skip
         for layer in config.layers:
             layer.feed_forward.load_balance_coeff = 1e-3
-        torch.manual_seed(0)
+        torch.manual_seed(dist.get_rank())  # Each rank draws its own shards.
         with self.context.activate_spmd(), torch.device("meta"):
             model = config.build()
         model.parallelize(

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from moescope.instrumentation.torch_private import profiler_is_running
+
 
 def _find_nvtx() -> tuple[Callable[[str], Any], Callable[[], Any]] | None:
     try:
@@ -22,7 +24,7 @@ NVTX = _find_nvtx()
 
 def listening() -> bool:
     """Whether a range would be seen. If not, even its name need not be made."""
-    return NVTX is not None or profiler._is_profiler_enabled
+    return NVTX is not None or profiler_is_running()
 
 
 class Range:
@@ -33,7 +35,7 @@ class Range:
     def __init__(self, name: str) -> None:
         if NVTX:
             NVTX[0](name)
-        self._annotation = profiler.record_function(name).__enter__() if profiler._is_profiler_enabled else None
+        self._annotation = profiler.record_function(name).__enter__() if profiler_is_running() else None
 
     def close(self) -> None:
         if self._annotation:

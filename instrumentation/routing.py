@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from moescope.instrumentation import schema
+from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.schema import RecordingError
 
@@ -105,8 +105,9 @@ class StepRouting:
         if value.is_inference() or value.requires_grad:
             return value.detach().clone()
         known = self._copies.get(id(value))
-        if known is None or known[1] != value._version:
-            known = self._copies[id(value)] = (value, value._version, value.clone())
+        version = torch_private.tensor_version(value)
+        if known is None or known[1] != version:
+            known = self._copies[id(value)] = (value, version, value.clone())
         return known[2]
 
     def _count(self) -> None:

@@ -6,12 +6,15 @@ Trains each case twice, the second time attached, and writes what the framework 
 import importlib
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from moescope.instrumentation import attach
+
+SECONDS_PER_TOKEN = 0.004
 
 
 def main(framework, folder, cases):
@@ -25,6 +28,8 @@ def main(framework, folder, cases):
             job = module.Job(**settings)
             if hot_layer is not None:
                 job.plant_hot_expert(hot_layer)
+                for experts in job.experts:  # Tiny experts would take less time than a busy machine's noise.
+                    experts.register_forward_pre_hook(lambda module, args: time.sleep(SECONDS_PER_TOKEN * len(args[0])))
             recorder = attach(job.chunks, folder / name) if mode == "attached" else None
             seen[mode] = [job.step(number) for number in range(steps)]
         (folder / f"{name}-{dist.get_rank()}.json").write_text(json.dumps(seen))

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-SEQUENCES, VOCAB, EXPERTS, LAYERS = 2, 64, 8, 4
+SEQUENCES, VOCAB, EXPERTS = 2, 64, 8
 
 
 class _Idle:
@@ -46,7 +46,7 @@ def _on_cpu(factory, *args, **kwargs):
 
 
 class Job:
-    def __init__(self, pp=1, vpp=None, ep=1, expert_tp=1, length=16, width=32, **settings):
+    def __init__(self, pp=1, vpp=None, ep=1, expert_tp=1, length=16, layers=4, **settings):
         from megatron.core import parallel_state
         from megatron.core.distributed import (
             DistributedDataParallel,
@@ -63,7 +63,7 @@ class Job:
             1, pp, vpp, expert_model_parallel_size=ep, expert_tensor_parallel_size=expert_tp
         )
         config = TransformerConfig(
-            num_layers=LAYERS, hidden_size=32, num_attention_heads=2, moe_ffn_hidden_size=width,
+            num_layers=layers, hidden_size=32, num_attention_heads=2, moe_ffn_hidden_size=32,
             num_moe_experts=EXPERTS, moe_router_topk=2, moe_token_dispatcher_type="alltoall", moe_aux_loss_coeff=0.01,
             pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=vpp, expert_model_parallel_size=ep,
             expert_tensor_parallel_size=expert_tp, pipeline_dtype=torch.float32, use_cpu_initialization=True,
@@ -85,6 +85,7 @@ class Job:
         self.routers = {
             layer.layer_number - 1: layer.mlp.router for chunk in self.chunks for layer in chunk.module.decoder.layers
         }
+        self.experts = [layer.mlp.experts for chunk in self.chunks for layer in chunk.module.decoder.layers]
         self.data_rank = parallel_state.get_data_parallel_rank()
 
     def step(self, number, microbatches=2):

@@ -13,19 +13,19 @@ import pytest
 import torch
 
 from moescope.instrumentation import Recorder, RecordingError, attach
-from tests.support import ROOT, absent, ask, moescope
+from tests.support import ROOT, absent, ask
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-HOT = {"ep": 2, "hot_layer": 2, "steps": 4, "length": 128, "width": 2048}
+HOT = {"ep": 2, "hot_layer": 1, "layers": 2, "steps": 5}
 CASES = {
     "megatron": {
-        "hot": HOT | {"length": 256, "width": 4096},
+        "hot": HOT,
         "recomputed": {"ep": 2} | FULL_RECOMPUTE,
         "pipelined": {"pp": 2, "vpp": 2},
         "split_experts": {"expert_tp": 2},
         "plain": {"ep": 2},
     },
-    "torchtitan": {"hot": HOT | {"width": 512}, "recomputed": {"ep": 2, "recompute": True}, "plain": {"ep": 2}},
+    "torchtitan": {"hot": HOT, "recomputed": {"ep": 2, "recompute": True}, "plain": {"ep": 2}},
 }
 COMPARED = [(framework, case) for framework, cases in CASES.items() for case in cases if case != "hot"]
 
@@ -96,11 +96,13 @@ def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework,
 def test_a_planted_hot_expert_is_named_with_a_cost(trained, framework):
     run = trained(framework) / "hot"
     findings = {row["cause"]: row for row in ask("diagnose", run)["rows"]}
-    finding = findings["expert_imbalance"]
-    assert (finding["layer"], finding["rank"]) == (2, 1) and finding["cost_ms"] > 0
-    assert max(ask("routing-cost", run)["rows"], key=lambda row: row["cost_ms"])["layer"] == 2
+    finding = findings["expert_imbalance"]  # Rank 1 gets about 27 assignments too many, twice a step: 220 ms.
+    assert "7 (4.0×)" in finding["evidence"]
+    assert (finding["layer"], finding["rank"]) == (1, 1) and finding["cost_ms"] > 100
+    assert max(ask("routing-cost", run)["rows"], key=lambda row: row["cost_ms"])["layer"] == 1
     assert {"attention", "dispatch", "mlp", "combine"} <= {row["stage"] for row in ask("stages", run)["rows"]}
-    moescope("whatif", run, "--set", "fix=expert_imbalance")
+    (prediction,) = ask("whatif", run, "--set", "fix=expert_imbalance")["rows"]
+    assert prediction["measured_ms"] - prediction["predicted_ms"] > 100
 
 
 class TopKRouter(torch.nn.Module):

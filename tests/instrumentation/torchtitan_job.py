@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import FSDPModule
 
-VOCAB, EXPERTS, LAYERS = 64, 8, 4
+VOCAB, EXPERTS = 64, 8
 
 
 def patch_for_cpu():
@@ -50,7 +50,7 @@ def _all_to_all(outputs, inputs, group):
 
 
 class Job:
-    def __init__(self, ep=1, length=32, width=32, recompute=False):
+    def __init__(self, ep=1, length=32, layers=2, recompute=False):
         from torchtitan.config import TrainingConfig
         from torchtitan.config.parallelism import ParallelismConfig
         from torchtitan.distributed import ParallelismContext, activation_remat
@@ -61,7 +61,7 @@ class Job:
         self.context = ParallelismContext(1, ranks, 1, 1, 1, ep, ranks, enable_sequence_parallel=False)
         config = flavors._debugmodel_moe("flex", seq_len=length, parallelism=parallelism)
         config.layers = flavors._build_qwen3_moe_layers(
-            n_layers=LAYERS, dim=config.dim, n_heads=2, n_kv_heads=2, head_dim=16, moe_hidden_dim=width,
+            n_layers=layers, dim=config.dim, n_heads=2, n_kv_heads=2, head_dim=16, moe_hidden_dim=32,
             num_experts=EXPERTS, top_k=2, attn_backend="flex", enable_sp=False, enable_ep=ep > 1,
             rope=flavors.CosSinRoPE.Config(dim=16, max_context_length=length, theta=1e4),
         )  # fmt: skip
@@ -84,6 +84,7 @@ class Job:
         self.chunks, self.length, self.rank = [model.train()], length, dist.get_rank()
         self.optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
         self.moes = {int(number): layer.feed_forward for number, layer in model.layers.items()}
+        self.experts = [moe.routed_experts.w13 for moe in self.moes.values()]
 
     def step(self, number, microbatches=2):
         """The step's losses, its gradient norm, and the routers' own counts on this rank."""

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
 from moescope.planning.errors import InputError
@@ -17,15 +17,15 @@ _OPTIONAL_KEYS = (
     *("attention_bias", "rope_dim", "dense_layers", "dense_width", "shared_experts"),
     *("norm_topk_prob", "routed_scaling_factor", "expert_groups", "top_groups"),
 )
-_VARIANT_OF_KEY = {
-    **dict.fromkeys(("moba_block_size", "moba_top_k"), "moba"),
-    **dict.fromkeys(("dynmoe_first_experts", "dynmoe_adapt_every", "dynmoe_loss_weight"), "dynmoe"),
-    **dict.fromkeys(("moepp_constant_experts", "moepp_tau"), "moe++"),
-}
 
 # Far above real use, and low enough that a slip or a crafted file is refused before anything is built.
 _LIMITS = {"num_layers": 4096, "num_experts": 2**15, "num_heads": 2**12, "head_dim": 2**14, "v_head_dim": 2**14}
 _LIMITS |= {"hidden_size": 2**18, "expert_width": 2**20, "shared_experts": 2**10, "max_positions": 2**40}
+
+
+def _variant_key(variant: str, default: Any) -> Any:
+    """A key that only this value of `attention` or `router` reads."""
+    return field(default=default, metadata={"variant": variant})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +80,13 @@ class Architecture:
     # Variants, for any family.
     attention: Literal["softmax", "diff", "moba"] = "softmax"
     router: Literal["topk", "dynmoe", "moe++"] = "topk"
-    moba_block_size: int = 0  # 0: a sixteenth of max_positions, and at most 512.
-    moba_top_k: int = 3  # Blocks a query, its own included.
-    dynmoe_first_experts: int = 0  # 0: three quarters of num_experts.
-    dynmoe_adapt_every: int = 100  # 0: experts are never added or removed.
-    dynmoe_loss_weight: float = 0.01
-    moepp_constant_experts: int = 0  # 0: num_experts / 4 − 2, and at least 1.
-    moepp_tau: float = 0.75
+    moba_block_size: int = _variant_key("moba", 0)  # 0: a sixteenth of max_positions, and at most 512.
+    moba_top_k: int = _variant_key("moba", 3)  # Blocks a query, its own included.
+    dynmoe_first_experts: int = _variant_key("dynmoe", 0)  # 0: three quarters of num_experts.
+    dynmoe_adapt_every: int = _variant_key("dynmoe", 100)  # 0: experts are never added or removed.
+    dynmoe_loss_weight: float = _variant_key("dynmoe", 0.01)
+    moepp_constant_experts: int = _variant_key("moe++", 0)  # 0: num_experts / 4 − 2, and at least 1.
+    moepp_tau: float = _variant_key("moe++", 0.75)
 
     def __post_init__(self) -> None:
         self._check_keys()
@@ -230,16 +230,16 @@ class Architecture:
         self.require(inside, key, f"names a layer that the model lacks. Use 0 to {self.num_layers - 1}")
 
     def _check_keys(self) -> None:
-        for field in fields(self):
-            key, value = field.name, getattr(self, field.name)
+        for declared in fields(self):
+            key, value = declared.name, getattr(self, declared.name)
             if isinstance(value, int | float):
                 self.require(math.isfinite(value) and value >= 0, key, "must be finite and not negative")
             if type(value) is int:
                 limit = _LIMITS.get(key, 2**24)
                 self.require(value <= limit, key, f"is past the limit of {limit:,}")
-            if value != field.default:
+            if value != declared.default:
                 self.require(key in self.READS or key not in _OPTIONAL_KEYS, key, unread_by(self.family))
-                variant = _VARIANT_OF_KEY.get(key, self.attention)
+                variant = declared.metadata.get("variant", self.attention)
                 self.require(variant in (self.attention, self.router), key, f"would change nothing without {variant}")
         self.require_positive("vocab_size", "hidden_size", "num_layers", "norm_eps", "init_std", "max_positions")
         self.require_layers("dense_layers")

@@ -39,15 +39,15 @@ from moescope.planning.schedules import (
 )
 from moescope.trainer.balance import Balancer, forced_expert_ids
 from moescope.trainer.data.loader import Batch, Loader
-from moescope.trainer.models.layer import Context, Model, Routing
+from moescope.trainer.models.layer import Context, Layer, Model, Routing
 from moescope.trainer.models.linear import WeightGradJob, delay_weight_grads, row_alignment
-from moescope.trainer.operators.dispatch import expert_layout
+from moescope.trainer.operators.dispatch import ExpertLayout, expert_layout
 from moescope.trainer.operators.loss import cross_entropy, cross_entropy_with_gradients
 from moescope.trainer.parallel.exchange import Exchange, sort_locally
 from moescope.trainer.parallel.groups import Groups
 from moescope.trainer.parallel.pipeline import Pipe
 from moescope.trainer.parallel.ring import Ring
-from moescope.trainer.parallel.segment import Segment
+from moescope.trainer.parallel.segment import Segment, Sum
 from moescope.trainer.parallel.sharding import Sharding
 from moescope.trainer.parallel.stream import comm_stream
 from moescope.trainer.stages import Stages
@@ -66,14 +66,14 @@ class Microbatch:
 class Saved:
     """What a microbatch's forward through a part leaves for its backward."""
 
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[Segment | Sum] = field(default_factory=list)
     exchange: Exchange | None = None
     loss_gradients: tuple[Tensor, ...] = ()  # For the outputs of the first segment that end in a loss.
     delayed: list[tuple[str, list[WeightGradJob]]] = field(default_factory=list)  # Still to do, by stage.
 
     def segment(self) -> Segment:
-        self.segments.append(Segment())
-        return self.segments[-1]
+        self.segments.append(segment := Segment())
+        return segment
 
 
 class Executor:
@@ -100,12 +100,10 @@ class Executor:
         self.stream = comm_stream(groups.device)
         shape = (train.micro_batch, len(self.positions), arch.stream_width)
         self.pipe = Pipe(groups, recorder, chunk_layers(kind, mesh.pp, arch.num_layers), shape, sharding.dtype)
-        self.layouts = {
-            layer: sharding.spares.layout
-            if sharding.spares
-            else expert_layout(placement.experts(layer, arch.num_experts), groups.device)
-            for layer in balancer.routers
-        }
+        self.layouts: dict[int, ExpertLayout] = {}
+        for layer in balancer.routers:
+            placed = placement.experts(layer, arch.num_experts)
+            self.layouts[layer] = sharding.spares.layout if sharding.spares else expert_layout(placed, groups.device)
         self.align = row_alignment(train.precision == "fp8")
         self.backlog: list[WeightGradJob] = []
         delay_weight_grads(model, self.backlog)
@@ -274,6 +272,9 @@ class Executor:
         (mixture,) = yield from self._move(stage, saved.exchange.combine if saved.exchange else None, outputs)
 
         with self._stage("aggregate", index, micro.index, "f"):
+            if type(layer).aggregate is Layer.aggregate:
+                saved.segments.append(Sum())
+                return residual + mixture.view(residual.shape)
             segment = saved.segment()
             return segment.leave(self.stages.aggregate(layer, *segment.enter(residual, mixture)))[0]
 

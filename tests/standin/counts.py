@@ -12,14 +12,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # Registers the backend.
+import triton
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from moescope.instrumentation import Recorder
 from tests.standin.device import replace
-from tests.standin.launches import Launches
+from tests.standin.launches import Launches, Work
+from tests.standin.streams import Event, Stream
 
 LAUNCHES = ("aten", "triton", "nccl", "copy")
 Stage = tuple[int | None, int | None, str, str | None]  # Microbatch, layer, name and phase.
@@ -48,7 +51,7 @@ class Counts(Launches):
             return _Span(self, (microbatch, layer, name, phase), stage(recorder, name, layer, phase, microbatch))
 
     def enter(self, stage: Stage) -> None:
-        now_ns = time.thread_time_ns()
+        now_ns = time.perf_counter_ns()
         self.host_ns[self.stage] += now_ns - self.entered_ns
         self.stage, self.entered_ns, self.in_step = stage, now_ns, True
 
@@ -90,8 +93,14 @@ def fake_tensors() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def skip_products() -> None:
-    """Have products and attention only allocate their results: on a GPU the host does none of their arithmetic."""
+def leave_only_host_work() -> None:
+    """For timing: take out the stand-in's bookkeeping, and the arithmetic that on a GPU the host would not do."""
+    Counts.note = Counts.launch = lambda *args: None
+    Stream.wait_event = Event.record = lambda *args: None
+    dist.all_to_all_single = lambda *args, async_op=False: Work(Event(), ()) if async_op else None
+    Tensor.is_cuda = True
+    Tensor.record_stream = lambda tensor, stream: None
+    triton.JITFunction.run = lambda kernel, *args, **options: None
 
     def cudnn(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
         out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)

@@ -76,9 +76,9 @@ class Run:
         }
 
 
-def start(path, settings="", preset="tiny-qwen3", *, options=(), plant=None, base=SMALL):
+def start(path, settings="", preset="tiny-qwen3", *, options=(), plant=None, base=SMALL, command="train"):
     """Start `moescope train`. `settings` are KEY=VALUE words, and `plant` a module's function that is called first."""
-    words = ["train", preset, "--out", path, *options, *(f"--set={word}" for word in f"{base} {settings}".split())]
+    words = [command, preset, "--out", path, *options, *(f"--set={word}" for word in f"{base} {settings}".split())]
     process = SERVER.Process(target=_main, args=([str(word) for word in words], f"{path}.log", plant))
     process.start()
     return Run(Path(path), process)

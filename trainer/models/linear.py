@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators import fp8, gemm
 from moescope.trainer.operators.custom import custom_op
 
@@ -32,7 +33,7 @@ class Projection(nn.Module):
 
     def project(self, x: Tensor, group_ends: Tensor | None) -> Tensor:
         delayed = self.delayed and x.requires_grad  # The compiler would drop an unwanted d_x, and the job with it.
-        return _Project.apply(x, self.weight, group_ends, self.handle, delayed, self.fp8)
+        return apply_function(_Project, x, self.weight, group_ends, self.handle, delayed, self.fp8)
 
     def fp8_weights(self, weight: Tensor) -> tuple[fp8.Quantised, fp8.Quantised]:
         """The weight and its transpose, quantised by the step's first microbatch and kept for the others."""
@@ -56,8 +57,6 @@ class GroupedLinear(Projection):
 
     def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
         """The rows before int32 group_ends[0] meet the first expert, and so on. The last end is the number of rows."""
-        if group_ends.dtype == torch.int64:  # The groups' sizes.
-            group_ends = group_ends.cumsum(0, dtype=torch.int32)
         y = self.project(x, group_ends)
         if self.bias is None:
             return y

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators import permute
 from moescope.trainer.operators.libraries import use_triton
 from moescope.trainer.operators.permute import Permutation
@@ -135,7 +136,7 @@ def pack_backward(d_message: Tensor, slots: Tensor, columns: Message) -> tuple[T
 
 def unpack(message: Tensor, columns: Message, order: Permutation) -> tuple[Tensor, Tensor]:
     """`permute.scatter` of a message's tokens and weights. Its gradient is a message too, ready to travel back."""
-    return _Unpack.apply(message, columns, *order)
+    return apply_function(_Unpack, message, columns, *order)
 
 
 class _Unpack(torch.autograd.Function):

@@ -247,7 +247,7 @@ def pack_backward(d_message: Tensor, slots: Tensor, width: int, offset: int) -> 
 
 
 def _empty_order(ids: Tensor, rows: int) -> Permutation:
-    return Permutation(ids.new_empty(ids.shape, dtype=torch.int64), ids.new_empty(rows, dtype=torch.int64))
+    return Permutation(ids.new_empty(*ids.shape, dtype=torch.int64), ids.new_empty(rows, dtype=torch.int64))
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators.libraries import use_triton
 
 
@@ -22,7 +23,7 @@ def latent_heads(
     features 2i and 2i + 1 turn together, and end up in two halves. Doing so to both sides changes no score.
     """
     if use_triton(q) and not torch.compiler.is_compiling():
-        return _LatentHeads.apply(q, kv, k_rope, *rotary, interleaved)
+        return apply_function(_LatentHeads, q, kv, k_rope, *rotary, interleaved)
     return reference(q, kv, k_rope, rotary, interleaved)
 
 

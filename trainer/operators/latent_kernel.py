@@ -129,7 +129,7 @@ def forward(
     value = kv.shape[-1] - (width - rotary)
     k_rope = k_rope.reshape(batch * length, rotary)  # A view, where it is some columns of a projection's output.
     k_rope = k_rope if k_rope.stride(1) == 1 else k_rope.contiguous()
-    outputs = q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty(batch, length, heads, value)
+    outputs = q.new_empty(*q.shape), q.new_empty(*q.shape), q.new_empty(batch, length, heads, value)
     latent_rope_forward[batch * length,](
         q.contiguous(), kv.contiguous(), k_rope, cos.contiguous(), signed_sin.contiguous(), *outputs, length,
         k_rope.stride(0), *_sizes(heads, width, rotary, value, interleaved),
@@ -142,7 +142,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     (batch, length, heads, width), rotary, value = d_q.shape, cos.shape[-1], d_v.shape[-1]
     d_kv = d_q.new_empty(batch, length, heads, width - rotary + value)
-    outputs = d_q.new_empty(d_q.shape), d_kv, d_q.new_empty(batch, length, rotary)
+    outputs = d_q.new_empty(*d_q.shape), d_kv, d_q.new_empty(batch, length, rotary)
     latent_rope_backward[batch * length,](
         d_q.contiguous(), d_k.contiguous(), d_v.contiguous(), cos.contiguous(), signed_sin.contiguous(), *outputs,
         length, *_sizes(heads, width, rotary, value, interleaved),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import use_triton
 
@@ -14,7 +15,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if torch.compiler.is_compiling():  # Written out, so that Inductor can fuse it with its neighbours.
         wide = x.float()
         return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
-    return _RMSNorm.apply(x, weight, eps)
+    return apply_function(_RMSNorm, x, weight, eps)
 
 
 def reference(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -79,7 +79,7 @@ def rms_norm_weight_grad(
 
 def forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     *leading, width = shape = x.shape
-    y, inverse = x.new_empty(shape), x.new_empty((*leading, 1), dtype=torch.float32)
+    y, inverse = x.new_empty(*shape), x.new_empty(*leading, 1, dtype=torch.float32)
     rows, (block_rows, columns, warps), (x, stride) = inverse.numel(), _tile(width), _as_rows(x, width)
     rms_norm_forward[cdiv(rows, block_rows),](
         x, weight, y, inverse, rows, eps, stride, width, block_rows, columns, num_warps=warps
@@ -91,7 +91,7 @@ def backward(grad: Tensor, x: Tensor, weight: Tensor, inverse: Tensor, d_weight:
     rows, width = inverse.numel(), x.shape[-1]
     block_rows, columns, warps = _tile(width)
     programs = min(cdiv(rows, block_rows), BACKWARD_PROGRAMS)
-    d_x, shares, (x, stride) = x.new_empty(x.shape), inverse.new_empty(programs, width), _as_rows(x, width)
+    d_x, shares, (x, stride) = x.new_empty(*x.shape), inverse.new_empty(programs, width), _as_rows(x, width)
     rms_norm_backward[programs,](
         grad.contiguous(), x, weight, inverse, d_x, shares, rows, stride, width, block_rows, columns, num_warps=warps
     )

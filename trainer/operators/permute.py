@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import use_triton
 
@@ -21,12 +22,12 @@ class Permutation(NamedTuple):
 
 def scatter(tokens: Tensor, weights: Tensor, order: Permutation) -> tuple[Tensor, Tensor]:
     """[tokens, width] and [tokens, k] to [rows, width] and [rows]: each slot's token and weight, or zeros."""
-    return _Scatter.apply(tokens, weights, *order)
+    return apply_function(_Scatter, tokens, weights, *order)
 
 
 def gather(rows: Tensor, row_weights: Tensor, order: Permutation) -> Tensor:
     """[rows, width] to [tokens, width]: the weighted sum of each token's rows."""
-    return _Gather.apply(rows, row_weights, *order)
+    return apply_function(_Gather, rows, row_weights, *order)
 
 
 def reference_scatter(tokens: Tensor, sources: Tensor, k: int) -> Tensor:

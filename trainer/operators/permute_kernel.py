@@ -116,7 +116,7 @@ def scatter(tokens: Tensor, sources: Tensor, k: int) -> Tensor:
 
 
 def scatter_weighted(tokens: Tensor, weights: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
-    weights, row_weights = _with_dense_rows(weights), weights.new_empty(sources.shape)
+    weights, row_weights = _with_dense_rows(weights), weights.new_empty(*sources.shape)
     return _scatter(tokens, weights, sources, row_weights, weights.stride(0), weights.shape[1]), row_weights
 
 

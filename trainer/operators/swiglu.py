@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.instrumentation.torch_private import apply_function
 from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import use_triton
 
@@ -15,7 +16,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # Written out, so that Inductor can fuse it with its neighbours.
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (F.silu(gate) * up).to(gate_up.dtype)
-    return _SwiGLU.apply(gate_up, None, 1.0)
+    return apply_function(_SwiGLU, gate_up, None, 1.0)
 
 
 def clamped_swiglu(gate_up: Tensor, *, limit: float, alpha: float) -> Tensor:
@@ -24,7 +25,7 @@ def clamped_swiglu(gate_up: Tensor, *, limit: float, alpha: float) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
         gate = gate.clamp(max=limit)
         return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)).to(gate_up.dtype)
-    return _SwiGLU.apply(gate_up, limit, alpha)
+    return apply_function(_SwiGLU, gate_up, limit, alpha)
 
 
 def reference(gate_up: Tensor, limit: float | None, alpha: float) -> Tensor:

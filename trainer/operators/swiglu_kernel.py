@@ -47,11 +47,11 @@ def swiglu(
 
 def forward(gate_up: Tensor, limit: float | None, alpha: float) -> Tensor:
     *leading, both = gate_up.shape
-    return _launch(gate_up, None, gate_up.new_empty((*leading, both // 2)), limit, alpha)
+    return _launch(gate_up, None, gate_up.new_empty(*leading, both // 2), limit, alpha)
 
 
 def backward(grad: Tensor, gate_up: Tensor, limit: float | None, alpha: float) -> Tensor:
-    return _launch(gate_up, grad.contiguous(), gate_up.new_empty(gate_up.shape), limit, alpha)
+    return _launch(gate_up, grad.contiguous(), gate_up.new_empty(*gate_up.shape), limit, alpha)
 
 
 def _launch(gate_up: Tensor, grad: Tensor | None, result: Tensor, limit: float | None, alpha: float) -> Tensor:

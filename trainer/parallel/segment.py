@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from moescope.instrumentation.torch_private import apply_function, run_backward
+
 # Gives an entry's outputs a place in the graph. It never gets a gradient.
 _ANCHOR = torch.empty(0, requires_grad=True)
 
@@ -16,7 +18,7 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, gradients: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients = gradients
-        return tuple(tensor.detach() for tensor in inputs)
+        return tuple(map(Tensor.detach, inputs))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
@@ -32,7 +34,7 @@ class Segment:
         self._outputs: list[GradientEdge | None] = []
 
     def enter(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return _Entry.apply(_ANCHOR, self._gradients, *inputs)
+        return apply_function(_Entry, _ANCHOR, self._gradients, *inputs)
 
     def leave(self, *outputs: Tensor) -> list[Tensor]:
         self._outputs += [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in outputs]
@@ -41,8 +43,15 @@ class Segment:
     def backward(self, *gradients: Tensor) -> list[Tensor]:
         """From the gradients of all that left, in order, to those of all that entered."""
         pairs = [(edge, gradient) for edge, gradient in zip(self._outputs, gradients, strict=True) if edge is not None]
-        torch.autograd.backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+        run_backward(*zip(*pairs, strict=True))
         self._outputs.clear()
         inputs = self._gradients.copy()
         self._gradients.clear()
         return inputs
+
+
+class Sum:
+    """Stands for the segment of residual + mixture. Its gradient needs no launch, and so no autograd either."""
+
+    def backward(self, gradient: Tensor) -> list[Tensor]:
+        return [gradient, gradient.flatten(0, 1)]

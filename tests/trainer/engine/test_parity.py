@@ -45,7 +45,7 @@ def test_a_mesh_gives_the_losses_gradients_and_counts_of_one_process(trained, pr
 
 
 @pytest.mark.parametrize(
-    ("shared", "own"),
+    ("shared", "parallel"),
     [
         ("", mesh("pp=4 schedule=1f1b")),
         ("", mesh("pp=2 ep=2 schedule=1f1b") + " train.recompute=full"),
@@ -58,8 +58,46 @@ def test_a_mesh_gives_the_losses_gradients_and_counts_of_one_process(trained, pr
         pytest.param("model.num_layers=9", mesh("pp=4"), marks=pytest.mark.exhaustive),
     ],
 )  # fmt: skip
-def test_schedules_recompute_and_odd_sizes_change_nothing(trained, shared, own):
-    assert_alike(trained(f"{SETTINGS} {shared} {own}"), trained(f"{SETTINGS} {shared}".strip()))
+def test_schedules_recompute_and_odd_sizes_change_nothing(trained, shared, parallel):
+    assert_alike(trained(f"{SETTINGS} {shared} {parallel}"), trained(f"{SETTINGS} {shared}".strip()))
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        "dp=4 dp_replicate=2",
+        "dp=2 dp_replicate=2 ep=2",  # The experts are replicated and not sharded at all.
+        pytest.param("dp=2 dp_replicate=2", marks=pytest.mark.exhaustive),
+        pytest.param("dp=2 dp_replicate=2 cp=2", marks=pytest.mark.exhaustive),
+        pytest.param("pp=2 dp=4 dp_replicate=2 ep=2", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_replicas_of_the_state_change_nothing(trained, axes):
+    assert_alike(trained(f"{SETTINGS} {mesh(axes)}"), trained(SETTINGS))
+
+
+def test_one_replica_saves_the_state_and_a_resume_may_change_their_number(trained, tmp_path):
+    settings = "optimizer.name=muon optimizer.clip_norm=0.1 optimizer.eps=1e-4"
+    once = f"{settings} train.checkpoint_every=1 train.keep_checkpoints=0"
+    train(tmp_path / "run", f"{once} {mesh('dp=4 dp_replicate=2')}", options=["--until", 1])
+    train(tmp_path / "run", f"{once} {mesh('dp=2')}", options=["--resume", "--until", 2])
+    run = train(tmp_path / "run", f"{once} {mesh('dp=2 dp_replicate=2')}", options=["--resume"])
+    reference = trained(settings)
+    assert run.metric("loss") == pytest.approx(reference.metric("loss"), rel=1e-5)
+    assert run.metric("grad_norm") == pytest.approx(reference.metric("grad_norm"), rel=1e-4)
+    assert worst(run.tensors(), reference.tensors())[0] < 1e-4
+    sizes = [file.stat().st_size for file in sorted(run.path.glob("checkpoints/step-00000001/*.safetensors"))]
+    assert [size > 100 for size in sizes] == [True, True, False, False]
+
+
+def test_forced_balance_is_even_in_any_mesh_and_is_labelled(trained):
+    forced = f"{SETTINGS} balance.forced=true"
+    run = trained(f"{forced} {mesh('cp=2 ep=2')}")
+    assert {row["assignments"] for row in run.load()} == {8 * 32 * 2 // 8}  # Sequences × length × top_k / experts.
+    assert all(row["expert_ids"] == [row["position"] % 8, (row["position"] + 4) % 8] for row in run.rows("routing"))
+    assert run.info["config"]["balance"]["forced"] is True
+    assert "note: balance.forced is on" in run.output
+    assert_alike(run, trained(forced))
 
 
 @pytest.mark.parametrize("scope", ["sequence", "global", "previous"])

@@ -1,0 +1,176 @@
+"""How much work does the host do for one MoE layer? `python -m benchmarks.host`
+
+One rank of DeepSeek-V2-Lite at ep 8 runs its real CUDA branches, without compilation, on the tests' stand-in device.
+The figures are for one layer and microbatch: forward, backward and weight gradients.
+
+Launches are counted on fake tensors at the released widths. The host's time is taken on tiny real tensors, with no
+kernel run, and given as a multiple of the time of a tiny `x + x`. It leaves out what CUDA's and Triton's own launch
+calls take, which the count of launches stands for. No figure here is a GPU's.
+"""
+
+import argparse
+import json
+import multiprocessing
+import sys
+import tempfile
+import timeit
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from moescope.instrumentation import Recorder
+from moescope.planning.config import Config, load_config
+from moescope.planning.placement import Placement
+from moescope.planning.schedules import chunk_parts
+from moescope.trainer.balance import Balancer
+from moescope.trainer.data.corpus import open_corpus
+from moescope.trainer.data.loader import Loader
+from moescope.trainer.executor import Executor
+from moescope.trainer.models.build import build_model
+from moescope.trainer.parallel.groups import join_groups
+from moescope.trainer.parallel.sharding import Sharding
+from tests.standin import counts as standin
+
+TARGETS = {"launches": 100, "host_syncs": 1, "host_ratio": 1750}
+PRESET, LAYER, MICROBATCH = "deepseek-v2-lite", 1, 1  # The first MoE layer, once the step has gathered it.
+SETTINGS = ("model.num_layers=2", "train.global_batch=24")
+# Attention keeps its widths and a multiple of 64 positions, which decide the library that runs it.
+TINY = (
+    "model.vocab_size=272", "model.hidden_size=16", "model.num_heads=1", "model.kv_lora_rank=16",
+    "model.dense_width=16", "model.expert_width=16", "train.seq_len=64",
+)  # fmt: skip
+ADDITIONS = 200  # Timed together, which takes about as long as a stage.
+
+
+class Finished(Exception):
+    """Leaves the recorder's step, whose rows cannot be made from tensors without values."""
+
+
+def made_up_counts(config: Config) -> Callable[[torch.Size], Any]:
+    """The dispatch's counts, were the routing even: for each rank, its experts' assignments and then its tokens."""
+    tokens, arch = config.train.micro_batch * config.train.seq_len, config.model
+    per_expert = [tokens * arch.top_k // arch.num_experts] * (arch.num_experts // config.mesh.ep)
+    return lambda shape: [[[*per_expert, tokens // 2]] * config.mesh.ep] * 2
+
+
+@contextmanager
+def first_rank(config: Config, mode: Any) -> Iterator[Callable[[], None]]:
+    """Rank 0 of the job, built and run under `mode`. Gives the function that runs a step's schedule."""
+    device, mesh, arch, train = torch.device("cuda", 0), config.mesh, config.model, config.train
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=mesh.size)
+    groups = join_groups(mesh, device, timedelta(minutes=1))
+    loader = Loader(open_corpus("", arch.vocab_size), train.seed, train.global_batch, train.seq_len)
+    model, placement = build_model(arch), Placement(mesh.ep)
+    parts = [part for chunk in chunk_parts(config.schedule, mesh.pp, arch.num_layers, 0).values() for part in chunk]
+    routers = {layer: model.layer(layer).router for layer in arch.moe_layers}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Recorder(
+            folder, num_layers=arch.num_layers, num_experts=arch.num_experts, top_k=arch.top_k, device=device,
+            routing_tokens=0, timing_every=0, alone=True,
+        ) as recorder,
+        suppress(Finished),
+        recorder.step(1),
+        mode(),
+    ):  # fmt: skip
+        sharding = Sharding(model, parts, placement, groups, torch.bfloat16)
+        balancer = Balancer(config, routers, groups)
+        executor = Executor(config, model, sharding, balancer, placement, loader, groups, recorder)
+
+        def step() -> None:
+            executor.run(1)
+            sharding.gradients(recorder)
+
+        yield step
+        raise Finished
+
+
+def count_calls(preset: str = PRESET, settings: Sequence[str] = ()) -> dict[standin.Stage, Counter[tuple[str, str]]]:
+    """For each stage of a step, how often each kind and name of call was made. Needs a process of its own."""
+    config = load_config(preset, [*SETTINGS, *settings])
+    device = standin.Counts(made_up_counts(config))
+    device.install()
+
+    @contextmanager
+    def counting() -> Iterator[None]:
+        with standin.fake_tensors(), device:
+            yield
+
+    with first_rank(config, counting) as step:
+        step()
+    return dict(device.calls)
+
+
+def time_host(repeats: int) -> tuple[dict[standin.Stage, float], float]:
+    """The host's time in each stage and for `x + x`, in microseconds. Needs a process of its own.
+
+    Each is the least of many tries, as in `timeit`: whatever else the machine does can only add to them.
+    """
+    config = load_config(PRESET, [*SETTINGS, *TINY])
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # The tensors hold whatever was in their memory.
+    names = {"x": torch.ones(8)}
+    device = standin.Counts(made_up_counts(config))
+    device.install()
+    standin.leave_only_host_work()
+    steps, additions_s = [], []
+    with first_rank(config, suppress) as step:
+        for _ in range(repeats):
+            device.host_ns.clear()
+            step()
+            steps.append(device.host_ns.copy())
+            additions_s.append(timeit.timeit("x + x", number=ADDITIONS, globals=names) / ADDITIONS)
+    return {stage: min(tried[stage] for tried in steps) / 1e3 for stage in steps[0]}, min(additions_s) * 1e6
+
+
+def totals(calls: Counter[tuple[str, str]]) -> dict[str, int]:
+    """Copies between host and device count as ATen launches."""
+    kinds = Counter[str]()
+    for (kind, _), times in calls.items():
+        kinds[kind] += times
+    return {
+        "launches": sum(kinds[kind] for kind in standin.LAUNCHES),
+        "aten": kinds["aten"] + kinds["copy"],
+        "triton": kinds["triton"],
+        "nccl": kinds["nccl"],
+        "host_syncs": kinds["host_sync"],
+        "events": kinds["event"],
+    }
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--names", action="store_true", help="also list what each stage launches")
+    parser.add_argument("--repeats", type=int, default=200, help="how many steps are timed")
+    options = parser.parse_args()
+    stages = {stage: calls for stage, calls in in_new_process(count_calls).items() if stage[0] == MICROBATCH}
+    stage_us, addition_us = in_new_process(time_host, options.repeats)
+    layer = sum((calls for stage, calls in stages.items() if stage[1] == LAYER), Counter[tuple[str, str]]())
+    print(f"{'stage':<22}" + "".join(f"{column:>12}" for column in (*totals(layer), "host_us")))
+    for stage, calls in stages.items():
+        _, index, name, phase = stage
+        label = f"{name} {phase}" if index is None else f"layer {index} {name} {phase}"
+        print(f"{label:<22}" + "".join(f"{figure:>12.0f}" for figure in (*totals(calls).values(), stage_us[stage])))
+        if options.names:
+            print("    " + ", ".join(f"{name} × {times}" for (_, name), times in calls.items()))
+    host_us = sum(us for stage, us in stage_us.items() if stage[:2] == (MICROBATCH, LAYER))
+    figures = totals(layer) | {"host_us": round(host_us), "host_ratio": round(host_us / addition_us)}
+    missed = [f"{name} is over {most}" for name, most in TARGETS.items() if figures[name] > most]
+    print(f"FAIL: {', '.join(missed)}" if missed else "PASS")
+    print(json.dumps(figures | {"device": "stand-in"}))
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -33,7 +33,7 @@ def reference(
     q, k_rope = rotate_latent(q, k_rope, rotary, interleaved)
     plain = q.shape[-1] - k_rope.shape[-1]
     k_plain, v = kv.split([plain, kv.shape[-1] - plain], dim=-1)
-    return q, torch.cat([k_plain, k_rope[:, :, None].expand(*q.shape[:3], -1)], dim=-1), v
+    return q, torch.cat([k_plain, k_rope[:, :, None].expand(*q.shape[:3], -1)], dim=-1), v.contiguous()
 
 
 def rotate_latent(q: Tensor, k_rope: Tensor, rotary: tuple[Tensor, Tensor], interleaved: bool) -> tuple[Tensor, Tensor]:

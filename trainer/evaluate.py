@@ -22,7 +22,7 @@ from moescope.trainer.data.scoring import array_batches, corpus_batches, is_arra
 from moescope.trainer.data.shards import MANIFEST
 from moescope.trainer.huggingface.read import FolderWeights
 from moescope.trainer.log import say
-from moescope.trainer.models.build import Weights, load_model
+from moescope.trainer.models.build import WeightSource, load_model
 from moescope.trainer.models.layer import Model, Routing
 from moescope.trainer.operators.loss import cross_entropy
 
@@ -34,7 +34,7 @@ class ModelSource:
     """A model to score, and how it expects its text."""
 
     arch: Architecture
-    weights: Weights
+    weights: WeightSource
     tokenizer_folder: str  # Empty for the built-in corpus's bytes.
     seq_len: int
     mask_documents: bool

@@ -22,7 +22,7 @@ from moescope.trainer.executor import Executor
 from moescope.trainer.huggingface.base import keep_base
 from moescope.trainer.job import Job
 from moescope.trainer.log import Log, say
-from moescope.trainer.models.build import Weights, build_model
+from moescope.trainer.models.build import WeightSource, build_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.linear import Projection, forget_fp8_weights, use_fp8
 from moescope.trainer.operators.libraries import describe
@@ -195,7 +195,7 @@ def _recorder(job: Job, trainer: Trainer, loader: Loader, step: int) -> Recorder
     )  # fmt: skip
 
 
-def _first_weights(job: Job) -> Weights:
+def _first_weights(job: Job) -> WeightSource:
     if job.init is None:
         return InitialWeights(job.config.model, job.config.train.seed)
     from moescope.trainer.huggingface.read import FolderWeights
@@ -203,7 +203,7 @@ def _first_weights(job: Job) -> Weights:
     return FolderWeights(job.init)
 
 
-def _fill(shard: Shard, name: str, weights: Weights) -> None:
+def _fill(shard: Shard, name: str, weights: WeightSource) -> None:
     if shard.rows:
         rows = list(shard.rows)
         shard.values.copy_(weights.get(name, rows) if ".experts." in name else weights.get(name)[rows])

@@ -61,6 +61,11 @@ def profiler_is_running() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def stream_waits_config() -> Any:
+    """The profiler's `experimental_config` that records which stream waited for which."""
+    return torch.profiler._ExperimentalConfig(enable_cuda_sync_events=True)
+
+
 def operators_are_watched() -> bool:
     """Whether the profiler or a dispatch mode would see an operator that this thread called now."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0

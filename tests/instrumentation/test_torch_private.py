@@ -24,6 +24,7 @@ PRIVATE_APIS = [
     "torch.autograd.graph._engine_run_backward",
     "torch.autograd.profiler._is_profiler_enabled",
     "torch.autograd.Variable._execution_engine.queue_callback",
+    "torch.profiler._ExperimentalConfig",
     "torch.cuda.memory._record_memory_history",
     "torch.cuda.memory._snapshot",
     "torch.distributed.ProcessGroup._get_sequence_number_for_group",

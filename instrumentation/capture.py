@@ -14,9 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-from torch.autograd import profiler
 
-from moescope.instrumentation import ranges, schema
+from moescope.instrumentation import ranges, schema, torch_private
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.labels import CAPTURE
 
@@ -48,7 +47,7 @@ def captured(path: Path, job: Job) -> Iterator[None]:
 
 @contextmanager
 def torch_profile(path: Path, cuda: bool) -> Iterator[None]:
-    if profiler._is_profiler_enabled:
+    if torch_private.profiler_is_running():
         schema.warn(f"{path.name} is not captured: PyTorch's profiler is already running in this process.")
         yield
         return

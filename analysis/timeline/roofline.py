@@ -1,5 +1,6 @@
 """Achieved FLOP/s and bytes/s against the device's peaks."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from moescope.analysis.timeline.steps import summary
 from moescope.planning import counts
 from moescope.planning.config import Config
 from moescope.planning.devices import find_device, require_device
+from moescope.planning.errors import CannotAnswer
 
 By = Literal["operator", "stage"]
 SHAPES_HINT = "profile with `record_shapes=True`, or ask a run of moescope's trainer"
@@ -62,7 +64,14 @@ def roofline(
     ]
     if not rows:
         raise source.lacks("timed operators of known shape", SHAPES_HINT)
-    return source.answer(pa.Table.from_pylist(rows[: top or None]), notes)
+    rows = rows[: top or None]
+    if over := [row for row in rows if row["over_peak"]]:
+        notes.append(
+            f"{len(over)} row(s), first {over[0]['name']}, pass the peak, so their work is miscounted or the peak is "
+            "not theirs, and they get no `bound`. Inputs may be padded, broadcast or in the GPU's cache, the "
+            "arithmetic may be narrower than their type, or some of a call's kernels may lie outside the capture."
+        )
+    return source.answer(pa.Table.from_pylist(rows), notes)
 
 
 def _peak(tflops: dict[str, float], precision: str | None) -> float:
@@ -74,7 +83,8 @@ def _row(entry: _Entry, peak: float | None, bandwidth: float | None) -> dict[str
     gb_s = entry.bytes / entry.time_ns if entry.bytes else None
     compute_pct = 100 * tflop_s / peak if peak else None
     memory_pct = 100 * gb_s / bandwidth if gb_s and bandwidth else None
-    both = compute_pct is not None and memory_pct is not None
+    over_peak = max(compute_pct or 0, memory_pct or 0) > 100
+    both = compute_pct is not None and memory_pct is not None and not over_peak
     return {
         "name": entry.name,
         "shapes": entry.shapes,
@@ -89,6 +99,7 @@ def _row(entry: _Entry, peak: float | None, bandwidth: float | None) -> dict[str
         "compute_pct": compute_pct,
         "memory_pct": memory_pct,
         "bound": ("compute" if (compute_pct or 0) >= (memory_pct or 0) else "memory") if both else None,
+        "over_peak": over_peak,
     }
 
 
@@ -98,28 +109,48 @@ def _operators(source: Source, where: Selection) -> tuple[list[_Entry], list[str
         sql = """
             SELECT operator AS name, shapes, dtypes, scalars, sum(end_ns - start_ns)::BIGINT AS time_ns,
                    count(DISTINCT (rank, thread, operator_start_ns)) AS calls,
-                   bool_or(contains(name, 'tf32') OR contains(name, 's1688')) AS tf32
+                   bool_or(contains(name, 'tf32') OR contains(name, 's1688')) AS tf32,
+                   bool_or(class LIKE '%gemm' AND regexp_matches(name, '(?i)e4m3|e5m2|fp8|nvjet_(sm\\d+_)?[qr]{2}'))
+                   AS fp8
             FROM kernels GROUP BY operator, shapes, dtypes, scalars ORDER BY time_ns DESC"""
     else:
         source.require("operators", SHAPES_HINT)
         notes = [CPU_NOTE]
         sql = """
-            SELECT name, shapes, dtypes, scalars, count(*) AS calls, sum(self_ns)::BIGINT AS time_ns, false AS tf32
+            SELECT name, shapes, dtypes, scalars, count(*) AS calls, sum(self_ns)::BIGINT AS time_ns,
+                   false AS tf32, false AS fp8
             FROM operators GROUP BY ALL ORDER BY time_ns DESC"""
     groups = source.query("kernels" if source.on_gpu else "operators", sql, where).to_pylist()
     entries = []
+    unknown_ns: Counter[str] = Counter()
     for group in groups:
-        if group["shapes"] and (cost := shapes.cost(group["name"], group["shapes"], group["dtypes"], group["scalars"])):
-            precision = "tf32" if group["tf32"] else shapes.precision(group["dtypes"])
-            calls, (flops, moved) = group["calls"], cost
-            shown = group["shapes"].replace(" ", "").replace(",[]", "")
-            entries.append(
-                _Entry(group["name"], shown, precision, calls, group["time_ns"], calls * flops, moved and calls * moved)
-            )
+        if not group["shapes"]:
+            continue
+        cost = shapes.cost(group["name"], group["shapes"], group["dtypes"], group["scalars"])
+        if cost is None:
+            unknown_ns[group["name"]] += group["time_ns"]
+            continue
+        precision = shapes.precision(group["dtypes"])
+        if group["fp8"] and precision != "fp4":  # Transformer Engine quantises inside its operators.
+            precision = "fp8"
+        elif group["tf32"] and precision in (None, "fp32"):
+            precision = "tf32"
+        calls, shown = group["calls"], group["shapes"].replace(" ", "").replace(",[]", "")
+        moved = cost.bytes and calls * cost.bytes
+        entries.append(_Entry(group["name"], shown, precision, calls, group["time_ns"], calls * cost.flops, moved))
+        notes += [cost.assumption] if cost.assumption else []
+    unknown = ", ".join(name[:60] for name, _ in unknown_ns.most_common(3))
+    if not entries and unknown:
+        raise CannotAnswer(
+            f"{source.path} has shapes, but no cost is known for its operators, such as {unknown}. "
+            "`ranges --operators` gives their times."
+        )
     if not entries:
-        raise source.lacks("recorded shapes of operators whose work is known", SHAPES_HINT)
+        raise source.lacks("recorded shapes of operators", SHAPES_HINT)
     covered = sum(entry.time_ns for entry in entries) / max(sum(group["time_ns"] for group in groups), 1)
     notes.append(f"Operators whose work is known from their shapes hold {covered:.0%} of the time.")
+    if unknown:
+        notes.append(f"No cost is known for the others, of which the heaviest are {unknown}.")
     if any(entry.precision is None for entry in entries):
         notes.append("Where the trace records no floating-point type, the bf16 peak is used.")
     return entries, notes
@@ -166,5 +197,9 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Ent
         precision = "fp32" if train.precision == "fp32" else "bf16"
         ranked.insert(0, _Entry("step", None, precision, 1, whole["step_ms"] * 1e6, flops, None))
         notes.append("The row `step` is a rank's share of the median step. Its compute_pct is the run's MFU.")
+    every = f"SELECT sum(time_ns) AS ns FROM ({work}) WHERE hidden_ns IS NULL AND stage IS DISTINCT FROM 'bubble'"
+    if all_ns := source.query(work.tables, every, where)["ns"][0].as_py():
+        covered = sum(entry.time_ns for entry in entries.values()) / float(all_ns)
+        notes.append(f"These stages hold {covered:.0%} of the compute time.")
     notes.append("Work is counted from the config and the mean rank's tokens, without recompute.")
     return ranked, notes

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 _WIDTHS = {
@@ -15,6 +16,19 @@ _POINTWISE = re.compile(
 )
 # Where each product's two matrices stand among its inputs.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_int_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
+_TE_LINEARS = ("_Linear", "_LayerNormLinear", "_LayerNormMLP", "_GroupedLinear")  # Transformer Engine's.
+_ATTENTION = re.compile(
+    r"_scaled_dot_product\w*attention\w*|_(flash|efficient)_attention_\w+|FusedAttnFunc"
+    r"|flash_attn\w*::_flash_attn_(varlen_)?(forward|backward)"
+)
+_WINDOW_PLACES = {"_flash_attention_forward": 11, "_flash_attention_backward": 15}  # Of `window_size_left`.
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    flops: float
+    bytes: float | None  # The least that it must move. None without types.
+    assumption: str | None  # What the shapes left open.
 
 
 def tensor_bytes(shapes: str | None, dtypes: str | None) -> list[int]:
@@ -31,12 +45,12 @@ def precision(dtypes: str | None) -> str | None:
     return next((name for pattern, name in _PRECISIONS.items() if re.search(pattern, text)), None)
 
 
-def cost(
-    operator: str, shapes: str | None, dtypes: str | None, scalars: str | None
-) -> tuple[float, float | None] | None:
-    """One call's FLOPs, and the least bytes it must move (None without types). None if the operator is not known."""
+def cost(operator: str, shapes: str | None, dtypes: str | None, scalars: str | None) -> Cost | None:
+    """One call's cost. None if the operator is not known."""
     dims, sizes, name = _shapes(shapes), tensor_bytes(shapes, dtypes), operator.removeprefix("aten::")
     flops: float
+    written: float
+    assumption = None
     try:
         if name in _PRODUCTS:
             first = _PRODUCTS[name]
@@ -47,10 +61,16 @@ def cost(
             left, right = dims[:2]
             # The groups split the rows, or in a weight gradient the inner axis. Each element meets one group.
             flops = 2 * math.prod(left) * right[-1]
-            outputs = math.prod(left[:-1]) * right[-1] * (dims[2][0] if len(left) == len(right) == 2 and dims[2] else 1)
+            offsets = dims[2 if name == "_grouped_mm" else 4] if len(left) == len(right) == 2 else []
+            outputs = math.prod(left[:-1]) * right[-1] * (offsets[0] if offsets else 1)
             written = outputs * max(2, sizes[0] // math.prod(left)) if sizes else 0
-        elif "attention" in name and re.match(r"_(scaled_dot_product|flash_attention|efficient_attention)", name):
-            flops, written = _attention(name, dims, _list(scalars)), sizes[0] if sizes else 0
+            assumption = "A grouped GEMM is counted for all rows of its input, padding included."
+        elif name in _TE_LINEARS:
+            flops, outputs = _te_linear(name, dims)
+            written = 2 * outputs if sizes else 0
+        elif _ATTENTION.fullmatch(name):
+            flops, assumption = _attention(name, dims, _list(scalars))
+            written = max(sizes, default=0)
         elif name in ("cudnn_convolution", "miopen_convolution") and len(dims[0]) == len(dims[1]) == 4:
             strides = _list(_list(scalars)[3 if name.startswith("cudnn") else 4])
             outputs = dims[0][0] * dims[1][0] * (dims[0][2] // strides[0]) * (dims[0][3] // strides[1])
@@ -59,22 +79,67 @@ def cost(
         elif _POINTWISE.fullmatch(operator):
             flops, written = max(map(math.prod, dims)), max(sizes, default=0)
         elif name in ("copy_", "fill_", "sum", "mean"):
-            flops, written = math.prod(dims[0]) * (name in ("sum", "mean")), 0
+            flops, written = math.prod(dims[0]) if name in ("sum", "mean") else 0, 0
         else:
             return None
-        return float(flops), float(sum(sizes) + written) or None
-    except (ArithmeticError, IndexError, TypeError, ValueError):  # Not the inputs that this operator is known by.
+        return Cost(float(flops), float(sum(sizes) + written) or None, assumption)
+    except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError):  # Not the inputs that it is known by.
         return None
 
 
-def _attention(name: str, dims: list[list[int]], scalars: list[Any]) -> float:
-    backward = "backward" in name
-    query, key, value = dims[backward : backward + 3]
-    keys = key[2] if name.startswith("_scaled_dot_product") else key[1]  # The lower-level calls put heads third.
-    flops = 2 * math.prod(query[:-1]) * keys * (query[-1] + value[-1])
-    causal = next((flag == "True" for flag in scalars if flag in ("True", "False")), False)
-    # The backward pass has five products to the forward's two, and a causal mask skips half of each.
-    return flops * (2.5 if backward else 1) / (2 if causal and "efficient" not in name else 1)
+def _te_linear(name: str, dims: list[list[int]]) -> tuple[int, int]:
+    """The FLOPs and output elements of a forward call. Its backward records no shape of the weights."""
+    first, *others = [shape for shape in dims if len(shape) > 1]
+    # `_Linear` has taken its weight, which is [outputs, inputs], before its input. The others take it after.
+    is_weight_first = name == "_Linear" and len(first) == 2
+    inputs, weights = (others[0], [first]) if is_weight_first else (first, others)
+    tokens, width = math.prod(inputs[:-1]), inputs[-1]
+    weight = next(shape for shape in weights if width in shape[-2:])
+    flops, outputs = 2 * tokens * math.prod(weight[-2:]), tokens * math.prod(weight[-2:]) // width
+    if name == "_LayerNormMLP":
+        return flops + 2 * tokens * math.prod(weights[1]), tokens * width
+    return flops, outputs
+
+
+def _attention(name: str, dims: list[list[int]], scalars: list[Any]) -> tuple[float, str | None]:
+    """The FLOPs, and what had to be assumed."""
+    backward, assumption = "backward" in name, None
+    query, key, value = [shape for shape in dims if len(shape) > 2][1 if backward else 0 :][:3]
+    if len(query) == 3:  # Packed as [tokens, heads, width], with the offsets of the sequences among the inputs.
+        sequences = next(shape[0] for shape in dims if len(shape) == 1) - 1
+        queries, keys = query[0] / sequences, key[0] / sequences
+        assumption = "Packed sequences are taken as equally long. Unequal ones do more work than is counted."
+    elif name == "FusedAttnFunc":  # The sequence is the first or the second axis, and the batch the other.
+        axis = 0 if query[0] >= query[1] else 1
+        queries, keys = query[axis], key[axis]
+    else:
+        axis = 2 if name.startswith("_scaled_dot_product") else 1  # The lower-level calls put heads third.
+        queries, keys = query[axis], key[axis]
+
+    flag = next((place for place, text in enumerate(scalars) if text in ("True", "False")), None)
+    window = None
+    if name == "FusedAttnFunc":
+        causal = True
+        assumption = "Transformer Engine's attention records no mask. It is taken as causal, with no window."
+    else:
+        causal = flag is not None and scalars[flag] == "True" and "efficient" not in name
+        place = flag + 1 if flag is not None and name.startswith("flash_attn") else _WINDOW_PLACES.get(name)
+        if place is not None and place < len(scalars) and str(scalars[place]).isdigit():
+            window = int(scalars[place]) + 1
+    flops = 2 * math.prod(query[:-1]) * _keys_seen(queries, keys, causal, window) * (query[-1] + value[-1])
+    return flops * (2.5 if backward else 1), assumption  # Backward has five products to the forward's two.
+
+
+def _keys_seen(queries: float, keys: float, causal: bool, window: int | None) -> float:
+    """By the mean query. The queries are the last of the keys, and a window reaches as far ahead unless causal."""
+    if not causal:
+        return min(keys, 2 * window - 1) if window else keys
+
+    def seen_until(position: float) -> float:
+        reach = min(position, window or position)
+        return position * reach - reach**2 / 2
+
+    return (seen_until(keys) - seen_until(max(keys - queries, 0))) / queries
 
 
 def _width(dtype: Any) -> int:

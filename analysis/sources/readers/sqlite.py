@@ -17,6 +17,7 @@ from moescope.analysis.sources.readers.text import decode
 from moescope.planning.errors import InputError
 
 BATCH_BYTES, CHUNK_BATCHES = 4 << 20, 16  # A batch fits a core's cache, and a chunk keeps all cores busy in DuckDB.
+SELECTED_ROWS = 100_000
 THREADS = min(4, CORES)
 
 
@@ -42,14 +43,43 @@ def columns(db: sqlite3.Connection, table: str) -> set[str]:
 
 def chunks(file: Path, table: str, numbers: dict[str, str], texts: dict[str, str]) -> Iterator[pa.Table]:
     """`numbers` and `texts` map the names wanted to the table's columns. One that it lacks is null."""
-    with connect(file) as db, ThreadPoolExecutor(THREADS) as pool:
+    with connect(file) as db:
+        done = 0
+        try:
+            for chunk in _decode_pages(db, file, table, numbers, texts):
+                done += len(chunk)
+                yield chunk
+        except btree.Damaged:
+            # The decoder takes only what nsys writes. SQLite itself reads any valid table, more slowly.
+            if db.execute(f"PRAGMA quick_check({table})").fetchall() != [("ok",)]:
+                raise
+            yield from _select(db, table, numbers, texts, done)
+
+
+def _select(
+    db: sqlite3.Connection, table: str, numbers: dict[str, str], texts: dict[str, str], skipped: int
+) -> Iterator[pa.Table]:
+    present = columns(db, table)
+    number, text = 'CASE WHEN "{0}" = CAST("{0}" AS NUMERIC) THEN CAST("{0}" AS INTEGER) END', 'CAST("{0}" AS TEXT)'
+    wanted = [(name, number) for name in numbers.values()] + [(name, text) for name in texts.values()]
+    selected = ", ".join(cast.format(name) if name in present else "NULL" for name, cast in wanted)
+    schema = pa.schema(dict.fromkeys(numbers, pa.int64()) | dict.fromkeys(texts, pa.string()))
+    cursor = db.execute(f"SELECT {selected} FROM {table} NOT INDEXED LIMIT -1 OFFSET {skipped}")
+    while rows := cursor.fetchmany(SELECTED_ROWS):
+        yield pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
+
+
+def _decode_pages(
+    db: sqlite3.Connection, file: Path, table: str, numbers: dict[str, str], texts: dict[str, str]
+) -> Iterator[pa.Table]:
+    with ThreadPoolExecutor(THREADS) as pool:
         (root,) = db.execute("SELECT rootpage FROM sqlite_master WHERE type = 'table' AND name = ?", [table]).fetchone()
         defined = db.execute(f"PRAGMA table_info({table})").fetchall()
         places = {name: index for index, name, *_ in defined}
         match [(name, kind.upper()) for _, name, kind, _, _, key in defined if key]:
             case [(name, "INTEGER")]:
                 places[name] = btree.ROWID
-        wanted = [[places[name] for name in each.values() if name in places] for each in (numbers, texts)]
+        wanted = [[places[name] for name in group.values() if name in places] for group in (numbers, texts)]
         pages = btree.Pages(file)
 
         def read(leaves: np.ndarray) -> pa.Table:

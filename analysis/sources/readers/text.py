@@ -1,18 +1,37 @@
-"""A text file as blocks of bytes, whether or not it is gzipped, has a byte-order mark or is UTF-16."""
+"""A text file as blocks of UTF-8, whatever its compression and encoding."""
 
+import bz2
 import codecs
+import gzip
 import itertools
+import json
+import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from moescope.planning.errors import InputError
 
 BLOCK_BYTES = 4 << 20
-# Real traces shrink 10 to 30 times. Only padding shrinks by hundreds.
+# Real traces shrink 10 to 100 times. Only padding shrinks by more.
 MAX_EXPANSION = 300
 _ALWAYS_ALLOWED_BYTES = 64 << 20
-_GZIP = b"\x1f\x8b"
+
+
+def _open_zstd(stream: BinaryIO) -> Any:
+    import pyarrow as pa
+
+    return pa.CompressedInputStream(stream, "zstd")
+
+
+# By a file's first bytes, since its name may say otherwise.
+_COMPRESSIONS: dict[bytes, tuple[str, Callable[[BinaryIO], Any]]] = {
+    b"\x1f\x8b": ("gzip", gzip.open),
+    b"\xfd7zXZ\0": ("xz", lzma.open),
+    b"BZh": ("bzip2", bz2.open),
+    b"\x28\xb5\x2f\xfd": ("zstd", _open_zstd),
+}
 
 
 def _as_latin(error: UnicodeError) -> tuple[str, int]:
@@ -28,6 +47,17 @@ def decode(raw: bytes) -> str:
     return raw.decode("utf-8", "latin")
 
 
+def packing(file: Path) -> str | None:
+    """What the file is, if it has to be unpacked before it can be read."""
+    head = next(Text(file, block_bytes=512).unpacked(), b"")
+    if head.startswith(b"PK\x03\x04"):
+        return "a zip archive"
+    if head[257:262] == b"ustar":
+        return "a tar archive"
+    is_binary = head.startswith((b"SQLite format 3\0", b"NVIDIA Tegra Profiler Report", b"PAR1"))
+    return "a compressed database, report or Parquet file" if is_binary else None
+
+
 class Text:
     """Iterating gives the blocks. Afterwards, `notes` and `cut` say what was found on the way."""
 
@@ -38,47 +68,37 @@ class Text:
         self.cut = False
 
     def __iter__(self) -> Iterator[bytes]:
-        self.notes = []
-        blocks = self._inflated()
+        blocks = self.unpacked()
         first = next(blocks, b"")
-        if first.startswith(codecs.BOM_UTF8):
-            self.notes.append("skipped a byte-order mark")
-            first = first[3:]
-        marked = first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if not marked and first[:4].count(0) != 2:
-            yield from itertools.chain([first], blocks)
-            return
-        self.notes.append("read it as UTF-16")
-        encoding = "utf-16" if marked else "utf-16-le" if first[0] else "utf-16-be"
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
-        for block in itertools.chain([first], blocks):
-            yield decoder.decode(block).encode()
+        encoding, blocks = json.detect_encoding(first), itertools.chain([first], blocks)
+        if encoding.startswith("utf-8"):  # Bytes that are not UTF-8 are left for the reader to mend.
+            self.notes = ["skipped a byte-order mark"] if encoding == "utf-8-sig" else []
+            return itertools.chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
+        self.notes = [f"read it as {encoding[:6].upper()}"]
+        return map(str.encode, codecs.iterdecode(blocks, encoding, "replace"))
 
-    def _inflated(self) -> Iterator[bytes]:
+    def unpacked(self) -> Iterator[bytes]:
         with self.file.open("rb") as stream:
-            if not stream.peek(2).startswith(_GZIP):
+            magic = next((magic for magic in _COMPRESSIONS if stream.peek(6).startswith(magic)), None)
+            if magic is None:
                 yield from iter(lambda: stream.read(self.block_bytes), b"")
                 return
-            inflater, pending, total = zlib.decompressobj(wbits=31), b"", 0
-            while True:
-                pending = pending or stream.read(self.block_bytes)
-                if inflater.eof:
-                    if not pending.startswith(_GZIP[:1]):  # Otherwise another gzip member follows.
-                        return
-                    inflater = zlib.decompressobj(wbits=31)
-                try:
-                    block = inflater.decompress(pending, self.block_bytes)
-                except zlib.error as error:
-                    raise InputError(f"{self.file}: the gzip data is damaged ({error}). Copy it again.") from None
-                if not (block or pending or inflater.eof):
+            name, open_packed = _COMPRESSIONS[magic]
+            total = 0
+            try:
+                with open_packed(stream) as packed:
+                    while block := packed.read1(self.block_bytes):
+                        total += len(block)
+                        if total > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * stream.tell()):
+                            raise InputError(
+                                f"{self.file}: it expands more than {MAX_EXPANSION} times, which no real trace does. "
+                                "If you trust it, unpack it and give the result."
+                            )
+                        yield block
+            except EOFError:
+                self.cut = True
+            except (OSError, zlib.error, lzma.LZMAError) as error:
+                if str(error).startswith("Truncated"):  # Arrow's word for a zstd file that is cut short.
                     self.cut = True
-                    return
-                pending = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-                total += len(block)
-                if total > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * (stream.tell() - len(pending))):
-                    raise InputError(
-                        f"{self.file}: it expands more than {MAX_EXPANSION} times, which no real trace does. "
-                        "If you trust it, unpack it with gunzip and give the result."
-                    )
-                if block:
-                    yield block
+                elif not (total and str(error).startswith("Not a gzipped file")):  # Bytes after the end do no harm.
+                    raise InputError(f"{self.file}: the {name} data is damaged ({error}). Copy it again.") from None

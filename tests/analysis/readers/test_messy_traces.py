@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import os
 import random
 import shutil
@@ -9,6 +10,7 @@ import sqlite3
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 
 from moescope.analysis.sources.readers import kineto, kineto_repair
@@ -84,8 +86,11 @@ def test_a_name_that_the_exporter_did_not_escape_is_read_as_written(tmp_path, ra
         (gzip.compress(CLEAN[:500].encode()) + gzip.compress(CLEAN[500:].encode()) + b"\0\0", None),
         (CLEAN.replace('"args": {}', '"args": [1]').replace('"pid": 100', '"pid": "100"'), None),
         (json.dumps({"traceEvents": job().events(), "deviceProperties": [{"id": 0}], "more": [[{}]]}), None),
+        (gzip.compress(CLEAN.encode()) + b"left over", None),
+        (lzma.compress(CLEAN.encode()), None),
+        (pa.compress(CLEAN.encode("utf-16"), "zstd", asbytes=True), "UTF-16"),
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16-be", "bare", "open", "gzip", "gzip-members", "odd-types", "lists-after"],
+    ids="bom crlf utf-16 utf-16-be bare open gzip gzip-members odd-types lists-after gzip-tail xz zstd".split(),  # noqa: SIM905
 )
 def test_any_wrapping_of_the_json_gives_the_same_answer(tmp_path, content, note):
     assert_clean(saved(tmp_path, content, "whatever.txt"), note, span=False)
@@ -199,6 +204,7 @@ def other_database(tmp_path):
         (lambda _: b"", "empty"),
         (lambda _: b"<!DOCTYPE html><html>Sign in</html>", "web page"),
         (lambda _: gzip.compress(CLEAN.encode())[:40] + b"\xff" * 400, "gzip data is damaged"),
+        (lambda _: lzma.compress(CLEAN.encode())[:40] + b"\xff" * 400, "xz data is damaged"),
         (corrupt_database, "damaged or cut short"),
         (other_database, "not an export of Nsight"),
         (lambda _: gzip.compress(b'{"traceEvents": [' + b"{}," * (30 << 20), 6), "expands more than"),

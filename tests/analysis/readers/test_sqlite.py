@@ -51,13 +51,29 @@ def test_every_row_is_what_sqlite_reads(tmp_path, monkeypatch, page_size):
     assert read(tmp_path / "t.sqlite") == expected
 
 
-def test_an_empty_table_has_no_rows_and_a_float_among_integers_is_refused(tmp_path):
+def test_an_empty_table_has_no_rows(tmp_path):
     with closing(sqlite3.connect(tmp_path / "t.sqlite", isolation_level=None)) as db:
         db.execute("CREATE TABLE t (a INTEGER)")
         assert read(tmp_path / "t.sqlite") == []
-        db.execute("INSERT INTO t VALUES (1.5)")
-    with pytest.raises(InputError, match=r"t\.sqlite.*holds something else"):
-        read(tmp_path / "t.sqlite")
+
+
+@pytest.mark.parametrize(
+    ("setting", "layout", "last"),
+    [
+        ("", "", "3000.0001"),
+        ("", "", "'3000'"),
+        ("PRAGMA encoding = 'UTF-16';", "", "3000"),
+        ("", "WITHOUT ROWID", "3000"),
+    ],
+)
+def test_a_valid_table_that_the_decoder_does_not_take_is_read_by_sqlite(tmp_path, monkeypatch, setting, layout, last):
+    monkeypatch.setattr(sqlite, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(sqlite, "CHUNK_BATCHES", 2)  # So that some rows are out before the decoder gives up.
+    with closing(sqlite3.connect(tmp_path / "t.sqlite")) as db:
+        db.executescript(f"{setting} CREATE TABLE t (id INTEGER PRIMARY KEY, a, name) {layout}")
+        db.executemany("INSERT INTO t VALUES (?, ?, 'é')", [(n, n) for n in range(3000)])
+        db.executescript(f"INSERT INTO t VALUES (3000, {last}, 'é')")
+    assert read(tmp_path / "t.sqlite") == [(n, n, None, None, None, "é") for n in range(3001)]
 
 
 @pytest.mark.parametrize("rounds", [300, pytest.param(5000, marks=pytest.mark.exhaustive)])

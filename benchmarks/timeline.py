@@ -3,6 +3,7 @@
     python -m benchmarks.timeline FOLDER --hta-python PYTHON    beside the peers
     python -m benchmarks.timeline FOLDER --scale 10             ours alone, on inputs ten times as long
 
+`first` has an empty cache, and `next` is another question on the tables that the first converted.
 The inputs are tiled from the public captures into FOLDER once. HTA pins its own pandas, so give the Python of an
 environment that has `pip install HolisticTraceAnalysis`. nsys must be on PATH.
 """
@@ -24,7 +25,9 @@ import sys
 from hta.trace_analysis import TraceAnalysis
 print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False))
 """
-TARGETS = {"kernels": (1.5, 6), "ranges": (5, 50), "breakdown": (8, 40)}  # Times faster: first, again.
+TARGETS = {"kernels": 1.5, "ranges": 5, "breakdown": 8}  # How many times as fast as the peer the first answer is.
+# Asked next, on the converted tables. Other options make each a new question, for which no answer is stored.
+NEXT_OPTIONS = {"kernels": ["--top", "21"], "ranges": ["--top", "21"], "breakdown": ["--by", "step"]}
 
 
 def enlarged(capture: str, target: Path, width: int, repeats: int) -> Path:
@@ -62,11 +65,13 @@ def main() -> None:
         for _ in range(args.rounds):
             with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
                 peers += [peer_seconds(question, source, args.hta_python, Path(scratch))] if args.hta_python else []
-                rounds.append([measure(command, MOESCOPE_CACHE=f"{scratch}/cache") for _ in range(2)])
-        for turn, target, usages in zip(("first", "again"), TARGETS[question], zip(*rounds, strict=True), strict=True):
-            ours = Usage(median(each.seconds for each in usages), max(each.peak_mb for each in usages))
+                commands = (command, command + NEXT_OPTIONS[question])
+                rounds.append([measure(asked, MOESCOPE_CACHE=f"{scratch}/cache") for asked in commands])
+        for turn, usages in zip(("first", "next"), zip(*rounds, strict=True), strict=True):
+            ours = Usage(median(usage.seconds for usage in usages), max(usage.peak_mb for usage in usages))
             beside = f"  peer {median(peers):6.1f} s  {median(peers) / ours.seconds:5.1f}×" if peers else ""
-            print(f"{question:9} {turn:5} {ours}{beside and f'{beside} (target {target}×)'}", flush=True)
+            target = f" (target {TARGETS[question]}×)" if peers and turn == "first" else ""
+            print(f"{question:9} {turn:5} {ours}{beside}{target}", flush=True)
 
 
 if __name__ == "__main__":

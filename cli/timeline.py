@@ -146,7 +146,7 @@ def diff(
 def timeline(
     source: OpenSource,
     where: Selection,
-    from_ms: Annotated[float, typer.Option(help="Where the window starts, from the selection's start.")] = 0,
+    from_ms: Annotated[float, typer.Option(help="Where the window starts, from the start of the chosen steps.")] = 0,
     to_ms: Annotated[float | None, typer.Option(help="Where it ends.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Merge neighbours to stay near this many rows.")] = 200,
 ) -> Report:

@@ -1,6 +1,7 @@
 """Running a command under a profiler, and leaving a capture that can be shared. Free of torch."""
 
 import ctypes
+import hashlib
 import os
 import re
 import shlex
@@ -98,6 +99,7 @@ def _under_torch(command: Sequence[str], run: Path) -> list[str]:
 
 def _under_nsys(nsys: Path, command: Sequence[str], environment: dict[str, str], stem: Path, step: int | None) -> int:
     cuda = _has_gpu()
+    # `--cuda-event-trace` would record which stream waits for which, but its own help warns of false dependencies.
     options = ["--trace=cuda,nvtx", "--cuda-graph-trace=node"] if cuda else ["--trace=nvtx"]
     options += ["--sample=none", "--cpuctxsw=none", "--wait=primary"]
     if step:
@@ -138,6 +140,9 @@ def scrub(export: Path, clean: Path) -> None:
             processes = " UNION ".join(f"SELECT globalTid >> 24 FROM {name} WHERE globalTid" for name in traced)
             db.execute(f"DELETE FROM ThreadNames WHERE globalTid >> 24 NOT IN ({processes})")
         for table in tables:
+            if table == "TARGET_INFO_SYSTEM_ENV":
+                _keep_only_host(db)
+                continue
             if not _KEPT_TABLES.fullmatch(table):
                 db.execute(f'DELETE FROM "{table}"')
                 continue
@@ -151,6 +156,13 @@ def scrub(export: Path, clean: Path) -> None:
                 "DELETE FROM META_DATA_EXPORT WHERE name IN ('EXPORT_HOST', 'EXPORT_USER') OR name GLOB '*_PATH*'"
             )
         db.execute("VACUUM INTO ?", [str(clean)])  # A fresh file: deleted rows linger in the old one's free pages.
+
+
+def _keep_only_host(db: sqlite3.Connection) -> None:
+    """A digest stands for the host's name. It still tells which files share a node, and so its devices and clock."""
+    db.execute("DELETE FROM TARGET_INFO_SYSTEM_ENV WHERE name IS NOT 'Hostname'")
+    db.create_function("digest", 1, lambda name: f"node-{hashlib.sha256(str(name).encode()).hexdigest()[:8]}")
+    db.execute("UPDATE TARGET_INFO_SYSTEM_ENV SET value = digest(value)")
 
 
 def _has_gpu() -> bool:

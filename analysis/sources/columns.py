@@ -92,9 +92,6 @@ def map_names(table: pa.Table, column: str, function: Callable[[str], int], miss
     return take(values, codes(texts), missing)
 
 
-each = map_names
-
-
 def codes(texts: pa.DictionaryArray) -> np.ndarray:
     """Each row's place in the dictionary, or −1."""
     return (texts.indices.fill_null(-1) if texts.null_count else texts.indices).to_numpy()

@@ -36,11 +36,10 @@ def pieces(source: Source, where: Selection) -> tuple[Subquery, list[str]]:
 def window(
     source: Source, where: Selection = ALL, start_ms: float = 0, end_ms: float | None = None, limit: int = 4000
 ) -> Report:
-    """Times count from the selection's start. Past `limit` pieces, neighbours merge under the longest one's name."""
+    """Times count from the start of the chosen steps on any rank. Past `limit` pieces, neighbours merge."""
     rows, notes = pieces(source, where)
-    origin, last = (
-        source.query(rows.tables, f"SELECT min(start_ns), max(end_ns) FROM ({rows})", where).to_pylist()[0].values()
-    )
+    extent = f"SELECT min(start_ns), max(end_ns) FROM ({rows})"
+    origin, last = source.query(rows.tables, extent, Selection(step=where.step)).to_pylist()[0].values()
     if origin is None:
         raise source.lacks("timed work", CAPTURE_HINT)
     low = origin + round(start_ms * 1e6)

@@ -116,7 +116,7 @@ def nsight(file, *processes, host="node0", epoch_ns=1_700_000_000_000_000_000):
         if process.rank is not None:
             ranges.append(("user_annotation", f"rank={process.rank}", -1000, 10**7, process.pid, {}))
         for index, (cat, name, start, end, tid, args) in enumerate(ranges):
-            name = f"{name}, seq = {index}, op_id = {index}" if cat == "cpu_op" else name
+            name = f"{name}, seq = {args.get('Sequence number', index)}, op_id = {index}" if cat == "cpu_op" else name
             text = (None, string(name)) if index % 2 else (name, None)
             columns = "start, end, eventType, globalTid, text, textId, jsonText"
             add("NVTX_EVENTS", columns, ns(start), ns(end), 59, pid | tid, *text, args.get("payload"))

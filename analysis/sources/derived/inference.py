@@ -58,7 +58,7 @@ def role(name: str, kernel_class: str) -> int:
             return LOSS
         case "optimizer" if re.search("adam|adagrad|muon|sgd|newton", name, re.IGNORECASE):
             return UPDATE
-    is_norm = kernel_class == "norm" or (function.startswith("triton_") and "rsqrt" in function)
+    is_norm = kernel_class == "norm" or "rsqrt" in name  # Of a norm that is written out, or fused by Inductor.
     return NORM if is_norm else EDGE if "sampl" in function else OTHER
 
 

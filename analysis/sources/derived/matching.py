@@ -95,7 +95,7 @@ def _groups_by_timing(by_rank: list[np.ndarray], kernels: CommKernels) -> list[l
             differences -= np.sort(differences)[:, [len(places) // 2]]
             scatter = np.minimum(scatter, np.abs(differences).mean(axis=1))
         duration = np.median(kernels.ends[by_rank[reference]] - kernels.starts[by_rank[reference]])
-        peers = alike[scatter <= max(4 * scatter.min(), duration / 20, SLACK_NS / 2)]
+        peers = alike[scatter <= max(4 * scatter.min(), duration / 20, SLACK_NS / 5)]
         groups.append([by_rank[rank] for rank in (reference, *peers)])
         left = np.setdiff1d(left, peers)
     return [groups[0] + alone] if len(groups) == 1 else [*groups, alone]

@@ -198,9 +198,13 @@ def _integer(value: Any, bits: int = 63, scale: int = 1) -> int | None:
 @lru_cache(maxsize=1 << 10)
 def _process(stated: Scalar) -> int:
     """Tools that merge ranks put a prefix on each id, as in "[TP01] 4711", so no one number tells them apart."""
-    if isinstance(stated, str) and _integer(stated) is None and len(re.findall(r"\d+", stated)) > 1:
-        return zlib.crc32(stated.encode(errors="replace")) >> 8
-    return _identifier(stated)
+    found = [int(digits) for digits in re.findall(r"[0-9]{1,9}", str(stated))]
+    if len(found) < 2 or _integer(stated) is not None:
+        return _identifier(stated)
+    prefix = 0
+    for number in found[:-1][:4]:
+        prefix = prefix << 9 | number % 2**9
+    return prefix << 24 | found[-1] % 2**24  # As Nsight does, with the process in the low bits.
 
 
 @lru_cache(maxsize=1 << 10)

@@ -84,3 +84,41 @@ def test_the_gate_exits_with_its_verdict(pair):
     a, b = (source.path for source in pair(stepped([100] * 3), stepped([120] * 3)))
     assert moescope("diff", a, b, "--by", "step", "--fail-above", 10, status=1).stdout.endswith("FAIL\n")
     assert moescope("diff", a, b, "--by", "step", "--fail-above", 25).stdout.endswith("PASS\n")
+
+
+def test_captures_without_steps_are_compared_by_their_repeats_and_not_by_their_length(pair):
+    def window(gemm_us):
+        job = Process()
+        for at in range(0, 3000 - gemm_us, gemm_us + 20):
+            job.kernel(GEMM, at, at + gemm_us).kernel("norm", at + gemm_us, at + gemm_us + 20)
+        return job
+
+    report = diff(*pair(window(100), window(130)), fail_above=10)
+    rows = {(row["kind"], row["name"], row["per"]): microseconds(row, "a_ms", "b_ms") for row in report.rows}
+    assert rows == {
+        ("repeat", "repeat", "repeat"): (120, 150),
+        ("kernel", GEMM, "repeat"): (100, 130),
+        ("kernel", "norm", "repeat"): (20, 20),
+    }
+    assert report.passed is False
+
+
+def test_unequal_work_gets_no_verdict_and_passes_no_gate(pair):
+    a, b = pair(stepped([100] * 3, marked=False), stepped([120] * 2, marked=False))
+    whole, kernel = diff(a, b).rows
+    assert (whole["kind"], whole["verdict"]) == ("capture", None)
+    assert (kernel["per"], *microseconds(kernel, "a_ms", "b_ms"), kernel["verdict"]) == ("call", 100, 120, "slower")
+    with pytest.raises(CannotAnswer, match="no equal work"):
+        diff(a, b, fail_above=5)
+
+
+def test_whole_captures_of_the_same_kernels_are_equal_work(pair):
+    whole = diff(*pair(stepped([100], marked=False), stepped([120], marked=False))).rows[0]
+    assert (whole["kind"], whole["verdict"]) == ("capture", "slower")
+
+
+def test_a_real_window_that_holds_fewer_layers_is_slower(shared):
+    before, after = (Source(shared / f"traces/nsight/h100_{name}.sqlite") for name in ("before", "after"))
+    whole = diff(before, after).rows[0]
+    # The same 300 ms hold 4,010 kernels before and 3,587 after.
+    assert (whole["verdict"], whole["change_pct"]) == ("slower", pytest.approx(100 * (4010 / 3587 - 1), abs=2))

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from moescope.instrumentation import ranges, schema, torch_private
 from moescope.instrumentation.job import Job
@@ -53,8 +54,9 @@ def torch_profile(path: Path, cuda: bool) -> Iterator[None]:
         return
     if not cuda:  # It would log each start and stop. On a GPU its warnings, as of a refused CUPTI, are worth that.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    activities = [torch.profiler.ProfilerActivity.CPU] + [torch.profiler.ProfilerActivity.CUDA] * cuda
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if cuda else [ProfilerActivity.CPU]
+    stream_waits = torch_private.stream_waits_config() if cuda else None
+    with torch.profiler.profile(activities=activities, record_shapes=True, experimental_config=stream_waits) as profile:
         yield
     try:
         with tempfile.TemporaryDirectory() as scratch, schema.whole_file(path) as draft:

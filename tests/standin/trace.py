@@ -1,6 +1,6 @@
 """Adds the stand-in's launches to the captures of PyTorch's profiler, as CUPTI adds a GPU's.
 
-A kernel lasts from its launch to the next. These times are the CPU's, and say nothing of a GPU.
+A Triton kernel or a collective lasts as long as the CPU took over it, and all else 1 µs. That says nothing of a GPU.
 """
 
 import json
@@ -22,7 +22,8 @@ NCCL_KERNELS = {"all_reduce": "AllReduce", "all_gather": "AllGather", "reduce_sc
 class Call(NamedTuple):
     kind: str
     name: str
-    time_ns: int
+    start_ns: int
+    end_ns: int
     thread: int
     stream: int
 
@@ -30,10 +31,19 @@ class Call(NamedTuple):
 class Trace:
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.began_ns: int | None = None
+
+    def begin(self) -> None:
+        """The work of the next call that is noted starts now."""
+        self.began_ns = time.time_ns()
 
     def note(self, kind: str, name: str) -> None:
-        if profiler._is_profiler_enabled and kind != "event":
-            self.calls.append(Call(kind, name, time.time_ns(), threading.get_native_id(), current_stream().cuda_stream))
+        if kind == "event":
+            return
+        began_ns, self.began_ns, now_ns = self.began_ns, None, time.time_ns()
+        if profiler._is_profiler_enabled:
+            thread, stream = threading.get_native_id(), current_stream().cuda_stream
+            self.calls.append(Call(kind, name, began_ns or now_ns, now_ns, thread, stream))
 
     def install(self) -> None:
         @replace(torch.profiler.profile, "export_chrome_trace")
@@ -47,14 +57,13 @@ class Trace:
 
     def _events(self, base_ns: int) -> list[dict[str, Any]]:
         events = []
-        following = [call.time_ns for call in self.calls[1:]] + [call.time_ns + 2000 for call in self.calls[-1:]]
-        for correlation, (call, end_ns) in enumerate(zip(self.calls, following, strict=True), 1):
-            start_us, link = (call.time_ns - base_ns) / 1e3, {"correlation": correlation}
+        for correlation, call in enumerate(self.calls, 1):
+            start_us, link = (call.start_ns - base_ns) / 1e3, {"correlation": correlation}
             runtime = {"host_sync": call.name, "copy": "cudaMemcpyAsync"}.get(call.kind, "cudaLaunchKernel")
             on_host = {"ph": "X", "pid": os.getpid(), "tid": call.thread, "ts": start_us, "dur": 1}
             events.append(on_host | {"cat": "cuda_runtime", "name": runtime, "args": link})
             if call.kind != "host_sync":
-                duration_us = max((end_ns - call.time_ns) / 1e3 - 1, 0.1)
+                duration_us = max((call.end_ns - call.start_ns) / 1e3, 1)
                 on_device = {"ph": "X", "pid": 0, "tid": call.stream, "ts": start_us + 1, "dur": duration_us}
                 category = "gpu_memcpy" if call.kind == "copy" else "kernel"
                 place = link | {"device": 0, "stream": call.stream}

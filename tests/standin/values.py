@@ -37,6 +37,7 @@ class Values(Launches):
         self.trace.note(kind, name)
 
     def run_kernel(self, kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
+        self.trace.begin()
         tensors = tensors_in(args, options)
         with self.unseen(), np.errstate(all="ignore"):
             before = [_bytes(tensor).clone() for tensor in tensors]
@@ -44,6 +45,7 @@ class Values(Launches):
             return [tensor for tensor, old in zip(tensors, before, strict=True) if not _bytes(tensor).equal(old)]
 
     def run_collective(self, call: Callable[[], Any]) -> None:
+        self.trace.begin()
         with self.unseen():
             call()
 

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from moescope.planning.errors import CannotAnswer
 from moescope.trainer.operators import libraries
-from moescope.trainer.operators.cases import Case, Draw, cases
+from moescope.trainer.operators.case import Case, Draw
+from moescope.trainer.operators.cases import cases
 
 # Of ‖result − definition‖ / ‖definition‖: a few roundings to the inputs' dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}

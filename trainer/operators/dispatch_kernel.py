@@ -27,7 +27,7 @@ def _load_places(ids: tl.tensor, expert_to_place: tl.tensor, inside: tl.tensor) 
 
 
 @triton.jit
-def count_assignments(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr) -> None:
+def count_expert_assignments(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr) -> None:
     expert, piece = tl.program_id(0), tl.program_id(1)
     hits = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, slots, BLOCK):
@@ -37,7 +37,7 @@ def count_assignments(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK
 
 
 @triton.jit
-def count_dispatch(
+def count_experts_by_rank(
     ids: tl.tensor,
     expert_to_place: tl.tensor,
     counts: tl.tensor,
@@ -139,7 +139,7 @@ def sort_tokens_by_expert(
 
 
 @triton.jit
-def dispatch_scatter(
+def scatter_messages(
     tokens: tl.tensor,
     weights: tl.tensor,
     ids: tl.tensor,
@@ -164,7 +164,7 @@ def dispatch_scatter(
 
 
 @triton.jit
-def dispatch_gather(
+def gather_messages(
     d_message: tl.tensor,
     slots: tl.tensor,
     d_tokens: tl.tensor,
@@ -193,13 +193,13 @@ def dispatch_gather(
 
 def count(ids: Tensor, experts: int, pieces: int) -> Tensor:
     counts = ids.new_empty(pieces, experts, dtype=torch.int32)
-    count_assignments[experts, pieces](ids.contiguous(), counts, ids.numel() // pieces, SCANNED_SLOTS)
+    count_expert_assignments[experts, pieces](ids.contiguous(), counts, ids.numel() // pieces, SCANNED_SLOTS)
     return counts
 
 
 def count_by_rank(ids: Tensor, ranks: int, per_rank: int, expert_to_place: Tensor | None, counts: Tensor) -> None:
-    tokens, k = ids.shape
-    count_dispatch[per_rank + 1, ranks](ids.contiguous(), expert_to_place, counts, tokens, per_rank, k, *_scan(k))
+    (tokens, k), grid = ids.shape, (per_rank + 1, ranks)
+    count_experts_by_rank[grid](ids.contiguous(), expert_to_place, counts, tokens, per_rank, k, *_scan(k))
 
 
 def sort_by_rank(
@@ -231,7 +231,7 @@ def pack(
 ) -> None:  # fmt: skip
     (rows, stride), width, k = message.shape, tokens.shape[1], ids.shape[1]
     block = tile(width)
-    dispatch_scatter[cdiv(rows, block[0]),](
+    scatter_messages[cdiv(rows, block[0]),](
         tokens.contiguous(), weights.contiguous(), ids.contiguous(), expert_to_place, sources, message, rows, stride,
         offset, k, next_power_of_2(k), width, *block,
     )  # fmt: skip
@@ -240,7 +240,7 @@ def pack(
 def pack_backward(d_message: Tensor, slots: Tensor, width: int, offset: int) -> tuple[Tensor, Tensor]:
     (tokens, k), block = slots.shape, tile(width)
     d_tokens, d_weights = d_message.new_empty(tokens, width), d_message.new_empty(tokens, k, dtype=torch.float32)
-    dispatch_gather[cdiv(tokens, block[0]), cdiv(width, block[1])](
+    gather_messages[cdiv(tokens, block[0]), cdiv(width, block[1])](
         d_message, slots, d_tokens, d_weights, tokens, d_message.shape[1], offset, k, next_power_of_2(k), width, *block
     )
     return d_tokens, d_weights

@@ -43,7 +43,7 @@ def assert_trains_as_a_cpu_does(folder, settings, preset="tiny-qwen3", tolerance
 
 
 def test_training_recording_capture_and_diagnose_run_end_to_end(tmp_path):
-    settings = f"{mesh('ep=2')} record.memory_step=1"
+    settings = f"{mesh('ep=2')} model.num_heads=2 record.memory_step=1"
     capture = {"command": "profile", "options": ["--step", 2, "--with", "torch"]}
     run = assert_trains_as_a_cpu_does(tmp_path, settings, "tiny-deepseek-v2", **capture)
     cpu = Run(tmp_path / "cpu", None)
@@ -111,12 +111,13 @@ def never_record_stream():
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (never_wait_for_compute, "count_dispatch on stream .* reads a tensor with no wait_event after topk"),
+        (never_wait_for_compute, "count_experts_by_rank on stream .* reads a tensor with no wait_event after topk"),
         (never_wait_for_the_result, "scatter_tokens on stream .* reads a tensor with no wait_event after"),
         (never_record_stream, "may reuse a tensor that was freed with no record_stream"),
     ],
 )
 def test_a_planted_stream_fault_fails(tmp_path, fault, message):
-    settings = f"{mesh('ep=2')} train.precision=bf16 model.num_layers=1 train.steps=1"
+    settings = f"{mesh('ep=2')} train.precision=bf16 train.global_batch=6 train.steps=1"
+    settings += " model.num_heads=1 model.kv_heads=1"
     run = train(tmp_path / "run", settings, base=SMALL, plant=partial(on_standin, fault), status=1)
     assert re.search(f"Race: .*{message}", run.output)

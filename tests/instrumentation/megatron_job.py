@@ -57,7 +57,9 @@ class Job:
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
         from megatron.core.transformer import TransformerConfig
+        from megatron.core.transformer.moe import moe_utils
 
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()  # It is sized for the first model.
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             1, pp, vpp, expert_model_parallel_size=ep, expert_tensor_parallel_size=expert_tp

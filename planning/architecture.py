@@ -43,7 +43,7 @@ class Architecture:
     HF_INTERLEAVED_EXPERTS: ClassVar[bool] = False  # One [experts, inputs, outputs] tensor, gate and up alternating.
     HF_RENAMES: ClassVar[dict[str, str]] = {}  # Parts of the usual tensor names, and how released folders spell them.
 
-    family: str
+    family: str = ""  # Each family gives its name as the default.
     vocab_size: int
     hidden_size: int
     num_layers: int

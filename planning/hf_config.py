@@ -158,7 +158,7 @@ def from_hf(config: dict[str, Any]) -> Architecture:
     for part in (rope, fields):
         part.only("partial_rotary_factor", 1.0)
         part.finish()
-    return family(family=family.family, **keys)
+    return family(**keys)
 
 
 def _family(model_type: str) -> type[Architecture]:

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from math import lcm, prod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 from moescope.analysis.prediction.nominal import GOOD, POOR, TYPICAL, gpu_machine
 from moescope.analysis.prediction.ranking import Ranked, fastest, predicted_step, tokens_per_s
 from moescope.analysis.report import Report
+from moescope.planning.assumed import assumed_tables, is_config_json
 from moescope.planning.config import Config, from_dict, load_config, override, presets
 from moescope.planning.counts import active_parameters, flops_per_token, parameters
 from moescope.planning.devices import Device, require_device
@@ -22,8 +22,6 @@ from moescope.planning.memory import estimate
 
 MAX_RANKS = 2**17
 MAX_GPUS_TRIED = 2**13
-# A config.json says nothing of training, so these are assumed. Labs' batches grow with their clusters.
-SEQ_LEN, SEQUENCES_PER_GPU, LEAST_BATCH = 4096, 16, 1024
 
 
 def plan(
@@ -66,24 +64,11 @@ def plan(
 
 
 def _is_hugging_face(source: str | Path) -> bool:
-    return str(source).lower() not in presets() and (Path(source).is_dir() or Path(source).suffix.lower() == ".json")
+    return str(source).lower() not in presets() and (Path(source).is_dir() or is_config_json(source))
 
 
 def _assumed_config(model: HfModel, overrides: Sequence[str], gpus: int | None) -> Config:
-    train = {"steps": 1, "seq_len": SEQ_LEN, "precision": "bf16"}
-    tables = {"model": asdict(model.architecture), "train": train, "balance": {"weight": 0.001}}
-    # The batch follows from the mesh, which a config only accepts with a batch that suits it.
-    sizes = {key.strip(): text for key, _, text in (setting.partition("=") for setting in overrides)}
-    axes = [_whole_number(sizes.get(f"parallel.{axis}")) for axis in ("pp", "dp", "cp", "ep")]
-    ranks = gpus or prod(axes)
-    at_once = lcm(ranks, prod(axes)) * _whole_number(sizes.get("train.micro_batch"))
-    train["global_batch"] = -(-max(SEQUENCES_PER_GPU * ranks, LEAST_BATCH) // at_once) * at_once
-    return override(from_dict(tables), overrides)
-
-
-def _whole_number(text: str | None) -> int:
-    """1 for anything but a size, which the config then refuses by name."""
-    return max(int(text), 1) if text and text.strip().isdecimal() and len(text) < 7 else 1
+    return override(from_dict(assumed_tables(model.architecture, overrides, gpus)), overrides)
 
 
 def _fewest_gpus(model: HfModel, overrides: Sequence[str], device: Device, imbalance: float | None) -> int:

@@ -37,7 +37,7 @@ class LatentAttention(SoftmaxAttention):
 class DeepSeek(Architecture):
     """Latent attention, shared experts and leading dense layers."""
 
-    READS = (
+    READS: ClassVar[tuple[str, ...]] = (
         *MOE_KEYS,
         *("attention_bias", "rope_dim", "dense_layers", "dense_width", "shared_experts"),
         *("routed_scaling_factor", "expert_groups", "top_groups"),

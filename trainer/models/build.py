@@ -23,9 +23,6 @@ class WeightSource(Protocol):
         """One entry of the whole model's state_dict, in fp32 on the CPU. Of an experts' tensor, only these."""
 
 
-Weights = WeightSource
-
-
 def build_model(arch: Architecture) -> Model:
     """The whole model on the meta device: shapes without values."""
     with torch.device("meta"):

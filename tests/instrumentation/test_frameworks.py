@@ -15,6 +15,7 @@ import torch
 from moescope.instrumentation import Recorder, RecordingError, attach
 from tests.support import ROOT, absent, ask
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 HOT = {"ep": 2, "hot_layer": 1, "layers": 2, "steps": 5}
 CASES = {
@@ -40,11 +41,10 @@ def trained(tmp_path_factory):
             absent(f"{framework} is not installed")
         if framework not in launches:
             folder = tmp_path_factory.mktemp(framework)
-            launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
             program = ["-m", "tests.instrumentation.framework_ranks", framework, folder, json.dumps(CASES[framework])]
             environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}  # Their fused helpers would take minutes to build.
             done = subprocess.run(
-                [*launcher, *program], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900
+                [*TORCHRUN, *program], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900
             )
             launches[framework] = folder, done
         folder, done = launches[framework]
@@ -145,3 +145,18 @@ attach(TokenChoiceTopKRouter(), {str(tmp_path)!r}).close()
 print([name for name in sys.modules if name.split(".")[-1] in ("megatron", "torchtitan", "transformers")])"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "megatron" not in done.stdout and "'transformers'" not in done.stdout and "'torchtitan'" not in done.stdout
+
+
+@pytest.mark.exhaustive
+def test_a_transformers_model_counts_the_same_in_every_mesh(tmp_path):
+    program = ["-m", "tests.instrumentation.transformers_ranks", tmp_path]
+    done = subprocess.run([*TORCHRUN, *program], cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0 and "not recorded" not in done.stderr, done.stderr[-4000:]
+    losses = [row["loss"] for row in rows(tmp_path / "alone", "metrics")]
+    for axis in ("dp", "pp", "ep", "tp"):
+        run = tmp_path / axis
+        assert json.loads((run / "run.json").read_text())["segments"][0]["mesh"][axis] == 2
+        assert rows(run, "load") == rows(tmp_path / "alone", "load"), axis
+        assert axis == "pp" or [row["loss"] for row in rows(run, "metrics")] == pytest.approx(losses, rel=1e-4)
+        timed = {(row["rank"], row["stage"], row["phase"]) for row in rows(run, "timing")}
+        assert {(rank, stage, phase) for rank in (0, 1) for stage in ("dispatch", "mlp") for phase in "fb"} <= timed

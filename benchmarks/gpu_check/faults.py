@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,8 +19,9 @@ from moescope.trainer.launch import launch
 from moescope.trainer.models.layer import Layer
 
 PHASES = (HEALTHY, "input_stall", "host_sync", "launch_bound")  # A fault has the name of the cause that it should give.
-# Each fault is meant to add a few tens of milliseconds to a step of about a hundred.
-STALL_S, SYNCS, LAUNCHES = 0.04, 2_000, 8_000
+# Each fault adds this to a step of about 100 ms. The planted kernels are few enough to take a small part of it: their
+# time leaves with the fault, but stays in a replay that only removes the cause.
+FAULT_S, SYNCS, LAUNCHES = 0.04, 400, 1_000
 
 
 def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row]:
@@ -42,18 +44,16 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
 
     def faulty_batch(loader: Loader, *args: Any) -> Any:
         if strikes("input_stall"):
-            time.sleep(STALL_S)
+            time.sleep(FAULT_S)
         return read_batch(loader, *args)
 
     def faulty_attention(layer: Layer, hidden: torch.Tensor, *args: Any) -> Any:
         if strikes("host_sync"):
             counter = torch.zeros((), device=hidden.device)
-            for _ in range(SYNCS // shrink):
-                counter.add_(1).item()
+            _repeat_slowly(lambda: counter.add_(1).item(), SYNCS // shrink)
         if strikes("launch_bound"):
             counter = torch.zeros((), device=hidden.device)
-            for _ in range(LAUNCHES // shrink):
-                counter.add_(1)
+            _repeat_slowly(lambda: counter.add_(1), LAUNCHES // shrink)
         return attention(layer, hidden, *args)
 
     with (
@@ -72,3 +72,12 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
         }
         for phase, last in captured.items()
     ]
+
+
+def _repeat_slowly(call: Callable[[], object], times: int) -> None:
+    """Spread the calls over FAULT_S, with the host busy in between, as it is in a loop of Python."""
+    for _ in range(times):
+        until = time.perf_counter() + FAULT_S / times
+        call()
+        while time.perf_counter() < until:
+            pass

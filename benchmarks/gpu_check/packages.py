@@ -7,7 +7,7 @@ from importlib.util import find_spec
 TO_PRINT = ("numpy", "pyarrow", "typer", "rich")
 TO_TRAIN = ("torch", "triton", *TO_PRINT)
 TO_ANALYSE = ("duckdb", "msgspec", "platformdirs", "xopen")
-OPTIONAL = ("flash-attn-4", "flash_attn_3", "deep_gemm", "flash-linear-attention", "transformers")
+OPTIONAL = ("flash-attn-4", "flash_attn_3", "deep_gemm", "fla-core", "transformers")
 
 
 def missing(packages: tuple[str, ...]) -> list[str]:

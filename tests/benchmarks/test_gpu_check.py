@@ -1,0 +1,66 @@
+"""The GPU check's scoring, on captures built by hand, and its dry run."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.gpu_check import packages
+from tests.analysis.traces import GEMM, Process
+from tests.support import ROOT
+
+FAULT_US, WORK_US = 40_000, 100_000
+
+
+def gpu_check(*arguments):
+    command = [sys.executable, "-m", "benchmarks.gpu_check", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def capture(phase):
+    """A step of 100 ms of products, which the host launches well ahead. A fault holds them back by 40 ms."""
+    process, delay = Process(), 0 if phase == "healthy" else FAULT_US
+    data_end = 100 + (delay if phase == "input_stall" else 0)
+    process.range("step=9", 0, 200 + delay + WORK_US).range("stage=data", 10, data_end)
+    process.range("layer=0 stage=attention phase=f", data_end + 1, 2000 + delay)
+    process.copy("HtoD", data_end - 5, data_end - 3, launch=data_end - 8)
+    for at in range(110, 110 + delay, 100 if phase == "host_sync" else 40) if phase != "input_stall" else ():
+        process.kernel("vectorized_elementwise_kernel", at + 3, at + 4, launch=at + 1)
+        if phase == "host_sync":
+            process.copy("DtoH", at + 7, at + 8, launch=at + 5, bytes=4).call("cudaStreamSynchronize", at + 6, at + 9)
+    for index in range(100):
+        start = 150 + delay + 1000 * index
+        process.kernel(GEMM, start, start + 1000, launch=140 + delay + 10 * index)
+    return process.document()
+
+
+def test_scores_hold_the_answers_to_the_measured_change(tmp_path):
+    # The host syncs are said to have cost twice what their capture shows, which must not pass.
+    step_ms = {"healthy": 100, "input_stall": 140, "host_sync": 180, "launch_bound": 140}
+    phases = []
+    for phase, ms in step_ms.items():
+        (tmp_path / f"{phase}.json").write_text(json.dumps(capture(phase)))
+        phases.append({"phase": phase, "capture": f"{phase}.json", "captured_ms": ms, "unprofiled_ms": ms})
+    (tmp_path / "measured.json").write_text(json.dumps({"on_gpu": True, "phases": phases}))
+    done = gpu_check("--score", "--out", tmp_path)
+    report = (tmp_path / "scores.md").read_text()
+    rows = [[cell.strip() for cell in line.split("|")[1:4]] for line in report.splitlines() if line.startswith("|")]
+    assert rows[2:] == [
+        ["nothing", "nothing", "yes"],
+        ["input_stall", "input_stall", "yes"],
+        ["host_sync", "host_sync", "**NO**"],
+        ["launch_bound", "launch_bound", "yes"],
+    ], report
+    assert (done.returncode, done.stdout.split()[-1]) == (1, "FAIL")
+
+
+def test_a_missing_package_comes_with_how_to_install_it_or_carry_it_along():
+    advice = packages.how_to_get(packages.missing(("pyarrow", "not_installed")))
+    assert "`pip install not_installed`" in advice and "--wheels" in advice and "pyarrow" not in advice
+
+
+@pytest.mark.exhaustive
+def test_the_dry_run_passes_and_says_that_it_is_one(tmp_path):
+    done = gpu_check("--dry-run", "--out", tmp_path)
+    assert done.stdout.splitlines()[-1] == "PASS (dry run)", (tmp_path / "report.md").read_text()

@@ -67,7 +67,10 @@ _NEEDS = {
 
 def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> DiagnosisReport:
     """A row for each cause, with its cost in milliseconds per step. A healthy source has none."""
-    result = diagnosis(source, where, ep)
+    return as_report(source, diagnosis(source, where, ep))
+
+
+def as_report(source: Source, result: Diagnosis) -> DiagnosisReport:
     rows = []
     for finding in result.findings:
         row = {name: getattr(finding, name, None) for name in COLUMNS.names}

@@ -120,13 +120,20 @@ class Diagnosis:
         return pa.table(list(zip(*rows, strict=True)), names=["stage", "kind", "per_step_ms"])
 
     def timeline(
-        self, without: Collection[str] = (), ranks: Collection[int] | None = None, step: int | None = None
+        self,
+        without: Collection[str] = (),
+        ranks: Collection[int] | None = None,
+        step: int | None = None,
+        recorded: bool = False,
     ) -> pa.Table:
         """The replayed pieces of one step, by default the last, with these causes removed."""
         fixes = self._fixes()
         graph, pieces = fixes.graph, fixes.graph.pieces
         removed = [cause for cause in without if cause in fixes.shares]
-        start, end = graph.replay(fixes.durations(removed), "pipeline" if BUBBLE in removed else None)
+        if recorded:
+            start, end = graph.recorded()
+        else:
+            start, end = graph.replay(fixes.durations(removed), "pipeline" if BUBBLE in removed else None)
         chosen = pieces.role != Role.LAUNCH
         if graph.steps and (graph.record == "timing" or step is not None):
             chosen &= pieces.step == (graph.steps[-1] if step is None else step)

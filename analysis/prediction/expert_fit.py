@@ -102,18 +102,18 @@ def _slopes(
     cell = group_ids(layer, rank)
     within = x - _means(x, cell), y - _means(y, cell)
     speed = np.divide(attention, _means(attention, batch), out=np.ones(len(count)), where=attention > 0)
+    if len(np.unique(rank)) >= 8:  # Batches of unequal length move every rank's attention a little.
+        speed[np.abs(speed - 1) < 6 * np.median(np.abs(speed - 1))] = 1
     between = x, time / speed - _means(time / speed, batch)
     steepest = time.sum() / count.sum()  # A steeper line would give few tokens a negative time.
-    for points in (within, (x - _means(x, rank), y - _means(y, rank)), between):
-        shared, error = _line(*points)
-        if error < PRECISE * steepest:
-            break
+    fits = [_line(*points) for points in (within, (x - _means(x, rank), y - _means(y, rank)), between)]
+    shared = _most_precise(fits, steepest)
     slopes, by_layer = np.full(int(layer.max()) + 1, np.nan), order_by(layer)
     steepest_by_layer = np.bincount(layer, time) / np.maximum(np.bincount(layer, count), 1)
     for rows in np.split(by_layer, np.flatnonzero(np.diff(layer[by_layer])) + 1):
-        slope, error = _line(within[0][rows], within[1][rows])
         steepest = steepest_by_layer[layer[rows[0]]]
-        slopes[layer[rows[0]]] = np.clip(slope if error < PRECISE * steepest else shared, 0, steepest)
+        slope, _ = _most_precise([_line(within[0][rows], within[1][rows]), shared], steepest)
+        slopes[layer[rows[0]]] = np.clip(slope, 0, steepest)
 
     # Time is not quite linear in tokens, so a slope taken near one load misleads about a very different one. What a
     # starved rank saves against itself in the other layers shows the slope over the whole distance.
@@ -131,6 +131,16 @@ def _slopes(
         slopes, layers, np.minimum(less_than_elsewhere(time)[starved] / fewer[starved], steepest_by_layer[layers])
     )
     return slopes[layer]
+
+
+def _most_precise(fits: list[tuple[float, float]], steepest: float) -> tuple[float, float]:
+    """Of slopes with their errors, the narrowest comparison first: a wider one serves unless a precise one denies it."""
+    best = fits[0]
+    for wider in fits[1:]:
+        agrees = abs(wider[0] - best[0]) < 3 * best[1] and wider[1] < best[1]
+        if agrees or not best[1] < PRECISE * steepest:
+            best = wider
+    return best
 
 
 def _line(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:

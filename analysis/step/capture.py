@@ -33,7 +33,8 @@ _ACTIVITY = f"""
            a.start_ns + k.offset_ns AS start_ns, a.end_ns + k.offset_ns AS end_ns,
            CASE WHEN launch_end_ns IS NOT NULL THEN least(launch_end_ns, a.start_ns) + k.offset_ns END AS launched,
            sync_end_ns + k.offset_ns AS synced, CASE WHEN members > 1 THEN match END AS match,
-           (class IN ('gemm', 'grouped_gemm'))::TINYINT AS is_gemm, (idle_sync_ns > 0)::TINYINT AS after_sync,
+           (class IN ('gemm', 'grouped_gemm'))::TINYINT AS is_gemm, (class = 'grouped_gemm')::TINYINT AS is_grouped,
+           (idle_sync_ns > 0)::TINYINT AS after_sync,
            least(idle_launch_ns, 2e9)::INTEGER AS starved
     FROM activity a JOIN clocks k USING (file, rank)
          LEFT JOIN (SELECT id, pipeline, collective, axis, members, match FROM collectives) c USING (id)
@@ -43,7 +44,7 @@ _HOST = f"""
                                      WHEN regexp_matches(name, {literal(LOADER_NAMES)}) THEN 'data' END AS cause
                    FROM (SELECT DISTINCT name FROM ranges)),
     marked AS (SELECT file, rank, thread, start_ns, end_ns,
-                      CASE WHEN marks = 'stage' AND stage IN ('gc', 'data') THEN stage ELSE cause END AS cause
+                      coalesce(cause, CASE WHEN marks = 'stage' AND stage IN ('gc', 'data') THEN stage END) AS cause
                FROM ranges LEFT JOIN named USING (name)),
     stalls AS (
         -- A loader that runs on a thread of its own holds nothing up.
@@ -57,7 +58,7 @@ _HOST = f"""
 _COLUMNS = {
     "step": np.int32, "rank": np.int32, "microbatch": np.int32, "layer": np.int16, "phase": np.int8, "role": np.int8,
     "start_ns": np.int64, "end_ns": np.int64, "id": np.int64, "stream": np.int64, "match": np.int64,
-    "is_gemm": np.int8, "after_sync": np.int8, "starved": np.int32,
+    "is_gemm": np.int8, "is_grouped": np.int8, "after_sync": np.int8, "starved": np.int32,
 }  # fmt: skip
 
 Intervals = tuple[np.ndarray, np.ndarray, np.ndarray]  # Ranks, starts and ends.
@@ -88,7 +89,7 @@ def capture_graph(db: duckdb.DuckDBPyConnection, since_ns: int = NEVER, with_hos
     leaves_early = np.zeros(len(group), bool)
     last_start = group_max(matched, pieces.start[members])[matched]
     leaves_early[members] = pieces.end[members] + (pieces.end - pieces.start)[members] // 10 < last_start
-    layout = _layout(db, pieces, group[:count])
+    layout = _layout(db, pieces, group[:count], bool(extra.pop("is_grouped").any()))
     steps = _whole_steps(pieces)
     first = group_min(pieces.rank, pieces.start)
     np.minimum.at(first, launches.rank[kernels < 0], launches.start[kernels < 0])
@@ -274,7 +275,7 @@ def _whole_steps(pieces: Pieces) -> list[int]:
     return steps[2 * counts >= counts.max(initial=0)].tolist()
 
 
-def _layout(db: duckdb.DuckDBPyConnection, pieces: Pieces, group: np.ndarray) -> RankLayout:
+def _layout(db: duckdb.DuckDBPyConnection, pieces: Pieces, group: np.ndarray, has_grouped_gemms: bool) -> RankLayout:
     size = int(pieces.rank.max()) + 1
     present = np.bincount(pieces.rank) > 0
     stated = fetch(
@@ -302,7 +303,7 @@ def _layout(db: duckdb.DuckDBPyConnection, pieces: Pieces, group: np.ndarray) ->
     if (pp_stage[present] < 0).any():
         pp_stage = depth
     exchanges = np.flatnonzero((group >= 0) & (pieces.role == Role.EXCHANGE))
-    if not len(exchanges) and not (pieces.stage[pieces.role == Role.EXPERTS] >= 0).any():
+    if not len(exchanges) and has_grouped_gemms:  # Tokens may also travel by all-gather and reduce-scatter.
         exchanges = np.flatnonzero((group >= 0) & (pieces.role == Role.COLLECTIVE))
     ep_group = np.where(ep_size == 1, -1, lowest_member(exchanges))
     return RankLayout(np.where(present, pp_stage, -1), pipeline, ep_group, node)

@@ -19,7 +19,7 @@ from moescope.analysis.step.pieces import Pieces, Role
 # that the graph does not explain. It is replayed at its usual length, so that the replay's error shows it.
 ODD_SHARE, ODD_TIMES = 0.02, 5
 POOR_ERROR_PCT = 5
-POOR_UNTRACED_PCT = 20
+POOR_UNTRACED_PCT = {"timing": 12, "capture": 25}  # In a capture, each kernel takes some microseconds to start.
 
 
 class Share(NamedTuple):
@@ -99,6 +99,7 @@ class Fidelity:
 
     measured_ms: float
     replayed_ms: float
+    record: Literal["timing", "capture"]
     untraced_ms: float  # What the replayed step spends outside any recorded work or transfer.
 
     @property
@@ -111,7 +112,7 @@ class Fidelity:
 
     @property
     def poor(self) -> bool:
-        return abs(self.error_pct) > POOR_ERROR_PCT or self.untraced_pct > POOR_UNTRACED_PCT
+        return abs(self.error_pct) > POOR_ERROR_PCT or self.untraced_pct > POOR_UNTRACED_PCT[self.record]
 
     def note(self) -> str:
         text = (
@@ -170,7 +171,7 @@ class StepGraph:
             by_slot = np.bincount(self.windows.slot, gap * (self.pieces.computes | self.wiring.chained))
             untraced = max(untraced, group_max(self.windows.window_of_slot, by_slot).sum())
         untraced += self.windows.outside_ns.sum()
-        return Fidelity(self.measured_ms, self.replayed_ms, self.per_step_ms(untraced))
+        return Fidelity(self.measured_ms, self.replayed_ms, self.record, self.per_step_ms(untraced))
 
     @cached_property
     def critical_path(self) -> tuple[np.ndarray, np.ndarray]:

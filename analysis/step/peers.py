@@ -128,7 +128,7 @@ class Comparison:
         same_batch = group_ids(self.graph.layout.pipeline[rank], batch)
         shared, has_others = _peers_value(same_batch, rank, ratio)
         count, mean, scatter = _statistics(rank[has_others], (ratio - shared)[has_others], self.size)
-        stands_out = mean > least + DEVIATIONS * scatter / np.sqrt(np.maximum(count, 1))
+        stands_out = mean > 2 * least + DEVIATIONS * scatter / np.sqrt(np.maximum(count, 1))
         # That is far more exact, so it also finds what the varying batches hide.
         slower[stands_out] = np.expm1(mean[stands_out])
         return np.where(count > 0, stands_out, slow)

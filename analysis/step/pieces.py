@@ -15,7 +15,7 @@ NO_PHASE, FORWARD, BACKWARD, WEIGHTS, COUNTING = range(5)
 
 # Names that other trainers give to stages and ranges.
 LOADER_NAMES = r"(?i)dataloader|data.?(load|fetch|wait)|(get|next|load|fetch).?(batch|data)|batch.?generator|^data$"
-GC_NAMES = r"(?i)^(python[ _])?gc\b|garbage.?collect"
+GC_NAMES = r"(?i)^(python[ _]|stage=)?gc\b|garbage.?collect"
 
 
 class Role(IntEnum):

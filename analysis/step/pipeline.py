@@ -46,10 +46,11 @@ def pipelines_by_mesh(stages: np.ndarray, stage_size: int) -> np.ndarray:
 
 
 def find_handovers(
-    pieces: Pieces, slot: np.ndarray, stages: np.ndarray, pipelines: np.ndarray
+    pieces: Pieces, slot: np.ndarray, on_compute: np.ndarray, stages: np.ndarray, pipelines: np.ndarray
 ) -> tuple[Handovers, np.ndarray]:
     """The pieces stand slot by slot in order of time. Also returns `pipelines`, corrected if the times disprove it."""
-    in_pass = pieces.computes & (pieces.microbatch >= 0) & (pieces.phase > 0) & (pieces.phase != WEIGHTS)
+    in_pass = pieces.computes | (on_compute & (pieces.role == Role.EXCHANGE))
+    in_pass &= (pieces.microbatch >= 0) & (pieces.phase > 0) & (pieces.phase != WEIGHTS)
     rows, chunk = _chunks(pieces, stages, in_pass)
     passes = group_ids(slot[rows], pieces.microbatch[rows], pieces.phase[rows], chunk)
     # A forward that is run again during the backward sends nothing.

@@ -54,7 +54,7 @@ class _Builder:
         self.pipelines = places = pipelines_by_mesh(self.pp_stage, stage_size)
         self.handovers = Handovers(*[np.arange(0)] * 4)
         if self.pp_stage.max() > 0:
-            self.handovers, self.pipelines = find_handovers(pieces, self.slot, self.pp_stage, places)
+            self.handovers, self.pipelines = find_handovers(pieces, self.slot, self.on_compute, self.pp_stage, places)
         self.process_groups = meetings.ProcessGroups(mesh, self.pp_stage, places)
         unpaired = pieces.communicates & ~((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
         unpaired[self.handovers.receive[self.handovers.receive >= 0]] = False

@@ -134,7 +134,7 @@ def _slopes(
 
 
 def _most_precise(fits: list[tuple[float, float]], steepest: float) -> tuple[float, float]:
-    """Of slopes with their errors, the narrowest comparison first: a wider one serves unless a precise one denies it."""
+    """Slopes with their errors, narrowest comparison first. A wider one serves unless a precise one denies it."""
     best = fits[0]
     for wider in fits[1:]:
         agrees = abs(wider[0] - best[0]) < 3 * best[1] and wider[1] < best[1]

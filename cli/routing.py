@@ -226,6 +226,7 @@ def placement(
         layers = max(sizes.layers, arch.num_layers if arch else 0)
         write_for_sglang(proposal.placement, to, layers, sizes.experts)
         flags = f"--ep-size {ep} --ep-num-redundant-experts {ep * spare} --init-expert-location {to}"
+        flags += " --ep-dispatch-algorithm dynamic" if spare else ""
         say(f"Wrote {to}, for a model of {layers} layers. Serve with it: {flags}")
     elif to:
         write_placement(proposal.placement, to)

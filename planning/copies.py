@@ -11,7 +11,8 @@ from moescope.planning.architecture import Architecture
 from moescope.planning.counts import layer_shapes
 from moescope.planning.split import best_split, home_ranks
 
-SCENARIOS = 128  # The made-up batches that copies are chosen on.
+SEARCHED = 128  # The first scenarios, which copies are searched on.
+JUDGED = 512  # The next, which a choice is judged on, so that what only suits the first is not taken for a gain.
 SURPRISE = 2.0  # Batches to come are taken to stray this many times as far from the mean as those seen.
 DRIFT = 0.2  # And each expert's load by this share of itself, which is all that a single count can go by.
 PASSES = 3
@@ -28,7 +29,7 @@ def copy_bytes(arch: Architecture, precision: str) -> tuple[int, int]:
 
 
 def forecast(
-    loads: np.ndarray, weights: np.ndarray | None = None, pieces: np.ndarray | None = None, count: int = SCENARIOS
+    loads: np.ndarray, weights: np.ndarray | None = None, pieces: np.ndarray | None = None, count: int = 2 * SEARCHED
 ) -> np.ndarray:
     """[count, experts]: each expert's share of batches that might come, given the [batches, experts] loads seen.
 
@@ -62,7 +63,7 @@ def _mirrored_noise(count: int, experts: int, random: np.random.Generator) -> np
 
 
 def expected_imbalance(scenarios: np.ndarray, held: np.ndarray) -> float:
-    served = best_split(np.rint(scenarios[:SCENARIOS].clip(0) * 1000 * len(held)), held)
+    served = best_split(np.rint(scenarios[SEARCHED:][:JUDGED].clip(0) * 1000 * len(held)), held)
     return float(served.max(1).sum() / served.mean(1).sum())
 
 
@@ -119,7 +120,7 @@ class _Search:
 
     def __init__(self, scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, nodes: np.ndarray) -> None:
         self.copies, self.nodes, self.home = copies.copy(), nodes, home_ranks(homes)
-        self.demand = np.ascontiguousarray(scenarios[:SCENARIOS].clip(0).T, np.float32)  # [experts, scenarios]
+        self.demand = np.ascontiguousarray(scenarios[:SEARCHED].clip(0).T, np.float32)  # [experts, scenarios]
         self.load = self.demand[homes].sum(1)  # [ranks, scenarios]
         self.holds = self.home[:, None] == np.arange(len(homes))  # [experts, ranks]
         self.holds[copies, np.arange(len(homes))[:, None]] = True

@@ -67,6 +67,8 @@ def propose(
     if not layers[0].folds and not spare and source.has("routing"):
         raise CannotAnswer(f"{source.path} has a layer with one batch, so none can be held out. Record or select more.")
     nodes = np.arange(ep) // layout.ranks_per_node(source, ranks_per_node)
+    if target == "sglang" and len(set(np.bincount(nodes))) > 1:
+        raise InputError(f"--ep {ep} does not fill whole nodes. Say how many ranks one holds with --ranks-per-node.")
     pieces = read_pieces(source, where, batches) if spare else None
     ran_with_copies = batches.by_copies is not None and layout.is_as_run(source, spans)
     baseline = "current" if in_force.layers or ran_with_copies else "default"
@@ -171,7 +173,7 @@ def _with_copies(
     candidates = {"eplb": _Candidate(np.stack(eplb), even_split), "eplb_best_split": _Candidate(np.stack(eplb))}
     if target == "sglang":
         rounds = _swap_rounds(len(layers), eplb[0].size, effort)
-        proposed = _Candidate(replicas.for_even_split(scenarios, spare, len(nodes), rounds), even_split)
+        proposed = _Candidate(replicas.for_even_split(scenarios, spare, nodes, rounds), even_split)
     else:
         rounds = int(effort * HOME_SWAPS)
         proposed = _Candidate(np.stack([replicas.for_best_split(layer, spare, nodes, rounds) for layer in scenarios]))
@@ -229,7 +231,7 @@ def _costs(
             "Once a step its weights come from its home and its gradient goes back: that is traffic_mb."
         ]
     else:
-        notes = ["SGLang gives an expert's replicas about equal parts. Their memory is a rank's, before quantising."]
+        notes = ["The split is even under --ep-dispatch-algorithm dynamic. Memory is a rank's, before quantising."]
     if not arch:
         notes.append("The experts' size is not known, so there are no megabytes. Name the model with --model.")
     return columns, notes
@@ -248,5 +250,5 @@ def _as_placement(
         if spare and target == "moescope":
             placed[fitted.layer] = np.hstack([np.sort(ranks[:, :size]), ranks[:, size:]]).tolist()
         else:
-            placed[fitted.layer] = sorted(np.sort(ranks).tolist())
+            placed[fitted.layer] = np.sort(ranks).tolist() if spare else sorted(np.sort(ranks).tolist())
     return Placement(len(nodes), placed, spare)

@@ -7,7 +7,8 @@ from moescope.planning.copies import choose_copies, expected_imbalance, ring, wo
 from moescope.planning.split import home_ranks
 
 TURNS = 3
-UNEVENED = 0.8  # The part of a shared expert's swings that is taken to outlast the split, with one spare slot a rank.
+# Both are divided by the spare slots of a rank: the more there are, the more only the worst surges matter.
+UNEVENED = 0.8  # The part of a shared expert's swings that is taken to outlast the split.
 SOFTNESS = 2.0  # Of the soft maximum over ranks, in standard deviations of a rank's load.
 
 
@@ -30,18 +31,26 @@ def for_best_split(scenarios: np.ndarray, spare: int, nodes: np.ndarray, rounds:
     return min(tried, key=lambda held: expected_imbalance(scenarios, held))
 
 
-def for_even_split(layers: list[np.ndarray], spare: int, ranks: int, rounds: int) -> np.ndarray:
-    """[layers, ranks, slots], for a server that gives an expert's replicas equal parts.
+def for_even_split(layers: list[np.ndarray], spare: int, nodes: np.ndarray, rounds: int) -> np.ndarray:
+    """[layers, ranks, slots], for SGLang. Experts are packed on nodes, and then with EPLB's replicas on their ranks.
 
-    These are EPLB's replicas, packed by their covariance as well as their mean.
+    All of an expert's replicas stay in one node, because only then do they get equal parts: a sender whose node has
+    some of them, but not all, uses the first of those alone.
     """
-    start = np.stack([packing.eplb(scenarios, ranks, spare).ravel() for scenarios in layers])
-    moments = [
-        packing.moments(scenarios[:, experts] / np.bincount(experts)[experts], np.ones(len(scenarios)))
-        for scenarios, experts in zip(layers, start, strict=True)
-    ]
-    seats = np.tile(np.arange(start.shape[1]).reshape(ranks, -1), (len(layers), 1, 1))
-    return np.take_along_axis(start[:, None], packing.swap(np.stack(moments), seats, rounds), 2)
+    ranks, node_count = len(nodes), int(nodes[-1]) + 1
+    on_nodes = _pack(layers, node_count, rounds)
+    parts = [scenarios[:, experts] for scenarios, packed in zip(layers, on_nodes, strict=True) for experts in packed]
+    replicas = np.stack([packing.eplb(part, ranks // node_count, spare).ravel() for part in parts])
+    shares = [part[:, slots] / np.bincount(slots)[slots] for part, slots in zip(parts, replicas, strict=True)]
+    seats = _pack(shares, ranks // node_count, rounds).reshape(replicas.shape)
+    in_node = np.take_along_axis(replicas, seats, 1)
+    return np.take_along_axis(on_nodes.reshape(len(parts), -1), in_node, 1).reshape(len(layers), ranks, -1)
+
+
+def _pack(layers: list[np.ndarray], bins: int, rounds: int) -> np.ndarray:
+    start = np.stack([packing.by_mean(scenarios, bins) for scenarios in layers])
+    moments = np.stack([packing.moments(scenarios.clip(0), np.ones(len(scenarios))) for scenarios in layers])
+    return packing.swap(moments, start, rounds)
 
 
 def _deal(priority: np.ndarray, ranks: int) -> np.ndarray:
@@ -66,7 +75,8 @@ def _move_homes(scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, ro
     swings = (scenarios - mean) * np.where(holders > 1, UNEVENED / copies.shape[1], 1)
     loads = ((mean + swings) / holders).T  # [experts, scenarios]
     least = np.abs(loads).max() * held.shape[1] / 300  # Keeps every product within a double's range.
-    factors = np.exp(loads / max(SOFTNESS * loads[held].sum(1).std(1).mean(), least))
+    temperature = max(SOFTNESS / copies.shape[1] * loads[held].sum(1).std(1).mean(), least)
+    factors = np.exp(loads / temperature)
     terms, factors, rank = factors[held].prod(1), factors[movable], home[movable]
     changes = np.empty((len(movable), len(movable)))  # In expert i's rank, if expert j takes its place.
     free_at, stale = np.zeros(len(movable)), np.ones(len(movable), bool)

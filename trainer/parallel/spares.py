@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from moescope.instrumentation import Recorder
 from moescope.planning.config import Config
-from moescope.planning.copies import SCENARIOS, choose_copies, forecast, ring
+from moescope.planning.copies import choose_copies, forecast, ring
 from moescope.planning.placement import Placement
 from moescope.planning.schedules import Part
 from moescope.trainer.models.layer import Model
@@ -28,6 +28,8 @@ from moescope.trainer.operators.permute import Permutation
 from moescope.trainer.operators.split import make_slots, split_assignments
 from moescope.trainer.parallel.exchange import Exchange
 from moescope.trainer.parallel.groups import Groups
+
+RECENT_BATCHES = 128  # That copies are chosen from.
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +72,7 @@ class Spares:
         shape = (len(layers), config.microbatches, self.num_experts + self.spare)
         self._seen = torch.zeros(shape, dtype=torch.int32, device=self.device)
         self._seen_rows = {layer: rows.unbind() for layer, rows in zip(layers, self._seen, strict=True)}
-        self._recent: deque[Tensor] = deque(maxlen=-(-SCENARIOS // config.microbatches))
+        self._recent: deque[Tensor] = deque(maxlen=-(-RECENT_BATCHES // config.microbatches))
         self._splits = Counter[int]()
         self._steps = 0
         self._replaced: dict[int, list[_Replaced]] = {}

@@ -31,7 +31,7 @@ def served(source: Source, steps: list[int], placement: Placement | None = None,
 
     The steps are of one segment. `spare` defaults to the placement's.
     """
-    batches = dispatch.read_batches(source, Selection(step=",".join(map(str, steps))))
+    batches = dispatch.read_batches(source, Selection(step=",".join(map(str, steps))), every_step=True)
     if placement is None:
         spans = layout.placements(source, None)
         in_force = next((placed for first, last, placed in spans if first <= steps[0] <= last), None)
@@ -59,7 +59,7 @@ def fewest_spares(source: Source, steps: list[int]) -> tuple[int, float]:
         return 0, 0.0
     layers = config.model.moe_layers[:: -(-len(config.model.moe_layers) // LAYERS_TRIED)]
     where = Selection(step=",".join(map(str, steps)), layer=",".join(map(str, layers)))
-    batches, spans = dispatch.read_batches(source, where), layout.placements(source, None)
+    batches, spans = dispatch.read_batches(source, where, every_step=True), layout.placements(source, None)
     placement = next(placed for first, last, placed in spans if first <= steps[0] <= last)
     as_run = dispatch.served(batches, spans, as_run=True)
     even = as_run.sum() / placement.ep

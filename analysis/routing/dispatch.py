@@ -27,10 +27,13 @@ class Batches:
     by_copies: np.ndarray | None = None  # [batches, ranks]: what the run's copies added to each rank, or took off it.
 
 
-def read_batches(source: Source, where: Selection, pool: int = 1, or_steps: bool = False) -> Batches:
+def read_batches(
+    source: Source, where: Selection, pool: int = 1, or_steps: bool = False, every_step: bool = False
+) -> Batches:
     """The selected dispatch batches. `pool` joins that many neighbours of a step, as a larger group would.
 
-    With `or_steps`, a run that recorded no batches gives its latest steps' totals in their place.
+    With `or_steps`, a run that recorded no batches gives its latest steps' totals in their place. With `every_step`,
+    the caller has chosen few enough steps, and the table is not first summarised to find that out.
     """
     experts = layout.sizes(source).experts
     if pool < 1:
@@ -41,7 +44,7 @@ def read_batches(source: Source, where: Selection, pool: int = 1, or_steps: bool
         notes = ["No batches were recorded, so whole steps stand in for them. Single batches are less even."]
     else:
         table, batch = "dispatch", "microbatch, ep_group"
-        steps, notes = layout.latest_sampled(source, where)
+        steps, notes = ("true", []) if every_step else layout.latest_sampled(source, where)
     rows = source.query(
         table,
         f"""

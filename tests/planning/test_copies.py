@@ -55,8 +55,9 @@ def test_copies_follow_an_expert_that_outweighs_several_ranks_and_then_stay():
 
 def test_copies_stay_in_the_node_unless_the_nodes_themselves_are_uneven():
     nodes, loads = np.arange(8) // 4, np.full((1, 32), 100)
-    loads[0, [1, 21]] = 500
+    loads[0, [1, 21]] = 200
     assert (choose_copies(forecast(loads), HOMES, 1, nodes)[:, 0] // 16 == nodes).all()
+    assert (choose_copies(forecast(loads), HOMES, 1, ONE_NODE)[:, 0] // 16 != nodes).any()
     loads[0, [1, 21]] = 2500, 100
     copies = choose_copies(forecast(loads), HOMES, 1, nodes)
     assert copies[4:, 0].tolist() == [1] * 4

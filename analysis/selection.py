@@ -30,6 +30,10 @@ class Selection:
         stated = {"step": self.step, "rank": self.rank, "layer": self.layer}
         return {column: _parse(column, str(text)) for column, text in stated.items() if text is not None}
 
+    def holds(self, column: str, number: int) -> bool:
+        spans = self.spans().get(column)
+        return spans is None or any(low <= number <= high for low, high in spans)
+
     def condition(self, columns: Collection[str] = ("step", "rank", "layer")) -> str:
         """This selection in SQL, for a table with these columns."""
         tests = [

@@ -5,16 +5,17 @@ from typing import Annotated, Literal
 
 import typer
 
+from moescope.analysis.report import Report
+from moescope.analysis.selection import Selection
 from moescope.cli.options import (
-    Format,
-    FormatOption,
     LayerOption,
-    OutOption,
     RankOption,
     SourceArgument,
     StepOption,
 )
-from moescope.cli.output import emit, open_source, say, selection
+from moescope.cli.output import open_source, say
+from moescope.cli.question import NamesOption, OpenSource, question
+from moescope.planning.errors import InputError
 
 
 def dashboard(
@@ -45,57 +46,94 @@ def report(
     step: StepOption = None,
     rank: RankOption = None,
     layer: LayerOption = None,
+    names: NamesOption = None,
 ) -> None:
     """Write the findings and figures as one file to send. It opens offline."""
+    from moescope.analysis.sources.source import Source
     from moescope.dashboard.report import write_report
 
-    write_report(out, open_source(source), open_source(after) if after else None, selection(step, rank, layer))
+    # A report is made to be passed on, so it names no machine.
+    opened = [Source(path, say, names, name_hosts=False) for path in (source, after) if path]
+    write_report(out, *opened, where=Selection(step, rank, layer))
     say(f"Wrote {out}.")
 
 
+@question(select=["step"])
 def metrics(
     sources: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several.")],
+    where: Selection,
     buckets: Annotated[
         int, typer.Option(min=0, metavar="N", help="Pool steps into at most this many rows a run; 0 is none.")
     ] = 20,
-    step: StepOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Loss, gradient norm, learning rate and throughput over the steps."""
     from moescope.analysis.training.curves import curves
 
-    emit(curves([open_source(source) for source in sources], selection(step), buckets), format, out)
+    return curves([open_source(source) for source in sources], where, buckets)
 
 
+@question(captures=True)
 def kernel(
-    source: SourceArgument,
-    name: Annotated[str, typer.Argument(help="The kernel's full name, as `kernels --format csv` gives it.")],
+    source: OpenSource,
+    where: Selection,
+    name: Annotated[str, typer.Argument(help="The kernel's full name, as `kernels --format json` gives it.")],
     by: Annotated[Literal["caller", "duration"], typer.Option(help="What a row is.")] = "caller",
-    step: StepOption = None,
-    rank: RankOption = None,
-    layer: LayerOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """What launches one kernel, or how its durations are spread."""
     from moescope.analysis.timeline.kernels import kernel_callers, kernel_spread
 
-    opened, question = open_source(source), kernel_callers if by == "caller" else kernel_spread
-    answer = question(opened, name, selection(step, rank, layer))
+    answer = (kernel_callers if by == "caller" else kernel_spread)(source, name, where)
     if not answer.table.num_rows:
-        raise opened.lacks(f"kernels named {name!r}", "copy a whole name from `moescope kernels --format csv`")
-    emit(answer, format, out)
+        raise source.lacks(f"kernels named {name!r}", "copy a whole name from `moescope kernels --format json`")
+    return answer
 
 
-def schedule(
-    source: SourceArgument,
-    step: StepOption = None,
-    rank: RankOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+@question(select=["step", "rank"], captures=True)
+def schedule(source: OpenSource, where: Selection) -> Report:
     """The pipeline's schedule as it ran: each microbatch's passes on each rank, and the bubbles."""
     from moescope.analysis.timeline.schedule import schedule
 
-    emit(schedule(open_source(source), selection(step, rank)), format, out)
+    return schedule(source, where)
+
+
+@question(select=["step", "rank"], captures=True)
+def replay(
+    source: OpenSource,
+    where: Selection,
+    by: Annotated[
+        Literal["part", "rank", "piece"],
+        typer.Option(help="A row is a part of the step, a rank with its cost, or a piece as measured and as replayed."),
+    ] = "part",
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="CAUSE", help="With --by piece: replay without this cause.")
+    ] = None,
+) -> Report:
+    """The step that `diagnose` replays: its parts, each rank's cost, or its timeline without a cause."""
+    from moescope.analysis.diagnosis.diagnosed import replay_report
+
+    return replay_report(source, where, by, without or ())
+
+
+@question()
+def runs(
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FOLDER]...", help="Runs, or folders that hold them; by default, this folder."),
+    ] = None,
+) -> Report:
+    """List runs with their status now, their last progress and their top finding."""
+    from moescope.analysis.diagnosis.run_list import list_runs
+    from moescope.analysis.sources.catalog import catalog, is_run
+
+    folders = folders or [Path()]
+    if not (found := [path for path in catalog(folders).values() if is_run(path)]):
+        raise InputError(f"{', '.join(map(str, folders))}: no run lies there. Name a run, or a folder that holds some.")
+    return list_runs(found, say)
+
+
+@question()
+def waiting(source: OpenSource) -> Report:
+    """Who waits for whom in a job that hangs, from its heartbeats or its flight-recorder dumps."""
+    from moescope.analysis.live.who_waits import who_waits
+
+    return who_waits(source)

@@ -1,8 +1,6 @@
 """The script that Streamlit runs for each view. Its arguments are the folder for uploads, and then the sources."""
 
-import re
 import sys
-import uuid
 from html import escape
 from pathlib import Path
 
@@ -10,14 +8,30 @@ import streamlit as st
 
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.catalog import catalog
-from moescope.analysis.sources.discovery import ACCEPTED
 from moescope.analysis.sources.source import CannotAnswer, InputError
-from moescope.dashboard import charts, markup, url
+from moescope.dashboard import charts, evidence, markup, url
+from moescope.dashboard.uploads import show_problems, upload_button, uploaded_sources
 from moescope.dashboard.view import View
-from moescope.dashboard.views import compare, experts, kernels, memory, overview, pipeline, sql, timeline, training
+from moescope.dashboard.views import (
+    compare,
+    experts,
+    kernels,
+    memory,
+    overview,
+    pipeline,
+    plan,
+    replay,
+    runs,
+    sql,
+    timeline,
+    training,
+)
+from moescope.dashboard.wording import SIDEBAR, without_flags
 
 PAGES = {
+    "runs": ("Runs", "list", runs.page),
     "overview": ("Overview", "dashboard", overview.page),
+    "replay": ("Replay", "replay", replay.page),
     "training": ("Training", "monitoring", training.page),
     "kernels": ("Kernels", "sort", kernels.page),
     "timeline": ("Timeline", "view_timeline", timeline.page),
@@ -25,8 +39,10 @@ PAGES = {
     "experts": ("Experts", "grid_on", experts.page),
     "memory": ("Memory", "memory", memory.page),
     "compare": ("Compare and what-if", "compare", compare.page),
+    "plan": ("Plan a job", "architecture", plan.page),
     "sql": ("SQL", "terminal", sql.page),
 }
+WITHOUT_SOURCE = ("runs", "plan")
 _MARK = {"attention": 12, "dispatch": 8, "mlp": 15, "combine": 8, "aggregate": 5}  # A layer, as bars of these heights.
 _ICON = "".join(
     f'<rect x="{0.5 + 3 * place}" y="{16 - height}" width="2.5" height="{height}" fill="{charts.STAGES[stage]}"/>'
@@ -40,7 +56,7 @@ def main(uploads: Path, roots: list[Path]) -> None:
     icon = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16">{_ICON}</svg>'
     st.set_page_config(f"{title} · moescope", icon, "wide", initial_sidebar_state=270)
     st.html(Path(__file__).with_name("style.css"))
-    sources = _listed(roots) | catalog([uploads])
+    sources = _listed(roots) | uploaded_sources(uploads)
     if url.get("source") not in (None, *sources):  # It may have been made a moment ago.
         sources |= catalog(roots)
     name = url.get("source") or next(iter(sources), "")
@@ -48,20 +64,22 @@ def main(uploads: Path, roots: list[Path]) -> None:
         url.put(source=name)
     with st.sidebar:
         selected = _sidebar(sources, page, uploads)
-    st.html(f'<div class="ms-title"><h1>{title}</h1><span>{escape(name if name in sources else "")}</span></div>')
+    subject = name if name in sources and page != "plan" else ""
+    st.html(f'<div class="ms-title"><h1>{title}</h1><span>{escape(subject)}</span></div>')
     status = st.empty()
+    show_problems()
 
     def progress(message: str) -> None:
         status.html(markup.verdict("plain", f"{message.rstrip('.')}…"))
 
     try:
-        if name not in sources:
+        if name not in sources and page not in WITHOUT_SOURCE:
             said = "This link names a source that the dashboard was not given." if name else "There is no source yet."
             raise InputError(f"{said} Choose or upload one on the left, or start `moescope dashboard SOURCE`.")
         with st.container(key=f"page-{page}"):  # Under a new key, what the last page drew goes at once.
-            draw(View([*roots, uploads], sources, name, progress, Selection(*selected)))
+            draw(View(roots, uploads, sources, name, progress, evidence.narrow(Selection(*selected))))
     except (InputError, CannotAnswer, OSError) as reason:
-        st.html(markup.refusal(reason))
+        st.html(markup.refusal(without_flags(str(reason), SIDEBAR)))
     # Whoever drives the browser by script learns from this which view is now whole.
     status.html(f'<span data-drawn="{escape(url.query())}"></span>')
 
@@ -88,37 +106,12 @@ def _sidebar(sources: dict[str, Path], page: str, uploads: Path) -> list[str | N
             with column:
                 selected.append(url.text(key.capitalize(), key, placeholder="all") or None)
         st.html(markup.notes(["Narrow any page: 7, 3-9 or 1,4."]))
-    with st.popover("Upload", icon=":material/upload:", width="stretch"):
-        key = st.session_state.setdefault("uploader", uuid.uuid4().hex)
-        title = "A capture or a routing file, or several files that belong together"
-        st.file_uploader(title, accept_multiple_files=True, key=key, on_change=_keep, args=(key, uploads))
-        st.html(markup.notes(["Uploads are removed when the dashboard stops."]))
-    if refused := st.session_state.pop("refused", None):
-        st.html(markup.refusal(refused))
+    upload_button(uploads)
     return selected
 
 
 def _open(name: str | None) -> None:
     url.go(source=name, step=None, rank=None, layer=None)
-
-
-def _keep(key: str, uploads: Path) -> None:
-    """Save what was uploaded under names of our own making, and open it."""
-    files = st.session_state[key]
-    del st.session_state["uploader"]  # The next one is empty, which frees this one's memory.
-    folder = uploads / uuid.uuid4().hex[:8]
-    try:
-        folder.mkdir()
-        for file in files:
-            target = folder / (re.sub(r"[^\w.-]", "_", file.name).lstrip(".")[-60:] or "file")
-            while target.exists():
-                target = target.with_name(f"_{target.name}")
-            target.write_bytes(file.getbuffer())
-        if not (names := [name for name, path in catalog([uploads]).items() if path.is_relative_to(folder)]):
-            raise InputError(f"That upload is neither a trace nor a routing file. {ACCEPTED}")
-        _open(names[0])
-    except (InputError, OSError) as reason:
-        st.session_state["refused"] = reason
 
 
 if __name__ == "__main__":

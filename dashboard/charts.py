@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from moescope.dashboard.text import hover, label
+from moescope.dashboard.markup import Key
+from moescope.dashboard.text import distinct_names, hover, label, number
 
 Row = Mapping[str, Any]
 
@@ -34,6 +35,7 @@ RISING = [[0, "rgba(20,140,215,0.06)"], [0.4, "rgba(20,140,215,0.55)"], [1, "rgb
 DIVERGING = [
     [0, "rgba(0,114,178,1)"], [0.499, "rgba(86,180,233,0.1)"], [0.501, "rgba(230,159,0,0.1)"], [1, "rgba(213,94,0,1)"],
 ]  # fmt: skip
+COSTLY = [[0, "rgba(128,132,140,0.16)"], [0.3, "rgba(230,159,0,0.7)"], [1, "rgba(213,94,0,1)"]]
 GRID = "rgba(128,132,140,0.22)"
 
 
@@ -69,7 +71,6 @@ def figure(traces: Iterable[Any], x: str, y: str = "", height: int = 300, **layo
             "plot_bgcolor": "rgba(0,0,0,0)",
             "hovermode": "closest",
             "hoverlabel": {"align": "left", "namelength": -1},
-            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal", "title": None},
             "xaxis": axis | {"title": {"text": x, "standoff": 8}},
             "yaxis": axis | {"title": {"text": y, "standoff": 16}},
         },
@@ -77,12 +78,37 @@ def figure(traces: Iterable[Any], x: str, y: str = "", height: int = 300, **layo
     return drawn.update_layout(layout) if layout else drawn
 
 
+def take_legend(drawn: go.Figure) -> list[Key]:
+    """The legend's entries, to be set as text above the figure. Plotly's own would take its room from the plot."""
+    keyed = [trace for trace in drawn.data if trace.type in ("bar", "scatter") and trace.showlegend is not False]
+    wanted = len(keyed) > 1 if drawn.layout.showlegend is None else drawn.layout.showlegend
+    drawn.layout.showlegend = False
+    keys = []
+    for trace in keyed if wanted else []:
+        if trace.type == "scatter" and "lines" in (trace.mode or ""):
+            keys.append(Key(trace.name, trace.line.color, trace.line.dash or "solid"))
+        else:
+            colour = trace.marker.color
+            keys.append(Key(trace.name, colour if isinstance(colour, str) else trace.marker.line.color))
+    return keys
+
+
+def faded(colour: str, opacity: float) -> str:
+    """Plotly's selection fails on bars whose opacities differ, so the opacity goes into the colour."""
+    if not colour.startswith("#"):
+        return colour
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity:.2f})"
+
+
 def rows_axis(names: Sequence[object], width: int = 48) -> dict[str, Any]:
-    """Rows from the top down. They go by number, since two shortened names may read the same."""
+    """Rows from the top down, by their number."""
     every = -(-len(names) // 64) or 1
     return {
         "tickvals": list(range(0, len(names), every)),
-        "ticktext": [label(name, width) + " " for name in names[::every]],
+        "ticktext": [
+            label(name, 2 * width) + " " for name in distinct_names([number(n) for n in names[::every]], width)
+        ],
         "range": [len(names) - 0.5, -0.5],
         "showgrid": False,
         "zeroline": False,
@@ -90,8 +116,8 @@ def rows_axis(names: Sequence[object], width: int = 48) -> dict[str, Any]:
     }
 
 
-def rows_height(count: int, each: int = 24, around: int = 90) -> int:
-    return around + min(count, 64) * (each if count <= 30 else 16)
+def rows_height(count: int, row_px: int = 24, around: int = 60) -> int:
+    return around + min(count, 64) * (row_px if count <= 30 else 16)
 
 
 def ranking(
@@ -124,7 +150,7 @@ def ranking(
             )
     keyed = len(set(groups)) > 1 and list(groups) != list(names)
     return figure(
-        traces, axis, height=rows_height(len(rows), around=60 + 30 * keyed), yaxis=rows_axis(names, width),
+        traces, axis, height=rows_height(len(rows)), yaxis=rows_axis(names, width),
         barmode="overlay", showlegend=keyed, margin_r=90,
     )  # fmt: skip
 
@@ -157,7 +183,7 @@ def stacked(
         for part, colour in colours.items()
         if totals.get(part)
     ]
-    height = rows_height(len(names), 30, 135)
+    height = rows_height(len(names), 30, 70)
     return figure(traces, axis, height=height, yaxis=rows_axis(names), barmode="stack", bargap=0.3, showlegend=True)
 
 

@@ -16,14 +16,38 @@ class Tile(NamedTuple):
     meaning: str = ""
 
 
-def heading(title: str, about: str) -> str:
-    return f'<div class="ms-heading"><h3>{escape(title)}</h3><p>{prose(about)}</p></div>'
+class Key(NamedTuple):
+    """One entry of a legend. `name` is already escaped, as Plotly needs it too."""
+
+    name: str
+    colour: str
+    line: str | None = None  # Its dash, if it is a line.
+
+
+def heading(title: str, about: str, scope: str = "") -> str:
+    shown = f' <span class="ms-scope">{escape(scope)}</span>' if scope else ""
+    return f'<div class="ms-heading"><h3>{escape(title)}{shown}</h3><p>{prose(about)}</p></div>'
+
+
+def statement(sentence: str) -> str:
+    return f'<p class="ms-statement">{prose(sentence)}</p>' if sentence else ""
+
+
+def legend(keys: Iterable[Key]) -> str:
+    entries = []
+    for key in keys:
+        border = {"solid": "solid", "dot": "dotted"}.get(key.line or "", "dashed")
+        swatch = (
+            f"border-top:3px {border} {key.colour};height:0;width:1.3rem" if key.line else f"background:{key.colour}"
+        )
+        entries.append(f'<span><i style="{swatch}"></i>{key.name}</span>')
+    return f'<div class="ms-legend">{"".join(entries)}</div>' if entries else ""
 
 
 def tiles(shown: Iterable[Tile]) -> str:
     cells = (
         f'<div class="ms-tile"><span>{escape(tile.label)}</span>'
-        f'<div class="ms-value{" ms-long" * (len(tile.value) > 12)}">'
+        f'<div class="ms-value{" ms-long" if len(tile.value) > 12 else ""}">'
         f"<b>{escape(tile.value)}</b> {escape(tile.unit)}</div>"
         f"<small>{escape(tile.meaning)}</small></div>"
         for tile in shown
@@ -45,6 +69,14 @@ def finding(title: str, cost: str, meaning: str, evidence: str, action: str) -> 
     )
 
 
+def run_row(name: str, status: str, progress: str, finding: str) -> str:
+    tone = {"running": "live", "finished": "plain", "stopped": "plain"}.get(status, "bad")
+    return (
+        f'<div class="ms-run ms-{tone}"><b>{escape(name)}</b> <i>{escape(status)}</i> '
+        f"<small>{escape(progress)}</small><p>{prose(finding)}</p></div>"
+    )
+
+
 def notes(said: Iterable[str]) -> str:
     return f'<div class="ms-notes">{"".join(f"<p>{prose(note)}</p>" for note in said)}</div>'
 
@@ -54,5 +86,5 @@ def columns(table: str, typed: Iterable[tuple[str, str]]) -> str:
     return f'<details class="ms-columns"><summary>{escape(table)}</summary>{lines}</details>'
 
 
-def refusal(reason: Exception) -> str:
+def refusal(reason: Exception | str) -> str:
     return f'<div class="ms-refusal">{prose(str(reason))}</div>'

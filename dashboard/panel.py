@@ -8,7 +8,7 @@ from typing import Any
 import plotly.graph_objects as go
 
 from moescope.analysis.report import Report
-from moescope.analysis.selection import Selection
+from moescope.analysis.selection import Selection, Spans
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 
 Refusal = CannotAnswer | InputError
@@ -20,6 +20,17 @@ class Question:
     command: str
     sources: tuple[Source, ...]
     call: Callable[[], Report]
+    where: Selection | None = None
+
+    @property
+    def scope(self) -> str:
+        """Which steps, ranks and layers the answer is of, in words."""
+        if self.where is None:
+            return ""
+        words = [_in_words(column, spans) for column, spans in self.where.spans().items()]
+        if self.where.step is None:
+            words.insert(0, "all steps" if any(source.run for source in self.sources) else "the whole source")
+        return ", ".join(words)
 
     def answer(self) -> Report | Refusal:
         """That a source cannot answer is an answer too, which a page shows in the figure's place."""
@@ -28,17 +39,21 @@ class Question:
         except (CannotAnswer, InputError) as refusal:
             return refusal
         except OSError as error:
-            return InputError(f"{error.filename or self.sources[0].path}: {error.strerror or error}.")
+            return InputError(f"{error.filename or self.command}: {error.strerror or error}.")
 
 
 @dataclass(frozen=True, slots=True)
 class Panel:
-    """`about` explains its terms. With no `draw`, the table itself is shown."""
+    """`about` explains its terms, and `state` gives its answer in a line. With no `draw`, the table is shown."""
 
     title: str
     about: str
     question: Question
     draw: Callable[[Report], go.Figure] | None = None
+    state: Callable[[Report], str] | None = None
+
+    def statement(self, report: Report) -> str:
+        return self.state(report) if self.state and report.table.num_rows else ""
 
     def figure(self, report: Report) -> go.Figure | CannotAnswer | None:
         if not report.table.num_rows and self.draw:
@@ -49,23 +64,46 @@ class Panel:
             return refusal
 
 
+def _in_words(column: str, spans: Spans) -> str:
+    texts = [str(low) if low == high else f"{low}–{high}" for low, high in spans]
+    one = len(spans) == 1 and spans[0][0] == spans[0][1]
+    return f"{column if one else column + 's'} {', '.join(texts if len(texts) <= 8 else [*texts[:2], '…', texts[-1]])}"
+
+
+def steps_in_words(steps: str) -> str:
+    return _in_words("step", Selection(step=steps).spans()["step"])
+
+
 def ask(name: str, function: Callable[..., Report], *arguments: Source | Selection, **options: Any) -> Question:
     """The call and the command are made from the same arguments, so that they cannot drift apart."""
-    sources = tuple(each for each in arguments if isinstance(each, Source))
-    return Question(command(name, *arguments, **options), sources, lambda: function(*arguments, **options))
+    sources = tuple(argument for argument in arguments if isinstance(argument, Source))
+    where = next((argument for argument in arguments if isinstance(argument, Selection)), None)
+    return Question(command(name, *arguments, **options), sources, lambda: function(*arguments, **options), where)
 
 
 def command(name: str, *arguments: Source | Selection | str, **options: Any) -> str:
     """A tuple is one option with commas, and a list is the option repeated."""
-    words, texts = ["moescope", name], [each for each in arguments if isinstance(each, str)]
-    words += [str(each.path) for each in arguments if isinstance(each, Source)]
-    for where in (each for each in arguments if isinstance(each, Selection)):
-        options = {"step": where.step, "rank": where.rank, "layer": where.layer} | options
-    for key, value in options.items():
+    words, texts = ["moescope", name], []
+    for argument in arguments:
+        match argument:
+            case Source():
+                words.append(str(argument.path))
+            case Selection():
+                options = {"step": argument.step, "rank": argument.rank, "layer": argument.layer} | options
+            case _:
+                texts.append(argument)
+    for key, given in options.items():
         flag = "--" + _FLAGS.get(key, key).replace("_", "-")
-        for each in value if isinstance(value, list) else [value]:
-            if each is True:
+        for value in given if isinstance(given, list) else [given]:
+            if value is True:
                 words.append(flag)
-            elif each is not None and each is not False and each != "":
-                words += [flag, ",".join(each) if isinstance(each, tuple) else str(each)]
-    return shlex.join([*words, *["--"] * any(text.startswith("-") for text in texts), *texts])
+            elif value is not None and value is not False and value != "":
+                words += [flag, ",".join(value) if isinstance(value, tuple) else str(value)]
+    if any(text.startswith("-") for text in texts):
+        words.append("--")
+    return shlex.join([*words, *texts])
+
+
+def highest(report: Report, column: str) -> dict[str, Any]:
+    """The row with the highest value in a column."""
+    return report.table.sort_by([(column, "descending")]).slice(0, 1).to_pylist()[0]

@@ -2,22 +2,35 @@
 
 import base64
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
 
 from plotly.offline import get_plotlyjs
 
-from moescope.analysis.explore.extent import typical_steps
+from moescope.analysis.diagnosis.diagnosed import READABLE_RANKS, Diagnosed, Outline, ranks_that_matter
+from moescope.analysis.explore.extent import timed_ranks, typical_steps
 from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.dashboard import markup
-from moescope.dashboard.charts import Row
 from moescope.dashboard.markup import Tile, Tone
 from moescope.dashboard.panel import Panel, Question
-from moescope.dashboard.panels import compare, experts, findings, kernels, memory, step, timeline, training
+from moescope.dashboard.panels import (
+    compare,
+    experts,
+    findings,
+    kernels,
+    memory,
+    replay,
+    roofline,
+    routing_cost,
+    step,
+    timeline,
+    training,
+)
 from moescope.dashboard.terms import TERMS
 from moescope.dashboard.text import code, markdown, number, shorten, spreadsheet
 
@@ -31,7 +44,7 @@ class _Document:
     title: str
     verdicts: list[tuple[Tone, str, str]] = field(default_factory=list)
     tiles: list[Tile] = field(default_factory=list)
-    findings: list[Row] = field(default_factory=list)
+    cards: list[tuple[tuple[str, str, str, str, str], str]] = field(default_factory=list)  # Each with its command.
     notes: list[str] = field(default_factory=list)
     panels: list[tuple[Panel, Report]] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # What the source cannot show, and why.
@@ -73,33 +86,62 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
         document.verdicts.append(
             compare.speed_verdict(speed.rows[0]) if speed else ("plain", "Speed not compared.", document.missing[0])
         )
-        document.verdicts += [compare.loss_verdict(loss)] if loss else []
-    if found := answer(findings.findings(source, where), "Findings"):
-        tone, head, rest = findings.verdict(found)
-        document.verdicts.append((tone, "B: " * bool(after) + head, rest))
-        document.findings, document.notes = list(found.rows), list(found.notes)
-    if headline := answer(findings.headline(source, where), "Step time"):
-        document.tiles = findings.tiles(headline.rows[0])
-    for panel in _panels(source, {"A": before, "B": after} if after else {"run": source}, where, brief):
+        if loss:
+            document.verdicts.append(compare.loss_verdict(loss))
+    diagnosed = Diagnosed(source, where)
+    if found := answer(findings.question(diagnosed), "Findings"):
+        outline = diagnosed.outline()
+        tone, head, rest = findings.verdict(outline)
+        document.verdicts.append((tone, f"B: {head}" if after else head, rest))
+        document.cards = [(card, finding.ask.command(source.path)) for finding, card in findings.cards(outline)]
+        document.notes = [note for note in found.notes if note != f"{head} {rest}"]
+        document.tiles = findings.tiles(outline)
+        for panel in _replayed_panels(diagnosed, outline, brief):
+            add(panel)
+    else:
+        document.verdicts.append(("plain", "Not diagnosed.", document.missing.pop().removeprefix("Findings: ")))
+    for panel in _panels(diagnosed, {"A": before, "B": after} if after else {"run": source}, brief):
         add(panel)
-    if not document.panels:
-        raise CannotAnswer(f"There is nothing to report. {document.missing[0]}")
+    if not document.panels and not document.cards:
+        raise CannotAnswer(f"There is nothing to report. {document.verdicts[-1][2]}")
     return document
 
 
-def _panels(source: Source, runs: dict[str, Source], where: Selection, brief: bool) -> list[Panel]:
+def _replayed_panels(diagnosed: Diagnosed, outline: Outline, brief: bool) -> Iterator[Panel]:
+    if outline.measured_ms is None:
+        return
+    if replay.gains(outline) and not brief:
+        yield replay.waterfall(diagnosed, outline)
+    yield replay.parts(diagnosed, outline)
+    if outline.headline and outline.headline["ranks"] > 1 and not brief:
+        yield replay.rank_map(diagnosed, outline)
+
+
+def _panels(diagnosed: Diagnosed, runs: dict[str, Source], brief: bool) -> Iterator[Panel]:
     """Markdown has tables in place of figures, so it keeps to those that read well as a few rows."""
-    recent = findings.typical(where, typical_steps(source, findings.TYPICAL_STEPS))
-    one = findings.typical(where, typical_steps(source, 1))
-    panels = [step.stages(source, recent), *[step.breakdown(source, where)] * source.on_gpu]
-    panels += [kernels.ranking(source, where, top=15), step.stragglers(source, recent), experts.balance(source, where)]
-    if brief:
-        return panels
-    return [
-        *panels[:-2], training.training(runs, where), timeline.timeline(source, one), timeline.schedule(source, one),
-        step.overlap(source, recent), panels[-2], kernels.roofline(source, recent), experts.load(source, where),
-        panels[-1], experts.health(source, where), findings.routing_cost(source, recent), memory.peaks(source, where),
-    ]  # fmt: skip
+    source, where = diagnosed.source, diagnosed.where
+    steps = typical_steps(source)
+    recent, few_ranks = findings.typical(where, steps), where
+    if where.rank is None and len(timed_ranks(source)) > READABLE_RANKS:
+        with suppress(CannotAnswer):
+            few_ranks = replace(where, rank=spans_text(ranks_that_matter(diagnosed.ranks())))
+    if source.on_gpu:
+        yield step.breakdown(source, few_ranks)
+    yield kernels.ranking(source, where, top=15)
+    yield step.stragglers(source, recent)
+    if not brief:
+        one_step = findings.typical(few_ranks, steps[-1:])
+        yield training.training(runs, where)
+        yield timeline.timeline(source, one_step)
+        yield timeline.schedule(source, one_step)
+        yield step.overlap(source, recent)
+        yield roofline.roofline(source, recent)
+        yield experts.load(source, where)
+    yield experts.balance(source, where)
+    if not brief:
+        yield experts.health(source, where)
+        yield routing_cost.by_layer(source, recent)
+        yield memory.peaks(source, where)
 
 
 def _html(document: _Document) -> Iterator[str]:
@@ -110,8 +152,8 @@ def _html(document: _Document) -> Iterator[str]:
     yield f"<title>{title} · moescope</title><style>{style}</style><script>{get_plotlyjs()}</script></head>"
     yield f'<body class="report"><h1>{title}</h1>'
     yield from (markup.verdict(*verdict) for verdict in document.verdicts)
-    for row in document.findings:
-        yield f"<section>{markup.finding(*findings.card(row))}<pre>{escape(row['command'])}</pre></section>"
+    for card, evidence_command in document.cards:
+        yield f"<section>{markup.finding(*card)}<pre>{escape(evidence_command)}</pre></section>"
     yield markup.tiles(document.tiles) + markup.notes(document.notes)
     for index, (panel, report) in enumerate(document.panels):
         figure = panel.figure(report)
@@ -149,10 +191,10 @@ def _html_table(question: Question, report: Report) -> str:
 def _markdown(document: _Document) -> Iterator[str]:
     yield f"## moescope: {markdown(document.title)}\n"
     yield from (f"**{markdown(head)}** {markdown(rest)}\n" for _, head, rest in document.verdicts)
-    for place, row in enumerate(document.findings, 1):
-        title, cost, _, evidence, action = map(markdown, findings.card(row))
+    for place, (card, evidence_command) in enumerate(document.cards, 1):
+        title, cost, _, evidence, action = map(markdown, card)
         yield f"{place}. **{title}**: {cost}\n   - Evidence: {evidence}\n   - Action: {action}"
-        yield f"   - See it: {code(row['command'])}\n"
+        yield f"   - See it: {code(evidence_command)}\n"
     if tiles := document.tiles:
         yield from _markdown_table([tile.label for tile in tiles], [[markdown(f"{t.value} {t.unit}") for t in tiles]])
     yield from (f"{markdown(note)}\n" for note in document.notes)

@@ -1,17 +1,22 @@
 """Names come from other people's traces, configs and tokens. These keep them text wherever they are shown."""
 
 import csv
+import hashlib
 import html
 import io
 import math
+import os
 import re
+import string
 import textwrap
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CODE = re.compile(r"`([^`]+)`")
+_WORD_CHARACTERS = string.ascii_letters + string.digits
 # The return type, the arguments, the outer namespaces, and then the innermost one.
 _NEEDLESS = [
     re.compile(pattern)
@@ -42,6 +47,38 @@ def shorten(name: str, width: int = 48) -> str:
     return name if len(name) <= width else name[: width - 1] + "…"
 
 
+def distinct_names(names: Sequence[str], width: int = 48) -> list[str]:
+    """Shorten names, so that no two different ones read the same."""
+    alike = defaultdict(list)
+    for name in dict.fromkeys(names):
+        alike[shorten(name, width)].append(name)
+    shown = {}
+    for short, group in alike.items():
+        for name in group:
+            shown[name] = short if len(group) == 1 else _with_difference(name, group, short, width)
+        if len({shown[name] for name in group}) < len(group):
+            shown |= {name: f"{shown[name]} ({place})" for place, name in enumerate(group, 1)}
+    return [shown[name] for name in names]
+
+
+def _with_difference(name: str, group: Sequence[str], short: str, width: int) -> str:
+    """The start of a name, and then the word at which it parts from the most similar one."""
+    prefixes = [os.path.commonprefix([name, other]) for other in group if other != name]  # noqa: RUF071
+    shared = max(prefixes, key=len)
+    head, room = short[: width // 2], width - width // 2 - 1
+    start = max(len(shared.rstrip(_WORD_CHARACTERS)), len(shared) - room // 2)
+    difference = name[start:]
+    return f"{head}…{difference if len(difference) <= room else difference[: room - 1] + '…'}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def label(value: object, width: int = 48) -> str:
     """For Plotly, which reads tags and entities in every string."""
     return html.escape(shorten(number(value), width), quote=False)
@@ -50,7 +87,9 @@ def label(value: object, width: int = 48) -> str:
 def hover(title: object, facts: Mapping[str, object], limit: int = 2000) -> str:
     """For Plotly: the title in full, over as many lines as it needs, and then a line for each fact that is known."""
     whole = number(title)
-    lines = textwrap.wrap(whole[:limit] + "…" * (len(whole) > limit), 90) if len(whole) > 90 else [whole]
+    if len(whole) > limit:
+        whole = whole[:limit] + "…"
+    lines = textwrap.wrap(whole, 90) if len(whole) > 90 else [whole]
     head = "<br>".join(html.escape(line, quote=False) for line in lines)
     known = (f"{label(key)}: {label(value, 90)}" for key, value in facts.items() if value is not None)
     return "<br>".join([f"<b>{head}</b>", *known])
@@ -73,7 +112,7 @@ def markdown(sentence: str) -> str:
 def code(name: str) -> str:
     """A name as a Markdown code span, fenced by more backticks than it holds."""
     fence = "`" * (max(map(len, re.findall("`+", name)), default=0) + 1)
-    padding = " " * (len(fence) > 1)
+    padding = " " if len(fence) > 1 else ""
     inside = _CONTROL.sub(" ", name).replace("\\|", "\\\u200b|").replace("|", "\\|") or " "
     return f"{fence}{padding}{inside}{padding}{fence}"
 

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import streamlit as st
 
 T = TypeVar("T")
-SELECTION = ("step", "rank", "layer")
+SELECTION = ("step", "rank", "layer")  # Only the sidebar writes these. A page's own controls have keys of their own.
 
 
 def get(key: str) -> str | None:
@@ -38,7 +38,7 @@ def put(**changes: object) -> None:
 
 def go(**place: object) -> None:
     """To another page or source. What belongs to the page that is left stays behind."""
-    kept = ("source", "page", *SELECTION)
+    kept = ("source", "page", "query", *SELECTION)  # A typed query is work that must not be lost.
     put(**{key: None for key in st.query_params if key not in kept} | place)
 
 
@@ -89,9 +89,8 @@ def text(title: str, key: str, **style: Any) -> str:
     return (get(key) or "").strip()
 
 
-def lines(title: str, key: str, default: str, **style: Any) -> str:
-    st.text_area(title, **_bound(key, get(key) or default), **style)
-    return get(key) or default
+def lines(title: str, key: str, value: str, changed: Callable[[str], object], **style: Any) -> None:
+    st.text_area(title, **_bound(key, value, changed), **style)
 
 
 def toggle(title: str, key: str, default: bool = False, **style: Any) -> bool:
@@ -100,11 +99,13 @@ def toggle(title: str, key: str, default: bool = False, **style: Any) -> bool:
     return value
 
 
-def span(title: str, key: str, first: int, last: int, chosen: tuple[int, int], **style: Any) -> None:
-    """A slider that writes `3-9`, or `7`, or nothing when all is chosen."""
+def slider(
+    title: str, key: str, first: int, last: int, value: int, changed: Callable[[int], object], **style: Any
+) -> None:
+    st.slider(title, first, last, **_bound(key, value, changed), **style)
 
-    def write(new: tuple[int, int]) -> None:
-        put(**{key: None if new == (first, last) else "-".join(map(str, dict.fromkeys(new)))})
 
-    value = tuple(min(max(end, first), last) for end in chosen)
-    st.slider(title, first, last, **_bound(f"{key}-span", value, write), **style)
+def whole_number(title: str, key: str, default: int, least: int, most: int, **style: Any) -> int:
+    value = min(max(int(get_number(key) or default), least), most)
+    st.number_input(title, least, most, **_bound(key, value), **style)
+    return value

@@ -1,31 +1,35 @@
 """What a page is given: the chosen source and selection, and the means to show a panel."""
 
-import hashlib
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pyarrow as pa
 import streamlit as st
 
-from moescope.analysis.explore.extent import typical_steps
+from moescope.analysis.diagnosis.diagnosed import READABLE_RANKS, Diagnosed, Outline, ranks_that_matter
+from moescope.analysis.explore.extent import timed_ranks, typical_steps
 from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.answers import kept
+from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.sources.answers import kept, kept_value
 from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import require_inside
-from moescope.analysis.sources.source import Source
-from moescope.dashboard import markup
+from moescope.analysis.sources.source import CannotAnswer, InputError, Source
+from moescope.dashboard import charts, markup
 from moescope.dashboard.panel import Panel, Question, Refusal
-from moescope.dashboard.panels.findings import TYPICAL_STEPS, typical
-from moescope.dashboard.terms import TERMS
-from moescope.dashboard.text import spreadsheet
+from moescope.dashboard.panels.findings import typical
+from moescope.dashboard.panels.replay import rank_costs
+from moescope.dashboard.table import footer, table
+from moescope.dashboard.text import digest
+from moescope.dashboard.wording import SIDEBAR, without_flags
 
 T = TypeVar("T")
 REMEMBERED = 128
+RUNNING_S = 5  # How long an answer about an unfinished run holds. Such a run stalls or dies with no file changing.
 _PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
 
 
@@ -35,14 +39,22 @@ def _memory() -> tuple[threading.Lock, OrderedDict[object, Any]]:
     return threading.Lock(), OrderedDict()
 
 
+@st.cache_resource(ttl=600, max_entries=1, show_spinner=False)
+def _latest_diagnosed(path: Path, stamp: str, where: Selection, ep: int | None) -> Diagnosed:
+    """One is kept for its further replays. That of a wide job takes a gigabyte."""
+    return Diagnosed(Source(path), where, ep)
+
+
 @dataclass(slots=True)
 class View:
     roots: Sequence[Path]
+    uploads: Path
     sources: dict[str, Path]
     name: str
     progress: Callable[[str], object]
     where: Selection = ALL
     stamps: dict[Path, str] = field(default_factory=dict)
+    controls: dict[str, str] = field(default_factory=lambda: dict(SIDEBAR))  # By flag, the titles of those on the page.
     _opened: dict[str, Source] = field(default_factory=dict)
     _said: set[str] = field(default_factory=set)
 
@@ -53,7 +65,7 @@ class View:
     def open(self, name: str) -> Source:
         if name not in self._opened:
             path = self.sources[name]
-            require_inside(path, self.roots)
+            require_inside(path, [*self.roots, self.uploads])
             self.stamps[path] = stamp(path)
             self._opened[name] = Source(path, self.progress)
         return self._opened[name]
@@ -63,15 +75,15 @@ class View:
         return self._remember((function, arguments), [self.source], lambda: function(self.source, *arguments))
 
     def answer(self, question: Question) -> Report | Refusal:
-        asked = question
-        if not any(source.run and source.run.status == "running" for source in question.sources):
-            paths = [source.path for source in question.sources]
-            asked = replace(question, call=lambda: kept(paths, question.command, question.call))
+        paths = [source.path for source in question.sources]
+        asked = replace(question, call=lambda: kept(paths, question.command, question.call)) if paths else question
         with st.spinner("Working…", show_time=True):
             return self._remember(question.command, question.sources, asked.answer)
 
-    def _remember(self, what: object, sources: Iterable[Source], compute: Callable[[], T]) -> T:
-        key = what, *((source.path, self.stamps[source.path]) for source in sources)
+    def _remember(self, what: object, sources: Sequence[Source], compute: Callable[[], T]) -> T:
+        key: tuple[object, ...] = what, *((source.path, self.stamps[source.path]) for source in sources)
+        if any(source.run and source.run.status == "running" for source in sources):
+            key += (time.monotonic() // RUNNING_S,)
         lock, held = _memory()
         with lock:
             if key in held:
@@ -94,24 +106,31 @@ class View:
         beside: bool = False,
     ) -> Report | None:
         """`zoomed` is told of a drag along x, and `clicked` of the row whose bar was clicked."""
-        hint = " Drag across it to zoom in." if zoomed else " Click a bar to see it up close." if clicked else ""
+        hint = " Drag across it to zoom in." if zoomed else " Click to see one up close." if clicked else ""
         with st.container(border=True, gap="xsmall", height="stretch" if beside else "content"):
-            st.html(markup.heading(panel.title, panel.about + hint))
+            st.html(markup.heading(panel.title, panel.about + hint, panel.question.scope))
             report = self.answer(panel.question)
             if not isinstance(report, Report):
-                st.html(markup.refusal(report))
+                self.refuse(report)
                 return None
             figure = panel.figure(report)
             if isinstance(figure, Exception):
-                st.html(markup.refusal(figure))
-            elif figure is not None:
-                _chart(figure, f"chart-{digest(panel.title + panel.question.command)}", report, zoomed, clicked)
+                self.refuse(figure)
             else:
-                table(panel.question, report, panel.title)
+                keys = [] if figure is None else charts.take_legend(figure)
+                if above := markup.statement(panel.statement(report)) + markup.legend(keys):
+                    st.html(above)
+                if figure is None:
+                    table(panel.question.command, report, panel.title)
+                else:
+                    _chart(figure, f"chart-{digest(panel.title + panel.question.command)}", report, zoomed, clicked)
             self.note(report.notes)
             if figure is not None:
-                footer(panel.question, report, panel.title)
+                footer(panel.question.command, report, panel.title)
         return report
+
+    def refuse(self, reason: Exception) -> None:
+        st.html(markup.refusal(without_flags(str(reason), self.controls)))
 
     def side_by_side(self, *panels: Panel) -> None:
         for panel, column in zip(panels, st.columns(len(panels)), strict=True):
@@ -122,18 +141,55 @@ class View:
         """Each is said once on a page."""
         if new := [note for note in notes if note not in self._said]:
             self._said.update(new)
-            st.html(markup.notes(new))
+            st.html(markup.notes(without_flags(note, self.controls) for note in new))
 
-    def recent(self, count: int = TYPICAL_STEPS) -> Selection:
-        """The selection, with a run's latest steady steps where it names none."""
-        return typical(self.where, self.recall(typical_steps, count))
+    def redraw_every(self, seconds: float, changed: Callable[[], bool] = lambda: True) -> None:
+        drawn_at = time.monotonic()
+
+        @st.fragment(run_every=seconds)
+        def look() -> None:
+            # This is also called as the page is drawn, and a busy run has changed again by then.
+            if time.monotonic() > drawn_at + seconds / 2 and changed():
+                st.rerun()
+
+        look()
+
+    def recent(self, count: int | None = None) -> Selection:
+        """The selection, and where it names no step, those that a run's diagnosis reads, or the last of them."""
+        steps = self.recall(typical_steps)
+        return typical(self.where, steps[-count:] if count else steps)
+
+    def diagnosed(self, where: Selection, ep: int | None = None) -> Diagnosed:
+        source = self.source
+        if source.run and source.run.status == "running":
+            return Diagnosed(source, where, ep)
+        return _latest_diagnosed(source.path, self.stamps[source.path], where, ep)
+
+    def outline(self, diagnosed: Diagnosed) -> Outline | Refusal:
+        asked = ("outline", diagnosed.where, diagnosed.ep)
+        try:
+            with st.spinner("Diagnosing…", show_time=True):
+                compute = partial(kept_value, [self.source.path], asked, diagnosed.outline, Outline)
+                return self._remember(asked, [self.source], compute)
+        except (CannotAnswer, InputError) as refusal:
+            return refusal
+
+    def readable(self, where: Selection, around: int | None = None) -> Selection:
+        """The selection, and where it leaves more ranks than a figure can show, the few that matter."""
+        ranks = self.recall(timed_ranks)
+        if around not in ranks and (where.rank is not None or len(ranks) <= READABLE_RANKS):
+            return where
+        diagnosed = self.diagnosed(Selection(step=self.where.step))
+        outline = self.outline(diagnosed)
+        costs = self.answer(rank_costs(diagnosed, outline)) if isinstance(outline, Outline) else None
+        if not isinstance(costs, Report):
+            return replace(where, rank=around if around in ranks else spans_text(ranks[:READABLE_RANKS]))
+        first = f"rank {around}" if around in ranks else "the costliest"
+        self.note([f"Of {len(ranks):,} ranks, this shows {first}, an ordinary peer, and neighbours in the pipeline."])
+        return replace(where, rank=spans_text(ranks_that_matter(costs, around if around in ranks else None)))
 
     def narrowed(self, **changes: Any) -> Selection:
         return replace(self.where, **changes)
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
 def _chart(
@@ -148,7 +204,8 @@ def _chart(
         if zoomed and selection["box"]:
             zoomed(*sorted(selection["box"][0]["x"]))
         elif clicked and selection["points"]:
-            clicked(report.rows[selection["points"][0]["y"]])
+            point = selection["points"][0]  # A bar of a ranking stands at its row's number. Others carry theirs.
+            clicked(report.rows[point["customdata"][0] if point.get("customdata") else point["y"]])
 
     listening: dict[str, Any] = {}
     if zoomed or clicked:
@@ -157,37 +214,3 @@ def _chart(
     # Plotly's own zoom would only enlarge what is drawn already, where ours asks again.
     config = _PLOTLY | ({"displayModeBar": False} if listening else {})
     st.plotly_chart(figure, key=key, config=config, height=figure.layout.height, **listening)
-
-
-@st.fragment
-def footer(question: Question, report: Report, title: str) -> None:
-    """The table under a figure. It is not sent until it is asked for."""
-    key = f"footer-{digest(title + question.command)}"
-    with st.expander("Table and command", key=key, on_change="rerun") as opened:
-        if opened.open:
-            table(question, report, title)
-
-
-def table(question: Question, report: Report, title: str) -> None:
-    columns = {
-        name: st.column_config.NumberColumn(help=TERMS.get(name), format="%.5g" if _is_small(column) else "%,.3f")
-        if pa.types.is_floating(column.type)
-        else st.column_config.Column(help=TERMS.get(name), width="large" if name.endswith("name") else None)
-        for name, column in zip(report.table.column_names, report.table.columns, strict=True)
-    }
-    st.dataframe(report.table, hide_index=True, column_config=columns, placeholder="–")
-    with st.container(horizontal=True, vertical_alignment="center"):
-        st.code(question.command, language=None, wrap_lines=True)
-        st.download_button(
-            "CSV",
-            lambda: spreadsheet(report.table),
-            file_name=f"{question.command.split()[1]}.csv",
-            mime="text/csv",
-            key=f"csv-{digest(title + question.command)}",
-            icon=":material/download:",
-            on_click="ignore",
-        )
-
-
-def _is_small(column: pa.ChunkedArray) -> bool:
-    return all(abs(value) < 0.1 for value in column.slice(0, 200).to_pylist() if value)

@@ -2,22 +2,22 @@
 
 from typing import Literal
 
-import pyarrow.compute as pc
-
+from moescope.analysis.selection import ALL
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.steps import step_times
+from moescope.analysis.step.sample import sample_steps, times_stages
+from moescope.planning.config import presets
 from moescope.planning.devices import DEVICES
 
 DEVICE_NAMES = tuple(DEVICES)  # Those whose peaks a roofline can take.
+PRESET_NAMES = tuple(name for name in presets() if not name.startswith("tiny-"))
 
 
 def held(source: Source, table: str, column: Literal["step", "rank", "layer"]) -> list[int]:
     """The column's values in order. There are none if the source lacks the table."""
     if source.definition(table) is None:
         return []
-    return source.query(table, f"SELECT DISTINCT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY 1")[
-        0
-    ].to_pylist()
+    sql = f"SELECT DISTINCT {column} FROM {table} WHERE {column} IS NOT NULL ORDER BY 1"
+    return source.query(table, sql)[column].to_pylist()
 
 
 def timed_steps(source: Source) -> list[int]:
@@ -25,12 +25,12 @@ def timed_steps(source: Source) -> list[int]:
     return held(source, "timing", "step") or held(source, "steps", "step")
 
 
-def typical_steps(source: Source, count: int) -> list[int]:
-    """The latest steady steps that a run timed. None where there is a GPU's capture, which is the finer record."""
-    if source.on_gpu or not (timed := held(source, "timing", "step")):
-        return []
-    slowed = set()
-    if source.has("metrics"):
-        times = step_times(source).table
-        slowed = set(times.filter(~pc.field("steady"))["step"].to_pylist())
-    return ([step for step in timed if step not in slowed] or timed)[-count:]
+def timed_ranks(source: Source) -> list[int]:
+    if source.definition("timing") is not None and (ranks := source.segments[-1].ranks):
+        return list(range(ranks))
+    return held(source, "ranks", "rank") if source.contents.traces else []
+
+
+def typical_steps(source: Source) -> list[int]:
+    """The steps of a run that `diagnose` replays. None where there is a GPU's capture, which is the finer record."""
+    return [] if source.on_gpu or not times_stages(source) else sample_steps(source, ALL).steps

@@ -5,19 +5,37 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from moescope.analysis.report import Report
 from moescope.analysis.sources import cache
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 
+T = TypeVar("T")
 SLOW_S = 0.1  # A quicker answer is not worth its place on the disk.
 
 
 def kept(sources: Sequence[Path], question: object, compute: Callable[[], Report], slow_s: float = SLOW_S) -> Report:
     """The answer to a question that follows from the sources' files alone. The text of `question` must state it."""
-    import pyarrow as pa
+    return _kept(sources, question, compute, _encode_report, _decode_report, slow_s)
 
+
+def kept_value(sources: Sequence[Path], question: object, compute: Callable[[], T], kind: type[T]) -> T:
+    """The same for an answer that is a dataclass of plain values."""
+    import msgspec
+
+    return _kept(sources, question, compute, msgspec.msgpack.encode, msgspec.msgpack.Decoder(kind).decode, SLOW_S)
+
+
+def _kept(
+    sources: Sequence[Path],
+    question: object,
+    compute: Callable[[], T],
+    encode: Callable[[T], bytes],
+    decode: Callable[[bytes], T],
+    slow_s: float,
+) -> T:
     if any(map(_unfinished_run, sources)):
         return compute()
 
@@ -27,23 +45,33 @@ def kept(sources: Sequence[Path], question: object, compute: Callable[[], Report
         return cache.combine([code, question, *sources, *map(cache.stamp, [*sources, *names_beside])])
 
     before = key()
-    with suppress(OSError, pa.ArrowInvalid), pa.ipc.open_file(cache.folder(before) / "answer.arrow") as reader:
-        table = reader.read_all()
-        notes, passed = json.loads(table.schema.metadata[b"report"])
+    with suppress(OSError, ValueError):
+        answer = decode((cache.folder(before) / "answer").read_bytes())
         cache.use(before)
-        return Report(table.replace_schema_metadata(), tuple(notes), passed)
+        return answer
     began = time.monotonic()
-    report = compute()
-
-    def write(draft: Path) -> None:
-        table = report.table.replace_schema_metadata({"report": json.dumps([report.notes, report.passed])})
-        with pa.ipc.new_file(draft, table.schema) as writer:
-            writer.write_table(table)
-
+    answer = compute()
     if time.monotonic() - began >= slow_s and key() == before:
         with suppress(OSError, InputError):  # The answer is good without it.
-            cache.entry(cache.use(before) / "answer.arrow", write)
-    return report
+            cache.entry(cache.use(before) / "answer", lambda draft: draft.write_bytes(encode(answer)))
+    return answer
+
+
+def _encode_report(report: Report) -> bytes:
+    import pyarrow as pa
+
+    table = report.table.replace_schema_metadata({"report": json.dumps([report.notes, report.passed])})
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def _decode_report(stored: bytes) -> Report:
+    import pyarrow as pa
+
+    table = pa.ipc.open_stream(stored).read_all()
+    notes, passed = json.loads(table.schema.metadata[b"report"])
+    return Report(table.replace_schema_metadata(), tuple(notes), passed)
 
 
 def _unfinished_run(source: Path) -> bool:

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import CannotAnswer, Source
 
 HINT = "train with moescope, or call `Recorder.metrics` in each step of your own loop"
 # A mean would smooth away the one step that a reader of these is looking for.
@@ -15,10 +15,16 @@ SPIKY = ("loss", "grad_norm")
 
 def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500) -> Report:
     """Each metric's mean over buckets of steps, and the extremes of loss and gradient norm. 0 buckets is every step."""
-    tables, notes = [], []
+    tables, notes, refusals = [], [], []
     for source in sources:
         source.require("metrics", HINT)
-        first, last = source.query("metrics", "SELECT min(step), max(step) FROM metrics", where).to_pylist()[0].values()
+        try:
+            (ends,) = source.query("metrics", "SELECT min(step), max(step) FROM metrics", where).to_pylist()
+        except CannotAnswer as refusal:  # One run may end before the steps that another reaches.
+            refusals.append(refusal)
+            notes.append(f"{source.path} has none of these steps.")
+            continue
+        first, last = ends.values()
         width = -(-(last - first + 1) // buckets) if buckets else 1
         extremes = ", ".join(f"min({name}) AS min_{name}, max({name}) AS max_{name}" for name in SPIKY)
         table = source.query(
@@ -31,6 +37,7 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
             source=source.path,
         )
         tables.append(table)
+        notes += [f"{source.path}: {fault}" for fault in source.faults]
         if width > 1:
             notes.append(f"{source.path}: each row is the mean of up to {width} steps. Narrow --step for single steps.")
         broken = source.query(
@@ -38,4 +45,6 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
         )
         if step := broken[0][0].as_py():
             notes.append(f"{source.path}: the loss or the gradient norm is not finite at step {step}.")
+    if not tables:
+        raise refusals[0]
     return Report(pa.concat_tables(tables, promote_options="default"), tuple(notes))

@@ -1,8 +1,9 @@
 """Where the tokens go."""
 
+import math
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from moescope.analysis.report import Report
@@ -10,25 +11,45 @@ from moescope.analysis.routing import batches, pairs, tokens
 from moescope.analysis.routing import health as healths
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.routing.traffic import traffic as find_traffic
-from moescope.analysis.selection import Selection
+from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources.source import Source
 from moescope.dashboard import charts
-from moescope.dashboard.panel import Panel, ask
+from moescope.dashboard.charts import Row
+from moescope.dashboard.panel import Panel, ask, highest
 from moescope.dashboard.terms import TERMS
+from moescope.dashboard.text import counted, number
 
 SIGNS = ("max_vio", "entropy", "dead_experts", "hot_experts", "confidence", "cv")
-_RATIO: dict[str, Any] = {"colorscale": charts.DIVERGING, "zmin": 0, "zmax": 2}
+
+
+def _ratio_map(rows: list[Row], y: str, ratio: str, scale: str) -> go.Figure:
+    """Pale at 1, and on a scale that doubles up to the highest ratio, so that the hottest cell stands out."""
+    reach = max(math.log2(max(row[ratio] or 1 for row in rows)), 1)
+    ratios = {(row[y], row["expert"]): row[ratio] for row in rows}
+    logs = [row | {ratio: None if row[ratio] is None else math.log2(max(row[ratio], 2**-reach))} for row in rows]
+    drawn = charts.heat(logs, "expert", y, ratio, scale, colorscale=charts.DIVERGING, zmin=-reach, zmax=reach)
+    ticks = [-reach, -reach / 2, 0, reach / 2, reach]
+    lines, experts = sorted({row[y] for row in rows}), drawn.data[0].x
+    return drawn.update_traces(
+        customdata=np.array([[ratios.get((line, expert)) for expert in experts] for line in lines], np.float32),
+        hovertemplate=drawn.data[0].hovertemplate.replace("%{z:", "%{customdata:"),
+        colorbar={"tickvals": ticks, "ticktext": [f"≤ {2**-reach:.2g}", *(f"{2**tick:.3g}" for tick in ticks[1:])]},
+    )
 
 
 def load(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
-        drawn = charts.heat(report.rows, "expert", "layer", "load_ratio", "Load (× the layer's mean)", **_RATIO)
-        return drawn.update_traces(
-            colorbar={"tickvals": [0, 0.5, 1, 1.5, 2], "ticktext": ["0", "0.5", "1", "1.5", "≥ 2"]}
+        return _ratio_map(report.rows, "layer", "load_ratio", "Load (× the layer's mean)")
+
+    def state(report: Report) -> str:
+        row = highest(report, "load_ratio")
+        return (
+            f"The hottest is expert {row['expert']} of layer {row['layer']}, at {number(row['load_ratio'])}× the mean."
         )
 
     about = "The tokens that each expert took. Orange is more than its share, blue is less, and even load is pale."
-    return Panel("Load by layer and expert", about, ask("experts", expert_load, source, where, by="expert"), draw)
+    question = ask("experts", expert_load, source, where, by="expert")
+    return Panel("Load by layer and expert", about, question, draw, state)
 
 
 def balance(source: Source, where: Selection) -> Panel:
@@ -44,20 +65,37 @@ def balance(source: Source, where: Selection) -> Panel:
         )
         return charts.figure([bars], "Layer", "max_vio (× the mean)", 240, xaxis=charts.whole_ticks(layers))
 
-    return Panel("Imbalance by layer", f"max_vio: {TERMS['max_vio']}", ask("experts", expert_load, source, where), draw)
+    def state(report: Report) -> str:
+        row, dead = highest(report, "max_vio"), sum(report.table["dead_experts"].to_pylist())
+        unused = f"{counted(dead, 'expert')} took no token." if dead else "Every expert took tokens."
+        return f"Layer {row['layer']} is the least even, at {number(row['max_vio'])}. {unused}"
+
+    question = ask("experts", expert_load, source, where)
+    return Panel("Imbalance by layer", f"max_vio: {TERMS['max_vio']}", question, draw, state)
 
 
 def health(source: Source, where: Selection, sign: str = "max_vio") -> Panel:
     def draw(report: Report) -> go.Figure:
         return charts.heat(report.rows, "step", "layer", sign, sign, reversescale=sign == "entropy", xgap=0)
 
+    def state(report: Report) -> str:
+        if not (rows := [row for row in report.rows if row[sign] is not None]):
+            return f"This source has no {sign}."
+        word, pick = ("lowest", min) if sign == "entropy" else ("highest", max)
+        row = pick(rows, key=lambda row: row[sign])
+        return f"{sign} is {word} in layer {row['layer']} at step {row['step']}: {number(row[sign])}."
+
     question = ask("health", healths.health, source, where, buckets=100)
-    return Panel("Health over time", f"{sign}: {TERMS[sign]}", question, draw)
+    return Panel("Health over time", f"{sign}: {TERMS[sign]}", question, draw, state)
 
 
 def collapse(source: Source, where: Selection) -> Panel:
+    def state(report: Report) -> str:
+        layers = [row["layer"] for row in report.rows if row["collapsed"]]
+        return f"Collapsed: layer(s) {spans_text(layers)}." if layers else "No layer has collapsed."
+
     about = "A layer has collapsed when nearly all tokens take the same few experts, and go on doing so."
-    return Panel("Collapse", about, ask("collapse", healths.collapse, source, where))
+    return Panel("Collapse", about, ask("collapse", healths.collapse, source, where), None, state)
 
 
 def batch_imbalance(source: Source, where: Selection, ep: int | None = None) -> Panel:
@@ -78,9 +116,15 @@ def batch_imbalance(source: Source, where: Selection, ep: int | None = None) -> 
         axes = {"xaxis": charts.whole_ticks(columns["layer"]), "yaxis_rangemode": "tozero"}
         return charts.figure(traces, "Layer", "Load above the mean (× the mean)", 360, hovermode="x unified", **axes)
 
+    def state(report: Report) -> str:
+        row = highest(report, "rank_imbalance")
+        if row["rank_imbalance"] is None:
+            return ""
+        return f"Worst is layer {row['layer']}: a batch's busiest rank has {number(row['rank_imbalance'])}× the mean."
+
     about = "A dispatch batch is the tokens of one all-to-all. Ranks wait for each one, so a step's total flatters."
     return Panel(
-        "Imbalance of single batches", about, ask("batches", batches.batch_imbalance, source, where, ep=ep), draw
+        "Imbalance of single batches", about, ask("batches", batches.batch_imbalance, source, where, ep=ep), draw, state
     )
 
 
@@ -90,20 +134,28 @@ def specialization(source: Source, where: Selection) -> Panel:
         bars = go.Bar(x=columns["layer"], y=columns["information_bits"], marker_color=charts.BLUE, name="")
         return charts.figure([bars], "Layer", "Information (bits)", 240, xaxis=charts.whole_ticks(columns["layer"]))
 
+    def state(report: Report) -> str:
+        row = highest(report, "information_bits")
+        return f"Layer {row['layer']} is the most specialised, at {number(row['information_bits'])} bits."
+
     about = "How much a token's choice of expert tells about its domain. At 0 the experts do not care."
     question = ask("specialization", tokens.specialization, source, where, by="layer")
-    return Panel("Specialisation by layer", about, question, draw)
+    return Panel("Specialisation by layer", about, question, draw, state)
 
 
 def domains(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = [row | {"domain": charts.label(row["domain"])} for row in report.rows]
-        drawn = charts.heat(rows, "expert", "domain", "lift", "Lift (× chance)", **_RATIO)
+        drawn = _ratio_map(rows, "domain", "lift", "Lift (× chance)")
         return drawn.update_layout(height=charts.rows_height(len({row["domain"] for row in rows}), 40, 110))
+
+    def state(report: Report) -> str:
+        row = report.rows[0]
+        return f"Clearest is expert {row['expert']}'s liking for {row['domain']}, at {number(row['lift'])}× chance."
 
     about = "Lift is how many times more of an expert's tokens come from a domain than chance would give."
     question = ask("specialization", tokens.specialization, source, where, top=0)
-    return Panel(f"Domains in layer {where.layer}", about, question, draw)
+    return Panel(f"Domains in layer {where.layer}", about, question, draw, state)
 
 
 def coactivation(source: Source, where: Selection) -> Panel:
@@ -114,12 +166,19 @@ def coactivation(source: Source, where: Selection) -> Panel:
         drawn = charts.heat(rows, "expert", "other_expert", "jaccard", "Shared tokens (Jaccard)", titles, zmin=0)
         return drawn.update_layout(height=440)
 
+    def state(report: Report) -> str:
+        row = highest(report, "jaccard")
+        return (
+            f"Experts {row['expert']} and {row['other_expert']} share the most: {row['jaccard']:.0%} of their tokens."
+        )
+
     about = "Of the tokens that took either of two experts, the share that took both."
     return Panel(
         f"Experts that fire together in layer {where.layer}",
         about,
         ask("coactivation", pairs.coactivation, source, where, top=0),
         draw,
+        state,
     )
 
 
@@ -129,8 +188,14 @@ def paths(source: Source, where: Selection) -> Panel:
         drawn = charts.heat(report.rows, "next_expert", "expert", "share", "Share of its tokens", titles, zmin=0)
         return drawn.update_layout(height=440)
 
+    def state(report: Report) -> str:
+        row = report.rows[0]
+        return (
+            f"The clearest path: {row['share']:.0%} of expert {row['expert']}'s tokens go on to {row['next_expert']}."
+        )
+
     about = "Of an expert's tokens, the share that goes on to each expert of the next layer."
-    return Panel("Paths to the next layer", about, ask("paths", pairs.paths, source, where, top=0), draw)
+    return Panel("Paths to the next layer", about, ask("paths", pairs.paths, source, where, top=0), draw, state)
 
 
 def typical_tokens(source: Source, where: Selection, expert: int) -> Panel:
@@ -139,9 +204,14 @@ def typical_tokens(source: Source, where: Selection, expert: int) -> Panel:
         names = [row["token"] or f"token {row['token_id']}" for row in rows]
         return charts.ranking(rows, names, "lift", "Lift (× its share of all tokens)")
 
+    def state(report: Report) -> str:
+        row = highest(report, "lift")
+        token = repr(row["token"]) if row["token"] else f"token {row['token_id']}"
+        return f"It favours {token} most, at {number(row['lift'])}× its share."
+
     about = "Frequent tokens that it takes beyond its share. A lift of 2 means twice as often as other tokens."
     question = ask("typical-tokens", tokens.typical_tokens, source, where, expert=expert, top=20)
-    return Panel(f"Typical tokens of expert {expert} in layer {where.layer}", about, question, draw)
+    return Panel(f"Typical tokens of expert {expert} in layer {where.layer}", about, question, draw, state)
 
 
 def traffic(source: Source, where: Selection, ep: int | None = None) -> Panel:
@@ -152,5 +222,11 @@ def traffic(source: Source, where: Selection, ep: int | None = None) -> Panel:
         drawn = charts.heat(rows, "to_rank", "from_rank", value, scale, ("To rank", "From rank"), **figures)
         return drawn.update_traces(zmin=0, zmax=1.5 * max(row[value] for row in rows) or 1)  # Pale enough for text.
 
+    def state(report: Report) -> str:
+        if not (rows := [row for row in report.rows if row["from_rank"] != row["to_rank"]]):
+            return "No token leaves its rank."
+        row = max(rows, key=lambda row: row["tokens"])
+        return f"The busiest link is from rank {row['from_rank']} to {row['to_rank']}, with {row['tokens']:,} tokens."
+
     about = "What dispatch sends between the ranks of an expert-parallel group. A token goes once to each rank."
-    return Panel("Traffic", about, ask("traffic", find_traffic, source, replace(where, rank=None), ep=ep), draw)
+    return Panel("Traffic", about, ask("traffic", find_traffic, source, replace(where, rank=None), ep=ep), draw, state)

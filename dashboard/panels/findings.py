@@ -1,128 +1,90 @@
 """The headline: what a source is, whether it is healthy, and what to try. In plain text, for any medium."""
 
-import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import plotly.graph_objects as go
-
-from moescope.analysis.diagnosis.diagnose import diagnose
-from moescope.analysis.diagnosis.finding import MEANINGS, steps_text
-from moescope.analysis.diagnosis.routing_cost import routing_cost as find_routing_cost
-from moescope.analysis.report import Report
-from moescope.analysis.selection import Selection
-from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.steps import summary
-from moescope.dashboard import charts
-from moescope.dashboard.charts import Row
+from moescope.analysis.diagnosis.diagnosed import Diagnosed, Outline
+from moescope.analysis.diagnosis.finding import MEANINGS, Finding
+from moescope.analysis.selection import Selection, spans_text
 from moescope.dashboard.markup import Tile, Tone
-from moescope.dashboard.panel import Panel, Question, Refusal, ask
-from moescope.dashboard.text import number
+from moescope.dashboard.panel import Question, Refusal, command, steps_in_words
+from moescope.dashboard.text import counted, number
 
-_TITLES = {"exposed_comm": "Exposed communication", "gc_pause": "Collector pauses", "small_gemms": "Small GEMMs"}
-TYPICAL_STEPS = 20  # Enough for a steady mean, and quick in a run of any length.
+_TITLES = {
+    "exposed_comm": "Exposed communication",
+    "gc_pause": "Garbage-collector pauses",
+    "small_gemms": "Small GEMMs",
+}
+CARDS_PER_CAUSE = 2  # A slow node is eight findings.
 
 
-def headline(source: Source, where: Selection) -> Question:
-    return ask("summary", summary, source, Selection(step=where.step))
-
-
-def findings(source: Source, where: Selection, ep: int | None = None) -> Question:
-    return ask("diagnose", diagnose, source, where, ep=ep)
+def question(diagnosed: Diagnosed) -> Question:
+    shown = command("diagnose", diagnosed.source, diagnosed.where, ep=diagnosed.ep)
+    return Question(shown, (diagnosed.source,), diagnosed.findings)
 
 
 def typical(where: Selection, steps: Sequence[int]) -> Selection:
     """The selection, or where it names no step, these."""
-    return replace(where, step=steps_text(steps)) if where.step is None and steps else where
+    return replace(where, step=spans_text(steps)) if where.step is None and steps else where
 
 
-def tiles(row: Row) -> list[Tile]:
-    ranks, steps = (
-        f"{row['ranks']} rank{'s' * (row['ranks'] != 1)}",
-        f"{row['steps']:,} step{'s' * (row['steps'] != 1)}",
-    )
+def verdict(outline: Outline | Refusal) -> tuple[Tone, str, str]:
+    """In the very words of `moescope diagnose`."""
+    if not isinstance(outline, Outline):
+        return "plain", "Not diagnosed.", str(outline)
+    tones: dict[str, Tone] = {"good": "good", "bad": "bad", "unchecked": "plain"}
+    return tones[outline.verdict.tone], outline.verdict.headline, outline.verdict.detail
+
+
+def tiles(outline: Outline) -> list[Tile]:
+    if (row := outline.headline) is None:
+        return []
+    ranks, steps = counted(row["ranks"], "rank"), counted(row["steps"], "step")
     axes = " × ".join(axis.replace("=", " ") for axis in (row["mesh"] or "").split() if not axis.endswith("=1"))
-    rate, mfu = row["tokens_per_s"], row["mfu_pct"]
-    no_mfu = "needs a GPU's known peak" if rate else "needs a run's config"
-    return [
+    if outline.steps:
+        timed = Tile("Step time", number(row["step_ms"]), "ms", f"mean of {steps_in_words(outline.steps)}")
+    elif outline.measured_ms:
+        timed = Tile("Length", number(row["step_ms"]), "ms", "the capture marks no steps")
+    else:
+        timed = Tile("Step time", number(row["step_ms"]), "ms", "median of the steady steps")
+    shown = [
         Tile("Device", row["device"], "", " · ".join(filter(None, [steps, row["status"]]))),
         Tile("Mesh", axes or ranks, "", ranks if axes else "no parallel axes" if row["mesh"] else "axes not recorded"),
-        Tile("Step time", number(row["step_ms"]), "ms", "median of the steady steps"),
-        Tile(
-            "Throughput",
-            number(rate),
-            "tokens/s" * bool(rate),
-            "all ranks together" if rate else "needs a run's metrics",
-        ),
-        Tile(
-            "MFU", "–" if mfu is None else f"{mfu:.1f}", "%" * bool(mfu), "model FLOPs over the peak" if mfu else no_mfu
-        ),
+        timed,
     ]
+    if row["tokens_per_s"]:
+        shown.append(Tile("Throughput", number(row["tokens_per_s"]), "tokens/s", "all ranks, in the same steps"))
+    if row["mfu_pct"]:
+        shown.append(Tile("MFU", f"{row['mfu_pct']:.1f}", "%", "model FLOPs over the peak"))
+    return shown
 
 
-def verdict(report: Report | Refusal) -> tuple[Tone, str, str]:
-    if not isinstance(report, Report):
-        return "plain", "Not diagnosed.", str(report)
-    if not (rows := report.rows):
-        return "good", "Healthy.", "None of the causes that this source can show costs enough to matter."
-    first = rows[0]
-    rest = f"{title(first)} costs most: {cost(first)}." if first["cost_ms"] is not None else f"{title(first)}."
-    return "bad", f"{len(rows)} finding{'s' * (len(rows) > 1)}.", rest
+def title(cause: str, rank: int | None = None, layer: int | None = None) -> str:
+    name = _TITLES.get(cause) or cause.replace("_", " ").capitalize()
+    place = ", ".join(f"{key} {value}" for key, value in (("rank", rank), ("layer", layer)) if value is not None)
+    return f"{name} ({place})" if place else name
 
 
-def title(row: Row) -> str:
-    place = ", ".join(f"{key} {row[key]}" for key in ("rank", "layer") if row[key] is not None)
-    return (_TITLES.get(row["cause"]) or row["cause"].replace("_", " ").capitalize()) + f" ({place})" * bool(place)
+def cards(outline: Outline) -> Iterator[tuple[Finding, tuple[str, str, str, str, str]]]:
+    """Each finding that gets a card, with its title, cost, meaning, evidence and action."""
+    shown: Counter[str] = Counter()
+    for finding in outline.findings:
+        shown[finding.cause] += 1
+        if shown[finding.cause] > CARDS_PER_CAUSE:
+            continue
+        evidence, action = finding.evidence, finding.action
+        alike = [other for other in outline.findings if other.cause == finding.cause][CARDS_PER_CAUSE:]
+        if alike and shown[finding.cause] == CARDS_PER_CAUSE:
+            evidence += f" Likewise rank(s) {spans_text(other.rank or 0 for other in alike)}."
+        if finding.options:
+            action += f" Try: {', or '.join(f'`{option}`' for option in finding.options)}"
+        heading = title(finding.cause, finding.rank, finding.layer)
+        yield finding, (heading, _cost(finding, outline), MEANINGS[finding.cause], evidence, action)
 
 
-def cost(row: Row) -> str:
-    if row["cost_ms"] is None:
-        return "not priced" if row["step"] is None else f"from step {row['step']}"
-    return f"{number(row['cost_ms'])} ms a step" + (f", {row['share_pct']:.0f}% of it" if row["share_pct"] else "")
-
-
-def card(row: Row) -> tuple[str, str, str, str, str]:
-    """The title, cost, meaning, evidence and action. Each medium has its own way to the evidence's command."""
-    evidence = row["evidence"].removesuffix(f" See: {row['command']}")
-    action = re.sub(r"--set [^\s,]+(?: --set [^\s,]+)*", r"`\g<0>`", row["action"])
-    return title(row), cost(row), MEANINGS[row["cause"]], evidence, action
-
-
-def routing_cost(source: Source, where: Selection) -> Panel:
-    def draw(report: Report) -> go.Figure:
-        rows = report.rows
-        layers, said = [row["layer"] for row in rows], [charts.describe(f"layer {row['layer']}", row) for row in rows]
-        series = {"wait_ms": ("all waiting for the busiest rank", 0.3), "cost_ms": ("what overlap does not hide", 1)}
-        traces = [
-            go.Bar(
-                x=layers, y=[row[column] for row in rows], name=name, hovertext=said, hoverinfo="text",
-                marker_color=charts.RED, opacity=opacity,
-            )
-            for column, (name, opacity) in series.items()
-        ]  # fmt: skip
-        return charts.figure(traces, "Layer", "Time a step (ms)", barmode="overlay", xaxis=charts.whole_ticks(layers))
-
-    about = "In each batch the ranks wait for the one whose experts got most tokens. Hover for the experts to blame."
-    return Panel("What imbalance costs", about, ask("routing-cost", find_routing_cost, source, where), draw)
-
-
-def routing_fit(source: Source, where: Selection) -> Panel:
-    def draw(report: Report) -> go.Figure:
-        rows = report.rows[-3000:]
-        traces = []
-        for index, rank in enumerate(sorted({row["rank"] for row in rows})):
-            own = [row for row in rows if row["rank"] == rank]
-            colour = charts.SERIES[index % len(charts.SERIES)]
-            dots = {"mode": "markers", "marker": {"color": colour, "size": 6, "opacity": 0.6}}
-            x, y = [row["assignments"] for row in own], [row["time_ms"] for row in own]
-            traces.append(charts.line(x, y, f"rank {rank}", colour, **dots))
-        ends = [pick(rows, key=lambda row: row["assignments"]) for pick in (min, max)]
-        x, y = [row["assignments"] for row in ends], [row["fitted_ms"] for row in ends]
-        traces.append(charts.line(x, y, "fit", charts.GREY, mode="lines"))
-        return charts.figure(traces, "Assignments served", "Expert time (ms)", 320, yaxis_rangemode="tozero")
-
-    about = (
-        "A dot is one batch on one rank. A rank far to the right got more tokens; one above the line is simply slow."
-    )
-    question = ask("routing-cost", find_routing_cost, source, where, by="batch")
-    return Panel(f"Time against tokens in layer {where.layer}", about, question, draw)
+def _cost(finding: Finding, outline: Outline) -> str:
+    if finding.cost_ms is None:
+        return "not priced" if finding.step is None else f"from step {finding.step}"
+    share = f", {finding.share_pct:.0f}% of it" if finding.share_pct else ""
+    return f"{number(finding.cost_ms)} ms {'per step' if outline.steps else 'of the capture'}{share}"

@@ -11,7 +11,10 @@ from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, ask
+from moescope.dashboard.panel import Panel, ask, highest
+from moescope.dashboard.text import number
+
+FULLEST = 32  # Ranks in a figure.
 
 
 def _in_unit(rows: Sequence[Row], column: str) -> tuple[list[Row], str]:
@@ -27,11 +30,22 @@ def _in_unit(rows: Sequence[Row], column: str) -> tuple[list[Row], str]:
     ], "mb"
 
 
+def _size(gigabytes: float) -> str:
+    return f"{number(gigabytes)} GB" if gigabytes >= 1 else f"{number(gigabytes * 1e3)} MB"
+
+
+def _holder(row: Row) -> tuple[str, str]:
+    """Its name and its stage."""
+    labels = dict(re.findall(r"\b(stage|phase)=(\w+)", row["holder"]))
+    return charts.stage_name(labels) or row["holder"], charts.stage_of(labels)
+
+
 def peaks(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
-        rows, unit = _in_unit(report.rows, "peak_gb")
-        steps = len({row["step"] for row in rows}) > 1
-        names = [f"rank {row['rank']}" + f", step {row['step']}" * steps for row in rows]
+        fullest = sorted(report.rows, key=lambda row: -row["peak_gb"])[:FULLEST]
+        rows, unit = _in_unit(sorted(fullest, key=lambda row: (row["step"], row["rank"])), "peak_gb")
+        several_steps = len({row["step"] for row in rows}) > 1
+        names = [f"rank {row['rank']}" + (f", step {row['step']}" if several_steps else "") for row in rows]
         kinds = {"peak": ("measured", charts.BLUE), "estimate": ("estimated before launch", charts.PALE)}
         kinds["reserved"] = ("reserved by the allocator", charts.SKY)
         traces = [
@@ -39,28 +53,33 @@ def peaks(source: Source, where: Selection) -> Panel:
                 x=[row[f"{column}_{unit}"] for row in rows],
                 y=list(range(len(rows))),
                 orientation="h",
-                name=name,
+                name=kind,
                 marker_color=colour,
-                hovertext=[charts.describe(*each) for each in zip(names, rows, strict=True)],
+                hovertext=[charts.describe(name, row) for name, row in zip(names, rows, strict=True)],
                 hoverinfo="text",
             )
-            for column, (name, colour) in kinds.items()
+            for column, (kind, colour) in kinds.items()
             if any(row[f"{column}_{unit}"] for row in rows)
         ]
         height = charts.rows_height(len(rows), 40)
         axis = f"Peak tensor memory ({unit.upper()})"
         return charts.figure(traces, axis, height=height, yaxis=charts.rows_axis(names), bargap=0.3, showlegend=True)
 
-    about = "The most that each rank held at once, beside what `moescope estimate` predicts from the config."
-    return Panel("Peak against estimate", about, ask("memory", memory, source, where), draw)
+    def state(report: Report) -> str:
+        row = highest(report, "peak_gb")
+        estimate = f"The estimate was {_size(row['estimate_gb'])}." if row["estimate_gb"] else "There is no estimate."
+        return f"Rank {row['rank']} peaks highest, at {_size(row['peak_gb'])} in step {row['step']}. {estimate}"
+
+    about = f"The most that each of the {FULLEST} fullest ranks held at once, beside the estimate from the config."
+    return Panel("Peak against estimate", about, ask("memory", memory, source, where), draw, state)
 
 
 def over_time(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows, unit = _in_unit(report.rows, "peak_gb")
         # A screen has no room for more, so of neighbours the fullest stands for all.
-        each = -(-len(rows) // 1500)
-        rows = [max(rows[at : at + each], key=lambda row: row[f"peak_{unit}"]) for at in range(0, len(rows), each)]
+        stride = -(-len(rows) // 1500)
+        rows = [max(rows[at : at + stride], key=lambda row: row[f"peak_{unit}"]) for at in range(0, len(rows), stride)]
         times, sizes = [row["time_ms"] for row in rows], [row[f"peak_{unit}"] for row in rows]
         traces = [
             charts.line(
@@ -75,9 +94,9 @@ def over_time(source: Source, where: Selection) -> Panel:
             )
         ]
         for stage, colour in charts.STAGES.items():
-            if own := [row for row in rows if row["stage"] == stage]:
-                x, y = [row["time_ms"] for row in own], [row[f"peak_{unit}"] for row in own]
-                said = [charts.describe(stage, row) for row in own]
+            if in_stage := [row for row in rows if row["stage"] == stage]:
+                x, y = [row["time_ms"] for row in in_stage], [row[f"peak_{unit}"] for row in in_stage]
+                said = [charts.describe(stage, row) for row in in_stage]
                 dots = {
                     "mode": "markers",
                     "marker": {"color": colour, "size": 5},
@@ -87,9 +106,13 @@ def over_time(source: Source, where: Selection) -> Panel:
                 traces.append(charts.line(x, y, stage, colour, **dots))
         return charts.figure(traces, "Time in the step (ms)", f"Tensor memory ({unit.upper()})", 320)
 
+    def state(report: Report) -> str:
+        row = highest(report, "peak_gb")
+        return f"The peak of {_size(row['peak_gb'])} comes {number(row['time_ms'])} ms into the step."
+
     about = "The highest point within each stage. Forward passes pile up activations, and backward passes free them."
     return Panel(
-        f"Through the step, on rank {where.rank}", about, ask("memory", memory, source, where, by="time"), draw
+        f"Through the step, on rank {where.rank}", about, ask("memory", memory, source, where, by="time"), draw, state
     )
 
 
@@ -102,18 +125,28 @@ def by_stage(source: Source, where: Selection) -> Panel:
         drawn = charts.ranking(rows, names, f"peak_{unit}", f"Peak ({unit.upper()})", groups, charts.STAGES)
         return drawn.update_layout(showlegend=False)
 
+    def state(report: Report) -> str:
+        row = highest(report, "peak_gb")
+        return f"It is highest in {charts.stage_name(row)}: {_size(row['peak_gb'])}."
+
     about = "The most that was held while each stage ran."
-    return Panel(f"By stage, on rank {where.rank}", about, ask("memory", memory, source, where, by="stage"), draw)
+    return Panel(
+        f"By stage, on rank {where.rank}", about, ask("memory", memory, source, where, by="stage"), draw, state
+    )
 
 
 def holders(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows, unit = _in_unit(report.rows[:14], "size_gb")
-        stated = [dict(re.findall(r"\b(stage|phase)=(\w+)", row["holder"])) for row in rows]
-        groups = [charts.stage_of(labels) for labels in stated]
-        names = [charts.stage_name(labels) or row["holder"] for labels, row in zip(stated, rows, strict=True)]
+        names, groups = zip(*map(_holder, rows), strict=True)
         drawn = charts.ranking(rows, names, f"size_{unit}", f"Held ({unit.upper()})", groups, charts.STAGES, width=32)
         return drawn.update_layout(showlegend=False)
 
+    def state(report: Report) -> str:
+        row = highest(report, "size_gb")
+        return f"Most is from {_holder(row)[0]}: {_size(row['size_gb'])}."
+
     about = "What was alive at the peak. From before the step come parameters and optimizer state."
-    return Panel(f"What holds rank {where.rank}'s peak", about, ask("memory", memory, source, where, by="holder"), draw)
+    return Panel(
+        f"What holds rank {where.rank}'s peak", about, ask("memory", memory, source, where, by="holder"), draw, state
+    )

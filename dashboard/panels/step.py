@@ -11,7 +11,8 @@ from moescope.analysis.timeline.breakdown import breakdown as find_breakdown
 from moescope.analysis.timeline.stages import stage_times
 from moescope.analysis.timeline.stragglers import stragglers as find_stragglers
 from moescope.dashboard import charts
-from moescope.dashboard.panel import Panel, ask
+from moescope.dashboard.panel import Panel, ask, highest
+from moescope.dashboard.text import number
 
 _PARTS = {
     "compute": ("compute_ms", charts.BLUE),
@@ -31,11 +32,15 @@ def stages(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = sorted((row for row in report.rows if row["per_step_ms"]), key=lambda row: -row["per_step_ms"])
         names, groups = [row["stage"] for row in rows], [charts.stage_of(row) for row in rows]
-        axis = f"Time a step on {charts.label(source.device)} (ms)"
+        axis = f"Time per step on {charts.label(source.device)} (ms)"
         return charts.ranking(rows, names, "per_step_ms", axis, groups, charts.STAGES).update_layout(showlegend=False)
 
+    def state(report: Report) -> str:
+        row = highest(report, "per_step_ms")
+        return f"The largest part is {row['stage']}: {number(row['per_step_ms'])} ms."
+
     about = "What each stage adds to a mean rank's step. Communication counts only where compute waits for it."
-    return Panel("Where the step goes", about, ask("stages", stage_times, source, where, by=("stage",)), draw)
+    return Panel("Where the step goes", about, ask("stages", stage_times, source, where, by=("stage",)), draw, state)
 
 
 def stages_by(source: Source, where: Selection, key: str) -> Panel:
@@ -45,10 +50,16 @@ def stages_by(source: Source, where: Selection, key: str) -> Panel:
         parts: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(places))
         for row in rows:
             parts[charts.stage_of(row)][places[row[key]]] += row["per_step_ms"] or 0
-        return charts.stacked([f"{key} {value}" for value in places], parts, charts.STAGES, "Time a step (ms)")
+        return charts.stacked([f"{key} {value}" for value in places], parts, charts.STAGES, "Time per step (ms)")
+
+    def state(report: Report) -> str:
+        if not (rows := [row for row in report.rows if row[key] is not None and row["per_step_ms"]]):
+            return ""
+        row = max(rows, key=lambda row: row["per_step_ms"])
+        return f"The largest part is {row['stage']} in {key} {row[key]}: {number(row['per_step_ms'])} ms."
 
     about = "The bubble is time in which a rank has nothing to do until a neighbour in the pipeline sends."
-    return Panel(f"Stages by {key}", about, ask("stages", stage_times, source, where, by=(key, "stage")), draw)
+    return Panel(f"Stages by {key}", about, ask("stages", stage_times, source, where, by=(key, "stage")), draw, state)
 
 
 def breakdown(source: Source, where: Selection) -> Panel:
@@ -63,8 +74,15 @@ def breakdown(source: Source, where: Selection) -> Panel:
         axis = f"Time on {charts.label(source.device)} (ms)"
         return charts.stacked([f"rank {row['rank']}" for row in rows], parts, colours, axis)
 
+    def state(report: Report) -> str:
+        row = min(report.rows, key=lambda row: row["compute_ms"] / (row["span_ms"] or 1))
+        return (
+            f"Rank {row['rank']} computes least: {number(row['compute_ms'])} of {number(row['span_ms'])} ms, with "
+            f"{number(row['exposed_comm_ms'])} ms of exposed communication and {number(row['idle_ms'])} ms idle."
+        )
+
     about = "Each rank from its first kernel to its last. Communication is exposed where no compute runs beside it."
-    return Panel("Busy and idle", about, ask("breakdown", find_breakdown, source, where), draw)
+    return Panel("Busy and idle", about, ask("breakdown", find_breakdown, source, where), draw, state)
 
 
 def overlap(source: Source, where: Selection) -> Panel:
@@ -81,7 +99,7 @@ def overlap(source: Source, where: Selection) -> Panel:
                 orientation="h",
                 name=part,
                 marker={"color": colours, "opacity": opacity},
-                hovertext=[charts.describe(*each) for each in zip(names, rows, strict=True)],
+                hovertext=[charts.describe(name, row) for name, row in zip(names, rows, strict=True)],
                 hoverinfo="text",
             )
             for part, opacity in (("exposed", 1), ("hidden", 0.3))
@@ -91,9 +109,14 @@ def overlap(source: Source, where: Selection) -> Panel:
             yaxis=charts.rows_axis(names), barmode="stack", bargap=0.3, showlegend=False,
         )  # fmt: skip
 
+    def state(report: Report) -> str:
+        rows = [row for row in report.rows if row["exposed_ms"] is not None and row["stage"] != "pipeline"]
+        row = max(rows, key=lambda row: row["exposed_ms"])
+        return f"Most exposed is {charts.stage_name(row)}: {number(row['exposed_ms'])} ms over all ranks and steps."
+
     about = "The solid part is exposed: compute stands waiting for it. The pale part runs hidden under compute."
     question = ask("stages", stage_times, source, where, by=("stage", "phase"))
-    return Panel("Hidden and exposed communication", about, question, draw)
+    return Panel("Hidden and exposed communication", about, question, draw, state)
 
 
 def collectives(source: Source, where: Selection) -> Panel:
@@ -105,17 +128,25 @@ def collectives(source: Source, where: Selection) -> Panel:
         colours = {name: colour for name, (_, colour) in _PARTS.items()} | {"hidden": "rgba(128,132,140,0.3)"}
         return charts.stacked(names, parts, colours, "Time, summed over ranks (ms)")
 
+    def state(report: Report) -> str:
+        row = highest(report, "exposed_comm_ms")
+        return f"Most exposed is {row['collective']}: {number(row['exposed_comm_ms'])} ms over all ranks."
+
     about = "What each kind of collective exposed, by cause, and how much of it ran hidden."
-    return Panel("Collectives", about, ask("breakdown", find_breakdown, source, where, by="collective"), draw)
+    return Panel("Collectives", about, ask("breakdown", find_breakdown, source, where, by="collective"), draw, state)
 
 
 def stragglers(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         names = [f"rank {row['rank']}" for row in report.rows]
-        return charts.ranking(report.rows, names, "per_step_ms", "Delay caused to the others (ms a step)")
+        return charts.ranking(report.rows, names, "per_step_ms", "Cost (ms per step)")
 
-    about = "A straggler reaches a collective last. This is the waiting that it causes, and that no compute hides."
-    return Panel("Stragglers", about, ask("stragglers", find_stragglers, source, where, top=16), draw)
+    def state(report: Report) -> str:
+        row = highest(report, "per_step_ms")
+        return f"Rank {row['rank']} costs most: {number(row['per_step_ms'])} ms per step."
+
+    about = "A straggler reaches a collective last. This is what the replayed step gains when it keeps its peers' pace."
+    return Panel("Stragglers", about, ask("stragglers", find_stragglers, source, where, top=16), draw, state)
 
 
 def late_collectives(source: Source, where: Selection) -> Panel:

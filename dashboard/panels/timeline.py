@@ -1,6 +1,6 @@
 """What ran when: the timeline, the critical path and the pipeline's schedule."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,12 +15,13 @@ from moescope.analysis.timeline.schedule import schedule as find_schedule
 from moescope.analysis.timeline.window import CRITICAL_LANE, window
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, ask
-from moescope.dashboard.text import hover, label
+from moescope.dashboard.panel import Panel, ask, highest
+from moescope.dashboard.text import hover, label, number, shorten
 
 PIECES = 2000  # About as many as a browser draws without delay.
 PATH = {"critical path": "#C8385F", "critical path, waiting": "rgba(200,56,95,0.35)"}
 PASSES = {"bubble": charts.STAGES["bubble"], "forward": "#44619D", "backward": "#2A8A94", "weight gradient": "#A9629B"}
+_PATH_KINDS = {"launch": "the host", "wait": "unexplained"}
 _LANES = ("compute", "communication", "pipeline")
 
 
@@ -28,9 +29,17 @@ def timeline(
     source: Source, where: Selection, start_ms: float = 0, end_ms: float | None = None, by_class: bool = False
 ) -> Panel:
     about = "A lane is a stream of one rank. A pale bar merges short pieces with gaps between them."
-    about += " The critical path is the chain of work and waits that sets the length." * source.on_gpu
+    if source.on_gpu:
+        about += " The critical path is the chain of work and waits that sets the length."
     question = ask("timeline", window, source, where, start_ms=start_ms, end_ms=end_ms, limit=PIECES)
-    return Panel("Ranks and streams", about, question, partial(_timeline, start_ms, end_ms, by_class))
+    return Panel("Ranks and streams", about, question, partial(_timeline, start_ms, end_ms, by_class), _longest_piece)
+
+
+def _longest_piece(report: Report) -> str:
+    rows = [row for row in report.rows if row["lane"] != CRITICAL_LANE] or report.rows
+    row = max(rows, key=lambda row: row["busy_ms"] / row["pieces"])
+    name, length_ms = shorten(row["name"] or "", 60), number(row["busy_ms"] / row["pieces"])
+    return f"The longest piece in sight is {name} on rank {row['rank']}: {length_ms} ms."
 
 
 def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Report) -> go.Figure:
@@ -54,13 +63,13 @@ def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Rep
                 "to": min(row["end_ms"], end_ms),
                 "place": places[row["rank"], row["lane"]],
                 "height": 0.4 if group in PATH else 0.8,
-                "opacity": round(min(0.25 + 0.75 * row["busy_ms"] / length, 1), 2) if length else 1,
+                "opacity": piece_opacity(row),
                 "text": row["name"],
                 "hover": hover(row["name"], facts, limit=600),
             }
         )
     colours = (charts.CLASSES if by_class else charts.STAGES) | PATH
-    drawn = _gantt(groups, colours, [f"rank {rank} · {lane}" for rank, lane in lanes], start_ms, end_ms, 30)
+    drawn = gantt(groups, colours, [f"rank {rank} · {lane}" for rank, lane in lanes], start_ms, end_ms, 30)
     ranks = [rank for rank, _ in lanes]
     bands = [
         {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "layer": "below", "line_width": 0}
@@ -70,12 +79,18 @@ def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Rep
     return drawn.update_layout(shapes=bands)
 
 
+def piece_opacity(row: Row) -> float:
+    """A bar that merges pieces is the paler, the more of it is gaps."""
+    length = row["end_ms"] - row["start_ms"]
+    return min(0.25 + 0.75 * row["busy_ms"] / length, 1) if length else 1
+
+
 def _lane_order(lane: tuple[int | None, str]) -> tuple[Any, ...]:
     rank, name = lane
     return rank is None, rank, name != CRITICAL_LANE, (*_LANES, name).index(name), len(name), name
 
 
-def _gantt(
+def gantt(
     groups: Mapping[str, Sequence[Row]],
     colours: Mapping[str, str],
     lanes: Sequence[str],
@@ -99,12 +114,9 @@ def _gantt(
             orientation="h",
             name=group,
             # The outline keeps a piece that is narrower than a pixel in sight.
-            marker={
-                "color": colour,
-                "opacity": [bar["opacity"] for bar in bars],
-                "line": {"color": colour, "width": 0.3},
-            },
-            text=[caption(bar) * (group not in PATH) for bar in bars],
+            marker_color=[charts.faded(colour, bar["opacity"]) for bar in bars],
+            marker_line={"color": colour, "width": 0.3},
+            text=["" if group in PATH else caption(bar) for bar in bars],
             textposition=["inside" if caption(bar) and group not in PATH else "none" for bar in bars],
             insidetextanchor="middle",
             textangle=0,
@@ -116,7 +128,7 @@ def _gantt(
         if (bars := groups.get(group))
     ]
     return charts.figure(
-        traces, "Time (ms)", height=charts.rows_height(len(lanes), lane_px, 110), barmode="overlay", showlegend=True,
+        traces, "Time (ms)", height=charts.rows_height(len(lanes), lane_px, 70), barmode="overlay", showlegend=True,
         xaxis={"range": [start_ms, end_ms], "exponentformat": "none"}, yaxis=charts.rows_axis(lanes),
     )  # fmt: skip
 
@@ -124,13 +136,29 @@ def _gantt(
 def critical_path(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
-        kinds = [row["kind"] if row["kind"] in ("launch", "wait") else "work" for row in rows]
-        colours = {"work": PATH["critical path"], "launch": charts.SKY, "wait": charts.PALE}
-        names = [row["name"] or row["kind"] for row in rows]
-        return charts.ranking(rows, names, "max_saving_ms", "Time on the critical path (ms)", kinds, colours)
+        kinds = [_PATH_KINDS.get(row["kind"], "work") for row in rows]
+        colours = {"work": PATH["critical path"], "the host": charts.SKY, "unexplained": charts.PALE}
+        names = [_path_name(row) for row in rows]
+        drawn = charts.ranking(rows, names, "max_saving_ms", "Time on the critical path (ms)", kinds, colours, 60)
+        return drawn.update_layout(showlegend=True)
+
+    def state(report: Report) -> str:
+        row = highest(report, "max_saving_ms")
+        return f"Most of the path is {shorten(_path_name(row), 70)}: {number(row['max_saving_ms'])} ms."
 
     about = "Removing one saves this much at most, since another chain then takes over."
-    return Panel("On the critical path", about, ask("critical-path", find_path, source, where, top=10), draw)
+    return Panel("On the critical path", about, ask("critical-path", find_path, source, where, top=10), draw, state)
+
+
+def _path_name(row: Row) -> str:
+    """Time on the host is named for the launch that ends it, and must not read as that kernel's own."""
+    name = row["name"] or "an unnamed piece"
+    match row["kind"]:
+        case "launch":
+            return f"host time before {shorten(name, 40)}"
+        case "wait":
+            return f"idle before {shorten(name, 40)}"
+    return name
 
 
 def schedule(source: Source, where: Selection) -> Panel:
@@ -139,7 +167,18 @@ def schedule(source: Source, where: Selection) -> Panel:
         "once, one's all-to-all hides under the other's compute. A bubble is time spent waiting for the pipeline."
     )
     question = ask("schedule", find_schedule, source, Selection(where.step, where.rank))
-    return Panel("The schedule as it ran", about, question, _schedule)
+    return Panel("The schedule as it ran", about, question, _schedule, _idlest)
+
+
+def _idlest(report: Report) -> str:
+    idle_ms: Counter[int] = Counter()
+    for row in report.rows:
+        if row["phase"] == "bubble":
+            idle_ms[row["rank"]] += row["end_ms"] - row["start_ms"]
+    if not idle_ms:
+        return "No rank waits for the pipeline."
+    ((rank, longest_ms),) = idle_ms.most_common(1)
+    return f"Rank {rank} waits longest for the pipeline: {number(longest_ms)} ms."
 
 
 def _schedule(report: Report) -> go.Figure:
@@ -161,4 +200,4 @@ def _schedule(report: Report) -> go.Figure:
                 "hover": charts.describe(group, row),
             }
         )
-    return _gantt(groups, PASSES, [f"rank {rank}" for rank in ranks], 0, end_ms, 52 if len(ranks) <= 8 else 30)
+    return gantt(groups, PASSES, [f"rank {rank}" for rank in ranks], 0, end_ms, 52 if len(ranks) <= 8 else 30)

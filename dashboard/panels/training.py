@@ -9,7 +9,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.curves import SPIKY, curves
-from moescope.dashboard import charts
+from moescope.dashboard import charts, text
 from moescope.dashboard.panel import Panel, Question, command
 
 BUCKETS = 400
@@ -21,13 +21,14 @@ AXES = {
     "step_time_s": "Step time (s)",
     "aux_loss": "Auxiliary loss",
 }
+HELD_OUT = "val_loss"  # Drawn beside the loss.
 MAIN = ("loss", "grad_norm", "lr", "tokens_per_s")
 
 
 def question(runs: Mapping[str, Source], where: Selection) -> Question:
     sources, steps = tuple(runs.values()), Selection(step=where.step)
     return Question(
-        command("metrics", *sources, steps, buckets=BUCKETS), sources, lambda: curves(sources, steps, BUCKETS)
+        command("metrics", *sources, steps, buckets=BUCKETS), sources, lambda: curves(sources, steps, BUCKETS), steps
     )
 
 
@@ -41,29 +42,46 @@ def training(runs: Mapping[str, Source], where: Selection, metrics: tuple[str, .
     about = "Loss is the cross-entropy alone, and the gradient norm is taken before clipping. "
     about += "Where steps are pooled, a band shows their lowest and highest."
     names = {str(source.path): name for name, source in runs.items()}
+    draw, state = partial(_draw, names, metrics, log), partial(_state, names)
     if metrics == ("loss",):
-        return Panel("Loss", "The cross-entropy alone.", question(runs, where), partial(_draw, names, metrics, log))
-    return Panel("Training curves", about, question(runs, where), partial(_draw, names, metrics, log))
+        return Panel("Loss", "The cross-entropy alone.", question(runs, where), draw, state)
+    return Panel("Training curves", about, question(runs, where), draw, state)
+
+
+def _state(names: Mapping[str, str], report: Report) -> str:
+    sentences = []
+    for path, name in names.items():
+        rows = [row for row in report.rows if row["source"] == path]
+        if losses := [row for row in rows if row["loss"] is not None]:
+            sentence = f"went from {text.number(losses[0]['loss'])} to {text.number(losses[-1]['loss'])}"
+            if held_out := [row for row in rows if row.get(HELD_OUT) is not None]:
+                sentence += f", and the held-out loss ends at {text.number(held_out[-1][HELD_OUT])}"
+            sentences.append(f"In {name} the loss {sentence}." if len(names) > 1 else f"The loss {sentence}.")
+    return " ".join(sentences)
 
 
 def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report: Report) -> go.Figure:
     """Two charts a row, on one axis of steps."""
     across = min(len(metrics), 2)
     down = -(-len(metrics) // across)
-    drawn = charts.figure([], "Step", height=90 + 270 * down, hovermode="x unified", showlegend=len(names) > 1)
+    drawn = charts.figure([], "Step", height=60 + 270 * down, hovermode="x unified")
     rows = report.rows
     for place, metric in enumerate(metrics):
         number = str(place + 1) if place else ""
         on = {"xaxis": f"x{number}", "yaxis": f"y{number}"}
         for index, (path, name) in enumerate(names.items()):
-            own = [row for row in rows if row["source"] == path]
-            steps, colour = [row["step"] for row in own], charts.SERIES[index % len(charts.SERIES)]
-            if metric in SPIKY and any(row["last_step"] > row["step"] for row in own):
-                edge = [row[f"min_{metric}"] for row in own] + [row[f"max_{metric}"] for row in reversed(own)]
+            run_rows = [row for row in rows if row["source"] == path]
+            steps, colour = [row["step"] for row in run_rows], charts.SERIES[index % len(charts.SERIES)]
+            if metric in SPIKY and any(row["last_step"] > row["step"] for row in run_rows):
+                edge = [row[f"min_{metric}"] for row in run_rows] + [row[f"max_{metric}"] for row in reversed(run_rows)]
                 band = {"fill": "toself", "fillcolor": colour, "opacity": 0.22, "hoverinfo": "skip", "mode": "none"}
-                drawn.add_scatter(x=steps + steps[::-1], y=edge, legendgroup=path, showlegend=False, **band, **on)
-            values = [row.get(metric) for row in own]
-            drawn.add_trace(charts.line(steps, values, name, colour, legendgroup=path, showlegend=not place, **on))
+                drawn.add_scatter(x=steps + steps[::-1], y=edge, showlegend=False, **band, **on)
+            values = [row.get(metric) for row in run_rows]
+            drawn.add_trace(charts.line(steps, values, name, colour, showlegend=not place, **on))
+            if metric == "loss" and (held_out := [row for row in run_rows if row.get(HELD_OUT) is not None]):
+                x, y = [row["last_step"] for row in held_out], [row[HELD_OUT] for row in held_out]
+                dotted = {"mode": "lines+markers", "line": {"color": colour, "dash": "dot"}}
+                drawn.add_trace(charts.line(x, y, f"{name}, held out", colour, **dotted, **on))
         left, top, shared = place % across / across, 1 - place // across / down, drawn.layout.to_plotly_json()
         drawn.layout[f"xaxis{number}"] = shared["xaxis"] | charts.whole_ticks([row["step"] for row in rows]) | {
             "domain": [left + 0.05 * (left > 0), left + 1 / across - 0.04 * (left == 0 and across > 1)],

@@ -42,13 +42,21 @@ def _compare(view: View) -> None:
     if not (others := [name for name in view.sources if name != view.name]):
         raise CannotAnswer("There is only one source. Upload another, or start `moescope dashboard A B`.")
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        url.select("A, before", "a", list(view.sources), view.name, lambda name: url.put(source=name), width="stretch")
+        url.select(
+            "A, before",
+            "a",
+            list(view.sources),
+            view.name,
+            lambda name: url.go(source=name, tab="compare", other=url.get("other")),
+            width="stretch",
+        )
         # With many to choose from, a guess would convert some large capture that nobody asked for.
         only = others[0] if len(others) == 1 else None
         other = url.select(
             "B, after", "other", others, only, index=None, placeholder="Choose a source", width="stretch"
         )
         force = url.toggle("Even if unlike", "force", help="Compare across devices, models or batch sizes.", width=170)
+    view.controls["force"] = "Even if unlike"
     if other is None:
         raise CannotAnswer("Choose B, to see what got faster or slower, and whether the two train alike.")
     a, b = view.source, view.open(other)
@@ -69,7 +77,7 @@ def _whatif(view: View) -> None:
         with st.container(horizontal=True):
             settings["parallel.schedule"] = url.select("Schedule", "schedule", ["1f1b", "dualpipev"], **_UNCHANGED)
             for axis, title in {"pp": "Pipeline", "dp": "Data", "ep": "Expert"}.items():
-                settings[f"parallel.{axis}"] = url.select(f"{title} ({axis})", axis, SIZES, **_UNCHANGED)
+                settings[f"parallel.{axis}"] = url.select(f"{title} ({axis})", f"if_{axis}", SIZES, **_UNCHANGED)
             settings["train.micro_batch"] = url.select("Microbatch size", "micro", SIZES[:7], **_UNCHANGED)
             batches = [config.train.global_batch * size for size in SIZES[1:]]
             settings["train.global_batch"] = url.select("Global batch", "batch", batches, **_UNCHANGED)

@@ -4,9 +4,9 @@ import streamlit as st
 
 from moescope.analysis.explore.extent import held
 from moescope.analysis.routing import layout
-from moescope.analysis.selection import Selection
+from moescope.analysis.selection import Selection, spans_text
 from moescope.dashboard import url
-from moescope.dashboard.panels import experts, findings
+from moescope.dashboard.panels import experts, routing_cost
 from moescope.dashboard.view import View
 
 TABS = {
@@ -20,7 +20,7 @@ def page(view: View) -> None:
     count = layout.sizes(source).experts
     match url.tabs(TABS):
         case "load":
-            _step_slider(view)
+            where = _scrub_steps(view)
             if view.show(experts.load(source, where)):
                 view.show(experts.balance(source, where))
         case "health":
@@ -40,17 +40,28 @@ def page(view: View) -> None:
             view.show(experts.typical_tokens(source, one, expert))
         case "cost":
             recent = Selection(view.recent().step, where.rank)
-            if report := view.show(findings.routing_cost(source, recent)):
+            if report := view.show(routing_cost.by_layer(source, recent)):
                 layers = [row["layer"] for row in sorted(report.rows, key=lambda row: -(row["cost_ms"] or 0))]
                 layer = _layer_among(view, sorted(layers), layers[0])
-                view.show(findings.routing_fit(source, Selection(recent.step, None, layer)))
+                view.show(routing_cost.fit(source, Selection(recent.step, None, layer)))
 
 
-def _step_slider(view: View) -> None:
+def _scrub_steps(view: View) -> Selection:
+    """A slider for one step, or for a window that ends there. Until it is moved, the sidebar's steps hold."""
     steps = view.recall(held, "metrics", "step") or view.recall(held, "load", "step")
-    if len(steps) > 1:
-        spans = view.where.spans().get("step", [(steps[0], steps[-1])])
-        url.span("Steps", "step", steps[0], steps[-1], (min(spans)[0], max(end for _, end in spans)))
+    if len(steps) < 2:
+        return view.where
+    position = url.get_number("at")
+    last = steps[-1] if position is None else min(max(int(position), steps[0]), steps[-1])
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        url.slider("Scrub through the steps", "at", steps[0], steps[-1], last, lambda step: url.put(at=step))
+        windows = [size for size in (1, 10, 100, 1000) if size < len(steps)]
+        size = url.select("Steps at once", "window", windows, 1, lambda size: url.put(window=size, at=last), width=130)
+        st.button("All steps", on_click=url.put, kwargs={"at": None}, disabled=position is None)
+    if position is None:
+        return view.where
+    reached = [step for step in steps if step <= last][-size:]
+    return view.narrowed(step=spans_text(range(reached[0], reached[-1] + 1)))
 
 
 def _one_layer(view: View, table: str) -> Selection:
@@ -60,17 +71,23 @@ def _one_layer(view: View, table: str) -> Selection:
 
 def _layer_among(view: View, layers: list[int], default: int) -> int:
     """The first of the selected layers, or the default."""
-    spans = view.where.spans().get("layer", ())
-    first = next((layer for layer in layers if any(low <= layer <= high for low, high in spans)), default)
-    return url.select("Layer", "shown", layers, first, lambda layer: url.put(layer=layer), width=130)
+    selected = [layer for layer in layers if view.where.layer is not None and view.where.holds("layer", layer)]
+    first = selected[0] if selected else default
+    return url.select("Up close: layer", "in_layer", layers, first, width=130)
 
 
-def group_size(view: View) -> int | None:
-    """How many ranks share the experts: as the job ran, or any other number that divides them."""
+def group_size(view: View, optional: bool = False) -> int | None:
+    """How many ranks share the experts: as the job ran, or any other number that divides them.
+
+    With `optional`, none is assumed until one is chosen, as on the command line.
+    """
     count = layout.sizes(view.source).experts
     sizes = [size for size in range(2, min(count, 256) + 1) if count % size == 0]
     if not sizes:
         return None
+    view.controls["ep"] = "Ranks in a group"
+    if optional:
+        return url.select("Ranks in a group (ep)", "ep", sizes, None, index=None, placeholder="as recorded")
     recorded = [placement.ep for _, _, placement in view.recall(layout.placements, None) if placement.ep in sizes]
     usual = max((size for size in sizes if size <= min(8, count // 2)), default=sizes[0])
     return url.select("Ranks in a group (ep)", "ep", sizes, recorded[-1] if recorded else usual)

@@ -23,14 +23,16 @@ def page(view: View) -> None:
     where = view.recent()
     match tab:
         case "schedule":
-            view.show(timeline.schedule(source, one_step(view, only=True)))
+            where = view.readable(one_step(view, only=True))
+            view.show(timeline.schedule(source, where))
             if view.recall(has_stages):
                 view.show(step.stages_by(source, where, "rank"))
         case "stages":
-            view.show(step.stages_by(source, where, url.select("A bar is a", "by", ["rank", "layer", "step"], "rank")))
+            key = url.select("A bar is a", "by", ["rank", "layer", "step"], "rank")
+            view.show(step.stages_by(source, view.readable(where) if key == "rank" else where, key))
         case "communication":
             if source.on_gpu:
-                view.show(step.breakdown(source, view.where))
+                view.show(step.breakdown(source, view.readable(view.where)))
                 view.show(step.collectives(source, view.where))
             if view.recall(has_stages) or not source.on_gpu:
                 view.show(step.overlap(source, where))

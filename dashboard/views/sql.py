@@ -9,7 +9,8 @@ from moescope.analysis.explore.sql import run_sql, schema
 from moescope.analysis.report import Report
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Panel, Question, ask, command
-from moescope.dashboard.view import View, footer
+from moescope.dashboard.table import footer
+from moescope.dashboard.view import View
 
 ROWS = 5000
 TIMEOUT_S = 30
@@ -19,12 +20,13 @@ def page(view: View) -> None:
     source, offered = view.source, view.recall(examples)
     console, tables = st.columns([5, 2])
     with console:
-        query = url.lines("Query, in DuckDB's SQL", "query", next(iter(offered.values()), "SHOW TABLES"), height=170)
+        query = url.get("evidence_query") or url.get("query") or next(iter(offered.values()), "SHOW TABLES")
+        url.lines("Query, in DuckDB's SQL", "query", query, _submit, height=170)
         with st.container(horizontal=True, gap="xsmall"):
             st.button("Run", type="primary", icon=":material/play_arrow:")  # Leaving the text area submits it.
             with st.popover("Examples"):
                 for title, example in offered.items():
-                    st.button(title, type="tertiary", on_click=url.put, kwargs={"query": example})
+                    st.button(title, type="tertiary", on_click=_submit, args=(example,))
         asked = Question(command("sql", source, query), (source,), lambda: run_sql(source, query, ROWS, TIMEOUT_S))
         about = (
             "A query can read this source's tables and nothing else. The step, rank and layer on the left do not apply."
@@ -35,4 +37,8 @@ def page(view: View) -> None:
         if isinstance(columns := view.answer(listing := ask("sql", schema, source)), Report):
             for table, rows in groupby(columns.rows, lambda row: row["table"]):
                 st.html(markup.columns(table, [(row["column"], row["type"]) for row in rows]))
-            footer(listing, columns, "Tables")
+            footer(listing.command, columns, "Tables")
+
+
+def _submit(query: str) -> None:
+    url.put(query=query, evidence_query=None)

@@ -1,6 +1,7 @@
 """The timeline. Each zoom asks for the visible window again, so it goes from a whole capture down to one kernel."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import streamlit as st
@@ -26,6 +27,8 @@ def page(view: View) -> None:
         where = one_step(view)
         captured = source.on_gpu and not uses_timing(source, where)
         by_class = captured and url.select("Colour by", "colour", ["stage", "class"], "stage", width=120) == "class"
+    around = url.get_number("around")
+    where = view.readable(where, None if around is None else int(around))
     start, end = max(url.get_number("from") or 0, 0), url.get_number("to")
     if end is None or end <= start:
         start, end = 0, None
@@ -36,8 +39,8 @@ def page(view: View) -> None:
             _buttons(start, end or max(report.table["end_ms"].to_pylist()), whole=end is None)
             _export(source, where)
     view.show(panel, zoomed=_zoom)
-    if captured:
-        view.show(timeline.critical_path(source, where))
+    if captured or source.has("timing"):
+        view.show(timeline.critical_path(source, replace(where, rank=view.where.rank)))
 
 
 def one_step(view: View, only: bool = False) -> Selection:
@@ -47,16 +50,17 @@ def one_step(view: View, only: bool = False) -> Selection:
     """
     where = view.recent(1)
     if timed := view.recall(timed_steps):
-        spans = where.spans().get("step", ()) if only else ()
-        if chosen := [step for step in timed if any(low <= step <= high for low, high in spans)]:
+        if only and where.step is not None and (chosen := [step for step in timed if where.holds("step", step)]):
             where = view.narrowed(step=chosen[-1])
-        shown, whole = str(where.step or "all"), ["all"] * (view.source.on_gpu or not view.source.has("timing"))
-        steps = list(dict.fromkeys([*whole, *map(str, timed), shown]))
+        default = str(where.step or "all")
+        whole = ["all"] if view.source.on_gpu or not view.source.has("timing") else []
+        steps = list(dict.fromkeys([*whole, *map(str, timed), default]))
 
         def choose(step: str) -> None:
-            url.put(**{"step": None if step == "all" else step, "from": None, "to": None})
+            url.put(**{"at": step, "from": None, "to": None})
 
-        url.select("Step", "shown", steps, shown, choose, width=120)
+        shown = url.select("Up close: step", "at", steps, default, choose, width=130)
+        where = view.narrowed(step=None if shown == "all" else shown)
     return where
 
 

@@ -8,8 +8,9 @@ MARKUP = "<img src=x onerror=window.hit=1><b>k</b>&lt;"
 SCRIPT = "</script><script>window.hit=1</script>"
 MARKDOWN = "![a](x.png) [b](y) `c` | **d** @e :red[f] $g$"
 FORMULA = "=SUM(A1:A9)"
+WIDE_SLOW_RANK = 41  # Of 64.
 KINDS = ("work/run", "h800_deepseek_dualpipe.json.gz", "h100_after.sqlite", "law.parquet")
-PAGES = ("overview", "training", "kernels", "timeline", "pipeline", "experts", "memory", "compare", "sql")
+PAGES = ("overview", "replay", "training", "kernels", "timeline", "pipeline", "experts", "memory", "compare", "sql")
 
 
 def marked_up_trace(file):

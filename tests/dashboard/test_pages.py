@@ -7,127 +7,20 @@ import io
 import json
 import shlex
 import shutil
-import sys
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
-from streamlit.testing.v1 import AppTest
 from typer.testing import CliRunner
 
-from benchmarks.browser import CHROMIUM, LAPTOP, chromium, dashboard, drawn, visit
+from benchmarks.browser import LAPTOP, drawn
 from moescope.cli.main import app
 from moescope.dashboard import server
 from moescope.dashboard.view import View
 from moescope.planning.errors import InputError
+from tests.dashboard.gestures import act, ask, bars, drag, run_app, show, traces, watched_page
 from tests.dashboard.inputs import FORMULA, KINDS, MARKDOWN, MARKUP, PAGES, SCRIPT
-from tests.support import moescope, program
-
-expect.set_options(timeout=60_000)
-
-# The server stops short of any connection or look-up that would leave this machine, and writes down that it tried.
-WATCHED = """
-import sys
-def watch(event, arguments):
-    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"):
-        place = arguments[1] if event in ("socket.connect", "socket.sendto") else arguments
-        if place[0] not in ("127.0.0.1", "localhost", "::1"):
-            print(event, place, file=open({log!r}, "a"), flush=True)
-            raise OSError("not in a test")
-sys.addaudithook(watch)
-from moescope.cli.main import main
-main()
-"""
-
-
-@pytest.fixture(scope="module")
-def outbound(tmp_path_factory):
-    return tmp_path_factory.mktemp("server") / "outbound.log"
-
-
-@pytest.fixture(scope="module")
-def address(roots, outbound):
-    with dashboard(*roots, python=("-c", WATCHED.format(log=str(outbound)))) as address:
-        yield address
-    assert not outbound.exists(), outbound.read_text()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium(program(*CHROMIUM)) as browser:
-        yield browser
-
-
-def watched_page(context, own):
-    """A page, and the list of what goes wrong in it. A request for anything but `own` is stopped, and counts."""
-    page, faults = context.new_page(), []
-    page.set_default_timeout(60_000)
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.route(lambda url: not url.startswith(own), lambda route: (faults.append(route.request.url), route.abort()))
-    return page, faults
-
-
-@pytest.fixture(scope="module")
-def tab(browser, address):
-    page, faults = watched_page(browser.new_context(viewport=LAPTOP), address)
-    page.goto(address)
-    drawn(page)
-    return page, faults
-
-
-@pytest.fixture
-def page(tab):
-    page, faults = tab
-    faults.clear()
-    yield page
-    assert faults == []
-    assert page.locator(".stException").all_inner_texts() == []
-
-
-def show(page, source, name, **more):
-    visit(page, urlencode({"source": source, "page": name} | more))
-
-
-def act(page, action):
-    """Do what changes the URL, and wait for the view that it leads to."""
-    before = page.url
-    action()
-    page.wait_for_function("before => location.href !== before", arg=before)
-    drawn(page)
-    return {key: values[0] for key, values in parse_qs(urlsplit(page.url).query).items()}
-
-
-def traces(page, chart=0):
-    """What Plotly drew, read back from the browser."""
-    script = """chart => JSON.parse(JSON.stringify(
-        chart._fullData.map(({name, x, y, z, base, hovertext}) => ({name, x, y, z, base, hovertext})),
-        (_, value) => ArrayBuffer.isView(value) ? [...value] : value))"""
-    return page.locator(".js-plotly-plot").nth(chart).evaluate(script)
-
-
-def bars(page, chart=0):
-    """A ranking's values, from the top down."""
-    return [
-        x for _, x in sorted(pair for trace in traces(page, chart) for pair in zip(trace["y"], trace["x"], strict=True))
-    ]
-
-
-def ask(*words):
-    done = CliRunner().invoke(app, [str(words[0]), "--format=json", *map(str, words[1:])])
-    assert done.exit_code in (0, 1) and done.stdout, (words, done.exception, done.output)
-    return json.loads(done.stdout)["rows"]
-
-
-def drag(page, start, end):
-    """Across the first chart, between two shares of its width."""
-    box = page.locator(".nsewdrag").first.bounding_box()
-    y = box["y"] + box["height"] / 2
-    page.mouse.move(box["x"] + start * box["width"], y)
-    page.mouse.down()
-    page.mouse.move(box["x"] + end * box["width"], y, steps=4)
-    page.mouse.up()
-
+from tests.support import moescope
 
 FILLED = {
     "work/run": PAGES,
@@ -143,7 +36,9 @@ def test_every_page_draws_or_says_how_to_capture_what_it_needs(page, source):
     for name in PAGES:
         assert act(page, page.locator(f".st-key-to-{name} button").click)["page"] == name
         assert page.locator(".stException").all_inner_texts() == []
-        if name == "compare":
+        if name == "replay":
+            expect(page.locator(".js-plotly-plot, .ms-refusal").first).to_be_visible()
+        elif name == "compare":
             expect(page.get_by_text("Compare two sources")).to_be_visible()
         elif name in FILLED[source]:
             expect(page.locator(".js-plotly-plot, .stDataFrame").first).to_be_visible()
@@ -158,7 +53,7 @@ def test_the_kernels_and_the_step_time_drawn_are_the_command_lines(page, sources
     assert bars(page) == pytest.approx([row["total_time_ms"] for row in ask("kernels", sources[source])])
     show(page, source, "overview")
     shown = page.locator(".ms-tile", has_text="Step time").locator("b").inner_text()
-    assert float(shown.replace(",", "")) == pytest.approx(ask("summary", sources[source])[0]["step_ms"], rel=1e-3)
+    assert float(shown.replace(",", "")) == pytest.approx(ask("whatif", sources[source])[0]["measured_ms"], rel=1e-3)
 
 
 @pytest.mark.parametrize("source", ["work/run", "law.parquet"])
@@ -166,10 +61,18 @@ def test_the_heat_map_holds_the_command_lines_loads(page, sources, source):
     show(page, source, "experts")
     (heat,) = traces(page)
     cells = {
-        (int(y), x): z for y, row in zip(heat["y"], heat["z"], strict=True) for x, z in zip(heat["x"], row, strict=True)
+        (int(y), x): ratio
+        for y, row in zip(heat["y"], heat["customdata"], strict=True)
+        for x, ratio in zip(heat["x"], row, strict=True)
     }
     rows = ask("experts", sources[source], "--by=expert")
     assert cells == pytest.approx({(row["layer"], row["expert"]): row["load_ratio"] for row in rows}, rel=1e-6)
+    hottest = max(rows, key=lambda row: row["load_ratio"])
+    expect(page.locator(".ms-statement").first).to_contain_text(
+        f"expert {hottest['expert']} of layer {hottest['layer']}"
+    )
+    top_of_scale = page.locator(".js-plotly-plot").first.evaluate("chart => chart._fullData[0].zmax")
+    assert 2**top_of_scale == pytest.approx(max(hottest["load_ratio"], 2))
 
 
 def test_a_finding_leads_to_its_evidence_and_back(page):
@@ -230,7 +133,7 @@ def test_a_live_run_grows(page, sources):
         assert traces(page)[0]["y"] == pytest.approx([10 / step for step in range(1, 11)])
     expect(page.get_by_text("Follow")).to_be_hidden()
     drawn(page)
-    assert act(page, lambda: drag(page, 0.3, 0.7))["step"] in ("3-8", "3-7", "4-8")
+    assert act(page, lambda: drag(page, 0.3, 0.7))["zoom"] in ("3-8", "3-7", "4-8")
 
 
 def test_markup_in_names_stays_text_and_a_click_opens_the_kernel(page):
@@ -299,7 +202,6 @@ def test_an_upload_is_opened(page, sources):
     file = {"name": "../my trace.json", "mimeType": "text/plain", "buffer": sources["work/marked.json"].read_bytes()}
     assert act(page, lambda: page.locator("input[type=file]").set_input_files(file))["source"].startswith("uploads/")
     assert bars(page) == pytest.approx([0.14, 0.12, 0.1, 0.08, 0.06])
-    page.keyboard.press("Escape")
 
 
 def test_the_server_answers_only_its_own_pages_and_asks_nobody(address, outbound):
@@ -357,26 +259,11 @@ TABS = {
     ],
     "timeline": ["", "from=1&to=5&colour=class"],
     "pipeline": ["tab=schedule", "tab=stages&by=layer", "tab=communication", "tab=stragglers", "tab=traffic"],
+    "overview": ["", "ep=4"],
     "experts": ["layer=1", "tab=health", "tab=batches", "tab=domains", "tab=pairs", "tab=tokens&expert=3", "tab=cost"],
     "training": ["with=work/twin&metrics=aux_loss&log=1&step=2-8"],
-    "compare": ["tab=compare&other=work/twin", "tab=whatif&link=2", "tab=placement&search=1"],
+    "compare": ["tab=compare&other=work/twin", "tab=whatif&link=2", "tab=placement&search=1&spare=1"],
 }
-
-
-def run_app(roots, uploads, query):
-    def script(uploads, roots):
-        from moescope.dashboard.app import main
-
-        main(uploads, roots)
-
-    test = AppTest.from_function(script, args=(uploads, roots), default_timeout=300)
-    test.query_params.update(parse_qs(query))
-    main = sys.modules["__main__"]
-    try:
-        test.run()
-    finally:  # Streamlit leaves its script there, and multiprocessing would start later tests' processes from it.
-        sys.modules["__main__"] = main
-    assert not test.exception, (query, test.exception[0].message, *test.exception[0].stack_trace)
 
 
 @pytest.mark.parametrize(

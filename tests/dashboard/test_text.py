@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from moescope.dashboard import charts, text
+from moescope.dashboard import charts, text, wording
 from moescope.instrumentation.labels import GC_STAGE, LAYER_STAGES, OTHER_STAGES
 from tests.dashboard.inputs import FORMULA, MARKDOWN, MARKUP, marked_up_trace
 from tests.support import moescope
@@ -56,6 +56,31 @@ def test_a_long_name_keeps_what_tells_it_apart_and_is_whole_on_hover():
     assert text.shorten(name, 40) == "native::layer_norm<c10::BFloat16, float>"
     assert text.shorten(name, 30) == "layer_norm<BFloat16, float>" and text.shorten(name, 11) == "layer_norm…"
     assert unescape(re.sub("</?b>", "", text.hover(name, {})).replace("<br>", " ")) == name
+
+
+@given(st.lists(st.text("ab<>, ", min_size=1, max_size=8).map(("void kernel<" + "float, " * 9).__add__), unique=True))
+def test_different_names_never_get_one_label(names):
+    assert len(set(text.distinct_names(names, 30))) == len(names)
+
+
+def test_a_label_shows_where_its_name_differs():
+    names = [
+        f"void at::native::vectorized_elementwise_kernel<4, at::native::{op}Functor<float>>()" for op in ("Mul", "Add")
+    ]
+    assert ["Mul" in label for label in text.distinct_names(names, 30)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("note", "on_a_page"),
+    [
+        ("Read 4 steps. Choose others with --step.", "Read 4 steps. Choose others with “Step”."),
+        ("Rows are pooled. Narrow --step, or give --buckets 0.", "Rows are pooled."),
+        ("It peaks on rank 1; see --by holder.", "It peaks on rank 1."),
+        ("Try `moescope stages run --by rank`, or nsys --cuda-graph-trace=node.", None),
+    ],
+)
+def test_a_note_names_controls_and_no_flag_that_the_page_lacks(note, on_a_page):
+    assert wording.without_flags(note, wording.SIDEBAR) == (on_a_page or note)
 
 
 def test_the_markdown_report_has_findings_first_and_names_as_text(tmp_path):

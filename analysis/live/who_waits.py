@@ -1,0 +1,60 @@
+"""Who waits for whom in a job that stands still, as a table."""
+
+import pyarrow as pa
+
+from moescope.analysis.live.culprits import find_culprits
+from moescope.analysis.live.dumps import read_dumps
+from moescope.analysis.live.status import status_of
+from moescope.analysis.live.waiting import Wait
+from moescope.analysis.report import Report
+from moescope.analysis.selection import spans_text
+from moescope.analysis.sources.source import Source
+from moescope.planning.errors import CannotAnswer
+
+COLUMNS = pa.schema(
+    {
+        "depth": pa.int64(),  # 1 for a wait on a culprit, 2 for a wait on those that wait for it, and so on.
+        "waiting_ranks": pa.string(),
+        "waiting_count": pa.int64(),
+        "awaited_ranks": pa.string(),
+        "operation": pa.string(),
+        "process_group": pa.string(),
+        "awaited_row": pa.int64(),  # The row, from 0, in which the awaited ranks wait themselves.
+    }
+)
+
+
+def who_waits(source: Source) -> Report:
+    """Each waiting rank once, with the collective that ties it most directly to those that hold the job up."""
+    if status := status_of(source):
+        graph, culprits, notes = status.graph, status.culprits, [status.reason]
+    elif source.contents.flight_dumps:
+        graph, notes = read_dumps(source.contents.flight_dumps)
+        culprits = find_culprits(graph)
+    else:
+        raise source.lacks("heartbeats or flight-recorder dumps", "record the job, or name the folder of its dumps")
+    if graph is None or not graph.waits:
+        raise CannotAnswer(f"{source.path}: no rank is known to wait for another. {' '.join(notes)}")
+
+    rows: list[dict[str, object]] = []
+    row_of_rank: dict[int, int | None] = {culprit.rank: None for culprit in culprits if culprit.rank is not None}
+
+    def add(wait: Wait, awaited: list[int], depth: int) -> None:
+        if waiting := [rank for rank in wait.waiting if rank not in row_of_rank]:
+            awaited_row = row_of_rank.get(awaited[0]) if awaited else None
+            row_of_rank.update(dict.fromkeys(waiting, len(rows)))
+            values = [depth, spans_text(waiting), len(waiting), spans_text(awaited) or None]
+            values += [wait.operation.name, wait.description or None, awaited_row]
+            rows.append(dict(zip(COLUMNS.names, values, strict=True)))
+
+    frontier, depth = set(row_of_rank), 0
+    while frontier:
+        depth += 1
+        placed = set(row_of_rank)
+        for wait in graph.waits:
+            if awaited := [rank for rank in wait.waits_for if rank in frontier]:
+                add(wait, awaited, depth)
+        frontier = row_of_rank.keys() - placed
+    for wait in graph.waits:  # Those that lead to no culprit.
+        add(wait, [rank for rank in wait.waits_for if rank not in wait.issued], depth + 1)
+    return source.answer(pa.Table.from_pylist(rows, COLUMNS), notes)

@@ -1,0 +1,69 @@
+"""Every run that the dashboard can reach, with its status now."""
+
+import streamlit as st
+
+from moescope.analysis.live.status import status_of
+from moescope.analysis.report import Report
+from moescope.analysis.sources.catalog import is_run, require_inside
+from moescope.analysis.sources.source import CannotAnswer, InputError
+from moescope.dashboard import markup, url
+from moescope.dashboard.charts import Row
+from moescope.dashboard.panels import findings, runs
+from moescope.dashboard.table import footer
+from moescope.dashboard.text import number
+from moescope.dashboard.view import View
+
+LISTED = 50  # The table has all.
+REFRESH_S = 15
+
+
+def page(view: View) -> None:
+    if view.name in view.sources and _stands_still(view):
+        view.show(runs.waiting(view.source))
+    names = {str(path): name for name, path in view.sources.items() if is_run(path) and _may_open(view, name)}
+    if not names:
+        raise CannotAnswer("None of the sources is a run. To get one, train with moescope or attach its recorder.")
+    question = runs.question([view.sources[name] for name in names.values()], view.progress)
+    if not isinstance(report := question.answer(), Report):
+        raise report
+    with st.container(border=True, gap="xsmall"):
+        st.html(markup.heading("Runs", "Those that need attention come first. Click one to open it."))
+        st.html(markup.statement(runs.statuses(report)))
+        for index, row in enumerate(report.rows[:LISTED]):
+            with st.container(horizontal=True, vertical_alignment="center", key=f"run-{index}"):
+                st.html(markup.run_row(names[row["run"]], row["status"], _progress(row), _top_finding(row)))
+                place = {"source": names[row["run"]], "page": "overview"} | dict.fromkeys(url.SELECTION)
+                st.button("Open", key=f"open-{index}", on_click=url.go, kwargs=place)
+        footer(question.command, report, "Runs")
+    if {"running", "stalled"}.intersection(report.table["status"].to_pylist()):
+        view.redraw_every(REFRESH_S)
+
+
+def _stands_still(view: View) -> bool:
+    try:
+        status = status_of(view.source)
+    except InputError:  # The list says why.
+        return False
+    return bool(status.culprits) if status else bool(view.source.contents.flight_dumps)
+
+
+def _may_open(view: View, name: str) -> bool:
+    try:
+        require_inside(view.sources[name], view.roots)
+    except InputError:
+        return False
+    return True
+
+
+def _progress(row: Row) -> str:
+    if row["last_progress"] is None:
+        return ""
+    step = "" if row["step"] is None else f"step {number(row['step'])}, "
+    return f"{step}last moved {row['last_progress']} UTC"
+
+
+def _top_finding(row: Row) -> str:
+    if row["top_finding"] is None:
+        return f"No finding. {row['detail']}" if row["status"] != "unreadable" else row["detail"]
+    title = findings.title(row["top_finding"], row["rank"])
+    return f"{title}: {number(row['cost_ms'])} ms per step." if row["cost_ms"] else f"{title}. {row['detail']}"

@@ -1,0 +1,202 @@
+"""In Chromium: a control changes only what it seems to, drags zoom, uploads explain, and figures state their answer."""
+
+import gzip
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.browser import LAPTOP, drawn
+from tests.dashboard.gestures import act, ask, choose, drag, go_to, open_tab, show, traces
+
+DEEPSEEK = "h800_deepseek_dualpipe.json.gz"
+
+
+def x_range(page):
+    return page.locator(".js-plotly-plot").first.evaluate("chart => chart._fullLayout.xaxis.range")
+
+
+def test_a_layer_or_a_step_picked_on_one_page_does_not_narrow_the_placement(page):
+    show(page, "work/run", "experts", tab="pairs")
+    choose(page, "Up close: layer", "1")
+    open_tab(page, "Load")
+    act(page, lambda: page.get_by_role("slider").press("ArrowLeft"))
+    assert not {"step", "layer"} & go_to(page, "compare").keys()
+    open_tab(page, "Place the experts")
+    act(page, page.get_by_role("button", name="Find a placement").click)
+    expect(page.locator(".ms-scope")).to_have_text("all steps")
+    verdict = page.locator(".ms-verdict").inner_text()
+    show(page, "work/run", "compare", tab="placement", search=1, layer=1)
+    assert page.locator(".ms-verdict").inner_text() == verdict
+
+    choose(page, "Copies on each rank", "1")
+    expect(page.locator(".ms-statement")).to_contain_text("25% more experts")  # One beside four.
+    with page.expect_download() as download:
+        page.get_by_role("button", name="placement.json").click()
+    layers = json.loads(download.value.path().read_text())["layers"]
+    assert {layer: [len(experts) for experts in ranks] for layer, ranks in layers.items()} == {"0": [5, 5], "1": [5, 5]}
+
+
+def test_the_placements_group_size_is_no_what_if_change(page):
+    show(page, "work/run", "compare", tab="placement")
+    choose(page, "Ranks in a group (ep)", "4")
+    open_tab(page, "What if")
+    expect(page.locator(".ms-tile", has_text="Predicted step")).to_contain_text("on 2 rank")
+
+
+def test_a_search_filters_only_the_tab_that_shows_it(page, sources):
+    show(page, "h100_after.sqlite", "kernels", match="elementwise")
+    open_tab(page, "One kernel")
+    expect(page.locator(".stCode")).to_have_text(ask("kernels", sources["h100_after.sqlite"])[0]["kernel_name"])
+
+
+def test_a_findings_evidence_narrows_its_own_page_alone(page):
+    show(page, "work/run", "overview")
+    act(page, page.get_by_role("button", name="See the evidence").first.click)
+    expect(page.get_by_text("This page shows a finding's evidence")).to_be_visible()
+    go_to(page, "memory")
+    assert page.locator(".ms-refusal").count() == 0
+    expect(page.locator(".ms-statement").first).to_contain_text("The estimate was")
+
+
+def test_the_slider_scrubs_single_steps_and_leaves_the_last(page):
+    show(page, "work/run", "experts")
+    slider, scope = page.get_by_role("slider"), page.locator(".ms-scope").first
+    for key, step in (("ArrowLeft", 8), ("ArrowRight", 9), ("ArrowLeft", 8)):
+        act(page, lambda key=key: slider.press(key))
+        expect(scope).to_have_text(f"step {step}")
+    act(page, lambda: slider.press("ArrowRight"))
+    track = page.get_by_test_id("stSlider").bounding_box()
+    thumb = page.get_by_test_id("stSliderThumbValue").bounding_box()
+    y = thumb["y"] + thumb["height"] + 6
+
+    def pull_to_the_start():
+        page.mouse.move(thumb["x"] + thumb["width"] / 2, y)
+        page.mouse.down()
+        page.mouse.move(track["x"], y, steps=4)
+        page.mouse.up()
+
+    act(page, pull_to_the_start)
+    expect(scope).to_have_text("step 1")
+    act(page, page.get_by_role("button", name="All steps").click)
+    expect(scope).to_have_text("all steps")
+
+
+def test_a_typed_query_survives_another_page_and_source_and_shows_intervals_and_small_values(page):
+    query = "SELECT INTERVAL 90 SECOND AS waited, unnest([5, 0.0000123])::DOUBLE AS small"
+    show(page, "work/run", "sql")
+    page.locator("textarea").fill(query)
+    page.locator(".st-key-to-memory button").click()
+    page.wait_for_url("**page=memory**")
+    drawn(page)
+    choose(page, "Source", "work/twin")
+    go_to(page, "sql")
+    expect(page.locator("textarea")).to_have_value(query)
+    cells = page.locator(".stDataFrame td")
+    expect(cells.first).to_have_text("0:01:30")
+    assert float(cells.last.text_content()) == 0.0000123
+
+
+def test_a_drag_over_captioned_bars_zooms_twice_and_again_after_a_return(page):
+    show(page, DEEPSEEK, "timeline", **{"from": 35, "to": 52})
+    act(page, lambda: drag(page, (38.2 - 35) / 17, (42.6 - 35) / 17))
+    assert x_range(page) == pytest.approx([38.2, 42.6], abs=0.1)
+    act(page, lambda: drag(page, 0.25, 0.75))
+    assert x_range(page) == pytest.approx([39.3, 41.5], abs=0.1)
+    go_to(page, "kernels")
+    act(page, page.go_back)
+    act(page, lambda: drag(page, 0.5, 0.95))
+    assert x_range(page) == pytest.approx([40.4, 41.4], abs=0.1)
+
+
+def test_typing_a_rank_keeps_the_timeline_at_its_moment(page):
+    def starts_on(lane):
+        lanes = [text.strip() for text in page.locator(".js-plotly-plot").first.locator(".ytick").all_text_contents()]
+        bars = (bar for trace in traces(page) for bar in zip(trace["y"], trace["base"], strict=True))
+        return sorted(start for place, start in bars if lanes[place] == lane)
+
+    show(page, "heavy_last_stage", "timeline", **{"from": 300, "to": 900})
+    before = starts_on("rank 7 · compute")
+    page.get_by_role("textbox", name="Rank").fill("7")
+    act(page, lambda: page.keyboard.press("Enter"))
+    assert before and starts_on("rank 7 · compute") == pytest.approx(before)
+
+
+def test_zooming_past_the_end_of_the_shorter_run_keeps_the_longer(page):
+    show(page, "work/run", "training", **{"with": "work/short"})
+    place = act(page, lambda: drag(page, 0.7, 0.95))
+    assert int(place["zoom"].partition("-")[0]) > 4  # Where the shorter one ends.
+    assert traces(page)[0]["x"][-1] >= 8
+    expect(page.get_by_text("has none of these steps")).to_be_visible()
+    assert "step" not in go_to(page, "experts")
+
+
+def upload(page, **contents):
+    page.get_by_role("button", name="Upload").click()
+    files = [{"name": f"{name}.json", "mimeType": "text/plain", "buffer": data} for name, data in contents.items()]
+    page.locator("input[type=file]").set_input_files(files)
+    return page.locator("[data-testid=stMain] .ms-verdict").first
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "the file is empty"),
+        (b"<!DOCTYPE html><html></html>", "a web page"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (gzip.compress(b'{"traceEvents": []}')[:10] + b"\xff" * 40, "damaged"),
+    ],
+    ids=["empty", "web page", "LFS pointer", "damaged gzip"],
+)
+def test_a_refused_upload_shows_its_cause_in_plain_sight(page, content, cause):
+    show(page, "law.parquet", "kernels")
+    banner = upload(page, trace=content)
+    expect(banner).to_contain_text(cause)
+    expect(page.locator("input[type=file]")).to_have_count(0)  # The box has closed.
+    drawn(page)
+
+
+def test_a_damaged_rank_among_several_uploads_is_named(page, sources):
+    show(page, "law.parquet", "kernels")
+    banner = upload(page, rank0=sources["work/marked.json"].read_bytes(), rank1=b"")
+    expect(banner).to_contain_text("1 of 2 files were left out. rank1.json: the file is empty")
+    drawn(page)
+    go_to(page, "timeline")
+    expect(page.get_by_text("rank1.json (the file is empty")).to_be_visible()
+
+
+def test_host_time_on_the_critical_path_is_not_named_like_a_kernel(page):
+    show(page, "h100_after.sqlite", "timeline")
+    (host,) = (trace for trace in traces(page, 1) if trace["name"] == "the host")
+    names = page.locator(".js-plotly-plot").nth(1).locator(".ytick").all_text_contents()
+    assert host["y"] and all(names[place].startswith("host time before") for place in host["y"])
+
+
+def test_different_kernels_have_different_labels(page):
+    show(page, "h100_after.sqlite", "kernels", top=60)
+    labels = page.locator(".ytick").all_text_contents()
+    assert len(set(labels)) == len(labels) > 20
+
+
+def test_the_roofline_keeps_colours_apart_and_shows_copies(page):
+    show(page, "work/run", "kernels", tab="roofline", dot="operator", device="H100")
+    expect(page.locator(".ms-statement").first).to_contain_text("Furthest from its limit is aten::")
+    script = "chart => chart._fullData.filter(trace => trace.mode === 'markers').map(trace => trace.marker.color)"
+    colours = page.locator(".js-plotly-plot").first.evaluate(script)
+    assert len(set(colours)) == len(colours) > 2
+    assert any("aten::copy_" in text for trace in traces(page, 1) for text in trace["hovertext"])
+
+
+def test_at_900_px_no_legend_takes_room_from_a_chart_and_no_note_names_a_flag(page):
+    page.set_viewport_size({"width": 900, "height": 900})
+    try:
+        for source, name in ((DEEPSEEK, "overview"), (DEEPSEEK, "pipeline"), ("work/run", "overview")):
+            show(page, source, name)
+            assert page.locator(".js-plotly-plot .legend").count() == 0
+            widths = [chart.bounding_box()["width"] for chart in page.locator(".js-plotly-plot").all()]
+            assert widths and min(widths) > 450
+            assert page.locator(".ms-statement").count() == len(widths)
+            said = " ".join(page.locator(".ms-notes, .ms-refusal").all_inner_texts())
+            assert not any(flag in said for flag in ("--step", "--ep", "--by", "--buckets"))
+    finally:
+        page.set_viewport_size(LAPTOP)

@@ -11,8 +11,10 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from moescope.planning.architecture import Architecture
+from moescope.planning.assumed import assumed_tables, is_config_json
 from moescope.planning.errors import InputError
 from moescope.planning.families import FAMILIES, choose_family
+from moescope.planning.hf_config import read_architecture
 from moescope.planning.mesh import Mesh
 from moescope.planning.schedules import Kind, chunk_ranks
 
@@ -197,8 +199,8 @@ def presets() -> list[str]:
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = (), model: Architecture | None = None) -> Config:
-    """Read a preset by name or a TOML file, then apply `KEY=VALUE` overrides. `model` replaces its [model]."""
-    tables = _read(source)
+    """Read a preset, a TOML file or a config.json, then apply `KEY=VALUE` overrides. `model` replaces its [model]."""
+    tables = assumed_tables(read_architecture(source), overrides) if is_config_json(source) else _read(source)
     if model is not None:
         tables["model"] = asdict(model)
     return _overridden(tables, overrides)

@@ -10,7 +10,7 @@ from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.flight import is_flight_dump
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
-from moescope.analysis.sources.readers.text import Text
+from moescope.analysis.sources.readers.text import Text, packing
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight"] | DumpKind
 ACCEPTED = (
-    "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json or .json.gz, "
+    "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json (or .gz, .zst, .xz), "
     "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, a flight-recorder dump, or a folder of these."
 )
 _UNKNOWN = "this is neither a trace nor a routing file"
@@ -150,6 +150,8 @@ def _sort(kinds: dict[Path, Kind]) -> Contents:
 
 
 def _describe(file: Path) -> str:
+    if packed := packing(file):
+        return f"this is {packed}, so unpack it first"
     head = next(iter(Text(file, block_bytes=4096)), b"").lstrip().lower()
     if not head:
         return "the file is empty, so the job may have died before writing it"

@@ -15,7 +15,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
-from moescope.dashboard import markup
+from moescope.dashboard import charts, markup
 from moescope.dashboard.markup import Tile, Tone
 from moescope.dashboard.panel import Panel, Question
 from moescope.dashboard.panels import (
@@ -84,7 +84,7 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
     if after:
         speed, loss = add(compare.speed(before, after, where)), add(compare.loss(before, after, where))
         document.verdicts.append(
-            compare.speed_verdict(speed.rows[0]) if speed else ("plain", "Speed not compared.", document.missing[0])
+            compare.speed_verdict(speed) if speed else ("plain", "Speed not compared.", document.missing[0])
         )
         if loss:
             document.verdicts.append(compare.loss_verdict(loss))
@@ -161,10 +161,12 @@ def _html(document: _Document) -> Iterator[str]:
             document.missing.append(f"{panel.title}: {figure}")
             continue
         figure.update_layout(font_family="system-ui, sans-serif")
+        above = markup.statement(panel.statement(report)) + markup.legend(charts.take_legend(figure))
         drawn = figure.to_html(
             {"displaylogo": False}, include_plotlyjs=False, full_html=False, div_id=f"figure-{index}"
         )
-        yield f"<section>{markup.heading(panel.title, panel.about)}{drawn}{markup.notes(report.notes)}"
+        yield f"<section>{markup.heading(panel.title, panel.about, panel.question.scope)}{above}{drawn}"
+        yield markup.notes(report.notes)
         yield f"<details><summary>Table and command</summary>{_html_table(panel.question, report)}</details></section>"
     if document.missing:
         yield f"<h2>What this source cannot show</h2>{markup.notes(document.missing)}"

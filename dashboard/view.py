@@ -154,6 +154,9 @@ class View:
 
         look()
 
+    def already_said(self, *notes: str) -> None:
+        self._said.update(notes)
+
     def recent(self, count: int | None = None) -> Selection:
         """The selection, and where it names no step, those that a run's diagnosis reads, or the last of them."""
         steps = self.recall(typical_steps)

@@ -5,13 +5,16 @@ from typing import Any
 
 import streamlit as st
 
+from moescope.analysis.prediction.changes import CAUSES
 from moescope.analysis.prediction.whatif import replays_schedule
 from moescope.analysis.report import Report
+from moescope.analysis.routing import layout
 from moescope.analysis.routing.placement import propose
+from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import CannotAnswer
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Question, command
-from moescope.dashboard.panels import compare
+from moescope.dashboard.panels import compare, findings
 from moescope.dashboard.view import View
 from moescope.dashboard.views.experts import group_size
 
@@ -22,13 +25,10 @@ _UNCHANGED: dict[str, Any] = {"default": None, "index": None, "placeholder": "as
 
 
 def page(view: View) -> None:
-    first = (
-        "placement"
-        if not (view.source.run or view.source.contents.traces)
-        else "compare"
-        if len(view.sources) > 1
-        else "whatif"
-    )
+    if not (view.source.run or view.source.contents.traces):
+        first = "placement"
+    else:
+        first = "compare" if len(view.sources) > 1 else "whatif"
     match url.tabs(TABS, first):
         case "compare":
             _compare(view)
@@ -62,7 +62,7 @@ def _compare(view: View) -> None:
     a, b = view.source, view.open(other)
     speed, loss = compare.speed(a, b, view.where, force), compare.loss(a, b, view.where)
     if isinstance(report := view.answer(speed.question), Report):
-        st.html(markup.verdict(*compare.speed_verdict(report.rows[0])))
+        st.html(markup.verdict(*compare.speed_verdict(report)))
     if isinstance(report := view.answer(loss.question), Report):
         st.html(markup.verdict(*compare.loss_verdict(report)))
     view.show(speed)
@@ -73,12 +73,14 @@ def _whatif(view: View) -> None:
     """Only these controls make settings. Free text could name a file, as parallel.placement does."""
     source, config = view.source, view.source.config
     settings: dict[str, object] = {}
+    cause = url.select("Remove a cause", "fix", CAUSES, **_UNCHANGED | {"width": 220, "format_func": findings.title})
     if config and view.recall(replays_schedule):
         with st.container(horizontal=True):
             settings["parallel.schedule"] = url.select("Schedule", "schedule", ["1f1b", "dualpipev"], **_UNCHANGED)
             for axis, title in {"pp": "Pipeline", "dp": "Data", "ep": "Expert"}.items():
                 settings[f"parallel.{axis}"] = url.select(f"{title} ({axis})", f"if_{axis}", SIZES, **_UNCHANGED)
             settings["train.micro_batch"] = url.select("Microbatch size", "micro", SIZES[:7], **_UNCHANGED)
+            settings["parallel.spare_experts"] = url.select("Expert copies", "if_spare", [1, 2, 4], **_UNCHANGED)
             batches = [config.train.global_batch * size for size in SIZES[1:]]
             settings["train.global_batch"] = url.select("Global batch", "batch", batches, **_UNCHANGED)
     with st.container(horizontal=True, vertical_alignment="bottom"):
@@ -93,6 +95,7 @@ def _whatif(view: View) -> None:
         if source.contents.traces and (name := url.text("Kernels whose name holds", "kernel", width=200)):
             faster["default"] = 2
             settings[f"faster.kernel.{name}"] = url.select("Those kernels", "factor", FACTORS, **faster)
+    settings["fix"] = cause
     panel = compare.prediction(source, view.where, [f"{key}={value}" for key, value in settings.items() if value])
     if isinstance(report := view.answer(panel.question), Report):
         st.html(markup.tiles(compare.prediction_tiles(report.rows[0])))
@@ -100,25 +103,34 @@ def _whatif(view: View) -> None:
 
 
 def _placement(view: View) -> None:
-    source, where = view.source, view.where
+    """A placement is of the whole model, so of the selection only the steps count."""
+    source, where = view.source, Selection(step=view.where.step)
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
         ep = group_size(view) or 2
+        experts = layout.sizes(source).experts
+        spares = [count for count in (0, 1, 2, 4) if count <= experts - experts // ep]
+        spare = url.select("Copies on each rank", "spare", spares, 0, help="Spare slots for other ranks' experts.")
         effort = url.select("Effort", "effort", [0.1, 1.0, 4.0], 0.1, help="More takes longer, and may gain a little.")
         # It takes seconds, so it waits to be asked. The URL keeps that it was.
         if not url.get("search"):
             st.button("Find a placement", type="primary", on_click=url.put, kwargs={"search": 1})
+    view.controls |= {"spare": "Copies on each rank", "effort": "Effort"}
     if not url.get("search"):
         raise CannotAnswer(
-            "A placement puts experts that surge together on different ranks, so that batches wait less."
+            "A placement puts experts that surge together on different ranks, so that batches wait less. With copies, "
+            "the tokens of a hot expert are shared among several ranks."
         )
     with st.spinner("Searching…", show_time=True):
-        proposal = view.recall(propose, where, ep, 1, effort)
+        proposal = view.recall(propose, where, ep, 1, effort, spare)
     with controls:
         stored = json.dumps(proposal.placement.to_json())
         st.download_button("placement.json", stored, "placement.json", icon=":material/download:", on_click="ignore")
-    head, _, rest = proposal.report.notes[0].partition(":")
+    head, _, rest = proposal.verdict.partition(":")
     st.html(markup.verdict("good" if proposal.worthwhile else "plain", f"{head}:", rest))
-    shown = command("placement", source, where, ep=ep, effort=effort)
-    view.show(compare.placements(Question(shown, (source,), lambda: proposal.report)))
+    view.already_said(proposal.verdict)
+    shown = command("placement", source, where, ep=ep, spare=spare or None, effort=effort)
+    view.show(compare.placements(Question(shown, (source,), lambda: proposal.report, where), proposal.name))
+    if view.where.rank or view.where.layer:
+        view.note(["A placement is of all ranks and layers, so those chosen on the left do not apply."])
     view.note([f"Train with it: `--set parallel.ep={ep} --set parallel.placement=placement.json`."])

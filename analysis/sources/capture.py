@@ -126,9 +126,8 @@ class Capture:
                 self._notes += json.loads((folder / "notes.json").read_text())
                 return f"FROM {parquet([folder / f'{name}.parquet'])}"
             case "critical_path":
-                return f"""
-                    SELECT * EXCLUDE (caller) REPLACE (CASE kind WHEN 'launch' THEN caller ELSE name END AS name)
-                    FROM {parquet([self._derived("path.parquet", self._derive_path)])}"""
+                file = f"path-{cache.code_digest('analysis/step')}.parquet"
+                return f"FROM {parquet([self._derived(file, self._derive_path)])}"
         raise KeyError(name)
 
     def _convert_new_files(self) -> None:
@@ -283,11 +282,11 @@ class Capture:
         collectives.derive(db, self.traces, self._members, folder)
 
     def _derive_path(self, db: duckdb.DuckDBPyConnection, file: Path) -> None:
-        from moescope.analysis.sources.derived import chain
+        from moescope.analysis.step import path  # The one table that a higher layer makes: a walk over the step graph.
 
-        self._view(db, "activity", "clocks", "collectives")
+        self._view(db, "activity", "clocks", "collectives", "waits", "ranks")
         self.progress("Tracing the critical path")
-        chain.derive(db, file)
+        path.write_path(db, file)
 
 
 def _convert(file: Path, kind: Kind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:

@@ -119,7 +119,7 @@ def test_exposed_communication_is_a_late_peer_and_then_transfer(source):
     assert first["overlap_pct"] == pytest.approx(100 * 10 / 130)
     assert microseconds(second, "exposed_comm_ms", *EXPOSED) == (30, 0, 0, 30, 0)
     blamed, other = stragglers(made).rows
-    assert (blamed["rank"], blamed["times_last"], *microseconds(blamed, "others_wait_ms", "cost_ms")) == (1, 3, 100, 90)
+    assert (blamed["rank"], blamed["times_last"], *microseconds(blamed, "others_wait_ms")) == (1, 3, 100)
     assert (other["times_last"], *microseconds(other, "own_wait_ms")) == (0, 90)
     assert microseconds(stragglers(made, by="collective").rows[0], "late_ms") == (50,)
 
@@ -143,7 +143,7 @@ def test_skewed_clocks_are_aligned_before_anyone_is_blamed(tmp_path, format, ske
         nsight(tmp_path / "a.sqlite", early, host="a")
         nsight(tmp_path / "b.sqlite", late, host="b")
     blamed = stragglers(Source(tmp_path)).rows[0]
-    assert (blamed["rank"], *microseconds(blamed, "cost_ms", "clock_offset_ms")) == (1, 90, -skew_us)
+    assert (blamed["rank"], *microseconds(blamed, "others_wait_ms", "clock_offset_ms")) == (1, 100, -skew_us)
 
 
 def test_a_rank_whose_capture_starts_a_collective_later_is_still_aligned(tmp_path):
@@ -153,7 +153,7 @@ def test_a_rank_whose_capture_starts_a_collective_later_is_still_aligned(tmp_pat
         if turn:
             late.kernel(ALL_REDUCE, start + 40, start + 50)
     blamed = stragglers(Source(write(tmp_path, "kineto", early, late))).rows[0]
-    assert (blamed["rank"], *microseconds(blamed, "cost_ms", "clock_offset_ms")) == (1, 240, -7000)
+    assert (blamed["rank"], *microseconds(blamed, "others_wait_ms", "clock_offset_ms")) == (1, 240, -7000)
 
 
 def test_communicators_keep_simultaneous_collectives_apart_and_sizes_give_bandwidth(tmp_path):
@@ -163,7 +163,8 @@ def test_communicators_keep_simultaneous_collectives_apart_and_sizes_give_bandwi
         process.ranges.append(("user_annotation", "ncclAllReduce", 0, 20, process.pid, {"payload": payload}))
         process.kernel(ALL_REDUCE, start, 150, launch=10)
     made = Source(nsight(tmp_path / "four.sqlite", *ranks))
-    assert [(row["rank"], *microseconds(row, "cost_ms")) for row in stragglers(made).rows[:2]] == [(2, 30), (1, 10)]
+    blamed = stragglers(made, by="collective").rows
+    assert [(row["rank"], *microseconds(row, "cost_ms")) for row in blamed] == [(2, 30), (1, 10)]
     assert [row["comm_gb_s"] for row in breakdown(made).rows] == [0.5, 0.5, 1, 1]
     assert breakdown(Source(write(tmp_path / "two", "kineto", *late_pair()))).rows[0]["comm_gb_s"] == 10
 
@@ -190,8 +191,8 @@ def test_stages_show_what_is_hidden_and_the_bubble(source, outer, attention, dis
     assert (rows["attention"]["layer"], rows["attention"]["phase"], rows["dispatch"]["phase"]) == (3, "f", "b")
     assert microseconds(rows["dispatch"], "time_ms", "hidden_ms", "exposed_ms") == (20, 15, 5)
     assert rows["dispatch"]["hidden_pct"] == pytest.approx(75)
-    assert microseconds(rows["bubble"], "time_ms") == (69,)  # 65 inside the receive, and 4 idle after it.
-    assert sum(row["per_step_ms"] or 0 for row in rows.values()) == pytest.approx(0.110)
+    assert microseconds(rows["bubble"], "time_ms") == (65,)  # The 4 idle after the receive are no wait for it.
+    assert sum(row["per_step_ms"] or 0 for row in rows.values()) == pytest.approx(0.106)
     assert microseconds(breakdown(made).rows[0], "exposed_comm_ms", "exposed_pipeline_ms") == (70, 65)
 
 

@@ -114,11 +114,12 @@ def _against_run(trial: Trial, steps: int, losses: list[float] | None = None) ->
         yield "real", None, f"{criterion}, and the other files in OUT agree with it."
         return
     run = _run(trial)
-    config = (run.run or {})["config"]
-    stated = {key: config["model"][key] for key in _SIZES}
-    batch = config["train"]["global_batch"], config["train"]["seq_len"]
-    right = config["model"]["family"] == "qwen3-moe" and stated == _SIZES and batch == (8, 64)
-    yield "run", right, f"{config['model']['family']} {stated}, with batches of {batch}"
+    if (config := run.config) is None:
+        raise ValueError("OUT/run was not made by `moescope train`")
+    stated = {key: getattr(config.model, key) for key in _SIZES}
+    batch = config.train.global_batch, config.train.seq_len
+    right = config.model.family == "qwen3-moe" and stated == _SIZES and batch == (8, 64)
+    yield "run", right, f"{config.model.family} {stated}, with batches of {batch}"
     if losses is not None:
         recorded = run.query("metrics", "SELECT loss FROM metrics ORDER BY step")["loss"].to_pylist()
         same = len(recorded) == steps and np.allclose(losses, recorded, rtol=0, atol=1e-3)

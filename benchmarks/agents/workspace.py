@@ -71,7 +71,9 @@ def make_environment(trial: Trial) -> None:
     libraries = Path(trial.workspace, "libraries")
     libraries.mkdir()
     frameworks = re.compile(rf"__editable__|(moescope|{re.escape(trial.framework.replace('-', '_'))})\b", re.IGNORECASE)
-    for folder in dict.fromkeys(sysconfig.get_path(kind) for kind in ("purelib", "platlib")):
+    folders = [sysconfig.get_path(kind) for kind in ("purelib", "platlib")]
+    folders += [path for path in sys.path if Path(path).name == "site-packages"]  # Those of an inherited environment.
+    for folder in dict.fromkeys(folders):
         for entry in Path(folder).iterdir():
             if not frameworks.match(entry.name) and not os.path.lexists(libraries / entry.name):
                 (libraries / entry.name).symlink_to(entry)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moescope.instrumentation.schema import is_run, read_run, require_idle, require_unused
+from moescope.planning.assumed import is_config_json
 from moescope.planning.config import Config, from_dict, load_config, to_dict
 from moescope.planning.errors import InputError
 from moescope.planning.hf_config import check_fits, read_model
@@ -78,6 +79,11 @@ def plan_job(
     notes = () if before is None else tuple(_changes(run, before, config, corpus.fingerprint))
     notes += tuple(_data_notes(config, corpus))
     notes += base.notes if base else ()
+    if is_config_json(source) and not init:
+        notes += (
+            *read_model(source).notes,
+            "a config.json starts from random weights. --init HF_DIR loads a folder's.",
+        )
     if config.balance.forced:
         notes += (
             "balance.forced is on: made-up, even routing replaces the routers' choices, so this run measures speed, "

@@ -40,7 +40,7 @@ NOTHING = Meaning()
 class Rule:
     """A group that is named after a count, or `phase`, takes it from the name."""
 
-    pattern: re.Pattern[str]
+    pattern: str  # Compiled when first tried, which a question about kernels alone never does.
     meaning: Meaning
     only_with: str | None = None  # A name that the capture must hold too, where this one is too common to trust.
 
@@ -49,8 +49,8 @@ def _rule(
     pattern: str, stage: str | None = None, phase: str | None = None, only_with: str | None = None, **flags: Any
 ) -> Rule:
     """In a pattern, `{layer}` and the like stand for a number."""
-    pattern = re.sub(r"\{(\w*(?:step|microbatch|layer))\}", r"(?P<\1>\\d{1,9})", pattern)
-    return Rule(re.compile(pattern, re.ASCII), Meaning(stage=stage, phase=phase, **flags), only_with)
+    pattern = re.sub(r"\{(\w*(?:step|microbatch|layer))\}", r"(?P<\1>[0-9]{1,9})", pattern)
+    return Rule(pattern, Meaning(stage=stage, phase=phase, **flags), only_with)
 
 
 _PASS = "(?P<phase>forward|backward|wgrad)"
@@ -162,7 +162,7 @@ def meaning(name: str, rules: Iterable[Rule], others: frozenset[str | None] = fr
         )  # fmt: skip
     name = name[:1000]
     for rule in rules:
-        if (rule.only_with is None or rule.only_with in others) and (match := rule.pattern.fullmatch(name)):
+        if (rule.only_with is None or rule.only_with in others) and (match := re.fullmatch(rule.pattern, name)):
             groups = {key: text for key, text in match.groupdict().items() if text}
             phase = _PHASES.get(groups.pop("phase", " ")[0].lower(), rule.meaning.phase)
             counts: dict[str, Any] = {key: int(n) for key, n in groups.items() if re.fullmatch("[0-9]{1,9}", n)}

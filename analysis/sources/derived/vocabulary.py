@@ -73,7 +73,7 @@ def _range_rule(file: Path, pattern: str, entry: Any) -> Rule:
     compiled = _compile(file, pattern)
     if unknown := set(compiled.groupindex) - {*COUNTS, "phase"}:
         raise InputError(f"{file}: '{pattern}' names a group `{min(unknown)}`. Use {', '.join(COUNTS)} or phase.")
-    return Rule(compiled, Meaning(stage=stage, phase=phase))
+    return Rule(pattern, Meaning(stage=stage, phase=phase))
 
 
 def _compile(file: Path, pattern: str) -> re.Pattern[str]:

@@ -46,7 +46,8 @@ _OLD_ANNOTATION = re.compile(
 # In C:\temp\new the exporter's bare backslashes happen to be valid escapes, and were read as a tab and a newline.
 _WINDOWS_PATH = re.compile(r"\b[A-Z]:[\t\n\r\f\x08]")
 _BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\f": r"\f", "\b": r"\b"})
-_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Args).decode
+_encode, _encode_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder().encode_lines
+_decode = msgspec.json.Decoder(Args).decode
 
 
 class _Codes(dict[Any, int]):
@@ -72,10 +73,11 @@ class Batch:
         lists, sites, details, nothing = self._lists, self._sites, self._details, Args()
         if self.table == "waits":  # The category also holds the host's waits for a stream or a device.
             new = [event for event in new if event.name == "Stream Wait Event"]
+        if not new:
+            return
         lists["site"] += [sites[event.cat, event.name, event.pid, event.tid] for event in new]
-        if new:
-            lists["ts"].append(_BETWEEN.join([event.ts for event in new]))
-            lists["dur"].append(_BETWEEN.join([event.dur for event in new]))
+        lists["ts"].append(_BETWEEN.join([event.ts for event in new]))
+        lists["dur"].append(_BETWEEN.join([event.dur for event in new]))
         arguments = [event.args or nothing for event in new]
         if self.table != "ranges":
             lists["correlation"] += [args.correlation for args in arguments]
@@ -89,11 +91,9 @@ class Batch:
             ]
         for args in arguments:
             args.correlation = args.event_correlation = args.sequence = args.autograd_sequence = None
-        # Unless shapes were recorded, each range's arguments come to `{}`.
-        if self.table == "ranges" and len(_encode(arguments)) == 3 * len(new) + 1:
-            lists["detail"] += [details[b"{}"]] * len(new)
-        else:
-            lists["detail"] += [details[_encode(args)] for args in arguments]
+        # Encoding all at once is quicker, but in an indented file a list of shapes may span lines itself.
+        lines = _encode_lines(arguments).splitlines()
+        lists["detail"] += map(details.__getitem__, lines if len(lines) == len(new) else map(_encode, arguments))
 
     def columns(self) -> pa.Table:
         """The table's columns. On a device's events, `process` is still the device."""
@@ -122,7 +122,8 @@ def _spread(
     index, found = pa.array(codes, pa.int32()), {}
     for place, name in enumerate(names):
         if name in kinds:
-            found[name] = pa.array([row[place] for row in distinct], events.ARROW_TYPES[kinds[name]]).take(index)
+            values = pa.array([row[place] for row in distinct], events.ARROW_TYPES[kinds[name]])
+            found[name] = values.take(index) if values.null_count < len(values) else pa.nulls(len(index), values.type)
     return found
 
 

@@ -183,7 +183,9 @@ def _overruns(kernels: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     for column in ("process", "device", "stream"):
         values, codes = distinct(numbers(kernels, column))
         queues = queues * len(values) + codes
-    order = np.lexsort((starts, queues))
+    _, queue_of_row = distinct(queues)
+    order = np.argsort(starts, kind="stable")  # Nearly in order already, and so quicker than one sort by both.
+    order = order[np.argsort(queue_of_row[order].astype(np.min_scalar_type(queue_of_row.max())), kind="stable")]
     earlier, later = order[:-1], order[1:]
     launches = numbers(kernels, "correlation")
     # The branches of one CUDA graph run side by side, and may be reported on one stream.
@@ -192,7 +194,6 @@ def _overruns(kernels: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     overruns &= ends[earlier] - starts[later] > OVERRUN_NS
     earlier, later = earlier[overruns], later[overruns]
     # Where many overlap, the profiler's stream is no queue, and the durations are not at fault.
-    _, queue_of_row = distinct(queues)
     sizes = np.bincount(queue_of_row)
     rare = np.bincount(queue_of_row[earlier], minlength=len(sizes)) <= sizes // 8
     kept = rare[queue_of_row[earlier]]

@@ -36,6 +36,7 @@ $(VENV)/.train: pyproject.toml
 	$(PIP) -e ".[train]"
 	@touch $@
 
-$(VENV)/.dev: $(VENV)/.train
+$(VENV)/.dev: $(VENV)/.train tests/frameworks.txt
 	$(PIP) -e ".[train,dev]"
+	$(PIP) --no-deps -r tests/frameworks.txt
 	@touch $@

@@ -1,5 +1,6 @@
 """The dashboard, the report, and the questions behind those of their figures that no other command gives."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -53,8 +54,8 @@ def report(
     from moescope.dashboard.report import write_report
 
     # A report is made to be passed on, so it names no machine.
-    opened = [Source(path, say, names, name_hosts=False) for path in (source, after) if path]
-    write_report(out, *opened, where=Selection(step, rank, layer))
+    opened = partial(Source, progress=say, names=names, name_hosts=False)
+    write_report(out, opened(source), opened(after) if after else None, Selection(step, rank, layer))
     say(f"Wrote {out}.")
 
 

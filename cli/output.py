@@ -8,7 +8,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,13 +51,6 @@ def say(message: str) -> None:
 def emit(report: Report, format: Format = Format.table, out: Path | None = None) -> None:
     """Print a report. If it is a gate's, end with PASS, or with FAIL and exit status 1."""
     _print(report, format, out)
-
-
-def emit_kept(source: Path, options: object, ask: Callable[[], Report], format: Format, out: Path | None) -> None:
-    """The same for a question whose answer follows from the source's files and the options alone."""
-    from moescope.analysis.sources.answers import kept
-
-    emit(kept([source], (ask.__qualname__, options), ask, slow_s=0), format, out)
 
 
 def _print(report: Report, format: Format, out: Path | None) -> None:

@@ -1,6 +1,7 @@
 """Where the tokens go."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from moescope.dashboard.text import counted, number
 SIGNS = ("max_vio", "entropy", "dead_experts", "hot_experts", "confidence", "cv")
 
 
-def _ratio_map(rows: list[Row], y: str, ratio: str, scale: str) -> go.Figure:
+def _ratio_map(rows: Sequence[Row], y: str, ratio: str, scale: str) -> go.Figure:
     """Pale at 1, and on a scale that doubles up to the highest ratio, so that the hottest cell stands out."""
     reach = max(math.log2(max(row[ratio] or 1 for row in rows)), 1)
     ratios = {(row[y], row["expert"]): row[ratio] for row in rows}

@@ -1,5 +1,6 @@
 """Which kernels and ranges take the time, and who launches them."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import plotly.graph_objects as go
@@ -30,7 +31,7 @@ def ranking(
     return Panel(title, about, question, partial(_ranking, by, source, width), state)
 
 
-def _names(by: By, rows: list[Row]) -> list[str]:
+def _names(by: By, rows: Sequence[Row]) -> list[str]:
     match by:
         case "kernel":
             return [row["kernel_name"] for row in rows]

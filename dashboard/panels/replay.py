@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import plotly.graph_objects as go
 
@@ -50,7 +51,7 @@ def parts(diagnosed: Diagnosed, outline: Outline) -> Panel:
 def _part_names(rows: Sequence[Row]) -> list[str]:
     twice = {stage for stage, count in Counter(row["stage"] for row in rows).items() if count > 1}
     return [
-        f"{row['stage']}, {row['kind']}" if row["stage"] in twice else _PART_NAMES.get(row["stage"], row["stage"])
+        f"{row['stage']}, {row['kind']}" if row["stage"] in twice else _PART_NAMES.get(row["stage"]) or row["stage"]
         for row in rows
     ]
 
@@ -81,7 +82,7 @@ def waterfall(diagnosed: Diagnosed, outline: Outline) -> Panel:
             text=captions, textposition="outside", cliponaxis=False, hoverinfo="skip",
         )  # fmt: skip
         height = charts.rows_height(len(bars), 34)
-        axes = {"yaxis": charts.rows_axis(names, 30), "xaxis_range": [0, measured_ms], "margin_r": 60}
+        axes: dict[str, Any] = {"yaxis": charts.rows_axis(names, 30), "xaxis_range": [0, measured_ms], "margin_r": 60}
         return charts.figure([trace], f"Time ({_unit(outline)})", height=height, **axes)
 
     def state(report: Report) -> str:
@@ -145,7 +146,8 @@ def _cells(rows: Sequence[Row]) -> tuple[list[float], list[int], list[str]]:
     by_stage = defaultdict(list)
     for index, row in enumerate(rows):
         by_stage[row["pp_stage"]].append(index)
-    x, y, line_names = [0.0] * len(rows), [0] * len(rows), []
+    x, y = [0.0] * len(rows), [0] * len(rows)
+    line_names: list[str] = []
     for stage in sorted(by_stage, key=lambda stage: (stage is None, stage)):
         members = sorted(by_stage[stage], key=lambda index: (rows[index]["node"] or 0, rows[index]["rank"]))
         for first in range(0, len(members), RANKS_PER_LINE):

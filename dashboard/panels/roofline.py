@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
@@ -87,7 +88,7 @@ def _draw_roofline(report: Report) -> go.Figure:
     )  # fmt: skip
 
 
-def _roofs(rows: list[Row]) -> list[go.Scatter]:
+def _roofs(rows: Sequence[Row]) -> list[go.Scatter]:
     intensities = [row["flop_per_byte"] for row in rows]
     peaks = {row["peak_tflop_s"]: row for row in rows if row["peak_tflop_s"] and row["peak_gb_s"]}
     roofs = []
@@ -100,7 +101,7 @@ def _roofs(rows: list[Row]) -> list[go.Scatter]:
     return roofs
 
 
-def _dots(rows: list[Row]) -> list[go.Scatter]:
+def _dots(rows: Sequence[Row]) -> list[go.Scatter]:
     """No colour stands for two names: the heaviest names get one each, and the rest are grey."""
     time_by_name: Counter[str] = Counter()
     for row in rows:

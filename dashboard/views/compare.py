@@ -73,7 +73,9 @@ def _whatif(view: View) -> None:
     """Only these controls make settings. Free text could name a file, as parallel.placement does."""
     source, config = view.source, view.source.config
     settings: dict[str, object] = {}
-    cause = url.select("Remove a cause", "fix", CAUSES, **_UNCHANGED | {"width": 220, "format_func": findings.title})
+    cause = url.select(
+        "Remove a cause", "fix", CAUSES, None, index=None, placeholder="none", format_func=findings.title, width=220
+    )
     if config and view.recall(replays_schedule):
         with st.container(horizontal=True):
             settings["parallel.schedule"] = url.select("Schedule", "schedule", ["1f1b", "dualpipev"], **_UNCHANGED)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 
@@ -14,7 +15,7 @@ from moescope.dashboard.view import View
 GPU_COUNTS = sorted({*(2**power for power in range(14)), 72, 144, 288, 576})
 LENGTHS = [2**power for power in range(10, 18)]
 UPLOADED = "your config.json"
-_UNCHANGED = {"default": None, "index": None, "width": 150}
+_UNCHANGED: dict[str, Any] = {"default": None, "index": None, "width": 150}
 
 
 def page(view: View) -> None:

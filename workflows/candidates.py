@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from moescope.analysis.diagnosis.diagnose import diagnosis
+from moescope.analysis.prediction.loads import MOST_SPARES
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
@@ -26,6 +27,8 @@ def candidates(run: Source, config: Config, placement: Path) -> Iterator[tuple[C
         for change in finding.changes:
             if not any(word.startswith("parallel.placement=") and not word.endswith("=") for word in change):
                 yield change, finding.cause
+    if config.mesh.ep > 1 and config.parallel.spare_experts < MOST_SPARES:
+        yield (f"parallel.spare_experts={config.parallel.spare_experts + 1}",), None
     if config.mesh.ep > 1 and _place(run, config, placement):
         yield (
             (f"parallel.placement={placement.resolve()}",),
@@ -53,7 +56,7 @@ def alterations(before: Config, after: Config) -> set[str]:
 def keeping_balance(before: Config, after: Config) -> Change:
     """A balance loss over microbatches of one sequence stays what it was if it is now taken over each sequence."""
     moved = _balanced_over(before) == 1 and after.balance.scope == before.balance.scope
-    return ("balance.scope=sequence",) * (moved and "balance" in alterations(before, after))
+    return ("balance.scope=sequence",) if moved and "balance" in alterations(before, after) else ()
 
 
 def _balanced_over(config: Config) -> int | str:
@@ -84,7 +87,9 @@ def _neighbours(config: Config, on_gpu: bool) -> Iterator[Change]:
         if not left:
             sizes = {"pp": pp, "dp": dp, "cp": cp, "ep": ep}
             words = [f"parallel.{axis}={size}" for axis, size in sizes.items() if size != getattr(mesh, axis)]
-            yield (*words, *["parallel.placement="] * bool(ep != mesh.ep and config.parallel.placement))
+            if ep != mesh.ep and config.parallel.placement:
+                words.append("parallel.placement=")
+            yield tuple(words)
     if config.balance.scope == "global":
         yield ("balance.scope=previous",)
     # A CPU gains little from compiling, and is fastest in fp32.

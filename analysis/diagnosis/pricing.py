@@ -1,8 +1,8 @@
 """Price causes by replay: the costliest is removed first, and each later one is priced without those above it."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -73,10 +73,6 @@ class Cost:
         share = self.share if layer is None else self.share.only(pieces.layer[self.share.pieces] == layer)
         return int(np.bincount(pieces.rank[share.pieces], np.maximum(share.work, 0), 1).argmax())
 
-    @property
-    def places(self) -> list[Any]:
-        return [SimpleNamespace(layer=layer, rank=self.busiest_rank(layer)) for layer in self.by("layer")]
-
     def fields(self) -> dict[str, Any]:
         """What a finding says of its cost and place."""
         place = {"rank": self.main("rank"), "layer": self.main("layer")}
@@ -101,14 +97,19 @@ def price(fixes: Fixes, least_pct: Mapping[str, float]) -> tuple[list[Cost], lis
     while True:
         on_path = np.zeros(len(graph.pieces), bool)
         on_path[path] = True
-        priced = []
+        promising = []
         for cause in left:
-            share = fixes.shares[cause]
             # Nothing gains more than it takes off the longest chain.
+            share = fixes.shares[cause]
             at_most = graph.per_step_ms(share.only(on_path[share.pieces]).total.sum())
             if cause == BUBBLE or at_most >= least_ms[cause] / 2 or not least_ms[cause]:
-                gain = step_ms - fixes.step_ms((*removed, cause))
-                priced.append(Cost(cause, max(gain, 0.0), share, fixes, removed))
+                promising.append(cause)
+        with ThreadPoolExecutor(2) as pool:  # numpy lets go of the interpreter's lock. More would double the memory.
+            shorter = list(pool.map(fixes.step_ms, [(*removed, cause) for cause in promising]))
+        priced = [
+            Cost(cause, max(step_ms - without_ms, 0.0), fixes.shares[cause], fixes, removed)
+            for cause, without_ms in zip(promising, shorter, strict=True)
+        ]
         worth_a_row = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause]]
         if not worth_a_row:
             return found, [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause] / 2]

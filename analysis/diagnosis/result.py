@@ -72,6 +72,18 @@ class Diagnosis:
             return Verdict(
                 "unchecked", "No finding, but not known to be healthy.", f"That is of {checks}. {self.doubts[0]}"
             )
+        if (
+            self.graph
+            and self.graph.record == "timing"
+            and not self.checked & _ABOUT_TIME
+            and len(self.graph.stages) > 1
+        ):
+            return Verdict(
+                "unchecked",
+                "No finding.",
+                f"That is of {checks}. One process waits for no other: `routing-cost --ep N` predicts what uneven "
+                "routing would cost on N.",
+            )
         if self.graph is None or not self.checked & _ABOUT_TIME:
             return Verdict(
                 "unchecked", "No finding.", f"That is of {checks}. It has no stage times or kernels to judge speed by."

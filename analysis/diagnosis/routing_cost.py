@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.prediction import loads
-from moescope.analysis.prediction.expert_fit import ExpertFit, fit_experts
+from moescope.analysis.prediction.expert_fit import ExpertFit, counted_steps, fit_experts
 from moescope.analysis.prediction.fixes import Fixes
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
@@ -50,7 +50,7 @@ def routing_cost(
     require_selected(source, where, graph)
     fixes = Fixes(source, graph)
     work = graph.durations.without(*graph.stalls.values()).work
-    fit = fixes.fit or fit_experts(graph, work, loads.served(source, graph.steps))
+    fit = fixes.fit or fit_experts(graph, work, loads.served(source, counted_steps(source, graph)))
     if fit is None:
         raise source.lacks("stages named mlp with the layers that were routed", HINT)
 
@@ -122,7 +122,7 @@ def _predicted(
 ) -> tuple[list[dict[str, Any]], str]:
     """Each of the `ep` ranks routes a batch like a recorded one, so the mean rank serves what one recorded rank did."""
     placement = layout.placements(source, ep)[-1][2]
-    served = loads.served(source, graph.steps, placement)
+    served = loads.served(source, counted_steps(source, graph), placement)
     counts, rows = served.assignments.astype(float), _fitted_rows(graph, fit, np.unique(fit.layer).tolist())
     for row in rows:
         here, batches = fit.layer == row["layer"], counts[served.keys["layer"] == row["layer"]]

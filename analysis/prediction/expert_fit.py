@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.analysis.prediction.loads import Served
+from moescope.analysis.routing import layout
+from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import first_row, group_ids, group_mean, last_row, order_by
 from moescope.analysis.step.graph import Share, StepGraph
-from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.pieces import FORWARD, Role
 
 PRECISE = 0.08  # A slope is trusted if its standard error is under this much of the mean time per assignment.
 STARVED = 0.2  # A rank that serves this much less than the mean in a layer.
@@ -43,6 +45,13 @@ class ExpertFit:
     @property
     def fixed_ms(self) -> np.ndarray:
         return _means(self.time_ms - np.nan_to_num(self.slope_ms) * self.assignments, self.layer)
+
+
+def counted_steps(source: Source, graph: StepGraph) -> list[int]:
+    """The last steps whose `dispatch` rows are quick to read. In the others, imbalance is told from times alone."""
+    passes = np.count_nonzero((graph.pieces.role == Role.EXPERTS) & (graph.pieces.phase <= FORWARD))
+    rows = passes * layout.sizes(source).experts / len(graph.steps)
+    return graph.steps[-max(int(layout.DISPATCH_ROWS / max(rows, 1)), 1) :]
 
 
 def fit_experts(graph: StepGraph, work: np.ndarray, served: Served) -> ExpertFit | None:

@@ -5,12 +5,13 @@ and so on. So each nanosecond belongs to one cause at most, and any of them can 
 """
 
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
 
 from moescope.analysis.prediction import loads
-from moescope.analysis.prediction.expert_fit import ExpertFit, fit_experts
+from moescope.analysis.prediction.expert_fit import ExpertFit, counted_steps, fit_experts
 from moescope.analysis.prediction.uneven import uneven_batches, uneven_experts, uneven_stages
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import group_ids, group_mean, group_quantile
@@ -36,10 +37,17 @@ class Fixes:
     """`shares` has each cause that this graph can show. Imbalance in `collapsed` layers is the collapse's."""
 
     def __init__(self, source: Source, graph: StepGraph, collapsed: Collection[int] = ()) -> None:
-        self.graph, pieces, config = graph, graph.pieces, source.config
+        self.graph = graph
         self.shares = {_STALLS[name]: share for name, share in graph.stalls.items()}
-        self._replayed_ms = {frozenset[str](): graph.replayed_ms}
+        self._replayed_ms: dict[frozenset[str], float] = {}
         self._bubble_ms: dict[frozenset[str], float] = {}
+        with ThreadPoolExecutor(1) as pool:  # Preparing the replay takes about as long as the rest.
+            fidelity = pool.submit(lambda: graph.fidelity)
+            self._peel(source, collapsed)
+            self._replayed_ms[frozenset()] = fidelity.result().replayed_ms
+
+    def _peel(self, source: Source, collapsed: Collection[int]) -> None:
+        graph, pieces, config = self.graph, self.graph.pieces, source.config
         self._left = graph.durations.without(*graph.stalls.values())
         if (pieces.role == Role.DATA).any():
             self._take_all("input_stall", pieces.role == Role.DATA)
@@ -158,7 +166,7 @@ def _fit(source: Source, graph: StepGraph, work: np.ndarray) -> ExpertFit | None
     if not (graph.steps and (graph.layout.ep_group >= 0).any() and source.run and source.definition("dispatch")):
         return None
     try:
-        return fit_experts(graph, work, loads.served(source, graph.steps))
+        return fit_experts(graph, work, loads.served(source, counted_steps(source, graph)))
     except CannotAnswer:
         return None
 

@@ -15,7 +15,7 @@ WARM_UP_STEPS = 2
 START_UP_TIMES = 1.5  # A job's first steps are still start-up while they take this many times its later ones.
 MOST_START_UP_STEPS = 8
 QUICK_ROWS = 150_000  # Of `timing`, which keeps an answer within a second.
-MOST_ROWS = 6_500_000  # A graph of these takes about 1.5 GB.
+MOST_ROWS = 3_200_000  # A diagnosis of these takes about 1 GB. Twice as many are read of steps that were asked for.
 USUAL_STEPS, MOST_STEPS = 4, 200
 
 
@@ -67,7 +67,8 @@ def sample_steps(source: Source, where: Selection) -> Sample:
         steps = steps[len(start_up) :]
 
     step_rows = max(rows_by_step[step] for step in steps) * (segment.ranks or 1)
-    wanted = min(max(QUICK_ROWS // step_rows, USUAL_STEPS), MOST_STEPS, max(MOST_ROWS * 5 // 4 // step_rows, 1))
+    most_rows = MOST_ROWS if where.step is None else 2 * MOST_ROWS
+    wanted = min(max(QUICK_ROWS // step_rows, USUAL_STEPS), MOST_STEPS, max(most_rows // step_rows, 1))
     chosen = steps[-wanted:]
     more = " Choose others with --step." if len(steps) > wanted else ""
     notes.insert(0, f"Read {len(chosen)} sampled step(s), {chosen[0]} to {chosen[-1]}.{more}")

@@ -111,7 +111,7 @@ def _spares_that_pay(cost: Cost, source: Source) -> int | None:
     """How many copies of busy experts each rank should hold, if the replay says that they win back enough."""
     if source.config is None or cost.fixes.fit is None:
         return None
-    spares, _ = loads.fewest_spares(source, cost.graph.steps)
+    spares, _ = loads.fewest_spares(source, np.unique(cost.fixes.fit.step).tolist())
     if spares <= source.config.parallel.spare_experts:
         return None
     durations = cost.graph.durations.without(*rerouted(source, cost.graph, cost.fixes.fit, None, spares))

@@ -116,3 +116,8 @@ def test_fit_says_why_nothing_fits():
     with pytest.raises(InputError, match="the A100 has no fp8"):
         fitting_meshes(load_config("qwen3-30b-a3b", ["train.precision=fp8"]), "A100", 32)
     assert "--fit" in moescope("estimate", "tiny-qwen3", "--gpus", 8, status=2).stderr
+
+
+def test_a_config_json_is_a_config_whose_batch_suits_the_mesh(models):
+    config = load_config(models / "Mixtral-8x7B-v0.1" / "config.json", ["parallel.dp=3", "parallel.ep=8"])
+    assert (config.model.family, config.train.global_batch) == ("mixtral", 43 * 24)

@@ -9,7 +9,7 @@ import os
 import re
 import string
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -56,8 +56,11 @@ def distinct_names(names: Sequence[str], width: int = 48) -> list[str]:
     for short, group in alike.items():
         for name in group:
             shown[name] = short if len(group) == 1 else _with_difference(name, group, short, width)
-        if len({shown[name] for name in group}) < len(group):
-            shown |= {name: f"{shown[name]} ({place})" for place, name in enumerate(group, 1)}
+    times: Counter[str] = Counter()
+    for name, short in shown.items():  # Those that still read the same are numbered.
+        times[short] += 1
+        if times[short] > 1:
+            shown[name] = f"{short} ({times[short]})"
     return [shown[name] for name in names]
 
 

@@ -117,7 +117,7 @@ def test_the_list_of_runs_puts_the_dead_first_and_a_hang_shows_who_waits_for_who
     expect(page.locator(".ms-statement").first).to_contain_text("waits for rank(s) 9, 14, which hold(s) up 14 ranks")
     expect(page.locator(".ms-run").first).to_contain_text("work/killed killed")
     expect(page.locator(".ms-run", has_text="work/wide")).to_contain_text(f"Slow rank (rank {WIDE_SLOW_RANK})")
-    assert act(page, page.get_by_role("button", name="Open", exact=True).first.click)["source"] == "work/killed"
+    assert act(page, page.locator(".st-key-open-0 button").click)["source"] == "work/killed"
 
 
 def test_a_job_is_planned_from_an_uploaded_config(page, shared):

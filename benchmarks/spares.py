@@ -22,7 +22,7 @@ from benchmarks.faults import Fault, train
 # Wide experts behind little attention, so that they are most of the step.
 SETTINGS = (
     "parallel.ep=2", "model.num_layers=2", "model.hidden_size=256", "model.expert_width=1024", "model.init_std=0.01",
-    "train.micro_batch=16", "train.global_batch=128", "train.steps=10", "optimizer.lr=1e-4", "record.memory_step=0",
+    "train.micro_batch=8", "train.global_batch=32", "train.steps=10", "optimizer.lr=1e-4", "record.memory_step=0",
     "record.routing_tokens=0",
 )  # fmt: skip
 SKEW = Fault("skewed_router", 0.7, rank=0)

@@ -110,10 +110,11 @@ def by_key(key: str) -> str:
 
 
 def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, *notes: str) -> Counts:
+    bucket = "" if buckets == 1 else f"(step - {origin}) // {width},"
     query = f"""
         SELECT min(step) AS step, max(last_step) AS last_step, layer, expert, sum(assignments)::BIGINT AS n,
                sum(tokens)::BIGINT AS tokens
-        FROM ({rows}) GROUP BY {f"(step - {origin}) // {width}, " * (buckets != 1)} layer, expert"""
+        FROM ({rows}) GROUP BY {bucket} layer, expert"""
     if width > 1 and buckets != 1:
         notes += (f"Each row pools up to {width} steps. Narrow --step, or give --buckets 0, for single steps.",)
     return Counts(Subquery(rows.tables, query), origin, width, last, notes)

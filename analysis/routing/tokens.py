@@ -91,18 +91,20 @@ def _vocabulary(path: Path) -> dict[int, str]:
         stated = json.loads(file.read_bytes())
         vocab = stated["model"]["vocab"]
         pieces = (
-            {n: each for each, n in vocab.items()} if isinstance(vocab, dict) else dict(enumerate(v[0] for v in vocab))
+            {n: piece for piece, n in vocab.items()}
+            if isinstance(vocab, dict)
+            else dict(enumerate(v[0] for v in vocab))
         )
         if "ByteLevel" in json.dumps(stated.get("decoder")):
             # That format writes a printable byte as itself, and the others, in order, as U+0100 onwards.
             hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
             back = {256 + index: byte for index, byte in enumerate(hidden)}
-            raw = {n: each.translate(back).encode("latin-1", "replace") for n, each in pieces.items()}
-            pieces = {n: each.decode(errors="backslashreplace") for n, each in raw.items()}
+            raw = {n: piece.translate(back).encode("latin-1", "replace") for n, piece in pieces.items()}
+            pieces = {n: piece.decode(errors="backslashreplace") for n, piece in raw.items()}
         else:
-            pieces = {n: each.replace("▁", " ") for n, each in pieces.items()}
+            pieces = {n: piece.replace("▁", " ") for n, piece in pieces.items()}
         pieces |= {added["id"]: added["content"] for added in stated.get("added_tokens") or []}
-        return {n: repr(each) for n, each in pieces.items()}
+        return {n: repr(piece) for n, piece in pieces.items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{file} cannot be read as a tokenizer: {error}. Give a Hugging Face tokenizer.json."

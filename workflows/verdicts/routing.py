@@ -70,6 +70,6 @@ def _same_arrays(source: Source, where: Selection, folder: Path) -> Check:
                     return "npz", False, f"{folder / file.name} holds other experts or tokens than were recorded"
                 weights, applied = given["gating_weights"], true["gating_weights"]
             normalized = applied / np.maximum(applied.sum(axis=2, keepdims=True), 1e-30)
-            if not any(np.allclose(weights, each, atol=1e-6, equal_nan=True) for each in (applied, normalized)):
+            if not any(np.allclose(weights, form, atol=1e-6, equal_nan=True) for form in (applied, normalized)):
                 return "npz", False, f"{folder / file.name} holds other weights than were recorded"
     return "npz", True, f"{len(recorded)} file(s) of {list(weights.shape)} equal the recorded routing"

@@ -11,9 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from moescope.instrumentation import schema
+from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.labels import Label
 
 Place = tuple[int | None, int | None, str, str | None]  # Microbatch, layer, stage, phase.
@@ -64,7 +63,7 @@ def peak_share(device: torch.device, memory_bytes: int | None) -> float | None:
 
 
 def keep_allocator_history() -> None:
-    torch.cuda.memory._record_memory_history(stacks="python", max_entries=HISTORY_ENTRIES)
+    torch_private.record_memory_history(HISTORY_ENTRIES)
 
 
 class _Allocator:
@@ -85,7 +84,7 @@ class _Allocator:
     def finish(self, out_of_memory: bool) -> Holders:
         if self._snapshot is None:
             return {}
-        snapshot = torch.cuda.memory._snapshot()
+        snapshot = torch_private.memory_snapshot()
         snapshot.pop("allocator_settings", None)  # It quotes the environment.
         try:
             with schema.whole_file(self._snapshot) as draft:
@@ -126,7 +125,7 @@ def holders_at_peak(snapshot: dict[str, Any], device: int, out_of_memory: bool) 
     return {line: (tensors[line], sizes[line]) for line in sizes}
 
 
-class _LiveTensors(TorchDispatchMode):
+class _LiveTensors(torch_private.TorchDispatchMode):
     """Sees every operator's results, and learns of each storage's death through a weak reference."""
 
     def __init__(self) -> None:
@@ -186,7 +185,7 @@ class _LiveTensors(TorchDispatchMode):
         self._older = [reference for reference, _, _ in self._storages.values()]
 
     def _see_tensor(self, tensor: Any) -> None:
-        if type(tensor) in _PLAIN and tensor.is_cpu and torch._C._has_storage(tensor):
+        if type(tensor) in _PLAIN and tensor.is_cpu and torch_private.has_storage(tensor):
             self._see(tensor.untyped_storage())
 
     def _see(self, storage: torch.UntypedStorage) -> None:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from moescope.instrumentation import schema
+from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.capture import captured
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
 from moescope.instrumentation.copies import Copies, with_copies
@@ -184,7 +184,7 @@ class Recorder:
 
         A call outside a step is evaluation, and one during backward is recomputation. Neither is counted.
         """
-        if (routing := self._routing) is None or torch._C._current_graph_task_id() != -1:
+        if (routing := self._routing) is None or torch_private.in_backward():
             return
         if not (self._num_experts and 0 <= layer < self._num_layers):
             raise RecordingError(

@@ -77,6 +77,11 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._work, name="moescope-heartbeat", daemon=True)
         self._thread.start()
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the last step raised."""
+        return self._failure is not None
+
     def begin_step(self, step: int) -> None:
         self._training_thread = threading.current_thread()
         self._failure = None  # The loop has caught it, and goes on.
@@ -104,8 +109,9 @@ class Heartbeat:
         failure = Failure(
             kind=probes.classify(error), message=message, time=self._now(), position=self._position.read()
         )
-        if not self._failure or failure.kind not in ("echo", "timeout"):  # Not what went wrong in cleaning up.
-            self._failure = failure
+        if self._failure and failure.kind in ("echo", "timeout"):  # That went wrong in cleaning up.
+            return
+        self._failure = failure
         if self._writing.acquire(timeout=5):  # The disk may hang.
             try:
                 self._standstill |= {"sightings": self._sightings()}
@@ -215,7 +221,7 @@ class Heartbeat:
             if index := bisect(entered, operation.issued_ns):
                 operation.place = trail_label(*trail[index - 1][1:])
         labels = [trail_label(step, place) for _, step, place in list(trail)[-TRAIL_KEPT:]]
-        found = {"collectives": collectives, "trail": labels, "sightings": self._sightings()}
+        found = {"collectives": collectives, "trail": labels}
         # After an error gloo shows nothing as pending, so what was seen while the rank waited is worth more.
         self._standstill = found | self._standstill if self._failure else found
         if save:
@@ -243,6 +249,8 @@ class Heartbeat:
             return
         if time.monotonic() > self._host_memory[0] + 10:
             self._host_memory = (time.monotonic(), probes.host_memory_share())
+        if self._standstill and not self._failure:  # After a failure, what counts is how they were at that moment.
+            self._standstill["sightings"] = self._sightings()
         self._count += 1
         stack = probes.stacks().get(self._training_thread.ident or 0, [])
         excuse, excused_s = self._excuse()

@@ -30,9 +30,10 @@ _COMPILING = re.compile(
 _SAVING = re.compile(r"torch/serialization|torch/distributed/checkpoint/|safetensors/|dist_checkpointing/")
 _SAVING_FUNCTION = re.compile(r"_?save_(checkpoint|pretrained|model|state)")
 _EVALUATING_FUNCTION = re.compile(r"_?(evaluate|evaluation_loop|validate)($|_and_)")
+_OF_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|pair closure|closed by peer", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(
     r"connection (closed|reset)|broken pipe|remote process exited|communicator was aborted|ncclRemoteError"
-    r"|pair closure|socket closed|read error",
+    r"|socket closed|read error",
     re.IGNORECASE,
 )
 _NON_FINITE = re.compile(r"\b(nans?|infs?|non-?finite|not finite|infinite)\b", re.IGNORECASE)
@@ -166,8 +167,8 @@ def classify(error: BaseException) -> ErrorKind:
         text = str(link)
         if is_out_of_memory(link):
             return "out_of_memory"
-        if re.search(r"gloo|nccl|c10d", text, re.IGNORECASE) or type(link).__module__ == "torch.distributed":
-            if re.search(r"timed out|operation timeout", text, re.IGNORECASE):
+        if _OF_A_COLLECTIVE.search(text) or type(link).__module__ == "torch.distributed":
+            if re.search(r"timed out|(operation|application) timeout", text, re.IGNORECASE):
                 return "timeout"
             if _PEER_IS_GONE.search(text):
                 return "echo"

@@ -16,7 +16,7 @@ from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.labels import Label
 
 Place = tuple[int | None, int | None, str, str | None]  # Microbatch, layer, stage, phase.
-Holders = dict[str, tuple[int, int]]  # For each, how many tensors and how many bytes.
+Holders = dict[str, tuple[int, int]]  # For each holder, its tensors and their bytes.
 
 BEFORE = "before the step"
 BETWEEN = "between stages"
@@ -48,9 +48,9 @@ class Memory:
         rows = [(step, rank, *row[:4], row[4] + offset_ns, *row[5:]) for row in self._rows]
         held = [(step, rank, holder, *amounts) for holder, amounts in holders.items() if amounts[1]]
         return {
-            table: schema.from_columns(table, zip(*each, strict=True))
-            for table, each in (("memory", rows), ("memory_holders", held))
-            if each
+            table: schema.from_columns(table, zip(*table_rows, strict=True))
+            for table, table_rows in (("memory", rows), ("memory_holders", held))
+            if table_rows
         }
 
 
@@ -118,8 +118,10 @@ def holders_at_peak(snapshot: dict[str, Any], device: int, out_of_memory: bool) 
             live[event["addr"]] = (event["size"], origins.get(event["addr"], []))
     tensors, sizes = Counter[str](), Counter[str]()
     for size, frames in live.values():
-        own = (frame for frame in frames if "/torch/" not in frame["filename"])
-        line = next((f"{Path(frame['filename']).name}:{frame['line']} {frame['name']}" for frame in own), "no frame")
+        program = (frame for frame in frames if "/torch/" not in frame["filename"])
+        line = next(
+            (f"{Path(frame['filename']).name}:{frame['line']} {frame['name']}" for frame in program), "no frame"
+        )
         tensors[line] += 1
         sizes[line] += size
     return {line: (tensors[line], sizes[line]) for line in sizes}
@@ -168,8 +170,8 @@ class _LiveTensors(torch_private.TorchDispatchMode):
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # A DTensor then calls the operator on its local tensors, and that comes here.
         result = func(*args, **(kwargs or {}))
-        for each in result if isinstance(result, tuple | list) else (result,):
-            self._see_tensor(each)
+        for output in result if isinstance(result, tuple | list) else (result,):
+            self._see_tensor(output)
         return result
 
     def _count_existing(self) -> None:
@@ -178,10 +180,10 @@ class _LiveTensors(torch_private.TorchDispatchMode):
         everything = gc.get_objects()
         if frozen:
             gc.freeze()
-        for each in everything:
-            if type(each) in _PLAIN:
-                self._see_tensor(each)
-                self._see_tensor(each.grad if each.is_leaf else None)
+        for value in everything:
+            if type(value) in _PLAIN:
+                self._see_tensor(value)
+                self._see_tensor(value.grad if value.is_leaf else None)
         self._older = [reference for reference, _, _ in self._storages.values()]
 
     def _see_tensor(self, tensor: Any) -> None:

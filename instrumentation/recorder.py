@@ -26,7 +26,7 @@ from moescope.instrumentation.job import Job
 from moescope.instrumentation.memory import Memory, keep_allocator_history, peak_share
 from moescope.instrumentation.nsys import STEP_VARIABLE
 from moescope.instrumentation.position import PositionTracker
-from moescope.instrumentation.ranges import Range
+from moescope.instrumentation.ranges import Range, listening
 from moescope.instrumentation.routing import Budget, Call, StepRouting, to_host
 from moescope.instrumentation.schema import RecordingError
 from moescope.instrumentation.timing import Span, Timeline, compute_ms, timing_rows
@@ -148,7 +148,7 @@ class Recorder:
 
     def end_of_work(self) -> None:
         """For hooks that keep a step open until the next begins: what follows may be a checkpoint, and is no stall."""
-        self._timeline.position.mark_step(self._timeline.position.read().step, in_step=False)
+        self._timeline.position.mark_step(self.last_step, in_step=False)
 
     @contextmanager
     def microbatch(self, index: int) -> Iterator[None]:
@@ -165,7 +165,11 @@ class Recorder:
         self, name: str, layer: int | None = None, phase: str | None = None, microbatch: int | None = None
     ) -> Span:
         """A context manager around one stage. Stages do not nest."""
-        return Span(self._timeline, (self._microbatch if microbatch is None else microbatch, layer, name, phase))
+        timeline = self._timeline
+        place = (self._microbatch if microbatch is None else microbatch, layer, name, phase)
+        if timeline.spans is None and timeline.memory is None and not listening():
+            return timeline.untimed(place)
+        return Span(timeline, place)
 
     def route(
         self,
@@ -201,7 +205,7 @@ class Recorder:
             self._calls[layer] += 1
         ids = expert_ids if expert_ids.dim() == 2 else expert_ids.flatten(0, -2)
         if samples is None:
-            shaped = (each for each in (token_ids, mask) if each is not None and each.dim() == 2)
+            shaped = (tensor for tensor in (token_ids, mask) if tensor is not None and tensor.dim() == 2)
             sequences = len(expert_ids) if expert_ids.dim() > 2 else len(next(shaped, domains or [""]))
             samples = self._number(layer, sequences)
         if routing.by_token:
@@ -233,8 +237,12 @@ class Recorder:
         """Wait for the finished steps' rows, as before a checkpoint, and say whether they are all on the disk."""
         return self._writer.flush()
 
-    def close(self, status: str = "finished") -> None:
+    def close(self, status: str | None = None) -> None:
+        """With no status the run has finished, unless an error is on its way out, as in a `finally` clause."""
         if self._closed:
+            return
+        if status is None:
+            self._close_after(None if isinstance(error := sys.exception(), StopIteration) else error)
             return
         self.on_close.close()
         self._closed = True
@@ -255,6 +263,9 @@ class Recorder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close_after(error)
+
+    def _close_after(self, error: BaseException | None) -> None:
         status = _status_after(error)
         if error is not None and status == "failed" and not self._closed:
             self._heartbeat.note_failure(error)
@@ -262,14 +273,19 @@ class Recorder:
         self.close(status)
 
     def _close_at_exit(self) -> None:
-        self.__exit__(None, getattr(sys, "last_value", None), None)
+        error = getattr(sys, "last_value", None)
+        if error is None and self._heartbeat.has_failed:  # A launcher caught it, as torch.multiprocessing does.
+            self.close("failed")
+        self._close_after(error)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._heartbeat.note_failure(error)
+            # The data has ended. On its way through a generator, that becomes the cause of a RuntimeError.
+            if not isinstance(error.__cause__ or error, StopIteration):
+                self._heartbeat.note_failure(error)
             raise
 
     def _record_step(self, step: int, afterwards: Afterwards | None) -> Iterator[None]:
@@ -316,11 +332,9 @@ class Recorder:
         self._submit(step, (began, ended), metrics, spans, counted)
 
     def _number(self, layer: int, sequences: int) -> range:
-        """Sample numbers that differ between ranks and resumes, and agree between the stages of a pipeline."""
-        ranks = self._job.size // self._job.mesh["pp"]
-        first = ((self._first_step - 1) << 32) + self._sequences[layer] * ranks + self._job.rank % ranks
+        numbered = self._sequences[layer]
         self._sequences[layer] += sequences
-        return range(first, first + sequences * ranks, ranks)
+        return self._job.sample_numbers(self._first_step, numbered, sequences)
 
     @contextmanager
     def _watch_memory(self, step: int, throughout: bool) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import pyarrow as pa
@@ -27,6 +27,7 @@ class Timeline:
         self.spans: list[Span] | None = None  # None unless the step is sampled.
         self.compute_lane: object = None
         self.memory: Memory | None = None
+        self.untimed = lru_cache(maxsize=1 << 16)(partial(UntimedSpan, self))  # One for each place, used again.
         self._collection: tuple[int, ranges.Range | None] = (0, None)
 
     def begin(self, sampled: bool) -> None:
@@ -105,6 +106,23 @@ class Span:
 
     def _complete(self, future: object) -> None:
         self.completed = time.monotonic_ns()
+
+
+class UntimedSpan(Span):
+    """A stage of a step that is not sampled, while no profiler listens. It only keeps the rank's position."""
+
+    __slots__ = ("_position",)
+
+    def __init__(self, timeline: Timeline, place: Place) -> None:
+        super().__init__(timeline, place)
+        self._position = timeline.position
+
+    def __enter__(self) -> Self:
+        self._position.enter(self.place)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._position.leave(self.place, error is not None)
 
 
 class Wait:

@@ -1,5 +1,6 @@
 """Which rank ended a job. Once one fails or dies the others follow, and their errors and deaths say nothing."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,10 +48,14 @@ def find_ending(run: Path, ranks: Sequence[RankState]) -> Ending:
     failures.sort(key=lambda pair: pair[1].time)
     if original := [(state, failure) for state, failure in failures if failure.kind not in ("echo", "timeout")]:
         return Ending(failures=tuple(original))
-    deaths = _first_deaths(run, ranks)
+    # A rank that outlived the first broken connection did not break it.
+    first_echo = failures[0][1].time if failures else math.inf
+    deaths = _first_deaths(run, ranks, first_echo)
     # NCCL's watchdog aborts the ranks that have waited too long, which are the healthy ones.
     gave_up = [death for death in deaths if death.aborted and _was_waiting(death.state)]
-    if gave_up or (failures and failures[0][1].kind == "timeout"):
+    # At its timeout gloo closes its connections, and the peers may tell of that before the rank itself can.
+    closed_in_a_wait = not deaths and any(state.beat.still_s and _is_in_collective(state) for state, _ in failures)
+    if gave_up or closed_in_a_wait or any(failure.kind == "timeout" for _, failure in failures):
         return Ending(
             deaths=tuple(d for d in deaths if d not in gave_up and d.state.last_seen_as == "dead" and not d.aborted),
             timed_out=True,
@@ -63,16 +68,20 @@ def failure_of(state: RankState) -> Failure | None:
     return state.beat.failure if state.beat.ended in (None, "failed") else None
 
 
-def _was_waiting(state: RankState) -> bool:
+def _is_in_collective(state: RankState) -> bool:
     operations = state.beat.collectives.operations if state.beat.collectives else []
-    return state.beat.still_s >= state.beat.stall_after_s and any(operation.pending for operation in operations)
+    return any(operation.pending for operation in operations)
 
 
-def _first_deaths(run: Path, ranks: Sequence[RankState]) -> list[Death]:
+def _was_waiting(state: RankState) -> bool:
+    return state.beat.still_s >= state.beat.stall_after_s and _is_in_collective(state)
+
+
+def _first_deaths(run: Path, ranks: Sequence[RankState], before: float) -> list[Death]:
     lives = {state.life for state in ranks}
     gone = ("dead",) if lives & {"alive", "stopped"} else ("dead", "silent")
     vanished = [state for state in ranks if state.life in gone and state.process in (None, "dead")]
-    vanished = [state for state in vanished if not failure_of(state)]
+    vanished = [state for state in vanished if not failure_of(state) and state.lived_until < before]
     if first := _first_exit(run):
         return [Death(state, first.how) for state in ranks if state.rank == first.rank]
     deaths = [Death(state, _last_signal(run, state.rank)) for state in vanished]

@@ -37,6 +37,7 @@ class RankState:
     silent_s: float  # Since its last beat.
     process: ProcessState | None  # As this machine or a neighbour sees it.
     last_seen_as: ProcessState | None  # By a neighbour, after its own last beat.
+    lived_until: float  # The last time at which its process is known to have existed.
 
 
 def read_beats(run: Path) -> list[Beat]:
@@ -102,8 +103,9 @@ def silence_limit_s(beat: Beat) -> float:
 
 def rank_states(run: Path, beats: Sequence[Beat], now: float) -> list[RankState]:
     sightings: dict[int, tuple[float, Sighting]] = {}
-    for beat in sorted((beat for beat in beats if beat.sightings), key=lambda beat: beat.time):
-        sightings |= {sighting.rank: (beat.time, sighting) for sighting in beat.sightings}
+    witnesses = [(beat.failure.time if beat.failure else beat.time, beat) for beat in beats if beat.sightings]
+    for seen_at, beat in sorted(witnesses, key=lambda witness: witness[0]):
+        sightings |= {sighting.rank: (seen_at, sighting) for sighting in beat.sightings}
     return [_rank_state(run, beat, now, *sightings.get(beat.rank, (0, None))) for beat in beats]
 
 
@@ -114,7 +116,7 @@ def _rank_state(run: Path, beat: Beat, now: float, seen_at: float, sighting: Sig
     if sighting and seen_at <= beat.time:
         sighting = None
     seen_as = sighting.process if sighting else None
-    if process is None and (seen_as == "dead" or now - seen_at < silence_limit_s(beat)):
+    if process is None and not beat.ended and (seen_as == "dead" or now - seen_at < silence_limit_s(beat)):
         process = seen_as
     silent_s = max(now - beat.time, 0)
     position, exact = beat.position, True
@@ -122,7 +124,8 @@ def _rank_state(run: Path, beat: Beat, now: float, seen_at: float, sighting: Sig
         last = _mapped_position(run, beat.rank) or (sighting and sighting.position)
         position, exact = (last, True) if last else (position, beat.still_s > 0)
     life = _life(beat, position, process, silent_s)
-    return RankState(beat.rank, life, beat, position, exact, silent_s, process, seen_as)
+    lived_until = seen_at if seen_as in ("alive", "stopped") else beat.time
+    return RankState(beat.rank, life, beat, position, exact, silent_s, process, seen_as, lived_until)
 
 
 def _life(beat: Beat, position: Position, process: ProcessState | None, silent_s: float) -> Life:

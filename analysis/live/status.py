@@ -165,14 +165,14 @@ def wait_graph(run: Run, ranks: Sequence[RankState]) -> WaitGraph:
     """Who waits for whom, as of each rank's last heartbeat."""
     newest = max(state.beat.time for state in ranks)
     views = dict.fromkeys(range(run.segments[-1].ranks or 0), RankView())
-    lives_on = any(state.life == "alive" or state.process in ("alive", "stopped") for state in ranks)
+    any_alive = any(state.life == "alive" for state in ranks)
     for state in ranks:
         beat, position = state.beat, state.position
-        if lives_on:
-            frozen = state.life in ("silent", "stopped", "dead")
-        else:  # All are gone now, so what counts is who had fallen silent before the rest.
-            frozen = not beat.ended and newest - beat.time > silence_limit_s(beat)
-        frozen |= state.last_seen_as == "stopped" and state.life != "alive"
+        frozen = False
+        if state.life not in ("alive", "ended"):  # What counts is whether it ceased to run before the rest did.
+            silent_first = newest - beat.time > silence_limit_s(beat)
+            frozen = silent_first or "stopped" in (state.process, state.last_seen_as)
+            frozen |= state.life == "silent" and (any_alive or state.process == "alive")
         blocked = Blocked.IN_COMM_STAGE if position.state == "in" and position.stage in COMM_STAGES else Blocked.NO
         if beat.call or position.state == "waiting" or (beat.failure and beat.failure.kind in ("echo", "timeout")):
             blocked = Blocked.IN_CALL

@@ -1,6 +1,5 @@
 """How long each step took, and a source's headline figures."""
 
-import re
 
 import pyarrow as pa
 
@@ -8,7 +7,8 @@ from moescope.analysis.live.status import status_of, unhealthy
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import CAPTURE_HINT, WARM_UP_STEPS
+from moescope.analysis.step.sample import slowed_steps
+from moescope.analysis.timeline.basis import CAPTURE_HINT
 from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
 from moescope.planning.errors import CannotAnswer
@@ -66,7 +66,7 @@ def summary(source: Source, where: Selection = ALL) -> Report:
             raise
         times = Report(_NO_STEPS, ("It has no finished step.",))  # Its status is still worth knowing.
     notes = [problem] if (problem := unhealthy(source)) else []
-    notes += times.notes
+    notes += times.notes if times.table["step"].null_count == 0 else [f"{source.path} has no step markers."]
     steady = times.table.filter(times.table["steady"])
     if times.table.num_rows and not steady.num_rows:
         steady = times.table
@@ -74,7 +74,7 @@ def summary(source: Source, where: Selection = ALL) -> Report:
     ordered = sorted(steady["time_ms"].to_pylist())
     step_ms = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2 if ordered else None
     run, config = source.run, source.config
-    ranks = len(run.devices) or 1 if run else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
+    ranks = max(len(run.devices), 1) if run else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
     tokens_per_s = mfu_pct = None
     if source.has("metrics") and steady.num_rows:
         rate = source.query(
@@ -91,26 +91,17 @@ def summary(source: Source, where: Selection = ALL) -> Report:
                 f"There is no MFU, since no peak is known for {source.device}. `roofline` takes --peak-tflops."
             )
     mesh = source.segments[-1].mesh
+    has_steps = times.table["step"].null_count == 0
+    if not has_steps and step_ms:
+        notes.append(f"The whole capture spans {step_ms:,.3f} ms.")
     row = {
         "device": source.device,
         "ranks": ranks,
         "mesh": " ".join(f"{axis}={size}" for axis, size in mesh.items()) or None,
         "status": status.status if status and status.run.status else "partial" if source.capture.partial else None,
-        "steps": times.table.num_rows,
-        "step_ms": step_ms,
+        "steps": times.table.num_rows if has_steps else None,
+        "step_ms": step_ms if has_steps else None,
         "tokens_per_s": tokens_per_s,
         "mfu_pct": mfu_pct,
     }
     return source.answer(pa.Table.from_pylist([row]), notes)
-
-
-def slowed_steps(source: Source) -> list[int]:
-    steps = {segment.first_step + later for segment in source.segments for later in range(WARM_UP_STEPS)}
-    if source.run and source.run.record.memory_step:
-        steps.add(source.run.record.memory_step)
-    for file, _ in source.contents.traces:
-        if named := re.match(r"step(\d+)-rank", file.name):
-            steps.add(int(named[1]))
-        elif source.on_gpu:
-            steps.update(source.query("steps", "SELECT DISTINCT step FROM steps WHERE whole")["step"].to_pylist())
-    return sorted(steps)

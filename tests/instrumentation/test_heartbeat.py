@@ -83,6 +83,7 @@ def test_time_spent_waiting_for_a_core_is_not_standing_still(tmp_path, monkeypat
         (RuntimeError("Rank 3, found NaN in local forward loss calculation"), "non_finite"),
         (RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.7]:1"), "echo"),
         (torch.distributed.DistBackendError("Watchdog caught collective operation timeout"), "timeout"),
+        (RuntimeError("Application timeout caused pair closure"), "timeout"),
         (TimeoutError("DataLoader timed out after 60 seconds"), "error"),
         (ConnectionResetError("Connection reset by peer"), "error"),  # Of the data's server, not of a collective.
         (KeyError("info"), "error"),
@@ -110,6 +111,21 @@ def test_no_host_or_credential_is_kept_with_an_error_and_a_resume_sets_it_aside(
 def test_an_exit_with_an_error_status_is_a_failure(tmp_path, code, status):
     with pytest.raises(SystemExit), Recorder(tmp_path):
         sys.exit(code)
+    assert schema.read_run(tmp_path)["status"] == status
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyError, "failed"), (StopIteration, "finished")])
+@pytest.mark.parametrize("closed", ["in a finally clause", "at exit"])
+def test_a_recorder_without_a_with_block_knows_that_it_failed(tmp_path, error, status, closed):
+    recorder = Recorder(tmp_path)
+    with pytest.raises(error):
+        try:
+            with recorder.step():
+                raise error
+        finally:
+            if closed == "in a finally clause":
+                recorder.close()
+    recorder._close_at_exit()
     assert schema.read_run(tmp_path)["status"] == status
 
 

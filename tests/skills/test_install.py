@@ -29,4 +29,4 @@ def test_install_refuses_a_file_for_its_folder(tmp_path):
 
 def test_list_says_when_to_use_each():
     rows = ask("skills", "list")["rows"]
-    assert len(rows) == 17 and all("Use " in row["description"] for row in rows)
+    assert len(rows) == 18 and all("Use " in row["description"] for row in rows)

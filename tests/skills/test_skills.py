@@ -17,6 +17,7 @@ NAMES = (
     "launch-training", "capture-profile", "set-up", "prepare-data", "launch-with-slurm", "estimate-memory",
     "trace-routing", "instrument-a-trainer", "export-and-evaluate", "report-heavy-kernels", "analyze-timeline",
     "profile-memory", "diagnose-run", "validate-correctness", "optimize-step", "add-model", "add-operator",
+    "triage-failure",
 )  # fmt: skip
 SLOW = ("export-and-evaluate", "optimize-step", "add-model", "add-operator")
 AFTER = {
@@ -26,7 +27,7 @@ AFTER = {
     "analyze-timeline": "capture-profile",
 }
 NEEDS = {"export-and-evaluate": "lm_eval", "instrument-a-trainer": "transformers", "add-operator": "triton"}
-EACH = [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW)) for name in NAMES]
+EACH = [pytest.param(name, marks=[pytest.mark.exhaustive] if name in SLOW else []) for name in NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +46,10 @@ def followed(tmp_path_factory):
     return follow
 
 
-def test_there_are_seventeen_and_a_checkout_shows_them_where_agents_look():
+def test_there_are_eighteen_and_a_checkout_shows_them_where_agents_look():
     for place in (SKILLS, ROOT / ".claude/skills", ROOT / ".agents/skills"):
         assert sorted(file.parent.name for file in place.glob("*/SKILL.md")) == sorted(NAMES)
-    assert len(NAMES) == 17
+    assert len(NAMES) == 18
 
 
 def test_all_are_in_the_agent_skills_format():
@@ -114,6 +115,11 @@ def break_input(skill, runs):
         case "launch-with-slurm":
             substitute(runs / "slurm/run.json", '"finished"', '"stopped"')
             return "its status is stopped", command
+        case "triage-failure":  # Back to the job that was killed.
+            shutil.rmtree(runs / "night/live")
+            (runs / "night/live-previous").rename(runs / "night/live")
+            substitute(runs / "night/run.json", '"finished"', '"running"')
+            return "crash: Rank 0", command
         case "estimate-memory":
             return "fits:", f"{command} --set parallel.ep=1"
         case "export-and-evaluate":

@@ -38,8 +38,9 @@ def write_beat(run, rank, age_s=0, stage="mlp", **fields):
     }  # fmt: skip
     file = run / "live" / f"rank{rank:05d}.json"
     file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps(beat | fields))
-    os.utime(file, (now, now))
+    with schema.whole_file(file) as draft:
+        draft.write_text(json.dumps(beat | fields))
+        os.utime(draft, (now, now))
 
 
 def write_rows(run, table, rows, rank=0):

@@ -62,12 +62,14 @@ def trials(folder: Path, count: int, seed: int, at_once: int) -> None:
         pids, began = start(jobs, plan, starting), time.monotonic()
         while run_status(Path(plan.run)).healthy and time.monotonic() < began + PATIENCE_S:
             time.sleep(0.5)
+        faulted = float(Path(f"{plan.run}.fault").read_text())
+        shown_s = time.time() - faulted
         command = [sys.executable, "-m", "moescope.cli"]
         asked = [[*command, "summary", plan.run, "--format=json"], [*command, "watch", plan.run, "--once"]]
         summary, watch = [subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) for words in asked]
         status = json.loads(summary.communicate()[0])["rows"][0]["status"]
         alerts = [json.loads(line) for line in watch.communicate()[0].splitlines()]
-        seconds = time.time() - float(Path(f"{plan.run}.fault").read_text())
+        seconds = time.time() - faulted
         named = [
             (row["rank"], row["stage"]) for row in diagnose(Source(plan.run)).rows if row["cause"] in ("hang", "crash")
         ]
@@ -76,7 +78,8 @@ def trials(folder: Path, count: int, seed: int, at_once: int) -> None:
         right = named == told == [(plan.rank, plan.stage)] and status != "running" and watch.returncode == 1
         verdict = "right" if right else f"WRONG: diagnose {named}, watch {told}"
         print(
-            f"{plan.fault:14} rank {plan.rank} of {plan.ranks}  {plan.stage:13} {status:8} {seconds:5.1f} s  {verdict}",
+            f"{plan.fault:14} rank {plan.rank} of {plan.ranks}  {plan.stage:13} "
+            f"{status:8} after {shown_s:4.1f} s, answered after {seconds:4.1f} s  {verdict}",
             flush=True,
         )
         return right, seconds

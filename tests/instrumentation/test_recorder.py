@@ -209,6 +209,7 @@ def test_a_disk_that_hangs_holds_a_bounded_queue_and_training_goes_on(tmp_path, 
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, range(1, 60))
         answers.set()
+        monkeypatch.undo()  # Closing may take longer than that.
     assert "does not answer" in caplog.text and len(read(tmp_path, "metrics", "step")) == writer.QUEUED_STEPS + 1
 
 

@@ -1,6 +1,5 @@
 """How long each step took, and a source's headline figures."""
 
-
 import pyarrow as pa
 
 from moescope.analysis.live.status import status_of, unhealthy

@@ -6,12 +6,13 @@ from importlib.util import find_spec
 
 TO_PRINT = ("numpy", "pyarrow", "typer", "rich")
 TO_TRAIN = ("torch", "triton", *TO_PRINT)
+TO_RESUME = ("safetensors", "msgspec")
 TO_ANALYSE = ("duckdb", "msgspec", "platformdirs", "xopen")
 OPTIONAL = ("flash-attn-4", "flash_attn_3", "deep_gemm", "fla-core", "transformers")
 
 
 def missing(packages: tuple[str, ...]) -> list[str]:
-    return [package for package in packages if find_spec(package) is None]
+    return [package for package in dict.fromkeys(packages) if find_spec(package) is None]
 
 
 def how_to_get(packages: list[str]) -> str:

@@ -41,10 +41,13 @@ def write(scratch: Path, out: Path, dry_run: bool, only_score: bool) -> int:
         (out / "log.txt").write_text("")
         (out / loop.MEASURED).unlink(missing_ok=True)
     text, passed = f"# {title}\n\n{packages.installed()}.\n", True
-    if lacking := packages.missing(packages.TO_ANALYSE):
-        advice = f"{packages.how_to_get(lacking)} Or bring the report's folder back, and run this there with `--score`."
-        print(f"note: the captures will not be scored. {advice}", file=sys.stderr)
-        text += f"\nThe captures are not scored. {advice}\n"
+    if lacking := packages.missing(() if only_score else packages.TO_ANALYSE + packages.TO_RESUME):
+        advice = (
+            f"{packages.how_to_get(lacking)} The parts that need them are left out. To score the captures without "
+            "them, bring the report's folder to another machine, and run this there with `--score`."
+        )
+        print(f"note: {advice}", file=sys.stderr)
+        text += f"\n{advice}\n"
     runner = Runner(scratch, out, start + (LIMIT_S if gpus else DRY_RUN_LIMIT_S), gpus)
     path = out / ("scores.md" if only_score else "report.md")
     for heading, rows in [(SCORES, rows_of(partial(loop.score, runner)))] if only_score else _sections(runner):
@@ -57,7 +60,7 @@ def write(scratch: Path, out: Path, dry_run: bool, only_score: bool) -> int:
     if not (json.loads((out / loop.MEASURED).read_text())["on_gpu"] if only_score else gpus):
         verdict += " (dry run)"
     elif lacking:
-        verdict += " (captures not scored)"
+        verdict += f" (without the parts that need {', '.join(lacking)})"
     path.write_text(f"{text}\n{verdict}, after {time.monotonic() - start:.0f} s\n")
     print(f"{path}\n{verdict}")
     return 0 if passed else 1

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from benchmarks.gpu_check import packages
 from benchmarks.gpu_check.runner import Row, Runner, metric, rows_of, set_options
 
 BF16 = "train.precision=bf16"
@@ -35,6 +36,9 @@ def losses(runner: Runner, preset: str, *variants: str) -> Iterator[Row]:
 
 def resume(runner: Runner) -> Iterator[Row]:
     """The first step after a checkpoint shows the weights and the data's order, the second the optimizer's state."""
+    if lacking := packages.missing(packages.TO_RESUME):
+        yield {"passed": None, "detail": f"needs {', '.join(lacking)}"}
+        return
     settings = f"{BF16} train.steps=4 train.checkpoint_every=2"
     run = _train(runner, "tiny-qwen3", settings)
     unbroken = metric(run, "loss")

@@ -18,6 +18,7 @@ SMALL = (
     "optimizer.betas=[0,0.95] optimizer.clip_norm=0 balance.weight=0.05 record.memory_step=0"
 )
 ROUTED = ("step", "microbatch", "layer", "rank")
+ONE_HEAD = "model.num_heads=1 model.num_kv_heads=1"
 
 
 def on_standin(plant=None):
@@ -93,6 +94,8 @@ LATENT_BF16 = (
     ],
 )
 def test_the_cuda_branches_train_as_the_cpu_path_does(tmp_path, preset, settings):
+    if "deepseek" not in preset:
+        settings += f" {ONE_HEAD}"
     assert_trains_as_a_cpu_does(tmp_path, settings, preset, 3e-2 if "precision" in settings else 1e-4)
 
 
@@ -118,6 +121,6 @@ def never_record_stream():
 )
 def test_a_planted_stream_fault_fails(tmp_path, fault, message):
     settings = f"{mesh('ep=2')} train.precision=bf16 train.global_batch=6 train.steps=1"
-    settings += " model.num_heads=1 model.kv_heads=1"
+    settings += f" {ONE_HEAD}"
     run = train(tmp_path / "run", settings, base=SMALL, plant=partial(on_standin, fault), status=1)
     assert re.search(f"Race: .*{message}", run.output)

@@ -105,3 +105,13 @@ def test_a_bf16_embedding_adds_a_repeated_token_in_fp32():
     embedding(torch.tensor([[2] * 1001 + [0]])).sum().backward()
     assert embedding.weight.main_grad.tolist() == [[2, 2], [1, 1], [1002, 1002]]
     assert embedding.weight.grad is None
+
+
+@pytest.mark.exhaustive
+def test_without_its_options_inductor_overwrites_what_a_delayed_gradient_needs():
+    model, backlog = Two(), []
+    expected = gradients(model, model.plain, LOADS[:1])
+    delay_weight_grads(model, backlog)
+    torch._dynamo.reset()
+    with pytest.raises(AssertionError):
+        assert_same(gradients(model, torch.compile(model, fullgraph=True), LOADS[:1], backlog), expected)

@@ -35,6 +35,7 @@ from moescope.trainer.executor import Executor
 from moescope.trainer.models.build import build_model
 from moescope.trainer.parallel.groups import join_groups
 from moescope.trainer.parallel.sharding import Sharding
+from moescope.trainer.parallel.spares import Spares
 from tests.standin import counts as standin
 
 TARGETS = {"launches": 100, "host_syncs": 1, "host_ratio": 1750}
@@ -55,7 +56,8 @@ class Finished(Exception):
 def made_up_counts(config: Config) -> Callable[[torch.Size], Any]:
     """The dispatch's counts, were the routing even: for each rank, its experts' assignments and then its tokens."""
     tokens, arch = config.train.micro_batch * config.train.seq_len, config.model
-    per_expert = [tokens * arch.top_k // arch.num_experts] * (arch.num_experts // config.mesh.ep)
+    per_rank = arch.num_experts // config.mesh.ep + config.parallel.spare_experts
+    per_expert = [tokens * arch.top_k // (per_rank * config.mesh.ep)] * per_rank
     return lambda shape: [[[*per_expert, tokens // 2]] * config.mesh.ep] * 2
 
 
@@ -79,7 +81,8 @@ def first_rank(config: Config, mode: Any) -> Iterator[Callable[[], None]]:
         recorder.step(1),
         mode(),
     ):  # fmt: skip
-        sharding = Sharding(model, parts, placement, groups, torch.bfloat16)
+        spares = Spares(config, model, parts, placement, groups) if config.parallel.spare_experts else None
+        sharding = Sharding(model, parts, placement, groups, torch.bfloat16, spares)
         balancer = Balancer(config, routers, groups)
         executor = Executor(config, model, sharding, balancer, placement, loader, groups, recorder)
 

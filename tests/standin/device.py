@@ -163,6 +163,7 @@ def _replace_cuda(capability: tuple[int, int]) -> None:
         "current_device": lambda: 0,
         "set_device": lambda device: None,
         "empty_cache": lambda: None,
+        "is_current_stream_capturing": lambda: False,
         "get_device_name": lambda device=None: NAME,
         "get_device_capability": lambda device=None: capability,
         "get_device_properties": lambda device=None: properties,

@@ -19,6 +19,7 @@ from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.fit import LEAST_CP_TOKENS, MAX_EP_DOMAINS, MAX_PP, PLANNED, fit_mesh, is_usual, meshes
 from moescope.planning.hf_config import HfModel, parse_model, read_model
 from moescope.planning.memory import estimate
+from moescope.planning.placement import with_placement
 
 MAX_RANKS = 2**17
 MAX_GPUS_TRIED = 2**13
@@ -42,6 +43,8 @@ def plan(
         )
     if not isinstance(source, dict) and not _is_hugging_face(source):
         config = load_config(source, overrides)
+        if Path(config.parallel.placement).expanduser().is_file():  # Its copies take memory too.
+            config, _ = with_placement(config)
         return fitting_meshes(config, device, gpus, imbalance, top) if device else rank_estimates(config, imbalance)
 
     model = parse_model(source) if isinstance(source, dict) else read_model(source)

@@ -56,13 +56,13 @@ def write_run(run: Path, steps: int = 100_000, layers: int = 48, experts: int = 
     for rank in range(EP):
         for at in _parts(sampled, MICROBATCHES * layers * experts * 28):
             step, microbatch, layer, expert = _grid(at, MICROBATCHES, layers, experts)
-            same = [np.full(len(step), each) for each in (0, rank, LENGTH)]
+            same = [np.full(len(step), value) for value in (0, rank, LENGTH)]
             counts = loads(at.repeat(MICROBATCHES), LENGTH).ravel()
             _write(run, "dispatch", rank, [step, microbatch, layer, *same[:2], expert, counts, same[2]])
         for at in _parts(sampled, MICROBATCHES * layers * 10 * 56):
             _write(run, "timing", rank, _timing(at, began_ns, layers, rank, random))
         microbatch, layer, position = _grid(np.arange(MICROBATCHES), layers, LENGTH)
-        sample, same = microbatch * EP + rank, [np.full(len(layer), each) for each in (1, rank, 0)]
+        sample, same = microbatch * EP + rank, [np.full(len(layer), value) for value in (1, rank, 0)]
         token_ids = np.minimum(random.zipf(1.3, (EP * MICROBATCHES, LENGTH)), 50_000)[sample, position]
         domains = pa.array(["code", "prose"]).take(sample % 2)
         chosen = _choices(len(layer), experts, random)
@@ -95,7 +95,7 @@ def _choices(tokens: int, experts: int, random: np.random.Generator) -> list[pa.
     ids = (random.integers(0, experts, (tokens, 1), np.int16) + gaps) % experts
     weights = random.random((tokens, TOP_K), np.float32)
     offsets = pa.array(np.arange(tokens + 1, dtype=np.int32) * TOP_K)
-    return [pa.ListArray.from_arrays(offsets, each.ravel()) for each in (ids, weights / weights.sum(1, keepdims=True))]
+    return [pa.ListArray.from_arrays(offsets, rows.ravel()) for rows in (ids, weights / weights.sum(1, keepdims=True))]
 
 
 def _timing(at: np.ndarray, began_ns: np.ndarray, layers: int, rank: int, random: np.random.Generator) -> list:
@@ -108,9 +108,9 @@ def _timing(at: np.ndarray, began_ns: np.ndarray, layers: int, rank: int, random
     return [step, microbatch, layer, np.full(len(step), rank), *names, end - taken, end, taken * (stage % 2)]
 
 
-def _parts(steps: np.ndarray, bytes_a_step: int) -> Iterator[np.ndarray]:
-    each = -(-PART_BYTES // bytes_a_step)
-    return (steps[start : start + each] for start in range(0, len(steps), each))
+def _parts(steps: np.ndarray, bytes_per_step: int) -> Iterator[np.ndarray]:
+    size = -(-PART_BYTES // bytes_per_step)
+    return (steps[start : start + size] for start in range(0, len(steps), size))
 
 
 def _grid(first: np.ndarray, *sizes: int) -> list[np.ndarray]:

@@ -13,12 +13,12 @@ By = Literal["rank", "step", "collective"]
 # For a selection, single steps, or a rank that several captures make up, it is worked out again, which takes a sort.
 _RESORTED = """(
     SELECT * REPLACE (greatest(start_ns - reach, 0) AS idle_ns,
-                      greatest(end_ns - greatest(start_ns, own_reach), 0) AS added_ns)
+                      greatest(end_ns - greatest(start_ns, sort_reach), 0) AS added_ns)
     FROM (SELECT *, max(end_ns) OVER earlier AS reach, CASE
               WHEN class = 'communication' THEN max(CASE WHEN class = 'communication' THEN end_ns END) OVER earlier
               WHEN kind = 'copy' THEN max(CASE WHEN kind = 'copy' THEN end_ns END) OVER earlier
               ELSE max(CASE WHEN class <> 'communication' AND kind IN ('kernel', 'graph') THEN end_ns END) OVER earlier
-              END AS own_reach
+              END AS sort_reach
           FROM activity WINDOW earlier AS (
               PARTITION BY {keys} ORDER BY start_ns ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)))"""
 _BREAKDOWN = """
@@ -37,7 +37,7 @@ _BREAKDOWN = """
         SELECT {keys}, sum(exposed_ns) AS exposed, sum(pipeline_ns) AS pipeline, sum(late_peer_ns) AS late_peer,
                sum(transfer_ns) AS transfer, sum(unknown_ns) AS unknown, {bandwidth} AS comm_gb_s
         FROM collectives GROUP BY {keys})
-    SELECT {own_keys}, span / 1e6 AS span_ms, busy / 1e6 AS busy_ms, (span - busy) / 1e6 AS idle_ms,
+    SELECT {time_keys}, span / 1e6 AS span_ms, busy / 1e6 AS busy_ms, (span - busy) / 1e6 AS idle_ms,
            compute / 1e6 AS compute_ms, comm / 1e6 AS comm_ms, coalesce(exposed, 0) / 1e6 AS exposed_comm_ms,
            100 * (1 - exposed / nullif(comm, 0)) AS overlap_pct,
            coalesce(launch, 0) / 1e6 AS idle_launch_ms, coalesce(sync, 0) / 1e6 AS idle_sync_ms,
@@ -46,9 +46,9 @@ _BREAKDOWN = """
            coalesce(pipeline, 0) / 1e6 AS exposed_pipeline_ms, coalesce(late_peer, 0) / 1e6 AS exposed_late_peer_ms,
            coalesce(transfer, 0) / 1e6 AS exposed_transfer_ms, coalesce(unknown, 0) / 1e6 AS exposed_unknown_ms,
            comm_gb_s, copy / 1e6 AS copy_ms, copy_gb_s
-    FROM times LEFT JOIN waits ON {same} ORDER BY {own_keys}"""
+    FROM times LEFT JOIN waits ON {same} ORDER BY {time_keys}"""
 
-# Bytes a nanosecond are GB/s. Waiting for a peer moves nothing, so it is taken out where it is known.
+# Bytes per nanosecond are GB/s. Waiting for a peer moves nothing, so it is taken out where it is known.
 _BANDWIDTH = "sum(bytes) / nullif(sum(end_ns - start_ns - wait_ns) FILTER (bytes IS NOT NULL), 0)"
 
 _BY_COLLECTIVE = f"""
@@ -77,7 +77,7 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
         sql = _BREAKDOWN.format(
             rows=_RESORTED.format(keys=", ".join(keys)) if resort else "activity",
             keys=", ".join(keys),
-            own_keys=", ".join(f"times.{key}" for key in keys),
+            time_keys=", ".join(f"times.{key}" for key in keys),
             same=" AND ".join(f"times.{key} IS NOT DISTINCT FROM waits.{key}" for key in keys),
             bandwidth=_BANDWIDTH,
         )

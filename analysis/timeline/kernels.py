@@ -52,11 +52,11 @@ def kernel_spread(source: Source, name: str, where: Selection = ALL, bins: int =
     rows, notes = _timed(source, labelled=True)
     return source.report(
         rows.tables, f"""
-        WITH own AS (SELECT duration_ns FROM ({rows}) WHERE name = $name),
-             scale AS (SELECT min(duration_ns) AS low, (max(duration_ns) - low) // $bins + 1 AS width FROM own)
+        WITH calls AS (SELECT duration_ns FROM ({rows}) WHERE name = $name),
+             scale AS (SELECT min(duration_ns) AS low, (max(duration_ns) - low) // $bins + 1 AS width FROM calls)
         SELECT (duration_ns - (duration_ns - low) % width) / 1e6 AS from_ms, from_ms + width / 1e6 AS to_ms,
                count(*) AS instances
-        FROM own, scale GROUP BY ALL ORDER BY 1""",
+        FROM calls, scale GROUP BY ALL ORDER BY 1""",
         where, notes, name=name, bins=bins,
     )  # fmt: skip
 

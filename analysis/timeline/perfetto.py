@@ -54,7 +54,7 @@ def export_perfetto(source: Source, to: Path, where: Selection = ALL) -> Report:
         with source.open(rows.tables, where) as db, opener(draft, "wt", encoding="utf-8") as out:
             out.write('{"displayTimeUnit": "ns", "traceEvents": [\n')
             for batch in db.sql(sql).to_arrow_reader(50_000):
-                out.write(",\n" * bool(count) + ",\n".join(batch.column(0).to_pylist()))
+                out.write((",\n" if count else "") + ",\n".join(batch.column(0).to_pylist()))
                 count += batch.num_rows
             out.write("\n]}\n")
 

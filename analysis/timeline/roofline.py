@@ -168,7 +168,7 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Ent
         WHERE stage IN ('attention', 'mlp', 'head') AND hidden_ns IS NULL GROUP BY ALL""",
         where,
     ).to_pylist()
-    taken = {}  # Experts a token, by layer, where the router decides how many.
+    taken = {}  # Experts per token, by layer, where the router decides how many.
     if model.router != "topk" and source.has("load"):
         means = "SELECT layer, sum(assignments) / sum(tokens) * count(DISTINCT expert) AS k FROM load GROUP BY layer"
         taken = {row["layer"]: row["k"] for row in source.query("load", means, Selection(step=where.step)).to_pylist()}

@@ -45,7 +45,8 @@ def marks_steps(source: Source) -> bool:
 
 
 def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> Measured:
-    sides, notes = [], []
+    sides = []
+    notes: list[str] = []
     for source in (a, b):
         timed = step_times(source, where)
         # Steps that were asked for by number count, steady or not.

@@ -209,7 +209,7 @@ def _compute_stages(kernels: Launched, roles: np.ndarray, passes: np.ndarray) ->
     leaves_mlp, enters_mlp = stage_before > ATTENTION, stage_after > ATTENTION
     leaves_attention, enters_attention = stage_before == ATTENTION, stage_after == ATTENTION
 
-    rules = [
+    rules: list[tuple[np.ndarray, np.ndarray | int]] = [
         # GEMMs between two attention kernels may be a whole MLP with a fused activation.
         ((before == CORE) & (after == CORE) & has_gemm, -1),
         ((stage_before == stage_after) | (after == EXCHANGE), stage_before),
@@ -220,7 +220,9 @@ def _compute_stages(kernels: Launched, roles: np.ndarray, passes: np.ndarray) ->
         # Beside an edge, attention reaches only as far as its nearest norm.
         (has_norm & ((enters_attention & ~norm_after) | (leaves_attention & ~norm_before)), ATTENTION),
     ]
-    stages = np.select([applies for applies, _ in rules], [stage for _, stage in rules], -1)
+    stages = np.full(len(roles), -1)
+    for applies, found in reversed(rules):  # The first that applies wins.
+        stages = np.where(applies, found, stages)
     for edge, stage in _EDGE_STAGES.items():
         stages[roles == edge] = stage
     # Communication beside the computing stream, as of gradients, is no part of the stage that launched it.

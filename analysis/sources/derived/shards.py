@@ -155,7 +155,7 @@ def _ranks(unit: Unit, devices: np.ndarray, on_host: bool = False) -> np.ndarray
     covers_all = first and (on_host or first.whole_process or first.device is None)
     ranks = np.full(len(devices), first.rank if first and covers_all else -1, np.int32)
     for member in unit.members:
-        ranks[devices == member.device] = member.rank
+        ranks[devices == member.device] = member.rank or 0  # Every member has a rank by now.
     return ranks
 
 

@@ -34,10 +34,13 @@ def settle(traces: list[Trace], members: list[Member]) -> dict[str, bool]:
         found = {name: name in recorded or (suggested[name] and not is_whole_job) for name in doubtful}
     else:
         sampled = _sample(traces, members, doubtful) if doubtful else []
-        found = {
-            name: name in recorded or _communicates(name, suggested[name], [times.get(code) for times in sampled])
-            for code, name in enumerate(doubtful)
-        }
+        times = {name: [of_rank.get(code) for of_rank in sampled] for code, name in enumerate(doubtful)}
+        found = {name: name in recorded or _communicates(name, suggested[name], times[name]) for name in doubtful}
+        # Ranks that arrive together leave little evidence. Less is asked of a kernel from a library that communicates.
+        libraries = {_library(name) for name in doubtful if found[name]} - {""}
+        for name in doubtful:
+            if not found[name] and _library(name) in libraries:
+                found[name] = _communicates(name, suggested[name], times[name], related=True)
     return {name: communicates for name, communicates in found.items() if communicates != suggested[name]}
 
 
@@ -71,16 +74,23 @@ def _by_name(codes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> dict[in
     return {int(codes[same[0]]): times[:, same] for same in split_by(rows[codes[rows] >= 0], codes)}
 
 
-def _communicates(name: str, suggested: bool, ranks: list[Times | None]) -> bool:
+def _library(name: str) -> str:
+    """A function's namespace, or else its first word."""
+    function = classes.function_name(name)
+    return function.rpartition("::")[0] or function.partition("_")[0]
+
+
+def _communicates(name: str, suggested: bool, ranks: list[Times | None], related: bool = False) -> bool:
     held = [times for times in ranks if times is not None and times.shape[1] >= FEWEST_INSTANCES]
     if len(held) < 2:
         return suggested
     # How far apart two ranks' kernels were ready, started and ended. Each is [pairs of ranks, ways to read the clocks].
     ready, starts, ends = np.array([_spreads(*pair) for pair in pairwise(held)], float).transpose(2, 0, 1)
     durations = np.concatenate([times[2] - times[1] for times in held])
-    hinted = suggested or classes.hints_at_communication(name)
+    unknown = classes.kernel_class(name) == classes.UNCLASSIFIED
+    hinted = suggested or classes.hints_at_communication(name) or (related and unknown)
     # An unknown kernel may also be held back before it starts. A known one that is, waits for something untraced.
-    arrivals = np.maximum(ready, starts) if hinted or classes.kernel_class(name) == classes.UNCLASSIFIED else starts
+    arrivals = np.maximum(ready, starts) if hinted or unknown or related else starts
     absorbs = (arrivals > TIGHTER * ends + NOTICEABLE_NS).any(axis=1)
     if suggested:  # A collective sometimes waits, so one that never does and never ends together is none.
         return bool((ends <= TOGETHER_NS).any() or absorbs.any() or durations.max() > 1.25 * durations.min())

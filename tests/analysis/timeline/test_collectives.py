@@ -236,3 +236,13 @@ def test_the_shared_cases_have_their_stated_breakdown(shared, case, column, want
     found = breakdown(Source(shared / "cases" / case)).rows
     assert found[0][column] == pytest.approx(wanted, abs=0.05)
     assert case != "merged_ranks.json.gz" or len(found) == 4
+
+
+def test_an_unknown_kernel_that_never_waits_communicates_only_if_its_library_does(tmp_path):
+    ranks = [Process(100 + rank, rank, rank, 2) for rank in range(2)]
+    for at in range(0, 8000, 1000):
+        for rank, process in enumerate(ranks):
+            process.kernel(GEMM, at, at + 100 + 300 * rank).kernel("acme::wait", at + 100 + 300 * rank, at + 410)
+            process.kernel("acme::move", at + 410, at + 600).kernel("other::work", at + 600, at + 800)
+    found = rows(Source(write(tmp_path, "kineto", *ranks)), "collectives", "DISTINCT name", "ORDER BY 1")
+    assert found == [("acme::move",), ("acme::wait",)]

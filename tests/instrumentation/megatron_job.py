@@ -22,7 +22,9 @@ def patch_for_cpu():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Event = torch.cuda.Stream = torch.cuda.current_stream = lambda *args, **kwargs: stream
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
-    torch.cuda.synchronize = lambda *args: None
+    for name in ("range_push", "range_pop"):
+        setattr(torch.cuda.nvtx, name, lambda *args: None)
+    torch.cuda.synchronize = torch.Tensor.record_stream = lambda *args: None
     for name in ("empty", "ones", "tensor", "zeros"):
         setattr(torch, name, partial(_on_cpu, getattr(torch, name)))
     plain_type = torch.Tensor.type  # Gradient clipping asserts the name of a CUDA type.
@@ -46,7 +48,7 @@ def _on_cpu(factory, *args, **kwargs):
 
 
 class Job:
-    def __init__(self, pp=1, vpp=None, ep=1, expert_tp=1, length=16, layers=4, **settings):
+    def __init__(self, pp=1, vpp=None, ep=1, expert_tp=1, length=16, layers=4, overlap=False, **settings):
         from megatron.core import parallel_state
         from megatron.core.distributed import (
             DistributedDataParallel,
@@ -73,6 +75,7 @@ class Job:
             moe_router_enable_expert_bias=True, moe_router_bias_update_rate=0, moe_router_score_function="sigmoid",
             finalize_model_grads_func=finalize_model_grads, **settings,
         )  # fmt: skip
+        config.overlap_moe_expert_parallel_comm = overlap  # Set afterwards, since its check asks for bf16.
         torch.manual_seed(0)
         self.length, self.chunks = length, []
         for stage in range(vpp) if vpp else [None]:
@@ -99,11 +102,12 @@ class Job:
             while True:
                 yield torch.randint(VOCAB, (SEQUENCES, self.length + 1), generator=generator)
 
-        def forward(data, model):
+        def forward(data, model, return_schedule_plan=False):
             tokens = next(data)
             positions = torch.arange(self.length).expand(SEQUENCES, -1)
             causal = torch.ones(1, 1, self.length, self.length, dtype=torch.bool).triu(1)
-            output = model(tokens[:, :-1], positions, causal, labels=tokens[:, 1:].contiguous())
+            call = model.build_schedule_plan if return_schedule_plan else model
+            output = call(tokens[:, :-1], positions, causal, labels=tokens[:, 1:].contiguous())
             return output, lambda losses: (losses.mean(), losses.mean().item())
 
         counts = {}

@@ -88,13 +88,13 @@ class StepRouting:
     def add(self, call: Call) -> None:
         layer, microbatch, domains, ids, *rest = call
         form: list[Any] = [ids.shape, ids.device, domains and len(domains)]
-        form += [each if each is None else each.shape if isinstance(each, Tensor) else len(each) for each in rest]
+        form += map(_size, rest)
         if form != self._form or len(self._pending) * ids.numel() >= PENDING_IDS:
             self._count()
             self._form = form
             _check_sizes(call)
         ids = (ids if ids.dtype == torch.int64 else ids.long()).clamp(-1, self._num_experts)
-        copies = [each if each is None else self._copy(each) for each in rest]
+        copies = [None if value is None else self._copy(value) for value in rest]
         self._pending.append(Call(layer, microbatch, domains and tuple(domains), ids, *copies))
         self._keys.append((layer, microbatch))
 
@@ -169,6 +169,12 @@ class StepRouting:
         return rows
 
 
+def _size(value: Any) -> Any:
+    if value is None:
+        return None
+    return value.shape if isinstance(value, Tensor) else len(value)
+
+
 def _check_sizes(call: Call) -> None:
     tokens = len(call.expert_ids)
     sequences = 1 if call.samples is None else len(call.samples)
@@ -176,8 +182,10 @@ def _check_sizes(call: Call) -> None:
     allowed["positions"] = [tokens, tokens // max(sequences, 1)]
     given = {name: getattr(call, name) for name in allowed}
     wrong = [name for name, sizes in allowed.items() if given[name] is not None and given[name].numel() not in sizes]
-    wrong += ["samples"] * bool(tokens and (not sequences or tokens % sequences))
-    wrong += ["domains"] * (call.domains is not None and len(call.domains) != sequences)
+    if tokens and (not sequences or tokens % sequences):
+        wrong.append("samples")
+    if call.domains is not None and len(call.domains) != sequences:
+        wrong.append("domains")
     if wrong:
         raise RecordingError(
             f"layer {call.layer}: the size of `{wrong[0]}` does not fit {tokens} tokens. Give a weight for each id; a "
@@ -213,9 +221,9 @@ def _by_token(calls: Call, step: int, job: Job, budget: Budget | None) -> pa.Tab
     if calls.weights is not None:
         weights = pa.ListArray.from_arrays(offsets, calls.weights.numpy().reshape(-1, slots)[pick].ravel()[used])
     token_ids = pa.nulls(len(ids), pa.int32()) if calls.token_ids is None else calls.token_ids.numpy().ravel()[pick]
-    names = pa.array([name for each in calls.domains for name in each or [None] * sequences], pa.string())
-    layers, microbatches = (np.array(each, np.int32).repeat(tokens)[pick] for each in calls[:2])
-    steps, *origin = (np.full(len(ids), each, np.int32) for each in (step, job.rank, job.ep_group))
+    names = pa.array([name for domains in calls.domains for name in domains or [None] * sequences], pa.string())
+    layers, microbatches = (np.array(key, np.int32).repeat(tokens)[pick] for key in calls[:2])
+    steps, *origin = (np.full(len(ids), key, np.int32) for key in (step, job.rank, job.ep_group))
     columns = [steps, layers, samples.ravel()[pick], positions.ravel()[pick]]
     columns += [pa.ListArray.from_arrays(offsets, ids.ravel()[used]), weights, *origin, microbatches, token_ids]
     return schema.from_columns("routing", [*columns, names.take(kept // length)])

@@ -31,9 +31,9 @@ def write_run(run, experts, top_k, segments=None, parts=1, **tables):
     """Each table is a list of rows, as tuples in the schema's order."""
     for name, rows in tables.items():
         (run / name).mkdir(parents=True)
-        each = -(-len(rows) // parts)
-        for start in range(0, len(rows), each):
-            piece = schema.from_columns(name, zip(*rows[start : start + each], strict=True))
+        per_part = -(-len(rows) // parts)
+        for start in range(0, len(rows), per_part):
+            piece = schema.from_columns(name, zip(*rows[start : start + per_part], strict=True))
             pq.write_table(piece, run / name / schema.part_name(rows[start][0], 0))
     default = [{"first_step": 1, "last_step": None, "mesh": {"ep": 1}, "placement": None}]
     sizes = {"num_layers": 4, "num_experts": experts, "top_k": top_k}

@@ -22,6 +22,7 @@ CASES = {
     "megatron": {
         "hot": HOT,
         "recomputed": {"ep": 2} | FULL_RECOMPUTE,
+        "overlapped": {"ep": 2, "overlap": True},
         "pipelined": {"pp": 2, "vpp": 2},
         "split_experts": {"expert_tp": 2},
         "plain": {"ep": 2},
@@ -81,7 +82,8 @@ def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework,
     assert [row["grad_norm"] for row in metrics] == pytest.approx([step["grad_norm"] for step in ranks[0]["plain"]])
     for step, row in enumerate(metrics):
         losses = [loss for rank in ranks for loss in rank["plain"][step]["losses"]]
-        assert row["loss"] == pytest.approx(sum(losses) / len(losses) if framework == "megatron" else losses[0])
+        loss = sum(losses) / len(losses) if framework == "megatron" else losses[0]
+        assert row["loss"] == (None if case == "overlapped" else pytest.approx(loss))
 
     described = json.loads((run / "run.json").read_text())
     sizes = {"pp": settings.get("pp"), "ep": settings.get("ep"), "tp": settings.get("expert_tp")}

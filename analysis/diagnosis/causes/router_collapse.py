@@ -14,6 +14,7 @@ def find(layers: list[dict[str, Any]], cost: Cost | None, where: Selection, conf
         return None
     worst = layers[0]
     others = ", ".join(str(row["layer"]) for row in layers[1:])
+    also = f" Also collapsed: layer(s) {others}." if others else ""
     before = "" if worst["spread_before"] is None else f"from {worst['spread_before']:.2f} "
     stronger = [{"balance.weight": max(10 * config.balance.weight, 0.01)}] if config else []
     stronger += [{"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)}] if config else []
@@ -27,7 +28,7 @@ def find(layers: list[dict[str, Any]], cost: Cost | None, where: Selection, conf
         step=worst["began_step"],
         evidence=f"Since step {worst['began_step']}, layer {worst['layer']}'s spread has fallen {before}to "
         f"{worst['spread_now']:.2f} (1 is even). Experts {worst['busiest_experts']} take most tokens, and "
-        f"{worst['dead_experts']} get none." + f" Also collapsed: layer(s) {others}." * bool(others),
+        f"{worst['dead_experts']} get none.{also}",
         action=f"Go back to a checkpoint some steps before step {worst['began_step']}, where it first shows, and "
         "strengthen the balance term.",
         ask=Ask("collapse", where),

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import pkgutil
+import re
 
 from tests.support import ROOT
 
@@ -79,6 +80,17 @@ def private_names(code):
         yield from filter(is_private, names)
 
 
+def pytorchs_private_names(code):
+    """Those reached through an import of torch, and those known to be private on its tensors, meshes and modules."""
+    imports = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    from_torch = [node for node in imports if re.match(r"(import|from) torch\b", ast.unparse(node))]
+    roots = {(alias.asname or alias.name).split(".")[0] for node in from_torch for alias in node.names}
+    chains = [ast.unparse(node) for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Attribute)]
+    through_torch = [*map(ast.unparse, from_torch), *(chain for chain in chains if chain.split(".")[0] in roots)]
+    known = {name for api in PRIVATE_APIS for name in api.split(".")} | {"_flatten", "_local_tensor"}
+    return set(private_names("\n".join(through_torch))) | (set(private_names(code)) & known)
+
+
 def test_the_installed_pytorch_has_every_private_api():
     assert [api for api in PRIVATE_APIS if not exists(api)] == []
     assert not exists("torch.distributed.fsdp.FSDPModule._vanished")
@@ -93,3 +105,14 @@ def test_every_private_api_in_use_is_listed():
 def test_a_private_use_is_seen_however_it_is_written():
     code = "import torch._a\nfrom torch.nn import _b\nx.y._c()\ngetattr(x, '_d', None)\nself._mine\nx.__class__"
     assert sorted(private_names(code)) == ["_a", "_b", "_c", "_d"]
+
+
+def test_no_private_api_of_pytorch_is_used_anywhere_else():
+    files = [file for package in ("instrumentation", "trainer", "cli") for file in (ROOT / package).rglob("*.py")]
+    uses = {str(file.relative_to(ROOT)): pytorchs_private_names(file.read_text()) for file in files if file != GATHERED}
+    assert {file: names for file, names in uses.items() if names} == {}
+
+
+def test_private_names_of_other_libraries_are_not_pytorchs():
+    code = "import torch.distributed as d\nd.a._b()\nsys._current_frames()\nrow._replace()\ntensor._version"
+    assert pytorchs_private_names(code) == {"_b", "_version"}

@@ -19,6 +19,7 @@ STAGES = {
     "data": "#86CC69", "embed": "#8066E3", "attention": BLUE, "dispatch": ORANGE, "mlp": GREEN, "combine": RED,
     "aggregate": SKY, "head": "#592AD9", "pipeline": PINK, "gather_params": "#66521D", "reduce_grads": "#953045",
     "optimizer": "#37DCA1", "checkpoint": "#947C43", "gc": "#8C267F", "bubble": PALE, "unlabelled": GREY,
+    "other stages": "#1448A2",
 }  # fmt: skip
 # A class of kernels takes the colour of the stage in which it is at home.
 CLASSES = {
@@ -40,8 +41,9 @@ GRID = "rgba(128,132,140,0.22)"
 
 
 def stage_of(row: Row) -> str:
-    """A stage of another trainer's has no colour of its own."""
-    return row["stage"] if row.get("stage") in STAGES else "unlabelled"
+    """The stages that only another trainer names share one colour."""
+    stage = row.get("stage") or "unlabelled"
+    return stage if stage in STAGES else "other stages"
 
 
 def stage_name(row: Row) -> str:

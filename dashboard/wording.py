@@ -9,6 +9,7 @@ _FLAG = re.compile(
     r"|names|operators|limit|from-ms|to-ms|fail-above|tolerance|gpus|fit|imbalance|experts|tokenizer|node-size)"
     r"(?![\w-])(?: (?:N|K|FILE|DEVICE)\b)?"
 )
+_ALTERNATIVE = re.compile(f", or {_FLAG.pattern}(?=[.;)])")
 _COMMAND = re.compile(r"(`[^`]*`)")
 _CLAUSE_END = re.compile(r"(?<=[.;]) ")
 
@@ -17,6 +18,7 @@ SIDEBAR = {"step": "Step", "rank": "Rank", "layer": "Layer"}
 
 def without_flags(note: str, controls: Mapping[str, str]) -> str:
     """`controls` gives the title of each flag's control. Whole commands in backticks stay as they are."""
+    note = _ALTERNATIVE.sub(lambda alternative: alternative[0] if alternative[1] in controls else "", note)
     kept = []
     for clause in _CLAUSE_END.split(note):
         parts = _COMMAND.split(clause)

@@ -84,6 +84,11 @@ class Run:
     recording_notes: tuple[str, ...]  # What `attach` could not record, and why.
     info: dict[str, Any]  # The whole file. A trainer may add any key, in any shape.
 
+    @property
+    def ranks(self) -> int:
+        """How many its newest job had."""
+        return len(self.devices) or self.segments[-1].ranks or 1
+
     @cached_property
     def config(self) -> Config | None:
         """The config, if our trainer made the run. Another trainer may have stored anything under that name."""

@@ -36,7 +36,7 @@ def parts(diagnosed: Diagnosed, outline: Outline) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = sorted((row for row in report.rows if row["per_step_ms"]), key=lambda row: -row["per_step_ms"])
         axis = f"Time on {label(diagnosed.source.device)} ({_unit(outline)})"
-        groups = [charts.stage_of(row) for row in rows]
+        groups = ["unlabelled" if row["stage"] == "other" else charts.stage_of(row) for row in rows]
         drawn = charts.ranking(rows, _part_names(rows), "per_step_ms", axis, groups, charts.STAGES, width=30)
         return drawn.update_layout(showlegend=False)
 
@@ -109,7 +109,7 @@ def rank_map(diagnosed: Diagnosed, outline: Outline) -> Panel:
         size = min(max(int(480 / across), 7), 30)
         cells = go.Scatter(
             x=x, y=y, mode="markers", customdata=[[index] for index in range(len(rows))], hoverinfo="text",
-            hovertext=[hover(f"rank {row['rank']}", row | {"rank": None}) for row in rows],
+            hovertext=[hover(f"rank {row['rank']}", row | {"rank": None, "slow": None}) for row in rows],
             marker={
                 "symbol": "square", "size": size, "color": [row["cost_ms"] for row in rows], "cmin": 0, "cmax": top,
                 "colorscale": charts.COSTLY, "line": {"color": charts.GRID, "width": 0.5},
@@ -129,10 +129,10 @@ def rank_map(diagnosed: Diagnosed, outline: Outline) -> Panel:
         where = {"stage": row["pp_stage"], "node": row["node"]}
         place = ", ".join(f"{key} {value}" for key, value in where.items() if value is not None)
         costliest = f"rank {row['rank']} ({place})" if place else f"rank {row['rank']}"
-        if slow := [row["rank"] for row in report.rows if row["slow"]]:
+        if slow := [finding.rank or 0 for finding in outline.findings if finding.cause == "slow_rank"]:
             verdict = f"Slow: rank(s) {spans_text(slow, most=8)}."
         else:
-            verdict = "No rank is steadily slow."
+            verdict = "No rank is slow enough for a finding."
         return f"{verdict} The costliest is {costliest}, at {number(row['cost_ms'])} ms."
 
     about = (

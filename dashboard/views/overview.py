@@ -27,21 +27,28 @@ def page(view: View) -> None:
         return
     st.html(markup.tiles(findings.tiles(outline)))
     _cards(view, outline)
-    if outline.measured_ms is None:
-        panels = _untimed_figures(view)
-    else:
-        panels = [replay.parts(diagnosed, outline)]
-        panels[:0] = [replay.waterfall(diagnosed, outline)] if replay.gains(outline) else []
-    if panels:
-        view.side_by_side(*panels)
-    if outline.measured_ms is not None and outline.headline and outline.headline["ranks"] > 1:
-        view.show(replay.rank_map(diagnosed, outline), clicked=lambda row: url.go(page="timeline", around=row["rank"]))
+    figures = st.container()
+    # A note is said once on a page, so this box is filled before the figures above it.
     if isinstance(report := view.answer(question := findings.question(diagnosed)), Report):
         with st.container(border=True, gap="xsmall"):
             st.html(markup.heading("What was checked", "The causes that were looked for, and those that need more."))
             view.already_said(f"{head} {rest}")
             view.note(report.notes)
             footer(question.command, report, "What was checked")
+    with figures:
+        if outline.measured_ms is not None:
+            _replayed_figures(view, diagnosed, outline)
+        elif panels := _untimed_figures(view):
+            view.side_by_side(*panels)
+
+
+def _replayed_figures(view: View, diagnosed: Diagnosed, outline: Outline) -> None:
+    if replay.gains(outline):
+        view.side_by_side(replay.waterfall(diagnosed, outline), replay.parts(diagnosed, outline))
+    else:
+        view.show(replay.parts(diagnosed, outline))
+    if outline.headline and outline.headline["ranks"] > 1:
+        view.show(replay.rank_map(diagnosed, outline), clicked=lambda row: url.go(page="timeline", around=row["rank"]))
 
 
 def _cards(view: View, outline: Outline) -> None:

@@ -75,6 +75,7 @@ def test_a_label_shows_where_its_name_differs():
     [
         ("Read 4 steps. Choose others with --step.", "Read 4 steps. Choose others with “Step”."),
         ("Rows are pooled. Narrow --step, or give --buckets 0.", "Rows are pooled."),
+        ("It cannot show that (needs ranks, or --ep N).", "It cannot show that (needs ranks)."),
         ("It peaks on rank 1; see --by holder.", "It peaks on rank 1."),
         ("Try `moescope stages run --by rank`, or nsys --cuda-graph-trace=node.", None),
     ],

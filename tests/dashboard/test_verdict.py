@@ -64,6 +64,7 @@ def test_the_figures_of_the_overview_are_of_one_set_of_steps_and_add_up(page, so
     show(page, "heavy_last_stage", "overview")
     tile = page.locator(".ms-tile", has_text="Step time")
     expect(tile).to_contain_text("mean of steps 3–18")
+    expect(page.locator(".ms-tile", has_text="Mesh")).to_contain_text("8 ranks")
     assert set(page.locator(".ms-scope").all_inner_texts()) == {"steps 3–18"}
     step_ms = float(tile.locator("b").inner_text().replace(",", ""))
     assert step_ms == pytest.approx(2210, rel=0.005)  # As published.

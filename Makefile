@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
-	"$(BIN)/python" -m pytest -q tests/test_rooms.py
+	"$(BIN)/python" -m pytest -q tests/test_packages.py
 
 gpu-check:  ## Uses this machine's own Python and torch, and installs nothing.
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from moescope.cli.control import CONTROL
 from moescope.cli.options import Format
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from moescope.analysis.selection import Selection
     from moescope.analysis.sources.source import Source
 
-# Names come from other people's traces, and must not steer the terminal.
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 FORMULA = re.compile(r"(?!-inf\Z)[=+\-@\t\r]")
 
 

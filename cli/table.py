@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moescope.cli.output import CONTROL
+from moescope.cli.control import CONTROL
 
 _NAMES = ("kernel_name", "range_name", "name")
 _LONGEST_NAME, _SHORTEST_NAME = 100, 40
@@ -18,19 +18,19 @@ _GAP = 3
 
 
 def render(columns: list[str], rows: list[tuple[Any, ...]], terminal: bool) -> str:
-    room = Console().width if terminal else _PIPE_WIDTH
+    screen_width = Console().width if terminal else _PIPE_WIDTH
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max([len(name), *(len(row[index]) for row in cells)]) for index, name in enumerate(columns)]
     is_text = [any(isinstance(row[index], str) for row in rows) for index in range(len(columns))]
     names = [index for index, name in enumerate(columns) if name in _NAMES]
     for index in names:
-        spare = room - sum(widths) - _GAP * len(columns) + widths[index]
+        spare = screen_width - sum(widths) - _GAP * len(columns) + widths[index]
         widths[index] = min(widths[index], _LONGEST_NAME, max(spare, _SHORTEST_NAME))
-    if sum(widths) + _GAP * len(columns) > room and rows:
+    if sum(widths) + _GAP * len(columns) > screen_width and rows:
         if any(width > _SENTENCE for index, width in enumerate(widths) if index not in names):
-            return "\n".join(_record(columns, row, room, terminal) for row in cells)
+            return "\n".join(_record(columns, row, screen_width, terminal) for row in cells)
         turned = [max(map(len, line)) for line in (columns, *cells)]
-        if sum(turned) + _GAP * len(turned) <= room:
+        if sum(turned) + _GAP * len(turned) <= screen_width:
             header, *lines = zip(columns, *cells, strict=True)
             return _grid(list(header), [list(line) for line in lines], turned, [True] + [False] * len(rows), terminal)
     return _grid(columns, cells, widths, is_text, terminal)
@@ -45,13 +45,13 @@ def _grid(columns: list[str], cells: list[list[str]], widths: list[int], left: l
     return _printed(table, sum(widths) + _GAP * len(columns), terminal)
 
 
-def _record(columns: list[str], row: list[str], room: int, terminal: bool) -> str:
+def _record(columns: list[str], row: list[str], screen_width: int, terminal: bool) -> str:
     """A line a column. Lines are left whole, so that a command in one can be copied."""
     width = max(map(len, columns)) + _GAP
     lines = (
         Text.assemble((name.ljust(width), "bold"), cell) for name, cell in zip(columns, row, strict=True) if cell != "-"
     )
-    return _printed(Text("\n").join(lines), room, terminal)
+    return _printed(Text("\n").join(lines), screen_width, terminal)
 
 
 def _printed(shown: Table | Text, width: int, terminal: bool) -> str:

@@ -1,4 +1,4 @@
-"""Helpers that tests of several rooms share."""
+"""Helpers that tests of several packages share."""
 
 import json
 import os

@@ -71,8 +71,10 @@ def test_the_public_names_are_those_documented():
         for module, body in re.findall(r"^## `(moescope[\w.]+)`\n(.*?)(?=^## |\Z)", page, re.MULTILINE | re.DOTALL)
         for name in re.findall(r"^\| `(\w+)", body, re.MULTILINE)
     }
-    rooms = ("analysis", "cli", "dashboard", "instrumentation", "planning", "trainer", "workflows")
-    declaring = [file for room in rooms for file in (ROOT / room).rglob("*.py") if "\n__all__" in file.read_text()]
+    packages = ("analysis", "cli", "dashboard", "instrumentation", "planning", "trainer", "workflows")
+    declaring = [
+        file for package in packages for file in (ROOT / package).rglob("*.py") if "\n__all__" in file.read_text()
+    ]
     names = (".".join(("moescope", *file.relative_to(ROOT).with_suffix("").parts)) for file in declaring)
     modules = [importlib.import_module(name.removesuffix(".__init__")) for name in names]
     assert {(module.__name__, name) for module in modules for name in module.__all__} == documented

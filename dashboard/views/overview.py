@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from moescope.analysis.diagnosis.diagnosed import Outline
+from moescope.analysis.diagnosis.diagnosed import Diagnosed, Outline
 from moescope.analysis.report import Report
 from moescope.analysis.timeline.stages import has_stages
 from moescope.dashboard import evidence, markup, url

@@ -1,4 +1,4 @@
-"""Which room may import which, and what the command line loads to answer a question."""
+"""Which package may import which, and what the command line loads to answer a question."""
 
 import ast
 import subprocess
@@ -12,7 +12,7 @@ from tests.support import ROOT
 
 # What instrumentation writes is described in these modules, which are free of torch.
 FORMATS = [f"instrumentation.{name}" for name in ("schema", "labels", "liveness", "flight_recorder")]
-# room: (what it may import of moescope, the libraries that it never imports)
+# package: (what it may import of moescope, the libraries that it never imports)
 RULES = {
     "instrumentation": ((), ("duckdb", "plotly", "streamlit")),
     "planning": ((), ("torch", "duckdb", "plotly", "streamlit")),
@@ -23,9 +23,9 @@ RULES = {
 }
 
 
-def breaches(room, code):
-    rooms, banned = RULES[room]
-    allowed = [f"moescope.{name}." for name in (room, *rooms)]
+def breaches(package, code):
+    packages, banned = RULES[package]
+    allowed = [f"moescope.{name}." for name in (package, *packages)]
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = "." * node.level + f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -35,11 +35,11 @@ def breaches(room, code):
                     yield name
 
 
-@pytest.mark.parametrize("room", RULES)
-def test_a_room_imports_only_what_the_table_allows(room):
-    files = list((ROOT / room).rglob("*.py"))
+@pytest.mark.parametrize("package", RULES)
+def test_a_package_imports_only_what_the_table_allows(package):
+    files = list((ROOT / package).rglob("*.py"))
     assert len(files) > 1
-    assert [f"{file.relative_to(ROOT)}: {name}" for file in files for name in breaches(room, file.read_text())] == []
+    assert [f"{file.relative_to(ROOT)}: {name}" for file in files for name in breaches(package, file.read_text())] == []
 
 
 def test_the_check_sees_a_breach_however_it_is_written():
@@ -49,7 +49,7 @@ def test_the_check_sees_a_breach_however_it_is_written():
 
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {file.parent for room in (*RULES, "cli", "skills") for file in (ROOT / room).rglob("*.py")}
+    folders = {file.parent for package in (*RULES, "cli", "skills") for file in (ROOT / package).rglob("*.py")}
     assert sorted(listed) == sorted(".".join(("moescope", *folder.relative_to(ROOT).parts)) for folder in folders)
 
 

@@ -120,7 +120,7 @@ def record(folder: Path, seeds: range, seconds: float) -> bool:
                 return False
             for case in cases(seed):
                 shutil.rmtree(folder / case.name, ignore_errors=True)
-                until = STEPS + 2 * PAIRS * bool(case.fault and case.fault.blinks_after)
+                until = STEPS + (2 * PAIRS if case.fault and case.fault.blinks_after else 0)
                 train(folder / case.name, case.settings, case.fault, options=[f"--until={until}"])
             done.touch()
     return True
@@ -150,10 +150,10 @@ def score(folder: Path, seeds: list[int]) -> bool:
             print(f"{'ok' if right[fault.kind][-1] else 'WRONG':5} {case.name:24} {case.axis} {planted}: {said}")
     print("\n| fault | first cause right | stated cost ÷ measured slow-down: median (range) |\n|---|---|---|")
     for kind, hits in right.items():
-        each = ratios[kind]
-        cost = f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" if each else "-"
+        ratio = ratios[kind]
+        cost = f"{median(ratio):.2f} ({min(ratio):.2f} to {max(ratio):.2f})" if ratio else "-"
         print(f"| {kind} | {sum(hits)} of {len(hits)} | {cost} |")
-    hits = [hit for each in right.values() for hit in each]
+    hits = [hit for of_kind in right.values() for hit in of_kind]
     print(f"\nFirst cause right: {sum(hits)} of {len(hits)}. {extras} of those runs have more than one finding.")
     print(f"Healthy runs with a finding: {alarms} of {len(seeds)}.")
     return sum(hits) >= 0.9 * len(hits) and alarms <= len(seeds) // 20

@@ -204,13 +204,13 @@ def record(folder: Path, steps: int, names: list[str]) -> None:
 
 def score(folder: Path) -> bool:
     disturbed = json.loads((folder / "disturbed.json").read_text())
-    kept = {name: sorted(range(WARM_UP, len(each)), key=each.__getitem__)[:KEPT] for name, each in disturbed.items()}
+    kept = {name: sorted(range(WARM_UP, len(lost)), key=lost.__getitem__)[:KEPT] for name, lost in disturbed.items()}
     runs = {name: (Source(folder / name), Selection(step=",".join(str(n + 1) for n in kept[name]))) for name in kept}
     replays = {name: whatif(*run).rows[0] for name, run in runs.items()}
     worst = max(abs(100 * (row["predicted_ms"] / row["measured_ms"] - 1)) for row in replays.values())
     print("| run | change | before_ms | after_ms | moved | predicted_ms | error |\n|---|---|--:|--:|--:|--:|--:|")
     large, close = [], []
-    for before, change, after in (each for each in CHANGES if each[0] in runs and each[2] in runs):
+    for before, change, after in (row for row in CHANGES if row[0] in runs and row[2] in runs):
         predicted = whatif(*runs[before], words(change, folder)).rows[0]["predicted_ms"]
         was, now = (step_ms(*runs[name]) for name in (before, after))
         moved, error = 100 * (now / was - 1), 100 * (predicted / now - 1)

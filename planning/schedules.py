@@ -60,15 +60,15 @@ def chunk_ranks(kind: Kind, pp: int) -> list[int]:
 def chunk_layers(kind: Kind, pp: int, num_layers: int) -> list[range]:
     """The layers of each chunk. Spare layers go to the middle, since the ends also have the embedding and the head."""
     count = len(chunk_ranks(kind, pp))
-    each, spare = divmod(num_layers, count)
+    shortest, spare = divmod(num_layers, count)
     first_long = (count - spare) // 2
-    starts = [chunk * each + min(max(chunk - first_long, 0), spare) for chunk in range(count + 1)]
+    starts = [chunk * shortest + min(max(chunk - first_long, 0), spare) for chunk in range(count + 1)]
     return [range(starts[chunk], starts[chunk + 1]) for chunk in range(count)]
 
 
 def chunk_parts(kind: Kind, pp: int, num_layers: int, rank: int) -> dict[int, list[Part]]:
     """The chunks of one pipeline rank, each with its parts in the order of the forward."""
-    parts: list[list[Part]] = [list(own) for own in chunk_layers(kind, pp, num_layers)]
+    parts: list[list[Part]] = [list(layers) for layers in chunk_layers(kind, pp, num_layers)]
     parts[0].insert(0, "embed")
     parts[-1].append("head")
     return {chunk: parts[chunk] for chunk, owner in enumerate(chunk_ranks(kind, pp)) if owner == rank}
@@ -114,8 +114,8 @@ def with_transfers(kind: Kind, actions: list[list[Action]]) -> list[list[Action 
     owners = chunk_ranks(kind, len(actions))
     starts = _trial_run(actions, len(owners))
     timed: list[list[tuple[tuple, Action | Transfer]]] = [[] for _ in actions]
-    for rank, own in enumerate(actions):
-        for start, action in zip(starts[rank], own, strict=True):
+    for rank, program in enumerate(actions):
+        for start, action in zip(starts[rank], program, strict=True):
             timed[rank].append(((start, 1), action))
             sent = start + len(parts(action))
             for place, work in enumerate(parts(action)):
@@ -127,7 +127,7 @@ def with_transfers(kind: Kind, actions: list[list[Action]]) -> list[list[Action 
                 posted = next((at for at, other in busy if at < sent < at + len(parts(other))), sent)
                 timed[rank].append(((sent, 0, order), Transfer(fed, peer, send=True)))
                 timed[peer].append(((posted, 0, order), Transfer(fed, rank, send=False)))
-    return [[action for _, action in sorted(own, key=lambda pair: pair[0])] for own in timed]
+    return [[action for _, action in sorted(program, key=lambda pair: pair[0])] for program in timed]
 
 
 def _fed_by(work: Forward | Backward | Weights, chunks: int) -> Forward | Backward | None:
@@ -146,9 +146,9 @@ def _trial_run(actions: list[list[Action]], chunks: int) -> list[list[int]]:
     free = [0] * len(actions)
     arrived: dict[tuple[type, int, int], int] = {}
     for _ in range(sum(map(len, actions))):
-        for rank, own in enumerate(actions):
-            while len(starts[rank]) < len(own):
-                works = parts(own[len(starts[rank])])
+        for rank, program in enumerate(actions):
+            while len(starts[rank]) < len(program):
+                works = parts(program[len(starts[rank])])
                 inputs = [
                     arrived.get((type(work), work.chunk, work.microbatch), -1)
                     for work in works

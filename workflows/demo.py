@@ -60,12 +60,13 @@ def demo(out: Path, progress: Callable[[str], object] = lambda message: None) ->
 
     found = diagnosis(run).findings
     lines = [
-        f"Finding: {each.cause}{f', {each.cost_ms:.0f} ms a step' if each.cost_ms else ''}. {each.evidence}"
-        for each in found
+        f"Finding: {finding.cause}{f', {finding.cost_ms:.0f} ms per step' if finding.cost_ms else ''}. "
+        f"{finding.evidence}"
+        for finding in found
     ]
     yield "\n".join([f"Diagnosis: moescope diagnose {name}", *(lines or ["No cause stands out."])]), None
     # On a busy machine waits blur, and the bubble may go unnamed. It is there all the same.
-    fixes = next((each.changes for each in found if each.cause == "pipeline_bubble"), ()) or (KNOWN_FIX,)
+    fixes = next((finding.changes for finding in found if finding.cause == "pipeline_bubble"), ()) or (KNOWN_FIX,)
     predictions = {fix: whatif(run, changes=fix) for fix in fixes}
     change = min(fixes, key=lambda fix: predictions[fix].rows[0]["predicted_ms"])
     table = pa.concat_tables(report.table for report in predictions.values()).sort_by("predicted_ms")

@@ -52,7 +52,7 @@ _PIPELINE = "a pipeline's times"
 _NEEDS = {
     "expert_imbalance": "experts spread over ranks, or --ep N",
     "slow_rank": "the times of several ranks",
-    "exposed_comm": "the times of several ranks",
+    "exposed_comm": "transfers, timed on every rank",
     "pipeline_bubble": _PIPELINE,
     "uneven_stages": _PIPELINE,
     "uneven_batches": "times labelled by microbatch and phase",

@@ -127,7 +127,7 @@ class Fixes:
             # Where the other end is not in the record, all that can be said is that the rank waited.
             self._take_all(BUBBLE, in_pipeline & (graph.wiring.group < 0) & (graph.record == "capture"))
         transfers = pieces.communicates & (pieces.role != Role.UNTRACED_WAIT)
-        if not transfers.any():
+        if graph.lacks_ranks or not transfers.any():
             return
         if not graph.on_cpu:
             self._take_all("exposed_comm", transfers)

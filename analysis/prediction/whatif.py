@@ -54,7 +54,7 @@ def whatif(
 ) -> Report:
     """One row: the step as measured, and as predicted with all the changes. The notes state what was assumed."""
     parsed, where = parse(changes), Selection(step=where.step)
-    if source.on_gpu or source.has("timing"):
+    if source.on_gpu or times_stages(source) or (source.has("timing") and not parsed.kernels):
         row, notes = _Prediction(source, where, parsed, placement).answer()
     else:
         row, notes = _from_operators(source, where, parsed, placement)
@@ -89,8 +89,15 @@ class _Prediction:
         self.graph = step_graph(source, where, "capture" if by_capture else "timing")
 
     def answer(self) -> tuple[dict[str, Any], list[str]]:
-        source, graph, changes, config = self.source, self.graph, self.changes, self.config
+        source, changes, config = self.source, self.changes, self.config
         fixes = self._fixes() if changes.fixes or self._moves_tokens() else None
+        unseen = fixes is not None and bool(
+            {"input_stall", "exposed_comm"} & (set(changes.fixes) - fixes.shares.keys())
+        )
+        if unseen and source.on_gpu and not self.replanned:  # As in `diagnose`, the capture adds what `timing` lacks.
+            self.graph = step_graph(source, self.where, "capture")
+            fixes = self._fixes()
+        graph = self.graph
         durations = graph.durations.without(*self._removed(fixes)) if fixes else graph.durations
         durations = with_faster_kernels(source, graph, durations, changes)
         row: dict[str, Any] = {"ranks": len(graph.ranks), "extrapolated": False}

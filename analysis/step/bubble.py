@@ -41,11 +41,12 @@ def _graphs(source: Source, where: Selection, record: Record) -> Iterator[StepGr
             with source.open(capture.TABLES, where) as db:
                 yield from filter(None, [capture.capture_graph(db, with_host=False)])
         return
-    assert source.run
+    run = source.run
+    assert run
     rows = rows_of_one_rank(source, where)
-    for _, of_segment in groupby(rows, lambda step, run=source.run: run.segment_at(step).first_step):  # type: ignore[misc]
+    for _, of_segment in groupby(rows, lambda step: run.segment_at(step).first_step):
         steps = list(of_segment)
-        segment = source.run.segment_at(steps[0])
+        segment = run.segment_at(steps[0])
         sql = f"FROM timing WHERE step = {steps[0]} AND stage = 'pipeline' LIMIT 1"
         if segment.mesh.get("pp", 1) > 1 or source.query("timing", sql).num_rows:
             count = max(ROWS_AT_A_TIME // (rows[steps[0]] * (segment.ranks or 1)), 1)

@@ -141,10 +141,9 @@ def _read_activity(
 
 def _host_intervals(db: duckdb.DuckDBPyConnection) -> dict[str, Intervals]:
     rows = db.sql(_HOST).fetchnumpy()
-    return {
-        cause: tuple(np.asarray(rows[column])[rows["cause"] == cause] for column in ("rank", "start_ns", "end_ns"))  # type: ignore[misc]
-        for cause in set(rows["cause"].tolist())
-    }
+    rank, start, end, causes = (np.asarray(rows[column]) for column in ("rank", "start_ns", "end_ns", "cause"))
+    of_cause = {cause: causes == cause for cause in set(causes.tolist())}
+    return {cause: (rank[chosen], start[chosen], end[chosen]) for cause, chosen in of_cause.items()}
 
 
 def _recorded_waits(db: duckdb.DuckDBPyConnection, ids: np.ndarray) -> tuple[Edges, np.ndarray]:

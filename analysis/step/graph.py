@@ -145,6 +145,7 @@ class StepGraph:
     stalls: dict[str, Share] = field(default_factory=dict)
     marks: dict[str, np.ndarray] = field(default_factory=dict)  # Further columns, which only one record has.
     began_in_start_up: bool = False
+    lacks_ranks: bool = False
     durations: Durations = field(init=False)
 
     def __post_init__(self) -> None:

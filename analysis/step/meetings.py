@@ -94,7 +94,7 @@ def coupled_compute(pieces: Pieces, slot: np.ndarray, groups: ProcessGroups) -> 
         coupled = (came_out < TOGETHER * went_in + allowance)[kind]
         free[rows[coupled]] = False
         found_rows.append(rows[coupled])
-        found_groups.append(group[coupled] + sum(map(group_count, found_groups[-1:])))
+        found_groups.append(group[coupled] + max(map(group_count, found_groups)))
     return np.concatenate(found_rows), np.concatenate(found_groups)
 
 
@@ -109,7 +109,7 @@ def untraced_waits(
     total_ns = (group_max(slot, pieces.end) - group_min(slot, pieces.start)).sum()
     idle = (np.bincount(kind, np.maximum(pieces.start[rows] - ready, 0)) > WORTH_A_LOOK * total_ns)[kind]
     rows, ready = rows[idle], ready[idle]
-    found: list[tuple[np.ndarray, ...]] = [(np.arange(0),) * 3]
+    met_rows, met_groups, met_at, groups_so_far = [rows[:0]], [rows[:0]], [ready[:0]], 0
     for axis in ("world", "data", "ep", "cp", "tp"):
         if groups.sizes.get(axis) == 1 or not len(rows):
             continue
@@ -121,10 +121,11 @@ def untraced_waits(
         went_in, came_out = (np.bincount(kind, _behind(group, times)) for times in (ready, pieces.start[rows]))
         met = (came_out < TOGETHER * went_in)[kind] & (once | (axis != "world"))
         last_ready = np.minimum(group_max(group, ready)[group], np.maximum(pieces.start[rows], ready))
-        found.append((rows[met], group[met] + group_count(found[-1][1]), last_ready[met]))
-        found = found if met.any() else found[:-1]
-        rows, ready = rows[~met], ready[~met]
-    return tuple(np.concatenate(column) for column in zip(*found, strict=True))  # type: ignore[return-value]
+        met_rows.append(rows[met])
+        met_groups.append(group[met] + groups_so_far)
+        met_at.append(last_ready[met])
+        rows, ready, groups_so_far = rows[~met], ready[~met], groups_so_far + group_count(group)
+    return np.concatenate(met_rows), np.concatenate(met_groups), np.concatenate(met_at)
 
 
 def awaited_elsewhere(

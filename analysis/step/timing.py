@@ -20,7 +20,7 @@ from moescope.analysis.step.graph import RankLayout, Share, StepGraph, Windows, 
 from moescope.analysis.step.pieces import Pieces, Role, next_user
 from moescope.analysis.step.pipeline import Handovers, find_handovers, pipeline_stages, pipelines_by_mesh
 from moescope.analysis.step.sample import Sample
-from moescope.analysis.step.timing_rows import rank_times, read_timing
+from moescope.analysis.step.timing_rows import WHOLE_STEP, rank_times, read_timing
 
 UNTRACED_WAIT = "untraced wait"
 _CLOCK_SAMPLES = 32  # All-to-alls of each rank and step that its clock is set by.
@@ -44,6 +44,7 @@ class _Builder:
         self.source, self.sample, mesh = source, sample, sample.segment.mesh
         self.pieces, self.blocked, self.on_compute, self.pauses, self.stages = read_timing(source, sample)
         pieces = self.pieces
+        self.devices = source.run.devices if source.run else ()
         self.slot = group_ids(pieces.step, pieces.rank)
         self.slot_rows = first_row(self.slot)
         self.window_of_slot = group_ids(pieces.step[self.slot_rows])
@@ -69,35 +70,37 @@ class _Builder:
         self.added: list[tuple[Pieces, np.ndarray, np.ndarray, int]] = []  # With their groups, places and lane.
         self.group_total = 0
         self.ready = pieces.start
+        self.receives = np.arange(0)
 
     def align_clocks(self) -> None:
-        if self.source.device == "CPU" and not any(device.node for device in self.source.run.devices):  # type: ignore[union-attr]
+        if self.source.device == "CPU" and not any(device.node for device in self.devices):
             return  # One machine's processes share a clock.
         pieces, slot, rows, handovers = self.pieces, self.slot, self.collectives, self.handovers
         least_ns = 0.001 * self._typical_step_ns()
-        often = pieces.microbatch[rows] >= 0
-        often &= self.collective % (int(often.sum()) // (_CLOCK_SAMPLES * len(self.slot_rows)) | 1) == 0
+
+        def ties(members: np.ndarray, group: np.ndarray, least_ns: float, fewest: int) -> clocks.Ties:
+            return clocks.ending_together(slot[members], pieces.end[members], group, least_ns, fewest)
+
+        frequent = pieces.microbatch[rows] >= 0
+        stride = int(frequent.sum()) // (_CLOCK_SAMPLES * len(self.slot_rows)) | 1
+        frequent &= self.collective % stride == 0
+        by_exchanges = ties(rows[frequent], self.collective[frequent], 0, clocks.FEWEST_SAMPLES)
+
         traced = (handovers.send >= 0) & (handovers.receive >= 0)
         pairs = np.sort([handovers.send[traced], handovers.receive[traced]], axis=0)
+        by_pairs = ties(pairs.ravel(), np.tile(np.arange(pairs.shape[1]), 2), 0, clocks.FEWEST_SAMPLES)
+        # A buffered send ends at no steady time before its receive. That must not keep other evidence from counting.
+        by_pairs = clocks.Ties(*(column[by_pairs.ahead_ns != 0] for column in by_pairs))
+
         # Other collectives may have been started ahead, so that their rows show only a wait. A step's last one not.
         closing = last_row(slot[rows])
         closing = closing[closing >= 0]
-        sent = np.where(handovers.receive >= 0, pieces.end[handovers.receive], pieces.start[handovers.consumer])
+        by_closing = ties(rows[closing], self.collective[closing], least_ns, 1)
 
-        def ties(at: np.ndarray, group: np.ndarray, least_ns: float, fewest: int) -> clocks.Ties:
-            return clocks.ending_together(slot[at], pieces.end[at], group, least_ns, fewest)
-
-        evidence = [
-            ties(rows[often], self.collective[often], 0, clocks.FEWEST_SAMPLES),
-            ties(rows[closing], self.collective[closing], least_ns, 1),
-            ties(pairs.ravel(), np.tile(np.arange(pairs.shape[1]), 2), 0, clocks.FEWEST_SAMPLES),
-            clocks.arriving_after(
-                slot[handovers.producer], slot[handovers.consumer], sent - pieces.end[handovers.producer]
-            ),
-        ]
-        # Ends that differ with no steady offset say nothing, and must not keep later evidence from tying two ranks.
-        evidence[2] = clocks.Ties(*(column[evidence[2].ahead_ns != 0] for column in evidence[2]))
-        evidence[1], evidence[2] = evidence[2], evidence[1]
+        arrived = np.where(handovers.receive >= 0, pieces.end[handovers.receive], pieces.start[handovers.consumer])
+        delay = arrived - pieces.end[handovers.producer]
+        by_causality = clocks.arriving_after(slot[handovers.producer], slot[handovers.consumer], delay)
+        evidence = [by_exchanges, by_pairs, by_closing, by_causality]
         self.offsets = clocks.clock_offsets(pieces, slot, self.window_of_slot, evidence)
         pieces.start += self.offsets[slot]
         pieces.end += self.offsets[slot]
@@ -236,11 +239,12 @@ class _Builder:
         steps = np.unique(pieces.step[first_row(slot)]).tolist()
         graph = StepGraph(
             "timing", pieces, wiring, self._windows(slot, steps), self._layout(), self.stages, self.stages, steps,
-            self.source.device == "CPU", self.notes + self._missing_ranks(),
+            self.source.device == "CPU", self.notes,
         )  # fmt: skip
         graph.marks["clock_offset"] = group_quantile(pieces.rank[first_row(slot)], self.offsets)
         graph.stalls["gc"] = self._pauses(graph)
         graph.derive_waits()
+        self._say_what_is_missing(graph)
         return graph
 
     def _windows(self, slot: np.ndarray, steps: list[int]) -> Windows:
@@ -255,28 +259,35 @@ class _Builder:
 
     def _layout(self) -> RankLayout:
         node = np.full(len(self.pp_stage), -1)
-        for device in self.source.run.devices if self.source.run else ():
+        for device in self.devices:
             if device.node is not None and device.rank is not None and 0 <= device.rank < len(node):
                 node[device.rank] = device.node
         has_exchanges = self.process_groups.sizes["ep"] > 1
         ep_group = self.process_groups.along("ep") if has_exchanges else np.full(len(node), -1)
         return RankLayout(self.pp_stage, self.pipelines, ep_group, node, self.process_groups.sizes["tp"])
 
-    def _missing_ranks(self) -> list[str]:
-        present, expected = int((self.pp_stage >= 0).sum()), self.sample.segment.ranks or 0
-        if present >= expected or self.stages[-1] == "step":
-            return []
-        return [f"It has {present:,} of {expected:,} ranks. A wait for one of the others looks like a slow transfer."]
+    def _say_what_is_missing(self, graph: StepGraph) -> None:
+        present, expected = len(graph.ranks), self.sample.segment.ranks or 0
+        graph.lacks_ranks = present < expected and WHOLE_STEP not in self.stages
+        if graph.lacks_ranks:
+            graph.notes.append(
+                f"It has {present:,} of {expected:,} ranks, and cannot tell a wait for the others from a transfer."
+            )
+        if (outside_ms := graph.per_step_ms(graph.windows.outside_ns.sum())) > 0.05 * graph.measured_ms:
+            graph.notes.append(
+                f"{outside_ms:,.1f} ms of a step lie before its first stage or after its last, where loading data and "
+                "logging usually are. A stage named `data` would tell them apart."
+            )
 
     def _pauses(self, graph: StepGraph) -> Share:
         """The time that the garbage collector took of each piece."""
         pauses, pieces = self.pauses, graph.pieces
+        if not len(pauses):
+            return Share(np.arange(0), np.zeros(0))
         rows = first_row(graph.windows.slot)
         slots = find_row(pieces.rank[rows], pieces.step[rows], pauses.rank, pauses.step)
         offsets = np.append(self.offsets, 0)[slots]
-        lost = graph.overlap(
-            pauses.rank, pauses.start + offsets, pauses.end + offsets, np.arange(len(pieces) * bool(len(pauses)))
-        )
+        lost = graph.overlap(pauses.rank, pauses.start + offsets, pauses.end + offsets, np.arange(len(pieces)))
         if not len(lost.pieces):
             return lost
         work, gap = np.zeros((2, len(pieces)))
@@ -285,7 +296,7 @@ class _Builder:
         members = np.flatnonzero((graph.wiring.group >= 0) & pieces.communicates)
         group = graph.wiring.group[members]
         work[members] = np.minimum(group_max(group, work[members])[group], graph.durations.work[members])
-        if not graph.on_cpu and "step" not in graph.stages:
+        if not graph.on_cpu and WHOLE_STEP not in graph.stages:
             # A GPU works through its queue while the host is paused, so a pause counts only as far as a piece ran long.
             kind, struck = group_ids(pieces.rank, pieces.layer, pieces.stage, pieces.phase), np.flatnonzero(work)
             spared = work == 0

@@ -14,6 +14,7 @@ from moescope.analysis.step.sample import Sample, step_condition
 from moescope.instrumentation.labels import GC_STAGE
 from moescope.planning.errors import CannotAnswer
 
+WHOLE_STEP = "whole step"  # The one stage of a loop that marks only its steps.
 BLOCKING_SHARE = 0.9  # A transfer for which compute stood still this long is on the compute stream.
 _ROLES = (
     (Role.DATA, LOADER_NAMES),
@@ -60,7 +61,7 @@ def read_timing(source: Source, sample: Sample) -> TimingRows:
     is_pause = stage == names.codes.get(GC_STAGE, -1)
     pauses, kept = pieces.take(np.flatnonzero(is_pause)), np.flatnonzero(~is_pause)
     if not len(kept):
-        pieces = _whole_steps(source, sample, pauses, names.code("step"))
+        pieces = _whole_steps(source, sample, pauses, names.code(WHOLE_STEP))
         blocked, kept = np.zeros(len(pieces), np.float16), np.arange(len(pieces))
     order = kept[np.argsort(_sort_key(pieces)[kept], kind="stable")]
     pieces.rearrange(order)

@@ -50,6 +50,8 @@ def find(source: Source, where: Selection, config: Config | None) -> Finding | N
     what = f"jumps to {peak:.3f}, from a recent median of {level[start]:.3f}"
     what = what if peak < np.inf else "or its gradient stops being finite"
     back = f"By step {steps[end]} it is back at {loss[end]:.3f}." if end < len(steps) else "It has not come back."
+    if len(spikes) > 1:
+        back += f" There are {len(spikes)} spikes in all."
     gentler = (
         [{"optimizer.lr": config.optimizer.lr / 2}, {"balance.z_loss": max(config.balance.z_loss, 0.001)}]
         if config
@@ -62,8 +64,7 @@ def find(source: Source, where: Selection, config: Config | None) -> Finding | N
         cost_ms=float(lost / chosen.sum()) or None,
         share_pct=float(100 * lost / times[chosen].sum()) if lost else None,
         step=int(steps[start]),
-        evidence=f"At step {steps[start]} the loss {what}. {back}"
-        + f" There are {len(spikes)} spikes in all." * (len(spikes) > 1),
+        evidence=f"At step {steps[start]} the loss {what}. {back}",
         action=f"Look at the batches and the gradient norm just before step {steps[start]}. If it does not recover or "
         "recurs, resume from an earlier checkpoint with a lower learning rate or a router z-loss.",
         ask=Ask("sql", ALL, {"query": f"SELECT step, loss, grad_norm, lr FROM metrics WHERE {around} ORDER BY step"}),

@@ -38,13 +38,10 @@ def metrics(losses, step_ms=100):
 
 
 def expert_parallel(
-    run, loads=even, extra=lambda step, rank, layer, stage: 0, speed=(1, 1), link_ms=LINK_MS, hidden=False,
+    run, loads=even, extra=lambda step, rank, layer, stage: 0, speed=(1, 1), link_ms=LINK_MS,
     without=(), **about,
 ):  # fmt: skip
-    """Two ranks with two experts each, forward only. `extra` adds milliseconds to a stage, or a pause as stage "gc".
-
-    With `hidden`, a rank always has other work to do while tokens travel, so it never stands blocked.
-    """
+    """Two ranks with two experts each, forward only. `extra` adds milliseconds to a stage, or a pause ("gc")."""
     tables = {"timing": [], "dispatch": [], "load": [], "metrics": []}
     now = [0.0, 0.0]
 
@@ -63,7 +60,7 @@ def expert_parallel(
     def exchange(step, microbatch, layer, stage):
         end = max(now) + link_ms
         for rank, start in enumerate(now):
-            row(step, microbatch, layer, rank, stage, start, end, 0 if hidden else end - start)
+            row(step, microbatch, layer, rank, stage, start, end, end - start)
             now[rank] = end
 
     for step in range(1, STEPS + 1):

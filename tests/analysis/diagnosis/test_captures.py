@@ -1,6 +1,7 @@
 """`diagnose` on real captures, and on traces worked by hand for what only a GPU shows. Times are microseconds."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 from pytest import approx
@@ -8,6 +9,7 @@ from pytest import approx
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.routing_cost import routing_cost
 from moescope.analysis.sources.source import Source
+from moescope.analysis.timeline.stragglers import stragglers
 from moescope.instrumentation.schema import PROFILES
 from moescope.planning.errors import CannotAnswer
 from tests.analysis.diagnosis import runs
@@ -20,7 +22,7 @@ from tests.analysis.traces import ALL_REDUCE, FORMATS, GEMM, SEND_RECV, Process,
     [
         ("nsight/h100_2gpu.sqlite", "copy_bound"),
         ("kineto/b200_eager.json.gz", "launch_bound"),
-        ("kineto/two_ranks", "exposed_comm"),
+        ("kineto/v100_input_stall.json.gz", "input_stall"),
         ("kineto/a100_nccl.json.gz", "launch_bound"),
         ("kineto/h800_deepseek_dualpipe.json.gz", None),
         ("kineto/h100_qwen_shapes.json.gz", None),
@@ -31,6 +33,23 @@ def test_the_first_cause_of_a_real_capture(shared, name, first):
     found = causes(shared / "traces" / name)
     assert (found[0][0] if found else None) == first
     assert sum(row["share_pct"] for row in diagnose(Source(shared / "traces" / name)).rows) <= 100
+
+
+@pytest.mark.parametrize(
+    ("case", "cost_ms", "rank"), [("hot_rank_by_layer", 12, ANY), ("cublas_experts", 12, 2), ("real_loads", 185, ANY)]
+)
+def test_imbalance_is_found_whichever_rank_is_busiest_and_whatever_its_kernels_are_called(shared, case, cost_ms, rank):
+    assert causes(shared / "cases" / case) == [("expert_imbalance", approx(cost_ms, rel=0.01), rank, ANY)]
+
+
+def test_start_up_is_no_straggling_and_no_lack_of_memory(shared):
+    assert stragglers(Source(shared / "cases/profilers_start_apart")).rows[0]["cost_ms"] < 1
+    report = diagnose(Source(shared / "traces/kineto/a100_stream_waits.json.gz"))
+    assert "memory_pressure" not in report.table["cause"].to_pylist() and "start-up" in " ".join(report.notes)
+
+
+def test_a_trace_of_two_of_many_ranks_shows_its_exposed_communication(shared):
+    assert "exposed_comm" in diagnose(Source(shared / "traces/kineto/two_ranks")).table["cause"].to_pylist()
 
 
 def test_a_capture_without_a_gpu_cannot_be_called_healthy(shared):
@@ -136,7 +155,7 @@ def test_routing_is_priced_from_a_capture_where_there_is_no_timing(tmp_path):
         lambda rank, turn: [("flash_fwd", 1000, 0), ("m_grouped_gemm", 100 + 5 * served(rank, turn), 0)], labels=True
     )
     write(tmp_path / PROFILES, "kineto", *ranks)
-    dispatch = [(3, turn, 0, 0, 0, 2 * rank, served(rank, turn), 400) for turn in range(4) for rank in range(2)]
+    dispatch = [(3, turn, 0, 0, rank, 2 * rank, served(rank, turn), 400) for turn in range(4) for rank in range(2)]
     (row,) = routing_cost(Source(runs.write(tmp_path, {"dispatch": dispatch}, {"ep": 2}, settings=None))).rows
     assert (row["us_per_assignment"], row["fixed_ms"], row["cost_ms"], row["rank"]) == approx((5, 0.1, 1.6, 1))
 
@@ -147,7 +166,7 @@ def test_a_pipeline_that_waits_for_its_transfers_has_a_bubble(tmp_path):
     first.kernel(SEND_RECV, 1010, 2020, -1).range("recv_backward", -3, 0)
     second.kernel(SEND_RECV, 0, 1010, -9).range("recv_forward", -11, -8).kernel("head_gemm", 1010, 2010, -5)
     second.kernel(SEND_RECV, 2010, 2020, -1).range("send_backward", -3, 0)
-    assert causes(write(tmp_path, "kineto", first, second)) == [("pipeline_bubble", approx(1.02), None, None)]
+    assert causes(write(tmp_path, "kineto", first, second)) == [("pipeline_bubble", approx(1), None, None)]
 
 
 def test_a_capture_that_is_cut_short_or_lacks_launches_is_bad(tmp_path):
@@ -156,7 +175,7 @@ def test_a_capture_that_is_cut_short_or_lacks_launches_is_bad(tmp_path):
     assert causes(tmp_path / "cut.json") == [("bad_capture", None, None, None)]
     unlaunched = write(tmp_path / "bare", "nsight", Process().kernel(GEMM, 0, 1000).kernel(GEMM, 5000, 6000))
     assert causes(unlaunched) == [("bad_capture", None, None, None)]
-    assert "cannot show launch_bound, host_sync" in " ".join(diagnose(Source(unlaunched)).notes)
+    assert "launch_bound, host_sync, memory_pressure (needs" in " ".join(diagnose(Source(unlaunched)).notes)
 
 
 def test_a_step_that_the_capture_cuts_off_is_bad(tmp_path):

@@ -45,7 +45,8 @@ def test_a_healthy_run_has_no_rows_and_the_notes_name_what_it_cannot_show(tmp_pa
     assert report.rows == []
     unseen = " ".join(note for note in report.notes if "cannot show" in note)
     assert all(cause in unseen for cause in ("launch_bound", "copy_bound", "pipeline_bubble", "bad_capture"))
-    assert "slow_rank" not in unseen
+    assert "slow_rank" not in unseen and unseen.count("cannot show") == 1
+    assert report.notes[0].startswith("Healthy: ")
 
 
 def test_routing_cost_recovers_the_line_the_rank_and_the_expert(tmp_path):
@@ -58,9 +59,33 @@ def test_routing_cost_recovers_the_line_the_rank_and_the_expert(tmp_path):
 
 
 def test_waiting_that_overlap_hides_costs_nothing(tmp_path):
-    costly = routing_cost(Source(expert_parallel(tmp_path, skewed, hidden=True))).rows[1]
-    assert (costly["wait_ms"], costly["cost_ms"]) == approx((6, 0))
-    assert causes(tmp_path) == []
+    """Each rank is the busiest once, by 2 ms, and computes on while its tokens travel back."""
+    timing, counts = [], []
+    for step, microbatch, rank in np.ndindex(6, 2, 2):
+        began, place = 100 * step + (2 + 2 * rank) * microbatch, (step + 1, microbatch, 0, rank)
+        busy = microbatch != rank
+        for stage, start, end in (
+            ("mlp", began, began + 2 + 2 * busy),
+            ("combine", began + 2 + 2 * busy, 100 * step + 4 + 2 * microbatch),
+        ):
+            timing.append((*place, stage, "f", start * 10**6, end * 10**6, 0))
+        counts.append((*place[:3], 0, rank, 2 * rank, 200 + 200 * busy, 300))
+    (row,) = routing_cost(
+        Source(runs.write(tmp_path, {"timing": timing, "dispatch": counts}, {"ep": 2}, settings=None))
+    ).rows
+    assert (row["wait_ms"], row["cost_ms"]) == approx((2, 0))
+
+
+def test_on_one_process_the_cost_of_a_larger_ep_is_predicted_from_the_time_per_assignment(tmp_path):
+    # The experts take 4 ms for 400 assignments, of which the second of two ranks would serve 300.
+    rows = [(step, 0, 0, 0, "mlp", "f", step * 10**7, step * 10**7 + 4 * 10**6, 0) for step in range(1, 7)]
+    counts = [
+        (step, 0, 0, 0, 0, expert, (50, 50, 100, 200)[expert], 400) for step in range(1, 7) for expert in range(4)
+    ]
+    run = Source(runs.write(tmp_path, {"timing": rows, "dispatch": counts}, {}, settings=None))
+    assert routing_cost(run).rows[0]["cost_ms"] == 0
+    (row,) = routing_cost(run, ep=2).rows
+    assert (row["us_per_assignment"], row["rank_imbalance"], row["cost_ms"], row["rank"]) == approx((10, 1.5, 2, 1))
 
 
 def test_a_slow_rank_is_blamed_once_and_not_as_communication(tmp_path):
@@ -161,9 +186,9 @@ def test_too_few_microbatches_are_a_bubble_and_enough_are_not(tmp_path):
 def test_in_a_pipeline_a_slow_stage_differs_from_a_heavy_one(tmp_path):
     slow = pipeline(tmp_path / "slow", 8, layer_ms=(10, 20))
     assert causes(slow) == [("slow_rank", approx(80, abs=0.01), 1, 1)]
-    # The step takes 170 ms, and the mean rank works for 120.
+    # The step takes 170 ms. With 15 ms on either stage it would take nine turns of that.
     heavy = pipeline(tmp_path / "heavy", 8, head_ms=10)
-    assert causes(heavy) == [("pipeline_bubble", approx(50, abs=0.01), 1, None)]
+    assert causes(heavy) == [("uneven_stages", approx(35, abs=0.01), 1, None)]
 
 
 def test_a_slow_stage_with_time_to_spare_is_not_blamed(tmp_path):
@@ -243,6 +268,8 @@ def test_warm_up_is_judged_only_when_asked_for(tmp_path):
 def test_rank_and_layer_choose_among_the_findings(tmp_path):
     run = expert_parallel(tmp_path, skewed)
     assert causes(run, where=Selection(layer=1)) and not causes(run, where=Selection(rank=0))
+    with pytest.raises(CannotAnswer, match="--rank 99 selects nothing"):
+        diagnose(Source(run), Selection(rank=99))
     with pytest.raises(CannotAnswer, match="--step 99"):
         diagnose(Source(run), Selection(step=99))
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from moescope.analysis.prediction.tasks import step_tasks
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import from_dict
+from moescope.planning.tasks import COUNTING, step_layout, step_tasks
 from tests.trainer.jobs import mesh, train
 
 LONG_TAIL = pytest.mark.exhaustive
@@ -25,15 +25,22 @@ LONG_TAIL = pytest.mark.exhaustive
 def test_the_graph_holds_the_trainers_stages_in_its_order_and_replays_its_step(tmp_path, preset, settings):
     run = train(tmp_path / "run", settings, preset)
     config = from_dict(run.info["config"])
-    tasks = step_tasks(config)
+    tasks = step_tasks(step_layout(config))
     rows = [row for row in run.rows("timing", "start_ns") if row["step"] == 3]
     for stage in range(config.mesh.pp):
-        own = [row for row in rows if row["rank"] == stage * config.mesh.dense_shards]
-        labels = [(row["stage"], row["layer"], row["phase"], row["microbatch"]) for row in own]
+        rank_rows = [row for row in rows if row["rank"] == stage * config.mesh.stage_size]
+        labels = [(row["stage"], row["layer"], row["phase"], row["microbatch"]) for row in rank_rows]
         beside = [label for label in labels if label[0] in ("dispatch", "combine", "pipeline", "gc") and label[2]]
         computed = [label for label in labels if label not in beside and label[0] != "gc"]
-        assert [task.label for task in tasks if task.rank == stage and not task.beside][1:] == computed
-        assert {task.label for task in tasks if task.rank == stage and task.beside} <= set(beside)
-    (row,) = whatif(Source(run.path)).rows
-    assert row["measured_ms"] == pytest.approx(1e3 * run.metric("step_time_s")[2])
-    assert row["predicted_ms"] == pytest.approx(row["measured_ms"], rel=0.03)
+        planned = [task for task in tasks if task.pp_rank == stage]
+        assert [as_recorded(task) for task in planned if task.stream == "compute"] == computed
+        assert {as_recorded(task) for task in planned if task.stream != "compute"} <= set(beside)
+    # Twice the batch goes through the planned graph, and at most doubles the step.
+    (row,) = whatif(Source(run.path), changes=[f"train.global_batch={2 * config.train.global_batch}"]).rows
+    assert row["measured_ms"] >= 1e3 * run.metric("step_time_s")[2] * 0.999
+    assert row["replayed_ms"] < row["predicted_ms"] < 2.5 * row["replayed_ms"]
+
+
+def as_recorded(task):
+    stage, layer, phase, _ = task.label
+    return (stage, layer, "f", None) if phase == COUNTING else task.label

@@ -101,6 +101,12 @@ def test_a_placement_gains_in_the_layers_that_it_evens_out(skewed, tmp_path):
         predict(skewed, "parallel.ep=4", placement=placement)
 
 
+def test_spare_experts_even_out_what_copies_can(skewed):
+    # Rank 1 takes 64 of rank 0's 192 assignments with copies of two of its experts, and 48 with a copy of one.
+    assert predict(skewed, "parallel.spare_experts=2")["predicted_ms"] == pytest.approx(4 * 12)
+    assert predict(skewed, "parallel.spare_experts=1")["predicted_ms"] == pytest.approx(4 * 12.75)
+
+
 def test_balance_does_not_cure_a_rank_that_is_simply_slow(tmp_path):
     assert predict(ep_run(tmp_path, [16] * 8, (3, 1)), "balance=perfect")["predicted_ms"] == pytest.approx(60)
 
@@ -118,7 +124,8 @@ def test_a_thousand_gpus_are_marked_as_extrapolation_with_its_assumptions(tmp_pa
     report = whatif(source, changes=changes.split())
     (row,) = report.rows
     assert (row["ranks"], row["extrapolated"], row["fits"]) == (1024, True, True)
-    assert "Extrapolation from 2 rank(s) to 1,024" in report.notes[1] and "50 GB/s beyond" in report.notes[2]
+    notes = " ".join(report.notes)
+    assert "Extrapolation from 2 rank(s) to 1,024" in notes and "50 GB/s beyond" in notes
     assert 48 <= row["predicted_ms"] < predict(source, f"{changes} assume.network_gb_s=0.01")["predicted_ms"]
     assert not predict(source, "parallel.schedule=dualpipev")["extrapolated"]
 
@@ -143,9 +150,11 @@ def test_a_step_that_a_rank_did_not_write_is_left_out(tmp_path):
     assert predict(write_run(tmp_path, EP, **tables))["predicted_ms"] == pytest.approx(48)
 
 
-def test_a_table_that_is_not_of_the_stored_config_is_refused(tmp_path):
+def test_a_table_that_is_not_of_the_stored_config_is_replayed_but_not_planned_anew(tmp_path):
+    source = write_run(tmp_path, f"{ONE} train.global_batch=8", **lockstep(ONE))
+    assert predict(source, "faster.stage.mlp=2")["predicted_ms"] == pytest.approx(4 * 4 * 6)
     with pytest.raises(CannotAnswer, match="no embed f"):
-        predict(write_run(tmp_path, f"{ONE} train.global_batch=8", **lockstep(ONE)))
+        predict(source, "train.recompute=mlp")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +170,10 @@ def test_a_table_that_is_not_of_the_stored_config_is_refused(tmp_path):
         ("train.precision=bf16", CannotAnswer, "faster.stage"),
         ("faster.stage.experts=2", CannotAnswer, "Use one of aggregate, attention"),
         ("faster.rank.1=2", CannotAnswer, "no rank 1"),
-        ("faster.kernel.gemm=2", CannotAnswer, "moescope profile"),
+        ("faster.kernel.gemm=2", CannotAnswer, "no captured kernels"),
+        ("fix=slowness", InputError, "names no cause"),
+        ("fix=hang", CannotAnswer, "no part of a step"),
+        ("fix=launch_bound", CannotAnswer, "cannot show launch_bound"),
     ],
 )
 def test_what_cannot_be_predicted_is_refused_with_the_way_out(one, changes, error, said):

@@ -1,0 +1,77 @@
+"""Jobs from the benchmark's simulator, which shares no code with the product and knows each fault's true cost."""
+
+from dataclasses import replace
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from pytest import approx
+
+from benchmarks.simulator.jobs import Fault, Job, draw_job
+from benchmarks.simulator.run_folder import write_run
+from benchmarks.simulator.timeline import Playback, true_costs
+from benchmarks.wide import Score, diagnose_job
+from moescope.analysis.questions import Source, diagnose, stragglers, whatif
+
+SMALL_SEEDS = [seed for seed in range(60) if draw_job(seed).ranks <= 16]
+PIPED = Job(1, pp=2, dp=6, ep=4, microbatches=12, stage_layers=(2, 2), experts=16)
+
+
+@pytest.mark.parametrize(
+    ("seed", "form"),
+    [
+        *((seed, "run") for seed in SMALL_SEEDS[:12]),
+        *((seed, "capture") for seed in SMALL_SEEDS[:3]),
+        *(pytest.param(seed, "capture", marks=pytest.mark.exhaustive) for seed in SMALL_SEEDS[3:]),
+    ],
+)
+def test_faults_are_named_costs_fit_in_the_step_and_whatif_agrees(tmp_path, seed, form):
+    job, rows = diagnose_job(draw_job(seed), form, tmp_path)
+    score, source = Score(), Source(tmp_path / form)
+    score.add(job, rows)
+    assert score.named == score.faults and not score.accusing_jobs and not score.false_alarms
+
+    causes = list(dict.fromkeys(row["cause"] for row in rows))
+    for count in range(len(causes) + 1):
+        (row,) = whatif(source, changes=[f"fix={cause}" for cause in causes[:count]]).rows
+        costs = sum(found["cost_ms"] for found in rows if found["cause"] in causes[:count])
+        assert row["replayed_ms"] - row["predicted_ms"] == approx(costs, abs=0.001)
+    assert costs < row["measured_ms"] == approx(Playback(job).step_ms, rel=0.01)
+
+
+def test_a_rank_that_a_slower_one_hides_has_a_row_and_their_peers_are_not_charged(tmp_path):
+    job = replace(PIPED, faults=(Fault("slow_rank", 2.0, (5,)), Fault("slow_rank", 1.3, (40,))))
+    source, truth = Source(write_run(Playback(job), tmp_path)), true_costs(job)
+    found = [(row["rank"], row["cost_ms"]) for row in diagnose(source).rows]
+    assert found == [(fault.ranks[0], approx(cost, rel=0.05)) for fault, cost in truth.items()]
+    (alone,) = whatif(source, changes=["fix=slow_rank.5"]).rows
+    assert alone["replayed_ms"] - alone["predicted_ms"] == approx(found[0][1])
+    assert max(row["per_step_ms"] for row in stragglers(source).rows[2:]) < 0.02 * found[0][1]
+
+
+def test_a_node_whose_ranks_are_slow_together_is_named(tmp_path):
+    job = replace(PIPED, faults=(Fault("slow_rank", 1.5, tuple(range(8, 16))),))
+    rows = diagnose(Source(write_run(Playback(job), tmp_path))).rows
+    assert sorted(row["rank"] for row in rows) == list(range(8, 16))
+    assert all("node of ranks 8-15" in row["action"] for row in rows)
+    assert sum(row["cost_ms"] for row in rows) == approx(*true_costs(job).values(), rel=0.05)
+
+
+def test_a_heavy_stage_comes_with_the_layers_to_move(tmp_path):
+    (row,) = diagnose(Source(write_run(Playback(replace(PIPED, dp=1, stage_layers=(5, 3))), tmp_path))).rows
+    assert (row["cause"], row["rank"]) == ("uneven_stages", 0) and "4, 4 layers instead of 5, 3" in row["action"]
+
+
+def test_a_wait_that_nothing_explains_is_not_copied_into_the_replay(tmp_path):
+    """In one step of four, all ranks stand still for 400 ms before the optimizer."""
+    run = write_run(Playback(replace(PIPED, dp=1)), tmp_path)
+    for part in (run / "timing").iterdir():
+        rows = pq.read_table(part)
+        late = pc.and_(pc.equal(rows["step"], 12), pc.equal(rows["stage"], "optimizer")).to_numpy()
+        for name in ("start_ns", "end_ns"):
+            rows = rows.set_column(rows.column_names.index(name), name, [rows[name].to_numpy() + 400_000_000 * late])
+        pq.write_table(rows, part)
+    report = whatif(Source(run))
+    assert report.rows[0]["measured_ms"] - report.rows[0]["replayed_ms"] == approx(100, rel=0.02)
+    assert any(note.startswith("Warning") for note in report.notes)
+    assert not diagnose(Source(run)).notes[0].startswith("Healthy")

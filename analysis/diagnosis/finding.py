@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.selection import ALL, Selection
 from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import InputError
 
@@ -95,9 +95,6 @@ def traded(config: Config, less: str, more: str) -> dict[str, object]:
     if "ep" in (less, more) and sizes["placement"]:
         change["parallel.placement"] = ""
     return change
-
-
-steps_text = spans_text
 
 
 def ms(value: float) -> str:

@@ -101,8 +101,7 @@ def stage_work(source: Source, where: Selection) -> tuple[Subquery, list[str]]:
         ]
     raise source.lacks(
         "stage labels",
-        "train with moescope, or wrap your stages in `Recorder.stage`; DeepSeek's and PithTrain's labels are read too. "
-        "`ranges` shows the labels that it has",
+        "record it with `moescope.instrumentation.attach`, or map the names that `ranges` shows to stages with --names",
     )
 
 

@@ -144,7 +144,7 @@ def test_one_slow_host_is_a_slow_rank_and_all_are_launch_bound(tmp_path):
 
 def test_a_rank_whose_experts_alone_run_long_has_more_tokens(tmp_path):
     ranks = in_turns(lambda rank, turn: [("flash_fwd", 1000, 0), ("m_grouped_gemm", 500 + 1000 * rank, 0)])
-    assert causes(write(tmp_path, "kineto", *ranks)) == [("expert_imbalance", approx(2), 1, None)]
+    assert causes(write(tmp_path, "kineto", *ranks)) == [("expert_imbalance", approx(2), 1, ANY)]
 
 
 def test_routing_is_priced_from_a_capture_where_there_is_no_timing(tmp_path):

@@ -135,7 +135,8 @@ def awaited_elsewhere(
 
     `before` is the piece before each of the rows. Returns edges, from that other rank's piece to the one after the gap.
     """
-    long = pieces.start[rows] - ready > least_ns
+    # Among a step's many passes, some short gaps end that way by chance.
+    long = pieces.start[rows] - ready > np.where(pieces.microbatch[rows] < 0, least_ns, 10 * least_ns)
     alike = np.isin(pieces.stage[rows], np.unique(pieces.stage[rows[long]]))
     rows, before, ready, long = rows[alike], before[alike], ready[alike], np.flatnonzero(long[alike])
     place = _same_piece(pieces, slot, rows, np.zeros(int(pieces.rank.max()) + 1, np.int32), by_layer=False)

@@ -23,7 +23,7 @@ SHARE_PCT = 6
 # Without times. Experts take about a third of a step, so a busiest rank this far over the mean costs about that share.
 RANK_IMBALANCE = 1.2
 # Counts have no noise. So a layer whose busiest rank steadily serves this much is named at a far smaller cost.
-HOT_LAYER, HOT_LAYER_SHARE_PCT = 1.5, 1
+HOT_LAYER, HOT_LAYER_SHARE_PCT = 1.3, 1
 SPARES_GAIN = 0.25  # Copies take memory, so they must win back this much of the cost, their transfers included.
 
 

@@ -129,6 +129,8 @@ def serve() -> None:
                 os._exit(0)
             pids.append(pid)
         print(json.dumps(pids), flush=True)
+    if os.getpgid(0) == os.getpid():  # Whoever started this is gone, and a rank that hangs would stay for good.
+        os.killpg(0, signal.SIGKILL)
 
 
 class Jobs:

@@ -54,10 +54,11 @@ def read_beats(run: Path) -> list[Beat]:
 def _read_beat(file: str) -> Beat | None:
     """A beat is written in place, so a read that falls into a write is repeated."""
     problem = "it changes while it is read"
-    for attempt in range(4):
+    for pause_s in (0.02, 0.1, 0.5, 1, 2, 4, 0):  # On a loaded node a writer can be held up between two pages.
         try:
             with open(file, "rb") as stream:
-                data = stream.read(min(os.fstat(stream.fileno()).st_size, MAX_BEAT_BYTES))
+                stat = os.fstat(stream.fileno())
+                data = stream.read(min(stat.st_size, MAX_BEAT_BYTES))
             if not data:  # The rank is starting, or the disk was full when it did.
                 return None
             beat = _DECODER.decode(data)
@@ -69,7 +70,9 @@ def _read_beat(file: str) -> Beat | None:
             return None
         except msgspec.DecodeError as error:
             problem = str(error)
-        time.sleep(0.02 * attempt)
+        if pause_s > 0.1 and abs(time.time() - stat.st_mtime) > SILENT_S:  # Nobody is writing it.
+            break
+        time.sleep(pause_s)
     raise InputError(f"{file}: this heartbeat is damaged ({problem}). Copy it again, or remove it.")
 
 

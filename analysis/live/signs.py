@@ -20,7 +20,7 @@ LOSS_RISE, LOSS_BACK = 1.1, 1.05  # Times the usual loss.
 SPIKE_MEMORY_STEPS = 20  # A spike counts as over once the loss has been back for this long.
 LOW_SPREAD = 0.5
 SLOW_RANK = 1.1  # Times its peers' compute.
-SLOW_SAMPLES, SLOW_SPAN_STEPS = 6, 100
+SLOW_SAMPLES, SLOW_SPAN_STEPS = 8, 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +117,11 @@ def slow_ranks(beats: Sequence[Beat], ranks_per_stage: int, first_steady_step: i
             samples[rank] += 1
             streaks[rank] = [*streaks[rank], step] if milliseconds > SLOW_RANK * usual else []
 
+    # No more samples are about to come once a job has ended, or on a GPU after its first steps.
+    complete = any(beat.ended or beat.on_gpu for beat in beats)
+
     def steady(rank: int, steps: list[int]) -> bool:
         sparse = len(steps) >= 3 and steps[-1] - steps[0] >= SLOW_SPAN_STEPS
-        return len(steps) >= SLOW_SAMPLES or sparse or len(steps) == samples[rank] >= 4
+        return len(steps) >= SLOW_SAMPLES or sparse or (complete and len(steps) == samples[rank] >= 4)
 
     return {rank: steps for rank, steps in streaks.items() if steady(rank, steps)}

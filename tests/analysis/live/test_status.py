@@ -98,8 +98,21 @@ def test_a_job_whose_clock_is_wrong_is_judged_by_whether_it_goes_on_beating(tmp_
     assert run_status(tmp_path).status == "running"
 
 
+def test_a_heartbeat_that_is_half_written_is_waited_for(tmp_path, monkeypatch):
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 1:
+            write_beat(tmp_path, 0, count=2, count_again=2)
+
+    write_beat(make_run(tmp_path, ranks=1), 0, count=2, count_again=1)
+    monkeypatch.setattr(time, "sleep", sleep)
+    assert run_status(tmp_path).status == "running"
+
+
 def test_a_damaged_heartbeat_is_refused_by_name(tmp_path):
-    write_beat(make_run(tmp_path), 0, count=2, count_again=1)
+    write_beat(make_run(tmp_path), 0, age_s=60, count=2, count_again=1)
     with pytest.raises(InputError, match=r"rank00000\.json"):
         run_status(tmp_path)
 

@@ -81,6 +81,12 @@ def is_as_run(source: Source, spans: list[PlacementSpan], asked: Placement | Non
     return asked is None and source.run is not None and spans == source.run.placements
 
 
+def rank_stride(source: Source) -> str:
+    """In SQL, how far apart an ep group's ranks are in each step: tensor parallelism counts faster than ep."""
+    cases = [f"WHEN step >= {job.first_step} THEN {job.mesh.get('tp', 1)}" for job in reversed(source.segments)]
+    return f"(CASE {' '.join(cases)} ELSE 1 END)"
+
+
 def has_copies(source: Source) -> bool:
     """Whether the source is a run in which ranks held spare experts."""
     return "copies" in schema.TABLES and source.run is not None and source.has("copies")

@@ -51,12 +51,13 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
         raise CannotAnswer(f"{source.path} does not say which rank held which expert. Name a group's size with --ep.")
     # Under another ep than the job's, its groups mean nothing: they are pooled into one.
     as_run = layout.is_as_run(source, spans)
-    base = "ep_group * ep" if ep is None or as_run else "0"
+    tp = layout.rank_stride(source) if as_run else "1"
+    base = f"ep_group // {tp} * ep * {tp} + ep_group % {tp}" if ep is None or as_run else "0"
     steps, notes = layout.latest_sampled(source, replace(where, rank=None))
     tables, moves = ["dispatch"], ""
     if as_run and layout.has_copies(source):
         tables += layout.MOVES.tables
-        moves = f"""UNION ALL SELECT layer, {base}, ep, ep_rank, n
+        moves = f"""UNION ALL SELECT layer, {base}, {tp}, ep, ep_rank, n
                     FROM ({layout.MOVES}) SEMI JOIN sent USING (step, layer, ep_group)"""
     sampled = ", on sampled steps" if source.run else ""
     notes.insert(0, f"A rank's assignments are those that its experts{' and copies' if moves else ''} served{sampled}.")
@@ -66,13 +67,13 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
         WITH sent AS (SELECT step, layer, ep_group, expert, sum(assignments) AS n
                       FROM dispatch WHERE {steps} GROUP BY ALL),
              holders AS ({placement_table(spans, layout.sizes(source))}),
-             served AS (SELECT layer, {base} AS base, ep, ep_rank, sum(n) AS n
+             served AS (SELECT layer, {base} AS base, {tp} AS tp, ep, ep_rank, sum(n) AS n
                         FROM sent JOIN holders USING (layer, expert) WHERE step BETWEEN first_step AND last_step
                         GROUP BY ALL {moves}),
-             members AS (SELECT DISTINCT layer, base + unnest(range(ep)) AS rank FROM served)
+             members AS (SELECT DISTINCT layer, base + tp * unnest(range(ep)) AS rank FROM served)
         FROM (SELECT layer, rank, coalesce(sum(n), 0)::BIGINT AS assignments,
                      assignments / avg(assignments) OVER (PARTITION BY layer) AS load_ratio
-              FROM members LEFT JOIN (SELECT layer, base + ep_rank AS rank, n FROM served) USING (layer, rank)
+              FROM members LEFT JOIN (SELECT layer, base + tp * ep_rank AS rank, n FROM served) USING (layer, rank)
               GROUP BY layer, rank)
         WHERE {where.condition(["rank"])} ORDER BY layer, rank
         """,

@@ -46,7 +46,8 @@ def traffic(
     assignments, tokens, crossings = np.zeros((group, group), int), np.zeros((group, group), int), 0
     for first, last, placed in spans:
         steps = f"step BETWEEN {first} AND {last} AND {known}"
-        sender = f"rank % {placed.ep}" if same_mesh else f"(sample % {placed.ep} + {placed.ep}) % {placed.ep}"
+        origin = f"rank // {layout.rank_stride(source)}" if same_mesh else f"(sample % {placed.ep} + {placed.ep})"
+        sender = f"{origin} % {placed.ep}"
         if recorded_copies or placed.spare:
             pieces = receivers.to_copies(source, where, steps, sender, placed, recorded_copies)
         else:

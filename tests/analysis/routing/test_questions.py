@@ -253,3 +253,13 @@ def test_every_question_is_a_command(tmp_path):
         done = CliRunner().invoke(app, [name, file, *extra.get(name, []), "--layer", "0-1", "--format", "json"])
         assert done.exit_code == 0 and json.loads(done.stdout)["rows"], (name, done.output, done.exception)
     assert json.loads((tmp_path / "plan.json").read_text())["layers"].keys() == {"0", "1"}
+
+
+def test_with_tensor_parallelism_an_ep_groups_ranks_are_tp_apart(tmp_path):
+    """Ranks 0 and 2 are one group, and 1 and 3 the other. Rank r sends r + 1 tokens, all to its group's last rank."""
+    segments = [{"first_step": 1, "last_step": None, "mesh": {"ep": 2, "tp": 2}, "placement": None}]
+    dispatch = [(1, 0, 0, rank % 2, rank, 3, rank + 1, rank + 1) for rank in range(4)]
+    routing = [(1, 0, r, at, [3], [1.0], r, r % 2, 0, None, None) for r in range(4) for at in range(r + 1)]
+    source = Source(write_run(tmp_path, 4, 1, segments, dispatch=dispatch, routing=routing))
+    assert column(expert_load(source, by="rank"), "assignments") == [0, 0, 4, 6]
+    assert column(traffic(source), "assignments") == [0, 3, 0, 7]

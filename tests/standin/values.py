@@ -74,7 +74,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _mend_interpreter() -> None:
-    """Let it call other Triton functions without TRITON_INTERPRET, and multiply and round bf16 as a GPU does."""
+    """Let it call other Triton functions without TRITON_INTERPRET, and treat bf16 and FP8 as a GPU does."""
     triton.JITFunction.__call__ = lambda function, *args, **named: _interpreted(function.fn)(*args, **named)
 
     def widened(operand: Any) -> Any:
@@ -94,6 +94,13 @@ def _mend_interpreter() -> None:
             return cast(builder, source, target)
         rounded = torch._C.TensorBase.numpy(torch.asarray(source.data.copy()).bfloat16().view(torch.uint16))
         return interpreter.TensorHandle(rounded, tl.bfloat16)
+
+    @replace(interpreter.InterpreterBuilder, "create_fp_to_fp")
+    def _(convert: Any, builder: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.float8e4nv):
+            return convert(builder, source, target, rounding)
+        narrow = torch.asarray(source.data.clip(-448, 448)).to(torch.float8_e4m3fn)
+        return interpreter.TensorHandle(torch._C.TensorBase.numpy(narrow.view(torch.uint8)), tl.float8e4nv)
 
 
 def _add_cuda_only_operators() -> None:

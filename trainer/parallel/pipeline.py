@@ -9,7 +9,7 @@ from torch import Tensor
 from moescope.instrumentation import Recorder
 from moescope.planning.schedules import Backward, Forward, Transfer
 from moescope.trainer.parallel.groups import Groups
-from moescope.trainer.parallel.stream import CudaStream, Pending, ThreadStream, comm_stream
+from moescope.trainer.parallel.stream import CommStream, Pending, comm_stream
 
 Key = tuple[str, int, int]
 
@@ -25,19 +25,17 @@ class Pipe:
         self, groups: Groups, recorder: Recorder, layers: list[range], shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
         self.groups, self.recorder, self.layers, self.shape, self.dtype = groups, recorder, layers, shape, dtype
-        self._streams: dict[tuple[int, bool], ThreadStream | CudaStream] = defaultdict(
-            lambda: comm_stream(groups.device)
-        )
-        self._made: dict[Key, Tensor] = {}
-        self._coming: dict[Key, Pending] = {}
-        self._going: list[Pending] = []
+        self._streams: dict[tuple[int, bool], CommStream] = defaultdict(lambda: comm_stream(groups.device))
+        self._local: dict[Key, Tensor] = {}
+        self._receives: dict[Key, Pending] = {}
+        self._sends: list[Pending] = []
 
     def put(self, work: Forward | Backward, tensor: Tensor) -> None:
-        self._made[_key(work)] = tensor
+        self._local[_key(work)] = tensor
 
     def take(self, work: Forward | Backward) -> Tensor:
         key = _key(work)
-        return self._made.pop(key) if key in self._made else self._coming.pop(key)()
+        return self._local.pop(key) if key in self._local else self._receives.pop(key)()
 
     def start(self, transfer: Transfer) -> None:
         """A receive is labelled with the layer that waits for it, and a send with none."""
@@ -46,10 +44,10 @@ class Pipe:
         layer = None if transfer.send else self.layers[chunk][0 if phase == "f" else -1]
         stage = self.recorder.stage("pipeline", layer=layer, phase=phase, microbatch=microbatch)
         if transfer.send:
-            self._going.append(stream.start(stage, self.send, self._made.pop(key).contiguous(), transfer.peer))
+            self._sends.append(stream.start(stage, self.send, self._local.pop(key).contiguous(), transfer.peer))
         else:
             buffer = torch.empty(self.shape, dtype=self.dtype, device=self.groups.device)
-            self._coming[key] = stream.start(stage, self.receive, buffer, transfer.peer)
+            self._receives[key] = stream.start(stage, self.receive, buffer, transfer.peer)
 
     def send(self, tensor: Tensor, peer: int) -> None:
         dist.send(tensor, group=self.groups.pp, group_dst=peer)
@@ -59,8 +57,8 @@ class Pipe:
         return buffer
 
     def drain(self) -> None:
-        while self._going:
-            self._going.pop()()
+        while self._sends:
+            self._sends.pop()()
 
     def close(self) -> None:
         for stream in self._streams.values():

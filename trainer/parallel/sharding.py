@@ -48,14 +48,14 @@ class Sharding:
         self._modules: dict[Part, list[nn.Module]] = {}
         self._units: dict[Part, list[Any]] = {}
         self._expert_units: dict[Part, list[Any]] = {}
-        self._coming: dict[Part, list[Any]] = {}
+        self._prefetched: dict[Part, list[Any]] = {}
         self._gathered: set[Part] = set()
-        self._following = dict(pairwise(parts))
+        self._next_part = dict(pairwise(parts))
         self._dense_mesh = groups.fsdp_mesh(groups.dense_mesh)
         self._expert_mesh = groups.fsdp_mesh(groups.expert_mesh)
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        experts = {part: self._take(model, part, placement) for part in parts}
-        self._root = self._join()
+        experts = {part: self._shard_part(model, part, placement) for part in parts}
+        self._root = self._make_root()
         for part in parts:
             for prefix, module in _modules_of(model, part).items():
                 for name, parameter in module.named_parameters(prefix):
@@ -77,12 +77,12 @@ class Sharding:
         self._gathered.add(part)
         if self._units[part]:
             with recorder.stage("gather_params", layer=part if isinstance(part, int) else None):
-                for handle in self._coming.pop(part, None) or self._fetch(part):
+                for handle in self._prefetched.pop(part, None) or self._fetch(part):
                     handle.wait()
                 if self.spares and part in self.spares.layers:
                     self.spares.add_copies(int(part), self._expert_units[part])
-                if (following := self._following.get(part)) is not None and following not in self._gathered:
-                    self._coming[following] = self._fetch(following)
+                if (next_part := self._next_part.get(part)) is not None and next_part not in self._gathered:
+                    self._prefetched[next_part] = self._fetch(next_part)
         if not for_training:
             return
         # Microbatches add up in fp32. Zeros also stand for an expert that no token reaches, so all ranks reduce alike.
@@ -129,27 +129,27 @@ class Sharding:
     def _fetch(self, part: Part) -> list[Any]:
         return [unit.unshard(async_op=True) for unit in self._units[part]]
 
-    def _take(self, model: Model, part: Part, placement: Placement) -> list[int]:
+    def _shard_part(self, model: Model, part: Part, placement: Placement) -> list[int]:
         """Shard one part, and return the experts that this rank serves in it."""
         modules = self._modules[part] = list(_modules_of(model, part).values())
-        router, experts, here = getattr(modules[0], "router", None), getattr(modules[0], "experts", None), []
+        router, experts, rank_experts = getattr(modules[0], "router", None), getattr(modules[0], "experts", None), []
         if experts is not None:
-            here = placement.experts(int(part), model.arch.num_experts)[self.groups.at.ep]
+            rank_experts = placement.experts(int(part), model.arch.num_experts)[self.groups.at.ep]
             for module in experts.modules():
                 for name, whole in list(module.named_parameters(recurse=False)):
-                    setattr(module, name, nn.Parameter(torch.empty(len(here), *whole.shape[1:], device="meta")))
+                    setattr(module, name, nn.Parameter(torch.empty(len(rank_experts), *whole.shape[1:], device="meta")))
         for module in modules:
             _allocate(module, self.groups.device)
-        apart = [(experts, self._expert_mesh, self.dtype)] if experts is not None else []
+        separate = [(experts, self._expert_mesh, self.dtype)] if experts is not None else []
         if router is not None and self.dtype != torch.float32:
-            apart.append((router, self._dense_mesh, torch.float32))
-        units = [unit for module, mesh, dtype in apart for unit in _shard([module], mesh, dtype, set())]
+            separate.append((router, self._dense_mesh, torch.float32))
+        units = [unit for module, mesh, dtype in separate for unit in _shard([module], mesh, dtype, set())]
         self._expert_units[part] = [unit for unit in units if unit[0] is experts]
-        taken = {parameter for module, _, _ in apart for parameter in module.parameters()}
-        self._units[part] = [*_shard(modules, self._dense_mesh, self.dtype, taken), *units]
-        return here
+        ignored = {parameter for module, _, _ in separate for parameter in module.parameters()}
+        self._units[part] = [*_shard(modules, self._dense_mesh, self.dtype, ignored), *units]
+        return rank_experts
 
-    def _join(self) -> Any:
+    def _make_root(self) -> Any:
         """Put all units under one root, so that they share FSDP's streams."""
         if not (units := [unit for units in self._units.values() for unit in units]):
             return None
@@ -177,14 +177,14 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
     module.load_state_dict(tensors, assign=True)
 
 
-def _shard(modules: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, taken: set[nn.Parameter]) -> Iterator[Any]:
+def _shard(modules: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, ignored: set[nn.Parameter]) -> Iterator[Any]:
     """An FSDP unit for these modules, or none if there is nothing to gather and nothing to cast."""
     if mesh.size() == 1 and dtype == torch.float32:
         return
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    unit = fully_shard(nn.Sequential(*modules), mesh=mesh, mp_policy=policy, ignored_params=taken)
+    unit = fully_shard(nn.Sequential(*modules), mesh=mesh, mp_policy=policy, ignored_params=ignored)
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
     yield unit

@@ -84,7 +84,10 @@ class CudaStream:
         return outputs, self._comm.record_event()
 
 
-def comm_stream(device: torch.device) -> ThreadStream | CudaStream:
+CommStream = ThreadStream | CudaStream
+
+
+def comm_stream(device: torch.device) -> CommStream:
     return CudaStream(device) if device.type == "cuda" else ThreadStream()
 
 

@@ -119,8 +119,8 @@ def test_muon_is_torchs_muon_on_each_matrix(shape):
     matrices = [torch.nn.Parameter(matrix.clone()) for matrix in first.view(-1, *shape[-2:])]
     theirs = torch.optim.Muon(matrices, lr=0.02, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for step, gradient in enumerate(gradients, 1):
-        for matrix, own in zip(matrices, gradient.view(-1, *shape[-2:]), strict=True):
-            matrix.grad = own.clone()
+        for matrix, matrix_gradient in zip(matrices, gradient.view(-1, *shape[-2:]), strict=True):
+            matrix.grad = matrix_gradient.clone()
         theirs.step()
         ours.step({"weight": gradient.clone()}, 1.0, 0.02, step)
     moved = torch.stack(matrices).detach().view(shape) - first

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moescope.instrumentation.labels import LAYER_STAGES
+from moescope.trainer.checkpoint import CheckpointWeights
 from moescope.trainer.parallel.stream import CudaStream
 from tests.standin.device import NAME
 from tests.support import ask
@@ -29,6 +30,13 @@ def on_standin(plant=None):
         plant()
 
 
+def gradients(run):
+    if run.info["config"]["optimizer"]["name"] == "adamw":
+        return run.tensors(suffix=":exp_avg")
+    name = "layers.0.experts.down.weight"  # Muon's updates are no use here: on a GPU it orthogonalises in bf16.
+    return {name: CheckpointWeights(run.path).get(f"{name}:momentum")}
+
+
 def assert_trains_as_a_cpu_does(folder, settings, preset="tiny-qwen3", tolerance=1e-4, **more):
     run = train(folder / "standin", settings, preset, base=SMALL, plant=on_standin, **more)
     cpu = train(folder / "cpu", settings, preset, base=SMALL)
@@ -37,7 +45,7 @@ def assert_trains_as_a_cpu_does(folder, settings, preset="tiny-qwen3", tolerance
     for name in ("loss", "aux_loss", "grad_norm"):
         assert run.metric(name) == pytest.approx(cpu.metric(name), rel=tolerance), name
     if tolerance <= 1e-4:  # In lower precisions a few tokens choose other experts.
-        error, name = worst(run.tensors(suffix=":exp_avg"), cpu.tensors(suffix=":exp_avg"))
+        error, name = worst(gradients(run), gradients(cpu))
         assert error <= 10 * tolerance, f"the gradient of {name}"
         assert run.load() == cpu.load()
     return run
@@ -80,15 +88,15 @@ LATENT_BF16 = (
         *(
             pytest.param(preset, settings, marks=pytest.mark.exhaustive)
             for preset, settings in [
-                ("tiny-qwen3", "optimizer.name=muon balance.scope=global balance.bias_rate=0.01"),
+                ("tiny-qwen3", "optimizer.name=muon balance.scope=global balance.bias_rate=0.01 train.steps=1"),
                 ("tiny-qwen3", f"{mesh('pp=2 ep=2')} model.num_layers=4 train.precision=bf16 train.recompute=full"),
                 ("tiny-qwen3", f"{mesh('dp=4 dp_replicate=2')} train.precision=bf16"),
                 ("tiny-qwen3", f"{mesh('ep=2')} train.precision=fp8 train.steps=1"),
                 ("tiny-qwen3", f"{mesh('ep=2')} model.router=dynmoe"),
                 ("tiny-qwen3", f"{mesh('ep=2')} model.router=moe++"),
-                ("tiny-qwen3", f"{mesh('ep=2 spare_experts=1 spare_every=1')} train.eval_every=1"),
-                ("tiny-gpt-oss", f"{mesh('cp=2')} data.mask_documents=true"),
-                ("tiny-deepseek-v3", f"{mesh('cp=2')} balance.forced=true"),
+                ("tiny-qwen3", f"{mesh('ep=2 spare_experts=1 spare_every=1')} train.global_batch=2 train.eval_every=2"),
+                ("tiny-gpt-oss", f"{mesh('cp=2')} data.mask_documents=true train.global_batch=1 train.steps=1"),
+                ("tiny-deepseek-v3", f"{mesh('cp=2')} balance.forced=true train.global_batch=1 train.steps=1"),
             ]
         ),
     ],

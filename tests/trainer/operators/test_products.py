@@ -19,12 +19,13 @@ class Two(nn.Module):
             nn.init.normal_(parameter, std=0.1)
 
     def forward(self, x, sizes):
-        return self.dense(self.experts(x.sin(), sizes.cumsum(0, dtype=torch.int32)).sin()).sin()
+        mixed = self.experts(x.flip(1).sin(), sizes.cumsum(0, dtype=torch.int32))
+        return self.dense(mixed.flip(1).sin()).sin()  # A flip's gradient needs a buffer, so Inductor reuses one.
 
     def plain(self, x, sizes):
-        groups = zip(x.sin().split(sizes.tolist()), self.experts.weight, self.experts.bias, strict=True)
+        groups = zip(x.flip(1).sin().split(sizes.tolist()), self.experts.weight, self.experts.bias, strict=True)
         mixed = torch.cat([F.linear(*group) for group in groups])
-        return F.linear(mixed.sin(), self.dense.weight, self.dense.bias).sin()
+        return F.linear(mixed.flip(1).sin(), self.dense.weight, self.dense.bias).sin()
 
 
 def gradients(model, forward, loads, backlog=()):

@@ -39,10 +39,10 @@ def test_a_loss_that_is_not_finite_is_said(tmp_path):
     assert "not finite at step 3" in curves([run(tmp_path, metrics=metrics([4, 3, math.nan, math.nan]))]).notes[0]
 
 
-def test_typical_steps_are_the_latest_timed_ones_after_warm_up(tmp_path):
+def test_typical_steps_are_the_timed_ones_after_warm_up(tmp_path):
     timing = [(step, 0, 0, 0, "mlp", "f", 0, 1, 0) for step in (1, 2, 3, 5, 6)]
     source = run(tmp_path, metrics=metrics([1] * 7), timing=timing)
-    assert typical_steps(source, 2) == [5, 6] and typical_steps(source, 9) == [3, 5, 6]
+    assert typical_steps(source) == [3, 5, 6]
 
 
 def passes(source):
@@ -60,8 +60,8 @@ def test_a_schedule_has_a_row_for_each_pass_and_each_bubble(tmp_path):
     ]  # fmt: skip
     source = run(tmp_path, timing=[(1, 0, *row[:4], *(ms * 10**6 for ms in row[4:])) for row in stages])
     assert passes(source) == [
-        (0, 0, "f", 0, 4), (0, 0, "b", 10, 12), (0, 0, "w", 13, 14),
-        (1, None, "bubble", 1, 4), (1, 1, "f", 4, 7), (1, 1, "b", 7, 10),
+        (0, 0, "f", 0, 4), (0, None, "bubble", 4, 10), (0, 0, "b", 10, 12), (0, 0, "w", 13, 14),
+        (1, None, "bubble", 0, 4), (1, 1, "f", 4, 7), (1, 1, "b", 7, 10),
     ]  # fmt: skip
 
 

@@ -46,7 +46,8 @@ def _release_sigterm() -> None:
     handler = signal.getsignal(signal.SIGTERM)
     if handler in (None, signal.SIG_DFL):
         faulthandler.unregister(signal.SIGTERM)
-    elif threading.current_thread() is threading.main_thread() and faulthandler.unregister(signal.SIGTERM):
+    elif threading.current_thread() is threading.main_thread():
+        faulthandler.unregister(signal.SIGTERM)
         signal.signal(signal.SIGTERM, handler)
 
 

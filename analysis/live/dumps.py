@@ -101,7 +101,8 @@ def _count_unlisted_groups(dumps: dict[int, list[_Dump]]) -> None:
 
 def _merged(rank: int, dumps: list[_Dump]) -> Collectives:
     """A rank may have a dump for gloo and one for NCCL."""
-    merged, backends = Collectives(), {}
+    merged = Collectives()
+    backends: dict[bool, Path] = {}
     for dump in dumps:
         for is_gloo in {operation.group.endswith(GLOO_SUFFIX) for operation in dump.collectives.operations}:
             if (other := backends.setdefault(is_gloo, dump.file)) != dump.file:

@@ -212,8 +212,8 @@ class Watcher:
                 action = "Use fewer loader workers or a higher limit, and look for a leak or a checkpoint being staged."
             else:
                 continue
-            place = {"rank": beat.rank, "host": host, "step": beat.position.step}
-            found.append((share, Alert(cause="memory_pressure", evidence=evidence, action=action, **place)))
+            alert = Alert(cause="memory_pressure", rank=beat.rank, host=host, evidence=evidence, action=action)
+            found.append((share, replace(alert, step=beat.position.step)))
         self._found["memory_pressure"] = [alert for _, alert in sorted(found, key=lambda pair: -pair[0])]
 
     def _is_news(self, cause: str, state: object) -> bool:

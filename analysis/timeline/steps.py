@@ -73,7 +73,7 @@ def summary(source: Source, where: Selection = ALL) -> Report:
     ordered = sorted(steady["time_ms"].to_pylist())
     step_ms = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2 if ordered else None
     run, config = source.run, source.config
-    ranks = max(len(run.devices), 1) if run else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
+    ranks = run.ranks if run else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
     tokens_per_s = mfu_pct = None
     if source.has("metrics") and steady.num_rows:
         rate = source.query(

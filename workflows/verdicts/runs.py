@@ -133,7 +133,7 @@ def check_memory(source: Source, limit_gb: float | None = None) -> Iterator[Chec
 def world_size(source: Source) -> int:
     """How many ranks a run had at its end, or a capture says that its job had."""
     if source.run:
-        return len(source.run.devices) or 1
+        return source.run.ranks
     return source.query("ranks", "SELECT greatest(max(world_size), count(DISTINCT rank)) AS size FROM ranks")["size"][
         0
     ].as_py()

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from pytest import approx
 
+from benchmarks.placement import least_peaks
 from moescope.analysis.routing.batches import batch_imbalance, capacity_drops
 from moescope.analysis.routing.export import export_npz
 from moescope.analysis.routing.health import collapse, health
@@ -179,3 +180,19 @@ def test_a_placement_fitted_on_half_of_the_samples_balances_the_other_half(folde
         stated["default"] > stated["by_mean"] > stated["by_covariance"] > proposal.report.rows[-1]["fitted_imbalance"]
     )
     assert proposal.worthwhile
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("spare", "most"), [(1, 1.04), (2, 1.01)])
+def test_with_copies_the_other_half_is_nearly_even_by_an_lp_solver(folder, tmp_path, spare, most):
+    table = pq.read_table(folder)
+    even = pc.equal(pc.bit_wise_and(table["sample"], 1), 0)
+    pq.write_table(table.filter(even), tmp_path / "half.parquet")
+    placement = propose(Source(tmp_path / "half.parquet"), ep=8, spare=spare).placement
+
+    rest = table.filter(pc.invert(even))
+    samples = np.unique(rest["sample"].to_numpy(), return_inverse=True)[1]
+    loads = np.zeros((27, samples.max() + 1, 64))
+    np.add.at(loads, (rest["layer"].to_numpy()[:, None], samples[:, None], np.stack(rest["expert_ids"].to_numpy())), 1)
+    peaks = sum(least_peaks(loads[layer], np.array(held)) for layer, held in placement.layers.items())
+    assert len(placement.layers) == 26 and peaks / (loads.sum() / 8) <= most

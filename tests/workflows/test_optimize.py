@@ -9,7 +9,7 @@ from moescope.planning.errors import InputError
 from moescope.workflows import training
 from moescope.workflows.candidates import alterations
 from moescope.workflows.optimize import optimize
-from tests.analysis.prediction.runs import lockstep, write_run
+from tests.analysis.prediction.runs import even_routing, lockstep, write_run
 from tests.support import moescope
 
 SMALL = ["model.num_layers=2", "train.global_batch=2"]
@@ -52,7 +52,7 @@ def search(tmp_path, monkeypatch):
             tables = lockstep(sizes, slowed=[factor * 2 / config.microbatches * (1 + n % 2 / 100) for n in range(8)])
             for row in tables["metrics"]:
                 row["loss"] = (losses or {}).get(folder.name, 1.0)
-            write_run(folder, info={"config": to_dict(config)}, **tables)
+            write_run(folder, info={"config": to_dict(config)}, **tables, **even_routing(sizes, range(1, 9)))
             return 0
 
         monkeypatch.setattr(training, "start", start)

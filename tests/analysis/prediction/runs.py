@@ -28,6 +28,18 @@ def write_run(path, settings="", info=None, **tables):
     return Source(path)
 
 
+def even_routing(settings, steps):
+    """The `load` and `dispatch` that a whole run of our trainer has, with one assignment for each expert."""
+    config = load_config("tiny-qwen3", settings.split())
+    load = [
+        {"step": step, "layer": layer, "expert": expert, "assignments": 1, "tokens": config.model.num_experts}
+        for step in steps
+        for layer in range(config.model.num_layers)
+        for expert in range(config.model.num_experts)
+    ]
+    return {"load": load, "dispatch": [row | {"microbatch": 0, "ep_group": 0, "rank": 0} for row in load]}
+
+
 def lockstep(settings, mlp_ms=(2,), transfer_ms=1, slowed=(1, 1, 1, 1)):
     """The `timing` and `metrics` of 1F1B at pp = 1, with an ep rank for each of `mlp_ms`, and a step for each `slowed`.
 

@@ -49,7 +49,7 @@ def collective_groups(
     stage, role, each_microbatch = pieces.stage[rows], pieces.role[rows], pieces.microbatch[rows] >= 0
     kind = group_ids(stage, each_microbatch)
     axes = [groups.axis_of(stages[stage[row]], role[row], each_microbatch[row]) for row in first_row(kind)]
-    members = np.array([groups.along(axis) for axis in axes] or [[]], np.int32)[kind, pieces.rank[rows]]
+    members = np.array([groups.along(axis) for axis in axes or ["world"]], np.int32)[kind, pieces.rank[rows]]
     label = group_ids(pieces.microbatch[rows], pieces.layer[rows], stage, pieces.phase[rows])
     # Ranks close a step with different numbers of `pipeline` rows, so those are counted from the end.
     turn = occurrence(group_ids(slot[rows], label))

@@ -97,6 +97,15 @@ def codes(texts: pa.DictionaryArray) -> np.ndarray:
     return (texts.indices.fill_null(-1) if texts.null_count else texts.indices).to_numpy()
 
 
+def without_unused_names(table: pa.Table) -> pa.Table:
+    """Filtering leaves all of a column's dictionary, and each of its texts would be interpreted."""
+    texts = table["name"].combine_chunks()
+    used = np.bincount(codes(texts), minlength=len(texts.dictionary)) > 0
+    places = (np.cumsum(used, dtype=np.int32) - 1)[codes(texts)]
+    kept = pa.DictionaryArray.from_arrays(places, texts.dictionary.filter(used))
+    return table.set_column(table.column_names.index("name"), "name", kept)
+
+
 def decoded(places: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
     """`names[places]` as a text column, null where a place is −1."""
     return pa.DictionaryArray.from_arrays(nullable(places.astype(np.int32)), pa.array(names, pa.string()))

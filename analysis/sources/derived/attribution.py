@@ -20,6 +20,7 @@ from moescope.analysis.sources.columns import (
     pick,
     split_by,
     take,
+    without_unused_names,
 )
 from moescope.analysis.sources.derived import classes, communication, inference, scopes, waits
 from moescope.analysis.sources.derived.communication import Calls
@@ -126,9 +127,10 @@ class Attribution:
         """The operators and library ranges that launch something or have a payload, and a labeller that knows all."""
         kept, labelling = [], []
         for batch in self._process.ranges(_INNER):
-            first, _, _ = self._launched.inside(*_placement(batch))
             self.counts["cut"] += int(numbers(batch, "cut").sum())
-            kept.append(batch.filter(~among(batch, "kind", "user") & ((first >= 0) | (numbers(batch, "bytes") >= 0))))
+            batch = without_unused_names(batch.filter(~among(batch, "kind", "user")))
+            first, _, _ = self._launched.inside(*_placement(batch))
+            kept.append(batch.filter((first >= 0) | (numbers(batch, "bytes") >= 0)))
             labelling.append(bearing_on_labels(batch, self._vocabulary))
         return concat(kept), Labeller(self._scopes, concat(labelling), self._vocabulary)
 

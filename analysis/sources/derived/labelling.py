@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import among, map_names, numbers, take
+from moescope.analysis.sources.columns import map_names, numbers, take
 from moescope.analysis.sources.derived.intervals import Stacks
 from moescope.analysis.sources.derived.scopes import (
     BACKWARD,
@@ -29,13 +29,13 @@ _FSDP_EDGE = re.compile(
 
 
 def bearing_on_labels(ranges: pa.Table, vocabulary: Vocabulary) -> pa.Table:
-    """The operators and library ranges that `Labeller` needs."""
-    ranges = ranges.select(["thread", "name", "kind", "start_ns", "end_ns", "sequence", "bytes"])
+    """Those of the operators and library ranges that `Labeller` needs."""
+    ranges = ranges.select(["thread", "name", "start_ns", "end_ns", "sequence", "bytes"])
     names = ranges["name"].combine_chunks().dictionary.to_pylist()
     meanings = zip(names, vocabulary.meanings(names), strict=True)
     telling = {name for name, meaning in meanings if meaning.stage or meaning.phase or name.startswith("FSDP::")}
     named = map_names(ranges, "name", lambda name: name in telling or bool(_BACKWARD_NODE.match(name)), missing=0)
-    return ranges.filter(((named > 0) | (numbers(ranges, "sequence") >= 0)) & ~among(ranges, "kind", "user"))
+    return ranges.filter((named > 0) | (numbers(ranges, "sequence") >= 0))
 
 
 class Labeller:
@@ -80,7 +80,7 @@ class Labeller:
             return
         call = inner.innermost("stage", threads, times)
         stages = take(inner.values("stage"), call)
-        swapped = (take(inner.per_range(lambda meaning: meaning.swaps), call, 0) > 0) & (labels.phase >= BACKWARD)
+        swapped = (take(inner.per_range("swaps"), call, 0) > 0) & (labels.phase >= BACKWARD)
         stages[swapped] = DISPATCH + COMBINE - stages[swapped]
         unstated = (stages >= 0) & ((labels.stage < 0) | (labels.stage == WHOLE_BLOCK))
         labels.stage[unstated] = stages[unstated]

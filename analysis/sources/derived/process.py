@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources import columns
-from moescope.analysis.sources.columns import among, concat, numbers, read_parquet
+from moescope.analysis.sources.columns import among, concat, numbers, read_parquet, without_unused_names
 from moescope.analysis.sources.database import cursor, literal, parquet
 from moescope.analysis.sources.readers.trace import Trace
 
@@ -60,9 +59,4 @@ class Process:
 
 
 def _of_kind(batch: pa.Table, kind: str, names: list[str]) -> pa.Table:
-    """The names of other kinds' rows leave the dictionary with them."""
-    rows = batch.select(names).filter(among(batch, "kind", kind))
-    texts = rows["name"].combine_chunks()
-    used, places = np.unique(columns.codes(texts), return_inverse=True)
-    kept = pa.DictionaryArray.from_arrays(places.astype(np.int32), texts.dictionary.take(used))
-    return rows.set_column(names.index("name"), "name", kept)
+    return without_unused_names(batch.select(names).filter(among(batch, "kind", kind)))

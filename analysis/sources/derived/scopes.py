@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import codes, decoded, nullable, numbers, pick, take
-from moescope.analysis.sources.derived.dialects import COUNTS, MOE_BLOCK, Meaning
+from moescope.analysis.sources.derived.dialects import COUNTS, MOE_BLOCK
 from moescope.analysis.sources.derived.intervals import Stacks
 from moescope.analysis.sources.derived.vocabulary import Vocabulary
 from moescope.instrumentation.labels import LAYER_STAGES, OTHER_STAGES, PHASES
@@ -56,9 +58,12 @@ class Statements:
         self._stages = stages
         self._fields: dict[str, tuple[np.ndarray, np.ndarray, Stacks]] = {}
 
-    def per_range(self, value: Callable[[Meaning], int | None]) -> np.ndarray:
-        values = [-1 if (found := value(meaning)) is None else found for meaning in self.meanings]
-        return take(np.array(values, np.int64), self._codes)
+    def per_range(self, field: str) -> np.ndarray:
+        """A field of each range's meaning as a number, or −1."""
+        words = {"stage": self._stages, "phase": PHASES}.get(field, ())
+        as_number: dict[Any, int] = {None: -1} | {word: place for place, word in enumerate(words)}
+        stated = list(map(attrgetter(field), self.meanings))
+        return take(np.array(list(map(as_number.get, stated, stated)), np.int64), self._codes)
 
     def per_name(self, value: Callable[[str], int]) -> np.ndarray:
         return take(np.array([value(name) for name in self.names], np.int64), self._codes)
@@ -96,13 +101,7 @@ class Statements:
 
     def _field(self, field: str) -> tuple[np.ndarray, np.ndarray, Stacks]:
         if field not in self._fields:
-            words = {"stage": self._stages, "phase": PHASES}.get(field)
-
-            def value(meaning: Meaning) -> int | None:
-                stated = getattr(meaning, field)
-                return words.index(stated) if words and stated else stated
-
-            self.set_field(field, self.per_range(value))
+            self.set_field(field, self.per_range(field))
         return self._fields[field]
 
 
@@ -159,7 +158,7 @@ class Scopes:
             outer = stated.outer_stages()
             is_stage &= (outer < 0) | (take(stages, outer) == WHOLE_BLOCK)
             is_stage[outer[is_stage & (outer >= 0)]] = False
-        waits = stated.per_range(lambda meaning: meaning.is_wait) > 0
+        waits = stated.per_range("is_wait") > 0
         return np.select([waits, is_stage, stated.values("step") >= 0], [0, 1, 2], -1)
 
     def _speakers(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -167,11 +166,11 @@ class Scopes:
 
     def _steps(self) -> np.ndarray:
         stated = self.stated
-        steps = stated.per_range(lambda meaning: meaning.step)
+        steps = stated.per_range("step")
         ours = (steps >= 0) & stated.where_name(lambda name: "step=" in name)
         if ours.any():  # The profiler counts its own steps from where it started.
             return np.where(ours, steps, -1)
         if not (steps >= 0).any():
-            unnumbered = np.flatnonzero(stated.per_range(lambda meaning: meaning.is_step) > 0)
+            unnumbered = np.flatnonzero(stated.per_range("is_step") > 0)
             steps[unnumbered[np.argsort(stated.starts[unnumbered])]] = np.arange(1, len(unnumbered) + 1)
         return steps

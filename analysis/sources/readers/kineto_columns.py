@@ -120,9 +120,9 @@ def _spread(
 ) -> dict[str, pa.Array]:
     """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
     index, found = pa.array(codes, pa.int32()), {}
-    for place, name in enumerate(names):
+    for name, column in zip(names, zip(*distinct, strict=True), strict=False):
         if name in kinds:
-            values = pa.array([row[place] for row in distinct], events.ARROW_TYPES[kinds[name]])
+            values = pa.array(column, events.ARROW_TYPES[kinds[name]])
             found[name] = values.take(index) if values.null_count < len(values) else pa.nulls(len(index), values.type)
     return found
 

@@ -135,13 +135,13 @@ class _Search:
             for expert in np.unique(self.copies):
                 self._level_out(expert)
         for slot, rank in np.ndindex(self.copies.T.shape):
-            previous = self.copies[rank, slot]
+            previous = int(self.copies[rank, slot])
             self.load[rank] -= self.shares[previous, rank]
             self.holds[previous, rank], self.shares[previous, rank] = False, 0
             self._level_out_around(previous, rank)
             gains = self._gains(rank)
             gains[previous] = gains[previous] * STAY + 1e-12
-            chosen = self.copies[rank, slot] = gains.argmax()
+            chosen = self.copies[rank, slot] = int(gains.argmax())
             self.holds[chosen, rank] = True
             self._level_out_around(chosen, rank)
         return not np.array_equal(before, self.copies)
@@ -158,7 +158,7 @@ class _Search:
     def _level_out_around(self, expert: int, rank: int) -> None:
         self._level_out(expert)
         neighbours = self.holds[:, [rank, self.home[expert]]].any(1) & (self.holds.sum(1) > 1)
-        for neighbour in np.flatnonzero(neighbours):
+        for neighbour in np.flatnonzero(neighbours).tolist():
             self._level_out(neighbour)
 
     def _level_out(self, expert: int) -> None:

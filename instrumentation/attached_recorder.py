@@ -18,8 +18,10 @@ from moescope.instrumentation import ranges, schema
 from moescope.instrumentation.clocks import Mark
 from moescope.instrumentation.frameworks.layout import Loss
 from moescope.instrumentation.interception import Interceptor
+from moescope.instrumentation.labels import LAYER_STAGES
 from moescope.instrumentation.recorder import Recorder
 from moescope.instrumentation.stage_tracker import StageTracker
+from moescope.instrumentation.timing import Span
 
 MAX_NOTES = 20
 
@@ -130,6 +132,15 @@ class AttachedRecorder(Recorder):
             self.interceptor.guard(self._add_metrics)()
         self._hand_over()
 
+    def stage(
+        self, name: str, layer: int | None = None, phase: str | None = None, microbatch: int | None = None
+    ) -> Span:
+        """A stage that the loop times is no longer timed by the hooks."""
+        self.stages.timed_by_loop.add(name)
+        if name in LAYER_STAGES and self.can_time:
+            self.stop_timing("The loop times its layers' stages itself, so attach does not.")
+        return super().stage(name, layer, phase, microbatch)
+
     def metrics(self, **values: float | Tensor | None) -> None:
         """Given between an optimizer step and the next pass, they belong to the step that has just ended."""
         if self._finished is None:
@@ -145,7 +156,7 @@ class AttachedRecorder(Recorder):
         self._hand_over()
         return super().flush()
 
-    def _submit(self, step: int, marks: tuple[Mark, Mark], *rows: Any) -> None:  # type: ignore[override]
+    def _submit(self, step: int, marks: tuple[Mark, Mark], *rows: Any) -> None:
         self._hand_over()
         self._finished = (step, (self.state.idle_until or marks[0], marks[1]), *rows)
 

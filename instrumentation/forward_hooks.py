@@ -163,7 +163,7 @@ class ForwardHooks:
         for layer, (expert_ids, weights, mask) in choices:
             # A router may see only some of the pass's tokens, as under sequence parallelism.
             if shape and expert_ids.shape[:-1].numel() == shape[0] * shape[1]:
-                given = about | ({} if mask is None else {"mask": mask})
+                given: Arguments = about | ({} if mask is None else {"mask": mask})
                 expert_ids = expert_ids.reshape(*shape, -1)
             else:
                 given = {"mask": mask}

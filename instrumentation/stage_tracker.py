@@ -23,6 +23,7 @@ _AROUND_EXPERTS = {"f": ("dispatch", "combine"), "b": ("combine", "dispatch")}
 class StageTracker:
     def __init__(self, recorder: Recorder, has_exchange: bool, guard: Callable[..., Callable[..., None]]) -> None:
         self.is_detailed = False  # Whether this step is timed, or a profiler listens.
+        self.timed_by_loop: set[str] = set()  # Stages that would otherwise be counted twice.
         self.place: Place | None = None
         self.backward_microbatch: int | None = None  # Of the backward pass in progress, for what it recomputes.
         self._recorder, self._has_exchange = recorder, has_exchange
@@ -34,6 +35,8 @@ class StageTracker:
         """End the current stage, and begin the one at `place`."""
         if place and not self._has_exchange and place[2] in ("dispatch", "combine"):
             place = (place[0], place[1], "mlp", place[3])  # Sorting tokens on one rank is the experts' own work.
+        if place and place[2] in self.timed_by_loop:
+            place = None
         if place == self.place:
             return
         previous, span, self.place, self._span = self.place, self._span, place, None
@@ -43,7 +46,7 @@ class StageTracker:
         if place:
             self._mark_empty_exchange(place, 0)
             microbatch, layer, stage, phase = place
-            self._span = self._recorder.stage(stage, layer, phase, microbatch).__enter__()
+            self._span = Recorder.stage(self._recorder, stage, layer, phase, microbatch).__enter__()
 
     def discard(self) -> None:
         """End the current stage without a row."""
@@ -64,7 +67,8 @@ class StageTracker:
     def claim(self, values: Any, microbatch: int | None, layer: int | None, stage: str | None) -> None:
         """Have backward enter a stage when it reaches what made these tensors, unless an earlier stage made them."""
         for value in _shallow(values):
-            if isinstance(value, Tensor) and (node := value.grad_fn) and _CLAIMED not in node.metadata:
+            node: Any = value.grad_fn if isinstance(value, Tensor) else None
+            if node is not None and _CLAIMED not in node.metadata:
                 node.metadata[_CLAIMED] = True
                 node.register_prehook(_BackwardHook(self._enter_backward, microbatch, layer, stage))
 
@@ -81,7 +85,7 @@ class StageTracker:
         """As in moescope's trainer, a rank that holds all the experts has an empty dispatch and combine."""
         microbatch, layer, stage, phase = place
         if stage == "mlp" and self.is_detailed and not self._has_exchange and phase in _AROUND_EXPERTS:
-            with self._recorder.stage(_AROUND_EXPERTS[phase][side], layer, phase, microbatch):
+            with Recorder.stage(self._recorder, _AROUND_EXPERTS[phase][side], layer, phase, microbatch):
                 pass
 
 

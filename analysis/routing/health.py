@@ -81,7 +81,7 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
         )
     last = max(points[-1]["step"] for points in series.values())
     busiest = _busiest(source, _within(where, last, max(points[-1]["last_step"] for points in series.values())))
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for layer, points in series.items():
         collapsed = all(point["spread"] < COLLAPSED for point in points[-LASTING:])
         healthy = [point["spread"] for point in points if point["spread"] >= COLLAPSED]

@@ -26,6 +26,8 @@ class Block:
 
 def find_block(block: Any) -> Block | None:
     """Describe a module if it holds a router and its experts."""
+    router: Any
+    note: str | None
     if is_a(block, "Llama4TextMoe"):
         return Block(block.num_experts, block.top_k, block.router, _Llama4(block.top_k), block.experts, _LLAMA_4)
     if is_a(block, "JetMoeMoE"):
@@ -38,7 +40,7 @@ def find_block(block: Any) -> Block | None:
         return Block(count, block.router.top_k, block.router, _Longcat(count), block.experts, note)
 
     experts = next((child for child in block.children() if _takes_expert_ids(child)), None)
-    router: Any = next((child for child in block.children() if _is_router(child)), None)
+    router = next((child for child in block.children() if _is_router(child)), None)
     if experts is not None and (top_k := _top_k(block)) and (count := _count_experts(experts)):
         skips = is_a(router, "ZayaRouter")
         return Block(count, top_k, experts, _read_skipping_experts if skips else _read_experts, experts)

@@ -279,7 +279,16 @@ def test_running_out_of_memory_in_the_loop_leaves_a_record(tmp_path):
         train(model)
     assert [row["step"] for row in rows(tmp_path, "metrics")] == [1, 2]
     assert {row["step"] for row in rows(tmp_path, "memory_holders")} == {3}
-    assert ask("summary", tmp_path)["rows"][0]["status"] == "failed"
+    crash = ask("diagnose", tmp_path)["rows"][0]
+    assert (crash["cause"], crash["layer"]) == ("crash", 1) and "out of memory" in crash["evidence"]
+
+
+def test_a_stage_that_the_loop_times_is_not_timed_twice(tmp_path):
+    with attach(model := build("mixtral"), tmp_path) as recorder:
+        for _ in range(2):
+            with recorder.step(), recorder.stage("mlp", layer=0, phase="f"):
+                model(MASK)
+    assert [row["stage"] for row in rows(tmp_path, "timing") if row["stage"] != "gc"] == ["mlp", "mlp"]
 
 
 def test_a_url_is_refused_by_name(tmp_path, monkeypatch):

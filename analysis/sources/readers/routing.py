@@ -157,9 +157,10 @@ def _dumps(contents: Contents) -> list[RoutingFile]:
     """Other frameworks' dumps, with all the files of a kind converted into one."""
     names_of_kind: dict[dumps.DumpKind, list[Path]] = {}
     for name, kind in contents.dumps:
-        names_of_kind.setdefault(kind, []).append(name)
-    names_of_kind.pop("megatron-job", None)
-    if "router-trace" in names_of_kind and names_of_kind.pop("tokens-per-expert", None):
+        if kind != "megatron-job":
+            names_of_kind.setdefault(kind, []).append(name)
+    if "router-trace" in names_of_kind and "tokens-per-expert" in names_of_kind:
+        del names_of_kind["tokens-per-expert"]
         contents.notes.append("Left out the tokens-per-expert logs, since the router trace holds the same tokens.")
     files = []
     for kind, names in names_of_kind.items():

@@ -64,7 +64,7 @@ def screen(file: RoutingFile) -> dict[str, Any]:
     with reading(file.name) as db:
         rows = parquet([file.data], "file_row_number = true")
         counting = f"SELECT count(*), min(file_row_number) FROM {rows} WHERE {_impossible(file)}"
-        [(impossible_rows, first_row)] = db.execute(counting).fetchall()
+        [(impossible_rows, first_row)] = [(0, None)] if _is_clean(db, file) else db.execute(counting).fetchall()
         if impossible_rows:
             example = f"SELECT layer, sample, position, expert_ids FROM {rows} WHERE file_row_number = {first_row}"
             [(layer, sample, position, ids)] = db.execute(example).fetchall()
@@ -81,12 +81,21 @@ def screen(file: RoutingFile) -> dict[str, Any]:
     return {"impossible_rows": impossible_rows, "notes": notes}
 
 
+def _is_clean(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> bool:
+    """A quick proof that no row is impossible. Taking each id out once and comparing pairs is far faster than lists."""
+    if not 1 < (top_k := file.about["top_k"]) <= 16:
+        return False
+    slots = [f"id{slot}" for slot in range(1, top_k + 1)]
+    ids = ", ".join(f"expert_ids[{slot}] AS id{slot}" for slot in range(1, top_k + 1))
+    doubts = [f"{a} = {b}" for a, b in combinations(slots, 2)]
+    doubts += [f"greatest({', '.join(slots)}) >= {file.about['num_experts']}", f"length > {top_k}"]
+    rows = f"SELECT {ids}, len(expert_ids) AS length FROM {parquet([file.data])}"
+    return not db.execute(f"SELECT bool_or({' OR '.join(doubts)}) FROM ({rows})").fetchall()[0][0]
+
+
 def _impossible(file: RoutingFile) -> str:
     """True of a row that repeats an id, or holds a -1 that an unsigned type wrapped around."""
     repeats = "list_unique(expert_ids) != list_count(expert_ids)"
-    if 1 < (top_k := file.about["top_k"]) <= 8:  # Comparing each pair is several times faster.
-        pairs = " OR ".join(f"expert_ids[{a}] = expert_ids[{b}]" for a, b in combinations(range(1, top_k + 1), 2))
-        repeats = f"CASE WHEN len(expert_ids) > {top_k} THEN {repeats} ELSE {pairs} END"
     wrapped = [value for value in (2**8 - 1, 2**16 - 1, 2**32 - 1) if value >= file.about["num_experts"]]
     return f"coalesce({repeats}, false) OR coalesce(list_max(expert_ids)::DOUBLE IN {tuple(wrapped)}, false)"
 

@@ -112,7 +112,12 @@ def price(fixes: Fixes, least_pct: Mapping[str, float]) -> tuple[list[Cost], lis
         ]
         worth_a_row = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause]]
         if not worth_a_row:
-            return found, [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause] / 2]
+            # Causes can hide each other, so that each gains little alone and together they gain much.
+            near = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause] / 2]
+            together = (*removed, *(cost.cause for cost in near))
+            if len(near) < 2 or step_ms - fixes.step_ms(together) < sum(least_ms[cost.cause] for cost in near):
+                return found, near
+            worth_a_row = near
         found.append(costliest := max(worth_a_row, key=lambda cost: cost.cost_ms))
         left.remove(costliest.cause)
         removed = (*removed, costliest.cause)

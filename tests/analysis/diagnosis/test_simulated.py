@@ -49,6 +49,12 @@ def test_a_rank_that_a_slower_one_hides_has_a_row_and_their_peers_are_not_charge
     assert max(row["per_step_ms"] for row in stragglers(source).rows[2:]) < 0.02 * found[0][1]
 
 
+def test_two_causes_that_hide_each_other_are_both_named(tmp_path):
+    job, rows = diagnose_job(draw_job(1019), "capture", tmp_path)  # Alone, uneven batches and a pause gain 3% each.
+    assert {row["cause"] for row in rows} == {fault.cause for fault in job.faults}
+    assert sum(row["cost_ms"] for row in rows) == approx(sum(true_costs(job).values()), rel=0.05)
+
+
 def test_a_node_whose_ranks_are_slow_together_is_named(tmp_path):
     job = replace(PIPED, faults=(Fault("slow_rank", 1.5, tuple(range(8, 16))),))
     rows = diagnose(Source(write_run(Playback(job), tmp_path))).rows

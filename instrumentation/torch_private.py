@@ -154,7 +154,7 @@ def fsdp_finish_backward(root: Any) -> None:
 
 def fused_adamw_(*tensor_lists: Sequence[Tensor], **settings: Any) -> None:
     """The kernel of torch.optim.AdamW(fused=True), whose class would take a second to import the compiler."""
-    torch._fused_adamw_(*tensor_lists, **settings)  # type: ignore[arg-type]
+    torch._fused_adamw_(*tensor_lists, **settings)  # type: ignore[call-overload]
 
 
 def foreach_mul_(tensors: list[Tensor], factor: float) -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 import msgspec
 import pyarrow.parquet as pq
@@ -68,7 +68,7 @@ def read_pieces(
                 for number, row in enumerate(_parquet_rows(path, text_key, domain_key, on_position), start=1):
                     yield from _document(row, f"{path}, row {number}", domain, text_key, domain_key)
                 return
-            stream = xopen(raw, "rb", threads=0)
+            stream = cast(io.BufferedReader, xopen(raw, "rb", threads=0))
             with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
                 is_jsonl = _is_jsonl(path, text, text_key)
                 for piece in _records(path, text, domain, text_key, domain_key) if is_jsonl else _whole(text, domain):

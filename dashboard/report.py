@@ -57,7 +57,6 @@ def write_report(out: Path, source: Source, after: Source | None = None, where: 
         raise InputError(f"--out {out}: its ending chooses the form. Use .html for a page, or .md for Markdown.")
     document = _gather(source, after, where, brief=suffix.startswith(".m"))
     text = "\n".join(_markdown(document) if suffix.startswith(".m") else _html(document)) + "\n"
-    out.parent.mkdir(parents=True, exist_ok=True)
     cache.write_whole(out, lambda draft: draft.write_text(text, encoding="utf-8", errors="replace"))
 
 

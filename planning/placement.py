@@ -16,7 +16,7 @@ from typing import Any
 
 from moescope.planning.config import Config
 from moescope.planning.errors import InputError
-from moescope.planning.files import write_whole
+from moescope.planning.files import write_text
 
 FORMAT = 2  # A placement without copies is still written as 1, which every release reads.
 MAX_BYTES = 16 << 20  # A hundred layers of a thousand experts take under 1 MB.
@@ -209,7 +209,7 @@ def write_placement(placement: Placement, path: str | Path) -> None:
     """Write a layer a line, so that two placements can be compared with `diff`."""
     header = placement.to_json()
     lines = ",\n".join(f'  "{layer}": {json.dumps(ranks)}' for layer, ranks in header.pop("layers").items())
-    write_whole(Path(path), f'{json.dumps(header)[:-1]}, "layers": {{\n{lines}\n}}}}\n')
+    write_text(Path(path), f'{json.dumps(header)[:-1]}, "layers": {{\n{lines}\n}}}}\n')
 
 
 def write_for_sglang(placement: Placement, path: str | Path, num_layers: int, num_experts: int) -> None:
@@ -222,4 +222,4 @@ def write_for_sglang(placement: Placement, path: str | Path, num_layers: int, nu
     for layer, ranks in placement.layers.items():
         rows[layer] = [expert for held in ranks for expert in held]
     lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
-    write_whole(Path(path), f'{{"physical_to_logical_map": [\n{lines}\n]}}\n')
+    write_text(Path(path), f'{{"physical_to_logical_map": [\n{lines}\n]}}\n')

@@ -20,7 +20,7 @@ from moescope.analysis.timeline.steps import step_times
 from moescope.analysis.training.validate import TOLERANCE, validate
 from moescope.planning.config import Config, load_config, override, to_dict
 from moescope.planning.errors import CannotAnswer, InputError
-from moescope.planning.files import write_whole
+from moescope.planning.files import write_text
 from moescope.workflows import training
 from moescope.workflows.candidates import ALLOWABLE, Change, alterations, candidates, keeping_balance
 
@@ -156,9 +156,9 @@ class _Search:
         report = Report(pa.Table.from_pylist(self.rows, _COLUMNS), tuple(notes))
         runs = {"baseline": f"trials/{self.baseline.path.name}", "best": f"trials/{self.best.path.name}"}
         stored = json.dumps({"format": FORMAT, **runs, "rows": report.rows, "notes": notes}, indent=2) + "\n"
-        write_whole(self.out / "best.toml", _toml(self.config))
-        write_whole(self.out / "report.json", stored)
-        write_whole(self.out / "report.md", _markdown(report))
+        write_text(self.out / "best.toml", _toml(self.config))
+        write_text(self.out / "report.json", stored)
+        write_text(self.out / "report.md", _markdown(report))
         return report
 
     def _rank(self) -> list[Option]:

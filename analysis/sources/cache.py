@@ -16,6 +16,7 @@ from typing import Any
 
 from moescope.instrumentation.schema import CHECKPOINTS, is_run
 from moescope.planning.errors import InputError
+from moescope.planning.files import write_whole
 
 # The code that reads files and derives tables from them. Each version of it has a cache folder of its own.
 CONVERSION_CODE = ("analysis/sources", "instrumentation/labels.py", "instrumentation/schema.py")
@@ -166,20 +167,11 @@ def entry(target: Path, write: Callable[[Path], object]) -> Path:
             f"{root()}: the cache cannot be written ({error.strerror}). Set MOESCOPE_CACHE to a writable folder."
         ) from error
     try:
-        write_whole(target, write)
+        write_whole(target, write, sync=False)
     except OSError:
         if not target.exists():  # Otherwise another process finished the same folder first.
             raise
     return target
-
-
-def write_whole(target: Path, write: Callable[[Path], object]) -> None:
-    draft = target.with_name(f".draft-{uuid.uuid4().hex}-{target.name}")
-    try:
-        write(draft)
-        draft.replace(target)
-    finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 
 
 def value(target: Path, compute: Callable[[], Any]) -> Any:

@@ -13,6 +13,7 @@ from moescope.analysis.sources import cache
 from moescope.instrumentation import schema
 from moescope.instrumentation.labels import GC_STAGE
 from moescope.planning.errors import InputError
+from moescope.planning.files import write_text
 
 # A crash or a failing disk leaves whole sectors of zeros, which compression would never have left standing.
 ZEROED_SECTOR = bytes(512)
@@ -45,9 +46,8 @@ def inspect_parts(run: Path, table: str) -> list[Part]:
         steps, *rest = current[key] = known.get(key) or _inspect(file, table, scan)[1:]
         parts.append(Part(file, {int(rank): held for rank, held in steps.items()}, *rest))
     if current.keys() != known.keys():
-        with suppress(OSError, InputError):  # The answer is good without it.
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            cache.write_whole(memo, lambda draft: draft.write_text(json.dumps(current)))
+        with suppress(OSError):  # The answer is good without it.
+            write_text(memo, json.dumps(current))
     return parts
 
 

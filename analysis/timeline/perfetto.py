@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from moescope.planning.files import write_whole
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import cache
@@ -58,7 +59,6 @@ def export_perfetto(source: Source, to: Path, where: Selection = ALL) -> Report:
                 count += batch.num_rows
             out.write("\n]}\n")
 
-    to.parent.mkdir(parents=True, exist_ok=True)
-    cache.write_whole(to, write)
+    write_whole(to, write)
     table = pa.table({"file": [str(to)], "events": [count], "size_mb": [to.stat().st_size / 1e6]})
     return source.answer(table, [*notes, "Open it at https://ui.perfetto.dev."])

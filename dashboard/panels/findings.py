@@ -40,14 +40,15 @@ def verdict(outline: Outline | Refusal) -> tuple[Tone, str, str]:
 def tiles(outline: Outline) -> list[Tile]:
     if (row := outline.headline) is None:
         return []
-    ranks, steps = counted(row["ranks"], "rank"), counted(row["steps"], "step")
+    ranks, steps = counted(row["ranks"], "rank"), row["steps"] and counted(row["steps"], "step")
     axes = " × ".join(axis.replace("=", " ") for axis in (row["mesh"] or "").split() if not axis.endswith("=1"))
     if outline.steps:
         timed = Tile("Step time", number(row["step_ms"]), "ms", f"mean of {steps_in_words(outline.steps)}")
     elif outline.measured_ms:
         timed = Tile("Length", number(row["step_ms"]), "ms", "the capture marks no steps")
     else:
-        timed = Tile("Step time", number(row["step_ms"]), "ms", "median of the steady steps")
+        meaning = "median of the steady steps" if row["step_ms"] else "no step is marked or finished"
+        timed = Tile("Step time", number(row["step_ms"]), "ms", meaning)
     shown = [
         Tile("Device", row["device"], "", " · ".join(filter(None, [steps, row["status"]]))),
         Tile("Mesh", axes or ranks, "", ranks if axes else "no parallel axes" if row["mesh"] else "axes not recorded"),

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import io
 import json
+import re
 import shlex
 import shutil
 from urllib.parse import urlsplit
@@ -52,7 +53,7 @@ def test_the_kernels_and_the_step_time_drawn_are_the_command_lines(page, sources
     show(page, source, "kernels")
     assert bars(page) == pytest.approx([row["total_time_ms"] for row in ask("kernels", sources[source])])
     show(page, source, "overview")
-    shown = page.locator(".ms-tile", has_text="Step time").locator("b").inner_text()
+    shown = page.locator(".ms-tile", has_text=re.compile("Step time|Length")).locator("b").inner_text()
     assert float(shown.replace(",", "")) == pytest.approx(ask("whatif", sources[source])[0]["measured_ms"], rel=1e-3)
 
 

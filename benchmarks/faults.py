@@ -77,7 +77,7 @@ def plant(fault: Fault) -> None:
     from moescope.trainer.models.layer import Layer, Router
     from moescope.trainer.parallel import exchange
     from moescope.trainer.parallel.pipeline import Pipe
-    from moescope.trainer.parallel.segment import Segment
+    from moescope.trainer.parallel.segment import AutogradSegment
 
     now = _Now()
     done: set[int] = set()
@@ -159,7 +159,7 @@ def plant(fault: Fault) -> None:
     _wrap(Executor, "_stage", note_layer)
     match fault.kind:
         case "slow_rank":
-            for owner, name in ((Layer, "attention"), (Layer, "mlp"), (Segment, "backward")):
+            for owner, name in ((Layer, "attention"), (Layer, "mlp"), (AutogradSegment, "backward")):
                 _wrap(owner, name, slowly)
         case "slow_link":
             _wrap(exchange, "all_to_all", delayed)

@@ -110,7 +110,7 @@ def replay(
     ] = None,
 ) -> Report:
     """The step that `diagnose` replays: its parts, each rank's cost, or its timeline without a cause."""
-    from moescope.analysis.diagnosis.diagnosed import replay_report
+    from moescope.analysis.diagnosis.views import replay_report
 
     return replay_report(source, where, by, without or ())
 

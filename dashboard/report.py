@@ -9,7 +9,7 @@ from pathlib import Path
 
 from plotly.offline import get_plotlyjs
 
-from moescope.analysis.diagnosis.diagnosed import READABLE_RANKS, Diagnosed, Outline, ranks_that_matter
+from moescope.analysis.diagnosis.views import READABLE_RANKS, DiagnosisViews, Outline, ranks_that_matter
 from moescope.analysis.explore.extent import timed_ranks, typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
@@ -87,7 +87,7 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
         )
         if loss:
             document.verdicts.append(compare.loss_verdict(loss))
-    diagnosed = Diagnosed(source, where)
+    diagnosed = DiagnosisViews(source, where)
     if found := answer(findings.question(diagnosed), "Findings"):
         outline = diagnosed.outline()
         tone, head, rest = findings.verdict(outline)
@@ -106,7 +106,7 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
     return document
 
 
-def _replayed_panels(diagnosed: Diagnosed, outline: Outline, brief: bool) -> Iterator[Panel]:
+def _replayed_panels(diagnosed: DiagnosisViews, outline: Outline, brief: bool) -> Iterator[Panel]:
     if outline.measured_ms is None:
         return
     if replay.gains(outline) and not brief:
@@ -116,7 +116,7 @@ def _replayed_panels(diagnosed: Diagnosed, outline: Outline, brief: bool) -> Ite
         yield replay.rank_map(diagnosed, outline)
 
 
-def _panels(diagnosed: Diagnosed, runs: dict[str, Source], brief: bool) -> Iterator[Panel]:
+def _panels(diagnosed: DiagnosisViews, runs: dict[str, Source], brief: bool) -> Iterator[Panel]:
     """Markdown has tables in place of figures, so it keeps to those that read well as a few rows."""
     source, where = diagnosed.source, diagnosed.where
     steps = typical_steps(source)

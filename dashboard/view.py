@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import streamlit as st
 
-from moescope.analysis.diagnosis.diagnosed import READABLE_RANKS, Diagnosed, Outline, ranks_that_matter
+from moescope.analysis.diagnosis.views import READABLE_RANKS, DiagnosisViews, Outline, ranks_that_matter
 from moescope.analysis.explore.extent import timed_ranks, typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
@@ -40,9 +40,9 @@ def _memory() -> tuple[threading.Lock, OrderedDict[object, Any]]:
 
 
 @st.cache_resource(ttl=600, max_entries=1, show_spinner=False)
-def _latest_diagnosed(path: Path, stamp: str, where: Selection, ep: int | None) -> Diagnosed:
+def _latest_diagnosed(path: Path, stamp: str, where: Selection, ep: int | None) -> DiagnosisViews:
     """One is kept for its further replays. That of a wide job takes a gigabyte."""
-    return Diagnosed(Source(path), where, ep)
+    return DiagnosisViews(Source(path), where, ep)
 
 
 @dataclass(slots=True)
@@ -162,13 +162,13 @@ class View:
         steps = self.recall(typical_steps)
         return typical(self.where, steps[-count:] if count else steps)
 
-    def diagnosed(self, where: Selection, ep: int | None = None) -> Diagnosed:
+    def diagnosed(self, where: Selection, ep: int | None = None) -> DiagnosisViews:
         source = self.source
         if source.run and source.run.status == "running":
-            return Diagnosed(source, where, ep)
+            return DiagnosisViews(source, where, ep)
         return _latest_diagnosed(source.path, self.stamps[source.path], where, ep)
 
-    def outline(self, diagnosed: Diagnosed) -> Outline | Refusal:
+    def outline(self, diagnosed: DiagnosisViews) -> Outline | Refusal:
         asked = ("outline", diagnosed.where, diagnosed.ep)
         try:
             with st.spinner("Diagnosing…", show_time=True):

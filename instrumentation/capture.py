@@ -17,12 +17,12 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from moescope.instrumentation import ranges, schema, torch_private
-from moescope.instrumentation.job import Job
+from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.labels import CAPTURE
 
 
 @contextmanager
-def captured(path: Path, job: Job) -> Iterator[None]:
+def captured(path: Path, job: RankGroup) -> Iterator[None]:
     """All ranks start together and stop together, or nsys would cut off the tail of the slower ones."""
     cuda, under_nsys = job.device.type == "cuda", "NSYS_PROFILING_SESSION_ID" in os.environ
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moescope.instrumentation import schema
-from moescope.instrumentation.job import Job
+from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.routing import to_host
 from moescope.instrumentation.writer import Rows
 
@@ -21,7 +21,7 @@ class Copies(NamedTuple):
     assignments: Tensor  # [layers, microbatches, spare slots]
 
 
-def with_copies(other_rows: Rows, copies: Copies, step: int, job: Job) -> Rows:
+def with_copies(other_rows: Rows, copies: Copies, step: int, job: RankGroup) -> Rows:
     """Add the table to a step's others. The writer calls what this returns."""
     assignments = to_host(copies.assignments, torch.int32, job)
 

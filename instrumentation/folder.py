@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from moescope.instrumentation import liveness, schema
-from moescope.instrumentation.job import Job
+from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.schema import RecordingError
 from moescope.instrumentation.writer import write_part
 
@@ -25,7 +25,9 @@ ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of the number that rank 0 sends befo
 class Folder:
     """Every rank holds the lock, so that not even the survivors of a killed job can share a run with the next."""
 
-    def __init__(self, run: Path, job: Job, info: dict[str, Any], placement: Any, resume_after: int | None) -> None:
+    def __init__(
+        self, run: Path, job: RankGroup, info: dict[str, Any], placement: Any, resume_after: int | None
+    ) -> None:
         self.run, self._rank = run, job.rank
         self._held = ExitStack()
         self._info: dict[str, Any] = {}
@@ -63,7 +65,7 @@ class Folder:
     def release(self) -> None:
         self._held.close()
 
-    def _claim(self, job: Job, info: dict[str, Any], placement: Any, resume_after: int | None) -> None:
+    def _claim(self, job: RankGroup, info: dict[str, Any], placement: Any, resume_after: int | None) -> None:
         if resume_after is None:
             schema.require_unused(self.run)
         self.run.mkdir(parents=True, exist_ok=True)

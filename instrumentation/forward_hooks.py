@@ -22,7 +22,7 @@ from moescope.instrumentation.frameworks.layout import (
     is_a,
 )
 from moescope.instrumentation.interception import Tensors
-from moescope.instrumentation.memory import Place
+from moescope.instrumentation.memory import StageLabels
 from moescope.instrumentation.stage_tracker import WHOLE_LAYER
 
 COMPILED = (
@@ -64,7 +64,7 @@ class ForwardHooks:
         self._lone_microbatch: dict[int, int | None] = {}  # Of each layer that is called outside any pass.
         self._sequences = _Sequences()
         self._passes_in_generate: int | None = None
-        self._interrupted: list[Place | None] = []  # The stages of backward that a recomputation has interrupted.
+        self._interrupted: list[StageLabels | None] = []  # The stages of backward that a recomputation has interrupted.
 
     def install(self) -> None:
         interceptor = self._interceptor
@@ -208,7 +208,7 @@ class ForwardHooks:
     def _is_timed(self) -> bool:
         return self._recorder.in_step and self._recorder.can_time
 
-    def _switch(self, place: Place | None) -> None:
+    def _switch(self, place: StageLabels | None) -> None:
         if self._is_timed():
             self._stages.switch(place)
 

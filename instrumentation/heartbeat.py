@@ -25,7 +25,7 @@ from moescope.instrumentation import heartbeat_probes as probes
 from moescope.instrumentation import liveness, schema
 from moescope.instrumentation.fatal_signals import stacks_on_fatal_signals
 from moescope.instrumentation.flight_recorder import program_line
-from moescope.instrumentation.job import Job
+from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.liveness import LONG_ACTIVITY_S, TICK_S, Beat, Failure, Process, Sighting
 from moescope.instrumentation.position import PositionTracker, trail_label
 
@@ -38,7 +38,7 @@ PAGE_BYTES = 4096  # The file has room to spare, so that a beat still fits when 
 
 
 class Heartbeat:
-    def __init__(self, run: Path, job: Job, position: PositionTracker, stall_after_s: float) -> None:
+    def __init__(self, run: Path, job: RankGroup, position: PositionTracker, stall_after_s: float) -> None:
         self.device_memory: float | None = None
         self.capturing = False
         self._run, self._job, self._position, self._least_stall_s = run, job, position, stall_after_s

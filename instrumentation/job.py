@@ -15,7 +15,7 @@ from moescope.instrumentation.labels import ALL_AXES, AXES, Label
 from moescope.instrumentation.schema import RecordingError
 
 
-class Job:
+class RankGroup:
     """Ranks count by pp, dp, cp, ep and tp, the last fastest. They talk on a gloo group that no GPU waits for."""
 
     def __init__(self, device: torch.device, mesh: Mapping[str, int] | None, alone: bool) -> None:

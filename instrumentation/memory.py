@@ -15,7 +15,7 @@ import torch
 from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.labels import Label
 
-Place = tuple[int | None, int | None, str, str | None]  # Microbatch, layer, stage, phase.
+StageLabels = tuple[int | None, int | None, str, str | None]  # Microbatch, layer, stage, phase.
 Holders = dict[str, tuple[int, int]]  # For each holder, its tensors and their bytes.
 
 BEFORE = "before the step"
@@ -35,10 +35,10 @@ class Memory:
         self._meter.begin()
         self.leave((None, None, "start", None))
 
-    def enter(self, place: Place) -> None:
+    def enter(self, place: StageLabels) -> None:
         self._meter.holder = str(Label(layer=place[1], stage=place[2], phase=place[3]))
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: StageLabels) -> None:
         self._rows.append((*place, time.monotonic_ns(), *self._meter.read()))
         self._meter.holder = BETWEEN
 

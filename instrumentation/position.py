@@ -11,10 +11,10 @@ from pathlib import Path
 
 from moescope.instrumentation import liveness
 from moescope.instrumentation.liveness import POSITION_BYTES, STEP_BYTES, Position
-from moescope.instrumentation.memory import Place
+from moescope.instrumentation.memory import StageLabels
 
 TRAIL_LENGTH = 4096  # Stages. A GPU is never further than that behind its host.
-_NO_STAGE: Place = (None, None, "", None)
+_NO_STAGE: StageLabels = (None, None, "", None)
 _BEFORE, _WAITING, _AFTER = b"bwa"
 
 
@@ -24,7 +24,9 @@ class PositionTracker:
     def __init__(self, last_step: int) -> None:
         self.moves = 0
         self.long_stage: str | None = None  # A checkpoint or the like that is open. It may have stages inside.
-        self.trail: deque[tuple[int, int, Place]] = deque(maxlen=TRAIL_LENGTH)  # Epoch nanoseconds, step and stage.
+        self.trail: deque[tuple[int, int, StageLabels]] = deque(
+            maxlen=TRAIL_LENGTH
+        )  # Epoch nanoseconds, step and stage.
         self._memory: bytearray | mmap.mmap = bytearray(POSITION_BYTES)
         self._step, self._place = last_step, _NO_STAGE
         self.mark_step(last_step, in_step=False)
@@ -52,7 +54,7 @@ class PositionTracker:
         self.enter(_NO_STAGE)
         self._memory[STEP_BYTES] = _BEFORE
 
-    def enter(self, place: Place) -> None:
+    def enter(self, place: StageLabels) -> None:
         encoded, is_long = _encode(place)
         self._memory[STEP_BYTES:] = encoded
         self._place = place
@@ -61,13 +63,13 @@ class PositionTracker:
         if is_long:
             self.long_stage = place[2]
 
-    def wait(self, place: Place) -> None:
+    def wait(self, place: StageLabels) -> None:
         self._memory[STEP_BYTES:] = _encode(place)[0]
         self._memory[STEP_BYTES] = _WAITING
         self._place = place
         self.moves += 1
 
-    def leave(self, place: Place, failed: bool = False) -> None:
+    def leave(self, place: StageLabels, failed: bool = False) -> None:
         """A stage that failed stays the position. So does a later one, entered by another thread."""
         self.moves += 1
         if place is self._place and not failed:
@@ -79,13 +81,13 @@ class PositionTracker:
         return liveness.decode_position(bytes(self._memory)) or Position(step=self._step)
 
 
-def trail_label(step: int, place: Place) -> str:
+def trail_label(step: int, place: StageLabels) -> str:
     microbatch, layer, stage, phase = place
     return Position(step=step, microbatch=microbatch, layer=layer, stage=stage or None, phase=phase).label
 
 
 @lru_cache(maxsize=1 << 16)
-def _encode(place: Place) -> tuple[bytes, bool]:
+def _encode(place: StageLabels) -> tuple[bytes, bool]:
     microbatch, layer, stage, phase = ("" if value is None else value for value in place)
     size = POSITION_BYTES - STEP_BYTES
     return f"i|{microbatch}|{layer}|{phase}|{stage}".encode()[:size].ljust(size), liveness.is_long_stage(place[2])

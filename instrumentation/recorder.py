@@ -22,7 +22,7 @@ from moescope.instrumentation.copies import Copies, with_copies
 from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED, Folder
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.heartbeat_probes import is_out_of_memory
-from moescope.instrumentation.job import Job
+from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.memory import Memory, keep_allocator_history, peak_share
 from moescope.instrumentation.nsys import STEP_VARIABLE
 from moescope.instrumentation.position import PositionTracker
@@ -92,7 +92,7 @@ class Recorder:
         self._capture_step = capture_step or int(os.environ.get(STEP_VARIABLE, 0))
         self._memory_step, self._snapshots = memory_step, memory_snapshot and cuda
 
-        self._job = Job(device, mesh, alone)
+        self._job = RankGroup(device, mesh, alone)
         sizes = {"num_layers": num_layers, "num_experts": num_experts, "top_k": top_k}
         record = {"routing_tokens": routing_tokens, "routing_every": routing_every, "timing_every": timing_every}
         about = {**(info or {}), "routing": sizes, "record": record | {"memory_step": memory_step}}

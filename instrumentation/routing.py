@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from moescope.instrumentation import schema, torch_private
-from moescope.instrumentation.job import Job
+from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.schema import RecordingError
 
 PENDING_IDS = 1 << 20  # How many may wait on the device to be counted.
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     token_ids: Any
 
 
-def to_host(tensor: Tensor, dtype: torch.dtype, job: Job) -> Tensor:
+def to_host(tensor: Tensor, dtype: torch.dtype, job: RankGroup) -> Tensor:
     """A copy that the caller cannot alter. From a GPU it lands in pinned memory, some time before the step ends."""
     awaited = tensor.is_cuda and tensor.device == job.device  # The writer waits for no other device.
     return tensor.detach().to("cpu", dtype, non_blocking=awaited, copy=True)
@@ -50,7 +50,7 @@ class Budget:
     rank keeps the first of its own share. Only the writer learns how many of them were padding.
     """
 
-    def __init__(self, tokens: int, job: Job, batch_shape: tuple[int, int] | None) -> None:
+    def __init__(self, tokens: int, job: RankGroup, batch_shape: tuple[int, int] | None) -> None:
         self._tokens, self._batch_shape = tokens, batch_shape
         ranks = job.size // job.mesh["pp"]
         self._share = (tokens + ranks - 1 - job.rank % ranks) // ranks
@@ -75,7 +75,7 @@ class Budget:
 class StepRouting:
     """The router calls of one step on one rank."""
 
-    def __init__(self, job: Job, num_layers: int, num_experts: int, by_token: bool) -> None:
+    def __init__(self, job: RankGroup, num_layers: int, num_experts: int, by_token: bool) -> None:
         self.by_token = by_token
         self._job, self._num_layers, self._num_experts = job, num_layers, num_experts
         self._keys: list[tuple[int, int]] = []  # Each call's layer and microbatch.
@@ -201,7 +201,7 @@ def _by_expert(table: str, counts: np.ndarray, *keys: int | np.ndarray) -> pa.Ta
     return schema.from_columns(table, columns)
 
 
-def _by_token(calls: Call, step: int, job: Job, budget: Budget | None) -> pa.Table:
+def _by_token(calls: Call, step: int, job: RankGroup, budget: Budget | None) -> pa.Table:
     """Stacked calls as rows: no padding, and for each token only the experts that it went to."""
     count, tokens, slots = calls.expert_ids.shape
     samples = calls.samples.numpy().reshape(count, -1)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from moescope.instrumentation import torch_private
-from moescope.instrumentation.memory import Place
+from moescope.instrumentation.memory import StageLabels
 from moescope.instrumentation.recorder import Recorder
 from moescope.instrumentation.timing import Span
 
@@ -24,14 +24,14 @@ class StageTracker:
     def __init__(self, recorder: Recorder, has_exchange: bool, guard: Callable[..., Callable[..., None]]) -> None:
         self.is_detailed = False  # Whether this step is timed, or a profiler listens.
         self.timed_by_loop: set[str] = set()  # Stages that would otherwise be counted twice.
-        self.place: Place | None = None
+        self.place: StageLabels | None = None
         self.backward_microbatch: int | None = None  # Of the backward pass in progress, for what it recomputes.
         self._recorder, self._has_exchange = recorder, has_exchange
         self._span: Span | None = None
         self._enter_backward, self._leave_backward = guard(self._on_node), guard(self.reset)
         self._awaits_end = False
 
-    def switch(self, place: Place | None) -> None:
+    def switch(self, place: StageLabels | None) -> None:
         """End the current stage, and begin the one at `place`."""
         if place and not self._has_exchange and place[2] in ("dispatch", "combine"):
             place = (place[0], place[1], "mlp", place[3])  # Sorting tokens on one rank is the experts' own work.
@@ -81,7 +81,7 @@ class StageTracker:
         self.backward_microbatch = microbatch
         self.switch(None if stage is None else (microbatch, layer, stage, phase))
 
-    def _mark_empty_exchange(self, place: Place, side: int) -> None:
+    def _mark_empty_exchange(self, place: StageLabels, side: int) -> None:
         """As in moescope's trainer, a rank that holds all the experts has an empty dispatch and combine."""
         microbatch, layer, stage, phase = place
         if stage == "mlp" and self.is_detailed and not self._has_exchange and phase in _AROUND_EXPERTS:

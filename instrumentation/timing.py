@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from moescope.instrumentation import ranges, schema
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
 from moescope.instrumentation.labels import COMM_STAGES, GC_STAGE, Label
-from moescope.instrumentation.memory import Memory, Place
+from moescope.instrumentation.memory import Memory, StageLabels
 from moescope.instrumentation.position import PositionTracker
 
 BLOCKING = frozenset((*COMM_STAGES, "data", GC_STAGE))  # No compute happens in these.
@@ -59,7 +59,7 @@ class Span:
 
     __slots__ = ("_range", "_timeline", "blocks", "completed", "end", "outlives", "place", "start", "waits")
 
-    def __init__(self, timeline: Timeline, place: Place) -> None:
+    def __init__(self, timeline: Timeline, place: StageLabels) -> None:
         self._timeline, self.place = timeline, place
         self.start: Mark = None
         self.end: Mark = None
@@ -113,7 +113,7 @@ class UntimedSpan(Span):
 
     __slots__ = ("_position",)
 
-    def __init__(self, timeline: Timeline, place: Place) -> None:
+    def __init__(self, timeline: Timeline, place: StageLabels) -> None:
         super().__init__(timeline, place)
         self._position = timeline.position
 
@@ -145,7 +145,7 @@ class Wait:
 
 
 @lru_cache(maxsize=1 << 16)
-def _name(place: Place) -> str:
+def _name(place: StageLabels) -> str:
     microbatch, layer, stage, phase = place
     return str(Label(microbatch=microbatch, layer=layer, stage=stage, phase=phase))
 

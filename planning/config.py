@@ -16,7 +16,7 @@ from moescope.planning.errors import InputError
 from moescope.planning.families import FAMILIES, choose_family
 from moescope.planning.hf_config import read_architecture
 from moescope.planning.mesh import Mesh
-from moescope.planning.schedules import Kind, chunk_ranks
+from moescope.planning.schedules import ScheduleName, chunk_ranks
 
 PRESETS = Path(__file__).parent / "presets"
 MAX_FILE_BYTES = 1 << 20
@@ -142,7 +142,7 @@ class Config:
         return self.train.global_batch // (self.train.micro_batch * self.mesh.data_ranks)
 
     @property
-    def schedule(self) -> Kind:
+    def schedule(self) -> ScheduleName:
         """DualPipeV holds more activations than 1F1B, which pays only where there is a bubble or an all-to-all."""
         if self.parallel.schedule != "auto":
             return self.parallel.schedule

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["dualpipev", "1f1b"]
+ScheduleName = Literal["dualpipev", "1f1b"]
 Part = int | str  # A layer's index, "embed" or "head".
 
 
@@ -27,7 +27,7 @@ class Backward:
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
+class WeightGradients:
     chunk: int
     microbatch: int
 
@@ -49,15 +49,15 @@ class Transfer:
     send: bool
 
 
-Action = Forward | Backward | Weights | Overlap
+Action = Forward | Backward | WeightGradients | Overlap
 
 
-def chunk_ranks(kind: Kind, pp: int) -> list[int]:
+def chunk_ranks(kind: ScheduleName, pp: int) -> list[int]:
     """The pipeline rank of each chunk."""
     return [*range(pp), *reversed(range(pp))] if kind == "dualpipev" else list(range(pp))
 
 
-def chunk_layers(kind: Kind, pp: int, num_layers: int) -> list[range]:
+def chunk_layers(kind: ScheduleName, pp: int, num_layers: int) -> list[range]:
     """The layers of each chunk. Spare layers go to the middle, since the ends also have the embedding and the head."""
     count = len(chunk_ranks(kind, pp))
     shortest, spare = divmod(num_layers, count)
@@ -66,7 +66,7 @@ def chunk_layers(kind: Kind, pp: int, num_layers: int) -> list[range]:
     return [range(starts[chunk], starts[chunk + 1]) for chunk in range(count)]
 
 
-def chunk_parts(kind: Kind, pp: int, num_layers: int, rank: int) -> dict[int, list[Part]]:
+def chunk_parts(kind: ScheduleName, pp: int, num_layers: int, rank: int) -> dict[int, list[Part]]:
     """The chunks of one pipeline rank, each with its parts in the order of the forward."""
     parts: list[list[Part]] = [list(layers) for layers in chunk_layers(kind, pp, num_layers)]
     parts[0].insert(0, "embed")
@@ -74,7 +74,7 @@ def chunk_parts(kind: Kind, pp: int, num_layers: int, rank: int) -> dict[int, li
     return {chunk: parts[chunk] for chunk, owner in enumerate(chunk_ranks(kind, pp)) if owner == rank}
 
 
-def schedule(kind: Kind, pp: int, microbatches: int) -> list[list[Action]]:
+def schedule(kind: ScheduleName, pp: int, microbatches: int) -> list[list[Action]]:
     """One training step: the actions of each pipeline rank."""
     match kind:
         case "dualpipev":
@@ -89,7 +89,7 @@ def forward_only(actions: list[list[Action]]) -> list[list[Action]]:
     return [[work for action in rank for work in parts(action) if isinstance(work, Forward)] for rank in actions]
 
 
-def parts(action: Action) -> tuple[Forward | Backward | Weights, ...]:
+def parts(action: Action) -> tuple[Forward | Backward | WeightGradients, ...]:
     return (action.forward, action.backward) if isinstance(action, Overlap) else (action,)
 
 
@@ -101,10 +101,10 @@ def in_flight(actions: list[Action]) -> Iterator[dict[int, int]]:
             held[work.chunk] = held.get(work.chunk, 0) + isinstance(work, Forward)
         yield dict(held)
         for work in parts(action):
-            held[work.chunk] -= isinstance(work, Weights) or (isinstance(work, Backward) and not work.delay)
+            held[work.chunk] -= isinstance(work, WeightGradients) or (isinstance(work, Backward) and not work.delay)
 
 
-def with_transfers(kind: Kind, actions: list[list[Action]]) -> list[list[Action | Transfer]]:
+def with_transfers(kind: ScheduleName, actions: list[list[Action]]) -> list[list[Action | Transfer]]:
     """Add the sends and receives.
 
     NCCL pairs messages by order alone, and a send holds up its stream until the peer receives. So both ends start all
@@ -130,7 +130,7 @@ def with_transfers(kind: Kind, actions: list[list[Action]]) -> list[list[Action 
     return [[action for _, action in sorted(program, key=lambda pair: pair[0])] for program in timed]
 
 
-def _fed_by(work: Forward | Backward | Weights, chunks: int) -> Forward | Backward | None:
+def _fed_by(work: Forward | Backward | WeightGradients, chunks: int) -> Forward | Backward | None:
     """The work of the neighbouring chunk that takes this one's output."""
     match work:
         case Forward(chunk, microbatch) if chunk + 1 < chunks:
@@ -152,7 +152,8 @@ def _trial_run(actions: list[list[Action]], chunks: int) -> list[list[int]]:
                 inputs = [
                     arrived.get((type(work), work.chunk, work.microbatch), -1)
                     for work in works
-                    if (type(work), work.chunk) not in ((Forward, 0), (Backward, chunks - 1), (Weights, work.chunk))
+                    if (type(work), work.chunk)
+                    not in ((Forward, 0), (Backward, chunks - 1), (WeightGradients, work.chunk))
                 ]
                 if -1 in inputs:
                     break
@@ -177,7 +178,7 @@ def _dualpipev(pp: int, rank: int, microbatches: int) -> Iterator[Action]:
     down, up, below = rank, 2 * pp - 1 - rank, pp - 1 - rank
     forwards = {chunk: iter(range(microbatches)) for chunk in (down, up)}
     backwards = {chunk: iter(range(microbatches)) for chunk in (down, up)}
-    delayed: deque[Weights] = deque()
+    delayed: deque[WeightGradients] = deque()
 
     def forward(chunk: int) -> Forward:
         return Forward(chunk, next(forwards[chunk]))
@@ -185,7 +186,7 @@ def _dualpipev(pp: int, rank: int, microbatches: int) -> Iterator[Action]:
     def backward(chunk: int, delay: bool = False) -> Backward:
         work = Backward(chunk, next(backwards[chunk]), delay)
         if delay:
-            delayed.append(Weights(chunk, work.microbatch))
+            delayed.append(WeightGradients(chunk, work.microbatch))
         return work
 
     for _ in range(2 * below):

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
-from moescope.planning.schedules import Action, Backward, Forward, Part, Weights, parts
+from moescope.planning.schedules import Action, Backward, Forward, Part, WeightGradients, parts
 
-Pass = Forward | Backward | Weights
+Pass = Forward | Backward | WeightGradients
 ENTER, LEAVE = "enter", "leave"  # No stages: they mark where a pass begins a part, and where it is done with it.
 
 
@@ -51,7 +51,7 @@ def _turns(work: Pass, chunk: list[Part], moe_layers: Collection[int], exchanges
 
 def _part_turns(work: Pass, part: Part, is_moe: bool, exchanges: bool) -> list[list[tuple[str, str]]]:
     """One part's stages with their phases, cut where the pass waits for an all-to-all."""
-    if isinstance(work, Weights):
+    if isinstance(work, WeightGradients):
         if isinstance(part, str):
             return [[]]
         return [[("mlp", "w"), ("attention", "w")] if is_moe else [("attention", "w")]]

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from moescope.planning import schedules
 from moescope.planning.config import Config
-from moescope.planning.schedules import Action, Backward, Forward, Part, Transfer, Weights
+from moescope.planning.schedules import Action, Backward, Forward, Part, Transfer, WeightGradients
 from moescope.planning.stage_order import ENTER, LEAVE, Pass, stage_order
 
 TimingLabel = tuple[str, int | None, str | None, int | None]  # A row of `timing`: stage, layer, phase and microbatch.
@@ -27,7 +27,7 @@ class TaskKind(NamedTuple):
 class StepLayout(NamedTuple):
     """All that the graph's shape depends on. Many meshes share one."""
 
-    schedule: schedules.Kind
+    schedule: schedules.ScheduleName
     pp: int
     microbatches: int
     num_layers: int
@@ -114,14 +114,16 @@ class _PipelineRank:
         layout = self.layout
         awaited: dict[Pass, Task | None] = {}  # What each pass's next stage needs: its input, then each all-to-all.
         for work in schedules.parts(action):
-            if not isinstance(work, Weights):
+            if not isinstance(work, WeightGradients):
                 awaited[work] = self.transfers.get(self._transfer_key(work, forward_phase))
         for work, part, stage, phase in stage_order(action, self.chunks, layout.moe_layers, layout.exchanges):
             phase = forward_phase if phase == "f" else phase
             if stage == ENTER and layout.sharded and part not in self.gathered:
                 self.gathered.add(part)
                 task = self._collective("gather_params", part)
-            elif stage == LEAVE and (isinstance(work, Weights) or (isinstance(work, Backward) and not work.delay)):
+            elif stage == LEAVE and (
+                isinstance(work, WeightGradients) or (isinstance(work, Backward) and not work.delay)
+            ):
                 self.finished[part] += 1
                 if layout.sharded and self.finished[part] == layout.microbatches:
                     self._collective("reduce_grads", part)

@@ -30,7 +30,7 @@ from moescope.planning.schedules import (
     Overlap,
     Part,
     Transfer,
-    Weights,
+    WeightGradients,
     chunk_layers,
     chunk_parts,
     forward_only,
@@ -47,7 +47,7 @@ from moescope.trainer.parallel.exchange import Exchange, sort_locally
 from moescope.trainer.parallel.groups import Groups
 from moescope.trainer.parallel.pipeline import Pipe
 from moescope.trainer.parallel.ring import Ring
-from moescope.trainer.parallel.segment import Segment, Sum
+from moescope.trainer.parallel.segment import AutogradSegment, Sum
 from moescope.trainer.parallel.sharding import Sharding
 from moescope.trainer.parallel.stream import comm_stream
 from moescope.trainer.stages import Stages
@@ -66,13 +66,13 @@ class Microbatch:
 class Saved:
     """What a microbatch's forward through a part leaves for its backward."""
 
-    segments: list[Segment | Sum] = field(default_factory=list)
+    segments: list[AutogradSegment | Sum] = field(default_factory=list)
     exchange: Exchange | None = None
     loss_gradients: tuple[Tensor, ...] = ()  # For the outputs of the first segment that end in a loss.
     delayed: list[tuple[str, list[WeightGradJob]]] = field(default_factory=list)  # Still to do, by stage.
 
-    def segment(self) -> Segment:
-        self.segments.append(segment := Segment())
+    def segment(self) -> AutogradSegment:
+        self.segments.append(segment := AutogradSegment())
         return segment
 
 
@@ -180,7 +180,7 @@ class Executor:
                 return [self._backward(action)]
             case Overlap(forward, backward):
                 return [self._backward(backward), self._forward(forward)]
-            case Weights(chunk, microbatch):
+            case WeightGradients(chunk, microbatch):
                 for part in reversed(self.chunks[chunk]):
                     self._finish(part, microbatch)
             case Transfer():

@@ -30,12 +30,12 @@ from moescope.analysis.diagnosis.finding import Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost, price
 from moescope.analysis.diagnosis.result import Diagnosis, DiagnosisReport
 from moescope.analysis.live.status import unhealthy
-from moescope.analysis.prediction.collapsed import collapsed_layers
+from moescope.analysis.prediction.collapse_filter import collapsed_layers
 from moescope.analysis.prediction.fixes import GPU_CAUSES, Fixes
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.build import Record, require_selected, step_graph
 from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.step.record import Record, require_selected, step_graph
 from moescope.analysis.timeline.basis import CAPTURE_HINT
 from moescope.planning.errors import CannotAnswer
 

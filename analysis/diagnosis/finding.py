@@ -1,4 +1,4 @@
-"""What `diagnose` says about one cause."""
+"""The Finding record, each cause's description, and helpers that build valid `--set` suggestions."""
 
 import shlex
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""A diagnosis as data, for the command line and the dashboard to draw."""
+"""The Diagnosis data class: findings, the verdict, and the raw tables of ranks, step parts and timelines."""
 
 from collections import defaultdict
 from collections.abc import Collection

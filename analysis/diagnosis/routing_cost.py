@@ -13,9 +13,9 @@ from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import group_ids, group_max
+from moescope.analysis.step.build import require_selected, step_graph
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import Role
-from moescope.analysis.step.record import require_selected, step_graph
 from moescope.analysis.step.sample import step_condition, times_stages
 from moescope.planning.errors import CannotAnswer
 

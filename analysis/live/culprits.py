@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moescope.analysis.live.endings import Death
-from moescope.analysis.live.waiting import Blocked, Wait, WaitGraph
+from moescope.analysis.live.wait_graph import Blocked, Wait, WaitGraph
 from moescope.instrumentation import labels
 from moescope.instrumentation.flight_recorder import GLOO_SUFFIX
 

@@ -11,7 +11,7 @@ from moescope.analysis.live.endings import Death
 from moescope.analysis.live.heartbeats import RankState
 from moescope.analysis.live.hosts import rank_on_host, read_hosts
 from moescope.analysis.live.status import RunStatus, duration, run_status
-from moescope.analysis.live.waiting import Wait, WaitGraph
+from moescope.analysis.live.wait_graph import Wait, WaitGraph
 from moescope.analysis.sources.run_file import Run
 from moescope.instrumentation import labels, liveness
 from moescope.instrumentation.flight_recorder import Operation

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from moescope.analysis.live.culprits import Culprit, find_culprits
 from moescope.analysis.live.endings import Ending, failure_of, find_ending
 from moescope.analysis.live.heartbeats import RankState, job_time, rank_states, read_beats, silence_limit_s
-from moescope.analysis.live.waiting import Blocked, RankView, WaitGraph
+from moescope.analysis.live.wait_graph import Blocked, RankView, WaitGraph
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.instrumentation import liveness, schema
 from moescope.instrumentation.labels import COMM_STAGES

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from moescope.analysis.live import signs
+from moescope.analysis.live import anomalies
 from moescope.analysis.live.heartbeats import job_time, read_beats
 from moescope.analysis.live.hosts import rank_on_host, read_hosts
 from moescope.analysis.live.incidents import incidents
@@ -73,8 +73,8 @@ class Watcher:
         self._found: dict[str, list[Alert]] = {}
         self._examined: dict[str, object] = {}  # For each cause, the state of the data when it was last judged.
         self._next_diagnosis: dict[str, float] = {}
-        self._shift: signs.Shift | None = None
-        self._rise: signs.Rise | None = None
+        self._shift: anomalies.Shift | None = None
+        self._rise: anomalies.Rise | None = None
         self._problem: str | None = None
         self._loss_step: int | None = None
         self._captured = False
@@ -89,7 +89,7 @@ class Watcher:
             self._start_over()
         self._metrics.refresh()
         if self._load.refresh() or not self._spreads:
-            self._spreads = signs.spreads(self._load.rows, status.run.routing.num_experts)
+            self._spreads = anomalies.spreads(self._load.rows, status.run.routing.num_experts)
         self._judge_liveness(status)
         self._judge_step_time(status)
         self._judge_ranks(status, beats)
@@ -126,13 +126,13 @@ class Watcher:
         if not len(steps) or not self._is_news("slow_step", int(steps[-1])):
             return
         if self._shift:
-            if signs.has_recovered(self._shift, seconds):
+            if anomalies.has_recovered(self._shift, seconds):
                 self._shift, self._found["slow_step"] = None, []
-        elif shift := signs.step_time_shift(steps, seconds, tokens_per_s):
+        elif shift := anomalies.step_time_shift(steps, seconds, tokens_per_s):
             self._shift = shift
             self._found["slow_step"] = [self._slow_step(shift, int(steps[-1]), status)]
 
-    def _slow_step(self, shift: signs.Shift, last_step: int, status: RunStatus) -> Alert:
+    def _slow_step(self, shift: anomalies.Shift, last_step: int, status: RunStatus) -> Alert:
         evidence = (
             f"Since step {shift.step} a step takes {shift.now_s * 1e3:,.0f} ms, up from {shift.usual_s * 1e3:,.0f} ms."
         )
@@ -145,7 +145,7 @@ class Watcher:
             except OSError as error:
                 evidence += f" No capture could be asked for: {error.strerror}."
         alert = Alert(cause="slow_step", step=shift.step, evidence=evidence, action=action)
-        steps = f"{max(shift.step, last_step - 2 * signs.SHIFT_STEPS)}-{last_step}"
+        steps = f"{max(shift.step, last_step - 2 * anomalies.SHIFT_STEPS)}-{last_step}"
         for cause in self._diagnose(steps, lambda row: bool(row["cost_ms"])):
             evidence += f" The costliest cause in those steps is {cause.cause}: {cause.evidence}"
             return replace(cause, cause="slow_step", step=shift.step, evidence=evidence)
@@ -160,7 +160,7 @@ class Watcher:
                 self._confirm("slow_rank", steps, self._version("timing"))
             return
         ranks_per_stage = (segment.ranks or 1) // segment.mesh.get("pp", 1)
-        slow = signs.slow_ranks(beats, ranks_per_stage, segment.first_step + WARM_UP_STEPS)
+        slow = anomalies.slow_ranks(beats, ranks_per_stage, segment.first_step + WARM_UP_STEPS)
         known = {alert.rank for alert in self._found.get("slow_rank", ())}
         if slow.keys() - known:
             shown = sorted({step for steps in slow.values() for step in steps})
@@ -174,10 +174,10 @@ class Watcher:
             return
         # Many steps may have come since the last poll, and a spike among them is not to be missed.
         last_step = int(steps[-1])
-        after_step = min(last_step - signs.SPIKE_MEMORY_STEPS, self._loss_step or last_step)
-        rise = signs.loss_rise(steps, losses, after_step)
+        after_step = min(last_step - anomalies.SPIKE_MEMORY_STEPS, self._loss_step or last_step)
+        rise = anomalies.loss_rise(steps, losses, after_step)
         if self._found.get("loss_spike"):
-            if rise is None and self._rise and signs.loss_is_back(self._rise, losses):
+            if rise is None and self._rise and anomalies.loss_is_back(self._rise, losses):
                 self._found["loss_spike"] = []
         elif rise:
             self._rise = rise
@@ -186,7 +186,7 @@ class Watcher:
         self._loss_step = last_step
 
     def _judge_routers(self) -> None:
-        if min(self._spreads.values(), default=1) >= signs.LOW_SPREAD:
+        if min(self._spreads.values(), default=1) >= anomalies.LOW_SPREAD:
             self._found["router_collapse"] = []
         elif not self._found.get("router_collapse"):
             last_step = int(pc.max(self._load.rows["step"]).as_py())

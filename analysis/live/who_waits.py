@@ -1,11 +1,11 @@
-"""Who waits for whom in a job that stands still, as a table."""
+"""The `waiting` question: a hung job's wait graph as a table, outwards from the ranks that hold it up."""
 
 import pyarrow as pa
 
 from moescope.analysis.live.culprits import find_culprits
-from moescope.analysis.live.dumps import read_dumps
+from moescope.analysis.live.flight_dumps import read_dumps
 from moescope.analysis.live.status import status_of
-from moescope.analysis.live.waiting import Wait
+from moescope.analysis.live.wait_graph import Wait
 from moescope.analysis.report import Report
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.source import Source

@@ -8,9 +8,9 @@ import numpy as np
 
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.changes import Changes
-from moescope.analysis.prediction.costs import Costs
 from moescope.analysis.prediction.measured import measure
 from moescope.analysis.prediction.nominal import machine
+from moescope.analysis.prediction.task_durations import TaskDurations
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.graph import POOR_ERROR_PCT, Durations, StepGraph
 from moescope.analysis.step.planned import PlannedGraph, PlannedStep
@@ -56,7 +56,7 @@ def replan(
             cache(partial(loads.surplus, counts, before, before, source.run.placements[-1][2])),
             cache(partial(loads.surplus, after, before, config, placement)),
         )
-    costs = Costs(
+    costs = TaskDurations(
         measured, config, new_graph.tasks, machine(source.device, before, changes.assumed), changes, surpluses
     )
     unchanged = _replay(old_graph, [as_run.times[task.kind][task.microbatch] for task in old_graph.tasks])
@@ -89,7 +89,7 @@ def _replay(graph: PlannedGraph, times: list[np.ndarray]) -> PlannedStep:
     return PlannedStep(*np.mean([graph.replay(step_ms) for step_ms in by_step], axis=0).tolist())
 
 
-def _assumptions(costs: Costs, device: str) -> Iterator[str]:
+def _assumptions(costs: TaskDurations, device: str) -> Iterator[str]:
     before, config, on = costs.measured.config, costs.config, costs.machine
     if config.mesh.size > before.mesh.size:
         yield (

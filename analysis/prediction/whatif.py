@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.prediction.changes import Changes, parse
-from moescope.analysis.prediction.collapsed import collapsed_layers
+from moescope.analysis.prediction.collapse_filter import collapsed_layers
 from moescope.analysis.prediction.fixes import BUBBLE, GPU_CAUSES, NOTHING, Fixes
 from moescope.analysis.prediction.replanning import replan
 from moescope.analysis.prediction.rerouting import rerouted
@@ -18,8 +18,8 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.build import step_graph
 from moescope.analysis.step.graph import Durations, Share
-from moescope.analysis.step.record import step_graph
 from moescope.analysis.step.sample import times_stages
 from moescope.analysis.step.waiting import Waiting
 from moescope.analysis.timeline.basis import CAPTURE_HINT

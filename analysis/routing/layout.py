@@ -1,4 +1,4 @@
-"""What the routing questions share: the routers' sizes, where experts live, and summaries of a long run's parts."""
+"""What the routing questions share: model sizes, expert placement, input checks and cached table summaries."""
 
 import time
 from contextlib import suppress

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout, packing, replicas
+from moescope.analysis.routing import layout, packing, replica_placement
 from moescope.analysis.routing.dispatch import read_batches, served
-from moescope.analysis.routing.evidence import MAX_PIECES, LayerBatches, Pieces, hold_out, read_pieces
+from moescope.analysis.routing.holdout import MAX_PIECES, LayerBatches, TokenChunks, hold_out, read_pieces
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.architecture import Architecture
@@ -158,7 +158,7 @@ def _without_copies(
 def _with_copies(
     layers: list[LayerBatches],
     seen: list[np.ndarray],
-    pieces: Pieces,
+    pieces: TokenChunks,
     spare: int,
     nodes: np.ndarray,
     target: Target,
@@ -173,10 +173,12 @@ def _with_copies(
     candidates = {"eplb": _Candidate(np.stack(eplb), even_split), "eplb_best_split": _Candidate(np.stack(eplb))}
     if target == "sglang":
         rounds = _swap_rounds(len(layers), eplb[0].size, effort)
-        proposed = _Candidate(replicas.for_even_split(scenarios, spare, nodes, rounds), even_split)
+        proposed = _Candidate(replica_placement.for_even_split(scenarios, spare, nodes, rounds), even_split)
     else:
         rounds = int(effort * HOME_SWAPS)
-        proposed = _Candidate(np.stack([replicas.for_best_split(layer, spare, nodes, rounds) for layer in scenarios]))
+        proposed = _Candidate(
+            np.stack([replica_placement.for_best_split(layer, spare, nodes, rounds) for layer in scenarios])
+        )
     return candidates | {"with_copies": proposed}
 
 

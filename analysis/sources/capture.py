@@ -17,7 +17,7 @@ from moescope.analysis.sources import cache, workers
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
 from moescope.analysis.sources.derived.ranks import Member, number
-from moescope.analysis.sources.discovery import Kind
+from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.trace import Trace
 from moescope.analysis.sources.workers import Progress
 from moescope.instrumentation.labels import ALL_AXES
@@ -44,7 +44,7 @@ class Capture:
 
     def __init__(
         self,
-        files: list[tuple[Path, Kind]],
+        files: list[tuple[Path, FileKind]],
         db: duckdb.DuckDBPyConnection,
         progress: Progress,
         names: Path | None = None,
@@ -289,11 +289,11 @@ class Capture:
         path.write_path(db, file)
 
 
-def _convert(file: Path, kind: Kind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
+def _convert(file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
     Trace(file, kind, db, progress).convert_all()
 
 
-def _is_converted(file: Path, kind: Kind) -> bool:
+def _is_converted(file: Path, kind: FileKind) -> bool:
     """Told without reading the file, so that working out digests is shared too."""
     entry = "waits" if kind == "sqlite" else cache.TABLES
     return cache.has_digest(file) and (cache.folder(cache.digest(file)) / entry).exists()

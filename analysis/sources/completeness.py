@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.run_file import Run
-from moescope.analysis.sources.run_parts import Part, count_assignments, inspect_parts, share_a_row
+from moescope.analysis.sources.run_parts import ParquetPart, count_assignments, inspect_parts, share_a_row
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 
@@ -63,7 +63,7 @@ def _sound_parts(run: Run, name: str) -> WholeTable:
     return table
 
 
-def _repeated(part: Part, holder: dict[tuple[int, int], Path]) -> Path | None:
+def _repeated(part: ParquetPart, holder: dict[tuple[int, int], Path]) -> Path | None:
     """An earlier part that holds rows of this one."""
     shared = {
         holder[rank, step]: step for rank, steps in part.steps.items() for step in steps if (rank, step) in holder

@@ -17,7 +17,7 @@ from moescope.planning.errors import InputError
 if TYPE_CHECKING:
     from moescope.analysis.sources.completeness import WholeTable
 
-Kind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight"] | DumpKind
+FileKind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight"] | DumpKind
 ACCEPTED = (
     "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json (or .gz, .zst, .xz), "
     "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, a flight-recorder dump, or a folder of these."
@@ -28,7 +28,7 @@ _UNKNOWN = "this is neither a trace nor a routing file"
 @dataclass
 class Contents:
     run: Run | None = None
-    traces: list[tuple[Path, Kind]] = field(default_factory=list)
+    traces: list[tuple[Path, FileKind]] = field(default_factory=list)
     routing: list[Path] = field(default_factory=list)  # Parquet files that stand alone.
     npz: list[Path] = field(default_factory=list)
     dumps: list[tuple[Path, DumpKind]] = field(default_factory=list)  # Other frameworks' routing.
@@ -76,7 +76,7 @@ def discover(path: Path) -> Contents:
     return contents
 
 
-def kind_of(file: Path) -> Kind | None:
+def kind_of(file: Path) -> FileKind | None:
     with file.open("rb") as stream:
         head = stream.read(64)
     if head.startswith(b"SQLite format 3\0"):
@@ -108,7 +108,7 @@ def _with_cause(file: Path, folder: Path) -> str:
     return str(file.relative_to(folder)) + ("" if cause == _UNKNOWN else f" ({cause})")
 
 
-def _is_stray(file: Path, kind: Kind | None) -> bool:
+def _is_stray(file: Path, kind: FileKind | None) -> bool:
     return kind is None and file.name != NAMES_FILE
 
 
@@ -130,7 +130,7 @@ def _files(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
 
 
-def _sort(kinds: dict[Path, Kind]) -> Contents:
+def _sort(kinds: dict[Path, FileKind]) -> Contents:
     contents = Contents()
     for file, kind in kinds.items():
         match kind:

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from moescope.analysis.sources import cache
 from moescope.instrumentation import schema
 from moescope.instrumentation.labels import GC_STAGE
-from moescope.planning.errors import InputError
 from moescope.planning.files import write_text
 
 # A crash or a failing disk leaves whole sectors of zeros, which compression would never have left standing.
@@ -21,14 +20,14 @@ SCAN_BYTES = 256 << 20  # Of a table. In a larger one, damage is found when a qu
 _LARGE_TABLES = ("load", "routing")  # Their steps are taken from the footers' ranges, and not read row by row.
 
 
-class Part(NamedTuple):
+class ParquetPart(NamedTuple):
     file: Path
     steps: dict[int, list[int]]  # By rank, the steps that have rows. A table that is not kept by rank has rank 0.
     damage: str | None = None
     only_pauses: bool = False  # `timing` with no stage but the garbage collector's, which any rank may lack.
 
 
-def inspect_parts(run: Path, table: str) -> list[Part]:
+def inspect_parts(run: Path, table: str) -> list[ParquetPart]:
     stats = {}
     for file in schema.parts(run, table):
         with suppress(FileNotFoundError):  # A resume is removing it.
@@ -44,7 +43,7 @@ def inspect_parts(run: Path, table: str) -> list[Part]:
     for file, stat in stats.items():
         key = cache.identity(file, stat)
         steps, *rest = current[key] = known.get(key) or _inspect(file, table, scan)[1:]
-        parts.append(Part(file, {int(rank): held for rank, held in steps.items()}, *rest))
+        parts.append(ParquetPart(file, {int(rank): held for rank, held in steps.items()}, *rest))
     if current.keys() != known.keys():
         with suppress(OSError):  # The answer is good without it.
             write_text(memo, json.dumps(current))
@@ -61,21 +60,21 @@ def read_error(file: Path) -> str | None:
         return _first_line(error)
 
 
-def _inspect(file: Path, table: str, scan: bool) -> Part:
+def _inspect(file: Path, table: str, scan: bool) -> ParquetPart:
     try:
         source = pa.py_buffer(content := file.read_bytes()) if scan else file
         with pq.ParquetFile(source) as parquet:
             if absent := {"step", "rank"}.intersection(schema.TABLES[table]).difference(parquet.schema_arrow.names):
-                return Part(file, {}, f"it has no column `{min(absent)}`")
+                return ParquetPart(file, {}, f"it has no column `{min(absent)}`")
             if not parquet.metadata.num_rows:
-                return Part(file, {})
+                return ParquetPart(file, {})
             compressed = parquet.metadata.row_group(0).column(0).compression == "ZSTD"
             if scan and compressed and ZEROED_SECTOR in content:
-                return Part(file, {}, "some of its bytes have been zeroed")
+                return ParquetPart(file, {}, "some of its bytes have been zeroed")
             only_pauses = table == "timing" and set(_ranges(parquet, "stage") or [()]) == {(GC_STAGE, GC_STAGE)}
-            return Part(file, _steps_by_rank(parquet, table), None, only_pauses)
+            return ParquetPart(file, _steps_by_rank(parquet, table), None, only_pauses)
     except (OSError, pa.ArrowException) as error:
-        return Part(file, {}, _first_line(error))
+        return ParquetPart(file, {}, _first_line(error))
 
 
 def _steps_by_rank(parquet: pq.ParquetFile, table: str) -> dict[int, list[int]]:

@@ -11,8 +11,8 @@ from moescope.analysis.selection import Selection
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import capture
+from moescope.analysis.step.build import Record
 from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.step.record import Record
 from moescope.analysis.step.sample import Sample, rows_of_one_rank
 from moescope.analysis.step.timing import timing_graph
 from moescope.analysis.step.waiting import Waiting

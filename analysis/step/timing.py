@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step import clocks, meetings
+from moescope.analysis.step import clocks, sync_points
 from moescope.analysis.step.arrays import (
     find_row,
     first_row,
@@ -56,11 +56,11 @@ class _Builder:
         self.handovers = Handovers(*[np.arange(0)] * 4)
         if self.pp_stage.max() > 0:
             self.handovers, self.pipelines = find_handovers(pieces, self.slot, self.on_compute, self.pp_stage, places)
-        self.process_groups = meetings.ProcessGroups(mesh, self.pp_stage, places)
+        self.process_groups = sync_points.ProcessGroups(mesh, self.pp_stage, places)
         unpaired = pieces.communicates & ~((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
         unpaired[self.handovers.receive[self.handovers.receive >= 0]] = False
         self.collectives = np.flatnonzero(unpaired)
-        self.collective = meetings.collective_groups(
+        self.collective = sync_points.collective_groups(
             pieces, self.slot, self.collectives, self.stages, self.process_groups
         )
 
@@ -109,9 +109,9 @@ class _Builder:
 
     def join_collectives(self) -> None:
         pieces = self.pieces
-        coupled = meetings.coupled_compute(pieces, self.slot, self.process_groups)
+        coupled = sync_points.coupled_compute(pieces, self.slot, self.process_groups)
         for rows, group in ((self.collectives, self.collective), coupled):
-            self.group[rows] = self._new_groups(meetings.split_by_time(pieces.start[rows], pieces.end[rows], group))
+            self.group[rows] = self._new_groups(sync_points.split_by_time(pieces.start[rows], pieces.end[rows], group))
         del self.collectives, self.collective
 
     def join_side_streams(self) -> None:
@@ -189,7 +189,7 @@ class _Builder:
         pieces, main = self.pieces, np.flatnonzero(self.on_compute)
         continues = self.slot[main[1:]] == self.slot[main[:-1]]
         rows, before = main[1:][continues], main[:-1][continues]
-        met, group, until = meetings.untraced_waits(pieces, self.slot, rows, self.ready[rows], self.process_groups)
+        met, group, until = sync_points.untraced_waits(pieces, self.slot, rows, self.ready[rows], self.process_groups)
         if len(met):
             stage = self._stage(UNTRACED_WAIT)
             waits = pieces.take(met, start=self.ready[met], end=until, stage=stage, name=stage, role=Role.UNTRACED_WAIT)
@@ -198,8 +198,8 @@ class _Builder:
             renumbered[met] = added  # What the piece waited for on its own rank comes before the wait for the others.
             self.edges = [(awaited, renumbered[waiting]) for awaited, waiting in self.edges]
             self.ready[met] = until
-        least_ns = meetings.WORTH_A_LOOK * self._typical_step_ns()
-        awaited, waiting = meetings.awaited_elsewhere(pieces, self.slot, rows, before, self.ready[rows], least_ns)
+        least_ns = sync_points.WORTH_A_LOOK * self._typical_step_ns()
+        awaited, waiting = sync_points.awaited_elsewhere(pieces, self.slot, rows, before, self.ready[rows], least_ns)
         self._add_edges(awaited, waiting)
         if stages := [self.stages[stage] for stage in np.unique(pieces.stage[np.append(met, waiting)])]:
             self.notes.append(

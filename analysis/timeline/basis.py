@@ -1,4 +1,4 @@
-"""Which record a question about time is answered from, and what to say when there is none."""
+"""Choose the GPU capture or the `timing` table for a question about time; device notes; mesh sizes by step."""
 
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.database import literal

@@ -5,8 +5,8 @@ from typing import Literal
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.build import require_selected, step_graph
 from moescope.analysis.step.path import path_table
-from moescope.analysis.step.record import require_selected, step_graph
 from moescope.analysis.timeline.basis import device_note, require_gpu, uses_timing
 
 By = Literal["name", "kind", "stage", "rank", "event"]

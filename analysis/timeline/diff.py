@@ -7,8 +7,8 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import connect, literal
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline import samples
-from moescope.analysis.timeline.samples import By
+from moescope.analysis.timeline import diff_samples
+from moescope.analysis.timeline.diff_samples import By
 from moescope.planning.errors import CannotAnswer
 
 _PARTS: tuple[By, ...] = ("stage", "range", "kernel")
@@ -58,10 +58,10 @@ def diff(
     force: bool = False,
 ) -> Report:
     """Compare equal work on the mean rank. `fail_above` judges the first row: the step, or what stands for it."""
-    marked = [samples.marks_steps(source) for source in (a, b)]
+    marked = [diff_samples.marks_steps(source) for source in (a, b)]
     _refuse_unlike(a, b, unlike := _unlike(a, b, marked), force)
     kinds = [kind for kind in _PARTS if by in (None, kind)]
-    measured = (samples.by_step if all(marked) else samples.without_steps)(a, b, where, kinds)
+    measured = (diff_samples.by_step if all(marked) else diff_samples.without_steps)(a, b, where, kinds)
     sides = [{part.kind: part for part in side} for side in (measured.a, measured.b)]
     shared = [kind for kind in sides[0] if kind in sides[1]]
     if by in _PARTS and by not in shared:

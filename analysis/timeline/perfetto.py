@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from moescope.planning.files import write_whole
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources import cache
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.window import pieces
+from moescope.planning.files import write_whole
 
 _LABELS = "step, microbatch, layer, stage, phase"
 _HOST = f"""

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from moescope.analysis.diagnosis.diagnosed import Diagnosed, Outline
 from moescope.analysis.diagnosis.finding import MEANINGS, Finding
+from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
 from moescope.analysis.selection import Selection, spans_text
 from moescope.dashboard.markup import Tile, Tone
 from moescope.dashboard.panel import Question, Refusal, command, steps_in_words
@@ -19,7 +19,7 @@ _TITLES = {
 CARDS_PER_CAUSE = 2  # A slow node is eight findings.
 
 
-def question(diagnosed: Diagnosed) -> Question:
+def question(diagnosed: DiagnosisViews) -> Question:
     shown = command("diagnose", diagnosed.source, diagnosed.where, ep=diagnosed.ep)
     return Question(shown, (diagnosed.source,), diagnosed.findings)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from moescope.analysis.diagnosis.diagnosed import Diagnosed, Outline
+from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection, spans_text
 from moescope.dashboard import charts
@@ -22,7 +22,7 @@ _PART_NAMES = {"pipeline": "waiting for other stages", "other": "outside any sta
 
 
 def _question(
-    diagnosed: Diagnosed, outline: Outline, call: Callable[[], Report], rank: str | None = None, **options: object
+    diagnosed: DiagnosisViews, outline: Outline, call: Callable[[], Report], rank: str | None = None, **options: object
 ) -> Question:
     shown = command("replay", diagnosed.source, Selection(diagnosed.where.step, rank), **options)
     return Question(shown, (diagnosed.source,), call, Selection(outline.steps, rank))
@@ -32,7 +32,7 @@ def _unit(outline: Outline) -> str:
     return "ms per step" if outline.steps else "ms"
 
 
-def parts(diagnosed: Diagnosed, outline: Outline) -> Panel:
+def parts(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = sorted((row for row in report.rows if row["per_step_ms"]), key=lambda row: -row["per_step_ms"])
         axis = f"Time on {label(diagnosed.source.device)} ({_unit(outline)})"
@@ -65,7 +65,7 @@ def gains(outline: Outline) -> dict[str, float]:
     return dict(by_cause)
 
 
-def waterfall(diagnosed: Diagnosed, outline: Outline) -> Panel:
+def waterfall(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
     measured_ms, by_cause = outline.measured_ms or 0, gains(outline)
     best_ms = measured_ms - sum(by_cause.values())
 
@@ -95,11 +95,11 @@ def waterfall(diagnosed: Diagnosed, outline: Outline) -> Panel:
     return Panel("From the measured step to the best", about, question, draw, state)
 
 
-def rank_costs(diagnosed: Diagnosed, outline: Outline) -> Question:
+def rank_costs(diagnosed: DiagnosisViews, outline: Outline) -> Question:
     return _question(diagnosed, outline, diagnosed.ranks, by="rank")
 
 
-def rank_map(diagnosed: Diagnosed, outline: Outline) -> Panel:
+def rank_map(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
         x, y, line_names = _cells(rows)
@@ -159,7 +159,7 @@ def _cells(rows: Sequence[Row]) -> tuple[list[float], list[int], list[str]]:
     return x, y, line_names
 
 
-def replayed(diagnosed: Diagnosed, outline: Outline, without: Sequence[str], ranks: Sequence[int]) -> Panel:
+def replayed(diagnosed: DiagnosisViews, outline: Outline, without: Sequence[str], ranks: Sequence[int]) -> Panel:
     def ends(report: Report) -> dict[str, float]:
         last: dict[str, float] = defaultdict(float)
         for row in report.rows:

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from moescope.analysis.diagnosis.diagnosed import Diagnosed, Outline
+from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
 from moescope.analysis.report import Report
 from moescope.analysis.timeline.stages import has_stages
 from moescope.dashboard import evidence, markup, url
@@ -42,7 +42,7 @@ def page(view: View) -> None:
             view.side_by_side(*panels)
 
 
-def _replayed_figures(view: View, diagnosed: Diagnosed, outline: Outline) -> None:
+def _replayed_figures(view: View, diagnosed: DiagnosisViews, outline: Outline) -> None:
     if replay.gains(outline):
         view.side_by_side(replay.waterfall(diagnosed, outline), replay.parts(diagnosed, outline))
     else:

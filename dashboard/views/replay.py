@@ -1,6 +1,6 @@
 """A finding's replayed timeline beside the measured one."""
 
-from moescope.analysis.diagnosis.diagnosed import Outline, ranks_that_matter
+from moescope.analysis.diagnosis.views import Outline, ranks_that_matter
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import CannotAnswer

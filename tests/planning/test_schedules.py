@@ -9,7 +9,7 @@ from moescope.planning.schedules import (
     Forward,
     Overlap,
     Transfer,
-    Weights,
+    WeightGradients,
     chunk_layers,
     chunk_ranks,
     forward_only,
@@ -74,10 +74,10 @@ def test_each_piece_of_work_is_done_once_in_a_valid_order_without_deadlock(kind,
             assert owners[work.chunk] == rank
             done[name(work)] += 1
             if isinstance(work, Backward) and not work.delay:
-                done["Weights", work.chunk, work.microbatch] += 1
+                done["WeightGradients", work.chunk, work.microbatch] += 1
     assert done == {
         (what, chunk, microbatch): 1
-        for what in ("Forward", "Backward", "Weights")
+        for what in ("Forward", "Backward", "WeightGradients")
         for chunk in range(len(owners))
         for microbatch in range(microbatches)
     }
@@ -126,7 +126,7 @@ def test_dualpipev_overlaps_without_a_pipeline():
             Overlap(Forward(1, 1), Backward(0, 0)),
             Backward(1, 1),
             Backward(0, 1, delay=True),
-            Weights(0, 1),
+            WeightGradients(0, 1),
         ]
     ]
 

@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from moescope.planning.errors import InputError
-from moescope.trainer.data.shards import Shard, read_manifest, starts_file, tokens_file
+from moescope.trainer.data.shards import TokenShard, read_manifest, starts_file, tokens_file
 
 # Without a tokenizer, a token is a byte of UTF-8, and one more id ends a document.
 BYTE_END = 256
@@ -23,7 +23,7 @@ BYTE_VOCAB_SIZE = 257
 class Corpus:
     name: str
     vocab_size: int
-    shards: list[Shard]
+    shards: list[TokenShard]
     arrays: Callable[[int], tuple[np.ndarray, np.ndarray]]  # A shard's tokens, and where its documents start.
 
     @property
@@ -97,5 +97,5 @@ def _built_in() -> Corpus:
         text = np.frombuffer(b"".join(documents), np.uint8).astype("<u2")
         tokens = np.insert(text, lengths.cumsum(), BYTE_END)
         arrays.append((tokens, (lengths + 1).cumsum() - lengths - 1))
-        shards.append(Shard(domain, len(tokens), len(documents), hashlib.sha256(tokens.tobytes()).hexdigest()))
+        shards.append(TokenShard(domain, len(tokens), len(documents), hashlib.sha256(tokens.tobytes()).hexdigest()))
     return Corpus("the built-in corpus", BYTE_VOCAB_SIZE, shards, arrays.__getitem__)

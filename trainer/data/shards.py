@@ -25,7 +25,7 @@ MAX_MANIFEST_BYTES = 64 << 20  # Room for 400,000 shards.
 
 
 @dataclass(frozen=True, slots=True)
-class Shard:
+class TokenShard:
     domain: str
     tokens: int
     documents: int
@@ -37,7 +37,7 @@ class Manifest:
     format: int
     vocab_size: int
     token_bytes: int
-    shards: list[Shard]
+    shards: list[TokenShard]
 
 
 def tokens_file(folder: Path, index: int) -> Path:
@@ -79,11 +79,11 @@ def _parse(stored: object) -> Manifest:
     raise ValueError("it lacks a valid format, vocab_size, token_bytes or shards")
 
 
-def _parse_shard(stored: object) -> Shard:
+def _parse_shard(stored: object) -> TokenShard:
     match stored:
         case {"domain": str(domain), "tokens": int(tokens), "documents": int(documents), "sha256": str(digest)}:
             if 0 < documents <= tokens and domain.encode() and digest.isascii():
-                return Shard(domain, tokens, documents, digest)
+                return TokenShard(domain, tokens, documents, digest)
     raise ValueError("a shard lacks a valid domain, tokens, documents or sha256")
 
 
@@ -132,7 +132,9 @@ class ShardWriter:
                 file.write(np.array(starts, "<u8").tobytes())
 
     def finish(self) -> Manifest:
-        shards = [Shard(shard.domain, shard.tokens, shard.documents, shard.digest.hexdigest()) for shard in self.shards]
+        shards = [
+            TokenShard(shard.domain, shard.tokens, shard.documents, shard.digest.hexdigest()) for shard in self.shards
+        ]
         manifest = Manifest(FORMAT, self.vocab_size, self.token_bytes, shards)
         (self.folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
         return manifest

@@ -26,7 +26,7 @@ class _Entry(torch.autograd.Function):
         return (None,) * (2 + len(gradients))
 
 
-class Segment:
+class AutogradSegment:
     """Holds neither its inputs nor its outputs: only what autograd saves in between."""
 
     def __init__(self) -> None:

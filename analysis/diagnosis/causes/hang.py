@@ -3,7 +3,7 @@
 from moescope.analysis.diagnosis.causes.crash import as_finding
 from moescope.analysis.diagnosis.finding import Finding
 from moescope.analysis.live.culprits import find_culprits
-from moescope.analysis.live.dumps import read_dumps
+from moescope.analysis.live.flight_dumps import read_dumps
 from moescope.analysis.live.incidents import dump_incidents, incidents
 from moescope.analysis.live.status import status_of
 from moescope.analysis.sources.source import Source

@@ -22,13 +22,13 @@ from moescope.analysis.sources.columns import (
     take,
     without_unused_names,
 )
-from moescope.analysis.sources.derived import classes, communication, inference, scopes, waits
+from moescope.analysis.sources.derived import classes, communication, inference, range_labels, waits
 from moescope.analysis.sources.derived.communication import Calls
 from moescope.analysis.sources.derived.intervals import reach_before
 from moescope.analysis.sources.derived.labelling import Labeller, bearing_on_labels
 from moescope.analysis.sources.derived.launches import Launches
 from moescope.analysis.sources.derived.process import Process
-from moescope.analysis.sources.derived.scopes import FIELDS, Labels, Scopes
+from moescope.analysis.sources.derived.range_labels import FIELDS, Labels, Scopes
 from moescope.analysis.sources.derived.vocabulary import Vocabulary
 from moescope.analysis.sources.readers.events import COLUMNS
 from moescope.instrumentation.labels import ALL_AXES
@@ -41,8 +41,8 @@ _OF_CALLS = ("description", "sequence", "peer")  # These columns of a range are 
 _WITHIN_LAYER = re.compile(r"(?i)all.?to.?all|a2a|dispatch|combine|\bring|attn|attention")
 _CLASSES = (classes.COMMUNICATION, classes.UNCLASSIFIED, *classes.CLASSES, "memset", "graph")
 _AXIS_OF_STAGE = {
-    scopes.DISPATCH: "ep", scopes.COMBINE: "ep", scopes.PIPELINE: "pp", scopes.GATHER_PARAMS: "dp",
-    scopes.REDUCE_GRADS: "dp",
+    range_labels.DISPATCH: "ep", range_labels.COMBINE: "ep", range_labels.PIPELINE: "pp", range_labels.GATHER_PARAMS: "dp",
+    range_labels.REDUCE_GRADS: "dp",
 }  # fmt: skip
 
 
@@ -79,12 +79,12 @@ class Attribution:
             first, kernels, gpu_ns = self._launched.inside(threads, starts, ends)
             labels = labeller.at(threads, starts)
             if not self._scopes.complete:
-                labels.phase[labels.in_layer_stage() & (labels.phase < 0)] = scopes.FORWARD
+                labels.phase[labels.in_layer_stage() & (labels.phase < 0)] = range_labels.FORWARD
             marks, users = np.full(len(batch), -1), np.flatnonzero(among(batch, "kind", "user"))
             marks[users] = marks_of_users[users_seen : users_seen + len(users)]
             users_seen += len(users)
             added = {"range_name": self._scopes.range_name(threads, starts)} | labels.columns(self._scopes.stages)
-            added |= {"marks": decoded(marks, scopes.MARKS), "kernels": kernels, "gpu_ns": gpu_ns}
+            added |= {"marks": decoded(marks, range_labels.MARKS), "kernels": kernels, "gpu_ns": gpu_ns}
             yield _extend(batch, added | {"device": pick(self._launches.activity["device"], first)})
 
     def activity(self) -> pa.Table:
@@ -101,7 +101,7 @@ class Attribution:
         self._label_communication(labels, calls, is_comm, callers)
         complete = self._scopes.complete
         inferred = np.zeros(len(activity), bool) if complete else self._infer(labels, calls, is_comm, callers)
-        for stage, axis in (_AXIS_OF_STAGE | ({scopes.ATTENTION: "cp"} if complete else {})).items():
+        for stage, axis in (_AXIS_OF_STAGE | ({range_labels.ATTENTION: "cp"} if complete else {})).items():
             calls.axes[is_comm & (calls.axes < 0) & (labels.stage == stage)] = ALL_AXES.index(axis)
         self.counts["inferred"] += int(inferred.sum())
 
@@ -138,15 +138,15 @@ class Attribution:
         """A group's description says more than the module in which its call happened to be made."""
         unstated = labels.stage < 0 if self._scopes.complete else labels.in_layer_stage() | (labels.stage < 0)
         for axis, operations, stage in [
-            ("pp", ("point_to_point", "send_recv"), scopes.PIPELINE),
-            ("dp", ("all_gather",), scopes.GATHER_PARAMS),
-            ("dp", ("reduce_scatter", "all_reduce"), scopes.REDUCE_GRADS),
+            ("pp", ("point_to_point", "send_recv"), range_labels.PIPELINE),
+            ("dp", ("all_gather",), range_labels.GATHER_PARAMS),
+            ("dp", ("reduce_scatter", "all_reduce"), range_labels.REDUCE_GRADS),
         ]:
             labels.stage[is_comm & unstated & calls.on_axis(axis) & calls.is_one_of(*operations)] = stage
         transfers = calls.is_one_of("point_to_point") & (labels.stage < 0) & (calls.axes < 0)
         for column in callers.column_names if transfers.any() else ():
             transfers &= map_names(callers, column, lambda name: bool(_WITHIN_LAYER.search(name)), 0) == 0
-        labels.stage[transfers] = scopes.PIPELINE
+        labels.stage[transfers] = range_labels.PIPELINE
 
     def _infer(self, labels: Labels, calls: Calls, is_comm: np.ndarray, callers: pa.Table) -> np.ndarray:
         launches, activity = self._launches, self._launches.activity
@@ -160,7 +160,8 @@ class Attribution:
         columns = {
             "roles": roles,
             "communicates": is_comm,
-            "may_exchange": may_exchange & ~np.isin(labels.stage, (scopes.GATHER_PARAMS, scopes.REDUCE_GRADS)),
+            "may_exchange": may_exchange
+            & ~np.isin(labels.stage, (range_labels.GATHER_PARAMS, range_labels.REDUCE_GRADS)),
             "in_layer": calls.on_axis("tp", "cp"),
             "ways": map_names(activity, "name", inference.named_way),
             "backward": map_names(activity, "name", inference.named_backward, 0) > 0,

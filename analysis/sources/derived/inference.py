@@ -13,7 +13,7 @@ import numpy as np
 
 from moescope.analysis.sources.columns import take
 from moescope.analysis.sources.derived import classes
-from moescope.analysis.sources.derived.scopes import (
+from moescope.analysis.sources.derived.range_labels import (
     ATTENTION,
     BACKWARD,
     COMBINE,

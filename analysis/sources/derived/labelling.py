@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from moescope.analysis.sources.columns import map_names, numbers, take
 from moescope.analysis.sources.derived.intervals import Stacks
-from moescope.analysis.sources.derived.scopes import (
+from moescope.analysis.sources.derived.range_labels import (
     BACKWARD,
     COMBINE,
     DISPATCH,

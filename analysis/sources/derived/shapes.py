@@ -25,7 +25,7 @@ _WINDOW_PLACES = {"_flash_attention_forward": 11, "_flash_attention_backward": 1
 
 
 @dataclass(frozen=True, slots=True)
-class Cost:
+class OperatorWork:
     flops: float
     bytes: float | None  # The least that it must move. None without types.
     assumption: str | None  # What the shapes left open.
@@ -45,7 +45,7 @@ def precision(dtypes: str | None) -> str | None:
     return next((name for pattern, name in _PRECISIONS.items() if re.search(pattern, text)), None)
 
 
-def cost(operator: str, shapes: str | None, dtypes: str | None, scalars: str | None) -> Cost | None:
+def cost(operator: str, shapes: str | None, dtypes: str | None, scalars: str | None) -> OperatorWork | None:
     """One call's cost. None if the operator is not known."""
     dims, sizes, name = _shapes(shapes), tensor_bytes(shapes, dtypes), operator.removeprefix("aten::")
     flops: float
@@ -82,7 +82,7 @@ def cost(operator: str, shapes: str | None, dtypes: str | None, scalars: str | N
             flops, written = math.prod(dims[0]) if name in ("sum", "mean") else 0, 0
         else:
             return None
-        return Cost(float(flops), float(sum(sizes) + written) or None, assumption)
+        return OperatorWork(float(flops), float(sum(sizes) + written) or None, assumption)
     except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError):  # Not the inputs that it is known by.
         return None
 

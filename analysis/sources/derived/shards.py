@@ -19,7 +19,7 @@ from moescope.analysis.sources.columns import BATCH_ROWS, concat, nullable, numb
 from moescope.analysis.sources.derived.process import Process
 from moescope.analysis.sources.derived.ranks import Member, surveyed_processes
 from moescope.analysis.sources.derived.vocabulary import Vocabulary
-from moescope.analysis.sources.discovery import Kind
+from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.events import COLUMNS
 from moescope.analysis.sources.readers.trace import Trace
 from moescope.analysis.sources.workers import Progress
@@ -37,7 +37,7 @@ class Unit:
     number: int
     file: int
     path: Path
-    kind: Kind
+    kind: FileKind
     process: int
     last_ns: int
     shift_ns: int  # What puts its times on the capture's axis.

@@ -1,4 +1,4 @@
-"""Tell a dump of PyTorch's flight recorder by its first bytes. `analysis/live/dumps.py` reads it."""
+"""Tell a dump of PyTorch's flight recorder by its first bytes. `analysis/live/flight_dumps.py` reads it."""
 
 import re
 from pathlib import Path

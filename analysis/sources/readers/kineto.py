@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from moescope.analysis.sources.columns import concat, distinct, numbers, parquet_writer, take
 from moescope.analysis.sources.readers import events, kineto_json, kineto_repair
-from moescope.analysis.sources.readers.kineto_columns import Batch, category
+from moescope.analysis.sources.readers.kineto_columns import EventBatch, category
 from moescope.analysis.sources.readers.kineto_json import Event, Header, Scalar
 from moescope.analysis.sources.readers.text import Text
 
@@ -44,7 +44,7 @@ class _Tables:
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
-        self._batches = {table: Batch(table) for table in events.COLUMNS}
+        self._batches = {table: EventBatch(table) for table in events.COLUMNS}
         self._held: dict[str, list[pa.Table]] = defaultdict(list)
         self._processes: dict[str, Counter[int]] = {table: Counter() for table in _ON_HOST}
         self._identity = 0
@@ -91,7 +91,7 @@ class _Tables:
     def _flush(self, table: str) -> None:
         if not len(self._batches[table]):
             return
-        rows, self._batches[table] = self._batches[table].columns(), Batch(table)
+        rows, self._batches[table] = self._batches[table].columns(), EventBatch(table)
         self._identity += _checksum(rows)
         if table in _ON_HOST:
             processes, counts = np.unique(numbers(rows, "process"), return_counts=True)

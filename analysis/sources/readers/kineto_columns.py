@@ -58,7 +58,7 @@ class _Codes(dict[Any, int]):
         return self[key]
 
 
-class Batch:
+class EventBatch:
     """Events bound for one table."""
 
     def __init__(self, table: str) -> None:

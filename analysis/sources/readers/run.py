@@ -1,4 +1,4 @@
-"""A run folder's tables, and the same tables from routing files that stand alone."""
+"""Build the SQL for a run's Parquet tables and its expert placement, or for routing files that stand alone."""
 
 import os
 import shutil

@@ -13,7 +13,7 @@ import pyarrow as pa
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.columns import concat, read_parquet
 from moescope.analysis.sources.database import cursor
-from moescope.analysis.sources.discovery import Kind
+from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers import events
 from moescope.analysis.sources.readers.survey import Survey, survey
 from moescope.analysis.sources.workers import Progress
@@ -22,7 +22,7 @@ _SUMMARY = "summary.json"
 
 
 class Trace:
-    def __init__(self, file: Path, kind: Kind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
+    def __init__(self, file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
         self.file, self.kind, self.db, self.progress = file, kind, db, progress
         self.digest = cache.digest(file)
         self.folder = cache.use(self.digest)

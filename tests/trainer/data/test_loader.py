@@ -15,7 +15,7 @@ from moescope.planning.errors import InputError
 from moescope.trainer.data.corpus import Corpus, open_corpus
 from moescope.trainer.data.loader import IGNORED, Loader, ValidationSet, open_loader
 from moescope.trainer.data.order import Order, shuffled
-from moescope.trainer.data.shards import Shard
+from moescope.trainer.data.shards import TokenShard
 
 # Written in format 1 from "abcdefg" and "hijk" in the domain letters, and "0123456789" in digits. Never write it again.
 FORMAT_1 = Path(__file__).parent / "corpus_format_1"
@@ -68,7 +68,7 @@ def test_the_shuffle_is_a_permutation(size, key):
 
 def corpus_of(**sequences):
     """Two shards per domain, each with this many sequences of 4 tokens."""
-    shards = [Shard(domain, 4 * count + 1, 1, "") for _ in range(2) for domain, count in sequences.items()]
+    shards = [TokenShard(domain, 4 * count + 1, 1, "") for _ in range(2) for domain, count in sequences.items()]
     return Corpus("made up", 257, shards, None)
 
 

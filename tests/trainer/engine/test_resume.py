@@ -59,10 +59,10 @@ def kill_in_write(kind, number):
 
 
 def kill_in_backward(number):
-    from moescope.trainer.parallel.segment import Segment
+    from moescope.trainer.parallel.segment import AutogradSegment
 
     seen = count(1)
-    wrap(Segment, "backward")(lambda backward, *args: kill_job() if next(seen) == number else backward(*args))
+    wrap(AutogradSegment, "backward")(lambda backward, *args: kill_job() if next(seen) == number else backward(*args))
 
 
 def moment(seed):

@@ -1,4 +1,4 @@
-"""The layers whose routers have collapsed. Their imbalance is charged to the collapse."""
+"""Filter the detected router collapses, dropping the dips that are normal early in training."""
 
 from collections import defaultdict
 from typing import Any

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from moescope.analysis.live.waiting import RankView, WaitGraph
+from moescope.analysis.live.wait_graph import RankView, WaitGraph
 from moescope.analysis.sources.readers.pickled import load_pickle
 from moescope.instrumentation.flight_recorder import GLOO_SUFFIX, Collectives, summarise
 from moescope.planning.errors import InputError

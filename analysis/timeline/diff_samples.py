@@ -31,7 +31,7 @@ class Samples:
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
+class PairedSamples:
     """Both sources' samples, each list led by those of the whole unit."""
 
     a: list[Samples]
@@ -44,7 +44,7 @@ def marks_steps(source: Source) -> bool:
     return source.has("metrics") or source.has("steps")
 
 
-def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> Measured:
+def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSamples:
     sides = []
     notes: list[str] = []
     for source in (a, b):
@@ -59,10 +59,10 @@ def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> Measured
         notes += timed.notes if where.step is None else ()
     in_a, in_b = (side[0].table["count"][0].as_py() for side in sides)
     about = f"Times are per step on {a.device}: the mean of {in_a} step(s) in A and {in_b} in B."
-    return Measured(sides[0], sides[1], True, [about, *notes])
+    return PairedSamples(sides[0], sides[1], True, [about, *notes])
 
 
-def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> Measured:
+def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSamples:
     kernels = [_kernels(source, where) for source in (a, b)]
     spans = [_whole("capture", np.array([_span_ms(source, where)])) for source in (a, b)]
     calls = [repeats.sums_by_name(table, np.ones(len(table))) for table in kernels]
@@ -72,7 +72,7 @@ def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> Me
             for source, span in zip((a, b), spans, strict=True)
         ]
         about = f"Times are of the whole captures on {a.device}, which mark no steps and run each kernel equally often."
-        return Measured(sides[0], sides[1], True, [about])
+        return PairedSamples(sides[0], sides[1], True, [about])
 
     found = repeats.find(*kernels)
     sides = []
@@ -96,7 +96,7 @@ def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> Me
             f"The captures mark no steps and repeat nothing alike, so their lengths say nothing of speed and get no "
             f"verdict. Kernels and ranges are timed per call on {a.device}."
         )
-    return Measured(sides[0], sides[1], found is not None, [about])
+    return PairedSamples(sides[0], sides[1], found is not None, [about])
 
 
 def _whole(unit: str, times_ms: np.ndarray) -> Samples:

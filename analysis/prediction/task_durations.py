@@ -1,4 +1,4 @@
-"""How long each task of a changed step takes, given the measured ones.
+"""Rescale measured task durations to another mesh, schedule, batch size or recompute setting.
 
 Times keep their scatter: ranks wait for the slowest of their group, so a replay of means would be too fast.
 """
@@ -20,7 +20,7 @@ Surplus = Callable[[int], np.ndarray]  # For a layer: what each rank serves abov
 
 
 @dataclass(slots=True)
-class Costs:
+class TaskDurations:
     measured: Measured
     config: Config
     tasks: list[Task]

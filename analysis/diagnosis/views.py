@@ -1,4 +1,4 @@
-"""One diagnosis, seen in several ways: its verdict, the step's parts, each rank's cost, and replayed timelines."""
+"""Reports built on one diagnosis, made once: its outline, the step's parts, each rank's cost, replayed timelines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ class Outline:
     headline: dict[str, Any] | None  # The row of `summary`.
 
 
-class Diagnosed:
+class DiagnosisViews:
     """The diagnosis is made when the first answer needs it, and serves all the others."""
 
     def __init__(self, source: Source, where: Selection = ALL, ep: int | None = None) -> None:
@@ -145,7 +145,7 @@ def ranks_that_matter(costs: Report, around: int | None = None) -> list[int]:
 
 def replay_report(source: Source, where: Selection, by: str, without: Sequence[str] = ()) -> Report:
     """`where` selects the steps that are replayed, and the ranks that are shown."""
-    diagnosed = Diagnosed(source, Selection(step=where.step))
+    diagnosed = DiagnosisViews(source, Selection(step=where.step))
     if by == "part":
         return diagnosed.parts()
     if by == "piece" and where.rank is None:

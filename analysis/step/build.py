@@ -1,4 +1,4 @@
-"""The step graph of a source, from whichever record it has."""
+"""Build and keep a source's StepGraph from its `timing` table or its GPU capture, leaving out start-up."""
 
 from typing import Literal
 from weakref import WeakKeyDictionary

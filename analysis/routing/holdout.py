@@ -1,4 +1,4 @@
-"""What a placement is fitted on and scored on: each layer's batches, and which of them are held out."""
+"""Split dispatch batches into those to fit a placement on and those to score it on, and sample token chunks."""
 
 from bisect import bisect
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class LayerBatches:
 
 
 @dataclass(frozen=True, slots=True)
-class Pieces:
+class TokenChunks:
     """Short runs of neighbouring tokens."""
 
     loads: np.ndarray  # [pieces, experts]
@@ -54,7 +54,7 @@ def hold_out(batches: Batches) -> tuple[list[LayerBatches], str]:
     return [LayerBatches(*fields) for fields in zip(layers, spans, loads, weights, folds, strict=True)], note
 
 
-def read_pieces(source: Source, where: Selection, batches: Batches) -> Pieces:
+def read_pieces(source: Source, where: Selection, batches: Batches) -> TokenChunks:
     """A sample of the pieces of these batches, as far as their routing was recorded token by token."""
     experts, steps = batches.loads.shape[1], np.unique(batches.keys["step"]).tolist()
     selected = f"FROM routing WHERE step IN (SELECT unnest($steps)) AND {where.condition(['layer', 'rank'])}"
@@ -62,7 +62,7 @@ def read_pieces(source: Source, where: Selection, batches: Batches) -> Pieces:
     if source.has("routing"):
         tokens = source.query("routing", f"SELECT count(*) {selected}", steps=steps)[0][0].as_py()
     if not tokens:
-        return Pieces(np.zeros((0, experts), np.int32), np.zeros(0, int))
+        return TokenChunks(np.zeros((0, experts), np.int32), np.zeros(0, int))
     one_in = -(-tokens // (len(np.unique(batches.keys["layer"])) * PIECE_TOKENS * MAX_PIECES))
     rows = source.query(
         "routing",
@@ -84,4 +84,4 @@ def read_pieces(source: Source, where: Selection, batches: Batches) -> Pieces:
     batch = np.array([bisect(batch_keys, key) - 1 for key in piece_keys], int)
     loads = dense_loads(rows, experts)
     whole = loads.sum(1) * 2 > loads.sum(1).max(initial=0)  # A sequence's last piece may be a token or two.
-    return Pieces(loads[whole], batch[whole])
+    return TokenChunks(loads[whole], batch[whole])

@@ -1,4 +1,4 @@
-"""Who waits for whom in a job that stands still, from each rank's unfinished collectives."""
+"""The graph of unfinished collectives in a job that stands still: which ranks wait in each, and for whom."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

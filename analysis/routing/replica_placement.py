@@ -1,4 +1,4 @@
-"""Choosing homes and copies together, from scenarios of the batches to come: [scenarios, experts] shares a layer."""
+"""Optimise the placement of experts together with their redundant copies, for our trainer or for SGLang."""
 
 import numpy as np
 

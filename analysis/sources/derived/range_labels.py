@@ -1,4 +1,4 @@
-"""What the ranges that are open at a moment say about it, on any thread of one process."""
+"""Look up step, microbatch, layer, stage and phase from the user's ranges that are open at a timestamp."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

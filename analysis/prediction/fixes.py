@@ -66,7 +66,9 @@ class Fixes:
         if share := uneven_experts(graph, self._left.work, uncounted):
             counted = self.shares.get("expert_imbalance", NOTHING)
             self._take("expert_imbalance", share)
-            self.shares["expert_imbalance"] = Share(*(np.append(counted[at], share[at]) for at in (0, 1)))
+            self.shares["expert_imbalance"] = Share(
+                np.append(counted.pieces, share.pieces), np.append(counted.work, share.work)
+            )
         if collapsed and (share := self.shares.get("expert_imbalance")):
             inside = np.isin(pieces.layer[share.pieces], list(collapsed))
             self.shares |= {"router_collapse": share.only(inside), "expert_imbalance": share.only(~inside)}

@@ -165,9 +165,9 @@ class Capture:
     @cached_property
     def _vocabulary(self) -> vocabulary.Vocabulary:
         def settle() -> dict[str, bool]:
-            from moescope.analysis.sources.derived import unnamed
+            from moescope.analysis.sources.derived import comm_by_timing
 
-            return unnamed.settle(self.traces, self._members)
+            return comm_by_timing.settle(self.traces, self._members)
 
         known = self._user_vocabulary
         by_timing = cache.value(self.folder / "communicating.json", settle)

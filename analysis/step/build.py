@@ -91,7 +91,8 @@ def _steady_steps(source: Source, where: Selection) -> tuple[Selection, list[str
     steps = source.query("activity", sql).to_pylist()
     if where.step is not None and not steps:
         raise CannotAnswer(f"{source.path}: its capture holds none of --step {where.step}. Leave out --step.")
-    kept, rows, notes = [], 0, []
+    kept: list[dict[str, int]] = []
+    rows, notes = 0, []
     for step in steps:
         rows += step["rows"]
         if kept and (step["step"] != kept[-1]["step"] - 1 or rows > MOST_ACTIVITY):

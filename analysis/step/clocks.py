@@ -61,11 +61,11 @@ def clock_offsets(pieces: Pieces, slot: np.ndarray, window_of_slot: np.ndarray, 
 
     for ties in evidence:
         for earlier, later, ahead_ns in zip(*(column.tolist() for column in ties), strict=True):
-            first, second = root(earlier), root(later)
+            earlier_root, later_root = root(earlier), root(later)
             between = ahead_ns + ahead[earlier] - ahead[later]
-            if first != second:
-                low, high = min(first, second), max(first, second)
-                parent[high], ahead[high] = low, between if low == first else -between
+            if earlier_root != later_root:
+                low, high = min(earlier_root, later_root), max(earlier_root, later_root)
+                parent[high], ahead[high] = low, between if low == earlier_root else -between
     roots = np.array([root(index) for index in range(len(parent))])
     offsets = -np.array(ahead, np.int64)
 

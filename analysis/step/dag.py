@@ -116,7 +116,7 @@ def _sweep(
     while done < count:
         if not len(active):
             stuck = np.flatnonzero(is_next)
-            active = stuck[:1] if recorded_time is None else stuck[recorded_time(stuck).argmin(keepdims=True)]
+            active = stuck[:1] if recorded_time is None else stuck[[recorded_time(stuck).argmin()]]
         is_next[active] = False
         window = free[active[:, None] + ahead[: min(max(_WINDOW_CELLS // len(active), 6), longest)]]
         window[:, -1] = False

@@ -306,8 +306,9 @@ class StepGraph:
             times = np.where(nodes == start_node[pieces], self.pieces.start[pieces], self.pieces.end[pieces])
             return np.where(nodes < first_join, times, -LOWEST)
 
-        edges = (np.concatenate(side, dtype=np.int32) for side in (sources, targets))
-        return Dag(chained, *edges, recorded_time)
+        return Dag(
+            chained, np.concatenate(sources, dtype=np.int32), np.concatenate(targets, dtype=np.int32), recorded_time
+        )
 
     def _cut(self, cut: Literal["pipeline", "guesses"] | None) -> np.ndarray | None:
         if cut is None:

@@ -42,7 +42,13 @@ class TimingRows(NamedTuple):
 
 def read_timing(source: Source, sample: Sample) -> TimingRows:
     names, columns = Names(), dict[str, list[np.ndarray]]()
-    types = {"step": np.int32, "rank": np.int32, "microbatch": np.int32, "layer": np.int16, "phase": np.int8}
+    types: dict[str, type] = {
+        "step": np.int32,
+        "rank": np.int32,
+        "microbatch": np.int32,
+        "layer": np.int16,
+        "phase": np.int8,
+    }
     types |= {"start_ns": np.int64, "end_ns": np.int64, "blocked": np.float16}
     with source.open(["timing"]) as db:
         for batch in batches(db, _ROWS.format(steps=step_condition(sample.steps))):

@@ -27,7 +27,7 @@ def _ratio_map(rows: Sequence[Row], y: str, ratio: str, scale: str) -> go.Figure
     """Pale at 1, and on a scale that doubles up to the highest ratio, so that the hottest cell stands out."""
     reach = max(math.log2(max(row[ratio] or 1 for row in rows)), 1)
     ratios = {(row[y], row["expert"]): row[ratio] for row in rows}
-    logs = [row | {ratio: None if row[ratio] is None else math.log2(max(row[ratio], 2**-reach))} for row in rows]
+    logs = [dict(row) | {ratio: None if row[ratio] is None else math.log2(max(row[ratio], 2**-reach))} for row in rows]
     drawn = charts.heat(logs, "expert", y, ratio, scale, colorscale=charts.DIVERGING, zmin=-reach, zmax=reach)
     ticks = [-reach, -reach / 2, 0, reach / 2, reach]
     lines, experts = sorted({row[y] for row in rows}), drawn.data[0].x

@@ -1,6 +1,7 @@
 """A rank steadily takes longer than its peers over the same work."""
 
 from dataclasses import replace
+from typing import Any
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost
@@ -40,7 +41,7 @@ def find(cost: Cost, source: Source) -> list[Finding]:
                 ranks = spans_text((other.rank for other in together.ranks), most=8)
                 evidence += f" Ranks {ranks} hide each other's cost, so they share the {ms(together.cost_ms)} of all."
             host = host_of(source, slow.rank, next(iter(cost.graph.steps), None))
-            fields = its.fields() | {"rank": slow.rank, "host": host}
+            fields: dict[str, Any] = its.fields() | {"rank": slow.rank, "host": host}
             found.append(
                 Finding(
                     cause="slow_rank", evidence=evidence, action=action, ask=Ask("stragglers", cost.where), **fields

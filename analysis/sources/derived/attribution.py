@@ -41,8 +41,8 @@ _OF_CALLS = ("description", "sequence", "peer")  # These columns of a range are 
 _WITHIN_LAYER = re.compile(r"(?i)all.?to.?all|a2a|dispatch|combine|\bring|attn|attention")
 _CLASSES = (classes.COMMUNICATION, classes.UNCLASSIFIED, *classes.CLASSES, "memset", "graph")
 _AXIS_OF_STAGE = {
-    range_labels.DISPATCH: "ep", range_labels.COMBINE: "ep", range_labels.PIPELINE: "pp", range_labels.GATHER_PARAMS: "dp",
-    range_labels.REDUCE_GRADS: "dp",
+    range_labels.DISPATCH: "ep", range_labels.COMBINE: "ep", range_labels.PIPELINE: "pp",
+    range_labels.GATHER_PARAMS: "dp", range_labels.REDUCE_GRADS: "dp",
 }  # fmt: skip
 
 

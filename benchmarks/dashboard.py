@@ -23,6 +23,7 @@ from benchmarks.synthetic import write_run
 LIMIT_S, LIMIT_MB = 2, 5
 VIEWS = {
     "overview": [""],
+    "replay": [""],
     "training": [""],
     "kernels": ["", "tab=kernel", "tab=ranges", "tab=roofline"],
     "timeline": ["", "from=100&to=110"],
@@ -53,7 +54,7 @@ def tour(browser: Browser, small: Path, source: Path) -> dict[str, tuple[float, 
         seconds = time.perf_counter() - began
         visit(page, f"source={small.name}&page=sql")
         taken[LOADING] = seconds, sum(sizes) / 1e6
-        for name, more in ((name, more) for name, each in VIEWS.items() for more in each):
+        for name, more in ((name, more) for name, tabs in VIEWS.items() for more in tabs):
             sizes.clear()
             began = time.perf_counter()
             visit(page, f"{urlencode({'source': source.name, 'page': name})}&{more}")
@@ -92,7 +93,10 @@ def main() -> None:
                 later = median(seconds for seconds, _ in again[view])
                 miss = view != LOADING and (seconds > LIMIT_S or megabytes > LIMIT_MB)
                 missed += miss
-                print(f"  {view:<34}{seconds:6.2f} s {later:6.2f} s {megabytes:5.2f} MB{'  MISSED' * miss}", flush=True)
+                print(
+                    f"  {view:<34}{seconds:6.2f} s {later:6.2f} s {megabytes:5.2f} MB{'  MISSED' if miss else ''}",
+                    flush=True,
+                )
     print(f"FAIL: {missed} view(s) past {LIMIT_S} s or {LIMIT_MB} MB" if missed else "PASS")
     sys.exit(bool(missed))
 

@@ -216,8 +216,10 @@ def score(folder: Path) -> bool:
         moved, error = 100 * (now / was - 1), 100 * (predicted / now - 1)
         shown = f"`{change.format(placement='FILE')}`" if change else "none: the same job again"
         print(f"| {before} | {shown} | {was:.0f} | {now:.0f} | {moved:+.0f}% | {predicted:.0f} | {error:+.1f}% |")
-        large += [change] * (abs(moved) >= LARGE_PCT)
-        close += [change] * (abs(moved) >= LARGE_PCT and abs(error) <= PREDICTION_PCT)
+        if abs(moved) >= LARGE_PCT:
+            large.append(change)
+            if abs(error) <= PREDICTION_PCT:
+                close.append(change)
     share = statistics.mean(disturbed[name][step] for name in kept for step in kept[name])
     print(f"\nIn the steps kept, some thread waited for a core {100 * share:.0f}% of the time.")
     print(f"Worst of {len(replays)} unchanged replays: {worst:.2f}% (target {REPLAY_PCT}%).")

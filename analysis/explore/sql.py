@@ -32,7 +32,7 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
         try:
             statements = db.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
-                hint = " A PIVOT must list its columns, as in ON rank IN (0, 1)." * ("pivot" in query.lower())
+                hint = " A PIVOT must list its columns, as in ON rank IN (0, 1)." if "pivot" in query.lower() else ""
                 raise InputError(
                     f"Only one statement that reads is allowed: SELECT, FROM, WITH, DESCRIBE or SUMMARIZE.{hint}"
                 )

@@ -93,7 +93,7 @@ def status_at(folder: Path, beats: Sequence[Beat], now: float) -> RunStatus:
     if run.status == "stopped" or None not in ends:
         if run.status != "stopped" and "failed" in ends:
             return _ended_badly("failed", "It ended in an error.", run, ranks)
-        if ends == {"finished"}:
+        if run.status != "stopped" and ends == {"finished"}:
             return RunStatus("finished", "It trained to its end.", run, ranks)
         return RunStatus("stopped", "It was told to stop before its end.", run, ranks)
     return _unended(run, ranks)

@@ -41,9 +41,11 @@ def _sources(path: Path, root: Path, depth: int, budget: Iterator[int]) -> list[
         children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
         if run := is_run(path):
             children = [child for child in children if is_run(child)]
-        inside = [each for child in children * (depth < MAX_DEPTH) for each in _sources(child, root, depth + 1, budget)]
+        if depth >= MAX_DEPTH:
+            children = []
+        inside = [source for child in children for source in _sources(child, root, depth + 1, budget)]
         # Files side by side may be the ranks of one capture, or the steps of one export.
-        together = len(inside) > 1 and all(each.parent == path and each.is_file() for each in inside)
+        together = len(inside) > 1 and all(source.parent == path and source.is_file() for source in inside)
         return [path, *inside] if run or together else inside
     return []
 

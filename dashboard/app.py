@@ -29,7 +29,7 @@ from moescope.dashboard.views import (
 from moescope.dashboard.wording import SIDEBAR, without_flags
 
 PAGES = {
-    "runs": ("Runs", "list", runs.page),
+    "runs": ("All jobs", "list", runs.page),
     "overview": ("Overview", "dashboard", overview.page),
     "replay": ("Replay", "replay", replay.page),
     "training": ("Training", "monitoring", training.page),

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -43,6 +44,7 @@ def watch(
     format: Annotated[
         LineFormat | None, typer.Option(help="How to print alerts: by default text on a terminal, else JSON lines.")
     ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Append the alerts here, not to stdout.")] = None,
 ) -> None:
     """Follow a job, and alert on a hang, a crash, a slowdown, a loss spike, a collapsing router or full memory."""
     from moescope.analysis.live.prometheus import Exporter
@@ -52,7 +54,7 @@ def watch(
         raise InputError("--once would end before anything could scrape --port. Use --prometheus FILE with it.")
     if run.is_file() or (once and not is_run(run)):
         raise InputError(f"{run} has no run.json. Name the folder that `train --out` or a Recorder was given.")
-    as_json = format == LineFormat.json or (format is None and not sys.stdout.isatty())
+    as_json = format == LineFormat.json or (format is None and (out is not None or not sys.stdout.isatty()))
     watcher, exporter = Watcher(run, capture), Exporter(run)
     if port is not None:
         say(f"metrics at http://127.0.0.1:{exporter.serve(port)}/metrics")
@@ -66,7 +68,7 @@ def watch(
             if poll.status.status != status:
                 status = poll.status.status
                 say(f"{run}: {status}. {poll.status.reason}")
-            _tell(poll, as_json, on_alert)
+            _tell(poll, as_json, on_alert, out)
             if prometheus:
                 exporter.write(prometheus)
             notes = poll.notes
@@ -85,10 +87,11 @@ def watch(
     raise typer.Exit(1 if once and poll.alerts else 0)
 
 
-def _tell(poll: "Poll", as_json: bool, command: str | None) -> None:
+def _tell(poll: "Poll", as_json: bool, command: str | None, out: Path | None) -> None:
     for event in poll.events:
         line = json.dumps(event)
-        print(line if as_json else _as_text(event), flush=True)
+        with open(out, "a", encoding="utf-8") if out else nullcontext(sys.stdout) as stream:
+            print(line if as_json else _as_text(event), file=stream, flush=True)
         if command:
             _run_command(command, line)
 

@@ -36,7 +36,7 @@ def test_csv_and_json_hold_the_same_whole_rows_and_notes_go_to_stderr(trace, tmp
     assert moescope("kernels", trace, "--top", 1, "--format", "json", "--out", tmp_path / "a/b.json").stdout == ""
     assert json.loads((tmp_path / "a/b.json").read_text()) == {
         "rows": [{"kernel_name": NAME, "total_time_ms": 1.000001, "instances": 1, "mean_time_ms": 1.000001}],
-        "notes": ["Measured on NVIDIA H100 80GB HBM3."],
+        "notes": [line.removeprefix("note: ") for line in done.stderr.splitlines() if line.startswith("note: ")],
     }
 
 

@@ -1,5 +1,7 @@
 """What uneven routing costs, and the fit that prices it."""
 
+import math
+
 import plotly.graph_objects as go
 
 from moescope.analysis.diagnosis.routing_cost import routing_cost as find_routing_cost
@@ -41,7 +43,8 @@ def by_layer(source: Source, where: Selection) -> Panel:
 
 def fit(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
-        rows = report.table.take(range(0, len(report.table), -(-len(report.table) // DOTS))).to_pylist()
+        count = report.table.num_rows
+        rows = report.table.take(list(range(0, count, math.ceil(count / DOTS)))).to_pylist()
         ranks = sorted({row["rank"] for row in rows})
         if len(ranks) <= len(charts.SERIES):
             groups = {f"rank {rank}": [row for row in rows if row["rank"] == rank] for rank in ranks}

@@ -57,11 +57,17 @@ def _state(names: Mapping[str, str], report: Report) -> str:
             if held_out := [row for row in rows if row.get(HELD_OUT) is not None]:
                 sentence += f", and the held-out loss ends at {text.number(held_out[-1][HELD_OUT])}"
             sentences.append(f"In {name} the loss {sentence}." if len(names) > 1 else f"The loss {sentence}.")
+    if not sentences and (times := report.table["step_time_s"].drop_null().to_pylist()):
+        return f"No loss was recorded. Steps took {text.number(min(times))} to {text.number(max(times))} s."
     return " ".join(sentences)
 
 
 def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report: Report) -> go.Figure:
     """Two charts a row, on one axis of steps."""
+    columns = report.table
+    # Another trainer may record nothing but its step time.
+    recorded = [name for name in metrics if name in columns.column_names and columns[name].null_count < len(columns)]
+    metrics = tuple(recorded) or ("step_time_s",)
     across = min(len(metrics), 2)
     down = -(-len(metrics) // across)
     drawn = charts.figure([], "Step", height=60 + 270 * down, hovermode="x unified")

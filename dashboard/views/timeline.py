@@ -35,8 +35,9 @@ def page(view: View) -> None:
     panel = timeline.timeline(source, where, start, end, by_class)
     report = view.answer(panel.question)
     if isinstance(report, Report):
-        with controls:
+        with st.container(horizontal=True, gap="xsmall"):
             _buttons(start, end or max(report.table["end_ms"].to_pylist()), whole=end is None)
+        with controls:
             _export(source, where)
     view.show(panel, zoomed=_zoom)
     if captured or source.has("timing"):

@@ -1,6 +1,5 @@
 """What each rank costs the step: the replay's gain when it keeps its peers' pace."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,12 +9,18 @@ from moescope.analysis.prediction.fixes import BUBBLE, Fixes
 from moescope.analysis.step.peers import SlowRank, above_peers
 
 MOST_REPLAYS = 6  # Of slow ranks. The least slow are priced together.
+NODE_SPREAD = 4  # Ranks whose slow-downs differ by more than this factor have no common cause in their node.
 REPLAYED_PIECES = 12_000_000  # All replays of the other ranks together.
 
 
 class PricedTogether(NamedTuple):
     ranks: list[SlowRank]
     cost_ms: float  # Of all of them.
+
+    def shares(self) -> list[tuple[SlowRank, float]]:
+        """Each rank's part of the cost, in proportion to the time that it takes above its peers."""
+        excess = np.array([max(slow.excess.total.sum(), 1) for slow in self.ranks])
+        return list(zip(self.ranks, (self.cost_ms * excess / excess.sum()).tolist(), strict=True))
 
 
 class RankCosts(NamedTuple):
@@ -51,18 +56,25 @@ def slow_rank_costs(fixes: Fixes, after: Sequence[str] = (), total_ms: float | N
 
 
 def slow_nodes(fixes: Fixes) -> set[int]:
-    """The nodes whose ranks are all slow."""
-    node = fixes.graph.layout.node
-    slow, present = Counter(node[[slow.rank for slow in fixes.slow_ranks]].tolist()), node[fixes.graph.ranks]
-    return {index for index, count in slow.items() if index >= 0 and count == (present == index).sum() > 1}
+    """The nodes whose ranks are all slow, and about equally."""
+    node, slower = fixes.graph.layout.node, dict[int, list[float]]()
+    for slow in fixes.slow_ranks:
+        slower.setdefault(int(node[slow.rank]), []).append(slow.slower)
+    present = node[fixes.graph.ranks]
+    return {
+        index
+        for index, ranks in slower.items()
+        if index >= 0 and len(ranks) == (present == index).sum() > 1 and max(ranks) <= NODE_SPREAD * min(ranks)
+    }
 
 
 def rank_costs(fixes: Fixes) -> RankCosts:
     """Slow ranks are priced first. Each other rank is then priced alone, so that no cost is counted twice."""
     graph = fixes.graph
     costs = np.zeros(len(graph.layout.node))
-    for ranks, cost_ms in slow_rank_costs(fixes) if fixes.slow_ranks else ():
-        costs[[slow.rank for slow in ranks]] = cost_ms / len(ranks)
+    for together in slow_rank_costs(fixes) if fixes.slow_ranks else ():
+        for slow, cost_ms in together.shares():
+            costs[slow.rank] = cost_ms
     removed = ["slow_rank"] if fixes.slow_ranks else []
     durations, step_ms = fixes.durations(removed), fixes.step_ms(removed)
     late = above_peers(graph, durations, fixes.alike)

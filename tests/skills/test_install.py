@@ -19,7 +19,7 @@ def test_install_fills_both_places_and_overwrites_nothing(tmp_path):
     shipped = {file.parent.name: file.read_text() for file in SKILLS.glob("*/SKILL.md")}
     assert {file.parent.name: file.read_text() for file in agents.glob("*/SKILL.md")} == shipped
     again = moescope("skills", "install", "--format", "csv", cwd=tmp_path).stdout
-    assert (again.count(",current"), again.count(",kept")) == (31, 3)
+    assert (again.count(",current"), again.count(",kept")) == (2 * len(shipped) - 3, 3)
 
 
 def test_install_refuses_a_file_for_its_folder(tmp_path):

@@ -29,8 +29,8 @@ def find(cost: Cost, source: Source) -> list[Finding]:
     """A finding for each slow rank."""
     nodes, found = slow_nodes(cost.fixes), []
     for together in slow_rank_costs(cost.fixes, cost.after, cost.cost_ms):
-        for slow in together.ranks:
-            its = replace(cost, cost_ms=together.cost_ms / len(together.ranks), share=slow.excess)
+        for slow, cost_ms in together.shares():
+            its = replace(cost, cost_ms=cost_ms, share=slow.excess)
             evidence, action = _seen(its, slow, source), _action(slow)
             node = int(cost.graph.layout.node[slow.rank])
             if node in nodes:

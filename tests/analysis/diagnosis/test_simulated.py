@@ -63,6 +63,13 @@ def test_a_node_whose_ranks_are_slow_together_is_named(tmp_path):
     assert sum(row["cost_ms"] for row in rows) == approx(*true_costs(job).values(), rel=0.05)
 
 
+def test_one_very_slow_rank_does_not_share_its_cost_with_slightly_slow_neighbours(tmp_path):
+    job = replace(PIPED, faults=(Fault("slow_rank", 4.0, (8,)), Fault("slow_rank", 1.2, tuple(range(9, 16)))))
+    first, *others = diagnose(Source(write_run(Playback(job), tmp_path))).rows
+    assert first["rank"] == 8 and "node" not in first["action"]
+    assert first["cost_ms"] > 5 * sum(row["cost_ms"] for row in others)
+
+
 def test_a_heavy_stage_comes_with_the_layers_to_move(tmp_path):
     (row,) = diagnose(Source(write_run(Playback(replace(PIPED, dp=1, stage_layers=(5, 3))), tmp_path))).rows
     assert (row["cause"], row["rank"]) == ("uneven_stages", 0) and "4, 4 layers instead of 5, 3" in row["action"]

@@ -113,7 +113,7 @@ def test_learning_rates_worked_by_hand(schedule, rates):
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (3, 16, 24)])
 def test_muon_is_torchs_muon_on_each_matrix(shape):
     first, *gradients = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
-    alone = SimpleNamespace(device=torch.device("cpu"), stage=None)
+    alone = SimpleNamespace(device=torch.device("cpu"), stage=None, dense_mesh=SimpleNamespace(size=lambda: 1))
     shard = Shard(first.clone(), range(shape[0]), shape)
     ours = Optimizer(Settings(name="muon", clip_norm=0), {"weight": shard}, {"weight"}, alone)
     matrices = [torch.nn.Parameter(matrix.clone()) for matrix in first.view(-1, *shape[-2:])]

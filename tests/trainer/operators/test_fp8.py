@@ -48,11 +48,11 @@ def seed():
 @pytest.mark.parametrize("blackwell", [False, True])
 def test_all_three_products_match_dequantised_operands_and_differ_from_bf16(blackwell, monkeypatch):
     monkeypatch.setattr(fp8, "power_of_two_scales", lambda _: blackwell)
-    experts, sizes = GroupedLinear(3, 300, 260), [256, 0, 128]
+    experts, ends = GroupedLinear(3, 300, 260), [256, 256, 384]
     experts.weight.data = uneven(3, 260, 300)
     use_fp8(experts)
     x, grad = uneven(384, 300).requires_grad_(), uneven(384, 260)
-    y = experts(x, torch.tensor(sizes))
+    y = experts(x, torch.tensor(ends, dtype=torch.int32))
     y.backward(grad)
     assert not experts.weight.grad[1].any()
     for expert, rows in ((0, slice(256)), (2, slice(256, None))):

@@ -1,6 +1,7 @@
 """Every operator against its definition: the reference, the kernel in Triton's interpreter, and both GPU builds."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -37,7 +38,7 @@ def test_every_kernel_compiles_without_spills_and_products_use_tensor_cores(targ
     assert failures(findings) == []
     details = {finding.case.split(":")[0]: finding.detail for finding in findings}
     sources = "".join(path.read_text() for path in (ROOT / "trainer/operators").glob("*_kernel.py"))
-    written = {piece.split("(")[0] for piece in sources.split("@triton.jit\ndef ")[1:]}
+    written = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
     assert set(details) == {name for name in written if not name.startswith("_")}
     for product in ("fp8_gemm", "fp8_weight_grad", "attention_forward", "attention_backward_keys"):
         assert instruction in details[product]

@@ -34,11 +34,14 @@ def slow_rank_costs(fixes: Fixes, after: Sequence[str] = (), total_ms: float | N
     Ranks that hide each other's cost share it: those of one node, and any whose removal gains less than the next one's.
     """
     graph, tiers = fixes.graph, dict[object, list[SlowRank]]()
+    nodes = slow_nodes(fixes)
     for slow in fixes.slow_ranks:
         node = graph.layout.node[slow.rank]
-        tiers.setdefault(("node", node) if node in slow_nodes(fixes) else slow.rank, []).append(slow)
+        tiers.setdefault(("node", node) if node in nodes else slow.rank, []).append(slow)
     listed = list(tiers.values())
-    listed[MOST_REPLAYS - 1 :] = filter(None, [[slow for tier in listed[MOST_REPLAYS - 1 :] for slow in tier]])
+    if len(listed) > MOST_REPLAYS:
+        least_slow = [slow for tier in listed[MOST_REPLAYS - 1 :] for slow in tier]
+        listed = [*listed[: MOST_REPLAYS - 1], least_slow]
     if len(listed) == 1 and total_ms is not None:
         return [PricedTogether(listed[0], total_ms)]
 

@@ -19,7 +19,7 @@ def install(
     format: FormatOption = Format.table,
     out: OutOption = None,
 ) -> None:
-    """Copy the skills into DIR/.claude/skills and DIR/.agents/skills, overwriting nothing."""
+    """Copy the skills that work in DIR into its .claude/skills and .agents/skills, overwriting nothing."""
     from moescope.workflows.skills import install
 
     emit(install(folder.expanduser()), format, out)

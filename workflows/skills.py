@@ -7,9 +7,11 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.planning.errors import InputError
 
-FOLDER = Path(__file__).parents[1] / "skills"  # Beside this room, in a checkout and when installed.
+FOLDER = Path(__file__).parents[1] / "skills"  # Beside this package, both in a checkout and when installed.
 # Under a project or a home folder. Claude Code reads the first; Codex, Cursor, Copilot and Gemini CLI the second.
-PLACES = (".claude/skills", ".agents/skills")
+AGENT_FOLDERS = (".claude/skills", ".agents/skills")
+# These edit moescope's source, and name its files by their paths in a checkout.
+NEED_CHECKOUT = ("add-model", "add-operator")
 
 
 def shipped() -> list[Path]:
@@ -27,22 +29,29 @@ def list_skills() -> Report:
 
 
 def install(folder: Path) -> Report:
-    """A row a skill and place. Whatever already has a skill's name is left as it is."""
+    """Give one row per skill and agent folder. Whatever already has a skill's name is left as it is."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name your project's, or your home folder for all projects.")
+    in_checkout = (folder / "trainer/operators/cases.py").is_file()
+    files = [file for file in shipped() if in_checkout or file.parent.name not in NEED_CHECKOUT]
     rows = [
-        {"skill": file.parent.name, "folder": str(folder / place), "outcome": _put(file, folder / place)}
-        for place in PLACES
-        for file in shipped()
+        {"skill": file.parent.name, "folder": str(folder / agent_folder), "outcome": _copy(file, folder / agent_folder)}
+        for agent_folder in AGENT_FOLDERS
+        for file in files
     ]
-    kept = sum(row["outcome"] == "kept" for row in rows)
-    note = f"Kept {kept} that differ from this version's. Remove one's folder and install again to replace it."
-    return Report(pa.Table.from_pylist(rows), (note,) if kept else ())
+    notes = []
+    if kept := sum(row["outcome"] == "kept" for row in rows):
+        notes.append(
+            f"Kept {kept} that differ from this version's. Remove one's folder and install again to replace it."
+        )
+    if not in_checkout:
+        notes.append(f"Left out {' and '.join(NEED_CHECKOUT)}, which edit moescope's source. A checkout has them.")
+    return Report(pa.Table.from_pylist(rows), tuple(notes))
 
 
-def _put(file: Path, place: Path) -> str:
-    target, text = place / file.parent.name / file.name, file.read_bytes()
-    place.mkdir(parents=True, exist_ok=True)
+def _copy(file: Path, agent_folder: Path) -> str:
+    target, text = agent_folder / file.parent.name / file.name, file.read_bytes()
+    agent_folder.mkdir(parents=True, exist_ok=True)
     try:
         target.parent.mkdir()
     except FileExistsError:

@@ -72,7 +72,7 @@ def test_without_the_train_extra_questions_and_the_dashboard_work_and_train_name
     assert "moescope[train]" in run(moescope, "train", "tiny-qwen3", status=2, cwd=tmp_path).stderr
     assert "moescope[train]" in run(moescope, "doctor", cwd=tmp_path).stdout
     run(moescope, "skills", "install", tmp_path / "skills", cwd=tmp_path)
-    assert len({file.parent.name for file in (tmp_path / "skills").rglob("SKILL.md")}) == 18
+    assert len({file.parent.name for file in (tmp_path / "skills").rglob("SKILL.md")}) == 16
     run(moescope, "report", trace, "--out", "report.html", cwd=tmp_path)
     assert GEMM in (tmp_path / "report.html").read_text()
 

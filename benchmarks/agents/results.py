@@ -11,7 +11,7 @@ from benchmarks.agents.trial import read_stored
 from moescope.analysis.report import Report
 from moescope.planning.errors import CannotAnswer
 
-FIGURES = ("duration_s", "gpu_s", "turns", "context_tokens", "output_tokens")
+FIGURES = ("duration_s", "gpu_s", "turns", "shell_calls", "context_tokens", "output_tokens")
 SCRIPTED = "scripted, not an agent"
 
 
@@ -41,6 +41,6 @@ def _row(runs: list[dict[str, Any]]) -> dict[str, Any]:
     row = {"runs": len(runs), "passed": outcomes.count(True), "success": most}
     row["graded_by"] = ", ".join(by for by in ("program", "model-labelled", "ungraded") if by in graders)
     for figure in FIGURES:
-        values = [run[figure] for run in runs]
+        values = [run.get(figure) for run in runs]  # Older records lack `shell_calls`.
         row[figure] = None if None in values else float(median(values))
     return row

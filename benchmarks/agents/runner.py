@@ -135,6 +135,7 @@ def grade(record: Path, agent: str, judge: str | None = None, measured: dict[str
         raise InputError(f"the workspace {trial.workspace} is gone. Prepare the task again.")
     file = record / "transcript.jsonl"
     transcript = file.read_text(errors="replace") if file.is_file() else ""
+    shell_calls = len(trial.shell_log.read_text().splitlines()) if trial.shell_log.exists() else None
     spent, checks = read_transcript(transcript), list(_checked(trial))
     if measured["timed_out"]:
         checks.append(("in time", False, f"it was stopped after {measured['duration_s']:.0f} s"))
@@ -151,7 +152,8 @@ def grade(record: Path, agent: str, judge: str | None = None, measured: dict[str
     ]
     success = False if failed else None if rubric and not grades else all(grades.values())
     result = {"format": FORMAT, "task": trial.task, "framework": trial.framework, "skills": trial.skills}
-    result |= {"agent": agent, "success": success, **measured, **spent._asdict(), "checks": rows}
+    result |= {"agent": agent, "success": success, **measured, **spent._asdict()}
+    result |= {"shell_calls": shell_calls, "checks": rows}
     (record / "result.json").write_text(json.dumps(result, indent=1))
     return result
 

@@ -52,6 +52,11 @@ class Trial:
     def env(self) -> Path:
         return Path(self.workspace, "env")
 
+    @property
+    def shell_log(self) -> Path:
+        """Gets a line whenever the environment is activated, which the prompt asks of each shell."""
+        return self.env / "shells.log"
+
     def changed(self) -> set[str]:
         """The files that were handed over and now differ, and the Python files that are new."""
         new = {str(file.relative_to(self.repo)) for file in _python_files(self.repo)} - self.files.keys()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -68,6 +69,8 @@ def make_environment(trial: Trial) -> None:
     They are linked outside the environment, where pip shadows a package and never uninstalls it.
     """
     venv.create(trial.env, symlinks=True)
+    with (trial.env / "bin" / "activate").open("a") as script:
+        script.write(f"\ndate +%s >> {shlex.quote(str(trial.shell_log))}\n")
     libraries = Path(trial.workspace, "libraries")
     libraries.mkdir()
     frameworks = re.compile(rf"__editable__|(moescope|{re.escape(trial.framework.replace('-', '_'))})\b", re.IGNORECASE)

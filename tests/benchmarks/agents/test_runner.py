@@ -53,6 +53,7 @@ def test_three_runs_give_medians_and_a_script_is_never_reported_as_an_agent(tmp_
     (row,) = answer["rows"]
     assert row.pop("duration_s") > 0
     row.pop("gpu_s")
+    assert row.pop("shell_calls") is None  # The script activates no environment.
     assert row == {
         "agent": "scripted, not an agent", "framework": "moescope", "skills": True, "task": "rope", "runs": 3,
         "passed": 3, "success": True, "graded_by": "program", "turns": 2, "context_tokens": 2000, "output_tokens": 100,
@@ -68,10 +69,10 @@ def test_prepare_and_check_are_separate_steps_and_the_workspace_holds_no_answer(
     assert (trial.repo / "trainer/executor.py").is_file() and not (trial.repo / "benchmarks/agents").exists()
     assert not [name for name in trial.files if "SKILL.md" in name or "agents/" in name or "agent-tasks" in name]
     with (tmp_path / "log").open("w") as log:
-        where = "import moescope.planning as room, os; print(os.path.realpath(room.__file__))"
+        where = "import moescope.planning as package, os; print(os.path.realpath(package.__file__))"
         trial.run(f"git rev-list --count HEAD; python -c '{where}'; command -v moescope", log, 600)
-    own = ["1", str(trial.repo / "planning/__init__.py"), str(trial.env / "bin/moescope")]
-    assert (tmp_path / "log").read_text().splitlines() == own
+    expected = ["1", str(trial.repo / "planning/__init__.py"), str(trial.env / "bin/moescope")]
+    assert (tmp_path / "log").read_text().splitlines() == expected
     assert suite("check", tmp_path / "record", status=1).stdout.endswith("FAIL\n")
     scripted.solve(TASKS["seeds"], trial.repo, wrong=False)
     assert suite("check", tmp_path / "record").stdout.endswith("PASS\n")
@@ -104,6 +105,12 @@ def test_the_switch_removes_any_frameworks_skills_and_setup_runs_first(other, tm
     assert failures(tried(tmp_path, Framework(other, skills=False, setup="touch ../env/ready"), agent)) == []
     assert failures(tried(tmp_path, Framework(other, skills=True, setup="touch ../env/ready"), agent)) != []
     assert (other / ".claude/skills/train/SKILL.md").is_file()
+
+
+def test_shell_calls_are_counted_for_an_agent_that_leaves_no_transcript(other, tmp_path):
+    shell = "bash -c '. ../env/bin/activate; ls'"
+    result = tried(tmp_path, Framework(other), f"{shell}; {shell}; {shell}; {ANSWERS}")
+    assert (result["shell_calls"], result["turns"]) == (3, None)
 
 
 def test_editing_peeking_and_overrunning_each_fail_a_trial(other, tmp_path):

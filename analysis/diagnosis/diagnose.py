@@ -31,7 +31,7 @@ from moescope.analysis.diagnosis.pricing import Cost, price
 from moescope.analysis.diagnosis.result import Diagnosis, DiagnosisReport
 from moescope.analysis.live.status import unhealthy
 from moescope.analysis.prediction.collapse_filter import collapsed_layers
-from moescope.analysis.prediction.fixes import GPU_CAUSES, Fixes
+from moescope.analysis.prediction.fixes import GPU_CAUSES, shared_fixes
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.build import Record, require_selected, step_graph
@@ -166,7 +166,7 @@ class _Checks:
     def _replay(self, graph: StepGraph, as_run: bool) -> None:
         """A later graph adds only the causes that the earlier one cannot show."""
         source, result = self.source, self.result
-        fixes = Fixes(source, graph, {row["layer"] for row in self.collapsed})
+        fixes = shared_fixes(source, graph, {row["layer"] for row in self.collapsed})
         result.graph, result.fixes = result.graph or graph, result.fixes or fixes
         least_pct = {
             "gc_pause": gc_pause.SHARE_PCT,
@@ -190,7 +190,10 @@ class _Checks:
         costs, near_misses = price(fixes, least_pct)
         result.checked |= least_pct.keys()
         result.costs += costs
-        result.findings += [finding for cost in costs for finding in self._findings(cost)]
+        for cost in costs:
+            hidden = cost.hidden_note()
+            for finding in self._findings(cost):
+                result.findings.append(replace(finding, evidence=f"{finding.evidence} {hidden}".rstrip()))
         result.notes += [" ".join(graph.notes), graph.fidelity.note()]
         if graph is result.graph and graph.fidelity.poor:
             result.doubts.append("The record explains the step poorly.")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from moescope.analysis.diagnosis.finding import ms
 from moescope.analysis.prediction.fixes import BUBBLE, Fixes
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.step.graph import Share, StepGraph
@@ -32,6 +33,15 @@ class Cost:
     @property
     def share_pct(self) -> float:
         return 100 * self.cost_ms / self.graph.measured_ms if self.graph.measured_ms else 0.0
+
+    def hidden_note(self) -> str:
+        """A sentence if the causes above hide this one, so that removing it alone would disappoint."""
+        if not self.after:
+            return ""
+        alone_ms = max(self.graph.replayed_ms - self.fixes.step_ms([self.cause]), 0)
+        if alone_ms >= self.cost_ms / 2:
+            return ""
+        return f"Removing only this gains {ms(alone_ms)}: the rest comes once the causes above it are fixed too."
 
     @property
     def where(self) -> Selection:

@@ -16,7 +16,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.step.graph import Fidelity, StepGraph
 from moescope.analysis.step.pieces import PHASES, Role, text_column
-from moescope.analysis.step.waiting import Waiting
+from moescope.analysis.step.waiting import recorded_waiting
 from moescope.planning.errors import CannotAnswer
 
 _ABOUT_TIME = {"slow_rank", "exposed_comm", "input_stall", "launch_bound", "copy_bound", "expert_imbalance"}
@@ -116,7 +116,7 @@ class Diagnosis:
     def step_parts(self) -> pa.Table:
         """The mean rank's measured step, as `stage, kind, per_step_ms`. A transfer counts as far as it is exposed."""
         graph = self._fixes().graph
-        pieces, waiting = graph.pieces, Waiting(graph, graph.recorded())
+        pieces, waiting = graph.pieces, recorded_waiting(graph)
         work, exposed = np.flatnonzero(pieces.role < Role.COPY), waiting.transfers[~waiting.in_pipeline]
         rows = []
         for kind, chosen, times in (

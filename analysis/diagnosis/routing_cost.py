@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.expert_fit import ExpertFit, counted_steps, fit_experts
-from moescope.analysis.prediction.fixes import Fixes
+from moescope.analysis.prediction.fixes import Fixes, shared_fixes
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
@@ -48,7 +48,7 @@ def routing_cost(
     source.require("dispatch", "set record.timing_every above 0")
     graph = _graph(source, where)
     require_selected(source, where, graph)
-    fixes = Fixes(source, graph)
+    fixes = shared_fixes(source, graph)
     work = graph.durations.without(*graph.stalls.values()).work
     fit = fixes.fit or fit_experts(graph, work, loads.served(source, counted_steps(source, graph)))
     if fit is None:

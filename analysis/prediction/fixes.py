@@ -7,6 +7,7 @@ and so on. So each nanosecond belongs to one cause at most, and any of them can 
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -152,6 +153,17 @@ class Fixes:
             self.shares.setdefault("memory_pressure", NOTHING)
         if graph.began_in_start_up:  # The allocator is then still filling its cache.
             self.shares.pop("memory_pressure", None)
+
+
+_in_use: WeakValueDictionary[tuple[StepGraph, frozenset[int]], Fixes] = WeakValueDictionary()
+
+
+def shared_fixes(source: Source, graph: StepGraph, collapsed: Collection[int] = ()) -> Fixes:
+    """A graph's causes are peeled off once, for as long as something holds the result."""
+    key = graph, frozenset(collapsed)
+    if (fixes := _in_use.get(key)) is None:
+        fixes = _in_use[key] = Fixes(source, graph, collapsed)
+    return fixes
 
 
 def joined(shares: Iterable[Share]) -> Share:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -71,8 +72,17 @@ def slow_nodes(fixes: Fixes) -> set[int]:
     }
 
 
+_priced: WeakKeyDictionary[Fixes, RankCosts] = WeakKeyDictionary()
+
+
 def rank_costs(fixes: Fixes) -> RankCosts:
     """Slow ranks are priced first. Each other rank is then priced alone, so that no cost is counted twice."""
+    if fixes not in _priced:
+        _priced[fixes] = _price_ranks(fixes)
+    return _priced[fixes]
+
+
+def _price_ranks(fixes: Fixes) -> RankCosts:
     graph = fixes.graph
     costs = np.zeros(len(graph.layout.node))
     for together in slow_rank_costs(fixes) if fixes.slow_ranks else ():

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from moescope.analysis.prediction.changes import Changes, parse
 from moescope.analysis.prediction.collapse_filter import collapsed_layers
-from moescope.analysis.prediction.fixes import BUBBLE, GPU_CAUSES, NOTHING, Fixes
+from moescope.analysis.prediction.fixes import BUBBLE, GPU_CAUSES, NOTHING, Fixes, shared_fixes
 from moescope.analysis.prediction.replanning import replan
 from moescope.analysis.prediction.rerouting import rerouted
 from moescope.analysis.prediction.speedups import kernel_table, require_known, sped_up, with_faster_kernels
@@ -188,7 +188,7 @@ class _Prediction:
         collapsed: list[dict[str, Any]] = []
         with suppress(CannotAnswer):
             collapsed = collapsed_layers(self.source, self.where, [])
-        return Fixes(self.source, self.graph, {row["layer"] for row in collapsed})
+        return shared_fixes(self.source, self.graph, {row["layer"] for row in collapsed})
 
     def _removed(self, fixes: Fixes) -> list[Share]:
         """What the fixes, and another routing on the same mesh, take out of the recorded durations."""
@@ -223,11 +223,10 @@ class _Prediction:
 
     def _share_of(self, fixes: Fixes, cause: str) -> Share:
         cause, _, rank = cause.partition(".")
-        if cause == "router_collapse" and "expert_imbalance" in fixes.shares:
-            fixes.shares.setdefault(cause, NOTHING)
-        if cause not in fixes.shares:
+        shows_loads = cause == "router_collapse" and "expert_imbalance" in fixes.shares
+        if cause not in fixes.shares and not shows_loads:
             raise CannotAnswer(f"{self.source.path} cannot show {cause}. `moescope diagnose` says what that needs.")
-        share = fixes.shares[cause]
+        share = fixes.shares.get(cause, NOTHING)
         if rank:
             share = next((slow.excess for slow in fixes.slow_ranks if slow.rank == int(rank)), NOTHING)
         elif cause == "slow_rank" and len(fixes.slow_ranks) > 1:

@@ -11,11 +11,11 @@ from moescope.analysis.selection import Selection
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import capture
-from moescope.analysis.step.build import Record
+from moescope.analysis.step.build import Record, graph_in_use
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.sample import Sample, rows_of_one_rank
 from moescope.analysis.step.timing import timing_graph
-from moescope.analysis.step.waiting import Waiting
+from moescope.analysis.step.waiting import recorded_waiting
 
 ROWS_AT_A_TIME = 2_000_000
 _COLUMNS = "step INTEGER, rank INTEGER, microbatch INTEGER, layer INTEGER, start_ns BIGINT, end_ns BIGINT"
@@ -44,6 +44,9 @@ def _graphs(source: Source, where: Selection, record: Record) -> Iterator[StepGr
     run = source.run
     assert run
     rows = rows_of_one_rank(source, where)
+    if (graph := graph_in_use(source)) and rows.keys() <= set(graph.steps):
+        yield graph
+        return
     for _, of_segment in groupby(rows, lambda step: run.segment_at(step).first_step):
         steps = list(of_segment)
         segment = run.segment_at(steps[0])
@@ -55,7 +58,7 @@ def _graphs(source: Source, where: Selection, record: Record) -> Iterator[StepGr
 
 
 def _waits(graph: StepGraph) -> pa.Table:
-    pieces, waiting = graph.pieces, Waiting(graph, graph.recorded())
+    pieces, waiting = graph.pieces, recorded_waiting(graph)
     stood = waiting.in_pipeline & (waiting.exposed_ns > 0)
     rows = waiting.transfers[stood]
     end = pieces.end[rows]

@@ -1,9 +1,11 @@
 """Build and keep a source's StepGraph from its `timing` table or its GPU capture, leaving out start-up."""
 
+from pathlib import Path
 from typing import Literal
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.derived.intervals import NEVER
 from moescope.analysis.sources.source import Source
@@ -20,6 +22,8 @@ MOST_ACTIVITY = 3_000_000  # Of a capture of more, the last steps are read.
 START_UP_CALL_NS, START_UP_ALLOCATION_NS = 200_000_000, 1_000_000_000
 
 _kept: WeakKeyDictionary[Source, dict[Record, tuple[Selection, StepGraph]]] = WeakKeyDictionary()
+# The graph of a run's usual steps serves all questions for as long as something holds it, as the dashboard does.
+_in_use: WeakValueDictionary[tuple[Path, str], StepGraph] = WeakValueDictionary()
 
 
 def step_graph(source: Source, where: Selection, record: Record) -> StepGraph:
@@ -27,10 +31,15 @@ def step_graph(source: Source, where: Selection, record: Record) -> StepGraph:
     where = Selection(step=where.step)
     known_for, graph = _kept.get(source, {}).get(record, (None, None))
     if graph is None or known_for != where:
-        graph = timing_graph(source, sample_steps(source, where)) if record == "timing" else _captured(source, where)
+        graph = _sampled(source, where) if record == "timing" else _captured(source, where)
         if len(graph.pieces) <= KEPT_PIECES:
             _kept.setdefault(source, {})[record] = where, graph
     return graph
+
+
+def graph_in_use(source: Source) -> StepGraph | None:
+    """The graph of the run's usual steps, if this process holds it already."""
+    return _in_use.get((source.path, stamp(source.path))) if _in_use else None
 
 
 def require_selected(source: Source, where: Selection, graph: StepGraph | None) -> None:
@@ -44,6 +53,15 @@ def require_selected(source: Source, where: Selection, graph: StepGraph | None) 
                 raise CannotAnswer(
                     f"{source.path}: --{column} {getattr(where, column)} selects nothing. It has {held}."
                 )
+
+
+def _sampled(source: Source, where: Selection) -> StepGraph:
+    sample, graph = sample_steps(source, where), graph_in_use(source)
+    if graph is None or graph.steps != sample.steps:
+        graph = timing_graph(source, sample)
+        if where == ALL and source.run and source.run.status != "running":
+            _in_use[source.path, stamp(source.path)] = graph
+    return graph
 
 
 def _captured(source: Source, where: Selection) -> StepGraph:

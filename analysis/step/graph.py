@@ -129,7 +129,7 @@ class Fidelity:
         return text
 
 
-@dataclass
+@dataclass(eq=False)
 class StepGraph:
     record: Literal["timing", "capture"]
     pieces: Pieces

@@ -14,6 +14,7 @@ SLOWER_ON_GPU, SLOWER_ON_CPU = 0.06, 0.12
 STANDARD_ERRORS = 3  # Of the rank's own scatter: one bad step is not a slow rank.
 DEVIATIONS = 4.5  # Of the scatter of all ranks. Among thousands, some are far out by chance.
 NODE_RANKS = 8
+FEWEST_AGREEING = 8  # Among fewer ranks, work that varies can look fixed by chance.
 
 LayerClass = Callable[[int], Hashable]  # Equal for two layers that are built alike.
 
@@ -61,9 +62,9 @@ class Comparison:
             ]
             place = np.where(layer >= 0, -1 - np.array(of_layer)[layer], place)
         runs = self.runs.astype(np.int64) if graph.record == "capture" else np.zeros_like(place)
-        kind = group_ids(step, place, pieces.stage[rows[first]], pieces.name[rows[first]], phase[first], runs)
+        self.kind = group_ids(step, place, pieces.stage[rows[first]], pieces.name[rows[first]], phase[first], runs)
         self.batches_vary = False
-        self.usual, self.has_peers = _peers_value(kind, self.cell_rank, self.actual)
+        self.usual, self.has_peers = _peers_value(self.kind, self.cell_rank, self.actual)
 
     @property
     def possible(self) -> bool:
@@ -119,6 +120,11 @@ class Comparison:
         self.batches_vary = pooled > least and not self.graph.on_cpu
         if layout.pp_stage.max() > 0 and self.twins > 1 and self.batches_vary:
             slow = self._against_its_pipeline(slow, slower, of_rank, group_ids(step[sized], part[sized]), ratio, least)
+        elif self.batches_vary:
+            on_fixed_work = self._slower_on_fixed_work(least)
+            hidden = ~slow & (on_fixed_work > 2 * least)
+            slower[hidden] = on_fixed_work[hidden]
+            slow |= hidden
         return {int(rank): float(slower[rank]) for rank in np.flatnonzero(slow)}
 
     def _against_its_pipeline(
@@ -132,6 +138,24 @@ class Comparison:
         # That is far more exact, so it also finds what the varying batches hide.
         slower[stands_out] = np.expm1(mean[stands_out])
         return np.where(count > 0, stands_out, slow)
+
+    def _slower_on_fixed_work(self, least: float) -> np.ndarray:
+        """Each rank's slow-down on the work that no batch changes, such as the optimizer's, on which its peers agree.
+
+        That may be a single kernel, so it counts only where the rank's whole compute is slower too, by half as much.
+        """
+        deviation = np.abs(self.actual / np.maximum(self.usual, 1) - 1)
+        peers_agree = (group_quantile(self.kind, deviation) < least / 2) & (np.bincount(self.kind) >= FEWEST_AGREEING)
+        fixed = self.has_peers & peers_agree[self.kind] & (np.bincount(self.cell, self.uneven) == 0)
+
+        def slower_in(cells: np.ndarray) -> np.ndarray:
+            actual, usual = (
+                np.bincount(self.cell_rank, times * cells, self.size) for times in (self.actual, self.usual)
+            )
+            return actual / np.maximum(usual, 1) - 1
+
+        on_fixed_work = slower_in(fixed)
+        return np.where(slower_in(self.has_peers) > on_fixed_work / 2, on_fixed_work, 0)
 
     def _excess(self, rank: int, slower: dict[int, float]) -> Share:
         pieces, group = self.graph.pieces, self.graph.wiring.group

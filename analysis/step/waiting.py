@@ -1,5 +1,7 @@
 """When compute stands still in a recorded or a replayed step, and for which transfer."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
 from moescope.analysis.sources.derived.intervals import Cover, reach_before
@@ -53,3 +55,13 @@ class Waiting:
     @property
     def exposed_comm_ms(self) -> float:
         return float(self.exposed_ns[~self.in_pipeline].sum()) * self._per_mean_rank
+
+
+_recorded: WeakKeyDictionary[StepGraph, Waiting] = WeakKeyDictionary()
+
+
+def recorded_waiting(graph: StepGraph) -> Waiting:
+    """The waiting of the step as it ran, worked out once for a graph."""
+    if graph not in _recorded:
+        _recorded[graph] = Waiting(graph, graph.recorded())
+    return _recorded[graph]

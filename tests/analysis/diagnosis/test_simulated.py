@@ -11,7 +11,11 @@ from benchmarks.simulator.jobs import Fault, Job, draw_job
 from benchmarks.simulator.run_folder import write_run
 from benchmarks.simulator.timeline import Playback, true_costs
 from benchmarks.wide import Score, diagnose_job
+from moescope.analysis.diagnosis.diagnose import diagnosis
 from moescope.analysis.questions import Source, diagnose, stragglers, whatif
+from moescope.analysis.selection import Selection
+from moescope.analysis.step import timing
+from moescope.analysis.timeline.stages import stage_times
 
 SMALL_SEEDS = [seed for seed in range(60) if draw_job(seed).ranks <= 16]
 PIPED = Job(1, pp=2, dp=6, ep=4, microbatches=12, stage_layers=(2, 2), experts=16)
@@ -88,3 +92,40 @@ def test_a_wait_that_nothing_explains_is_not_copied_into_the_replay(tmp_path):
     assert report.rows[0]["measured_ms"] - report.rows[0]["replayed_ms"] == approx(100, rel=0.02)
     assert any(note.startswith("Warning") for note in report.notes)
     assert not diagnose(Source(run)).notes[0].startswith("Healthy")
+
+
+@pytest.mark.parametrize("slow", [True, False])
+def test_uneven_batches_neither_hide_a_slow_rank_nor_make_one_of_a_busy_rank(tmp_path, slow):
+    """A capture has no token counts, and attention varies with the batch. The optimizer's time tells the two apart."""
+    fault = Fault("slow_rank", 1.7, (7,)) if slow else Fault("expert_imbalance", 2.0, (7,))
+    faults = (Fault("uneven_batches", 0.5), fault)
+    job = Job(2, pp=1, dp=1, ep=16, microbatches=4, stage_layers=(3,), experts=64, experts_ms=4, faults=faults)
+    _, rows = diagnose_job(job, "capture", tmp_path)
+    assert {(row["cause"], row["rank"]) for row in rows if row["cause"] != "uneven_batches"} == {(fault.cause, 7)}
+
+
+def test_a_cost_that_the_causes_above_hide_says_what_it_gains_alone(tmp_path):
+    job, rows = diagnose_job(draw_job(2047), "capture", tmp_path)  # A pause falls while all wait for a slow node.
+    (pause,) = (fault for fault in job.faults if fault.cause == "gc_pause")
+    alone_ms = Playback(job).step_ms - Playback(job, [pause]).step_ms
+    assert (rows[-1]["cause"], rows[-1]["cost_ms"]) == ("gc_pause", approx(pause.size, rel=0.05))
+    assert f"Removing only this gains {alone_ms:.1f} ms" in rows[-1]["evidence"]
+    assert "Removing only" not in rows[0]["evidence"]
+
+
+def test_questions_share_a_held_diagnosis_graph_until_the_run_changes(tmp_path, monkeypatch):
+    run = write_run(Playback(replace(PIPED, dp=1, faults=(Fault("slow_rank", 2.0, (5,)),))), tmp_path)
+    last = Selection(step=14)
+
+    def answers():
+        return [stragglers(Source(run)).rows, stage_times(Source(run), last).rows, whatif(Source(run)).rows]
+
+    alone = answers()
+    held = diagnosis(Source(run))
+    with monkeypatch.context() as patch:
+        patch.setattr(timing, "read_timing", lambda *_: pytest.fail("the graph was built again"))
+        for shared, fresh in zip(answers(), alone, strict=True):
+            assert shared == [approx(row) for row in fresh] != []
+    for part in (run / "timing").glob("*rank00005.parquet"):
+        part.unlink()
+    assert 5 in held.graph.ranks and 5 not in diagnosis(Source(run)).graph.ranks

@@ -38,9 +38,9 @@ def dashboard(
         command = [sys.executable, *python, "dashboard", "--no-browser", *map(str, arguments)]
         server = subprocess.Popen(command, cwd=cwd, stdout=log, stderr=log)
         try:
-            while not (address := re.search(r"dashboard is at (\S+)", said := Path(log.name).read_text())):
+            while not (address := re.search(r"dashboard is at (\S+)", output := Path(log.name).read_text())):
                 if server.poll() is not None:
-                    raise RuntimeError(f"the dashboard ended with status {server.returncode}:\n{said}")
+                    raise RuntimeError(f"the dashboard ended with status {server.returncode}:\n{output}")
                 time.sleep(0.1)
             yield address[1]
         finally:

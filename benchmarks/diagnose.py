@@ -135,10 +135,12 @@ def score(folder: Path, seeds: list[int]) -> bool:
         usual = step_ms(folder / healthy.name)
         for case in (healthy, *faulty):
             rows, fault = diagnose(Source(run := folder / case.name), Selection(step=f"1-{STEPS}")).rows, case.fault
-            said = ", ".join(f"{r['cause']} {r['cost_ms'] or 0:.0f} ms r{r['rank']} l{r['layer']}" for r in rows) or "-"
+            found = (
+                ", ".join(f"{r['cause']} {r['cost_ms'] or 0:.0f} ms r{r['rank']} l{r['layer']}" for r in rows) or "-"
+            )
             if fault is None:
                 alarms += bool(rows)
-                print(f"{'ALARM' if rows else 'ok':5} {case.name:24} {case.axis} {usual:.0f} ms: {said}")
+                print(f"{'ALARM' if rows else 'ok':5} {case.name:24} {case.axis} {usual:.0f} ms: {found}")
                 continue
             right[fault.kind].append(bool(rows) and is_right(case, fault, rows[0]))
             extras += len(rows) > 1
@@ -147,7 +149,7 @@ def score(folder: Path, seeds: list[int]) -> bool:
             if stated and fault.kind not in UNPRICED:
                 ratios[fault.kind].append(stated / slower)
             planted = f"size {fault.size} r{fault.rank} l{fault.layer}, {slower:+.0f} ms"
-            print(f"{'ok' if right[fault.kind][-1] else 'WRONG':5} {case.name:24} {case.axis} {planted}: {said}")
+            print(f"{'ok' if right[fault.kind][-1] else 'WRONG':5} {case.name:24} {case.axis} {planted}: {found}")
     print("\n| fault | first cause right | stated cost ÷ measured slow-down: median (range) |\n|---|---|---|")
     for kind, hits in right.items():
         ratio = ratios[kind]

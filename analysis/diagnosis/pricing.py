@@ -88,8 +88,8 @@ class Cost:
         place = {"rank": self.main("rank"), "layer": self.main("layer")}
         return {"cost_ms": self.cost_ms, "share_pct": self.share_pct} | place
 
-    def whose(self) -> tuple[str, float]:
-        """Whom to speak of, and their milliseconds per step."""
+    def typical_rank(self) -> tuple[str, float]:
+        """The rank that holds most of it, or else the mean rank, in words, and its milliseconds per step."""
         rank = self.main("rank")
         return ("the mean rank", self.mean_ms) if rank is None else (f"rank {rank}", self.by("rank")[rank])
 

@@ -127,7 +127,7 @@ def fitting_meshes(
         tried += [fit_mesh(candidate, limit, imbalance) for candidate in candidates if candidate not in usual]
         scope = f"No usual mesh fits ({scope}), so expect these to be slower than predicted. More GPUs may suit better."
     fitting = [fitted for fitted in tried if fitted.reserved <= limit]
-    room = f"{limit / 1e9:.1f} GB, which is {PLANNED:.0%} of the {device.name}'s {device.memory_gb:g}"
+    budget = f"{limit / 1e9:.1f} GB, which is {PLANNED:.0%} of the {device.name}'s {device.memory_gb:g}"
     if not tried:
         raise CannotAnswer(
             f"no mesh of {gpus} ranks suits this model, train.global_batch and train.seq_len. "
@@ -136,12 +136,12 @@ def fitting_meshes(
     if not fitting:
         smallest = min(tried, key=lambda fitted: fitted.reserved)
         raise CannotAnswer(
-            f"no mesh of {gpus} GPUs fits in {room}. The smallest needs {smallest.reserved / 1e9:.1f} GB, with "
+            f"no mesh of {gpus} GPUs fits in {budget}. The smallest needs {smallest.reserved / 1e9:.1f} GB, with "
             f"{_settings(smallest.config)}. Use more GPUs, a shorter train.seq_len or optimizer.name=muon."
         )
     rows = [_row(mesh, device, imbalance) for mesh in fastest(fitting, device, imbalance, top)]
     notes = (
-        f"{len(fitting)} of {len(tried)} meshes are predicted to fit in {room}. {scope}",
+        f"{len(fitting)} of {len(tried)} meshes are predicted to fit in {budget}. {scope}",
         _assumptions(config, device, imbalance),
         f"For the first: {rows[0]['settings']}",
     )

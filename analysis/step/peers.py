@@ -159,12 +159,12 @@ class Comparison:
 
     def _excess(self, rank: int, slower: dict[int, float]) -> Share:
         pieces, group = self.graph.pieces, self.graph.wiring.group
-        its = np.flatnonzero(self.cell_rank[self.cell] == rank)
-        kind, overall = self.same_over_steps[self.cell[its]], 1 - 1 / (1 + slower[rank])
+        of_rank = np.flatnonzero(self.cell_rank[self.cell] == rank)
+        kind, overall = self.same_over_steps[self.cell[of_rank]], 1 - 1 / (1 + slower[rank])
         totals = [np.bincount(self.same_over_steps, times * self.has_peers) for times in (self.usual, self.actual)]
         saved = 1 - totals[0][kind] / np.maximum(totals[1][kind], 1)
-        saved = np.where((totals[1][kind] > 0) & ~self.uneven[its] & (not self.batches_vary), saved, overall)
-        rows = self.rows[its]
+        saved = np.where((totals[1][kind] > 0) & ~self.uneven[of_rank] & (not self.batches_vary), saved, overall)
+        rows = self.rows[of_rank]
         # Those who wait for it inside a stage gain as much.
         with_it = self.rows[np.isin(group[self.rows], group[rows][group[rows] >= 0])]
         with_it = with_it[~np.isin(pieces.rank[with_it], list(slower))]
@@ -201,12 +201,14 @@ class Comparison:
             (mean > least) & (mean > STANDARD_ERRORS * scatter / np.sqrt(np.maximum(windows, 1)))
         ):
             if slow not in known:
-                its = pieces.rank[rows] == slow
+                of_rank = pieces.rank[rows] == slow
                 whole = host[rank == slow].sum()
-                saved = host_ns[its] * max(
+                saved = host_ns[of_rank] * max(
                     1 - usual_host[rank == slow].sum() / whole, (idle - usual_idle)[rank == slow].sum() / whole
                 )
-                excess = Share(rows[its], saved) if graph.record == "capture" else Share(rows[its], 0 * saved, saved)
+                excess = (
+                    Share(rows[of_rank], saved) if graph.record == "capture" else Share(rows[of_rank], 0 * saved, saved)
+                )
                 found.append(SlowRank(int(slow), float(mean[slow]), excess, False, True))
         return found
 

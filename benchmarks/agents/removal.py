@@ -25,16 +25,18 @@ def remove_architectures(repo: Path) -> None:
         (repo / name).unlink()
     edited = []
     for file in (*repo.glob("[!.]*/**/*.py"), *repo.glob("[!.]*/**/*.md"), *repo.glob("*.md")):
-        room, text = file.relative_to(repo).parts[0], file.read_text()
-        models = room in ("planning", "trainer")  # Elsewhere "diff" is the command.
+        package, text = file.relative_to(repo).parts[0], file.read_text()
+        models = package in ("planning", "trainer")  # Elsewhere "diff" is the command.
         if not (MENTION.search(text) or (models and '"diff"' in text)):
             continue
         if file.suffix == ".md":
             file.write_text(_prune_page(text))
             continue
-        while (shorter := _prune_once(text, models, whole_tests=room == "tests")) is not None:
+        while (shorter := _prune_once(text, models, whole_tests=package == "tests")) is not None:
             text = shorter
-        file.write_text(re.sub(r"(?m)^ *#.*\n| +#.*", lambda said: "" if MENTION.search(said[0]) else said[0], text))
+        file.write_text(
+            re.sub(r"(?m)^ *#.*\n| +#.*", lambda comment: "" if MENTION.search(comment[0]) else comment[0], text)
+        )
         edited.append(str(file))
     ruff = [sys.executable, "-m", "ruff"]
     unused = ["check", "--fix-only", "--unsafe-fixes", "--select=F401,F841"]

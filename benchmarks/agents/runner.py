@@ -175,8 +175,8 @@ def _judged(trial: Trial, judge: str, rubric: dict[str, str]) -> dict[str, bool]
     with tempfile.TemporaryFile("w+", errors="replace") as out:
         trial.run(judge.replace("{prompt}", shlex.quote(asked)), out, PATIENCE_S, asked)
         out.seek(0)
-        said = out.read()
-    for found in reversed(re.findall(r"\{[^{}]*\}", said)):
+        output = out.read()
+    for found in reversed(re.findall(r"\{[^{}]*\}", output)):
         with suppress(ValueError):
             grades = json.loads(found)
             if all(type(grades.get(name)) is bool for name in rubric):
@@ -200,8 +200,8 @@ def _gpu_seconds() -> Iterator[list[float]]:
         while not ended:
             ended = done.wait(1)
             with suppress(OSError, subprocess.SubprocessError):
-                said = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
-                if percents := [int(word) for word in said.split() if word.isdigit()]:
+                output = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+                if percents := [int(word) for word in output.split() if word.isdigit()]:
                     samples.append((time.monotonic() - last) * sum(percents) / 100)
             last = time.monotonic()
 

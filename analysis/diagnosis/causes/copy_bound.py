@@ -8,7 +8,7 @@ SHARE_PCT = 5
 
 
 def find(cost: Cost) -> Finding:
-    who, lost_ms = cost.whose()
+    who, lost_ms = cost.typical_rank()
     kinds = cost.by("name")
     kind = next(iter(kinds))
     if "HtoD" in kind or "DtoH" in kind:

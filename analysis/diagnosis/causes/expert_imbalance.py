@@ -53,10 +53,10 @@ def find(cost: Cost, source: Source) -> Finding:
         evidence += f" Its busiest experts: {row['experts']}." if row["experts"] else ""
         ask = Ask("routing-cost", cost.where)
     else:
-        its = cost.share.only(pieces.rank[cost.share.pieces] == rank)
-        its_ms = replace(cost, share=its.only(its.work > 0)).by("layer").get(layer, 0)
+        rank_share = cost.share.only(pieces.rank[cost.share.pieces] == rank)
+        rank_ms = replace(cost, share=rank_share.only(rank_share.work > 0)).by("layer").get(layer, 0)
         evidence = (
-            f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(its_ms)} per step longer "
+            f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(rank_ms)} per step longer "
             "than their group's mean, while its other work does not. The source has no token counts to confirm the "
             "cause."
         )

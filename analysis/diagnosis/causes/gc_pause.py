@@ -13,7 +13,7 @@ def find(cost: Cost) -> Finding:
     # A transfer that a pause holds up says nothing of where the pause struck.
     struck = ~cost.graph.pieces.communicates[cost.share.pieces]
     cost = replace(cost, share=cost.share.only(struck)) if struck.any() else cost
-    who, lost_ms = cost.whose()
+    who, lost_ms = cost.typical_rank()
     timed = cost.graph.record == "timing"
     return Finding(
         cause="gc_pause",

@@ -8,7 +8,7 @@ SHARE_PCT = 5
 
 
 def find(cost: Cost) -> Finding:
-    who, idle_ms = cost.whose()
+    who, idle_ms = cost.typical_rank()
     caller = (next(iter(cost.by("name"))) or "a kernel")[:80]
     return Finding(
         cause="host_sync",

@@ -8,7 +8,7 @@ SHARE_PCT = 5
 
 
 def find(cost: Cost) -> Finding:
-    who, lost_ms = cost.whose()
+    who, lost_ms = cost.typical_rank()
     timed = cost.graph.record == "timing"
     alone = cost.main("rank") is not None and len(cost.graph.ranks) > 1
     storage = f"Look at the storage and the network of {who}'s node. " if alone else ""

@@ -9,7 +9,7 @@ SHARE_PCT = 10
 
 
 def find(cost: Cost, config: Config | None) -> Finding:
-    who, lost_ms = cost.whose()
+    who, lost_ms = cost.typical_rank()
     launches = len(cost.share.pieces) / len(cost.graph.ranks) / cost.graph.windows.steps
     larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
     return Finding(

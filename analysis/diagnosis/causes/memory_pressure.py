@@ -53,7 +53,7 @@ def find(cost: Cost | None, source: Source, where: Selection) -> Finding | None:
         raise source.lacks("memory figures of a GPU", "capture or train on one")
     if cost is None:
         return None
-    who, lost_ms = cost.whose()
+    who, lost_ms = cost.typical_rank()
     return finding(
         evidence=f"The host of {who} waits {ms(lost_ms)} per step while the driver frees and allocates memory. "
         "Past the first steps, that happens when the allocator's cache has no block that fits.",

@@ -30,8 +30,8 @@ def find(cost: Cost, source: Source) -> list[Finding]:
     nodes, found = slow_nodes(cost.fixes), []
     for together in slow_rank_costs(cost.fixes, cost.after, cost.cost_ms):
         for slow, cost_ms in together.shares():
-            its = replace(cost, cost_ms=cost_ms, share=slow.excess)
-            evidence, action = _seen(its, slow, source), _action(slow)
+            rank_cost = replace(cost, cost_ms=cost_ms, share=slow.excess)
+            evidence, action = _evidence(rank_cost, slow, source), _action(slow)
             node = int(cost.graph.layout.node[slow.rank])
             if node in nodes:
                 mates = spans_text(rank for rank in cost.graph.ranks.tolist() if cost.graph.layout.node[rank] == node)
@@ -41,7 +41,7 @@ def find(cost: Cost, source: Source) -> list[Finding]:
                 ranks = spans_text((other.rank for other in together.ranks), most=8)
                 evidence += f" Ranks {ranks} hide each other's cost, so they share the {ms(together.cost_ms)} of all."
             host = host_of(source, slow.rank, next(iter(cost.graph.steps), None))
-            fields: dict[str, Any] = its.fields() | {"rank": slow.rank, "host": host}
+            fields: dict[str, Any] = rank_cost.fields() | {"rank": slow.rank, "host": host}
             found.append(
                 Finding(
                     cause="slow_rank", evidence=evidence, action=action, ask=Ask("stragglers", cost.where), **fields
@@ -50,7 +50,7 @@ def find(cost: Cost, source: Source) -> list[Finding]:
     return found
 
 
-def _seen(cost: Cost, slow: SlowRank, source: Source) -> str:
+def _evidence(cost: Cost, slow: SlowRank, source: Source) -> str:
     name = describe_rank(source, slow.rank, next(iter(cost.graph.steps), None))
     who, excess = f"R{name[1:]}", ms(cost.graph.per_step_ms(slow.excess.total.sum()))
     if slow.on_host:

@@ -10,7 +10,7 @@ SHARE_PCT = 15
 
 
 def find(cost: Cost, config: Config | None) -> Finding:
-    who, lost_ms = cost.whose()
+    who, lost_ms = cost.typical_rank()
     larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
     return Finding(
         cause="small_gemms",

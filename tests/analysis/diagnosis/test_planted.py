@@ -55,7 +55,7 @@ def test_a_delayed_peer_shows_as_the_others_blocked_time_and_is_named(tmp_path, 
         (Fault("stalled_loader", 800, rank=0), 0),
         pytest.param(Fault("collector_pauses", 2, rank=1), 1, marks=pytest.mark.exhaustive),
     ],
-    ids=lambda each: getattr(each, "kind", ""),
+    ids=lambda value: getattr(value, "kind", ""),
 )
 def test_a_planted_fault_is_the_first_cause(tmp_path, fault, rank):
     settings = "parallel.ep=2 model.num_layers=2 train.global_batch=2 train.steps=5"

@@ -62,7 +62,7 @@ def test_on_a_cpu_an_operator_saves_its_own_time(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    ("changes", "message"),
     [
         ("parallel.pp=2", "only the faster"),
         ("faster.kernel.attention=2", "moescope kernels"),
@@ -71,8 +71,8 @@ def test_on_a_cpu_an_operator_saves_its_own_time(tmp_path):
         ("faster.host=2", "no launch records"),
     ],
 )
-def test_a_change_to_what_the_capture_lacks_is_refused(tmp_path, changes, said):
-    with pytest.raises(CannotAnswer, match=said):
+def test_a_change_to_what_the_capture_lacks_is_refused(tmp_path, changes, message):
+    with pytest.raises(CannotAnswer, match=message):
         predict(tmp_path, changes, Process().kernel(GEMM, 100, 500))
 
 

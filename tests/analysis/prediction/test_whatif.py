@@ -158,7 +158,7 @@ def test_a_table_that_is_not_of_the_stored_config_is_replayed_but_not_planned_an
 
 
 @pytest.mark.parametrize(
-    ("changes", "error", "said"),
+    ("changes", "error", "message"),
     [
         ("parallel.ep=3", InputError, "does not divide"),
         ("parallel.pq=2", InputError, "parallel.pq is not a setting"),
@@ -176,8 +176,8 @@ def test_a_table_that_is_not_of_the_stored_config_is_replayed_but_not_planned_an
         ("fix=launch_bound", CannotAnswer, "cannot show launch_bound"),
     ],
 )
-def test_what_cannot_be_predicted_is_refused_with_the_way_out(one, changes, error, said):
-    with pytest.raises(error, match=said):
+def test_what_cannot_be_predicted_is_refused_with_the_way_out(one, changes, error, message):
+    with pytest.raises(error, match=message):
         predict(one, changes)
 
 

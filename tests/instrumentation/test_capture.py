@@ -54,8 +54,9 @@ def test_load_is_summed_over_ranks_and_a_trigger_reaches_them_all(run):
 def test_a_late_peer_shows_as_blocked_time_on_one_clock(run):
     rows = pq.read_table(run / "timing", filters=[("step", "=", 4), ("stage", "=", "dispatch")]).to_pylist()
     early, late = sorted(rows, key=lambda row: row["rank"])
-    assert early["blocked_ns"] > late["blocked_ns"] + 10**8
-    assert abs(early["end_ns"] - late["end_ns"]) < late["start_ns"] - early["start_ns"] < 60 * 10**9
+    assert early["blocked_ns"] >= 10**9 and late["blocked_ns"] < early["blocked_ns"]
+    # Rank 1 began at least a second later, and before rank 0 could end. Half of that allows for the clocks' alignment.
+    assert early["start_ns"] + 10**9 / 2 < late["start_ns"] < early["end_ns"] + 10**9 / 2
     assert [device["node"] for device in schema.read_run(run)["devices"]] == [0, 1]
 
 

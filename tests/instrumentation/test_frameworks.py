@@ -75,7 +75,7 @@ def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework,
         found[row["rank"], row["step"], row["layer"], row["expert"]] += row["assignments"]
     for key, count in expected.items():
         load[key[1:]] += count
-    assert found == expected
+    assert found == expected and expected.total() > 0
     assert {(row["step"], row["layer"], row["expert"]): row["assignments"] for row in rows(run, "load")} == load
 
     metrics = rows(run, "metrics")

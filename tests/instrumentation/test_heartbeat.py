@@ -1,10 +1,10 @@
 """The heartbeat of one process, read from its file."""
 
+import itertools
 import json
 import signal
 import socket
 import sys
-import time
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from tests.analysis.live.support import wait_for
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
     monkeypatch.setattr(heartbeat, "TICK_S", 0.02)
+    monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: 0)  # Whatever this machine's load.
 
 
 def beat(run):
@@ -67,10 +68,11 @@ def test_a_compilation_or_evaluation_that_no_stage_marks_is_seen_in_the_stack(tm
 
 
 def test_time_spent_waiting_for_a_core_is_not_standing_still(tmp_path, monkeypatch):
-    monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: time.monotonic())
+    starved_s = itertools.count(1)  # A second more at each tick, which is longer than a tick can count for.
+    monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: next(starved_s))
     with Recorder(tmp_path) as recorder, recorder.step():
         starved = wait_for(lambda: (now := beat(tmp_path))["time"] > now["moved"] + 1 and now)
-        assert starved["still_s"] < 0.1
+        assert starved["still_s"] == 0
         monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: 0)
         wait_for(lambda: beat(tmp_path)["still_s"] > 0.5)
 

@@ -19,7 +19,7 @@ from moescope.analysis.routing import layout
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation import Recorder, RecordingError, labels, schema, writer
+from moescope.instrumentation import Recorder, RecordingError, labels, schema, timing, writer
 from moescope.instrumentation.clocks import CudaClock
 from moescope.instrumentation.memory import holders_at_peak
 
@@ -64,16 +64,19 @@ def test_padding_empty_slots_evaluation_and_recomputation_are_not_counted(tmp_pa
 
 
 def test_a_step_asks_the_device_for_no_value(tmp_path):
+    operators = []
+
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             # These are the operators whose result or its shape the host has to wait for.
             assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags), func
+            operators.append(func)
             return func(*args, **(kwargs or {}))
 
     with Recorder(tmp_path, **SIZES) as recorder, Watch(), recorder.step():
         recorder.route(0, IDS, IDS / 8, mask=torch.ones(4))
         recorder.metrics(loss=torch.ones(1), extra=2)
-    assert read(tmp_path, "metrics", "loss", "extra", "aux_loss") == [(1, 2, None)]
+    assert operators and read(tmp_path, "metrics", "loss", "extra", "aux_loss") == [(1, 2, None)]
 
 
 @pytest.mark.parametrize("batch_shape", [None, (1, 4)])
@@ -133,7 +136,8 @@ def test_a_resume_supersedes_the_rows_after_its_checkpoint(tmp_path, monkeypatch
         train(recorder, range(11, 15))
     assert Counter(read(tmp_path, "load", "step")) == dict.fromkeys(range(1, 15), 4)
     segments = [
-        (each["first_step"], each["last_step"], each["placement"]) for each in schema.read_run(tmp_path)["segments"]
+        (segment["first_step"], segment["last_step"], segment["placement"])
+        for segment in schema.read_run(tmp_path)["segments"]
     ]
     assert segments == [(1, 10, None), (11, None, {"1": [[3, 2, 1, 0]]})]
     monkeypatch.setattr(layout, "DIRECT_BYTES", 0)  # As in a long run, which is read from the sums beside its parts.
@@ -184,8 +188,8 @@ def test_a_run_can_be_asked_while_it_grows(tmp_path):
         assert [expert_load(source).rows[0]["tokens"] for source in (earlier, Source(tmp_path))] == [4, 8]
 
 
-def test_a_full_disk_warns_once_stops_nothing_and_loses_nothing_if_room_is_made(tmp_path, monkeypatch, caplog):
-    def no_room(rows, file, **options):
+def test_a_full_disk_warns_once_stops_nothing_and_loses_nothing_if_space_is_freed(tmp_path, monkeypatch, caplog):
+    def no_space(rows, file, **options):
         file.write(b"PAR1")
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -193,21 +197,28 @@ def test_a_full_disk_warns_once_stops_nothing_and_loses_nothing_if_room_is_made(
         train(recorder, [1])
         assert recorder.flush()
         with monkeypatch.context() as patch:
-            patch.setattr(pq, "write_table", no_room)
+            patch.setattr(pq, "write_table", no_space)
             train(recorder, range(2, 40))
             assert not recorder.flush()
-        assert read(tmp_path, "metrics", "step") == [1] and not list(tmp_path.rglob("*.tmp"))
+            assert not list(tmp_path.rglob("*.tmp")) and read(tmp_path, "metrics", "step") == [1]
     assert caplog.text.count("No space left") == 1
     assert read(tmp_path, "metrics", "step") == list(range(1, 40))
 
 
 def test_a_disk_that_hangs_holds_a_bounded_queue_and_training_goes_on(tmp_path, monkeypatch, caplog):
-    answers = threading.Event()
-    write = writer.write_part
+    hangs, answers, write = threading.Event(), threading.Event(), writer.write_part
+
+    def hanging_write(*arguments):
+        hangs.set()
+        answers.wait()
+        write(*arguments)
+
     monkeypatch.setattr(writer, "PATIENCE_S", 0.05)
-    monkeypatch.setattr(writer, "write_part", lambda *arguments: answers.wait() and write(*arguments))
+    monkeypatch.setattr(writer, "write_part", hanging_write)
     with Recorder(tmp_path, **SIZES) as recorder:
-        train(recorder, range(1, 60))
+        train(recorder, [1])
+        assert hangs.wait(120)
+        train(recorder, range(2, 60))
         answers.set()
         monkeypatch.undo()  # Closing may take longer than that.
     assert "does not answer" in caplog.text and len(read(tmp_path, "metrics", "step")) == writer.QUEUED_STEPS + 1
@@ -270,7 +281,10 @@ def test_timing_runs_from_issue_to_completion_and_only_waiting_is_blocked(tmp_pa
     ]
 
 
-def test_work_that_completes_early_ends_then_and_a_collection_is_a_stage(tmp_path):
+def test_work_that_completes_early_ends_then_and_a_collection_is_a_stage(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(timing, "SHORTEST_PAUSE_NS", 0)
+    gc.disable()  # So the one collection is the test's, however quick.
+    request.addfinalizer(gc.enable)
     before = time.time_ns()
     with Recorder(tmp_path) as recorder, recorder.step():
         with recorder.stage("dispatch") as sent:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from moescope.instrumentation import Recorder
 
 run = Path(sys.argv[1])
+waiting = run.with_name("rank-0-waits")
 rank = int(sys.argv[-1] == "second")
 child = None if rank else subprocess.Popen([sys.executable, *sys.argv, "second"])
 if rank:
@@ -27,10 +28,15 @@ with Recorder(run, num_layers=1, num_experts=4, top_k=1, mesh={"ep": 2}, routing
         with recorder.step(), recorder.microbatch(0):
             recorder.route(0, torch.tensor([[0], [1 + rank]]))
             with recorder.stage("attention", 0, "f"):
-                time.sleep(0.5 * (rank == 1 and step == 4))
+                if rank == 1 and step == 4:  # It comes a second after rank 0 has begun to wait.
+                    while not waiting.exists():
+                        time.sleep(0.01)
+                    time.sleep(1)
             with recorder.stage("dispatch", 0, "f") as span:
                 span.until(work := dist.all_reduce(torch.ones(1), async_op=True))
             with span.waiting():
+                if rank == 0 and step == 4:
+                    waiting.touch()
                 work.wait()
             if step == 2 and rank == 0:
                 (run / "trigger-routing").touch()

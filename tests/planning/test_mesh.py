@@ -24,5 +24,5 @@ def test_each_sequence_goes_to_one_data_rank_with_the_same_neighbours(pp, dp, cp
 @given(st.integers(1, 8), SIZES)
 def test_zigzag_gives_every_rank_the_same_causal_work(cp, block):
     held = [[position for part in zigzag(index, cp, 2 * cp * block) for position in part] for index in range(cp)]
-    assert sorted(position for own in held for position in own) == list(range(2 * cp * block))
-    assert len({sum(own) for own in held}) == 1
+    assert sorted(position for positions in held for position in positions) == list(range(2 * cp * block))
+    assert len({sum(positions) for positions in held}) == 1

@@ -30,9 +30,10 @@ def needs(work, chunks):
     """What must be done before a piece of work, from the definition of backpropagation."""
     kind, chunk, microbatch = name(work)
     if kind == "Forward":
-        return [("Forward", chunk - 1, microbatch)] * (chunk > 0)
+        return [("Forward", chunk - 1, microbatch)] if chunk > 0 else []
     if kind == "Backward":
-        return [("Forward", chunk, microbatch)] + [("Backward", chunk + 1, microbatch)] * (chunk < chunks - 1)
+        downstream = [("Backward", chunk + 1, microbatch)] if chunk < chunks - 1 else []
+        return [("Forward", chunk, microbatch), *downstream]
     return [("Backward", chunk, microbatch)]
 
 
@@ -69,8 +70,8 @@ def play(programs, owners):
 def test_each_piece_of_work_is_done_once_in_a_valid_order_without_deadlock(kind, pp, microbatches):
     actions, owners = schedule(kind, pp, microbatches), chunk_ranks(kind, pp)
     done = Counter()
-    for rank, own in enumerate(actions):
-        for work in (work for action in own for work in parts(action)):
+    for rank, program in enumerate(actions):
+        for work in (work for action in program for work in parts(action)):
             assert owners[work.chunk] == rank
             done[name(work)] += 1
             if isinstance(work, Backward) and not work.delay:
@@ -94,14 +95,15 @@ def test_the_check_finds_a_deadlock():
 
 def bubble(kind, pp, microbatches):
     """A rank's idle time, if the forward and each half of the backward of 1 / pp of the model take 2 units."""
-    actions, chunks = [list(own) for own in schedule(kind, pp, microbatches)], len(chunk_ranks(kind, pp))
+    actions, chunks = [list(program) for program in schedule(kind, pp, microbatches)], len(chunk_ranks(kind, pp))
     unit, free, ends = 2 * pp // chunks, defaultdict(int), {}
     while any(actions):
-        for rank, own in enumerate(actions):
-            if own and all(need in ends for work in parts(own[0]) for need in needs(work, chunks)):
-                for work in parts(own.pop(0)):
+        for rank, program in enumerate(actions):
+            if program and all(need in ends for work in parts(program[0]) for need in needs(work, chunks)):
+                for work in parts(program.pop(0)):
                     start = max([free[rank], *(ends[need] for need in needs(work, chunks))])
-                    free[rank] = ends[name(work)] = start + unit * (1 + (isinstance(work, Backward) and not work.delay))
+                    units = 2 if isinstance(work, Backward) and not work.delay else 1
+                    free[rank] = ends[name(work)] = start + unit * units
     return max(free.values()) - 6 * microbatches
 
 
@@ -114,7 +116,8 @@ def test_bubbles_are_no_larger_than_published(pp):
 @given(st.integers(1, 8), st.integers(1, 40))
 def test_activations_in_flight_do_not_grow_with_the_microbatches(pp, microbatches):
     for kind, most in (("1f1b", pp), ("dualpipev", 2 * pp + 1)):
-        assert max(sum(held.values()) for own in schedule(kind, pp, microbatches) for held in in_flight(own)) <= most
+        programs = schedule(kind, pp, microbatches)
+        assert max(sum(held.values()) for program in programs for held in in_flight(program)) <= most
 
 
 def test_dualpipev_overlaps_without_a_pipeline():

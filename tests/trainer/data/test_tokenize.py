@@ -27,7 +27,7 @@ def stored(folder):
     for index, shard in enumerate(manifest["shards"]):
         tokens = np.fromfile(folder / f"{index:05d}.tokens", f"<u{manifest['token_bytes']}")
         starts = np.fromfile(folder / f"{index:05d}.starts", "<i8")
-        found.append((shard["domain"], [each.tolist() for each in np.split(tokens, starts[1:])]))
+        found.append((shard["domain"], [ids.tolist() for ids in np.split(tokens, starts[1:])]))
     return found
 
 

@@ -69,21 +69,36 @@ def test_a_token_travels_once_to_each_rank_with_one_host_sync_a_layer(tmp_path):
     assert Counter(line[1] for line in lines if line[0] == "sync") == {"exchange": 4 * 8}  # Layers × microbatches.
 
 
-def delay_rank_1():
+def delay_rank_1(flag):
+    """Rank 1 runs its experts a quarter of a second after rank 0 has begun to wait for their outputs."""
     import torch.distributed as dist
 
+    from moescope.instrumentation.timing import Wait
     from moescope.trainer.models.layer import Layer
 
-    wrap(Layer, "mlp")(lambda mlp, *args: time.sleep(0.5 * dist.get_rank()) or mlp(*args))
+    @wrap(Wait, "__enter__")
+    def _(enter, wait):
+        enter(wait)
+        if dist.get_rank() == 0 and wait._span.place[2:] == ("combine", "f"):
+            flag.touch()
+
+    @wrap(Layer, "mlp")
+    def _(mlp, *args):
+        if dist.get_rank() == 1:
+            while not flag.exists():
+                time.sleep(0.01)
+            flag.unlink()
+            time.sleep(0.25)
+        return mlp(*args)
 
 
 def test_waiting_for_a_late_peer_is_blocked_time_of_the_combine(tmp_path):
     settings = f"{mesh('ep=2 schedule=1f1b')} model.num_layers=1 train.global_batch=2 train.steps=2"
-    timing = train(tmp_path / "run", settings, plant=delay_rank_1).rows("timing")
+    timing = train(tmp_path / "run", settings, plant=partial(delay_rank_1, tmp_path / "waits")).rows("timing")
     row = {(row["rank"], row["stage"]): row for row in timing if row["step"] == 2 and row["phase"] == "f"}
-    # Rank 0 stands in its combine from the end of its own experts until rank 1's are done.
-    waited = row[1, "mlp"]["end_ns"] - row[0, "mlp"]["end_ns"]
-    assert row[0, "combine"]["blocked_ns"] > 0.8 * waited > 0
+    combine = row[0, "combine"]
+    assert combine["blocked_ns"] >= 0.25e9
+    assert combine["start_ns"] < row[1, "mlp"]["end_ns"] < combine["end_ns"]
     assert row[1, "mlp"]["blocked_ns"] == 0
 
 

@@ -109,11 +109,18 @@ exit "${status:-0}"
 """
 
 
-def test_the_slurm_recipe_trains_on_two_nodes_and_saves_when_its_time_is_up(tmp_path):
+@pytest.fixture
+def port():
+    """Bound but not listening, so that the system gives it to nobody else and torchrun's store can still take it."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def test_the_slurm_recipe_trains_on_two_nodes_and_saves_when_its_time_is_up(tmp_path, port):
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     environment = os.environ | {
         "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "RANKS_PER_NODE": "1", "OMP_NUM_THREADS": "1",
@@ -140,9 +147,10 @@ def test_the_slurm_recipe_trains_on_two_nodes_and_saves_when_its_time_is_up(tmp_
     assert {row["rank"] for row in run.rows("timing")} == {0, 1}
     assert not any(b"planted-secret" in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
 
-    resumed = train(run.path, ENDLESS, options=["--resume", "--until", last + 1])
-    alone = train(tmp_path / "alone", ENDLESS, options=["--until", last + 1])
-    assert resumed.metric("loss") == pytest.approx(alone.metric("loss"), rel=1e-4)
+    # In the same mesh, since another's rounding would grow with the steps that this machine had time for.
+    resumed = train(run.path, f"{ENDLESS} parallel.ep=2", options=["--resume", "--until", last + 1])
+    unbroken = train(tmp_path / "unbroken", f"{ENDLESS} parallel.ep=2", options=["--until", last + 1])
+    assert resumed.metric("loss") == unbroken.metric("loss")
 
 
 @pytest.mark.parametrize(

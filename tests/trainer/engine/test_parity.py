@@ -94,7 +94,8 @@ def test_forced_balance_is_even_in_any_mesh_and_is_labelled(trained):
     forced = f"{SETTINGS} balance.forced=true"
     run = trained(f"{forced} {mesh('cp=2 ep=2')}")
     assert {row["assignments"] for row in run.load()} == {8 * 32 * 2 // 8}  # Sequences × length × top_k / experts.
-    assert all(row["expert_ids"] == [row["position"] % 8, (row["position"] + 4) % 8] for row in run.rows("routing"))
+    routed = {(row["position"], *row["expert_ids"]) for row in run.rows("routing")}
+    assert routed == {(position, position % 8, (position + 4) % 8) for position in range(32)}
     assert run.info["config"]["balance"]["forced"] is True
     assert "note: balance.forced is on" in run.output
     assert_alike(run, trained(forced))

@@ -33,7 +33,7 @@ def assert_same(run, unbroken):
         assert run.metric(name) == unbroken.metric(name), name
     assert run.load() == unbroken.load()
     for table, order in (("dispatch", "step layer microbatch rank expert"), ("routing", "step layer sample position")):
-        assert run.rows(table, *order.split()) == unbroken.rows(table, *order.split()), table
+        assert run.rows(table, *order.split()) == unbroken.rows(table, *order.split()) != [], table
     assert worst(run.tensors(), unbroken.tensors())[0] == 0
 
 
@@ -76,7 +76,8 @@ def moment(seed):
     ][seed % 5]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n >= 5)) for n in range(50)])
+# The first four kill at a counted point. A kill by the clock lands elsewhere in each run, so it is exhaustive.
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(4, 50))])
 def test_a_killed_job_resumes_to_the_unbroken_runs_losses_and_load(trained, tmp_path, seed):
     settings = f"{BASE} {mesh(['', 'ep=2', '', 'pp=2', '', 'dp=2', 'ep=2 pp=2 schedule=1f1b'][seed % 7])}".strip()
     killed = train(tmp_path / "run", settings, plant=moment(seed), status=None)
@@ -248,7 +249,7 @@ def test_a_run_is_never_overwritten_and_a_resume_keeps_its_model_and_data(traine
 
 def test_two_jobs_cannot_share_a_run(tmp_path):
     first = start(tmp_path / "run", f"{BASE} train.steps=100000")
-    first.wait_until(lambda: schema.is_run(first.path))
+    first.wait_until(lambda: schema.is_run(first.path) and "loss" in first.output)
     (tmp_path / "link").symlink_to(first.path)
     try:
         assert "another job" in train(tmp_path / "link", BASE, options=RESUME, status=2).output

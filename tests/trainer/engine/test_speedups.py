@@ -1,5 +1,7 @@
 """Compiled stages and FP8, as the training loop uses them."""
 
+import sys
+
 import pytest
 
 from tests.trainer.jobs import mesh, train, wrap
@@ -23,7 +25,9 @@ def forbid_recompiling_after_step_1():
         tilt.copy_(torch.linspace(-50, 50, 8) * [0, -1, 1][step - 1])
         with torch.compiler.set_stance("default" if step == 1 else "fail_on_recompile"):
             losses = run(executor, step)
-        print("graphs", torch._dynamo.utils.counters["stats"]["unique_graphs"], flush=True)
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        sys.stdout.write(f"graphs {graphs}\n")  # In one write, or two ranks' lines could mix.
+        sys.stdout.flush()
         return losses
 
 
@@ -44,7 +48,7 @@ def test_stages_compile_whole_and_changing_loads_compile_nothing_again(tmp_path,
     compiled = train(tmp_path / "compiled", f"{TWO_LAYERS} {settings} {compiler}", preset, plant=plant)
     eager = train(tmp_path / "eager", f"{TWO_LAYERS} {settings}", preset, plant=plant)
     assert "graphs 0" in eager.output
-    assert "graphs 0" not in compiled.output
+    assert "graphs " in compiled.output and "graphs 0" not in compiled.output
     for name in ("loss", "aux_loss", "grad_norm"):
         assert compiled.metric(name) == pytest.approx(eager.metric(name), rel=tolerance)
 

@@ -56,19 +56,20 @@ def test_training_recording_capture_and_diagnose_run_end_to_end(tmp_path):
     capture = {"command": "profile", "options": ["--step", 2, "--with", "torch"]}
     run = assert_trains_as_a_cpu_does(tmp_path, settings, "tiny-deepseek-v2", **capture)
     cpu = Run(tmp_path / "cpu", None)
-    assert run.rows("dispatch", *ROUTED, "expert") == cpu.rows("dispatch", *ROUTED, "expert")
+    assert run.rows("dispatch", *ROUTED, "expert") == cpu.rows("dispatch", *ROUTED, "expert") != []
     assert [row["expert_ids"] for row in run.rows("routing", "step", "sample", "position")] == [
         row["expert_ids"] for row in cpu.rows("routing", "step", "sample", "position")
     ]
     timed = {(row["rank"], row["stage"], row["phase"]) for row in run.rows("timing") if row["layer"] == 1}
     assert timed >= {(rank, stage, phase) for rank in (0, 1) for stage in LAYER_STAGES for phase in "fb"}
     assert all(row["blocked_ns"] >= 0 and row["start_ns"] <= row["end_ns"] for row in run.rows("timing"))
-    assert all(row["allocated_bytes"] > 0 for row in run.rows("memory"))
+    assert len(run.rows("routing")) == 2 * 4 * 16  # Steps × sequences × length, in the one MoE layer.
+    assert min(row["allocated_bytes"] for row in run.rows("memory")) > 0
 
     kernels = {row["kernel_name"]: row["instances"] for row in ask("kernels", run.path, "--top", 0)["rows"]}
     assert kernels["sort_tokens_by_expert"] == 4  # Two ranks, two microbatches, one MoE layer.
     assert kernels["ncclDevKernel_SendRecv"] == 4 * 5
-    assert all(row["comm_ms"] > 0 for row in ask("breakdown", run.path)["rows"])
+    assert min(row["comm_ms"] for row in ask("breakdown", run.path)["rows"]) > 0
     # Which causes it finds depends on the interpreter's times. A sound run has none of these.
     assert not {row["cause"] for row in ask("diagnose", run.path)["rows"]} & {"bad_capture", "hang", "crash"}
 

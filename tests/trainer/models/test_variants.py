@@ -45,9 +45,9 @@ def test_differential_attention_follows_its_paper(layer, start):
     share = torch.exp(learned.q1 @ learned.k1) - torch.exp(learned.q2 @ learned.k2) + start
     future, heads = torch.full((11, 11), -math.inf).triu(1), []
     for head in range(4):
-        own = head // 2  # Two query heads share a key head.
-        maps = [(q[0, :, 2 * head + i] @ k[0, :, 2 * own + i].T / 4 + future).softmax(-1) for i in (0, 1)]
-        out = (maps[0] - share * maps[1]) @ torch.cat([v[0, :, 2 * own], v[0, :, 2 * own + 1]], dim=-1)
+        key_head = head // 2  # Two query heads share a key head.
+        maps = [(q[0, :, 2 * head + i] @ k[0, :, 2 * key_head + i].T / 4 + future).softmax(-1) for i in (0, 1)]
+        out = (maps[0] - share * maps[1]) @ torch.cat([v[0, :, 2 * key_head], v[0, :, 2 * key_head + 1]], dim=-1)
         heads.append(F.rms_norm(out, (32,), core.norm.weight, 1e-5) * (1 - start))
     assert_same_with_gradients(core(q, k, v, Context(None))[0], torch.cat(heads, -1), [q, k, v, *core.parameters()])
 

@@ -40,11 +40,6 @@ def distance(ours, expected):
     return float((ours.detach() - expected).norm() / expected.norm())
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("blackwell", [False, True])
 def test_all_three_products_match_dequantised_operands_and_differ_from_bf16(blackwell, monkeypatch):
     monkeypatch.setattr(fp8, "power_of_two_scales", lambda _: blackwell)

@@ -61,9 +61,11 @@ def test_in_the_interpreter_ring_blocks_are_right_offsets_pass_2_to_the_31_and_a
 
 def compile_ragged_cases(dtype):
     for name in OPERATORS:
-        findings = list(check.compile_for(name, "sm_90", Draw(check.CPU, dtype)))
-        if (name, dtype) != ("grouped-gemm", torch.float32):  # In fp32 it is a loop of PyTorch's products.
-            assert all("registers" in finding.detail for finding in findings), f"{name} compiled no kernel"
+        details = [finding.detail for finding in check.compile_for(name, "sm_90", Draw(check.CPU, dtype))]
+        if (name, dtype) == ("grouped-gemm", torch.float32):  # In fp32 it is a loop of PyTorch's matmuls.
+            assert details == ["the operator launched no Triton kernel"]
+        else:
+            assert details and all("registers" in detail for detail in details), f"{name}: {details}"
 
 
 @pytest.mark.exhaustive

@@ -7,14 +7,17 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from benchmarks.agents.results import tabulate
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import load_config
 from moescope.planning.placement import read_placement
+from moescope.workflows.verdicts.optimization import check_optimization
 from tests.support import ROOT, moescope
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
+PROCEDURES = STORED.with_name("procedures-1")
 
 
 @pytest.mark.parametrize("table", ["metrics", "load", "dispatch", "timing", "routing", "memory", "memory_holders"])
@@ -50,3 +53,19 @@ def test_the_checkpoint_and_the_shards_resume_to_the_stored_losses(tmp_path):
     ours, stored = (pq.read_table(folder / "run" / "metrics") for folder in (tmp_path, STORED))
     for name in ("loss", "grad_norm"):
         assert ours[name].to_pylist() == pytest.approx(stored[name].to_pylist(), rel=1e-4)
+
+
+def test_a_stored_search_is_judged_from_its_runs():
+    checks = {name: (passed, detail) for name, passed, detail in check_optimization(PROCEDURES / "optimize", 50)}
+    assert [(name, passed) for name, (passed, _) in checks.items()] == [
+        ("config", True),
+        ("trains alike", True),
+        ("faster", True),
+    ]
+    (stored,) = json.loads((PROCEDURES / "optimize/report.json").read_text())["rows"]
+    assert f"took {stored['before_ms']:.1f} ms and takes {stored['measured_ms']:.1f} ms" in checks["faster"][1]
+
+
+def test_a_stored_agent_task_is_reported():
+    (row,) = tabulate([PROCEDURES / "agent-task"]).rows
+    assert (row["task"], row["success"], row["context_tokens"], row["shell_calls"]) == ("rope", False, 1000, None)

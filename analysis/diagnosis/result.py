@@ -61,10 +61,9 @@ class Diagnosis:
     def verdict(self) -> Verdict:
         if self.findings:
             first, count = self.findings[0], len(self.findings)
-            place = "" if first.rank is None else f" on rank {first.rank}"
             price = f", at {ms(first.cost_ms)} per step ({first.share_pct or 0:.0f}%)" if first.cost_ms else ""
             headline = "1 finding." if count == 1 else f"{count} findings."
-            return Verdict("bad", headline, f"First comes {first.cause}{place}{price}.")
+            return Verdict("bad", headline, f"First comes {first.cause}{_place(first)}{price}.")
         if self.left_out:
             return Verdict("unchecked", "No finding here.", f"{self.left_out} lie(s) in other ranks or layers.")
         checks = f"the {len(self.checked)} cause(s) that were checked"
@@ -173,3 +172,15 @@ class Diagnosis:
         if self.fixes is None:
             raise CannotAnswer("This source has no stage times or GPU kernels to replay.")
         return self.fixes
+
+
+def _place(finding: Finding) -> str:
+    """A collapse belongs to a layer. Its rank is only the one that serves the busy experts."""
+    words = ""
+    if finding.layer is not None:
+        words += f" in layer {finding.layer}"
+    if finding.rank is not None and finding.cause != "router_collapse":
+        words += f" on rank {finding.rank}"
+    if finding.step is not None:
+        words += f" from step {finding.step}" if finding.cause == "router_collapse" else f" in step {finding.step}"
+    return words

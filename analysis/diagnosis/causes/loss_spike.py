@@ -52,6 +52,8 @@ def find(source: Source, where: Selection, config: Config | None) -> Finding | N
     back = f"By step {steps[end]} it is back at {loss[end]:.3f}." if end < len(steps) else "It has not come back."
     if len(spikes) > 1:
         back += f" There are {len(spikes)} spikes in all."
+    if lost:
+        back += " No step is slower for it: its cost is the training time spent above the usual loss, over all steps."
     gentler = (
         [{"optimizer.lr": config.optimizer.lr / 2}, {"balance.z_loss": max(config.balance.z_loss, 0.001)}]
         if config

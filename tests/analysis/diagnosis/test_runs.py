@@ -12,6 +12,8 @@ from pytest import approx
 from typer.testing import CliRunner
 
 from moescope.analysis.diagnosis.diagnose import diagnose, diagnosis
+from moescope.analysis.diagnosis.finding import Ask, Finding
+from moescope.analysis.diagnosis.result import Diagnosis
 from moescope.analysis.diagnosis.routing_cost import routing_cost
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
@@ -298,3 +300,16 @@ def test_the_table_is_followed_by_evidence_and_settings_that_can_be_copied(tmp_p
     lines = [line.strip() for line in CliRunner().invoke(app, ["diagnose", str(run)]).stdout.splitlines()]
     assert f"moescope routing-cost '{run}' --step 3-8" in lines
     assert "--set parallel.ep=1 --set parallel.dp=2" in lines
+
+
+@pytest.mark.parametrize(
+    ("cause", "places", "words"),
+    [
+        ("router_collapse", {"rank": 0, "layer": 3, "step": 12}, "router_collapse in layer 3 from step 12."),
+        ("expert_imbalance", {"rank": 1, "layer": 2}, "expert_imbalance in layer 2 on rank 1."),
+        ("loss_spike", {"step": 13}, "loss_spike in step 13."),
+    ],
+)
+def test_the_first_sentence_says_where_and_when(cause, places, words):
+    finding = Finding(cause=cause, cost_ms=None, evidence="", action="", ask=Ask("sql", Selection()), **places)
+    assert Diagnosis([finding]).verdict.detail == f"First comes {words}"

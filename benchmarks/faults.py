@@ -99,10 +99,9 @@ def plant(fault: Fault) -> None:
         now.step, now.ep = step, executor.config.mesh.ep
         return run(executor, step)
 
-    def note_layer(stage: Callable[..., Any], executor: Executor, *args: Any, **named: Any) -> Any:
-        span = stage(executor, *args, **named)
-        now.layer = span.place[1]
-        return span
+    def note_layer(stage: Callable[..., Any], executor: Executor, name: str, part: Any, *args: Any) -> Any:
+        now.layer = part if isinstance(part, int) else None
+        return stage(executor, name, part, *args)
 
     def slowly(work: Callable[..., Any], *args: Any) -> Any:
         began = time.perf_counter()

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.prediction.fixes import Fixes
+from moescope.analysis.prediction.fixes import shared_fixes
 from moescope.analysis.prediction.rank_costs import rank_costs
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
@@ -15,7 +15,7 @@ from moescope.analysis.step.arrays import group_ids, group_max, last_row
 from moescope.analysis.step.build import require_selected, step_graph
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import PHASES, Role, text_column
-from moescope.analysis.step.waiting import Waiting
+from moescope.analysis.step.waiting import recorded_waiting
 from moescope.analysis.timeline.basis import require_gpu, uses_timing
 from moescope.analysis.timeline.breakdown import peer_notes
 
@@ -55,7 +55,7 @@ class _Arrivals:
     """An entry for each member of each collective or pipeline transfer, as recorded."""
 
     def __init__(self, graph: StepGraph, where: Selection) -> None:
-        self.graph, pieces, waiting = graph, graph.pieces, Waiting(graph, graph.recorded())
+        self.graph, pieces, waiting = graph, graph.pieces, recorded_waiting(graph)
         kept = waiting.group >= 0
         if layers := where.spans().get("layer"):
             layer = pieces.layer[waiting.transfers]
@@ -92,7 +92,7 @@ def _by_rank(source: Source, graph: StepGraph, arrivals: _Arrivals, notes: list[
     # A receive that is posted early waits for its send by design, which makes nobody late.
     in_pipeline = pieces.role[arrivals.last] == Role.PIPELINE
     waited[in_pipeline] = np.bincount(arrivals.group, arrivals.exposed_ns)[in_pipeline]
-    costs = rank_costs(Fixes(source, graph))
+    costs = rank_costs(shared_fixes(source, graph))
     offsets = pa.nulls(len(ranks), pa.float64())
     if graph.record == "capture":
         sql = "SELECT rank, any_value(offset_ns) / 1e6 FROM clocks GROUP BY rank"

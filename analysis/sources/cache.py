@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from moescope.instrumentation.schema import CHECKPOINTS, is_run
 from moescope.planning.errors import InputError
 from moescope.planning.files import write_whole
@@ -102,11 +104,11 @@ def digest(file: Path) -> str:
     """The digest of a file's content. It is remembered until the file's size, times or inode change."""
 
     def piece(start: int) -> str:
-        hashed = hashlib.sha256()
+        hashed = xxhash.xxh3_128()  # SHA-256 would take a fifth of the time of a first answer.
         with file.open("rb") as stream:
             stream.seek(start)
-            for _ in range(PIECE_MB):
-                hashed.update(stream.read(1 << 20))
+            for _ in range(4 * PIECE_MB):
+                hashed.update(stream.read(256 << 10))
         return hashed.hexdigest()
 
     def read() -> str:

@@ -18,7 +18,7 @@ from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
 from moescope.analysis.sources.derived.ranks import Member, number
 from moescope.analysis.sources.discovery import FileKind
-from moescope.analysis.sources.readers.trace import Trace
+from moescope.analysis.sources.readers.trace import Trace, convert
 from moescope.analysis.sources.workers import Progress
 from moescope.instrumentation.labels import ALL_AXES
 
@@ -137,7 +137,7 @@ class Capture:
         if new and many:
             self.progress(f"Reading {len(new):,} files")
         sizes = [_conversion_bytes(file) for file, _ in new]
-        tasks = [partial(_convert, file, kind) for file, kind in new]
+        tasks = [partial(convert, file, kind) for file, kind in new]
         count = min(CORES, sum(sizes) // WORTH_A_WORKER_BYTES)
         workers.in_processes(tasks, sizes, count, self.db, workers.silent if many else self.progress)
 
@@ -153,7 +153,7 @@ class Capture:
         exports = [trace for trace in self.traces if trace.kind == "sqlite"]
         if 1 < len(exports) < MANY:  # Converted side by side, as far as their size leaves memory for it.
             count = min(CORES, 4, SIDE_BY_SIDE_BYTES // max(trace.file.stat().st_size for trace in exports))
-            workers.in_threads([partial(_convert, t.file, t.kind) for t in exports], count, self.db, self.progress)
+            workers.in_threads([partial(convert, t.file, t.kind) for t in exports], count, self.db, self.progress)
         members, notes = number(self.traces)
         self._notes += notes
         return members
@@ -287,10 +287,6 @@ class Capture:
         self._view(db, "activity", "clocks", "collectives", "waits", "ranks")
         self.progress("Tracing the critical path")
         path.write_path(db, file)
-
-
-def _convert(file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
-    Trace(file, kind, db, progress).convert_all()
 
 
 def _is_converted(file: Path, kind: FileKind) -> bool:

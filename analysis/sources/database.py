@@ -1,5 +1,7 @@
 """DuckDB, set up the same way for conversions and for questions."""
 
+from __future__ import annotations
+
 import functools
 import os
 import shutil
@@ -9,18 +11,22 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import duckdb
+if TYPE_CHECKING:
+    import duckdb
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MEMORY = "700MB"  # Past this DuckDB spills to disk. It leaves room under 2 GB for the readers' own arrays.
 SPILL_PREFIX = "moescope-spill-"
-ABANDONED_S = 3600
+ABANDONED_S = 600  # A process in another container looks dead, so its folder must also have stood still this long.
 
 
 def connect() -> duckdb.DuckDBPyConnection:
+    import duckdb  # Not at the top: a worker that only converts JSON never connects.
+
     _remove_abandoned_spills()
-    spill = Path(tempfile.gettempdir(), f"{SPILL_PREFIX}{uuid.uuid4().hex}")  # DuckDB makes and removes it.
+    spill = Path(tempfile.gettempdir(), spill_prefix() + uuid.uuid4().hex)  # DuckDB makes and removes it.
     db = duckdb.connect(
         config={
             "memory_limit": MEMORY,
@@ -36,18 +42,43 @@ def connect() -> duckdb.DuckDBPyConnection:
     return db
 
 
+def spill_prefix() -> str:
+    """The start of the name of a temporary folder that a later question removes, should this process be killed."""
+    return f"{SPILL_PREFIX}{os.getpid()}-"
+
+
 @functools.cache
 def _remove_abandoned_spills() -> None:
-    """A killed question cannot remove what it spilled, so the next one does, once it has long stood still."""
+    """A killed question cannot remove what it spilled, so the next one does."""
     for folder in Path(tempfile.gettempdir()).glob(f"{SPILL_PREFIX}*"):
         with suppress(OSError):  # It is another user's, or has just gone.
-            if all(time.time() - path.stat().st_mtime > ABANDONED_S for path in [folder, *folder.iterdir()]):
+            last_written = max(path.lstat().st_mtime for path in [folder, *folder.iterdir()])
+            if time.time() - last_written > ABANDONED_S and not _owner_is_alive(folder):
                 shutil.rmtree(folder)
 
 
-def cursor(db: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
-    """A connection for one thread, with TEMP objects of its own. It shares the memory limit, and opens at once."""
-    return db.cursor().execute("SET enable_progress_bar = false")
+def _owner_is_alive(folder: Path) -> bool:
+    """A dashboard keeps its folder for as long as it runs, however long it stands idle."""
+    if os.name != "posix":  # On Windows, signal 0 is Ctrl-C.
+        return False
+    try:
+        os.kill(int(folder.name.removeprefix(SPILL_PREFIX).partition("-")[0]), 0)
+    except (ProcessLookupError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def cursor(db: duckdb.DuckDBPyConnection | None) -> duckdb.DuckDBPyConnection:
+    """A connection for one thread, with its own TEMP objects. It shares the memory limit of `db`, and opens at once.
+
+    A worker process has no `db`, and gets one when it first needs it.
+    """
+    return (db or _worker_database()).cursor().execute("SET enable_progress_bar = false")
+
+
+@functools.cache
+def _worker_database() -> duckdb.DuckDBPyConnection:
+    return connect()
 
 
 def scalar(db: duckdb.DuckDBPyConnection, sql: str) -> int:

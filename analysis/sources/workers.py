@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_PROCESSES = 8
 Progress = Callable[[str], object]
-Task = Callable[["duckdb.DuckDBPyConnection", Progress], Any]
+Task = Callable[["duckdb.DuckDBPyConnection | None", Progress], Any]
 
 
 def silent(message: str) -> None:
@@ -71,20 +71,17 @@ def in_threads(tasks: Sequence[Task], count: int, db: duckdb.DuckDBPyConnection,
 
 
 def _start(tasks: list[Task]) -> subprocess.Popen[bytes]:
-    with tempfile.TemporaryFile() as orders:
-        pickle.dump(tasks, orders)
-        orders.seek(0)
+    with tempfile.TemporaryFile() as pickled:
+        pickle.dump(tasks, pickled)
+        pickled.seek(0)
         # -P: nothing is imported from the working folder, which may be someone else's.
         command = [sys.executable, "-P", "-m", __name__]
-        return subprocess.Popen(command, stdin=orders, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        return subprocess.Popen(command, stdin=pickled, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 if __name__ == "__main__":
     from moescope.analysis.sources import startup
 
     startup.trim()
-    from moescope.analysis.sources.database import connect
-
-    database = connect()
-    for ordered in pickle.load(sys.stdin.buffer):
-        ordered(database, silent)
+    for task in pickle.load(sys.stdin.buffer):
+        task(None, silent)

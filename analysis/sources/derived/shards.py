@@ -78,7 +78,7 @@ def write(
     units: list[Unit],
     tables: tuple[str, ...],
     vocabulary: Vocabulary,
-    db: duckdb.DuckDBPyConnection,
+    db: duckdb.DuckDBPyConnection | None,
     progress: Progress,
 ) -> Counter[str]:
     """Make a cache entry with `TABLE.parquet` for each of the tables. Returns what was counted on the way."""

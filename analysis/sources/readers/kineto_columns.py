@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import struct
 import zlib
 from collections.abc import Iterable
 from decimal import Decimal
@@ -14,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.readers import events, text
-from moescope.analysis.sources.readers.kineto_json import Args, Event, Scalar
+from moescope.analysis.sources.readers.kineto_json import ABSENT, Args, Event, Scalar
 
 # Each category's table and kind of row. The oldest traces state the category as the process.
 _CATEGORIES = {
@@ -48,6 +50,7 @@ _WINDOWS_PATH = re.compile(r"\b[A-Z]:[\t\n\r\f\x08]")
 _BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\f": r"\f", "\b": r"\b"})
 _encode, _encode_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder().encode_lines
 _decode = msgspec.json.Decoder(Args).decode
+_NO_ARGS = Args()
 
 
 class _Codes(dict[Any, int]):
@@ -58,52 +61,81 @@ class _Codes(dict[Any, int]):
         return self[key]
 
 
+class _Integers:
+    """A column of 64-bit integers, packed a block at a time: Arrow takes three times as long over a Python list."""
+
+    def __init__(self) -> None:
+        self._packed = bytearray()
+
+    def __len__(self) -> int:
+        return len(self._packed) // 8
+
+    def extend(self, values: list[Any]) -> None:
+        layout = f"{len(values)}q"
+        try:
+            self._packed += struct.pack(layout, *values)
+        except struct.error:  # Some are text, null or out of range.
+            self._packed += struct.pack(layout, *(ABSENT if n is None else n for n in map(_integer, values)))
+
+    def array(self) -> pa.Array:
+        values = np.frombuffer(self._packed, np.int64)
+        return nullable(values, values == ABSENT)
+
+
 class EventBatch:
     """Events bound for one table."""
 
     def __init__(self, table: str) -> None:
         self.table = table
         self._sites, self._details = _Codes(), _Codes()
-        self._lists: dict[str, list[Any]] = {name: [] for name in ("site", "detail", "ts", "dur", *_COUNTERS)}
+        self._integers = {name: _Integers() for name in ("site", "detail", *_COUNTERS)}
+        self._starts: list[bytes] = []
+        self._durations: list[bytes] = []
 
     def __len__(self) -> int:
-        return len(self._lists["site"])
+        return len(self._integers["site"])
 
     def add(self, new: list[Event]) -> None:
-        lists, sites, details, nothing = self._lists, self._sites, self._details, Args()
         if self.table == "waits":  # The category also holds the host's waits for a stream or a device.
             new = [event for event in new if event.name == "Stream Wait Event"]
         if not new:
             return
-        lists["site"] += [sites[event.cat, event.name, event.pid, event.tid] for event in new]
-        lists["ts"].append(_BETWEEN.join([event.ts for event in new]))
-        lists["dur"].append(_BETWEEN.join([event.dur for event in new]))
-        arguments = [event.args or nothing for event in new]
+        sites = self._sites
+        self._integers["site"].extend([sites[event.cat, event.name, event.pid, event.tid] for event in new])
+        self._starts.append(_BETWEEN.join([event.ts for event in new]))
+        self._durations.append(_BETWEEN.join([event.dur for event in new]))
+        arguments = [event.args or _NO_ARGS for event in new]
         if self.table != "ranges":
-            lists["correlation"] += [args.correlation for args in arguments]
-        if self.table == "calls":
-            return
+            self._integers["correlation"].extend([args.correlation for args in arguments])
+        if self.table != "calls":
+            self._add_details(arguments)
+
+    def _add_details(self, arguments: list[Args]) -> None:
         if self.table == "waits":
-            lists["event_correlation"] += [args.event_correlation for args in arguments]
+            self._integers["event_correlation"].extend([args.event_correlation for args in arguments])
         else:
-            lists["sequence"] += [
-                args.autograd_sequence if args.sequence is None else args.sequence for args in arguments
-            ]
+            self._integers["sequence"].extend(
+                [args.autograd_sequence if args.sequence is ABSENT else args.sequence for args in arguments]
+            )
+        # Without its counters, an event's arguments repeat those of many others.
         for args in arguments:
-            args.correlation = args.event_correlation = args.sequence = args.autograd_sequence = None
+            if args.correlation is not ABSENT or args.autograd_sequence is not ABSENT or args.sequence is not ABSENT:
+                args.correlation = args.event_correlation = args.sequence = args.autograd_sequence = ABSENT
         # Encoding all at once is quicker, but in an indented file a list of shapes may span lines itself.
         lines = _encode_lines(arguments).splitlines()
-        lists["detail"] += map(details.__getitem__, lines if len(lines) == len(new) else map(_encode, arguments))
+        keys = lines if len(lines) == len(arguments) else map(_encode, arguments)
+        self._integers["detail"].extend(list(map(self._details.__getitem__, keys)))
 
     def columns(self) -> pa.Table:
         """The table's columns. On a device's events, `process` is still the device."""
-        lists, kinds = self._lists, events.COLUMNS[self.table] | {"thread": "BIGINT"}
+        kinds = events.COLUMNS[self.table] | {"thread": "BIGINT"}
         kinds |= {"process_as_device": "INTEGER"} if "device" in kinds else {}
-        site = _spread([_site(*key) for key in self._sites], lists["site"], _SITE, kinds)
-        found = site | _spread([_detail(key) for key in self._details], lists["detail"], _DETAIL, kinds)
-        found["start_ns"] = _nanoseconds(lists["ts"])
-        found["end_ns"] = pc.add(found["start_ns"], _nanoseconds(lists["dur"]).fill_null(-1))
-        found |= {name: _integers(lists[name]) for name in _COUNTERS if name in kinds}
+        integers = {name: column.array() for name, column in self._integers.items()}
+        site = _spread([_site(*key) for key in self._sites], integers["site"], _SITE, kinds)
+        found = site | _spread([_detail(key) for key in self._details], integers["detail"], _DETAIL, kinds)
+        found["start_ns"] = _nanoseconds(self._starts)
+        found["end_ns"] = pc.add(found["start_ns"], _nanoseconds(self._durations).fill_null(-1))
+        found |= {name: integers[name] for name in _COUNTERS}
         if "device" in kinds:
             found["device"] = pc.coalesce(found["device"], site["process_as_device"])
             found["stream"] = pc.coalesce(found["stream"], site["thread"])
@@ -116,10 +148,10 @@ def category(stated: Scalar) -> tuple[str, str]:
 
 
 def _spread(
-    distinct: list[tuple[Any, ...]], codes: list[int], names: Iterable[str], kinds: dict[str, str]
+    distinct: list[tuple[Any, ...]], index: pa.Array, names: Iterable[str], kinds: dict[str, str]
 ) -> dict[str, pa.Array]:
     """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
-    index, found = pa.array(codes, pa.int32()), {}
+    found = {}
     for name, column in zip(names, zip(*distinct, strict=True), strict=False):
         if name in kinds:
             values = pa.array(column, events.ARROW_TYPES[kinds[name]])
@@ -214,13 +246,6 @@ def _identifier(stated: Scalar) -> int:
     digits = re.search(r"\d+", str(stated), re.ASCII)
     numbers = (_integer(stated), _integer(digits and digits[0]), zlib.crc32(str(stated).encode()) >> 8)
     return next(number for number in numbers if number is not None)
-
-
-def _integers(values: list[Any]) -> pa.Array:
-    try:
-        return pa.array(values, pa.int64())
-    except (pa.ArrowException, OverflowError):
-        return pa.array(map(_integer, values), pa.int64())
 
 
 def _nanoseconds(pieces: list[bytes]) -> pa.Array:

@@ -24,15 +24,16 @@ _NEXT_EVENT = re.compile(rb"\s*,\s*(?=\{)")
 _LOOSE = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(-?\b(?i:infinity|inf|nan)\b)|,(?=\s*[\]}])', re.DOTALL)
 
 Scalar = str | int | float | None  # Exporters disagree on types.
+ABSENT = -(2**63)  # A counter that an event lacks. With None, a list of counters could not be packed at once.
 
 
 class Args(msgspec.Struct, gc=False, omit_defaults=True):
     """The `Raw` ones repeat, so they stay JSON until the distinct ones are known."""
 
-    correlation: Any = None
-    event_correlation: Any = msgspec.field(default=None, name="wait_on_cuda_event_record_corr_id")
-    autograd_sequence: Any = msgspec.field(default=None, name="Sequence number")
-    sequence: Any = msgspec.field(default=None, name="Seq")
+    correlation: Any = ABSENT
+    event_correlation: Any = msgspec.field(default=ABSENT, name="wait_on_cuda_event_record_corr_id")
+    autograd_sequence: Any = msgspec.field(default=ABSENT, name="Sequence number")
+    sequence: Any = msgspec.field(default=ABSENT, name="Seq")
     event_stream: Raw = msgspec.field(default=Raw(), name="wait_on_stream")
     device: Raw = Raw()
     stream: Raw = Raw()

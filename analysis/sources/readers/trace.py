@@ -1,28 +1,33 @@
 """One trace file, converted into the cache: whole, or for an Nsight export a table at a time, as it is needed."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import duckdb
 import pyarrow as pa
 
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.columns import concat, read_parquet
 from moescope.analysis.sources.database import cursor
-from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers import events
 from moescope.analysis.sources.readers.survey import Survey, survey
 from moescope.analysis.sources.workers import Progress
+
+if TYPE_CHECKING:  # Each worker process imports this module before it can start, and needs neither.
+    import duckdb
+
+    from moescope.analysis.sources.discovery import FileKind
 
 _SUMMARY = "summary.json"
 
 
 class Trace:
-    def __init__(self, file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection, progress: Progress) -> None:
+    def __init__(self, file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection | None, progress: Progress) -> None:
         self.file, self.kind, self.db, self.progress = file, kind, db, progress
         self.digest = cache.digest(file)
         self.folder = cache.use(self.digest)
@@ -58,10 +63,6 @@ class Trace:
 
     def rows(self, table: str) -> int:
         return self.survey(table)["rows"]
-
-    def convert_all(self) -> None:
-        for table in events.COLUMNS:
-            self.survey(table)
 
     def parts(self, table: str) -> list[Path]:
         """The table's Parquet files, whose rows are all sound. A table without rows may have none."""
@@ -107,6 +108,13 @@ class Trace:
                     with cursor(self.db) as db:
                         nsight.convert(db, export, table, folder)
         _write_summary(folder, about, list(events.COLUMNS), lambda: sorted(folder.glob("kernels*")))
+
+
+def convert(file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection | None, progress: Progress) -> None:
+    """Put all of a file's tables in the cache. This is a task for `workers`."""
+    trace = Trace(file, kind, db, progress)
+    for table in events.COLUMNS:
+        trace.survey(table)
 
 
 def _write_summary(

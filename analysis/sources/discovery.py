@@ -10,7 +10,7 @@ from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.flight import is_flight_dump
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
-from moescope.analysis.sources.readers.text import Text, packing
+from moescope.analysis.sources.readers.text import Text, archive_kind
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
@@ -68,10 +68,12 @@ def discover(path: Path) -> Contents:
     kinds = {file: kind_of(file) for file in _files(path)}
     kinds = {file: None if kind == "sqlite" and _other_database(file) else kind for file, kind in kinds.items()}
     contents = _sort({file: kind for file, kind in kinds.items() if kind})
+    stray = [file for file, kind in kinds.items() if _is_stray(file, kind)]
+    shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
     if not (contents.traces or contents.routing or contents.npz or contents.dumps or contents.flight_dumps):
-        raise InputError(f"{path}: this folder holds no trace or routing file. {ACCEPTED}")
-    if stray := [file for file, kind in kinds.items() if _is_stray(file, kind)]:
-        shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
+        only = f", only {shown}" if stray else ""
+        raise InputError(f"{path}: this folder holds no trace or routing file{only}. {ACCEPTED}")
+    if stray:
         contents.notes.append(f"Left out {len(stray)} file(s) that are neither traces nor routing: {shown}.")
     return contents
 
@@ -150,8 +152,8 @@ def _sort(kinds: dict[Path, FileKind]) -> Contents:
 
 
 def _describe(file: Path) -> str:
-    if packed := packing(file):
-        return f"this is {packed}, so unpack it first"
+    if archive := archive_kind(file):
+        return f"this is {archive}, so unpack it first"
     head = next(iter(Text(file, block_bytes=4096)), b"").lstrip().lower()
     if not head:
         return "the file is empty, so the job may have died before writing it"

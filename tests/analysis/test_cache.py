@@ -1,11 +1,13 @@
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
-from moescope.analysis.sources import cache
+from moescope.analysis.sources import cache, database
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.kernels import heavy_kernels
 from moescope.planning.errors import InputError
@@ -14,7 +16,7 @@ from tests.support import ROOT, ask, moescope
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MOESCOPE_CACHE", str(tmp_path / "cache"))
 
 
@@ -22,14 +24,14 @@ def trace(folder, length=10):
     return write(folder, "kineto", Process().kernel(GEMM, 0, length)) / "trace0.json"
 
 
-def total_ms(path, said=None):
-    return heavy_kernels(Source(path, progress=(said if said is not None else []).append)).rows[0]["total_time_ms"]
+def total_ms(path, progress=lambda message: None):
+    return heavy_kernels(Source(path, progress)).rows[0]["total_time_ms"]
 
 
 def test_content_is_converted_once_wherever_it_lies_and_again_when_it_changes(tmp_path):
-    said, file = [], trace(tmp_path / "a")
-    assert total_ms(file, said) == total_ms(trace(tmp_path / "b"), said) == 0.01
-    assert said == ["Reading trace0.json"]
+    messages, file = [], trace(tmp_path / "a")
+    assert total_ms(file, messages.append) == total_ms(trace(tmp_path / "b"), messages.append) == 0.01
+    assert messages == ["Reading trace0.json"]
     before = file.stat()
     trace(tmp_path / "a", 20)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # The same size and time, as `cp -p` may leave.
@@ -47,6 +49,37 @@ def test_code_that_would_read_a_trace_differently_does_not_meet_the_old_conversi
     assert ask("sql", file, query)["rows"] == [{"class": "gemm"}]
     upgraded = os.environ | {"PYTHONPATH": str(package.parent)}
     assert moescope("sql", file, query, "--format=csv", env=upgraded).stdout.split() == ["class", "attention"]
+
+
+def test_a_cache_that_the_first_release_left_gives_no_stale_answer_and_is_pruned(tmp_path):
+    """It kept its entries in `v2`. Here they hold another trace's tables, under the old key and the new."""
+    file, other = trace(tmp_path / "a"), trace(tmp_path / "b", 20)
+    assert total_ms(other) == 0.02
+    release_key = hashlib.sha256(hashlib.sha256(file.read_bytes()).hexdigest().encode()).hexdigest()[:32]
+    left = [tmp_path / "cache/v2" / key for key in {release_key, cache.digest(file)}]
+    for entry in left:
+        shutil.copytree(cache.folder(cache.digest(other)), entry)
+    assert total_ms(file) == 0.01
+    cache.prune(0, spare_s=0)
+    assert not list((tmp_path / "cache/v2").iterdir())
+
+
+def test_the_next_question_removes_the_spill_folder_of_a_killed_one_only(tmp_path, monkeypatch):
+    dead_pid = 2**30  # Above what any system hands out.
+    names = {"killed": f"{dead_pid}-a", "just written": f"{dead_pid}-b", "idle": f"{os.getpid()}-c"}
+    folders = {case: tmp_path / f"moescope-spill-{name}" for case, name in names.items()}
+    for case, folder in folders.items():
+        folder.mkdir()
+        (folder / "block.tmp").touch()
+        os.utime(folder, (0, 0))
+        if case != "just written":
+            os.utime(folder / "block.tmp", (0, 0))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    database._remove_abandoned_spills.cache_clear()
+    with database.connect() as db:
+        [(spill,)] = db.execute("SELECT current_setting('temp_directory')").fetchall()
+    assert spill.startswith(f"{tmp_path}/moescope-spill-{os.getpid()}-")
+    assert [case for case, folder in folders.items() if folder.exists()] == ["just written", "idle"]
 
 
 def test_a_killed_conversion_leaves_nothing_trusted_and_two_at_once_agree(tmp_path):

@@ -45,6 +45,12 @@ def test_an_unknown_table_lists_the_known_ones(source):
         run_sql(source, "FROM metrics")
 
 
+@pytest.mark.parametrize("query", ["SELECT name, name FROM kernels", "FROM kernels a, kernels b"])
+def test_a_repeated_column_is_refused_since_a_row_would_keep_only_one(source, query):
+    with pytest.raises(InputError, match=r"two columns named \w+\. Rename one"):
+        run_sql(source, query)
+
+
 def test_a_console_can_bound_rows_and_time(source):
     report = run_sql(source, "FROM range(1000000000)", limit=3)
     assert report.table.num_rows == 3 and "first 3 rows" in report.notes[0]

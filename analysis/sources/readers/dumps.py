@@ -1,16 +1,13 @@
-"""Tell which other framework's routing dump a file is. Reading one needs numpy, so it is left to `convert`."""
+"""Tell which other framework's routing dump a file is. `megatron`, `sglang` and `vllm` read them."""
 
-import gzip
-import json
 import re
-import zlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Literal, cast
+from typing import Literal
+
+from moescope.analysis.sources.readers.text import READ_ERRORS, open_unpacked
 
 DumpKind = Literal["sglang", "router-trace", "tokens-per-expert", "megatron-job", "routed-experts"]
 MEGATRON_JOB_FILE = "megatron.toml"  # Where a user states the sizes that Megatron's dumps leave out.
-ROWS_FILE, ABOUT_FILE = "rows.parquet", "about.json"  # What a conversion leaves in its folder.
 
 _RESPONSE_BYTES = 4 << 20  # A response's text comes before its routing.
 
@@ -19,11 +16,11 @@ def dump_kind(file: Path) -> DumpKind | None:
     if file.name == MEGATRON_JOB_FILE:
         return "megatron-job"
     try:
-        with open_dump(file) as stream:
+        with open_unpacked(file) as stream:
             head = start = stream.read(4096)
             if re.search(rb'"(choices|outputs|text|routed_experts)"', start):
                 head += stream.read(_RESPONSE_BYTES)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
+    except READ_ERRORS:
         return None
     if head.startswith(b"PK\x03\x04"):
         is_recording = re.search(rb"logical_count|forward_pass_id|last_physical_to_logical_map", start)
@@ -40,26 +37,3 @@ def dump_kind(file: Path) -> DumpKind | None:
         return "sglang"
     # The string is the base64 of a .npy file's first bytes.
     return "routed-experts" if b'"k05VTVBZ' in head and b'"routed_experts"' in head else None
-
-
-def open_dump(file: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(file)) if file.suffix == ".gz" else file.open("rb")
-
-
-def convert(kind: DumpKind, files: Sequence[Path], job_file: Path | None, folder: Path) -> None:
-    """Write all the files of one kind as one table, since a rank's file has no meaning without the others."""
-    from moescope.analysis.sources.readers import megatron, sglang, vllm
-    from moescope.analysis.sources.readers.dump_writer import DumpWriter
-
-    folder.mkdir()
-    with DumpWriter(folder / ROWS_FILE) as writer:
-        match kind:
-            case "sglang":
-                sglang.read_recordings(files, writer)
-            case "router-trace":
-                megatron.read_router_traces(files, job_file, writer)
-            case "tokens-per-expert":
-                megatron.read_tokens_per_expert(files, job_file, writer)
-            case "routed-experts":
-                vllm.read_routed_experts(files, writer)
-    (folder / ABOUT_FILE).write_text(json.dumps(writer.about()))

@@ -8,7 +8,6 @@ import json
 import math
 import re
 import tomllib
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -19,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from moescope.analysis.sources.readers.dump_writer import DumpWriter
-from moescope.analysis.sources.readers.dumps import MEGATRON_JOB_FILE, open_dump
+from moescope.analysis.sources.readers.dumps import MEGATRON_JOB_FILE
+from moescope.analysis.sources.readers.text import READ_ERRORS, open_unpacked
 from moescope.planning.errors import CannotAnswer, InputError
 
 LocalLayer = tuple[int, int]  # The index of its multi-token-prediction block (-1 in the decoder), and its number there.
@@ -254,7 +254,7 @@ def _lines(
     for file in files:
         named = re.findall(r"rank[-_]?(\d{1,6})", file.name)
         try:
-            with open_dump(file) as stream:
+            with open_unpacked(file) as stream:
                 for number, text in enumerate(stream, 1):
                     if not text.strip():
                         continue
@@ -270,7 +270,7 @@ def _lines(
                             "files, under the names that Megatron gave them."
                         )
                     yield line
-        except (OSError, EOFError, zlib.error) as error:
+        except READ_ERRORS as error:
             raise InputError(f"{file} cannot be read: {error}. Copy it again.") from None
 
 

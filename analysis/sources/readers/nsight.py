@@ -15,7 +15,7 @@ from typing import Any
 
 import duckdb
 
-from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.database import literal, spill_prefix
 from moescope.analysis.sources.readers import events, sqlite
 from moescope.planning.errors import InputError
 
@@ -163,7 +163,7 @@ def exported(report: Path) -> Iterator[Path]:
             f"{report}: reading a .nsys-rep needs nsys, which is not on PATH. `moescope doctor` says how to get it. "
             "Or run `nsys export --type sqlite` where the capture was made, and give the .sqlite."
         )
-    with tempfile.TemporaryDirectory(prefix="moescope-export-") as folder:
+    with tempfile.TemporaryDirectory(prefix=spill_prefix()) as folder:
         link, target = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
         link.symlink_to(report.absolute())  # nsys tells a report by its suffix.
         for payloads in (["--include-json=true"], []):  # Older versions lack the option.
@@ -172,10 +172,10 @@ def exported(report: Path) -> Iterator[Path]:
             if done.returncode == 0 and target.is_file():
                 yield target
                 return
-        said = " ".join((done.stderr or done.stdout).replace(link.name, report.name).split())[-400:]
+        complaint = " ".join((done.stderr or done.stdout).replace(link.name, report.name).split())[-400:]
         raise InputError(
-            f"{report}: {nsys} cannot export it: {said} If a newer Nsight Systems made it, install that version or "
-            "run `nsys export --type sqlite` there. If it was cut short, copy it again."
+            f"{report}: {nsys} cannot export it: {complaint} If a newer Nsight Systems made it, install that version "
+            "or run `nsys export --type sqlite` there. If it was cut short, copy it again."
         )
 
 

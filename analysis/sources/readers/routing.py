@@ -14,6 +14,8 @@ from moescope.analysis.sources.readers import dumps, routing_checks
 from moescope.analysis.sources.readers.routing_checks import RoutingFile, rows_of
 from moescope.planning.errors import InputError
 
+_ROWS_FILE, _ABOUT_FILE = "rows.parquet", "about.json"  # What a conversion of dumps leaves in its folder.
+
 
 class Sizes(NamedTuple):
     experts: int
@@ -110,7 +112,7 @@ def _sizes(files: list[RoutingFile], contents: Contents) -> Sizes:
 
 
 def _files(contents: Contents) -> list[RoutingFile]:
-    files = [*_own_files(contents), *_dumps(contents)]
+    files = [*_parquet_and_npz_files(contents), *_dumps(contents)]
     if len(files) > 1 and (counts := next((file for file in files if not file.has_tokens), None)):
         other = next(file for file in files if file is not counts)
         raise InputError(f"{counts.name} and {other.name} are different kinds of record. Ask about each kind alone.")
@@ -125,7 +127,7 @@ def _screened(file: RoutingFile, contents: Contents) -> RoutingFile:
     return replace(file, has_impossible_rows=found["impossible_rows"] > 0)
 
 
-def _own_files(contents: Contents) -> list[RoutingFile]:
+def _parquet_and_npz_files(contents: Contents) -> list[RoutingFile]:
     files = []
     for name, key in _without_copies([*contents.routing, *contents.npz], contents).items():
         folder, data = cache.use(key), name
@@ -170,14 +172,33 @@ def _dumps(contents: Contents) -> list[RoutingFile]:
         job_file = next((path for path in beside if path.is_file()), None)
         inputs = [*names, job_file] if job_file else names
         folder = cache.use(cache.combine(part for name in inputs for part in (name.name, cache.digest(name))))
-        converted = cache.entry(folder / kind, partial(dumps.convert, kind, names, job_file))
-        about: dict[str, Any] = json.loads((converted / dumps.ABOUT_FILE).read_text())
+        converted = cache.entry(folder / kind, partial(_convert_dumps, kind, names, job_file))
+        about: dict[str, Any] = json.loads((converted / _ABOUT_FILE).read_text())
         contents.notes += about["notes"]
-        files.append(RoutingFile(names[0], converted / dumps.ROWS_FILE, folder, about))
+        files.append(RoutingFile(names[0], converted / _ROWS_FILE, folder, about))
     return files
 
 
+def _convert_dumps(kind: dumps.DumpKind, files: Sequence[Path], job_file: Path | None, folder: Path) -> None:
+    """Write all the files of one kind as one table, since a rank's file has no meaning without the others."""
+    from moescope.analysis.sources.readers import megatron, sglang, vllm
+    from moescope.analysis.sources.readers.dump_writer import DumpWriter
+
+    folder.mkdir()
+    with DumpWriter(folder / _ROWS_FILE) as writer:
+        match kind:
+            case "sglang":
+                sglang.read_recordings(files, writer)
+            case "router-trace":
+                megatron.read_router_traces(files, job_file, writer)
+            case "tokens-per-expert":
+                megatron.read_tokens_per_expert(files, job_file, writer)
+            case "routed-experts":
+                vllm.read_routed_experts(files, writer)
+    (folder / _ABOUT_FILE).write_text(json.dumps(writer.about()))
+
+
 def _convert_npz(name: Path, draft: Path) -> None:
-    from moescope.analysis.sources.readers import npz  # Only this needs numpy and pyarrow.
+    from moescope.analysis.sources.readers import npz
 
     npz.convert(name, draft)

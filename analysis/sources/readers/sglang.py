@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from moescope.analysis.sources.readers.dump_writer import DumpWriter
-from moescope.analysis.sources.readers.dumps import open_dump
 from moescope.analysis.sources.readers.pickled import load_torch_archive
+from moescope.analysis.sources.readers.text import READ_ERRORS, open_unpacked
 from moescope.planning.errors import CannotAnswer, InputError
 
 _HOW_TO_RECORD = (
@@ -19,7 +19,7 @@ _HOW_TO_RECORD = (
 
 
 def read_recordings(files: Sequence[Path], writer: DumpWriter) -> None:
-    reader = _Reader(writer)
+    reader = _RecordingReader(writer)
     empty = []
     for file in files:
         try:
@@ -40,7 +40,7 @@ def read_recordings(files: Sequence[Path], writer: DumpWriter) -> None:
         writer.notes.append("SGLang's recorder counted assignments and not tokens, so the number of tokens is unknown.")
 
 
-class _Reader:
+class _RecordingReader:
     def __init__(self, writer: DumpWriter) -> None:
         self.mode: str | None = None
         self.repeated_passes = 0
@@ -50,8 +50,7 @@ class _Reader:
 
     def read(self, file: Path) -> bool:
         """Add one file's rows, and say whether it recorded anything."""
-        with open_dump(file) as stream:
-            content = load_torch_archive(file) if stream.read(2) == b"PK" else _read_json(file)
+        content = _load(file)
         if "logical_count" in content:
             return self._read_totals(file, _integers(content["logical_count"]))
         slot_to_expert = _integers(content["last_physical_to_logical_map"])  # [layers, slots]
@@ -122,9 +121,14 @@ class _Reader:
         self.mode, self._writer.num_experts = mode, num_experts
 
 
-def _read_json(file: Path) -> Any:
-    with open_dump(file) as stream:
-        return json.load(stream)
+def _load(file: Path) -> Any:
+    """What `torch.save` wrote, or JSON."""
+    try:
+        with open_unpacked(file) as stream:
+            start = stream.read(2)
+            return load_torch_archive(file) if start == b"PK" else json.loads(start + stream.read())
+    except READ_ERRORS as error:
+        raise InputError(f"{file} cannot be read: {error}. Copy it again.") from None
 
 
 def _integers(values: Any) -> np.ndarray:

@@ -1,15 +1,17 @@
-"""A text file as blocks of UTF-8, whatever its compression and encoding."""
+"""Open a file whatever its compression, and read a text file as blocks of UTF-8 whatever its encoding."""
 
 import bz2
 import codecs
 import gzip
+import io
 import itertools
 import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from moescope.planning.errors import InputError
 
@@ -17,6 +19,7 @@ BLOCK_BYTES = 4 << 20
 # Real traces shrink 10 to 100 times. Only padding shrinks by more.
 MAX_EXPANSION = 300
 _ALWAYS_ALLOWED_BYTES = 64 << 20
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)  # Of a file that is damaged or cut short.
 
 
 def _open_zstd(stream: BinaryIO) -> Any:
@@ -25,13 +28,30 @@ def _open_zstd(stream: BinaryIO) -> Any:
     return pa.CompressedInputStream(stream, "zstd")
 
 
-# By a file's first bytes, since its name may say otherwise.
+# By a file's first bytes, since its name may say otherwise. Not xopen: its gzip reader drops the last 128 KB of a
+# file that is cut short or has bytes after its end, and a killed job leaves such files.
 _COMPRESSIONS: dict[bytes, tuple[str, Callable[[BinaryIO], Any]]] = {
     b"\x1f\x8b": ("gzip", gzip.open),
     b"\xfd7zXZ\0": ("xz", lzma.open),
     b"BZh": ("bzip2", bz2.open),
     b"\x28\xb5\x2f\xfd": ("zstd", _open_zstd),
 }
+
+
+@contextmanager
+def open_unpacked(file: Path) -> Iterator[IO[bytes]]:
+    """The content of a plain or compressed file. Reading it may raise any of READ_ERRORS."""
+    with file.open("rb") as stream:
+        if compression := _compression(stream):
+            _, open_packed = compression
+            with io.BufferedReader(open_packed(stream)) as unpacked:
+                yield unpacked
+        else:
+            yield stream
+
+
+def _compression(stream: io.BufferedReader) -> tuple[str, Callable[[BinaryIO], Any]] | None:
+    return next((found for magic, found in _COMPRESSIONS.items() if stream.peek(6).startswith(magic)), None)
 
 
 def _as_latin(error: UnicodeError) -> tuple[str, int]:
@@ -47,7 +67,7 @@ def decode(raw: bytes) -> str:
     return raw.decode("utf-8", "latin")
 
 
-def packing(file: Path) -> str | None:
+def archive_kind(file: Path) -> str | None:
     """What the file is, if it has to be unpacked before it can be read."""
     head = next(Text(file, block_bytes=512).unpacked(), b"")
     if head.startswith(b"PK\x03\x04"):
@@ -79,11 +99,10 @@ class Text:
 
     def unpacked(self) -> Iterator[bytes]:
         with self.file.open("rb") as stream:
-            magic = next((magic for magic in _COMPRESSIONS if stream.peek(6).startswith(magic)), None)
-            if magic is None:
+            if (compression := _compression(stream)) is None:
                 yield from iter(lambda: stream.read(self.block_bytes), b"")
                 return
-            name, open_packed = _COMPRESSIONS[magic]
+            name, open_packed = compression
             total = 0
             try:
                 with open_packed(stream) as packed:
@@ -97,7 +116,7 @@ class Text:
                         yield block
             except EOFError:
                 self.cut = True
-            except (OSError, zlib.error, lzma.LZMAError) as error:
+            except READ_ERRORS as error:
                 if str(error).startswith("Truncated"):  # Arrow's word for a zstd file that is cut short.
                     self.cut = True
                 elif not (total and str(error).startswith("Not a gzipped file")):  # Bytes after the end do no harm.

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from moescope.analysis.sources.readers.dump_writer import DumpWriter, wrapped_minus_one
-from moescope.analysis.sources.readers.dumps import open_dump
+from moescope.analysis.sources.readers.text import open_unpacked
 from moescope.planning.errors import CannotAnswer, InputError
 
 _IN_RESPONSE = re.compile(rb'"routed_experts"\s*:\s*"([^"]+)"')
@@ -58,7 +58,7 @@ def read_routed_experts(files: Sequence[Path], writer: DumpWriter) -> None:
 def _arrays(files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray]]:
     for file in files:
         try:
-            with open_dump(file) as stream:
+            with open_unpacked(file) as stream:
                 content = stream.read()
             is_array = content.startswith(b"\x93NUMPY")
             packed = [content] if is_array else (base64.b64decode(found[1]) for found in _IN_RESPONSE.finditer(content))

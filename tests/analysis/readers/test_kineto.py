@@ -92,12 +92,12 @@ def ranks(tmp_path, monkeypatch):
 def test_workers_share_the_files_and_what_they_leave_is_done_here(ranks, monkeypatch, python, converted_here):
     if python:
         monkeypatch.setattr(workers.sys, "executable", python)
-    said = []
-    found = Source(ranks, said.append).query(
+    messages = []
+    found = Source(ranks, messages.append).query(
         "kernels", "SELECT rank, end_ns - start_ns AS ns FROM kernels ORDER BY rank"
     )
     assert found.to_pydict() == {"rank": [0, 1, 2], "ns": [10_000, 11_000, 12_000]}
-    assert sum(message.startswith("Reading trace") for message in said) == converted_here
+    assert sum(message.startswith("Reading trace") for message in messages) == converted_here
     monkeypatch.setattr(workers, "_start", lambda _: pytest.fail("a worker was started for converted files"))
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
 

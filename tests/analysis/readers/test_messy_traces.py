@@ -1,5 +1,6 @@
 """Traces as they really arrive give the clean file's answer with a note, or a clear refusal."""
 
+import bz2
 import gzip
 import json
 import lzma
@@ -88,9 +89,10 @@ def test_a_name_that_the_exporter_did_not_escape_is_read_as_written(tmp_path, ra
         (json.dumps({"traceEvents": job().events(), "deviceProperties": [{"id": 0}], "more": [[{}]]}), None),
         (gzip.compress(CLEAN.encode()) + b"left over", None),
         (lzma.compress(CLEAN.encode()), None),
+        (bz2.compress(CLEAN.encode()), None),
         (pa.compress(CLEAN.encode("utf-16"), "zstd", asbytes=True), "UTF-16"),
     ],
-    ids="bom crlf utf-16 utf-16-be bare open gzip gzip-members odd-types lists-after gzip-tail xz zstd".split(),  # noqa: SIM905
+    ids="bom crlf utf-16 utf-16-be bare open gzip gzip-members odd-types lists-after gzip-tail xz bz2 zstd".split(),  # noqa: SIM905
 )
 def test_any_wrapping_of_the_json_gives_the_same_answer(tmp_path, content, note):
     assert_clean(saved(tmp_path, content, "whatever.txt"), note, span=False)
@@ -103,7 +105,7 @@ def test_blocks_may_end_anywhere(tmp_path, monkeypatch, broken):
     monkeypatch.setattr(kineto_repair, "_LOOK_AHEAD", 400)
     content = json.dumps(job("bloké").document(), ensure_ascii=False).replace("blok", '"' if broken else "")
     source = assert_clean(saved(tmp_path, gzip.compress(content.encode())), span=False)
-    assert range_times(source).rows[0]["range_name"] == '"' * broken + "é"
+    assert range_times(source).rows[0]["range_name"] == ('"é' if broken else "é")
 
 
 def test_epoch_times_keep_their_nanoseconds(tmp_path):
@@ -218,6 +220,19 @@ def test_what_cannot_be_read_is_refused_with_the_file_and_the_cause(tmp_path, ma
         heavy_kernels(Source(saved(tmp_path, make(tmp_path), "bad.trace")))
 
 
+@pytest.mark.parametrize("format", ["gz", "zip", "tar", "gztar"])
+def test_an_archive_is_refused_with_the_advice_to_unpack_it(tmp_path, format):
+    export = write(tmp_path / "plain", "nsight", job())
+    (folder := tmp_path / "packed").mkdir()
+    if format == "gz":
+        archive = saved(folder, gzip.compress(export.read_bytes()), "profile.sqlite.gz")
+    else:
+        archive = shutil.make_archive(folder / "profile", format, export.parent)
+    for given in (archive, folder):
+        with pytest.raises(InputError, match=r"profile\..*so unpack it first"):
+            Source(given)
+
+
 def test_a_real_report_is_read_through_nsys_and_one_it_cannot_read_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("MOESCOPE_CACHE", str(tmp_path / "cache"))
     script = "import nvtx\nfor _ in range(3):\n with nvtx.annotate('work'): pass"
@@ -228,7 +243,8 @@ def test_a_real_report_is_read_through_nsys_and_one_it_cannot_read_is_explained(
     report = shutil.move(tmp_path / "real.nsys-rep", tmp_path / "renamed.bin")
     assert [(row["range_name"], row["instances"]) for row in range_times(Source(report)).rows] == [("work", 3)]
     assert "--trace=cuda" in moescope("kernels", report, status=3).stderr
-    assert not any(SECRET.encode() in file.read_bytes() for file in (tmp_path / "cache").rglob("*") if file.is_file())
+    cached = [file.read_bytes() for file in (tmp_path / "cache").rglob("*") if file.is_file()]
+    assert cached and not any(SECRET.encode() in content for content in cached)
 
     newer = saved(tmp_path, b"NVIDIA Tegra Profiler Report 2099@9@9@9@abc.\n" + bytes(500), "newer.nsys-rep")
     with pytest.raises(InputError, match=r"newer.nsys-rep: .*newer Nsight Systems"):
@@ -258,5 +274,5 @@ def test_damage_gives_an_answer_or_a_refusal_and_never_a_crash(tmp_path, seeds):
             assert f"{seed}.trace" in str(refusal)
         else:
             answered += 1
-            assert all(0 <= row["busy_ms"] <= row["span_ms"] for row in rows)
+            assert rows and all(0 <= row["busy_ms"] <= row["span_ms"] for row in rows)
     assert answered > len(seeds) / 3

@@ -1,12 +1,15 @@
 """Routing as Megatron, SGLang and vLLM dump it, and the rows in it that no router gave."""
 
 import base64
+import gzip
 import io
 import json
+import lzma
 import pickle
 import zipfile
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -216,3 +219,15 @@ def test_a_real_collapse_is_still_called_one(tmp_path):
     assert column(report, "collapsed") == [False, True] and "filler" not in " ".join(report.notes)
     report = collapse(write_steps(tmp_path, healthy, both, both, both))
     assert column(report, "collapsed") == [True, True] and "rule it out" in report.notes[0]
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress, lambda raw: pa.compress(raw, "zstd", asbytes=True)])
+def test_a_dump_may_be_compressed_under_any_name_and_one_that_is_cut_short_is_named(tmp_path, pack):
+    calls = [call(0, 0, ids.tolist(), step=step) for step, ids in enumerate(random_choices((400, 50), 8, 2))]
+    packed = pack("".join(json.dumps(line) + "\n" for line in calls).encode())
+    (file := tmp_path / "router_trace_rank0").write_bytes(packed)
+    (row,) = expert_load(Source(file)).rows
+    assert (row["tokens"], row["assignments"]) == (400 * 50, 400 * 50 * 2)
+    file.write_bytes(packed[:-20])
+    with pytest.raises(InputError, match="router_trace_rank0 cannot be read"):
+        expert_load(Source(file))

@@ -88,7 +88,7 @@ class AttachedRecorder(Recorder):
         if not self.in_step:
             return False
         if not self.state.passes:
-            self._hand_over()
+            self._submit_held_step()
             self._timeline.position.mark_step(self._step_number, in_step=True)
             self.state.is_over = self._open_step is not None and not training
         self.stages.is_detailed = self._timeline.spans is not None or bool(self._timeline.memory) or ranges.listening()
@@ -122,7 +122,7 @@ class AttachedRecorder(Recorder):
         """From the loop's first call on, it marks all the steps."""
         self._loop_marks_steps = True
         self._end_step()
-        self._hand_over()
+        self._submit_held_step()
         with super().step(number, *args, **kwargs):
             self.state, self._step_number = StepState(), number or self.last_step + 1
             try:
@@ -130,7 +130,7 @@ class AttachedRecorder(Recorder):
             finally:
                 self.stages.reset()
             self.interceptor.guard(self._add_metrics)()
-        self._hand_over()
+        self._submit_held_step()
 
     def stage(
         self, name: str, layer: int | None = None, phase: str | None = None, microbatch: int | None = None
@@ -153,14 +153,14 @@ class AttachedRecorder(Recorder):
             self._metrics = current
 
     def flush(self) -> bool:
-        self._hand_over()
+        self._submit_held_step()
         return super().flush()
 
     def _submit(self, step: int, marks: tuple[Mark, Mark], *rows: Any) -> None:
-        self._hand_over()
+        self._submit_held_step()
         self._finished = (step, (self.state.idle_until or marks[0], marks[1]), *rows)
 
-    def _hand_over(self) -> None:
+    def _submit_held_step(self) -> None:
         finished, self._finished = self._finished, None
         if finished:
             super()._submit(*finished)
@@ -203,7 +203,7 @@ class AttachedRecorder(Recorder):
 
     def _finish_run(self) -> None:
         self.interceptor.guard(self._end_step)()
-        self._hand_over()
+        self._submit_held_step()
         if self._error_outside or (self.last_step >= self._first_step and self.router_calls):
             return
         if self.last_step >= self._first_step:

@@ -9,16 +9,21 @@ import runpy
 import shutil
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
 
 from moescope.instrumentation import ranges, schema, torch_private
+from moescope.instrumentation.heartbeat_probes import starved_s
 from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.labels import CAPTURE
+
+BUSY_SHARE = 0.25  # A CPU capture gets a warning if its thread waited for a core for more of the time than this.
 
 
 @contextmanager
@@ -26,7 +31,7 @@ def captured(path: Path, job: RankGroup) -> Iterator[None]:
     """All ranks start together and stop together, or nsys would cut off the tail of the slower ones."""
     cuda, under_nsys = job.device.type == "cuda", "NSYS_PROFILING_SESSION_ID" in os.environ
 
-    def settle() -> None:
+    def synchronize() -> None:
         if cuda:
             torch.cuda.synchronize(job.device)
         job.barrier()
@@ -35,15 +40,29 @@ def captured(path: Path, job: RankGroup) -> Iterator[None]:
         # A GPU serves one profiler at a time. On a CPU nsys sees only ranges, so PyTorch's adds the operators.
         if not (cuda and under_nsys):
             stack.enter_context(torch_profile(path, cuda))
-        settle()
+        synchronize()
         if under_nsys and ranges.NVTX:
             ranges.NVTX[0](CAPTURE)
             stack.callback(ranges.NVTX[1])
         if under_nsys and cuda:
             stack.enter_context(torch.cuda.profiler.profile())
         job.barrier()
-        yield
-        settle()
+        with nullcontext() if cuda or job.rank else _warning_if_starved():
+            yield
+        synchronize()
+
+
+@contextmanager
+def _warning_if_starved() -> Iterator[None]:
+    thread = threading.get_native_id()
+    began, starved_before_s = time.monotonic(), starved_s(thread)
+    yield
+    share = (starved_s(thread) - starved_before_s) / (time.monotonic() - began)
+    if share > BUSY_SHARE:
+        schema.warn(
+            f"this machine is busy: the captured step waited for a core {min(share, 1):.0%} of the time, which "
+            "distorts operators' times and their order. Capture again when it is idle."
+        )
 
 
 @contextmanager
@@ -52,7 +71,7 @@ def torch_profile(path: Path, cuda: bool) -> Iterator[None]:
         schema.warn(f"{path.name} is not captured: PyTorch's profiler is already running in this process.")
         yield
         return
-    if not cuda:  # It would log each start and stop. On a GPU its warnings, as of a refused CUPTI, are worth that.
+    if not cuda:  # Kineto logs each start and stop. On a GPU its warnings, such as about CUPTI, are worth that.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if cuda else [ProfilerActivity.CPU]
     stream_waits = torch_private.stream_waits_config() if cuda else None
@@ -80,8 +99,8 @@ def _run_program(run: Path, arguments: list[str]) -> int | str | None:
                 case _:
                     sys.argv, sys.path[0] = arguments, str(Path(arguments[0]).resolve().parent)
                     runpy.run_path(arguments[0], run_name="__main__")
-        except SystemExit as leaving:
-            return leaving.code
+        except SystemExit as request:
+            return request.code
     return 0
 
 

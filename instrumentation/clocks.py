@@ -1,4 +1,4 @@
-"""Marks in the order of execution. They cost the training thread almost nothing, and the writer reads them later."""
+"""Timestamps on the host or on a CUDA stream. They cost the training thread almost nothing: the writer reads them."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ Mark = Any  # Nanoseconds on the host's monotonic clock, or a CUDA event.
 
 class HostClock:
     mark = staticmethod(time.monotonic_ns)
-    lane = staticmethod(threading.get_ident)  # Work in one lane runs in order.
+    current_stream = staticmethod(threading.get_ident)  # On a CPU, threads play the part of streams.
 
     def reader(self, last: Mark) -> Callable[[Mark], int]:
         return int
@@ -23,11 +23,11 @@ class CudaClock:
         self._device = device
         self._idle = torch.cuda.Stream(device, priority=-1)
 
-    def lane(self) -> torch.cuda.Stream:
+    def current_stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device)
 
     def mark(self) -> Mark:
-        return self._record(self.lane())
+        return self._record(self.current_stream())
 
     def reader(self, last: Mark) -> Callable[[Mark], int]:
         """Wait for a step's last mark, and return what turns its marks into nanoseconds on the host's clock.
@@ -48,7 +48,7 @@ class CudaClock:
         return read
 
     def _anchor(self) -> tuple[int, int, Mark]:
-        """An event on an idle stream, the host's time of it, and how uncertain that is."""
+        """Record an event on an idle stream. Returns the uncertainty of its host time, that time, and the event."""
         before = time.monotonic_ns()
         event = self._record(self._idle)
         event.synchronize()

@@ -15,14 +15,14 @@ from moescope.instrumentation.writer import Rows
 
 
 class Copies(NamedTuple):
-    """One rank's, in one step."""
+    """One rank's spare experts in one step."""
 
     experts: Mapping[int, Sequence[int]]  # For each layer, what its spare slots held.
     assignments: Tensor  # [layers, microbatches, spare slots]
 
 
 def with_copies(other_rows: Rows, copies: Copies, step: int, job: RankGroup) -> Rows:
-    """Add the table to a step's others. The writer calls what this returns."""
+    """Add the `copies` table to a step's other tables. The writer calls what this returns."""
     assignments = to_host(copies.assignments, torch.int32, job)
 
     def rows() -> dict[str, pa.Table]:

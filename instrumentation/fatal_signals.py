@@ -1,4 +1,4 @@
-"""A rank's last words when a signal ends it, which no Python handler could write from inside a collective.
+"""Dump a rank's Python stacks when a signal ends it, which no Python handler could do from inside a collective.
 
 When one rank dies, a launcher sends SIGTERM to the rest. The rank that leaves nothing here is the one that died first.
 """
@@ -51,4 +51,4 @@ def _release_sigterm() -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-os.register_at_fork(after_in_child=_release_sigterm)  # A data loader's worker that is ended is no rank.
+os.register_at_fork(after_in_child=_release_sigterm)  # Terminating a data loader's worker must not dump stacks.

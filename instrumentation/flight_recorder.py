@@ -1,6 +1,6 @@
 """What a dump of PyTorch's flight recorder says about one rank's collectives. Free of torch.
 
-A heartbeat carries this summary while its rank stands still, and analysis makes the same from any job's dumps.
+A heartbeat carries this summary while its rank makes no progress, and analysis makes the same from any job's dumps.
 """
 
 import re
@@ -29,7 +29,7 @@ class Operation:
     pending: bool
     seq: int = 0  # Counts the group's collectives, so it is the same on all members.
     is_p2p: bool = False
-    peer: int | None = None  # Of a send or receive, as a rank of the job.
+    peer: int | None = None  # The global rank at the other end of a send or receive.
     input_elements: int = 0
     output_elements: int = 0
     dtype: str = ""
@@ -147,7 +147,7 @@ def _out_of_order(entries: Sequence[Mapping[str, Any]]) -> list[bool]:
 
 
 def program_line(frames: Sequence[tuple[str, int, str]]) -> str | None:
-    """Of (file, line, function), innermost first, the first that is not PyTorch's, Python's own or the recorder's."""
+    """The innermost (file, line, function) that is in the user's code: not in PyTorch, Python or the recorder."""
     for file, line, function in frames:
         if not re.search(r"/torch/|/instrumentation/|/lib/python[\d.]+/(?!site-packages|dist-packages)|^<", file):
             return f"{PurePath(file).name}:{line} in {function}"

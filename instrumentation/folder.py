@@ -22,7 +22,7 @@ from moescope.instrumentation.writer import write_part
 ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of the number that rank 0 sends before each step.
 
 
-class Folder:
+class RunFolder:
     """Every rank holds the lock, so that not even the survivors of a killed job can share a run with the next."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Folder:
         except RecordingError as error:
             problem = str(error)
         except OSError as error:
-            problem = f"{run} cannot be written: {error.strerror}. Name a folder that is writable and has room."
+            problem = f"{run} cannot be written: {error.strerror}. Name a folder that is writable and has free space."
         if problem := job.gather(problem)[0]:
             raise RecordingError(problem)
         run.mkdir(parents=True, exist_ok=True)  # Nodes need not share a disk.
@@ -54,7 +54,7 @@ class Folder:
             schema.warn(f"{self.run / schema.RUN_FILE} was not updated: {error.strerror}.")
 
     def take_triggers(self) -> int:
-        """What the trigger files ask for, as bits. Each request is used up."""
+        """What the trigger files ask for, as bits. The files are removed."""
         asked = 0
         for bit, name in ((ROUTING_ASKED, schema.TRIGGER_ROUTING), (PROFILE_ASKED, schema.TRIGGER_PROFILE)):
             with suppress(OSError):

@@ -11,18 +11,18 @@ from moescope.instrumentation import torch_private
 from moescope.instrumentation.attached_recorder import AttachedRecorder
 from moescope.instrumentation.frameworks.layout import (
     Arguments,
-    Boundary,
-    Choice,
     Chunk,
-    Entry,
+    EntryPoint,
     Loss,
     ModelLayout,
-    Router,
+    ObservedRouter,
+    RouterChoice,
+    StageBoundary,
     Tokens,
     is_a,
 )
 from moescope.instrumentation.interception import Tensors
-from moescope.instrumentation.memory import StageLabels
+from moescope.instrumentation.labels import StageLabels
 from moescope.instrumentation.stage_tracker import WHOLE_LAYER
 
 COMPILED = (
@@ -37,11 +37,11 @@ ELSEWHERE = (
 
 @dataclass(slots=True)
 class _Pass:
-    depth: int  # Of the entry that began it.
+    depth: int  # The index of the entry point that began it.
     microbatch: int | None  # None if it does not count.
     tokens: Tokens = field(default_factory=Tokens)
     # Routed when the pass ends. Inside a checkpointed layer, extra operators could upset the recomputation.
-    choices: list[tuple[int, Choice]] = field(default_factory=list)
+    choices: list[tuple[int, RouterChoice]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ class ForwardHooks:
         self._chunk, self._replicas = chunk, layout.token_replicas
         self._has_embedding, self._has_head = 0 in chunk.layers, num_layers - 1 in chunk.layers
         self._pass: _Pass | None = None
-        self._lone_microbatch: dict[int, int | None] = {}  # Of each layer that is called outside any pass.
+        self._lone_microbatch: dict[int, int | None] = {}  # For layers that are called outside any pass.
         self._sequences = _Sequences()
         self._passes_in_generate: int | None = None
         self._interrupted: list[StageLabels | None] = []  # The stages of backward that a recomputation has interrupted.
@@ -139,10 +139,10 @@ class ForwardHooks:
 
     # Routing
 
-    def _on_choice(self, router: Router, tensors: Tensors, training: bool) -> None:
+    def _on_choice(self, router: ObservedRouter, tensors: Tensors, training: bool) -> None:
         if not tensors:
             raise TypeError(f"the choice of {type(router.module).__name__} cannot be read")
-        choice = Choice(*(None if tensor is None else tensor.detach() for tensor in tensors))  # type: ignore[arg-type]
+        choice = RouterChoice(*(None if tensor is None else tensor.detach() for tensor in tensors))  # type: ignore[arg-type]
         if self._interceptor.saw_compiled_code:
             self._recorder.stop_timing(COMPILED)
         elif choice.expert_ids.is_cuda and choice.expert_ids.device != self._recorder.job.device:
@@ -155,7 +155,7 @@ class ForwardHooks:
         if microbatch is not None and (training or self._recorder.evaluation):
             self._route(microbatch, Tokens(), [(router.layer, choice)])
 
-    def _route(self, microbatch: int, tokens: Tokens, choices: list[tuple[int, Choice]]) -> None:
+    def _route(self, microbatch: int, tokens: Tokens, choices: list[tuple[int, RouterChoice]]) -> None:
         if tokens.grid is None:
             shape, about = None, {}
         else:
@@ -197,10 +197,10 @@ class ForwardHooks:
         }
 
     def _share_of_tokens(self, expert_ids: Tensor, mask: Tensor | None) -> Tensor:
-        """Of tokens that several ranks all route, each counts an equal stretch."""
+        """Where several ranks route the same tokens, a mask that gives each rank an equal slice to count."""
         count = expert_ids.shape[:-1].numel()
-        stretch = -(-count // self._replicas)
-        is_mine = torch.arange(count, device=expert_ids.device) // stretch == self._recorder.job.rank % self._replicas
+        per_rank = -(-count // self._replicas)
+        is_mine = torch.arange(count, device=expert_ids.device) // per_rank == self._recorder.job.rank % self._replicas
         return is_mine if mask is None else is_mine & mask.flatten().to(is_mine.device)
 
     # Stages
@@ -208,9 +208,9 @@ class ForwardHooks:
     def _is_timed(self) -> bool:
         return self._recorder.in_step and self._recorder.can_time
 
-    def _switch(self, place: StageLabels | None) -> None:
+    def _switch(self, labels: StageLabels | None) -> None:
         if self._is_timed():
-            self._stages.switch(place)
+            self._stages.switch(labels)
 
     def _microbatch(self, layer: int) -> int | None:
         return self._pass.microbatch if self._pass else self._lone_microbatch.get(layer)
@@ -219,10 +219,10 @@ class ForwardHooks:
         if self._pass and self._pass.microbatch is not None:
             self._switch((self._pass.microbatch, layer, "gather_params", "f"))
 
-    def _enter(self, boundary: Boundary, is_sharded: bool, inputs: object) -> None:
+    def _enter(self, boundary: StageBoundary, is_sharded: bool, inputs: object) -> None:
         layer, stages = boundary.layer, self._stages
         if is_recomputing := torch_private.in_backward():
-            self._interrupted.append(stages.place)
+            self._interrupted.append(stages.labels)
         elif boundary.opens_layer and self._pass is None:
             training = boundary.owner.training and torch.is_grad_enabled()
             self._lone_microbatch[layer] = self._count_pass(layer, training)
@@ -233,11 +233,11 @@ class ForwardHooks:
             stages.claim(inputs, microbatch, layer, boundary.before)
         elif stages.is_detailed and boundary.opens_layer and isinstance(inputs, tuple):
             # FSDP puts a node of its own between two layers. After it, backward waits for the earlier layer's weights.
-            place = (None, "embed") if layer == 0 else (layer - 1, "gather_params" if is_sharded else None)
-            stages.claim(inputs[:1], microbatch, *place)
+            labels = (None, "embed") if layer == 0 else (layer - 1, "gather_params" if is_sharded else None)
+            stages.claim(inputs[:1], microbatch, *labels)
         stages.switch((microbatch, layer, boundary.first, "b" if is_recomputing else "f"))
 
-    def _leave(self, boundary: Boundary, output: object) -> None:
+    def _leave(self, boundary: StageBoundary, output: object) -> None:
         layer, stages = boundary.layer, self._stages
         is_recomputing = torch_private.in_backward()
         interrupted = self._interrupted.pop() if is_recomputing and self._interrupted else None
@@ -262,11 +262,11 @@ def _ignore(_: object) -> None:
     return None
 
 
-def _read_tokens(entry: Entry, arguments: Arguments, output: object) -> Tokens:
+def _read_tokens(entry: EntryPoint, arguments: Arguments, output: object) -> Tokens:
     return entry.read_tokens(arguments) if entry.read_tokens else Tokens()
 
 
-def _read_loss(entry: Entry, arguments: Arguments, output: object) -> Loss:
+def _read_loss(entry: EntryPoint, arguments: Arguments, output: object) -> Loss:
     return entry.read_loss(arguments, output) if entry.read_loss else Loss()
 
 

@@ -1,4 +1,4 @@
-"""The thread that tells readers where its rank stands, and saves the evidence when the rank stalls or fails.
+"""The thread that reports its rank's step and stage, and saves the evidence when the rank stalls or fails.
 
 It takes part in no collective and never waits for the device, so it goes on when training cannot. A beat is one write
 to a file that stays open, which asks nothing of a shared file system's metadata server.
@@ -29,19 +29,19 @@ from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.liveness import LONG_ACTIVITY_S, TICK_S, Beat, Failure, Process, Sighting
 from moescope.instrumentation.position import PositionTracker, trail_label
 
-BEATS_PER_S = 512  # Of a whole job, at most: each of 4,096 ranks beats every 8 s.
-STALL_STEPS = 5  # A rank may stand still for this many typical steps, or for `stall_after_s` if that is longer.
+BEATS_PER_S = 512  # The limit for a whole job: each of 4,096 ranks beats every 8 s.
+STALL_STEPS = 5  # A stall is no progress for this many typical steps, or for `stall_after_s` if that is longer.
 BETWEEN_STEPS_S = 300  # Loops load data, log and save there, and need not say so.
-NEIGHBOURS = 7
+NEIGHBOURS = 7  # How many other ranks of its node a rank watches.
 SAMPLED_STEPS_KEPT, TRAIL_KEPT = 8, 64
-PAGE_BYTES = 4096  # The file has room to spare, so that a beat still fits when the disk is full.
+PAGE_BYTES = 4096  # The file is padded to this size, so that a beat still fits when the disk is full.
 
 
 class Heartbeat:
     def __init__(self, run: Path, job: RankGroup, position: PositionTracker, stall_after_s: float) -> None:
         self.device_memory: float | None = None
         self.capturing = False
-        self._run, self._job, self._position, self._least_stall_s = run, job, position, stall_after_s
+        self._run, self._job, self._position, self._min_stall_s = run, job, position, stall_after_s
         self._interval_s = max(TICK_S, job.size / BEATS_PER_S)
         self._process = liveness.this_process()
         self._training_thread = threading.current_thread()
@@ -53,7 +53,7 @@ class Heartbeat:
 
         self._progress = (-1, -1)  # Stage changes and collectives, as of the last tick.
         self._moved, self._still_s = self._now(), 0.0
-        self._inspect_at_s = 0.0  # Once it has stood still for this long, the flight recorder is read again.
+        self._inspect_at_s = 0.0  # After this long without progress, the flight recorder is read again.
         self._standstill: dict = {}  # What that showed, as fields of a Beat.
         self._saved_evidence = False
         self._host_memory: tuple[float, float | None] = (-math.inf, None)
@@ -71,7 +71,7 @@ class Heartbeat:
             self._on_close.enter_context(stacks_on_fatal_signals(liveness.rank_file(run, job.rank, ".signal.txt")))
         except OSError as error:
             self._warn(error)
-        self._meet_neighbours()
+        self._map_neighbours()
         self._beat()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._work, name="moescope-heartbeat", daemon=True)
@@ -109,7 +109,7 @@ class Heartbeat:
         failure = Failure(
             kind=probes.classify(error), message=message, time=self._now(), position=self._position.read()
         )
-        if self._failure and failure.kind in ("echo", "timeout"):  # That went wrong in cleaning up.
+        if self._failure and failure.kind in ("echo", "timeout"):  # A follow-on error, from cleaning up.
             return
         self._failure = failure
         if self._writing.acquire(timeout=5):  # The disk may hang.
@@ -118,8 +118,8 @@ class Heartbeat:
                 self._beat()
                 self._inspect(save=True, stacks=probes.shareable("".join(traceback.format_exception(error))))
                 self._beat()
-            except Exception as trouble:  # The job's own error must be the one that is raised.
-                self._warn(trouble)
+            except Exception as heartbeat_error:  # The job's own error must be the one that is raised.
+                self._warn(heartbeat_error)
             finally:
                 self._writing.release()
 
@@ -135,7 +135,7 @@ class Heartbeat:
     def _now(self) -> float:
         return (time.monotonic_ns() + self._job.clock_offset) / 1e9
 
-    def _meet_neighbours(self) -> None:
+    def _map_neighbours(self) -> None:
         """Map the positions of the next ranks on this node, and keep each rank's host name."""
         job = self._job
         path = self._position.share(self._run, job.rank)
@@ -173,7 +173,7 @@ class Heartbeat:
             self._beat()
 
     def _tick(self, elapsed_s: float) -> bool:
-        """Follow the rank's progress. Returns whether there is news that should not wait for the next beat."""
+        """Follow the rank's progress. Returns whether to write a beat at once."""
         progress = (self._position.moves, probes.collectives_issued())
         if progress != self._progress:
             self._progress, self._moved, self._still_s = progress, self._now(), 0.0
@@ -197,10 +197,10 @@ class Heartbeat:
         return statistics.median_low(times) if (times := list(self._step_times)) else None
 
     def _stall_after_s(self) -> float:
-        return max(self._least_stall_s, STALL_STEPS * (self._step_s() or 0))
+        return max(self._min_stall_s, STALL_STEPS * (self._step_s() or 0))
 
     def _excuse(self) -> tuple[str | None, float]:
-        """Why the rank may stand still for long, and for how many seconds."""
+        """A legitimate reason for the rank to make no progress, such as a checkpoint, and the seconds it allows."""
         position = self._position.read()
         outside_stages = position.state in ("before", "after")
         activity = self._position.long_stage or ("capture" if self.capturing and outside_stages else None)

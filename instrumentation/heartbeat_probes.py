@@ -30,7 +30,7 @@ _COMPILING = re.compile(
 _SAVING = re.compile(r"torch/serialization|torch/distributed/checkpoint/|safetensors/|dist_checkpointing/")
 _SAVING_FUNCTION = re.compile(r"_?save_(checkpoint|pretrained|model|state)")
 _EVALUATING_FUNCTION = re.compile(r"_?(evaluate|evaluation_loop|validate)($|_and_)")
-_OF_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|pair closure|closed by peer", re.IGNORECASE)
+_COLLECTIVE_ERROR = re.compile(r"gloo|nccl|c10d|pair closure|closed by peer", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(
     r"connection (closed|reset)|broken pipe|remote process exited|communicator was aborted|ncclRemoteError"
     r"|socket closed|read error",
@@ -53,7 +53,7 @@ def collectives_issued() -> int:
 
 
 def dump_flight_recorders() -> dict[str, bytes]:
-    """As JSON, by backend. A full recorder takes about 50 ms, so this is for a rank that stands still."""
+    """As JSON, by backend. A full recorder takes about 50 ms, so this is for a rank that makes no progress."""
     return torch_private.flight_recorder_dumps() if _process_groups() else {}
 
 
@@ -85,14 +85,14 @@ def _blocking_transfers() -> list[Operation]:
 
 
 def _other_threads() -> dict[int, Any]:
-    """Each one's innermost frame."""
+    """The innermost frame of every thread but the caller's."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
 
 
 def stacks() -> dict[int, Stack]:
-    """Of every thread but the caller's."""
+    """The stack of every thread but the caller's."""
     return {
         thread: [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(innermost)]
         for thread, innermost in _other_threads().items()
@@ -116,7 +116,7 @@ def long_activity(all_stacks: dict[int, Stack], training_thread: int) -> str | N
 
 
 def starved_s(native_thread: int) -> float:
-    """How long a thread has, in all, been ready to run and got no core."""
+    """The total time that a thread has spent runnable, waiting for a core."""
     try:
         return int(Path(f"/proc/self/task/{native_thread}/schedstat").read_text().split()[1]) / 1e9
     except (OSError, IndexError):
@@ -124,7 +124,7 @@ def starved_s(native_thread: int) -> float:
 
 
 def host_memory_share() -> float | None:
-    """Of the node's memory or a cgroup's limit, whichever is fuller. Cached files do not count."""
+    """The used share of the node's memory or of a cgroup's limit, whichever is fuller, without the page cache."""
     try:
         node = _counters(Path("/proc/meminfo"))
         shares = [1 - node["MemAvailable:"] / node["MemTotal:"]]
@@ -154,12 +154,12 @@ def _counters(file: Path) -> dict[str, int]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = isinstance(error, RuntimeError) and re.search(r"allocate memory|out of memory", str(error))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
+    in_message = isinstance(error, RuntimeError) and re.search(r"allocate memory|out of memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(in_message)
 
 
 def classify(error: BaseException) -> ErrorKind:
-    """A framework may wrap the error that tells, so its causes count too."""
+    """A framework may wrap the original error, so its causes count too."""
     chain = [error]
     while (cause := chain[-1].__cause__) is not None and cause not in chain:
         chain.append(cause)
@@ -167,7 +167,7 @@ def classify(error: BaseException) -> ErrorKind:
         text = str(link)
         if is_out_of_memory(link):
             return "out_of_memory"
-        if _OF_A_COLLECTIVE.search(text) or type(link).__module__ == "torch.distributed":
+        if _COLLECTIVE_ERROR.search(text) or type(link).__module__ == "torch.distributed":
             if re.search(r"timed out|(operation|application) timeout", text, re.IGNORECASE):
                 return "timeout"
             if _PEER_IS_GONE.search(text):
@@ -178,7 +178,7 @@ def classify(error: BaseException) -> ErrorKind:
 
 
 def shareable(text: str) -> str:
-    """Without this host's name, addresses and the credentials in URLs, since reports quote an error."""
+    """Remove this host's name, IP addresses and the credentials in URLs, since reports quote errors."""
     host = socket.gethostname()
     names = "|".join(re.escape(name) for name in (host, host.partition(".")[0]) if name)
     return re.sub(rf"\b(?:{names}|\d{{1,3}}(?:\.\d{{1,3}}){{3}})\b", "(host)", schema.without_secrets(text))

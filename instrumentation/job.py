@@ -1,4 +1,4 @@
-"""The ranks that record one run together, and the little that they must agree on."""
+"""The ranks that record one run together, and the recorder's collectives between them."""
 
 import socket
 import statistics
@@ -16,7 +16,7 @@ from moescope.instrumentation.schema import RecordingError
 
 
 class RankGroup:
-    """Ranks count by pp, dp, cp, ep and tp, the last fastest. They talk on a gloo group that no GPU waits for."""
+    """Ranks are numbered by pp, dp, cp, ep and tp, the last fastest. They share a gloo group that no GPU waits for."""
 
     def __init__(self, device: torch.device, mesh: Mapping[str, int] | None, alone: bool) -> None:
         together = not alone and dist.is_available() and dist.is_initialized()
@@ -58,8 +58,8 @@ class RankGroup:
         if self.size > 1:
             dist.barrier(self._group)
 
-    def first_ranks(self, number: int) -> int:
-        """Rank 0's number. Rank 0 waits for nobody."""
+    def broadcast(self, number: int) -> int:
+        """Rank 0's number, on every rank. Rank 0 does not block."""
         if self.size == 1:
             return number
         shared = torch.tensor([number], device="cpu")
@@ -78,7 +78,7 @@ class RankGroup:
             dist.all_reduce(values, group=None if values.is_cuda else self._group)
         return values
 
-    def add_up(self, counts: Tensor) -> Callable[[], Tensor]:
+    def start_sum(self, counts: Tensor) -> Callable[[], Tensor]:
         """Start to sum a tensor over the ranks. The returned function waits for it, so only the writer calls it."""
         if self.size == 1 or counts.is_cuda:
             copy = self.sum(counts).to("cpu", non_blocking=True)
@@ -106,7 +106,7 @@ class RankGroup:
 
 
 def gather_once(value: Any) -> list[Any]:
-    """Every rank's value, before there is a Job."""
+    """Every rank's value, before there is a RankGroup."""
     values = [value] * dist.get_world_size()
     if len(values) > 1:
         group = dist.new_group(backend="gloo", group_desc="moescope")

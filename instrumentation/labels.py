@@ -14,6 +14,7 @@ This module imports nothing heavy, so that analysis can use it on a laptop witho
 
 import re
 from dataclasses import dataclass, fields
+from typing import Final
 
 LAYER_STAGES = ("attention", "dispatch", "mlp", "combine", "aggregate")
 OTHER_STAGES = ("data", "embed", "head", "pipeline", "gather_params", "reduce_grads", "optimizer", "checkpoint")
@@ -22,6 +23,10 @@ GC_STAGE = "gc"  # A pause of Python's garbage collector. It lies inside whichev
 PHASES = ("f", "b", "w")  # Forward, backward for the inputs, backward for the weights.
 AXES = ("pp", "dp", "cp", "ep")
 ALL_AXES = (*AXES, "tp")  # Other trainers also split tensors.
+
+# A stage's microbatch, layer, name and phase. A plain tuple, since a step makes thousands.
+StageLabels = tuple[int | None, int | None, str, str | None]
+STAGE: Final = 2  # The index of the stage's name in it.
 
 # Nsight Systems records while the range of this name is open.
 CAPTURE = "moescope_capture"
@@ -48,7 +53,7 @@ class Label:
     layer: int | None = None
     stage: str | None = None
     phase: str | None = None
-    wait: int | None = None  # 1 where compute stands waiting for the stage, which was issued earlier.
+    wait: int | None = None  # 1 where compute is blocked on the stage, which was issued earlier.
     tp: tuple[int, int] | None = None
 
     def __str__(self) -> str:

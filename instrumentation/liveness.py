@@ -23,7 +23,7 @@ from typing import Literal
 from moescope.instrumentation.flight_recorder import Collectives
 from moescope.instrumentation.labels import Label
 
-FORMAT = 1  # Of a heartbeat, and of the hosts file.
+FORMAT = 1  # The version of the heartbeat and hosts files.
 FOLDER = "live"
 PREVIOUS_FOLDER = "live-previous"  # The job before a resume leaves its evidence here.
 FLIGHT_FOLDER = "flight"
@@ -36,7 +36,7 @@ LONG_ACTIVITY_S = 1800  # For a checkpoint, an evaluation, a compilation, a capt
 # A position is text of a fixed size: the step in STEP_BYTES, then `state|microbatch|layer|phase|stage`.
 POSITION_BYTES, STEP_BYTES = 128, 16
 
-# Where a rank stands in relation to its `stage`: before the step's first one, in it, waiting for it, or after it.
+# Where a rank is in relation to its `stage`: before the step's first one, in it, waiting for it, or after it.
 StageState = Literal["before", "in", "waiting", "after"]
 STAGE_STATES: dict[str, StageState] = {"b": "before", "i": "in", "w": "waiting", "a": "after"}
 ProcessState = Literal["alive", "stopped", "dead"]
@@ -81,7 +81,7 @@ class Failure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sighting:
-    """What a rank sees of another on its node, which may be unable to speak for itself."""
+    """What a rank sees of another on its node, which may be dead or frozen."""
 
     rank: int
     process: ProcessState | None
@@ -104,15 +104,15 @@ class Beat:
     frame: str | None = None  # The program's line that the training thread is on.
     moved: float  # When its position last changed, or it issued a collective.
     still_s: float = 0  # Since then, less the time for which the system kept it from running.
-    stall_after_s: float  # How long it may stand still in a step.
-    excuse: str | None = None  # Why it may stand still for longer: checkpoint, compilation, ...
+    stall_after_s: float  # How long without progress in a step counts as a stall.
+    excuse: str | None = None  # Why longer is no stall: checkpoint, compilation, ...
     excused_s: float = 0  # For how long.
     step_s: float | None = None  # The median of its last steps.
     device_memory: float | None = None  # The allocator's peak, as a share of the device's memory.
     host_memory: float | None = None  # What is in use, as a share of the node's or the cgroup's limit.
     metrics: dict[str, float | str] = field(default_factory=dict)  # Rank 0's last row. NaN is stored as text.
     compute_ms: dict[int, float] = field(default_factory=dict)  # In each of the last sampled steps.
-    # These three only while it stands still, or when it fails.
+    # These three are set only while it makes no progress, or when it fails.
     collectives: Collectives | None = None
     trail: list[str] = field(default_factory=list)  # Labels of the last stages that it entered.
     sightings: list[Sighting] = field(default_factory=list)
@@ -186,7 +186,7 @@ def process_state(process: Process) -> ProcessState | None:
 
 
 def _stat_fields(pid: int) -> list[str]:
-    """Those of /proc/PID/stat from the state on."""
+    """The fields of /proc/PID/stat, from the state on."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].decode().split()
@@ -195,7 +195,7 @@ def _stat_fields(pid: int) -> list[str]:
 
 
 def on_local_disk(path: Path) -> bool:
-    """Whether only this machine's kernel stands between a process and the file, so that locks and mappings are safe."""
+    """Whether the path is on a local file system, where locks and memory maps are safe."""
     try:
         mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text().splitlines()]
     except OSError:

@@ -13,9 +13,8 @@ import pyarrow as pa
 import torch
 
 from moescope.instrumentation import schema, torch_private
-from moescope.instrumentation.labels import Label
+from moescope.instrumentation.labels import Label, StageLabels
 
-StageLabels = tuple[int | None, int | None, str, str | None]  # Microbatch, layer, stage, phase.
 Holders = dict[str, tuple[int, int]]  # For each holder, its tensors and their bytes.
 
 BEFORE = "before the step"
@@ -24,7 +23,7 @@ HISTORY_ENTRIES = 200_000
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class Memory:
+class MemoryTracker:
     """Follows one step from its construction to `finish`. With a `snapshot` path, CUDA's allocator is saved there."""
 
     def __init__(self, device: torch.device, snapshot: Path | None) -> None:
@@ -35,18 +34,19 @@ class Memory:
         self._meter.begin()
         self.leave((None, None, "start", None))
 
-    def enter(self, place: StageLabels) -> None:
-        self._meter.holder = str(Label(layer=place[1], stage=place[2], phase=place[3]))
+    def enter(self, labels: StageLabels) -> None:
+        _, layer, stage, phase = labels
+        self._meter.holder = str(Label(layer=layer, stage=stage, phase=phase))
 
-    def leave(self, place: StageLabels) -> None:
-        self._rows.append((*place, time.monotonic_ns(), *self._meter.read()))
+    def leave(self, labels: StageLabels) -> None:
+        self._rows.append((labels, time.monotonic_ns(), self._meter.read()))
         self._meter.holder = BETWEEN
 
     def finish(self, step: int, rank: int, offset_ns: int, out_of_memory: bool) -> dict[str, pa.Table]:
         self.leave((None, None, "out_of_memory" if out_of_memory else "end", None))
         holders = self._meter.finish(out_of_memory)
-        rows = [(step, rank, *row[:4], row[4] + offset_ns, *row[5:]) for row in self._rows]
-        held = [(step, rank, holder, *amounts) for holder, amounts in holders.items() if amounts[1]]
+        rows = [(step, rank, *labels, end_ns + offset_ns, *sizes) for labels, end_ns, sizes in self._rows]
+        held = [(step, rank, holder, tensors, size) for holder, (tensors, size) in holders.items() if size]
         return {
             table: schema.from_columns(table, zip(*table_rows, strict=True))
             for table, table_rows in (("memory", rows), ("memory_holders", held))
@@ -55,7 +55,7 @@ class Memory:
 
 
 def peak_share(device: torch.device, memory_bytes: int | None) -> float | None:
-    """The most that the allocator has handed out, as a share of a GPU's memory. It counts on the host."""
+    """The allocator's peak, as a share of the GPU's memory. Reading it needs no device sync."""
     if device.type != "cuda" or not memory_bytes:
         return None
     stats = torch.cuda.memory_stats_as_nested_dict(device)
@@ -75,7 +75,7 @@ class _Allocator:
         torch.cuda.reset_peak_memory_stats(self._device)
 
     def read(self) -> tuple[int, int, int | None]:
-        """The allocator counts on the host, so this waits for nothing."""
+        """Allocated, peak and reserved bytes. The allocator counts on the host, so this needs no device sync."""
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         allocated = stats["allocated_bytes"]["all"]
@@ -95,7 +95,7 @@ class _Allocator:
 
 
 def holders_at_peak(snapshot: dict[str, Any], device: int, out_of_memory: bool) -> Holders:
-    """Undo the allocator's history, from the blocks that are live now back to the moment when most were."""
+    """Undo the allocator's history, from the blocks that are live now back to the peak."""
     live = {
         block["address"]: (block["requested_size"], block.get("frames", []))
         for segment in snapshot["segments"]
@@ -128,7 +128,7 @@ def holders_at_peak(snapshot: dict[str, Any], device: int, out_of_memory: bool) 
 
 
 class _LiveTensors(torch_private.TorchDispatchMode):
-    """Sees every operator's results, and learns of each storage's death through a weak reference."""
+    """Sees every operator's results, and learns through a weak reference when a storage is freed."""
 
     def __init__(self) -> None:
         super().__init__()

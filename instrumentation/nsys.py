@@ -26,13 +26,13 @@ STEP_VARIABLE = "MOESCOPE_CAPTURE_STEP"
 
 # Where NVIDIA's installers put it without adding it to PATH.
 _INSTALLED = ("usr/local/cuda*/bin/nsys", "opt/nvidia/nsight-systems*/*/bin/nsys")
-# Everything else is emptied. The environment, the command line and the job's output stand in several other tables.
+# Everything else is emptied. The environment, the command line and the job's output are in several other tables.
 _KEPT_TABLES = re.compile(
     r"StringIds|ThreadNames|ANALYSIS_DETAILS|PROFILER_OVERHEAD|META_DATA_EXPORT|(CUPTI|CUDA|NVTX|NCCL|ENUM)_\w+"
     r"|TARGET_INFO_(SESSION_START_TIME|GPU|CUDA_\w+)"
 )
 # Progress bars, and the names of scratch files that are gone by the time that anyone reads them.
-_CHATTER = re.compile(
+_NSYS_PROGRESS = re.compile(
     rb"\r?\[\d/\d\] \[[^\]]*\] profile\.nsys-rep\n?|\t\S*moescope-capture-\S*\n|(Generated:|Generating '[^']*'"
     rb"|Collecting data\.\.\.|Processing events\.\.\.|Capture range \w+ in the application\.)\n"
 )
@@ -120,12 +120,12 @@ def _under_nsys(nsys: Path, command: Sequence[str], environment: dict[str, str],
         done = subprocess.run(exporting, capture_output=True, text=True, errors="replace")
         if done.returncode or not export.exists():
             cause = done.stderr.strip().rpartition("\n")[2]
-            raise RecordingError(f"nsys could not export {stem}.nsys-rep: {cause}. Check for room in {scratch}.")
+            raise RecordingError(f"nsys could not export {stem}.nsys-rep: {cause}. Check the free space in {scratch}.")
         try:
             with schema.whole_file(stem.with_suffix(".sqlite")) as draft:
                 scrub(export, draft)
         except sqlite3.Error as error:
-            raise RecordingError(f"{stem}.sqlite cannot be written: {error}. Check for room on the disk.") from None
+            raise RecordingError(f"{stem}.sqlite cannot be written: {error}. Check the disk's free space.") from None
     return status
 
 
@@ -175,7 +175,7 @@ def _has_gpu() -> bool:
 
 
 def _wait_for(command: Sequence[str], environment: dict[str, str], quiet: bool = False) -> int:
-    """Run to the end, passing on a request to stop. `quiet` takes nsys's own talk out of the program's output."""
+    """Run to the end, passing on a request to stop. `quiet` filters nsys's progress lines out of the output."""
     process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE if quiet else None)
     relay = threading.Thread(target=_relay, args=[process.stdout], daemon=True)
     relay.start()
@@ -198,4 +198,4 @@ def _wait_for(command: Sequence[str], environment: dict[str, str], quiet: bool =
 def _relay(output: IO[bytes] | None) -> None:
     while output and (chunk := os.read(output.fileno(), 1 << 16)):
         with suppress(OSError), open(1, "wb", closefd=False) as stdout:
-            stdout.write(_CHATTER.sub(b"", chunk))
+            stdout.write(_NSYS_PROGRESS.sub(b"", chunk))

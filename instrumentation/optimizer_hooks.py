@@ -31,11 +31,11 @@ class OptimizerHooks:
         after = register_optimizer_step_post_hook(lambda optimizer, args, kwargs: self._end(optimizer, None))
         recorder.on_close.callback(before.remove)
         recorder.on_close.callback(after.remove)
-        for kind in self._layout.optimizer_classes:
-            interceptor.replace(kind, "step", self._wrap_step(vars(kind)["step"]))
+        for cls in self._layout.optimizer_classes:
+            interceptor.replace(cls, "step", self._wrap_step(vars(cls)["step"]))
         if recorder.job.mesh["pp"] == 1:  # In a pipeline rank 0, which writes the metrics, logs a placeholder.
-            for kind in self._layout.logger_classes:
-                interceptor.replace(kind, "log", self._wrap_log(vars(kind)["log"]))
+            for cls in self._layout.logger_classes:
+                interceptor.replace(cls, "log", self._wrap_log(vars(cls)["log"]))
         for module, name in torch_private.gradient_clippers():
             interceptor.replace(module, name, self._wrap_clipping(getattr(module, name)))
 

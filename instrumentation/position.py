@@ -1,4 +1,4 @@
-"""Where a rank stands now. The training thread writes it to shared memory, so it outlives a rank that is killed."""
+"""A rank's current step and stage. The training thread writes them to shared memory, which outlives a killed rank."""
 
 import mmap
 import os
@@ -10,25 +10,24 @@ from functools import lru_cache
 from pathlib import Path
 
 from moescope.instrumentation import liveness
+from moescope.instrumentation.labels import STAGE, StageLabels
 from moescope.instrumentation.liveness import POSITION_BYTES, STEP_BYTES, Position
-from moescope.instrumentation.memory import StageLabels
 
 TRAIL_LENGTH = 4096  # Stages. A GPU is never further than that behind its host.
 _NO_STAGE: StageLabels = (None, None, "", None)
-_BEFORE, _WAITING, _AFTER = b"bwa"
+_BEFORE, _WAITING, _AFTER = ord("b"), ord("w"), ord("a")  # The letters of liveness.STAGE_STATES.
 
 
 class PositionTracker:
     """The hot path: no method here makes a system call, or waits."""
 
     def __init__(self, last_step: int) -> None:
-        self.moves = 0
+        self.moves = 0  # Counts stage changes, so that the heartbeat can see progress.
         self.long_stage: str | None = None  # A checkpoint or the like that is open. It may have stages inside.
-        self.trail: deque[tuple[int, int, StageLabels]] = deque(
-            maxlen=TRAIL_LENGTH
-        )  # Epoch nanoseconds, step and stage.
+        # The epoch nanoseconds, step and labels of the last stages that were entered.
+        self.trail: deque[tuple[int, int, StageLabels]] = deque(maxlen=TRAIL_LENGTH)
         self._memory: bytearray | mmap.mmap = bytearray(POSITION_BYTES)
-        self._step, self._place = last_step, _NO_STAGE
+        self._step, self._labels = last_step, _NO_STAGE
         self.mark_step(last_step, in_step=False)
 
     def share(self, run: Path, rank: int) -> Path | None:
@@ -54,40 +53,40 @@ class PositionTracker:
         self.enter(_NO_STAGE)
         self._memory[STEP_BYTES] = _BEFORE
 
-    def enter(self, place: StageLabels) -> None:
-        encoded, is_long = _encode(place)
+    def enter(self, labels: StageLabels) -> None:
+        encoded, is_long = _encode(labels)
         self._memory[STEP_BYTES:] = encoded
-        self._place = place
+        self._labels = labels
         self.moves += 1
-        self.trail.append((time.time_ns(), self._step, place))
+        self.trail.append((time.time_ns(), self._step, labels))
         if is_long:
-            self.long_stage = place[2]
+            self.long_stage = labels[STAGE]
 
-    def wait(self, place: StageLabels) -> None:
-        self._memory[STEP_BYTES:] = _encode(place)[0]
+    def wait(self, labels: StageLabels) -> None:
+        self._memory[STEP_BYTES:] = _encode(labels)[0]
         self._memory[STEP_BYTES] = _WAITING
-        self._place = place
+        self._labels = labels
         self.moves += 1
 
-    def leave(self, place: StageLabels, failed: bool = False) -> None:
-        """A stage that failed stays the position. So does a later one, entered by another thread."""
+    def leave(self, labels: StageLabels, failed: bool = False) -> None:
+        """The position is left as it is if the stage failed, or if another thread has entered a later one."""
         self.moves += 1
-        if place is self._place and not failed:
+        if labels is self._labels and not failed:
             self._memory[STEP_BYTES] = _AFTER
-        if place[2] == self.long_stage:
+        if labels[STAGE] == self.long_stage:
             self.long_stage = None
 
     def read(self) -> Position:
         return liveness.decode_position(bytes(self._memory)) or Position(step=self._step)
 
 
-def trail_label(step: int, place: StageLabels) -> str:
-    microbatch, layer, stage, phase = place
+def trail_label(step: int, labels: StageLabels) -> str:
+    microbatch, layer, stage, phase = labels
     return Position(step=step, microbatch=microbatch, layer=layer, stage=stage or None, phase=phase).label
 
 
 @lru_cache(maxsize=1 << 16)
-def _encode(place: StageLabels) -> tuple[bytes, bool]:
-    microbatch, layer, stage, phase = ("" if value is None else value for value in place)
+def _encode(labels: StageLabels) -> tuple[bytes, bool]:
+    microbatch, layer, stage, phase = ("" if value is None else value for value in labels)
     size = POSITION_BYTES - STEP_BYTES
-    return f"i|{microbatch}|{layer}|{phase}|{stage}".encode()[:size].ljust(size), liveness.is_long_stage(place[2])
+    return f"i|{microbatch}|{layer}|{phase}|{stage}".encode()[:size].ljust(size), liveness.is_long_stage(labels[STAGE])

@@ -15,8 +15,8 @@ def _find_nvtx() -> tuple[Callable[[str], Any], Callable[[], Any]] | None:
     except ImportError:
         # PyTorch's own binding raises on a build without CUDA.
         return (torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop) if torch.version.cuda else None
-    unheard = type(nvtx.get_domain()).__name__ == "DummyDomain"  # No tool was injected into this process.
-    return None if unheard else (nvtx.push_range, nvtx.pop_range)
+    no_tool = type(nvtx.get_domain()).__name__ == "DummyDomain"  # No tool was injected into this process.
+    return None if no_tool else (nvtx.push_range, nvtx.pop_range)
 
 
 NVTX = _find_nvtx()

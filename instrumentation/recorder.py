@@ -19,17 +19,17 @@ from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.capture import captured
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
 from moescope.instrumentation.copies import Copies, with_copies
-from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED, Folder
+from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED, RunFolder
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.heartbeat_probes import is_out_of_memory
 from moescope.instrumentation.job import RankGroup
-from moescope.instrumentation.memory import Memory, keep_allocator_history, peak_share
+from moescope.instrumentation.memory import MemoryTracker, keep_allocator_history, peak_share
 from moescope.instrumentation.nsys import STEP_VARIABLE
 from moescope.instrumentation.position import PositionTracker
 from moescope.instrumentation.ranges import Range, listening
-from moescope.instrumentation.routing import Budget, Call, StepRouting, to_host
+from moescope.instrumentation.routing import RouterCall, StepRouting, TokenBudget, to_host
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.timing import Span, Timeline, compute_ms, timing_rows
+from moescope.instrumentation.timing import Span, StageTimeline, compute_ms, timing_rows
 from moescope.instrumentation.trackers import Trackers, require_installed
 from moescope.instrumentation.writer import Rows, Writer
 
@@ -96,14 +96,14 @@ class Recorder:
         sizes = {"num_layers": num_layers, "num_experts": num_experts, "top_k": top_k}
         record = {"routing_tokens": routing_tokens, "routing_every": routing_every, "timing_every": timing_every}
         about = {**(info or {}), "routing": sizes, "record": record | {"memory_step": memory_step}}
-        self._folder = Folder(self.run, self._job, about, dict(placement) if placement else None, resume_after)
+        self._folder = RunFolder(self.run, self._job, about, dict(placement) if placement else None, resume_after)
         self._writer = Writer(self.run, self._job.rank)
         position = PositionTracker(self.last_step)
-        self._timeline = Timeline(CudaClock(device) if cuda else HostClock(), position)
+        self._timeline = StageTimeline(CudaClock(device) if cuda else HostClock(), position)
         self._heartbeat = Heartbeat(self.run, self._job, position, stall_after_s)
         wanted = (tensorboard, wandb_project) if self._job.rank == 0 else (False, None)
         self._trackers = Trackers(self.run, self._first_step, about.get("config"), *wanted)
-        self._budget = Budget(routing_tokens if batch_shape or not resume_after else 0, self._job, batch_shape)
+        self._budget = TokenBudget(routing_tokens if batch_shape or not resume_after else 0, self._job, batch_shape)
         self._routing_metadata = schema.routing_metadata(num_experts, top_k)
         self._sequences = Counter[int]()  # Seen by each layer, to number the samples that come without numbers.
 
@@ -117,8 +117,8 @@ class Recorder:
 
         self.on_close = ExitStack()  # Undoes what was hooked into the process or into a model.
         self._closed = False
-        gc.callbacks.append(self._timeline.on_collection)
-        self.on_close.callback(gc.callbacks.remove, self._timeline.on_collection)
+        gc.callbacks.append(self._timeline.on_gc)
+        self.on_close.callback(gc.callbacks.remove, self._timeline.on_gc)
         atexit.register(self._close_at_exit)
         if self._snapshots:
             keep_allocator_history()
@@ -137,8 +137,8 @@ class Recorder:
         if self._closed or self.in_step or step <= self.last_step:
             state = "is closed" if self._closed else "is in a step" if self.in_step else f"is past {self.last_step}"
             raise RecordingError(f"step {step} cannot begin: the recorder {state}. Steps count up from 1, one by one.")
-        if self._writer.refusal:
-            raise self._writer.refusal
+        if self._writer.data_error:
+            raise self._writer.data_error
         began = time.monotonic()
         self._heartbeat.begin_step(step)
         with self._noting_failure():
@@ -166,10 +166,10 @@ class Recorder:
     ) -> Span:
         """A context manager around one stage. Stages do not nest."""
         timeline = self._timeline
-        place = (self._microbatch if microbatch is None else microbatch, layer, name, phase)
+        labels = (self._microbatch if microbatch is None else microbatch, layer, name, phase)
         if timeline.spans is None and timeline.memory is None and not listening():
-            return timeline.untimed(place)
-        return Span(timeline, place)
+            return timeline.untimed(labels)
+        return Span(timeline, labels)
 
     def route(
         self,
@@ -209,9 +209,9 @@ class Recorder:
             sequences = len(expert_ids) if expert_ids.dim() > 2 else len(next(shaped, domains or [""]))
             samples = self._number(layer, sequences)
         if routing.by_token:
-            routing.add(Call(layer, microbatch, domains, ids, mask, weights, samples, positions, token_ids))
+            routing.add(RouterCall(layer, microbatch, domains, ids, mask, weights, samples, positions, token_ids))
         else:
-            routing.add(Call(layer, microbatch, None, ids, mask, None, None, None, None))
+            routing.add(RouterCall(layer, microbatch, None, ids, mask, None, None, None, None))
 
     def copies(self, experts: Mapping[int, Sequence[int]], assignments: Tensor) -> None:
         """What this rank's spare slots held in each layer of the step, and served: [layers, microbatches, slots]."""
@@ -248,16 +248,16 @@ class Recorder:
         self._closed = True
         atexit.unregister(self._close_at_exit)
         self._writer.close(failed=status == "failed")
-        refusal = self._writer.refusal
-        ended = "failed" if refusal else status
-        if refusal and status != "failed":
-            self._heartbeat.note_failure(refusal)
+        data_error = self._writer.data_error
+        ended = "failed" if data_error else status
+        if data_error and status != "failed":
+            self._heartbeat.note_failure(data_error)
         self._folder.update(status=ended, last_step=self.last_step)
         self._heartbeat.close(ended)
         self._trackers.close(failed=ended == "failed")
         self._folder.release()
-        if refusal and status != "failed":
-            raise refusal
+        if data_error and status != "failed":
+            raise data_error
 
     def __enter__(self) -> Self:
         return self
@@ -290,7 +290,7 @@ class Recorder:
 
     def _record_step(self, step: int, afterwards: Afterwards | None) -> Iterator[None]:
         job, clock = self._job, self._timeline.clock
-        asked = job.first_ranks(self._folder.take_triggers() if job.rank == 0 else 0)
+        asked = job.broadcast(self._folder.take_triggers() if job.rank == 0 else 0)
         all_tokens = bool(asked & ROUTING_ASKED) or _due(step, self._routing_every)
         capture = bool(asked & PROFILE_ASKED) or step == self._capture_step
         early = self._timing_every > 0 and step < self._first_step + self._early_steps
@@ -307,7 +307,7 @@ class Recorder:
             stack.enter_context(self._noting_failure())  # Before the above, which take seconds to finish.
             metrics: dict[str, float | Tensor] = {}
             self._metrics = metrics
-            by_token = all_tokens or self._budget.open_at(step)
+            by_token = all_tokens or self._budget.has_tokens_left(step)
             self._routing = routing = StepRouting(job, self._num_layers, self._num_experts, by_token)
             self._calls.clear()
             self._timeline.begin(sampled)
@@ -317,19 +317,21 @@ class Recorder:
             finally:
                 self._metrics = self._routing = None
                 spans = self._timeline.end()
-            if self._error_outside:  # Hooks close their step as if nothing had happened.
+            if self._error_outside:  # The hooks are closing a step that failed, so it is dropped.
                 return
             ended = clock.mark()
         self.last_step = step
         self._heartbeat.device_memory = peak_share(job.device, job.devices[job.rank]["memory_bytes"])
-        counted = routing.end(step, sampled, None if all_tokens else self._budget) if self._num_experts else dict
+        routing_rows: Rows = dict  # A dense model has no routing tables.
+        if self._num_experts:
+            routing_rows = routing.end(step, sampled, None if all_tokens else self._budget)
         copies, self._copies = self._copies, None
         if copies and (sampled or by_token):
-            counted = with_copies(counted, copies, step, job)
+            routing_rows = with_copies(routing_rows, copies, step, job)
         if afterwards:
             self.end_of_work()
             metrics |= {name: float(value) for name, value in afterwards().items()}
-        self._submit(step, (began, ended), metrics, spans, counted)
+        self._submit(step, (began, ended), metrics, spans, routing_rows)
 
     def _number(self, layer: int, sequences: int) -> range:
         numbered = self._sequences[layer]
@@ -342,7 +344,7 @@ class Recorder:
         job, out_of_memory = self._job, False
         snapshot = self.run / schema.SNAPSHOTS / f"step{step}-rank{job.rank}.pickle" if self._snapshots else None
         if throughout:
-            self._timeline.memory = Memory(job.device, snapshot)
+            self._timeline.memory = MemoryTracker(job.device, snapshot)
             self._timeline.memory.begin()
         try:
             yield
@@ -353,7 +355,7 @@ class Recorder:
         finally:
             memory, self._timeline.memory = self._timeline.memory, None
             if memory or out_of_memory:
-                tables = (memory or Memory(job.device, snapshot)).finish(
+                tables = (memory or MemoryTracker(job.device, snapshot)).finish(
                     step, job.rank, job.clock_offset, out_of_memory
                 )
                 self._writer.submit(step, lambda: tables)
@@ -364,14 +366,14 @@ class Recorder:
         marks: tuple[Mark, Mark],
         metrics: dict[str, float | Tensor],
         spans: list[Span],
-        counted: Rows,
+        routing_rows: Rows,
     ) -> None:
         job, clock, offset_ns = self._job, self._timeline.clock, self._job.clock_offset
         copied = clock.mark()
 
         def rows() -> dict[str, pa.Table]:
             read = clock.reader(copied)
-            tables = counted()
+            tables = routing_rows()
             if spans:
                 tables["timing"] = timing_rows(spans, step, job.rank, read, offset_ns)
                 self._heartbeat.note_compute(step, compute_ms(tables["timing"]))

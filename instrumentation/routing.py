@@ -17,13 +17,13 @@ from moescope.instrumentation import schema, torch_private
 from moescope.instrumentation.job import RankGroup
 from moescope.instrumentation.schema import RecordingError
 
-PENDING_IDS = 1 << 20  # How many may wait on the device to be counted.
+PENDING_IDS = 1 << 20  # How many expert ids may wait on the device to be counted.
 
 # A router call's counts are one row: empty slots, then each expert, then ids past the last expert, then tokens.
 _EXPERTS, _INVALID, _TOKENS = slice(1, -2), -2, -1
 
 
-class Call(NamedTuple):
+class RouterCall(NamedTuple):
     """One router call on `len(samples)` sequences of equal length. Stacked, each field gains an axis of calls."""
 
     layer: Any
@@ -43,7 +43,7 @@ def to_host(tensor: Tensor, dtype: torch.dtype, job: RankGroup) -> Tensor:
     return tensor.detach().to("cpu", dtype, non_blocking=awaited, copy=True)
 
 
-class Budget:
+class TokenBudget:
     """Picks the first `tokens` tokens of a run.
 
     With a `batch_shape`, those are the first by sample and position, in any mesh and across resumes. Without one, each
@@ -56,7 +56,7 @@ class Budget:
         self._share = (tokens + ranks - 1 - job.rank % ranks) // ranks
         self._kept = Counter[int]()
 
-    def open_at(self, step: int) -> bool:
+    def has_tokens_left(self, step: int) -> bool:
         if self._batch_shape:
             return (step - 1) * self._batch_shape[0] * self._batch_shape[1] < self._tokens
         return min(dict(self._kept).values(), default=0) < self._share
@@ -80,12 +80,12 @@ class StepRouting:
         self._job, self._num_layers, self._num_experts = job, num_layers, num_experts
         self._keys: list[tuple[int, int]] = []  # Each call's layer and microbatch.
         self._counts = [torch.zeros(0, num_experts + 3, dtype=torch.int64, device=job.device)]
-        self._stacks: list[Call] = []
-        self._pending: list[Call] = []
+        self._stacks: list[RouterCall] = []
+        self._pending: list[RouterCall] = []
         self._form: list[Any] | None = None
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
 
-    def add(self, call: Call) -> None:
+    def add(self, call: RouterCall) -> None:
         layer, microbatch, domains, ids, *rest = call
         form: list[Any] = [ids.shape, ids.device, domains and len(domains)]
         form += map(_size, rest)
@@ -95,7 +95,7 @@ class StepRouting:
             _check_sizes(call)
         ids = (ids if ids.dtype == torch.int64 else ids.long()).clamp(-1, self._num_experts)
         copies = [None if value is None else self._copy(value) for value in rest]
-        self._pending.append(Call(layer, microbatch, domains and tuple(domains), ids, *copies))
+        self._pending.append(RouterCall(layer, microbatch, domains and tuple(domains), ids, *copies))
         self._keys.append((layer, microbatch))
 
     def _copy(self, value: Any) -> Any:
@@ -113,7 +113,7 @@ class StepRouting:
     def _count(self) -> None:
         if not self._pending:
             return
-        calls = Call(*zip(*self._pending, strict=True))
+        calls = RouterCall(*zip(*self._pending, strict=True))
         self._pending, self._copies = [], {}
         ids = torch.stack(calls.expert_ids)
         count, tokens, _ = ids.shape
@@ -128,23 +128,26 @@ class StepRouting:
         counts.scatter_add_(1, slots, slots.new_ones(1).expand_as(slots))
         self._counts.append(counts.to(self._job.device))  # A model may be spread over several devices of one process.
         if self.by_token and tokens:
-            kinds = (torch.bool, torch.float32, torch.int64, torch.int32, torch.int32)
-            stacked = map(self._stack, calls[4:], kinds)
-            self._stacks.append(Call(*calls[:3], to_host(ids, torch.int16, self._job), *stacked))
+            dtypes = (torch.bool, torch.float32, torch.int64, torch.int32, torch.int32)
+            stacked = map(
+                self._stack, (calls.mask, calls.weights, calls.samples, calls.positions, calls.token_ids), dtypes
+            )
+            host_ids = to_host(ids, torch.int16, self._job)
+            self._stacks.append(RouterCall(calls.layer, calls.microbatch, calls.domains, host_ids, *stacked))
 
     def _stack(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor | None:
         if isinstance(values[0], Tensor):
             return to_host(torch.stack(list(values)), dtype, self._job)
         return None if values[0] is None else torch.tensor(values, dtype=dtype, device="cpu")
 
-    def end(self, step: int, sampled: bool, budget: Budget | None) -> Callable[[], dict[str, pa.Table]]:
+    def end(self, step: int, sampled: bool, budget: TokenBudget | None) -> Callable[[], dict[str, pa.Table]]:
         """Every rank calls this, even one that routed nothing. The writer calls what it returns."""
         self._count()
         job, counts = self._job, torch.cat(self._counts)
         layers, microbatches = np.array(self._keys, np.int64).reshape(-1, 2).T.copy()
         index = torch.from_numpy(layers)
         index = index.pin_memory().to(job.device, non_blocking=True) if counts.is_cuda else index
-        summed = job.add_up(counts.new_zeros(self._num_layers, counts.shape[1]).index_add_(0, index, counts))
+        summed = job.start_sum(counts.new_zeros(self._num_layers, counts.shape[1]).index_add_(0, index, counts))
         by_call = to_host(counts, torch.int64, job) if sampled else None
         self._counts = []
 
@@ -175,7 +178,7 @@ def _size(value: Any) -> Any:
     return value.shape if isinstance(value, Tensor) else len(value)
 
 
-def _check_sizes(call: Call) -> None:
+def _check_sizes(call: RouterCall) -> None:
     tokens = len(call.expert_ids)
     sequences = 1 if call.samples is None else len(call.samples)
     allowed = {"mask": [tokens], "token_ids": [tokens], "weights": [call.expert_ids.numel()]}
@@ -201,7 +204,7 @@ def _by_expert(table: str, counts: np.ndarray, *keys: int | np.ndarray) -> pa.Ta
     return schema.from_columns(table, columns)
 
 
-def _by_token(calls: Call, step: int, job: RankGroup, budget: Budget | None) -> pa.Table:
+def _by_token(calls: RouterCall, step: int, job: RankGroup, budget: TokenBudget | None) -> pa.Table:
     """Stacked calls as rows: no padding, and for each token only the experts that it went to."""
     count, tokens, slots = calls.expert_ids.shape
     samples = calls.samples.numpy().reshape(count, -1)
@@ -222,7 +225,7 @@ def _by_token(calls: Call, step: int, job: RankGroup, budget: Budget | None) -> 
         weights = pa.ListArray.from_arrays(offsets, calls.weights.numpy().reshape(-1, slots)[pick].ravel()[used])
     token_ids = pa.nulls(len(ids), pa.int32()) if calls.token_ids is None else calls.token_ids.numpy().ravel()[pick]
     names = pa.array([name for domains in calls.domains for name in domains or [None] * sequences], pa.string())
-    layers, microbatches = (np.array(key, np.int32).repeat(tokens)[pick] for key in calls[:2])
+    layers, microbatches = (np.array(key, np.int32).repeat(tokens)[pick] for key in (calls.layer, calls.microbatch))
     steps, *origin = (np.full(len(ids), key, np.int32) for key in (step, job.rank, job.ep_group))
     columns = [steps, layers, samples.ravel()[pick], positions.ravel()[pick]]
     columns += [pa.ListArray.from_arrays(offsets, ids.ravel()[used]), weights, *origin, microbatches, token_ids]

@@ -1,7 +1,7 @@
 """The run folder's format: `run.json`, and a folder of Parquet parts for each table. Free of torch.
 
 A part holds consecutive steps of one rank, and is named for the first. A rank's newest part is replaced by a longer one
-a few times, and then sealed. Parts are only ever put in place by a rename, and no row stands in two of them.
+a few times, and then sealed. Parts are only ever put in place by a rename, and no row is in two of them.
 """
 
 import json
@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMAT = 1  # Of the run folder.
-ROUTING_FORMAT = 1  # Of a routing file, which also stands alone.
+FORMAT = 1  # The run folder's version.
+ROUTING_FORMAT = 1  # A routing file's version. Such a file can also be read by itself.
 ROUTING_KEY = b"moescope"  # In a routing file's Parquet metadata.
 
 RUN_FILE = "run.json"
 PROFILES = "profiles"
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
-BLOCKS = "load_blocks"  # For long parts of `load`, under their names, their sums over steps 1-100, 101-200, ...
+BLOCKS = "load_blocks"  # A file for each long part of `load`, with its sums over steps 1-100, 101-200, ...
 BLOCK_STEPS = 100
 LOCK_FILE = ".lock"
 TRIGGER_ROUTING = "trigger-routing"

@@ -11,41 +11,43 @@ from typing import Any
 from torch import Tensor
 
 from moescope.instrumentation import torch_private
-from moescope.instrumentation.memory import StageLabels
+from moescope.instrumentation.labels import STAGE, StageLabels
 from moescope.instrumentation.recorder import Recorder
 from moescope.instrumentation.timing import Span
 
 WHOLE_LAYER = "layer"  # On a step that is not timed, backward shows only its layer, for the heartbeat.
 _CLAIMED = "moescope"  # In a node's metadata: an earlier stage made it.
-_AROUND_EXPERTS = {"f": ("dispatch", "combine"), "b": ("combine", "dispatch")}
+_BEFORE_EXPERTS = {"f": "dispatch", "b": "combine"}  # The exchange on each side of `mlp`, by phase.
+_AFTER_EXPERTS = {"f": "combine", "b": "dispatch"}
 
 
 class StageTracker:
     def __init__(self, recorder: Recorder, has_exchange: bool, guard: Callable[..., Callable[..., None]]) -> None:
         self.is_detailed = False  # Whether this step is timed, or a profiler listens.
         self.timed_by_loop: set[str] = set()  # Stages that would otherwise be counted twice.
-        self.place: StageLabels | None = None
-        self.backward_microbatch: int | None = None  # Of the backward pass in progress, for what it recomputes.
+        self.labels: StageLabels | None = None
+        self.backward_microbatch: int | None = None  # Labels what the running backward pass recomputes.
         self._recorder, self._has_exchange = recorder, has_exchange
         self._span: Span | None = None
         self._enter_backward, self._leave_backward = guard(self._on_node), guard(self.reset)
         self._awaits_end = False
 
-    def switch(self, place: StageLabels | None) -> None:
-        """End the current stage, and begin the one at `place`."""
-        if place and not self._has_exchange and place[2] in ("dispatch", "combine"):
-            place = (place[0], place[1], "mlp", place[3])  # Sorting tokens on one rank is the experts' own work.
-        if place and place[2] in self.timed_by_loop:
-            place = None
-        if place == self.place:
+    def switch(self, labels: StageLabels | None) -> None:
+        """End the current stage, and begin the one with these labels."""
+        if labels and not self._has_exchange and labels[STAGE] in ("dispatch", "combine"):
+            microbatch, layer, _, phase = labels
+            labels = (microbatch, layer, "mlp", phase)  # Sorting tokens on one rank counts as the experts' work.
+        if labels and labels[STAGE] in self.timed_by_loop:
+            labels = None
+        if labels == self.labels:
             return
-        previous, span, self.place, self._span = self.place, self._span, place, None
+        previous, span, self.labels, self._span = self.labels, self._span, labels, None
         if span and previous:
             span.__exit__(None, None, None)
-            self._mark_empty_exchange(previous, 1)
-        if place:
-            self._mark_empty_exchange(place, 0)
-            microbatch, layer, stage, phase = place
+            self._mark_empty_exchange(previous, _AFTER_EXPERTS)
+        if labels:
+            self._mark_empty_exchange(labels, _BEFORE_EXPERTS)
+            microbatch, layer, stage, phase = labels
             self._span = Recorder.stage(self._recorder, stage, layer, phase, microbatch).__enter__()
 
     def discard(self) -> None:
@@ -56,7 +58,7 @@ class StageTracker:
 
     def fail(self) -> None:
         """End the current stage as one that raised, so that a crash is reported in it."""
-        span, self.place, self._span = self._span, None, None
+        span, self.labels, self._span = self._span, None, None
         if span:
             span.__exit__(Exception, Exception(), None)
 
@@ -81,23 +83,23 @@ class StageTracker:
         self.backward_microbatch = microbatch
         self.switch(None if stage is None else (microbatch, layer, stage, phase))
 
-    def _mark_empty_exchange(self, place: StageLabels, side: int) -> None:
+    def _mark_empty_exchange(self, labels: StageLabels, exchange_by_phase: dict[str, str]) -> None:
         """As in moescope's trainer, a rank that holds all the experts has an empty dispatch and combine."""
-        microbatch, layer, stage, phase = place
-        if stage == "mlp" and self.is_detailed and not self._has_exchange and phase in _AROUND_EXPERTS:
-            with Recorder.stage(self._recorder, _AROUND_EXPERTS[phase][side], layer, phase, microbatch):
+        microbatch, layer, stage, phase = labels
+        if stage == "mlp" and self.is_detailed and not self._has_exchange and phase in exchange_by_phase:
+            with Recorder.stage(self._recorder, exchange_by_phase[phase], layer, phase, microbatch):
                 pass
 
 
 class _BackwardHook:
-    __slots__ = ("_enter", "_has_run", "_place")
+    __slots__ = ("_enter", "_has_run", "_labels")
 
-    def __init__(self, enter: Callable[..., None], *place: int | str | None) -> None:
-        self._enter, self._place, self._has_run = enter, place, False
+    def __init__(self, enter: Callable[..., None], *labels: int | str | None) -> None:
+        self._enter, self._labels, self._has_run = enter, labels, False
 
     def __call__(self, gradients: object) -> None:
         # A zero-bubble schedule runs a node again, for the weights' gradients.
-        self._enter(*self._place, "w" if self._has_run else "b")
+        self._enter(*self._labels, "w" if self._has_run else "b")
         self._has_run = True
 
 

@@ -15,8 +15,8 @@ from moescope.instrumentation import schema
 
 QUEUED_STEPS = 16
 # A dead peer or a lost device fails the writer too. It waits this long, so that the job's own error comes first.
-ECHO_S = 10
-PATIENCE_S = 120  # How long a step waits for room in the queue, should the disk hang, before its rows are given up.
+WARNING_DELAY_S = 10
+DISK_TIMEOUT_S = 120  # How long a step waits for the queue, if the disk hangs, before its rows are dropped.
 PART_BYTES = 64 << 20  # The most that a part holds, in memory.
 WRITE_AMPLIFICATION = 3  # A rank writes at most this many times the bytes that it leaves on the disk.
 # A reader lags by at most a tenth of the job's age, and never by more than this. Fewer saves make fewer, longer parts.
@@ -63,7 +63,7 @@ class _Part:
 
 class Writer:
     def __init__(self, run: Path, rank: int) -> None:
-        self.refusal: schema.RecordingError | None = None  # Bad data, for the training thread to raise.
+        self.data_error: schema.RecordingError | None = None  # Bad data, for the training thread to raise.
         self._run, self._rank = run, rank
         self._parts: dict[str, _Part] = {}
         self._started = time.monotonic()
@@ -78,7 +78,7 @@ class Writer:
 
     def submit(self, step: int, rows: Rows) -> None:
         try:
-            self._queue.put((step, rows), timeout=0 if self._stalled else PATIENCE_S)
+            self._queue.put((step, rows), timeout=0 if self._stalled else DISK_TIMEOUT_S)
             self._stalled = False
         except queue.Full:
             self._stalled = True
@@ -86,21 +86,21 @@ class Writer:
                 "stalled", f"{self._run}: the disk does not answer. Steps from {step} go unrecorded till it does."
             )
 
-    def flush(self, patience_s: float = PATIENCE_S) -> bool:
+    def flush(self, timeout_s: float = DISK_TIMEOUT_S) -> bool:
         """Wait for all that was submitted, and say whether it is on the disk."""
         done = threading.Event()
         with suppress(queue.Full):
-            self._queue.put(done, timeout=patience_s)
-            return done.wait(patience_s) and all(part.saved for part in list(self._parts.values()))
+            self._queue.put(done, timeout=timeout_s)
+            return done.wait(timeout_s) and all(part.saved for part in list(self._parts.values()))
         return False
 
     def close(self, failed: bool = False) -> None:
-        self.flush(5 if failed else PATIENCE_S)  # After a failure it may wait for a dead peer.
+        self.flush(5 if failed else DISK_TIMEOUT_S)  # After a failure it may wait for a dead peer.
         with suppress(queue.Full):
             self._queue.put_nowait(None)
             self._thread.join(1)
         if not failed:
-            self._tell_lost()
+            self._warn_of_lost_step()
 
     def _work(self) -> None:
         while True:
@@ -117,11 +117,11 @@ class Writer:
                     if not part.saved and (flushing or due or part.size >= PART_BYTES):
                         self._save(table, part)
             except schema.RecordingError as error:
-                self.refusal = self.refusal or error
+                self.data_error = self.data_error or error
             except Exception as error:
                 self._lost = self._lost or (time.monotonic(), error)
-            if self._lost and time.monotonic() > self._lost[0] + ECHO_S:
-                self._tell_lost()
+            if self._lost and time.monotonic() > self._lost[0] + WARNING_DELAY_S:
+                self._warn_of_lost_step()
             if isinstance(request, threading.Event):
                 request.set()
 
@@ -149,7 +149,7 @@ class Writer:
             self._warn(
                 f"disk {error.errno}",
                 f"{part.path} cannot be written: {error.strerror or error}. Training goes on. Rows wait in memory for "
-                f"room, up to {PART_BYTES >> 20} MB a table, and are lost beyond that.",
+                f"space, up to {PART_BYTES >> 20} MB per table, and are lost beyond that.",
             )
             if part.size >= PART_BYTES:
                 self._parts.pop(table, None)
@@ -170,7 +170,7 @@ class Writer:
             if part.size >= PART_BYTES or steps[-1].as_py() - steps[0].as_py() >= schema.BLOCK_STEPS:
                 write_blocks(part.pieces[0], part.path)
 
-    def _tell_lost(self) -> None:
+    def _warn_of_lost_step(self) -> None:
         lost, self._lost = self._lost, None
         if lost:
             self._warn(type(lost[1]).__name__, f"{self._run}: a step was not recorded: {lost[1]}")

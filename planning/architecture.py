@@ -81,7 +81,7 @@ class Architecture:
     attention: Literal["softmax", "diff", "moba"] = "softmax"
     router: Literal["topk", "dynmoe", "moe++"] = "topk"
     moba_block_size: int = _variant_key("moba", 0)  # 0: a sixteenth of max_positions, and at most 512.
-    moba_top_k: int = _variant_key("moba", 3)  # Blocks a query, its own included.
+    moba_top_k: int = _variant_key("moba", 3)  # Blocks per query, its own included.
     dynmoe_first_experts: int = _variant_key("dynmoe", 0)  # 0: three quarters of num_experts.
     dynmoe_adapt_every: int = _variant_key("dynmoe", 100)  # 0: experts are never added or removed.
     dynmoe_loss_weight: float = _variant_key("dynmoe", 0.01)

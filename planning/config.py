@@ -24,13 +24,13 @@ MAX_FILE_BYTES = 1 << 20
 Recompute = Literal["none", "attention", "mlp", "full"]
 
 
-def _number(default: Any = MISSING, least: float = 0, most: float = 2**62) -> Any:
+def _number(default: Any = MISSING, minimum: float = 0, maximum: float = 2**62) -> Any:
     """A field whose numbers must lie within these bounds."""
-    return field(default=default, metadata={"bounds": (least, most)})
+    return field(default=default, metadata={"bounds": (minimum, maximum)})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Data:
+class DataConfig:
     path: str = ""  # A folder of `moescope tokenize`. Empty: the built-in corpus.
     mask_documents: bool = False
     # Each domain's share of the sequences. Empty: in proportion to their sizes.
@@ -39,40 +39,40 @@ class Data:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Train:
-    steps: int = _number(least=1, most=99_999_999)
-    seq_len: int = _number(least=1)
-    global_batch: int = _number(least=1)  # Sequences a step, over all ranks.
-    micro_batch: int = _number(1, least=1)
+class TrainConfig:
+    steps: int = _number(minimum=1, maximum=99_999_999)
+    seq_len: int = _number(minimum=1)
+    global_batch: int = _number(minimum=1)  # Sequences per step, over all ranks.
+    micro_batch: int = _number(1, minimum=1)
     seed: int = _number(0)
     precision: Literal["fp32", "bf16", "fp8"] = "fp32"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     compile: bool = False
     compiler: Literal["inductor", "aot_eager"] = "inductor"  # aot_eager only traces, which is quick to check.
-    recompute: Recompute | tuple[Recompute, ...] = "none"  # For all layers, or one choice a layer.
+    recompute: Recompute | tuple[Recompute, ...] = "none"  # For all layers, or one choice per layer.
     checkpoint_every: int = _number(0)  # 0: only at the end, and when told to stop.
     keep_checkpoints: int = _number(2)  # 0: all.
     eval_every: int = _number(0)  # Steps between measurements of the held-out loss. 0: none.
-    eval_batches: int = _number(4, least=1, most=10_000)  # Global batches in each.
+    eval_batches: int = _number(4, minimum=1, maximum=10_000)  # Global batches in each.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Optimizer:
+class OptimizerConfig:
     name: Literal["adamw", "muon"] = "adamw"
     lr: float = _number(3e-4)
-    betas: tuple[float, ...] = _number((0.9, 0.95), most=0.999999)
-    eps: float = _number(1e-8, least=1e-30)
-    momentum: float = _number(0.95, most=0.999999)  # Muon's.
+    betas: tuple[float, ...] = _number((0.9, 0.95), maximum=0.999999)
+    eps: float = _number(1e-8, minimum=1e-30)
+    momentum: float = _number(0.95, maximum=0.999999)  # Muon's.
     weight_decay: float = _number(0.1)
     clip_norm: float = _number(1.0)  # 0: no clipping.
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     warmup_steps: int = _number(0)
-    decay_fraction: float = _number(0.2, most=1)  # The last part of the steps, over which wsd decays.
-    min_lr_ratio: float = _number(0.1, most=1)
+    decay_fraction: float = _number(0.2, maximum=1)  # The last part of the steps, over which wsd decays.
+    min_lr_ratio: float = _number(0.1, maximum=1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Balance:
+class BalanceConfig:
     weight: float = _number(0.0)
     scope: Literal["microbatch", "sequence", "global", "previous"] = "microbatch"
     z_loss: float = _number(0.0)
@@ -81,21 +81,23 @@ class Balance:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Parallel:
-    pp: int = _number(1, least=1)
-    dp: int = _number(1, least=1)
-    dp_replicate: int = _number(1, least=1)  # HSDP: this many copies of the state, each sharded over the rest of dp.
-    cp: int = _number(1, least=1)
-    ep: int = _number(1, least=1)
+class ParallelConfig:
+    pp: int = _number(1, minimum=1)
+    dp: int = _number(1, minimum=1)
+    dp_replicate: int = _number(1, minimum=1)  # HSDP: this many copies of the state, each sharded over the rest of dp.
+    cp: int = _number(1, minimum=1)
+    ep: int = _number(1, minimum=1)
     schedule: Literal["auto", "dualpipev", "1f1b"] = "auto"
     placement: str = ""
     spare_experts: int = _number(0)  # Copies of other ranks' experts that each rank holds in a layer.
     spare_every: int = _number(50)  # Steps between choices of the copies. 0: keep the first.
-    timeout_s: int = _number(600, least=1, most=10**7)  # How long a rank waits for a peer that is alive but silent.
+    timeout_s: int = _number(
+        600, minimum=1, maximum=10**7
+    )  # How long a rank waits for a peer that is alive but silent.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Record:
+class RecordConfig:
     routing_tokens: int = _number(65536)
     routing_every: int = _number(0)
     timing_every: int = _number(100)
@@ -104,7 +106,7 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Log:
+class LogConfig:
     tensorboard: bool = False
     wandb_project: str = ""
 
@@ -112,13 +114,13 @@ class Log:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
     model: Architecture
-    train: Train
-    data: Data = Data()
-    optimizer: Optimizer = Optimizer()
-    balance: Balance = Balance()
-    parallel: Parallel = Parallel()
-    record: Record = Record()
-    log: Log = Log()
+    train: TrainConfig
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    balance: BalanceConfig = BalanceConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    record: RecordConfig = RecordConfig()
+    log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
         self._check_mesh()
@@ -126,7 +128,7 @@ class Config:
         if not isinstance(train.recompute, str) and len(train.recompute) != model.num_layers:
             raise InputError(
                 f"train.recompute lists {len(train.recompute)} choices for the model's {model.num_layers} layers. "
-                "Give one a layer, or a single word for all."
+                "Give one per layer, or a single word for all."
             )
         if len(self.optimizer.betas) != 2:
             raise InputError(f"optimizer.betas = {list(self.optimizer.betas)} must be two numbers, as in [0.9, 0.95].")
@@ -247,7 +249,7 @@ def _read(source: str | Path) -> dict[str, Any]:
     try:
         tables = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid TOML: {error}. Mend it, or start from a preset.") from None
+        raise InputError(f"{source} is not valid TOML: {error}. Fix it, or start from a preset.") from None
     if (preset := tables.pop("preset", None)) is None:
         return tables
     if not isinstance(preset, str) or preset.lower() not in presets():
@@ -259,7 +261,7 @@ def _read(source: str | Path) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """What follows the `=` of an override: TOML, but words need no quotes, which shells eat."""
+    """What follows the `=` of an override: TOML, but a word needs no quotes, since shells strip them."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -310,15 +312,15 @@ def _checked(key: str, value: Any, kind: Any, bounds: tuple[float, float] | None
     try:
         shown = json.dumps(value, default=str)[:200]
     except (ValueError, RecursionError):
-        raise InputError(f"{key} has a value too long to be meant. It must be {_wanted(kind)}.") from None
+        raise InputError(f"{key} has a value that is too long. It must be {_describe_type(kind)}.") from None
     if (typed := _typed(value, kind)) is MISSING:
-        raise InputError(f"{key} = {shown} must be {_wanted(kind)}.")
+        raise InputError(f"{key} = {shown} must be {_describe_type(kind)}.")
     if bounds is not None:
-        least, most = bounds
+        minimum, maximum = bounds
         numbers = tuple(typed.values()) if isinstance(typed, dict) else typed
         for number in numbers if isinstance(numbers, tuple) else (numbers,):
-            if not least <= number <= most:
-                limit = f"at least {least}" if number < least else f"at most {most}"
+            if not minimum <= number <= maximum:
+                limit = f"at least {minimum}" if number < minimum else f"at most {maximum}"
                 raise InputError(f"{key} = {shown} must be {limit}.")
     return typed
 
@@ -341,14 +343,14 @@ def _typed(value: Any, kind: Any) -> Any:
     return value if type(value) is kind else MISSING
 
 
-def _wanted(kind: Any) -> str:
+def _describe_type(kind: Any) -> str:
     origin, choices = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return ", or ".join(_wanted(choice) for choice in choices if choice is not type(None))
+        return ", or ".join(_describe_type(choice) for choice in choices if choice is not type(None))
     if origin is Literal:
         return f"one of {', '.join(choices)}"
     if origin is tuple:
-        return f"a list, each item {_wanted(choices[0])}"
+        return f"a list, each item {_describe_type(choices[0])}"
     if origin is dict:
-        return f"a table such as {{web = 3, code = 1}}, each value {_wanted(choices[1])}"
+        return f"a table such as {{web = 3, code = 1}}, each value {_describe_type(choices[1])}"
     return {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string"}[kind]

@@ -11,25 +11,28 @@ from moescope.planning.architecture import Architecture
 from moescope.planning.counts import layer_shapes
 from moescope.planning.split import best_split, home_ranks
 
-SEARCHED = 128  # The first scenarios, which copies are searched on.
-JUDGED = 512  # The next, which a choice is judged on, so that what only suits the first is not taken for a gain.
-SURPRISE = 2.0  # Batches to come are taken to stray this many times as far from the mean as those seen.
-DRIFT = 0.2  # And each expert's load by this share of itself, which is all that a single count can go by.
+SEARCH_SCENARIOS = 128  # The search uses this many scenarios, the first ones.
+HELD_OUT_SCENARIOS = 512  # Its result is scored on the next ones, so that overfitting is not taken for a gain.
+DEVIATION_FACTOR = 2.0  # Future batches are assumed to deviate from the mean this many times as far as past ones.
+DRIFT = 0.2  # Relative noise on each expert's load. With only one batch seen, it is all the variation there is.
 PASSES = 3
-STAY = 1.25  # A copy gives way only to one that evens the ranks this many times as much.
-CROSS_NODE = 0.1  # A copy from another node must do better than one from this, by moving this share of a rank's load.
-LEAST_GAIN = 0.003  # In rank imbalance. A smaller one is noise of the scenarios.
+HYSTERESIS = 1.25  # A copy is replaced only by one whose gain is this many times its own.
+CROSS_NODE_PENALTY = 0.1  # What a copy from another node must gain over a local one, as a share of a rank's load.
+MIN_GAIN = 0.003  # In rank imbalance. A smaller one is noise of the scenarios.
 
 
 def copy_bytes(arch: Architecture, precision: str) -> tuple[int, int]:
-    """One copy's weights and its gradient. Each travels once a step, and is held while its layer is in use."""
+    """One copy's weights and its gradient. Each is sent once per step, and is held while its layer is in use."""
     shapes = layer_shapes(arch, arch.moe_layers[0])
     parameters = sum(prod(shape[1:]) for name, shape in shapes.items() if name.startswith("experts."))
     return parameters * (4 if precision == "fp32" else 2), parameters * 4
 
 
 def forecast(
-    loads: np.ndarray, weights: np.ndarray | None = None, pieces: np.ndarray | None = None, count: int = 2 * SEARCHED
+    loads: np.ndarray,
+    weights: np.ndarray | None = None,
+    pieces: np.ndarray | None = None,
+    count: int = 2 * SEARCH_SCENARIOS,
 ) -> np.ndarray:
     """[count, experts]: each expert's share of batches that might come, given the [batches, experts] loads seen.
 
@@ -42,13 +45,17 @@ def forecast(
         return forecast(np.ones((1, loads.shape[1])), count=count)
     shares = loads / np.maximum(loads.sum(1, keepdims=True), 1)
     mean = np.average(shares, 0, importance)
-    strays = shares[_draw(importance, count, random)] - mean
+    deviations = shares[_draw(importance, count, random)] - mean
     if pieces is not None and len(pieces) > len(loads):
         drawn = pieces[_draw(pieces.sum(1), count // 2, random)]
         bursts = drawn / drawn.sum(1, keepdims=True)
         bursts -= bursts.mean(0)
-        strays[::2] = bursts * strays.std() / max(bursts.std(), 1e-12)
-    return mean + SURPRISE * (strays - strays.mean(0)) + DRIFT * mean * _mirrored_noise(count, len(mean), random)
+        deviations[::2] = bursts * deviations.std() / max(bursts.std(), 1e-12)
+    return (
+        mean
+        + DEVIATION_FACTOR * (deviations - deviations.mean(0))
+        + DRIFT * mean * _mirrored_noise(count, len(mean), random)
+    )
 
 
 def _draw(importance: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
@@ -63,14 +70,14 @@ def _mirrored_noise(count: int, experts: int, random: np.random.Generator) -> np
 
 
 def expected_imbalance(scenarios: np.ndarray, held: np.ndarray) -> float:
-    served = best_split(np.rint(scenarios[SEARCHED:][:JUDGED].clip(0) * 1000 * len(held)), held)
+    served = best_split(np.rint(scenarios[SEARCH_SCENARIOS:][:HELD_OUT_SCENARIOS].clip(0) * 1000 * len(held)), held)
     return float(served.max(1).sum() / served.mean(1).sum())
 
 
 def worth_copying(scenarios: np.ndarray, spare: int) -> np.ndarray:
     """[experts]: a priority. A rank's only copy has to carry load. With more, it pays to cover the widest swings."""
     swings = scenarios.std(0)
-    return swings if spare > 1 else swings + SURPRISE * scenarios.mean(0)
+    return swings if spare > 1 else swings + DEVIATION_FACTOR * scenarios.mean(0)
 
 
 def ring(homes: np.ndarray, spare: int, nodes: np.ndarray, priority: np.ndarray) -> np.ndarray:
@@ -99,28 +106,28 @@ def choose_copies(
     best = ring(homes, spare, nodes, worth_copying(scenarios, spare))
     lowest = expected_imbalance(scenarios, np.hstack([homes, best]))
     if current is not None:
-        as_it_is = expected_imbalance(scenarios, np.hstack([homes, current]))
-        if as_it_is <= lowest + LEAST_GAIN:
-            best, lowest = current, as_it_is
-    if lowest <= 1 + LEAST_GAIN:
+        current_imbalance = expected_imbalance(scenarios, np.hstack([homes, current]))
+        if current_imbalance <= lowest + MIN_GAIN:
+            best, lowest = current, current_imbalance
+    if lowest <= 1 + MIN_GAIN:
         return best
-    search = _Search(scenarios, homes, best, nodes)
+    search = _CopySearch(scenarios, homes, best, nodes)
     for _ in range(PASSES):
         if not search.refill_slots():
             break
     gain = lowest - expected_imbalance(scenarios, np.hstack([homes, search.copies]))
-    return search.copies if gain > LEAST_GAIN else best
+    return search.copies if gain > MIN_GAIN else best
 
 
-class _Search:
-    """Keeps a split of every scenario that is nearly the best, and mends it around each slot that changes.
+class _CopySearch:
+    """Keeps a split of every scenario that is nearly the best, and updates it around each slot that changes.
 
     It lowers the sum of the ranks' squared loads. The split that minimises that also minimises the largest.
     """
 
     def __init__(self, scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, nodes: np.ndarray) -> None:
         self.copies, self.nodes, self.home = copies.copy(), nodes, home_ranks(homes)
-        self.demand = np.ascontiguousarray(scenarios[:SEARCHED].clip(0).T, np.float32)  # [experts, scenarios]
+        self.demand = np.ascontiguousarray(scenarios[:SEARCH_SCENARIOS].clip(0).T, np.float32)  # [experts, scenarios]
         self.load = self.demand[homes].sum(1)  # [ranks, scenarios]
         self.holds = self.home[:, None] == np.arange(len(homes))  # [experts, ranks]
         self.holds[copies, np.arange(len(homes))[:, None]] = True
@@ -140,7 +147,7 @@ class _Search:
             self.holds[previous, rank], self.shares[previous, rank] = False, 0
             self._level_out_around(previous, rank)
             gains = self._gains(rank)
-            gains[previous] = gains[previous] * STAY + 1e-12
+            gains[previous] = gains[previous] * HYSTERESIS + 1e-12
             chosen = self.copies[rank, slot] = int(gains.argmax())
             self.holds[chosen, rank] = True
             self._level_out_around(chosen, rank)
@@ -152,7 +159,7 @@ class _Search:
         gap = np.maximum(np.where(holders > 1, self.level, self.load[self.home]) - self.load[rank], 0)
         moved = np.minimum(gap * (holders / (holders + 1)), self.demand)
         gains = (moved * (2 * gap - moved * (1 + 1 / holders))).mean(1)
-        gains[self.nodes[self.home] != self.nodes[rank]] -= (CROSS_NODE / len(self.nodes)) ** 2
+        gains[self.nodes[self.home] != self.nodes[rank]] -= (CROSS_NODE_PENALTY / len(self.nodes)) ** 2
         return np.where(self.holds[:, rank], -1, gains)
 
     def _level_out_around(self, expert: int, rank: int) -> None:
@@ -162,7 +169,7 @@ class _Search:
             self._level_out(neighbour)
 
     def _level_out(self, expert: int) -> None:
-        """Pour an expert's assignments over its ranks like water: the least loaded rise to one level."""
+        """Water-filling: spread an expert's assignments over its ranks, so that the least loaded rise to one level."""
         ranks = np.flatnonzero(self.holds[expert])
         rest = self.load[ranks] - self.shares[expert, ranks]
         levels = (np.sort(rest, 0).cumsum(0) + self.demand[expert]) / np.arange(1, len(ranks) + 1)[:, None]

@@ -78,7 +78,7 @@ def parameters(arch: Architecture) -> int:
 
 
 def active_parameters(arch: Architecture) -> int:
-    """Those that one token meets."""
+    """The parameters that one token uses."""
     return sum(
         round(prod(shape[1:]) * arch.experts_per_token) if ".experts." in name else prod(shape)
         for name, shape in model_shapes(arch).items()
@@ -94,7 +94,7 @@ class Work:
 
     flops: float
     bytes: float
-    weights: float  # How many numbers of those are weights.
+    weights: float  # How many of the elements that it reads are weights.
 
 
 def attention_work(arch: Architecture, layer: int, tokens: float, seq_len: int, itemsize: int = 2) -> Work:

@@ -8,20 +8,22 @@ from moescope.planning.config import Config, Recompute
 from moescope.planning.errors import InputError
 from moescope.planning.memory import MemoryModel, RankMemory
 
-USABLE = 0.95  # Of a GPU's memory. The CUDA context, NCCL and fragmentation take the rest.
-PLANNED = 0.85  # A mesh is only proposed within this, which also leaves room for the estimate to be a tenth too low.
+USABLE = (
+    0.95  # The share of a GPU's memory that tensors can use. The CUDA context, NCCL and fragmentation take the rest.
+)
+PLANNED = 0.85  # A mesh is only proposed within this, which allows for an estimate that is 10% too low.
 
 # The edges of common practice. Past them, small kernels, stragglers and a busy network cost more than is modelled.
 MAX_PP = 16
 MAX_EP_DOMAINS = 8  # DeepSeek-V3's all-to-all spanned so many nodes.
-LEAST_CP_TOKENS = 4096  # Of a sequence, on each cp rank.
+LEAST_CP_TOKENS = 4096  # The fewest tokens of a sequence on each cp rank.
 
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
     config: Config  # With the least recompute that fits, or with all of it if none does.
     peak: int  # Bytes, on the fullest rank.
-    reserved: int  # What that takes of a GPU.
+    reserved: int  # The GPU memory that this peak needs.
 
 
 def meshes(config: Config, gpus: int) -> Iterator[Config]:

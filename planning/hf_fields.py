@@ -26,7 +26,7 @@ class HfFields:
         if value is None:
             return default
         if type(value) is int and abs(value) > 2**53:
-            raise InputError(f"{self.prefix}{name} is too large to be meant. Correct it.")
+            raise InputError(f"{self.prefix}{name} is too large. Correct it.")
         if type(value) is not kind and (kind, type(value)) != (float, int):
             raise InputError(f"{self.prefix}{name} = {json.dumps(value)} is not of type {kind.__name__}.")
         return kind(value)

@@ -29,7 +29,7 @@ class RankMemory:
 
     @property
     def reserved(self) -> int:
-        """What a GPU must have room for. FSDP reduces gradients on a stream of its own, and CUDA's allocator keeps each
+        """The GPU memory that it needs. FSDP reduces gradients on a stream of its own, and CUDA's allocator keeps each
         stream's blocks apart, so the gradients' shards cannot reuse what the rest has freed."""
         return self.peak + 4 * self.params
 

@@ -1,10 +1,10 @@
-"""The four parallel axes, and where a rank stands on them."""
+"""The four parallel axes, and a rank's coordinates on them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Position(NamedTuple):
+class MeshCoordinates(NamedTuple):
     pp: int
     dp: int
     cp: int
@@ -13,7 +13,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Mesh:
-    """The sizes of the axes. Ranks count with ep fastest, which keeps the all-to-all within a node."""
+    """The sizes of the axes. Ranks are numbered with ep fastest, which keeps the all-to-all within a node."""
 
     pp: int = 1
     dp: int = 1
@@ -45,10 +45,10 @@ class Mesh:
         """The same for one ep rank's experts."""
         return self.dense_shards // self.ep
 
-    def position(self, rank: int) -> Position:
+    def position(self, rank: int) -> MeshCoordinates:
         rest, ep = divmod(rank, self.ep)
         rest, cp = divmod(rest, self.cp)
-        return Position(*divmod(rest, self.dp), cp, ep)
+        return MeshCoordinates(*divmod(rest, self.dp), cp, ep)
 
     def rows(self, rank: int, microbatch: int, micro_batch: int) -> range:
         """Which sequences of the step's global batch make up this microbatch of this rank.

@@ -3,7 +3,7 @@
     {"format": 1, "ep": 2, "layers": {"3": [[0, 3], [1, 2]]}}
     {"format": 2, "ep": 2, "spare": 1, "layers": {"3": [[0, 3, 1], [1, 2, 0]]}}
 
-In format 2 each rank lists `spare` more experts, so some stand on several ranks. moescope writes a rank's copies last.
+In format 2 each rank lists `spare` more experts, so some are on several ranks. moescope writes a rank's copies last.
 A layer that the file leaves out keeps the default, in which each rank holds neighbouring experts.
 """
 
@@ -110,7 +110,7 @@ def _take_one_more(start: int, held: list[list[int]], home: dict[int, int]) -> b
 
 
 def parse_placement(data: Any, name: str | Path) -> Placement:
-    """Check decoded JSON: in every layer, each expert stands somewhere and the ranks hold equally many."""
+    """Check decoded JSON: in every layer, each expert is placed somewhere and the ranks hold equally many."""
     if not isinstance(data, dict) or not isinstance(data.get("layers"), dict) or "ep" not in data:
         raise InputError(f"{name} is not a placement. {_SHAPE}")
     if (version := data.get("format", FORMAT)) not in (1, FORMAT):
@@ -147,14 +147,14 @@ def _shape_problem(ranks: Any, ep: int) -> str | None:
 
 
 def _spare_slots(ranks: list[list[int]]) -> int:
-    """Of a file that does not state them."""
+    """The copies per rank, for a file that does not state them."""
     distinct = len({expert for held in ranks for expert in held})
     return (sum(map(len, ranks)) - distinct) // len(ranks)
 
 
 def _experts_problem(ranks: list[list[int]], spare: int) -> str | None:
     if spare >= len(ranks[0]):
-        return f"lists {len(ranks[0])} experts a rank, which leaves none beside spare = {spare} copies"
+        return f"lists {len(ranks[0])} experts per rank, which leaves none beside spare = {spare} copies"
     num_experts = len(ranks) * (len(ranks[0]) - spare)
     times = Counter(expert for held in ranks for expert in held)
     if outside := [expert for expert in times if not 0 <= expert < num_experts]:
@@ -170,10 +170,10 @@ def _experts_problem(ranks: list[list[int]], spare: int) -> str | None:
 
 
 def read_placement(path: str | Path) -> Placement:
-    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         pairs = [(key.strip().lower(), value) for key, value in pairs]
         if repeated := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:
-            raise ValueError(f"the key {repeated[0]!r} stands twice")
+            raise ValueError(f"the key {repeated[0]!r} appears twice")
         return dict(pairs)
 
     def number(text: str) -> float:
@@ -186,7 +186,7 @@ def read_placement(path: str | Path) -> Placement:
         if len(raw) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
         # Given bytes, json handles byte-order marks and UTF-16.
-        data = json.loads(raw, object_pairs_hook=once_each, parse_float=number)
+        data = json.loads(raw, object_pairs_hook=refuse_repeated_keys, parse_float=number)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Write one with `moescope placement --to FILE`.") from None
     except (ValueError, RecursionError) as error:
@@ -206,7 +206,7 @@ def with_placement(config: Config) -> tuple[Config, Placement]:
 
 
 def write_placement(placement: Placement, path: str | Path) -> None:
-    """Write a layer a line, so that two placements can be compared with `diff`."""
+    """Write one layer per line, so that two placements can be compared with `diff`."""
     header = placement.to_json()
     lines = ",\n".join(f'  "{layer}": {json.dumps(ranks)}' for layer, ranks in header.pop("layers").items())
     write_text(Path(path), f'{json.dumps(header)[:-1]}, "layers": {{\n{lines}\n}}}}\n')

@@ -23,7 +23,7 @@ class Forward:
 class Backward:
     chunk: int
     microbatch: int
-    delay: bool = False  # Leave the weights' gradients to a later `Weights`.
+    delay: bool = False  # Leave the weights' gradients to a later `WeightGradients`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,10 +98,13 @@ def in_flight(actions: list[Action]) -> Iterator[dict[int, int]]:
     held: dict[int, int] = {}
     for action in actions:
         for work in parts(action):
-            held[work.chunk] = held.get(work.chunk, 0) + isinstance(work, Forward)
+            held.setdefault(work.chunk, 0)
+            if isinstance(work, Forward):
+                held[work.chunk] += 1
         yield dict(held)
         for work in parts(action):
-            held[work.chunk] -= isinstance(work, WeightGradients) or (isinstance(work, Backward) and not work.delay)
+            if isinstance(work, WeightGradients) or (isinstance(work, Backward) and not work.delay):
+                held[work.chunk] -= 1
 
 
 def with_transfers(kind: ScheduleName, actions: list[list[Action]]) -> list[list[Action | Transfer]]:
@@ -203,7 +206,7 @@ def _dualpipev(pp: int, rank: int, microbatches: int) -> Iterator[Action]:
         yield Overlap(forward(up), backward(down))
     for _ in range(below):
         yield from (backward(up), Overlap(forward(up), backward(down)))
-    # From half way through the drain, gradients hurry on to the neighbour, and the weights' fill the waits that follow.
+    # From half way through the drain, input gradients are sent on first, and weight gradients fill the later bubbles.
     for turn in range(2 * (rank + 1)):
         yield backward(down if turn % 2 else up, delay=turn > rank)
     for _ in range(below):
@@ -212,6 +215,7 @@ def _dualpipev(pp: int, rank: int, microbatches: int) -> Iterator[Action]:
 
 
 def _first(microbatches: int, actions: Iterator[Action]) -> Iterator[Action]:
+    """Only the work of the first `microbatches` microbatches."""
     for action in actions:
         kept = [work for work in parts(action) if work.microbatch < microbatches]
         yield from [action] if len(kept) == 2 else kept

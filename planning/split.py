@@ -4,10 +4,10 @@ This is the linear programme of DeepSeek's LPLB. It is also a flow problem, so p
 numbers. All assignments start at their expert's home, and a limit starts at a load that some rank cannot avoid. Then,
 until no rank is over the limit:
 
-1. Search outwards from the ranks that have room. A rank is reached if it serves assignments of an expert that a rank
-   reached earlier also holds.
+1. Search outwards from the ranks that are under the limit. A rank is reached if it serves assignments of an expert
+   that a rank reached earlier also holds.
 2. The ranks that are never reached can pass nothing on. If their mean load is over the limit, it is the new limit.
-3. Otherwise each rank passes its excess one step towards the room.
+3. Otherwise each rank passes its excess one step towards a rank that is under the limit.
 
 The trainer's Triton kernel takes the same steps and gives the same numbers.
 
@@ -36,7 +36,7 @@ def even_split(loads: np.ndarray, held: np.ndarray) -> np.ndarray:
 def taken_by_copies(loads: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each copy's expert and rank, sorted by both, and [batches, copies]: what the best split gives it.
 
-    An expert's assignments in a batch stand in order of sending rank and then of token. Its copies take theirs from
+    An expert's assignments in a batch are in order of sending rank and then of token. Its copies take theirs from
     the front, one after the other, and its home keeps the rest.
     """
     network = _Network(held)
@@ -98,7 +98,7 @@ class _Network:
             shares, load, limit = shares + moves, load + self.by_rank @ moves, np.maximum(limit, unavoidable)
 
     def _search(self, shares: np.ndarray, reached: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ranks with a path to room, and the holdings that give and that take on the shortest paths."""
+        """The ranks with a path to free capacity, and the holdings that give and that take on the shortest paths."""
         gives, takes, seen = np.zeros((3, *shares.shape), bool)
         while True:
             nearer = reached[self.rank]
@@ -110,11 +110,13 @@ class _Network:
             gives |= found & ~nearer & (shares > 0)
             reached = reached | (self.by_rank @ gives > 0)
 
-    def _push(self, offered: np.ndarray, takes: np.ndarray, excess: np.ndarray, room: np.ndarray) -> np.ndarray:
-        """What each holding gains. An expert's takers fill their room in turn, and share what is left evenly."""
+    def _push(
+        self, offered: np.ndarray, takes: np.ndarray, excess: np.ndarray, free_capacity: np.ndarray
+    ) -> np.ndarray:
+        """What each holding gains. An expert's takers fill up in turn, and share what is left evenly."""
         given = np.clip(excess[self.rank] - self.earlier_on_rank @ offered, 0, offered)
         moving = self.by_expert @ given
-        wanted = room[self.rank] * takes
+        wanted = free_capacity[self.rank] * takes
         filled = np.clip(moving[self.expert] - self.earlier_of_expert @ wanted, 0, wanted)
         left, takers = moving - self.by_expert @ filled, np.maximum(self.by_expert @ takes, 1)
         spread = np.floor((left[self.expert] + self.earlier_of_expert @ takes) / takers[self.expert])

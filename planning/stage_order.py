@@ -63,6 +63,6 @@ def _part_turns(work: Pass, part: Part, is_moe: bool, exchanges: bool) -> list[l
         return [[(stage, phase) for stage in stages]]
     if isinstance(work, Forward):
         return [[("attention", "f"), ("dispatch", "f")], [("mlp", "f"), ("combine", "f")], [("aggregate", "f")]]
-    # The tokens' gradients set off first, and the experts' weight gradients are worked out while they travel.
+    # The tokens' gradients are sent first, and the experts' weight gradients overlap with that all-to-all.
     meanwhile = [] if work.delay else [("mlp", "w")]
     return [[("aggregate", "b"), ("combine", "b")], [("mlp", "b"), ("dispatch", "b"), *meanwhile], [("attention", "b")]]

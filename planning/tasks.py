@@ -17,7 +17,7 @@ COUNTING = "c"  # The phase of the extra forward pass that a global balance loss
 
 
 class TaskKind(NamedTuple):
-    """The tasks of one kind differ only in their microbatch. For those run once a step, `part` is the pipeline rank."""
+    """Tasks of one kind differ only in their microbatch. For those run once per step, `part` is the pipeline rank."""
 
     name: str
     part: Part

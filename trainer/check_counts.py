@@ -1,4 +1,4 @@
-"""Hold what `planning/` says of a model, and so its MFU and its memory estimate, to the model that is built."""
+"""Check the counts of `planning/`, on which MFU and the memory estimate rest, against the model that is built."""
 
 import copy
 from collections.abc import Callable, Iterable

@@ -118,7 +118,7 @@ def _routing(model: Model, tokens: Tensor) -> Outcome:
         if found := [fault for fault, holds in faults.items() if holds]:
             return False, f"layer {index}: {found[0]}"
         taken.append((ids >= 0).sum().item() / len(ids))
-    return True, f"{sum(taken) / max(len(taken), 1):.2f} experts a token"
+    return True, f"{sum(taken) / max(len(taken), 1):.2f} experts per token"
 
 
 def _compiles(model: Model, tokens: Tensor) -> Outcome:
@@ -145,7 +145,7 @@ def _close(ours: Tensor, reference: Tensor) -> bool:
 
 def _check_runs(source: str, overrides: list[str], scratch: Path) -> Iterator[Check]:
     def train(name: str, *more: str) -> Tensor:
-        """[steps, (loss, aux_loss, grad_norm)] of a run in processes of its own."""
+        """Train in a subprocess. Returns [steps, (loss, aux_loss, grad_norm)]."""
         command = [sys.executable, "-m", "moescope.cli", "train", source, f"--out={scratch / name}"]
         command += [f"--set={override}" for override in (*overrides, "record.memory_step=0")]
         done = subprocess.run([*command, *more], capture_output=True, text=True)

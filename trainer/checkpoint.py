@@ -32,21 +32,21 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    shape: list[int]  # Of the whole tensor.
-    rows: list[tuple[int, int]]  # Runs of rows, each from and before, in the order in which they are stored.
+class StoredRows:
+    shape: list[int]  # The whole tensor's shape.
+    rows: list[tuple[int, int]]  # (start, stop) ranges of rows, in the order in which they are stored.
 
 
 @dataclass(frozen=True, slots=True)
-class Index:
+class RankIndex:
     format: int
     ranks: int
     crc32: int
     config: dict
-    tensors: dict[str, Piece]
+    tensors: dict[str, StoredRows]
 
 
-class Damaged(InputError):
+class DamagedCheckpoint(InputError):
     """A checkpoint that is cut short or has changed since it was written."""
 
 
@@ -61,7 +61,7 @@ class CheckpointWeights:
             raise InputError(f"{run} has no sound checkpoint{f' of step {step}' if step else ''}. {have}")
         indexes = _verified(self.folder) if step and verify else _indexes(self.folder)
         self.config = from_dict(indexes[0].config)
-        self._pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+        self._pieces: dict[str, list[tuple[int, StoredRows]]] = defaultdict(list)
         for rank, index in enumerate(indexes):
             for name, piece in index.tensors.items():
                 self._pieces[name].append((rank, piece))
@@ -69,7 +69,7 @@ class CheckpointWeights:
     def get(self, name: str, experts: Sequence[int] | None = None) -> Tensor:
         """A tensor of the whole model, or these rows of its first axis, which for an experts' tensor are experts."""
         if not (pieces := self._pieces.get(name)):
-            raise Damaged(f"{self.folder} lacks the tensor {name}. Remove it to use the checkpoint before.")
+            raise DamagedCheckpoint(f"{self.folder} lacks the tensor {name}. Remove it to use the checkpoint before.")
         shape = pieces[0][1].shape
         wanted = torch.arange(shape[0]) if experts is None else torch.tensor(experts, dtype=torch.int64)
         values, filled = torch.empty(len(wanted), *shape[1:]), 0
@@ -82,7 +82,9 @@ class CheckpointWeights:
                     filled += len(places)
                 stored += stop - start
         if filled != len(wanted):
-            raise Damaged(f"{self.folder} does not hold each row of {name} once. Remove it to use the one before.")
+            raise DamagedCheckpoint(
+                f"{self.folder} does not hold each row of {name} once. Remove it to use the one before."
+            )
         return values
 
     def _read(self, rank: int, name: str, rows: Tensor, shape: list[int]) -> Tensor:
@@ -93,7 +95,7 @@ class CheckpointWeights:
             with safe_open(path, "pt") as file:
                 return file.get_slice(name)[first : int(rows.max()) + 1][rows - first].view(len(rows), *shape[1:])
         except (SafetensorError, IndexError, RuntimeError) as error:
-            raise Damaged(f"{path} does not match its index: {error}. Remove {self.folder}.") from None
+            raise DamagedCheckpoint(f"{path} does not match its index: {error}. Remove {self.folder}.") from None
 
 
 class Saver:
@@ -111,7 +113,7 @@ class Saver:
         self._writing = step, self._thread.submit(self._write, _folder(self.run, step), copies)
 
     def wait(self) -> bool:
-        """Whether all ranks wrote the last checkpoint. If so older ones make way for it, and if not it is removed."""
+        """Whether all ranks wrote the last checkpoint. If so older ones are pruned, and if not it is removed."""
         if self._writing is None:
             return True
         (step, written), self._writing = self._writing, None
@@ -119,7 +121,9 @@ class Saver:
         if self.groups.rank == 0:
             keep = self.config.train.keep_checkpoints
             # Other ranks may already be writing the next one.
-            for old in [step] if failed else [saved for saved in steps(self.run) if saved <= step][:-keep]:
+            written_steps = [saved for saved in steps(self.run) if saved <= step]
+            surplus = written_steps[:-keep] if keep else []
+            for old in [step] if failed else surplus:
                 shutil.rmtree(_folder(self.run, old), ignore_errors=True)
         return not failed
 
@@ -130,8 +134,8 @@ class Saver:
                 raise ArithmeticError(f"{broken[0]} is not finite")
             with whole_file(_file(folder, rank, "safetensors")) as draft:
                 crc32 = _write_safetensors(draft, tensors)
-            pieces = {name: Piece(list(shard.shape), _runs(shard.rows)) for name, shard in self.state.items()}
-            index = asdict(Index(FORMAT, self.config.mesh.size, crc32, to_dict(self.config), pieces))
+            pieces = {name: StoredRows(list(shard.shape), _runs(shard.rows)) for name, shard in self.state.items()}
+            index = asdict(RankIndex(FORMAT, self.config.mesh.size, crc32, to_dict(self.config), pieces))
             with whole_file(_file(folder, rank, "json")) as draft:
                 draft.write_text(json.dumps(index | {"index_crc32": _checksum(index)}))
         except (OSError, ArithmeticError) as error:
@@ -151,7 +155,7 @@ def newest_sound(run: Path, groups: Groups | None = None) -> int:
         problems = []
         try:
             _verified(_folder(run, step), share)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             problems = [str(error)]
         if groups and groups.world:
             found: list = [None] * groups.world.size()
@@ -181,7 +185,7 @@ def _file(folder: Path, rank: int, kind: str) -> Path:
     return folder / f"rank-{rank:05d}.{kind}"
 
 
-def _indexes(folder: Path) -> list[Index]:
+def _indexes(folder: Path) -> list[RankIndex]:
     first = _index(_file(folder, 0, "json"))
     return [first, *(_index(_file(folder, rank, "json")) for rank in range(1, first.ranks))]
 
@@ -190,7 +194,7 @@ def _checksum(index: dict) -> int:
     return zlib.crc32(json.dumps(index).encode())
 
 
-def _index(path: Path) -> Index:
+def _index(path: Path) -> RankIndex:
     import msgspec  # Like safetensors, only for reading: a machine that has little more than torch can still train.
 
     try:
@@ -198,25 +202,25 @@ def _index(path: Path) -> Index:
         if isinstance(found := stored.get("format"), int) and found > FORMAT:
             raise InputError(f"{path} has format {found}, and this moescope reads {FORMAT}. Upgrade moescope.")
         if stored.pop("index_crc32", None) != _checksum(stored):
-            raise Damaged(f"the checkpoint {path.parent} is damaged: {path.name} fails its checksum.")
-        return msgspec.convert(stored, Index)
+            raise DamagedCheckpoint(f"the checkpoint {path.parent} is damaged: {path.name} fails its checksum.")
+        return msgspec.convert(stored, RankIndex)
     except FileNotFoundError:
-        raise Damaged(f"the checkpoint {path.parent} is incomplete: it lacks {path.name}.") from None
+        raise DamagedCheckpoint(f"the checkpoint {path.parent} is incomplete: it lacks {path.name}.") from None
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise Damaged(f"the checkpoint {path.parent} is damaged: {path.name}: {error}.") from None
+        raise DamagedCheckpoint(f"the checkpoint {path.parent} is damaged: {path.name}: {error}.") from None
 
 
-def _verified(folder: Path, share: slice = slice(None)) -> list[Index]:
+def _verified(folder: Path, share: slice = slice(None)) -> list[RankIndex]:
     indexes = _indexes(folder)
     for rank in range(len(indexes))[share]:
         path, crc32 = _file(folder, rank, "safetensors"), 0
         if not path.is_file():
-            raise Damaged(f"the checkpoint {folder} is incomplete: it lacks {path.name}.")
+            raise DamagedCheckpoint(f"the checkpoint {folder} is incomplete: it lacks {path.name}.")
         with path.open("rb") as file:
             while block := file.read(1 << 24):
                 crc32 = zlib.crc32(block, crc32)
         if crc32 != indexes[rank].crc32:
-            raise Damaged(f"the checkpoint {folder} is damaged: {path.name} fails its checksum.")
+            raise DamagedCheckpoint(f"the checkpoint {folder} is damaged: {path.name} fails its checksum.")
     return indexes
 
 

@@ -123,16 +123,16 @@ class Executor:
             batches = partial(self.loader.batch, step)
             self.microbatches = [self.load(batches, index) for index in range(self.config.microbatches)]
         if self.balancer.needs_counting_pass:
-            self._follow(self.forward_program, "counting")
+            self._run_program(self.forward_program, "counting")
             self.balancer.close_count()
-        self._follow(self.program, "training")
+        self._run_program(self.program, "training")
         self.balancer.close_count()
         return torch.stack([self._take_sum(self.losses) / self._step_tokens, self._take_sum(self.aux_losses)])
 
     def evaluate(self, batches: Callable[[range], Batch]) -> Tensor:
         """This rank's summed cross-entropy on one global batch, whose rows `batches` gives. No state changes."""
         self.microbatches = [self.load(batches, index) for index in range(self.config.microbatches)]
-        self._follow(self.forward_program, "evaluating")
+        self._run_program(self.forward_program, "evaluating")
         self.sharding.reshard()
         return self._take_sum(self.losses)
 
@@ -154,12 +154,12 @@ class Executor:
         return self.config.train.global_batch * self.config.train.seq_len
 
     def _take_sum(self, losses: list[Tensor]) -> Tensor:
-        """Losses are added up once a step, which spares each layer a launch."""
+        """Losses are added up once per step, which saves a launch in each layer."""
         summed = torch.stack([self.one * 0, *losses]).sum(dtype=torch.float64)
         losses.clear()
         return summed
 
-    def _follow(
+    def _run_program(
         self, program: Sequence[Action | Transfer], mode: Literal["training", "counting", "evaluating"]
     ) -> None:
         self.mode = mode
@@ -182,7 +182,7 @@ class Executor:
                 return [self._backward(backward), self._forward(forward)]
             case WeightGradients(chunk, microbatch):
                 for part in reversed(self.chunks[chunk]):
-                    self._finish(part, microbatch)
+                    self._finish_part(part, microbatch)
             case Transfer():
                 self.pipe.start(action)
         return []
@@ -213,9 +213,9 @@ class Executor:
             if isinstance(part, int):
                 gradients = yield from self._layer_backward(part, gradients.pop(), work)
             else:
-                gradients = self._differentiate(part, part, work, *gradients)
+                gradients = self._stage_backward(part, part, work, *gradients)
             if not work.delay:
-                self._finish(part, work.microbatch)
+                self._finish_part(part, work.microbatch)
         if parts[0] != "embed":
             self.pipe.put(Backward(work.chunk - 1, work.microbatch), gradients.pop())
 
@@ -250,7 +250,7 @@ class Executor:
 
         stage = self._stage("dispatch", index, micro.index, "f")
         if self.groups.ep is None:
-            inputs = yield from self._move(stage, None, [tokens, weights])
+            inputs = yield from self._all_to_all(stage, None, [tokens, weights])
         else:
             saved.exchange = Exchange(self.layouts[index], self.groups.ep, self.align)
             spares = self.sharding.spares
@@ -269,7 +269,7 @@ class Executor:
             del inputs
 
         stage = self._stage("combine", index, micro.index, "f")
-        (mixture,) = yield from self._move(stage, saved.exchange.combine if saved.exchange else None, outputs)
+        (mixture,) = yield from self._all_to_all(stage, saved.exchange.combine if saved.exchange else None, outputs)
 
         with self._stage("aggregate", index, micro.index, "f"):
             if type(layer).aggregate is Layer.aggregate:
@@ -280,17 +280,19 @@ class Executor:
 
     def _layer_backward(self, index: int, gradient: Tensor, work: Backward) -> Generator[None, None, list[Tensor]]:
         if index not in self.layouts:
-            return self._differentiate("attention", index, work, gradient)
+            return self._stage_backward("attention", index, work, gradient)
         exchange = self.saved[index, work.microbatch].exchange
-        d_residual, *gradients = self._differentiate("aggregate", index, work, gradient)
+        d_residual, *gradients = self._stage_backward("aggregate", index, work, gradient)
         stage = self._stage("combine", index, work.microbatch, "b")
-        gradients = yield from self._move(stage, exchange.combine_backward if exchange else None, gradients)
-        # The tokens' gradients set off first, and the experts' own are worked out while they travel.
-        gradients = self._differentiate("mlp", index, work, *gradients, delay=exchange is not None)
+        gradients = yield from self._all_to_all(stage, exchange.combine_backward if exchange else None, gradients)
+        # The tokens' gradients are sent first, and the experts' weight gradients overlap with that all-to-all.
+        gradients = self._stage_backward("mlp", index, work, *gradients, delay=exchange is not None)
         meanwhile = None if work.delay else partial(self._weight_gradients, index, work.microbatch)
         stage = self._stage("dispatch", index, work.microbatch, "b")
-        gradients = yield from self._move(stage, exchange.dispatch_backward if exchange else None, gradients, meanwhile)
-        return self._differentiate("attention", index, work, d_residual, *gradients)
+        gradients = yield from self._all_to_all(
+            stage, exchange.dispatch_backward if exchange else None, gradients, meanwhile
+        )
+        return self._stage_backward("attention", index, work, d_residual, *gradients)
 
     def _route(self, index: int, tokens: Tensor, weights: Tensor, routing: Routing, micro: Microbatch) -> None:
         """All that happens once for each routing decision, and so stays outside what is compiled or recomputed."""
@@ -303,23 +305,23 @@ class Executor:
                 positions=self.positions, token_ids=micro.tokens, domains=micro.batch.domains,
             )  # fmt: skip
 
-    def _move(
-        self, stage: Span, move: Callable[..., Any] | None, tensors: list[Tensor],
+    def _all_to_all(
+        self, stage: Span, transfer: Callable[..., Any] | None, tensors: list[Tensor],
         meanwhile: Callable[[], None] | None = None,
     ) -> Generator[None, None, list[Tensor]]:  # fmt: skip
         """Start an all-to-all, and let the other microbatch compute. Without expert parallelism the stage is empty."""
-        if move is None:
+        if transfer is None:
             with stage:
                 return tensors
-        wait = self.stream.start(stage, move, *tensors)
+        wait = self.stream.start(stage, transfer, *tensors)
         tensors.clear()
         if meanwhile is not None:
             meanwhile()
         yield
-        moved = wait()
-        return [moved] if isinstance(moved, Tensor) else list(moved)
+        received = wait()
+        return [received] if isinstance(received, Tensor) else list(received)
 
-    def _differentiate(
+    def _stage_backward(
         self, name: str, part: Part, work: Backward, *gradients: Tensor, delay: bool = False
     ) -> list[Tensor]:
         """The backward of one stage. The projections leave their weights' gradients as jobs in the backlog."""
@@ -344,8 +346,8 @@ class Executor:
                 while jobs:
                     jobs.pop()()
 
-    def _finish(self, part: Part, microbatch: int) -> None:
-        """A microbatch is done with a part. After the last one, the part's gradients are reduced under the next's."""
+    def _finish_part(self, part: Part, microbatch: int) -> None:
+        """A microbatch is done with a part. After the last one, its gradients are reduced while the next computes."""
         self._weight_gradients(part, microbatch)
         del self.saved[part, microbatch]
         self.finished[part] += 1
@@ -353,6 +355,6 @@ class Executor:
             self.sharding.reduce(part, self.recorder)
 
     def _stage(self, name: str, part: Part, microbatch: int, phase: str) -> Span:
-        """Only training is a microbatch's own work, so only its stages name one."""
+        """Only a training pass labels its stages with the microbatch."""
         layer = part if isinstance(part, int) else None
         return self.recorder.stage(name, layer, phase, microbatch if self.mode == "training" else None)

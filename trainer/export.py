@@ -68,7 +68,7 @@ def _vocabulary(run: Path, weights: CheckpointWeights, tokenizer: str | None) ->
     if (run / "tokenizer_config.json").is_file():  # The run keeps a copy, since its data may move.
         data = str(run)
     if data and not tokenizer and not Path(data).expanduser().is_dir():
-        raise InputError(f"the run's tokenizer lay in data.path = {data!r}, which is gone. Name it with --tokenizer.")
+        raise InputError(f"the run's tokenizer was in data.path = {data!r}, which is gone. Name it with --tokenizer.")
     vocabulary = load_vocabulary(tokenizer or data or "bytes")
     if vocabulary.size > vocab_size:
         raise InputError(

@@ -37,7 +37,7 @@ def with_culprit(message: str, run: Path, explain: Explain | None) -> str:
 
 
 def announce_before_timeout(run: Path, rank: int, timeout_s: float, explain: Explain | None) -> None:
-    """At its timeout NCCL aborts the process, which leaves Python no chance to speak. So it speaks half way there."""
+    """At its timeout NCCL aborts the process, so Python can print nothing. Print at half the timeout instead."""
 
     def watch() -> None:
         announced = None

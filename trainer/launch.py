@@ -38,7 +38,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 PR_SET_PDEATHSIG = 1  # From prctl.h.
 
 
-class Failure(NamedTuple):
+class RankFailure(NamedTuple):
     time: float
     error: Exception
 
@@ -58,7 +58,7 @@ def launch(job: Job, explain: hangs.Explain | None = None) -> int:
                 Path(os.environ[STOP_FILE_VARIABLE]).write_text("stopped\n")
                 return 0
         elif job.config.mesh.size == 1:
-            finished = _rank(job, device, 0, 0, dist.HashStore(), received)
+            finished = _run_rank(job, device, 0, 0, dist.HashStore(), received)
         else:
             try:
                 finished = _start_ranks(job, device, received)
@@ -120,7 +120,7 @@ def _stop_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store | None, received: list[int]) -> bool:
+def _run_rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store | None, received: list[int]) -> bool:
     device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
     tune_process(kind)
     if kind == "cuda":
@@ -180,7 +180,7 @@ def _join_torchrun(job: Job, device: str, received: list[int], explain: hangs.Ex
     if device == "cuda":
         hangs.announce_before_timeout(job.run, rank, job.config.parallel.timeout_s, explain)
     try:  # `record` hands the error to torchrun, which reports the earliest as the root cause.
-        return bool(record(_rank)(job, device, rank, int(os.environ.get("LOCAL_RANK", 0)), None, received))
+        return bool(record(_run_rank)(job, device, rank, int(os.environ.get("LOCAL_RANK", 0)), None, received))
     except Exception as error:
         shown = _for_user(error, rank, job.run)
         if isinstance(shown, RankLost) and rank < hangs.EXPLAINING_RANKS:
@@ -206,7 +206,7 @@ def _start_ranks(job: Job, device: str, received: list[int]) -> bool:
                 process.start()
                 report.close()
                 ranks[outcome] = process
-            return _watch(ranks, received, job.run)
+            return _wait_for_ranks(ranks, received, job.run)
         finally:
             for process in ranks.values():
                 process.kill()
@@ -214,8 +214,8 @@ def _start_ranks(job: Job, device: str, received: list[int]) -> bool:
                 process.join()
 
 
-def _watch(ranks: dict[Connection, Any], received: list[int], run: Path) -> bool:
-    """Wait for all ranks, or for the first that fails. The errors of the others would only be its echo."""
+def _wait_for_ranks(ranks: dict[Connection, Any], received: list[int], run: Path) -> bool:
+    """Wait for all ranks, or for the first that fails. The others' errors would only follow from its."""
     running, finished, ranks_told = list(ranks), True, False
     while running:
         if received and not ranks_told:
@@ -228,12 +228,12 @@ def _watch(ranks: dict[Connection, Any], received: list[int], run: Path) -> bool
             assert isinstance(pipe, Connection)
             running.remove(pipe)
             outcome = _outcome(pipe, ranks[pipe], run)
-            if isinstance(outcome, Failure):
+            if isinstance(outcome, RankFailure):
                 failures.append(outcome)
             finished = finished and outcome is True
         if failures:
             late = [_outcome(pipe, ranks[pipe], run) for pipe in running if pipe.poll(0.1)]
-            failures += [outcome for outcome in late if isinstance(outcome, Failure)]
+            failures += [outcome for outcome in late if isinstance(outcome, RankFailure)]
             raise min(failures, key=lambda failure: failure.time).error
     return finished
 
@@ -247,7 +247,7 @@ def _outcome(pipe: Connection, process: Any, run: Path) -> Any:
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     hint = " The system does that when memory runs out: see `moescope estimate`." if code == -signal.SIGKILL else ""
     note_first_exit(run, int(process.name.removeprefix("rank ")), how)
-    return Failure(0.0, RankLost(f"{process.name} {how}.{hint} Continue with --resume."))
+    return RankFailure(0.0, RankLost(f"{process.name} {how}.{hint} Continue with --resume."))
 
 
 def _local_rank(job: Job, device: str, rank: int, store: str, report: Connection, parent: int) -> None:
@@ -262,9 +262,9 @@ def _local_rank(job: Job, device: str, rank: int, store: str, report: Connection
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     try:
-        report.send(_rank(job, device, rank, rank, dist.FileStore(store, size), received))
+        report.send(_run_rank(job, device, rank, rank, dist.FileStore(store, size), received))
     except Exception as error:
-        report.send(Failure(time.monotonic(), _for_user(error, rank, job.run)))
+        report.send(RankFailure(time.monotonic(), _for_user(error, rank, job.run)))
         signal.pause()  # Until the parent ends all ranks. Leaving now would fail the peers, with errors of their own.
 
 

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moescope.instrumentation import torch_private
-from moescope.planning.config import Optimizer as Settings
+from moescope.planning.config import OptimizerConfig
 from moescope.trainer.parallel.groups import Groups
 from moescope.trainer.parallel.sharding import Shard
 
 
-def learning_rate(settings: Settings, step: int, steps: int) -> float:
+def learning_rate(settings: OptimizerConfig, step: int, steps: int) -> float:
     """A linear warm-up, and then the schedule down to `min_lr_ratio` at the last step. Steps count from 1."""
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps
@@ -35,7 +35,9 @@ def squared_norm(gradients: dict[str, Tensor], replicas: int = 1) -> Tensor:
 class Optimizer:
     """Muon takes the layers' projections if it is chosen, and AdamW all the rest. Only matrices decay."""
 
-    def __init__(self, settings: Settings, parameters: dict[str, Shard], projections: set[str], groups: Groups) -> None:
+    def __init__(
+        self, settings: OptimizerConfig, parameters: dict[str, Shard], projections: set[str], groups: Groups
+    ) -> None:
         self.settings, self.parameters, self.groups = settings, parameters, groups
         self.muon = [name for name in parameters if name in projections and settings.name == "muon"]
         self.state = {

@@ -21,7 +21,7 @@ from moescope.trainer.data.loader import Loader, ValidationSet, open_loader
 from moescope.trainer.executor import Executor
 from moescope.trainer.huggingface.base import keep_base
 from moescope.trainer.job import Job
-from moescope.trainer.log import Log, say
+from moescope.trainer.log import ProgressLog, say
 from moescope.trainer.models.build import WeightSource, build_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.linear import Projection, forget_fp8_weights, use_fp8
@@ -130,8 +130,9 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
             config, trainer.model, trainer.sharding, trainer.balancer, job.placement, loader, groups, recorder
         )
         saver, stopping = Saver(job.run, config, trainer.state, groups), False
-        gc.freeze()  # A full collection would otherwise walk all of torch's objects, on each rank at a different time.
-        log = Log(job, step, writes=is_first_rank)
+        # A full garbage collection would otherwise walk all of torch's objects, on each rank at a different time.
+        gc.freeze()
+        log = ProgressLog(job, step, writes=is_first_rank)
         with closing(executor):
             while step < job.last_step and not stopping:
                 step += 1
@@ -156,7 +157,7 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
                     with recorder.stage("checkpoint"):
                         saver.save(step)
         if not saver.wait():
-            _fail_together(f"the last checkpoint of {job.run} was not saved. Mend the cause, then use --resume.")
+            _fail_together(f"the last checkpoint of {job.run} was not saved. Fix the cause, then use --resume.")
         recorder.close("finished" if step >= job.last_step else "stopped")
     if is_first_rank and step < job.last_step:
         say(f"stopped with a checkpoint after step {step}. Continue with --out {job.run} --resume.")

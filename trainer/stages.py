@@ -16,7 +16,7 @@ from moescope.trainer.operators import dispatch, permute
 from moescope.trainer.operators.permute import Permutation
 
 # The residual. In an MoE layer also the experts' input, its routing, and the auxiliary loss if there is one.
-Attended = tuple[Tensor, Tensor | None, Routing | None, Tensor | None]
+AttentionOutputs = tuple[Tensor, Tensor | None, Routing | None, Tensor | None]
 
 
 class Stages:
@@ -31,7 +31,7 @@ class Stages:
 
     def attention(
         self, index: int, layer: Layer, hidden: Tensor, context: Context, aux_loss: AuxiliaryLoss | None
-    ) -> Attended:
+    ) -> AttentionOutputs:
         if self.config.recompute(index) in ("attention", "full"):
             return _recomputed(self._attention, layer, hidden, context, aux_loss, self.forced_ids)
         return self._attention(layer, hidden, context, aux_loss, self.forced_ids)
@@ -58,7 +58,7 @@ class Stages:
 # The three bodies that are compiled. They look the method up on each call, since a layer's class may override it.
 def _attention(
     layer: Layer, hidden: Tensor, context: Context, aux_loss: AuxiliaryLoss | None, forced_ids: Tensor | None
-) -> Attended:
+) -> AttentionOutputs:
     residual, tokens, routing = layer.attention(hidden, context)
     if routing is None:
         return residual, None, None, None

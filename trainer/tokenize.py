@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from moescope.planning.errors import InputError
-from moescope.trainer.data.documents import Piece, find_files, read_pieces
+from moescope.trainer.data.documents import TextPiece, find_files, read_pieces
 from moescope.trainer.data.shards import SHARD_TOKENS, Manifest, ShardWriter
 from moescope.trainer.data.vocabulary import Vocabulary
 from moescope.trainer.folders import new_folder
@@ -40,7 +40,7 @@ def tokenize(
         return writer.finish()
 
 
-def _read_with_progress(files: list[tuple[Path, str | None]], text_key: str, domain_key: str) -> Iterator[Piece]:
+def _read_with_progress(files: list[tuple[Path, str | None]], text_key: str, domain_key: str) -> Iterator[TextPiece]:
     with Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as progress:
         task = progress.add_task("Tokenizing", total=sum(path.stat().st_size for path, _ in files))
         done = 0
@@ -54,7 +54,7 @@ def _read_with_progress(files: list[tuple[Path, str | None]], text_key: str, dom
         show(0)
 
 
-def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+def _batches(pieces: Iterator[TextPiece]) -> Iterator[list[TextPiece]]:
     batch, chars = [], 0
     for piece in pieces:
         batch.append(piece)

@@ -1,4 +1,4 @@
-"""What `attach` needs to know about a model, in terms that no framework owns, and the searches that all three share."""
+"""What `attach` needs to know about a model, whatever its framework, and the helpers that find it out."""
 
 import inspect
 import re
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 
-class Choice(NamedTuple):
+class RouterChoice(NamedTuple):
     """One router call. Ids and weights are [tokens, k] or [sequences, length, k], and an id of -1 is no expert."""
 
     expert_ids: Tensor
@@ -39,14 +39,14 @@ Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Router:
+class ObservedRouter:
     layer: int
-    module: nn.Module  # The module whose call shows the choice.
-    read: Callable[[Arguments, Any], Choice]
+    module: nn.Module  # The module to hook: its arguments or output hold the routing.
+    read: Callable[[Arguments, Any], RouterChoice]
 
 
 @dataclass(frozen=True, slots=True)
-class Boundary:
+class StageBoundary:
     """A call of a module, or of one of an object's methods, at which a layer's stage changes. None is no stage."""
 
     layer: int
@@ -60,7 +60,7 @@ class Boundary:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class EntryPoint:
     """A module whose call is a forward pass, unless it is called from inside one."""
 
     module: nn.Module
@@ -72,10 +72,10 @@ class Entry:
 class Chunk:
     """The layers that one forward pass runs on this rank."""
 
-    entries: list[Entry]  # From the outermost inwards.
+    entries: list[EntryPoint]  # From the outermost inwards.
     layers: list[int]  # Global numbers, dense layers included.
-    routers: list[Router] = field(default_factory=list)
-    boundaries: list[Boundary] = field(default_factory=list)
+    routers: list[ObservedRouter] = field(default_factory=list)
+    boundaries: list[StageBoundary] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -86,7 +86,7 @@ class ModelLayout:
     chunks: list[Chunk] = field(default_factory=list)
     num_experts: int = 0
     top_k: int = 0
-    mesh: dict[str, int] = field(default_factory=dict)  # Of the experts: ep, tp and cp. The rest is worked out.
+    mesh: dict[str, int] = field(default_factory=dict)  # The experts' ep, tp and cp. pp and dp are inferred.
     ep_ranks: list[int] | None = None  # This rank's all-to-all group, if the framework says.
     gathers_tokens: bool = False  # Whether the ranks of `tp` exchange tokens too.
     token_replicas: int = 1  # How many neighbouring ranks route the same tokens.
@@ -97,11 +97,11 @@ class ModelLayout:
 
 def is_a(module: object, *class_names: str) -> bool:
     """Like isinstance, by name, so that no framework has to be imported."""
-    return any(kind.__name__ in class_names for kind in type(module).__mro__)
+    return any(cls.__name__ in class_names for cls in type(module).__mro__)
 
 
 def comes_from(module: object, package: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == package for kind in type(module).__mro__)
+    return any(cls.__module__.partition(".")[0] == package for cls in type(module).__mro__)
 
 
 def all_modules(parts: Sequence[nn.Module]) -> Iterator[nn.Module]:
@@ -110,7 +110,7 @@ def all_modules(parts: Sequence[nn.Module]) -> Iterator[nn.Module]:
 
 
 def split_at_layer(path: str) -> tuple[str, int] | None:
-    """Of a module's path such as `model.layers.3.mlp`, the path of the list of layers and the index in it."""
+    """Split a module's path at its layer index: `model.layers.3.mlp` gives ("model.layers", 3)."""
     found = re.match(r"(?:(.*?)\.)??(\d+)(?:\.|$)", path)
     return (found[1] or "", int(found[2])) if found else None
 
@@ -128,42 +128,42 @@ def parent_of(root: nn.Module, path: str) -> nn.Module:
     return root.get_submodule(path.rpartition(".")[0])
 
 
-def layer_boundaries(layer: int, module: nn.Module, has_experts: bool) -> list[Boundary]:
+def layer_boundaries(layer: int, module: nn.Module, has_experts: bool) -> list[StageBoundary]:
     """As in moescope's trainer, `attention` is all that comes before dispatch, and all of a dense layer."""
     last = "aggregate" if has_experts else "attention"
-    boundaries = [Boundary(layer, module, None, None, "attention", last, None, opens_layer=True)]
+    boundaries = [StageBoundary(layer, module, None, None, "attention", last, None, opens_layer=True)]
     # Activation checkpointing may repeat a layer's insides without calling the layer.
     for name, child in module.named_children():
         if re.fullmatch(r"(self_|linear_)?(attn|attention)", name):
             for attention in child if isinstance(child, nn.ModuleList) else [child]:
-                boundaries.append(Boundary(layer, attention, None, None, "attention", "attention", "attention"))
+                boundaries.append(StageBoundary(layer, attention, None, None, "attention", "attention", "attention"))
     return boundaries
 
 
-def experts_boundary(layer: int, owner: Any, method: str | None = None) -> Boundary:
+def experts_boundary(layer: int, owner: Any, method: str | None = None) -> StageBoundary:
     """Experts with no exchange around them."""
-    return Boundary(layer, owner, method, "attention", "mlp", "mlp", "aggregate")
+    return StageBoundary(layer, owner, method, "attention", "mlp", "mlp", "aggregate")
 
 
-def exchange_boundaries(layer: int, experts: nn.Module, inner: Any, method: str) -> list[Boundary]:
+def exchange_boundaries(layer: int, experts: nn.Module, inner: Any, method: str) -> list[StageBoundary]:
     """A module that dispatches, calls `inner.method` to run its experts, and combines."""
     return [
-        Boundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
-        Boundary(layer, inner, method, "dispatch", "mlp", "mlp", "combine"),
+        StageBoundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
+        StageBoundary(layer, inner, method, "dispatch", "mlp", "mlp", "combine"),
     ]
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
-    """Those of the class's `forward`, since a framework may have replaced the instance's with a wrapper."""
+    """The parameters of the class's `forward`, since a framework may have replaced the instance's with a wrapper."""
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def ids_and_weights(output: Sequence[Any]) -> Choice:
-    """Of what a router returned in any order: its integer tensor, and the floating one of that shape next to it."""
+def ids_and_weights(output: Sequence[Any]) -> RouterChoice:
+    """In a router's outputs, the ids are the integer tensor, and the weights the float tensor of that shape by it."""
     tensors = [value for value in output if isinstance(value, Tensor)]
     for index, ids in enumerate(tensors):
         if not ids.is_floating_point() and ids.dim() > 1:
             nearest = tensors[max(index - 1, 0) : index + 2]
             weights = [other for other in nearest if other.is_floating_point() and other.shape == ids.shape]
-            return Choice(ids, weights[0] if weights else None)
+            return RouterChoice(ids, weights[0] if weights else None)
     raise TypeError("the router returned no expert ids")

@@ -11,13 +11,13 @@ from torch import nn
 
 from moescope.instrumentation.frameworks.layout import (
     Arguments,
-    Boundary,
-    Choice,
     Chunk,
-    Entry,
+    EntryPoint,
     Loss,
     ModelLayout,
-    Router,
+    ObservedRouter,
+    RouterChoice,
+    StageBoundary,
     Tokens,
     experts_boundary,
     is_a,
@@ -44,7 +44,7 @@ def _describe_chunk(model: nn.Module, layout: ModelLayout) -> Chunk:
         for path, module in model.named_modules()
         if is_a(module, "TransformerLayer", "MambaLayer")
     }
-    chunk = Chunk([Entry(model, _read_tokens, _read_loss)], [])
+    chunk = Chunk([EntryPoint(model, _read_tokens, _read_loss)], [])
     router: Any
     for path, router in model.named_modules():
         if not is_a(router, "TopKRouter"):
@@ -53,7 +53,7 @@ def _describe_chunk(model: nn.Module, layout: ModelLayout) -> Chunk:
         config = getattr(router, "config", None)
         layout.num_experts, layout.top_k = router.num_experts, router.topk
         pads_to_capacity = getattr(config, "moe_pad_expert_input_to_capacity", False)
-        chunk.routers.append(Router(number, router, _ChoiceReader(router.topk, pads_to_capacity)))
+        chunk.routers.append(ObservedRouter(number, router, _ChoiceReader(router.topk, pads_to_capacity)))
         layers.setdefault(number, moe)
         if is_a(moe, "MoELayer"):
             _read_mesh(moe, layout)
@@ -65,14 +65,14 @@ def _describe_chunk(model: nn.Module, layout: ModelLayout) -> Chunk:
     for number, layer in layers.items():
         if _overlaps(layer) and hasattr(layer, "_forward_attention"):
             stages = (None, "attention", "attention", None)
-            chunk.boundaries.append(Boundary(number, layer, "_forward_attention", *stages, opens_layer=True))
+            chunk.boundaries.append(StageBoundary(number, layer, "_forward_attention", *stages, opens_layer=True))
         else:
             chunk.boundaries += layer_boundaries(number, layer, number in routed)
     chunk.layers = sorted(layers)
     return chunk
 
 
-def _moe_boundaries(layer: int, moe: Any, gathers_tokens: bool) -> list[Boundary]:
+def _moe_boundaries(layer: int, moe: Any, gathers_tokens: bool) -> list[StageBoundary]:
     # `preprocess` exchanges the ranks' token counts, so the wait for a late rank begins there.
     methods = [
         ("shared_experts_compute", "attention", "attention", "attention"),
@@ -86,14 +86,14 @@ def _moe_boundaries(layer: int, moe: Any, gathers_tokens: bool) -> list[Boundary
     if not all(hasattr(moe, method) for method, *_ in methods):
         raise RecordingError("This megatron-core's MoELayer lacks the methods that attach times. Use 0.16 or newer.")
     if _overlaps(moe):  # Each call may run on another stream, and between another microbatch's calls.
-        return [Boundary(layer, moe, method, None, stage, stage, None) for method, _, stage, _ in methods]
+        return [StageBoundary(layer, moe, method, None, stage, stage, None) for method, _, stage, _ in methods]
     boundaries = {
-        name: Boundary(layer, moe, name, before, stage, stage, after) for name, before, stage, after in methods
+        name: StageBoundary(layer, moe, name, before, stage, stage, after) for name, before, stage, after in methods
     }
     if gathers_tokens:  # Around its experts, this method then gathers tokens and scatters the results.
         name = "routed_experts_compute"
-        boundaries[name] = Boundary(layer, moe, name, "dispatch", "dispatch", "combine", "combine")
-        boundaries["experts"] = Boundary(layer, moe.experts, None, "dispatch", "mlp", "mlp", "combine")
+        boundaries[name] = StageBoundary(layer, moe, name, "dispatch", "dispatch", "combine", "combine")
+        boundaries["experts"] = StageBoundary(layer, moe.experts, None, "dispatch", "mlp", "mlp", "combine")
     return list(boundaries.values())
 
 
@@ -104,7 +104,7 @@ def _overlaps(module: Any) -> bool:
 
 def _global_number(module: Any, path: str) -> int:
     if getattr(module, "layer_number", None) is None:
-        return place[1] if (place := split_at_layer(path)) else 0
+        return location[1] if (location := split_at_layer(path)) else 0
     number = module.layer_number - 1
     # Newer versions count the layers of multi-token prediction from 1 again.
     if "mtp" in path.split(".") and number < module.config.num_layers:
@@ -135,9 +135,9 @@ def _optimizer_classes() -> list[type]:
     """Megatron's optimizers clip inside `step`, and only those that the program has loaded can be in use."""
     module = sys.modules.get("megatron.core.optimizer.optimizer")
     found = [module.MegatronOptimizer] if module else []
-    for kind in found:
-        found += [subclass for subclass in kind.__subclasses__() if subclass not in found]
-    return [kind for kind in found if "step" in vars(kind)]
+    for cls in found:
+        found += [subclass for subclass in cls.__subclasses__() if subclass not in found]
+    return [cls for cls in found if "step" in vars(cls)]
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class _ChoiceReader:
     top_k: int
     pads_to_capacity: bool
 
-    def __call__(self, arguments: Arguments, output: Any) -> Choice:
+    def __call__(self, arguments: Arguments, output: Any) -> RouterChoice:
         weights, chosen = output[0].detach(), output[1]
         if chosen.dtype == torch.bool:
             if self.pads_to_capacity:
@@ -159,7 +159,7 @@ class _ChoiceReader:
         hidden, padding = next(iter(arguments.values())), arguments.get("padding_mask")
         grid = (hidden.shape[0], hidden.shape[1] if hidden.dim() == 3 else 1)
         mask = None if padding is None else ~padding.reshape(grid).T.bool()
-        return Choice(ids.reshape(*grid, -1).transpose(0, 1), weights.reshape(*grid, -1).transpose(0, 1), mask)
+        return RouterChoice(ids.reshape(*grid, -1).transpose(0, 1), weights.reshape(*grid, -1).transpose(0, 1), mask)
 
 
 def _read_tokens(arguments: Arguments) -> Tokens:

@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from moescope.instrumentation.frameworks.layout import (
     Arguments,
-    Boundary,
-    Choice,
     Chunk,
-    Entry,
+    EntryPoint,
     ModelLayout,
-    Router,
+    ObservedRouter,
+    RouterChoice,
+    StageBoundary,
     Tokens,
     exchange_boundaries,
     experts_boundary,
@@ -37,26 +37,26 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
 
 
 def _describe_part(model: nn.Module, layout: ModelLayout) -> Chunk:
-    chunk = Chunk([Entry(model, _read_tokens)], [])
+    chunk = Chunk([EntryPoint(model, _read_tokens)], [])
     routers: dict[str, Any] = {
         path: module for path, module in model.named_modules() if is_a(module, "TokenChoiceTopKRouter")
     }
-    places = {path: split_at_layer(path) for path in routers}
-    container = next((place[0] for place in places.values() if place), "layers")
+    locations = {path: split_at_layer(path) for path in routers}
+    container = next((location[0] for location in locations.values() if location), "layers")
     try:
         layers = numbered_children(model.get_submodule(container))
     except AttributeError:
         layers = {}
 
     for path, router in routers.items():
-        place, moe = places[path], parent_of(model, path)
-        if place and place[0] != container:
-            layout.notes.append(f"The routers in {place[0]} are not recorded, only those in {container}.")
+        location, moe = locations[path], parent_of(model, path)
+        if location and location[0] != container:
+            layout.notes.append(f"The routers in {location[0]} are not recorded, only those in {container}.")
             continue
-        number = place[1] if place else len(chunk.routers)
+        number = location[1] if location else len(chunk.routers)
         layers.setdefault(number, moe)
         layout.num_experts, layout.top_k = router.num_experts, router.top_k
-        chunk.routers.append(Router(number, router, _read_choice))
+        chunk.routers.append(ObservedRouter(number, router, _read_choice))
         chunk.boundaries += _moe_boundaries(number, moe, layout)
 
     routed = {router.layer for router in chunk.routers}
@@ -66,16 +66,16 @@ def _describe_part(model: nn.Module, layout: ModelLayout) -> Chunk:
     return chunk
 
 
-def _moe_boundaries(layer: int, moe: Any, layout: ModelLayout) -> list[Boundary]:
+def _moe_boundaries(layer: int, moe: Any, layout: ModelLayout) -> list[StageBoundary]:
     experts = getattr(moe, "routed_experts", None) or getattr(moe, "experts", None)
     if not isinstance(experts, nn.Module):
         return []
     layout.mesh = _expert_mesh(experts, layout.num_experts)
     if dispatcher := getattr(experts, "token_dispatcher", None):
         return [
-            Boundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
-            Boundary(layer, dispatcher, "dispatch", "attention", "dispatch", "dispatch", "mlp"),
-            Boundary(layer, dispatcher, "combine", "mlp", "combine", "combine", "combine"),
+            StageBoundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
+            StageBoundary(layer, dispatcher, "dispatch", "attention", "dispatch", "dispatch", "mlp"),
+            StageBoundary(layer, dispatcher, "combine", "mlp", "combine", "combine", "combine"),
         ]
     if layout.mesh["ep"] == 1:
         return [experts_boundary(layer, experts)]
@@ -95,16 +95,16 @@ def _expert_mesh(experts: nn.Module, num_experts: int) -> dict[str, int]:
     return {"ep": ep, "tp": sizes.get("etp", sizes.get("tp", 1))}
 
 
-def _read_choice(arguments: Arguments, output: Any) -> Choice:
+def _read_choice(arguments: Arguments, output: Any) -> RouterChoice:
     weights, ids, padding = output[0], output[1], arguments.get("padding_mask_T")
     mask = None if padding is None else ~padding
     if not isinstance(ids, DTensor):
-        return Choice(ids, weights, mask)
-    # Of ranks that hold the same tokens, the first counts them.
-    places = zip(ids.placements, ids.device_mesh.get_coordinate() or (), strict=False)
-    is_copy = any(placement.is_replicate() and index > 0 for placement, index in places)
+        return RouterChoice(ids, weights, mask)
+    # Where several ranks hold the same tokens, only the first counts them.
+    placements = zip(ids.placements, ids.device_mesh.get_coordinate() or (), strict=False)
+    is_copy = any(placement.is_replicate() and index > 0 for placement, index in placements)
     ids, weights = ids.to_local(), weights.detach().to_local()
-    return Choice(ids, weights, torch.zeros_like(ids[..., 0], dtype=torch.bool) if is_copy else mask)
+    return RouterChoice(ids, weights, torch.zeros_like(ids[..., 0], dtype=torch.bool) if is_copy else mask)
 
 
 def _read_tokens(arguments: Arguments) -> Tokens:

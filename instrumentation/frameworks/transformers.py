@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from moescope.instrumentation.frameworks.layout import (
     Arguments,
-    Boundary,
     Chunk,
-    Entry,
+    EntryPoint,
     Loss,
     ModelLayout,
-    Router,
+    ObservedRouter,
+    StageBoundary,
     Tokens,
     exchange_boundaries,
     experts_boundary,
@@ -28,7 +28,7 @@ from moescope.instrumentation.frameworks.layout import (
     parent_of,
     split_at_layer,
 )
-from moescope.instrumentation.frameworks.transformers_blocks import Block, find_block
+from moescope.instrumentation.frameworks.transformers_blocks import MoeBlock, find_block
 from moescope.instrumentation.frameworks.transformers_masks import real_tokens
 from moescope.instrumentation.schema import RecordingError
 
@@ -52,7 +52,7 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
     chunk = Chunk(_entries(model, stack), sorted(layers))
     for number, (block, *others) in stacks[path].items():
         layout.num_experts, layout.top_k = block.num_experts, block.top_k
-        chunk.routers.append(Router(number, block.shown_by, block.read))
+        chunk.routers.append(ObservedRouter(number, block.observed_module, block.read))
         chunk.boundaries += _expert_boundaries(number, block)
         if block.note:
             layout.notes.append(block.note)
@@ -64,25 +64,25 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
     return layout
 
 
-def _find_blocks(model: nn.Module) -> dict[str, dict[int, list[Block]]]:
+def _find_blocks(model: nn.Module) -> dict[str, dict[int, list[MoeBlock]]]:
     """For each list of layers, by its path, the MoE blocks of each layer."""
-    stacks: dict[str, dict[int, list[Block]]] = defaultdict(lambda: defaultdict(list))
+    stacks: dict[str, dict[int, list[MoeBlock]]] = defaultdict(lambda: defaultdict(list))
     for path, module in model.named_modules():
-        if (place := split_at_layer(path)) and (block := find_block(module)):
-            stacks[place[0]][place[1]].append(block)
+        if (location := split_at_layer(path)) and (block := find_block(module)):
+            stacks[location[0]][location[1]].append(block)
     return stacks
 
 
-def _entries(model: nn.Module, stack: nn.Module) -> list[Entry]:
+def _entries(model: nn.Module, stack: nn.Module) -> list[EntryPoint]:
     """A wrapper such as PEFT's calls the inner model's `forward` directly, and a loop may call only the stack."""
     coefficients = (getattr(module, "router_aux_loss_coef", None) for module in model.modules())
     read_loss = _LossReader(next((value for value in coefficients if value is not None), 0))
     if model is stack:
-        return [Entry(model, _read_tokens, read_loss)]
-    return [Entry(model, _read_token_ids, read_loss), Entry(stack, _read_tokens)]
+        return [EntryPoint(model, _read_tokens, read_loss)]
+    return [EntryPoint(model, _read_token_ids, read_loss), EntryPoint(stack, _read_tokens)]
 
 
-def _expert_boundaries(layer: int, block: Block) -> list[Boundary]:
+def _expert_boundaries(layer: int, block: MoeBlock) -> list[StageBoundary]:
     if block.experts is None:
         return []
     # Expert parallelism replaces `forward` with a function that holds the object which exchanges the tokens.

@@ -8,49 +8,49 @@ from typing import Any
 import torch
 from torch import nn
 
-from moescope.instrumentation.frameworks.layout import Arguments, Choice, ids_and_weights, is_a, parameter_names
+from moescope.instrumentation.frameworks.layout import Arguments, RouterChoice, ids_and_weights, is_a, parameter_names
 
 _ID_PARAMETERS = ("top_k_index", "router_indices")
 _LLAMA_4 = "Llama 4 runs every expert on every token in transformers, so here its time does not follow its routing."
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class MoeBlock:
     num_experts: int
     top_k: int
-    shown_by: nn.Module  # The module whose call `read` is given.
-    read: Callable[[Arguments, Any], Choice]
+    observed_module: nn.Module  # The module whose call `read` is given.
+    read: Callable[[Arguments, Any], RouterChoice]
     experts: nn.Module | None  # The module whose call is the stage `mlp`.
     note: str | None = None
 
 
-def find_block(block: Any) -> Block | None:
+def find_block(block: Any) -> MoeBlock | None:
     """Describe a module if it holds a router and its experts."""
     router: Any
     note: str | None
     if is_a(block, "Llama4TextMoe"):
-        return Block(block.num_experts, block.top_k, block.router, _Llama4(block.top_k), block.experts, _LLAMA_4)
+        return MoeBlock(block.num_experts, block.top_k, block.router, _Llama4(block.top_k), block.experts, _LLAMA_4)
     if is_a(block, "JetMoeMoE"):
         router, note = block.router, "JetMoE also routes its attention. Only the MLP's experts are recorded."
-        return Block(router.num_experts, router.top_k, router, _JetMoe(router.top_k), block, note)
+        return MoeBlock(router.num_experts, router.top_k, router, _JetMoe(router.top_k), block, note)
     if is_a(block, "DogeCDMoE"):  # An expert is a row of an embedding.
-        return Block(block.num_experts, block.top_k, block.down_embed, _read_doge, block)
+        return MoeBlock(block.num_experts, block.top_k, block.down_embed, _read_doge, block)
     if is_a(block, "LongcatFlashMoE"):
         count, note = block.num_routed_experts, "A choice of a zero-computation expert is recorded as no expert."
-        return Block(count, block.router.top_k, block.router, _Longcat(count), block.experts, note)
+        return MoeBlock(count, block.router.top_k, block.router, _Longcat(count), block.experts, note)
 
     experts = next((child for child in block.children() if _takes_expert_ids(child)), None)
     router = next((child for child in block.children() if _is_router(child)), None)
     if experts is not None and (top_k := _top_k(block)) and (count := _count_experts(experts)):
         skips = is_a(router, "ZayaRouter")
-        return Block(count, top_k, experts, _read_skipping_experts if skips else _read_experts, experts)
+        return MoeBlock(count, top_k, experts, _read_skipping_experts if skips else _read_experts, experts)
     if router is not None and (count := _count_experts(router)):
         experts = getattr(block, "experts", None)
         is_called = isinstance(experts, nn.Module) and not isinstance(experts, nn.ModuleList | nn.ModuleDict)
         note = (
             None if is_called else f"{type(block).__name__} has no one module for its experts, so `mlp` is not timed."
         )
-        return Block(count, router.top_k, router, _read_router, experts if is_called else None, note)
+        return MoeBlock(count, router.top_k, router, _read_router, experts if is_called else None, note)
     return None
 
 
@@ -78,49 +78,49 @@ def _count_experts(module: Any) -> int:
     return stated or len(next(module.parameters(), ()))
 
 
-def _read_experts(arguments: Arguments, output: Any) -> Choice:
+def _read_experts(arguments: Arguments, output: Any) -> RouterChoice:
     """What the experts are handed is the choice as the model applies it, whatever the router returned."""
     ids = arguments["top_k_index"] if "top_k_index" in arguments else arguments["router_indices"]
-    return Choice(ids, arguments.get("top_k_weights", arguments.get("routing_weights")))
+    return RouterChoice(ids, arguments.get("top_k_weights", arguments.get("routing_weights")))
 
 
-def _read_skipping_experts(arguments: Arguments, output: Any) -> Choice:
+def _read_skipping_experts(arguments: Arguments, output: Any) -> RouterChoice:
     """A token that skips the experts is sent to expert 0 with no weight."""
     ids, weights, _ = _read_experts(arguments, output)
-    return Choice(ids if weights is None else torch.where(weights == 0, -1, ids), weights)
+    return RouterChoice(ids if weights is None else torch.where(weights == 0, -1, ids), weights)
 
 
-def _read_router(arguments: Arguments, output: Any) -> Choice:
+def _read_router(arguments: Arguments, output: Any) -> RouterChoice:
     return ids_and_weights(output)
 
 
-def _read_doge(arguments: Arguments, output: Any) -> Choice:
-    return Choice(arguments["input"])
+def _read_doge(arguments: Arguments, output: Any) -> RouterChoice:
+    return RouterChoice(arguments["input"])
 
 
 @dataclass(frozen=True)
 class _Llama4:
     top_k: int
 
-    def __call__(self, arguments: Arguments, output: Any) -> Choice:
+    def __call__(self, arguments: Arguments, output: Any) -> RouterChoice:
         scores, logits = output
         ids = logits.detach().topk(self.top_k).indices
-        return Choice(ids, scores.detach().gather(1, ids))
+        return RouterChoice(ids, scores.detach().gather(1, ids))
 
 
 @dataclass(frozen=True)
 class _JetMoe:
     top_k: int
 
-    def __call__(self, arguments: Arguments, output: Any) -> Choice:
+    def __call__(self, arguments: Arguments, output: Any) -> RouterChoice:
         logits, ids = output[-1].detach().topk(self.top_k)
-        return Choice(ids, logits.softmax(1))
+        return RouterChoice(ids, logits.softmax(1))
 
 
 @dataclass(frozen=True)
 class _Longcat:
     routed_experts: int
 
-    def __call__(self, arguments: Arguments, output: Any) -> Choice:
+    def __call__(self, arguments: Arguments, output: Any) -> RouterChoice:
         _, weights, ids = output
-        return Choice(torch.where(ids < self.routed_experts, ids, -1), weights)
+        return RouterChoice(torch.where(ids < self.routed_experts, ids, -1), weights)

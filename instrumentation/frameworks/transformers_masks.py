@@ -29,7 +29,7 @@ def real_tokens(mask: Any, sequences: int, length: int, cached: int | Tensor) ->
 
 
 def _attended(allowed: Tensor) -> Tensor:
-    """Of [sequences, queries, keys], the tokens that are not padding.
+    """The tokens that are not padding, given a [sequences, queries, keys] mask.
 
     No token may attend to padding. But a row with nothing to attend to gives NaN, so many masks let padding attend
     to itself, or to everything.

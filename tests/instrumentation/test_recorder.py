@@ -19,7 +19,7 @@ from moescope.analysis.routing import layout
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation import Recorder, RecordingError, labels, schema, timing, writer
+from moescope.instrumentation import Recorder, RecordingError, capture, labels, schema, timing, writer
 from moescope.instrumentation.clocks import CudaClock
 from moescope.instrumentation.memory import holders_at_peak
 
@@ -119,11 +119,20 @@ def test_trigger_files_record_tokens_and_capture_the_next_step(tmp_path):
         (tmp_path / "trigger-profile").touch()
         train(recorder, [4, 5])
     assert set(read(tmp_path, "routing", "step")) == {2} and set(read(tmp_path, "timing", "step")) == {2, 4}
-    (capture,) = (tmp_path / "profiles").iterdir()
-    events = json.loads(gzip.decompress(capture.read_bytes()))["traceEvents"]
+    (trace,) = (tmp_path / "profiles").iterdir()
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     named = {labels.parse(event["name"]) for event in events if event.get("cat") == "user_annotation"}
     assert named >= {labels.Label(step=4), labels.Label(microbatch=0, layer=1, stage="attention", phase="f")}
     assert {label.step for label in named} == {4, None} and {label.rank for label in named} == {0, None}
+
+
+@pytest.mark.parametrize(("starved_s", "warns"), [(0, False), (10**6, True)])
+def test_a_cpu_capture_says_when_it_had_to_wait_for_a_core(tmp_path, monkeypatch, caplog, starved_s, warns):
+    readings = iter([5, 5 + starved_s])
+    monkeypatch.setattr(capture, "starved_s", lambda thread: next(readings))
+    with Recorder(tmp_path, **SIZES, capture_step=1) as recorder:
+        train(recorder, [1])
+    assert ("this machine is busy" in caplog.text) == warns
 
 
 def test_a_resume_supersedes_the_rows_after_its_checkpoint(tmp_path, monkeypatch):
@@ -213,7 +222,7 @@ def test_a_disk_that_hangs_holds_a_bounded_queue_and_training_goes_on(tmp_path, 
         answers.wait()
         write(*arguments)
 
-    monkeypatch.setattr(writer, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(writer, "DISK_TIMEOUT_S", 0.05)
     monkeypatch.setattr(writer, "write_part", hanging_write)
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, [1])
@@ -282,7 +291,7 @@ def test_timing_runs_from_issue_to_completion_and_only_waiting_is_blocked(tmp_pa
 
 
 def test_work_that_completes_early_ends_then_and_a_collection_is_a_stage(tmp_path, monkeypatch, request):
-    monkeypatch.setattr(timing, "SHORTEST_PAUSE_NS", 0)
+    monkeypatch.setattr(timing, "MIN_GC_PAUSE_NS", 0)
     gc.disable()  # So the one collection is the test's, however quick.
     request.addfinalizer(gc.enable)
     before = time.time_ns()
@@ -296,7 +305,7 @@ def test_work_that_completes_early_ends_then_and_a_collection_is_a_stage(tmp_pat
             pass
     at = {stage: (start, end) for stage, start, end in read(tmp_path, "timing", "stage", "start_ns", "end_ns")}
     assert before < at["dispatch"][1] < at["mlp"][0] < at["gc"][0] < at["gc"][1] < at["mlp"][1] < time.time_ns()
-    assert not [callback for callback in gc.callbacks if "Timeline" in repr(callback)]
+    assert not [callback for callback in gc.callbacks if "StageTimeline" in repr(callback)]
 
 
 def test_cuda_events_are_put_on_the_hosts_clock_by_the_reader_alone(monkeypatch):

@@ -47,7 +47,7 @@ def test_layers_that_are_left_out_keep_the_default_and_the_file_reads_back(tmp_p
         ("[1, 2]", "[1]", "equally many"),
         ("[1, 2]", "[true, 2]", "names expert True"),
         ('"ep": 2', '"ep": 4', "lists 2 ranks, but ep is 4"),
-        ('"ep": 2', '"ep": 2, "EP": 4', "stands twice"),
+        ('"ep": 2', '"ep": 2, "EP": 4', "appears twice"),
         ('"ep": 2', '"ep": 2, "format": 3', "has format 3"),
         ('"3"', '"three"', "not a layer's number"),
         ("[1, 2]", "[" * 100_000, "cannot be read"),

@@ -19,7 +19,7 @@ DEFAULT_DOMAIN = "text"
 PIECE_CHARS = 2**20  # A longer text file reaches the tokenizer in pieces, to bound memory.
 MAX_LINE_CHARS = 2**28
 MAX_UNPACKING = 500  # Text packs about 4 to 1, and a file made to fill the disk 1000 to 1.
-SNIFFED_CHARS = 2**24  # Of a line, to tell whether a file is JSONL.
+SNIFFED_CHARS = 2**24  # How much of a line is read to tell whether a file is JSONL.
 PARQUET_BATCH_ROWS = 1024
 _JSONL_NAME = re.compile(r"\.(jsonl|ndjson|json)([._-]?\d+|\.(gz|zst|zstd|xz|bz2))*$", re.IGNORECASE)
 _PARQUET_START = b"PAR1\x15"  # The magic number, and the first byte of a page's header or of the footer.
@@ -28,10 +28,10 @@ Record = dict[str, object]
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class TextPiece:
     text: str
     domain: str
-    first: bool = True  # Of its document.
+    first: bool = True  # Whether it begins its document.
     last: bool = True
 
 
@@ -59,7 +59,7 @@ def _hidden(path: Path) -> bool:
 
 def read_pieces(
     path: Path, domain: str | None, text_key: str, domain_key: str, on_position: Callable[[int], None]
-) -> Iterator[Piece]:
+) -> Iterator[TextPiece]:
     """Parquet holds one document per row, JSONL one per line, and any other file is one document."""
     try:
         # Opened by descriptor, the file has no name, so xopen tells its compression from its content alone.
@@ -86,7 +86,7 @@ def read_pieces(
             "convert it if it is text in another encoding, or leave it out."
         ) from error
     except Exception as error:  # Each decompressor has an error class of its own.
-        raise InputError(f"{path} cannot be read: {error}. Mend it, or leave it out.") from error
+        raise InputError(f"{path} cannot be read: {error}. Fix it, or leave it out.") from error
 
 
 def _is_jsonl(path: Path, text: TextIO, text_key: str) -> bool:
@@ -109,18 +109,18 @@ def _json_object(line: str) -> Record | None:
         return None
 
 
-def _whole(text: TextIO, domain: str | None) -> Iterator[Piece]:
-    held, first = text.read(PIECE_CHARS), True
+def _whole(text: TextIO, domain: str | None) -> Iterator[TextPiece]:
+    buffered, first = text.read(PIECE_CHARS), True
     while more := text.read(PIECE_CHARS):
         # Tokenizers split before a space that follows a word, so cutting there changes no token.
-        cut = len(held[: max(held.rfind(" "), 0)].rstrip()) or len(held)
-        yield Piece(held[:cut], domain or DEFAULT_DOMAIN, first, last=False)
-        held, first = held[cut:] + more, False
-    if held.strip() or not first:
-        yield Piece(held, domain or DEFAULT_DOMAIN, first)
+        cut = len(buffered[: max(buffered.rfind(" "), 0)].rstrip()) or len(buffered)
+        yield TextPiece(buffered[:cut], domain or DEFAULT_DOMAIN, first, last=False)
+        buffered, first = buffered[cut:] + more, False
+    if buffered.strip() or not first:
+        yield TextPiece(buffered, domain or DEFAULT_DOMAIN, first)
 
 
-def _records(path: Path, text: TextIO, domain: str | None, text_key: str, domain_key: str) -> Iterator[Piece]:
+def _records(path: Path, text: TextIO, domain: str | None, text_key: str, domain_key: str) -> Iterator[TextPiece]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), start=1):
         if line.isspace():
             continue
@@ -152,7 +152,7 @@ def _parquet_rows(path: Path, text_key: str, domain_key: str, on_position: Calla
             on_position(size * rows_read // file.metadata.num_rows)
 
 
-def _document(record: Record, place: str, domain: str | None, text_key: str, domain_key: str) -> Iterator[Piece]:
+def _document(record: Record, place: str, domain: str | None, text_key: str, domain_key: str) -> Iterator[TextPiece]:
     if not isinstance(document := _value(record, text_key), str):
         keys = ", ".join(list(record)[:10]) or "none"
         raise InputError(f"{place} has no string under {text_key!r} (its keys: {keys}). Name one with --text-key.")
@@ -160,11 +160,11 @@ def _document(record: Record, place: str, domain: str | None, text_key: str, dom
     if not isinstance(label, str | int | None):
         raise InputError(f"{place}: {domain_key!r} is not a name. Give another key with --domain-key.")
     if document.strip():
-        yield Piece(document, DEFAULT_DOMAIN if label in (None, "") else str(label))
+        yield TextPiece(document, DEFAULT_DOMAIN if label in (None, "") else str(label))
 
 
 def _value(record: Record, key: str) -> object:
-    """What stands under `key`, or under the only key that differs in case alone. `meta.source` is a nested key."""
+    """The value under `key`, or under the only key that differs in case alone. `meta.source` is a nested key."""
     if key in record:
         return record[key]
     alike = [value for name, value in record.items() if name.lower() == key.lower()]

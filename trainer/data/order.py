@@ -16,7 +16,7 @@ from moescope.planning.config import Config
 from moescope.planning.errors import InputError
 from moescope.trainer.data.corpus import Corpus
 
-MAX_HELD_OUT_SHARE = 0.1  # Of a pool's sequences.
+MAX_HELD_OUT_SHARE = 0.1  # The largest share of a pool's sequences that is held out.
 
 
 class Location(NamedTuple):
@@ -100,7 +100,7 @@ class Order:
         return [count / pool.training_size for count, pool in zip(counts, self.pools, strict=True)]
 
     def _counts(self, samples: int) -> list[int]:
-        """Of the first samples, each domain in turn takes its share of those that the domains before it left."""
+        """Each domain's count among the first `samples`. In turn, each takes its share of what the earlier left."""
         counts, remaining_share = [], Fraction(1)
         for share in self.shares.values():
             counts.append(int(samples * share / remaining_share))

@@ -21,7 +21,7 @@ FORMAT = 1
 MANIFEST = "corpus.json"
 SHARD_TOKENS = 2**28  # A shard is closed at the first document's end past this.
 MAX_DOMAINS = 1024
-MAX_MANIFEST_BYTES = 64 << 20  # Room for 400,000 shards.
+MAX_MANIFEST_BYTES = 64 << 20  # Enough for 400,000 shards.
 
 
 @dataclass(frozen=True, slots=True)

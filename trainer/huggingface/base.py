@@ -36,7 +36,7 @@ def keep_base(init: Path, run: Path) -> None:
 
 
 def find_base(run: Path) -> Path | None:
-    """The run's copy, or else where the base lay, which may be gone. None if the run began from a seed."""
+    """The run's copy, or else the base's original path, which may be gone. None if the run began from a seed."""
     if (run / KEPT).is_dir():
         return run / KEPT
     init = read_run(run).get("init")

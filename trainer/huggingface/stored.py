@@ -35,7 +35,7 @@ class StoredTensors:
         self.unchecked = set(self.slices)
 
     def shape(self, name: str) -> Shape | None:
-        """Of the decoded tensor, or None if there is none."""
+        """The shape of the decoded tensor, or None if there is none."""
         if name in self.slices:
             return tuple(self.slices[name].get_shape())
         if f"{name}_blocks" in self.slices and len(packed := self.slices[f"{name}_blocks"].get_shape()) == 4:
@@ -58,7 +58,7 @@ class StoredTensors:
             self._check_stored(name, shape, _FLOATS)
 
     def read(self, name: str, expert: int | None = None) -> Tensor:
-        """In fp32. Of a tensor that holds all experts, only one."""
+        """The tensor in fp32. If it holds all experts, `expert` selects one."""
         index = ... if expert is None else expert
         if name not in self.slices:
             return from_mxfp4(self.slices[f"{name}_blocks"][index], self.slices[f"{name}_scales"][index]).T
@@ -85,7 +85,10 @@ class StoredTensors:
         if self.quantization.get("weight_block_size"):
             return stated
         # Without a stated block, there may also be one scale for each row, or one for all.
-        return [{1: size, size: 1}.get(count, block) for size, count, block in zip(sizes, grid, stated, strict=True)]
+        return [
+            1 if scales == size else size if scales == 1 else block
+            for size, scales, block in zip(sizes, grid, stated, strict=True)
+        ]
 
     def _check_stored(self, name: str, shape: Shape | None, dtypes: tuple[str, ...]) -> None:
         advice = "Of quantised weights, only FP8 and MXFP4 can be read." if self.quantization else AGAIN

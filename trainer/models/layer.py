@@ -32,7 +32,7 @@ from moescope.trainer.parallel.ring import Ring, ring_attention
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """Where a microbatch's tokens stand in their sequences. Under context parallelism they are not contiguous."""
+    """The positions of a microbatch's tokens in their sequences. Under context parallelism they are not contiguous."""
 
     rotary: tuple[Tensor, Tensor]  # Model.rotary of these tokens' positions.
     documents: Tensor | None = None  # [batch, whole length]: tokens attend within their own document.

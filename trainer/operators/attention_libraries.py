@@ -14,7 +14,7 @@ from torch import Tensor
 from moescope.instrumentation import torch_private
 from moescope.trainer.operators.attention_mask import Mask
 
-# Of keys and of values, for which the libraries have a backward: equal ones, and latent attention's.
+# The key and value widths for which the libraries have a backward: equal ones, and latent attention's.
 WIDTHS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 
 

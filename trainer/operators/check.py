@@ -23,14 +23,14 @@ from moescope.trainer.operators import libraries
 from moescope.trainer.operators.case import Case, Draw
 from moescope.trainer.operators.cases import cases
 
-# Of ‖result − definition‖ / ‖definition‖: a few roundings to the inputs' dtype.
+# The limit on ‖result − definition‖ / ‖definition‖: a few roundings to the inputs' dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 SHARED_MEMORY = 227 * 1024  # For one program, on H100 and B200 alike.
 PARTS = ("reference", "kernel", "sm_90", "sm_100")
 CPU = torch.device("cpu")
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     operator: str
     check: str
     case: str
@@ -38,12 +38,12 @@ class Finding(NamedTuple):
     detail: str
 
 
-def check_operators(names: Sequence[str], parts: Sequence[str] = PARTS) -> list[Finding]:
+def check_operators(names: Sequence[str], parts: Sequence[str] = PARTS) -> list[CheckResult]:
     if find_spec("triton") is None:
         raise CannotAnswer("Triton is not installed, so no kernel can be checked. Run `pip install triton`, on Linux.")
     for name in names:
         cases(name, Draw(CPU, torch.float32))
-    findings = []
+    results = []
     for part in parts:
         interpret = part == "kernel" and not torch.cuda.is_available()
         done = subprocess.run(
@@ -52,11 +52,11 @@ def check_operators(names: Sequence[str], parts: Sequence[str] = PARTS) -> list[
             capture_output=True,
             text=True,
         )
-        findings += [Finding(*json.loads(line)) for line in done.stdout.splitlines() if line.startswith('["')]
+        results += [CheckResult(*json.loads(line)) for line in done.stdout.splitlines() if line.startswith('["')]
         if done.returncode:
             last = " ".join(done.stderr.splitlines()[-3:])
-            findings.append(Finding(", ".join(names), part, "", False, f"exit status {done.returncode}: {last}"))
-    return findings
+            results.append(CheckResult(", ".join(names), part, "", False, f"exit status {done.returncode}: {last}"))
+    return results
 
 
 def evaluate(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
@@ -84,19 +84,19 @@ def error(case: Case, operator: Callable[..., Any]) -> float:
     return max(errors)
 
 
-def parity(name: str, check: str, draw: Draw, compiled: bool = False) -> Iterator[Finding]:
+def parity(name: str, check: str, draw: Draw, compiled: bool = False) -> Iterator[CheckResult]:
     for case in cases(name, draw):
         if compiled and not case.inputs[0].requires_grad:
             return  # Such an operator has no autograd of its own, and runs inside another's custom op.
         operator = torch.compile(case.operator, fullgraph=True, backend="aot_eager") if compiled else case.operator
         worst, limit = error(case, operator), 0 if case.exact else max(case.tolerance, TOLERANCE[draw.dtype])
         label = f"{case.label}, {str(case.inputs[0].dtype).removeprefix('torch.')}"
-        yield Finding(name, check, label, worst <= limit, f"error {worst:.1e}, limit {limit:.1e}")
+        yield CheckResult(name, check, label, worst <= limit, f"error {worst:.1e}, limit {limit:.1e}")
         if compiled:
             return
 
 
-def compile_for(name: str, target: str, draw: Draw) -> Iterator[Finding]:
+def compile_for(name: str, target: str, draw: Draw) -> Iterator[CheckResult]:
     """Run the cases with each launch turned into a compilation, so the variants are those a GPU would get."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -115,20 +115,22 @@ def compile_for(name: str, target: str, draw: Draw) -> Iterator[Finding]:
         for case in cases(name, draw):
             evaluate(case.operator, case.inputs)
     if not kernels:
-        yield Finding(name, target, "", False, "the operator launched no Triton kernel")
+        yield CheckResult(name, target, "", False, "the operator launched no Triton kernel")
     for label, kernel in kernels.values():
         with tempfile.TemporaryDirectory() as folder:
             (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        registers, spilt = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+        registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
         instruction, shared = "wgmma" if capability == 90 else "tcgen05.mma", kernel.metadata.shared
         multiplies, tensor_cores = "tt.dot" in kernel.asm["ttir"], instruction in kernel.asm["ptx"]
-        detail = f"{registers} registers, {spilt} bytes spilt, {shared // 1024} KiB shared"
+        detail = f"{registers} registers, {spilled} bytes spilt, {shared // 1024} KiB shared"
         detail += f", {instruction}" if tensor_cores else ", no tensor cores" if multiplies else ""
-        yield Finding(name, target, label, not spilt and shared <= SHARED_MEMORY and tensor_cores == multiplies, detail)
+        yield CheckResult(
+            name, target, label, not spilled and shared <= SHARED_MEMORY and tensor_cores == multiplies, detail
+        )
 
 
-def _run(part: str, name: str) -> Iterator[Finding]:
+def _run(part: str, name: str) -> Iterator[CheckResult]:
     match part:
         case "reference":
             for dtype in (torch.float32, torch.bfloat16):
@@ -148,11 +150,12 @@ def _run(part: str, name: str) -> Iterator[Finding]:
 def main(part: str, *names: str) -> None:
     for name in names:
         try:
-            for finding in _run(part, name):
-                print(json.dumps(finding), flush=True)
+            for result in _run(part, name):
+                print(json.dumps(result), flush=True)
         except Exception as fault:
             print(
-                json.dumps(Finding(name, part, "", False, f"{type(fault).__name__}: {str(fault)[-600:]}")), flush=True
+                json.dumps(CheckResult(name, part, "", False, f"{type(fault).__name__}: {str(fault)[-600:]}")),
+                flush=True,
             )
 
 

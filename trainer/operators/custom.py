@@ -27,7 +27,7 @@ def custom_op(name: str, fake: Callable[..., Any], mutates: Sequence[str] = ()) 
         operator = getattr(torch.ops.moescope, name).default
 
         def call(*args: Any) -> Any:
-            # The dispatcher costs the host about as much as a launch, so it is left out unless someone is looking.
+            # The dispatcher costs the host about as much as a launch, so it is skipped unless something traces it.
             if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch_private.operators_are_watched():
                 return operator(*args)
             return function(*args)

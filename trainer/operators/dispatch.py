@@ -55,7 +55,7 @@ def count_by_rank(ids: Tensor, layout: ExpertLayout, counts: Tensor) -> None:
 def sort_by_rank(ids: Tensor, layout: ExpertLayout, counts: Tensor) -> Permutation:
     """One row for each token and rank that has any of its experts, from the first slot that names one.
 
-    The host does not know the number of rows yet, so `sources` has room for the most there can be. Cut it to size.
+    The host does not know the number of rows yet, so `sources` is sized for the most there can be. Cut it to size.
     """
     rows = ids.shape[0] * min(ids.shape[1], layout.ranks)
     if use_triton(ids):
@@ -70,7 +70,7 @@ def sort_by_expert(
 ) -> tuple[Permutation, Tensor]:
     """One row for each slot that names an expert of this rank, and int32 [per_rank]: where each expert's rows end.
 
-    `counts` has each sender's row of `count_by_rank`, and the tokens stand in the senders' order. `assignments` is at
+    `counts` has each sender's row of `count_by_rank`, and the tokens are in the senders' order. `assignments` is at
     least their sum. Each expert's rows are padded to a multiple of `align`. The rows are sized for the worst padding,
     and those left over pad the last expert's: no row is ever outside a group, where a GEMM would leave it unwritten.
     """

@@ -8,7 +8,7 @@ from moescope.trainer.operators.fp8_format import BLOCK, Quantised
 
 # The block of one scale, as (rows of a, rows of b, summed axis). The default, (1, 128, 128), suits the other products.
 WEIGHT_GRAD_RECIPE = (1, 1, BLOCK)
-MAX_GROUPS = 128  # Of the kernel that packs a grouped weight gradient's scales.
+MAX_GROUPS = 128  # The limit of the kernel that packs a grouped weight gradient's scales.
 
 
 def takes_matmul(x: Tensor, weight: Quantised) -> bool:

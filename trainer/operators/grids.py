@@ -1,4 +1,4 @@
-"""Arithmetic for launching kernels. Triton's own versions also serve inside kernels, and take microseconds a call.
+"""Arithmetic for launching kernels. Triton's own versions also serve inside kernels, and take microseconds per call.
 
 For the same reason the launchers write `x.new_empty(*x.shape)`: PyTorch parses plain sizes twice as fast as a Size.
 """

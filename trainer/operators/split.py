@@ -47,7 +47,8 @@ def split_assignments(expert_ids: Tensor, counts: Tensor, slots: Slots, rank: in
     if use_triton(expert_ids):
         from moescope.trainer.operators import split_kernel
 
-        return split_kernel.split_assignments(expert_ids, counts, slots, rank, seen)
+        tables = slots.experts, slots.shared, slots.slot_on_rank, slots.bounds
+        return split_kernel.split_assignments(expert_ids, counts, *tables, slots.spare, rank, seen)
     return reference_split_assignments(expert_ids, counts, slots, rank, seen)
 
 

@@ -1,21 +1,16 @@
 """The split among copies in Triton: one program solves it, and then a program for each slot picks its assignments."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from moescope.trainer.operators.split import Slots
 
 SCANNED_IDS = 2048  # At once.
 
 
 @triton.jit
 def _search(shares: tl.tensor, holds: tl.tensor, reached: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The ranks with a path to room, and the holdings that give and that take on the shortest paths."""
+    """The ranks with a path to free capacity, and the holdings that give and that take on the shortest paths."""
     role = tl.zeros_like(shares)  # 1 takes and -1 gives.
     seen = tl.sum(role, 1) > 0
     found = tl.max((holds & reached[None, :]).to(tl.int32), 1) > 0
@@ -28,11 +23,11 @@ def _search(shares: tl.tensor, holds: tl.tensor, reached: tl.tensor) -> tuple[tl
 
 
 @triton.jit
-def _push(offered: tl.tensor, takes: tl.tensor, excess: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """What each holding gains. An expert's takers fill their room in turn, and share what is left evenly."""
+def _push(offered: tl.tensor, takes: tl.tensor, excess: tl.tensor, free_capacity: tl.tensor) -> tl.tensor:
+    """What each holding gains. An expert's takers fill up in turn, and share what is left evenly."""
     given = tl.minimum(tl.maximum(excess[None, :] - (tl.cumsum(offered, 0) - offered), 0), offered)
     moving, taker = tl.sum(given, 1), takes.to(tl.int32)
-    wanted = room[None, :] * taker
+    wanted = free_capacity[None, :] * taker
     filled = tl.minimum(tl.maximum(moving[:, None] - (tl.cumsum(wanted, 1) - wanted), 0), wanted)
     left, takers = moving - tl.sum(filled, 1), tl.maximum(tl.sum(taker, 1), 1)
     spread = (left[:, None] + tl.cumsum(taker, 1) - taker) // takers[:, None]
@@ -114,14 +109,18 @@ def assign_slots(
         passed += tl.sum(hits)
 
 
-def split_assignments(expert_ids: Tensor, counts: Tensor, slots: "Slots", rank: int, seen: Tensor) -> Tensor:
-    ranks, per_rank = slots.held.shape
-    homes = per_rank - slots.spare
-    blocks = [1 << (size - 1).bit_length() for size in (ranks, homes, ranks * slots.spare)]
+def split_assignments(
+    expert_ids: Tensor, counts: Tensor, experts: Tensor, shared: Tensor, slot_on_rank: Tensor, bounds: Tensor,
+    spare: int, rank: int, seen: Tensor,
+) -> Tensor:  # fmt: skip
+    """The four tables are those of `split.Slots`."""
+    ranks, per_rank = experts.shape
+    homes = per_rank - spare
+    blocks = [1 << (size - 1).bit_length() for size in (ranks, homes, ranks * spare)]
     warps = min(max(blocks[0] * blocks[2] // 256, 1), 16)
-    tables = slots.experts, slots.shared, slots.slot_on_rank, slots.bounds
-    solve_split[1,](counts, *tables, seen, rank, ranks, homes, slots.spare, *blocks, num_warps=warps)
+    tables = experts, shared, slot_on_rank, bounds
+    solve_split[1,](counts, *tables, seen, rank, ranks, homes, spare, *blocks, num_warps=warps)
     ids = expert_ids.contiguous()
     chosen = torch.empty_like(ids)
-    assign_slots[ranks * per_rank,](ids, slots.experts, slots.bounds, chosen, ids.numel(), SCANNED_IDS)
+    assign_slots[ranks * per_rank,](ids, experts, bounds, chosen, ids.numel(), SCANNED_IDS)
     return chosen

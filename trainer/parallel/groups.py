@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from moescope.planning.mesh import Mesh, Position
+from moescope.planning.mesh import Mesh, MeshCoordinates
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +17,7 @@ class Groups:
     """A group is None where this rank would be alone in it."""
 
     rank: int
-    at: Position
+    at: MeshCoordinates
     device: torch.device
     dense_mesh: DeviceMesh  # The ranks that share out one copy of a dense parameter: dp × cp × ep of one replica.
     expert_mesh: DeviceMesh  # Those of them that hold the same experts: dp × cp.

@@ -12,7 +12,7 @@ from moescope.instrumentation.torch_private import apply_function, run_backward
 _ANCHOR = torch.empty(0, requires_grad=True)
 
 
-class _Entry(torch.autograd.Function):
+class _SegmentInput(torch.autograd.Function):
     """Where gradients leave a segment. A leaf tensor would do too, but would keep its data alive until then."""
 
     @staticmethod
@@ -34,7 +34,7 @@ class AutogradSegment:
         self._outputs: list[GradientEdge | None] = []
 
     def enter(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return apply_function(_Entry, _ANCHOR, self._gradients, *inputs)
+        return apply_function(_SegmentInput, _ANCHOR, self._gradients, *inputs)
 
     def leave(self, *outputs: Tensor) -> list[Tensor]:
         self._outputs += [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in outputs]

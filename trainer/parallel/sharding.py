@@ -31,7 +31,7 @@ class Shard:
 
     values: Tensor
     rows: Sequence[int]  # On the whole tensor's first axis: for experts, the model's own ids.
-    shape: tuple[int, ...]  # Of the whole tensor.
+    shape: tuple[int, ...]  # The whole tensor's shape.
     replica: bool = False  # Another rank holds the same, and saves it.
 
 

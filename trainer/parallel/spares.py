@@ -29,7 +29,7 @@ from moescope.trainer.operators.split import make_slots, split_assignments
 from moescope.trainer.parallel.exchange import Exchange
 from moescope.trainer.parallel.groups import Groups
 
-RECENT_BATCHES = 128  # That copies are chosen from.
+RECENT_BATCHES = 128  # Copies are chosen from the loads of this many recent batches.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class _Transfer:
 
     row: int
     peer: int  # Its rank in the ep group.
-    turn: int  # In which the gradient travels.
+    turn: int  # The round in which the gradient is sent.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class _Replaced:
     module: nn.Module
     name: str
     gathered: nn.Parameter  # What FSDP takes the gradient from.
-    resting: nn.Parameter  # What the module holds between steps.
+    sharded: nn.Parameter  # What the module holds between steps.
 
 
 class Spares:
@@ -97,14 +97,14 @@ class Spares:
         experts = self.model.layer(layer).experts
         assert experts is not None
         self._splits[layer] = 0
-        lent, borrowed = self._transfers(layer)
+        outgoing, incoming = self._transfers(layer)
         found = [(module, *named) for module in experts.modules() for named in module.named_parameters(recurse=False)]
         longer = [gathered.new_empty(len(gathered) + self.spare, *gathered.shape[1:]) for _, _, gathered in found]
         for tensor, (_, _, gathered) in zip(longer, found, strict=True):
             tensor[: self.homes_per_rank] = gathered
         self._exchange(
-            [(tensor[transfer.row], transfer.peer) for transfer in lent for tensor in longer],
-            [(tensor[transfer.row], transfer.peer) for transfer in borrowed for tensor in longer],
+            [(tensor[transfer.row], transfer.peer) for transfer in outgoing for tensor in longer],
+            [(tensor[transfer.row], transfer.peer) for transfer in incoming for tensor in longer],
         )
         for unit in fsdp_units:
             unit.reshard()
@@ -116,10 +116,10 @@ class Spares:
     def return_gradients(self, layer: int) -> None:
         """Add each copy's gradient to its expert's, and give the sums to the model's own parameters."""
         gradients = [getattr(replaced.module, replaced.name).grad for replaced in self._replaced[layer]]
-        lent, borrowed = self._transfers(layer)
-        for turn in sorted({transfer.turn for transfer in lent + borrowed}):
-            sends = [(grad[copy.row], copy.peer) for copy in borrowed if copy.turn == turn for grad in gradients]
-            sums = [(grad[home.row], home.peer) for home in lent if home.turn == turn for grad in gradients]
+        outgoing, incoming = self._transfers(layer)
+        for turn in sorted({transfer.turn for transfer in outgoing + incoming}):
+            sends = [(grad[copy.row], copy.peer) for copy in incoming if copy.turn == turn for grad in gradients]
+            sums = [(grad[home.row], home.peer) for home in outgoing if home.turn == turn for grad in gradients]
             receives = [(torch.empty_like(total), peer) for total, peer in sums]
             self._exchange(sends, receives)
             for (total, _), (received, _) in zip(sums, receives, strict=True):
@@ -131,7 +131,7 @@ class Spares:
 
     def drop_copies(self, layer: int) -> None:
         for replaced in self._replaced.pop(layer):
-            setattr(replaced.module, replaced.name, replaced.resting)
+            setattr(replaced.module, replaced.name, replaced.sharded)
 
     def end_step(self, recorder: Recorder) -> None:
         """Record what the copies served, and choose again if that is due: often at first, when routers move most."""
@@ -177,17 +177,17 @@ class Spares:
         """
         held, size = self.slots[layer].held.tolist(), self.homes_per_rank
         home = {expert: (rank, row) for rank, experts in enumerate(held) for row, expert in enumerate(experts[:size])}
-        lent, borrowed, copies_of = [], [], Counter[int]()
+        outgoing, incoming, copies_of = [], [], Counter[int]()
         for rank, experts in enumerate(held):
             for row, expert in enumerate(experts[size:], size):
                 home_rank, home_row = home[expert]
                 turn = copies_of[home_rank] // self.spare
                 copies_of[home_rank] += 1
                 if home_rank == self.rank:
-                    lent.append(_Transfer(home_row, rank, turn))
+                    outgoing.append(_Transfer(home_row, rank, turn))
                 if rank == self.rank:
-                    borrowed.append(_Transfer(row, home_rank, turn))
-        return lent, borrowed
+                    incoming.append(_Transfer(row, home_rank, turn))
+        return outgoing, incoming
 
     def _exchange(self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]) -> None:
         """On a GPU the stream waits for these, and the host does not."""

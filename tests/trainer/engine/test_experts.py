@@ -73,13 +73,13 @@ def delay_rank_1(flag):
     """Rank 1 runs its experts a quarter of a second after rank 0 has begun to wait for their outputs."""
     import torch.distributed as dist
 
-    from moescope.instrumentation.timing import Wait
+    from moescope.instrumentation.timing import SpanWait
     from moescope.trainer.models.layer import Layer
 
-    @wrap(Wait, "__enter__")
+    @wrap(SpanWait, "__enter__")
     def _(enter, wait):
         enter(wait)
-        if dist.get_rank() == 0 and wait._span.place[2:] == ("combine", "f"):
+        if dist.get_rank() == 0 and wait._span.labels[2:] == ("combine", "f"):
             flag.touch()
 
     @wrap(Layer, "mlp")

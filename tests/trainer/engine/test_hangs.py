@@ -9,6 +9,7 @@ import pytest
 
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.sources.source import Source
+from moescope.instrumentation.labels import STAGE
 from tests.trainer.jobs import mesh, train, wrap
 
 
@@ -20,7 +21,7 @@ def halt_in_the_experts(rank, fault):
     @wrap(Span, "__enter__")
     def enter(original, span):
         original(span)
-        if (dist.get_rank(), span.place[2], span._timeline.position.read().step) == (rank, "mlp", 2):
+        if (dist.get_rank(), span.labels[STAGE], span._timeline.position.read().step) == (rank, "mlp", 2):
             os.kill(os.getpid(), signal.SIGSTOP) if fault == "stop" else time.sleep(3600)
         return span
 

@@ -67,8 +67,8 @@ def fail_on_the_last_rank(how):
 )
 def test_a_rank_that_dies_ends_the_job_within_a_minute_with_its_error_on_top(tmp_path, how, axes, message):
     run = running(tmp_path / "run", mesh(axes), plant=partial(fail_on_the_last_rank, how)).join(1, timeout=60)
-    said = [line for line in run.output.splitlines()[1:] if not line.startswith("step ")]
-    assert said[0].startswith(f"error: {message}")
+    lines = [line for line in run.output.splitlines()[1:] if not line.startswith("step ")]
+    assert lines[0].startswith(f"error: {message}")
     assert run.info["status"] == "failed"
     assert not alive(run.process.pid)
 
@@ -174,3 +174,10 @@ def test_a_job_that_cannot_run_is_refused_before_any_work(tmp_path, arguments, e
     done = moescope("train", *arguments.split(), status=2, cwd=tmp_path, env=os.environ | environment)
     assert message in done.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_openmp_threads_do_not_spin_while_they_wait(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment |= {"OMP_DISPLAY_ENV": "verbose", "CUDA_VISIBLE_DEVICES": ""}
+    done = moescope("train", "tiny-qwen3", "--set=train.device=cuda", status=2, cwd=tmp_path, env=environment)
+    assert "GOMP_SPINCOUNT = '0'" in done.stderr  # GNU OpenMP lists its settings as torch loads it.

@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moescope.planning.config import Optimizer as Settings
-from moescope.planning.config import from_dict
+from moescope.planning.config import OptimizerConfig, from_dict
 from moescope.trainer.data.corpus import open_corpus
 from moescope.trainer.data.loader import Loader
 from moescope.trainer.models.build import load_model
@@ -106,7 +105,7 @@ def test_the_bias_moves_against_each_steps_load(trained):
     ],
 )
 def test_learning_rates_worked_by_hand(schedule, rates):
-    settings = Settings(lr=1.0, schedule=schedule, warmup_steps=2, decay_fraction=0.4, min_lr_ratio=0.1)
+    settings = OptimizerConfig(lr=1.0, schedule=schedule, warmup_steps=2, decay_fraction=0.4, min_lr_ratio=0.1)
     assert {step: learning_rate(settings, step, 10) for step in rates} == pytest.approx(rates)
 
 
@@ -115,7 +114,7 @@ def test_muon_is_torchs_muon_on_each_matrix(shape):
     first, *gradients = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
     alone = SimpleNamespace(device=torch.device("cpu"), stage=None, dense_mesh=SimpleNamespace(size=lambda: 1))
     shard = Shard(first.clone(), range(shape[0]), shape)
-    ours = Optimizer(Settings(name="muon", clip_norm=0), {"weight": shard}, {"weight"}, alone)
+    ours = Optimizer(OptimizerConfig(name="muon", clip_norm=0), {"weight": shard}, {"weight"}, alone)
     matrices = [torch.nn.Parameter(matrix.clone()) for matrix in first.view(-1, *shape[-2:])]
     theirs = torch.optim.Muon(matrices, lr=0.02, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for step, gradient in enumerate(gradients, 1):

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 TO_PRINT = ("numpy", "pyarrow", "typer", "rich")
 TO_TRAIN = ("torch", "triton", *TO_PRINT)
 TO_RESUME = ("safetensors", "msgspec")
-TO_ANALYSE = ("duckdb", "msgspec", "platformdirs", "xopen")
+TO_ANALYSE = ("duckdb", "msgspec", "platformdirs", "xopen", "xxhash")
 OPTIONAL = ("flash-attn-4", "flash_attn_3", "deep_gemm", "fla-core", "transformers")
 
 

@@ -130,10 +130,10 @@ def train(setup: Setup, run: Path, steps: int, turn: Any, done: Any) -> None:
         return attention(*arguments)
 
     @contextmanager
-    def in_turn(recorder: Recorder, number: int) -> Iterator[None]:
+    def in_turn(recorder: Recorder, number: int, **options: Any) -> Iterator[None]:
         done.release()
         turn.acquire()
-        with step(recorder, number):
+        with step(recorder, number, **options):
             yield
         if number == steps:
             done.release()

@@ -198,7 +198,10 @@ class _Checks:
         if graph is result.graph and graph.fidelity.poor:
             result.doubts.append("The record explains the step poorly.")
         if near_misses:
-            listed = ", ".join(f"{cost.cause} {ms(cost.cost_ms)} ({cost.share_pct:.1f}%)" for cost in near_misses)
+            listed = ", ".join(
+                f"{cost.cause} {ms(cost.cost_ms)} ({cost.share_pct:.1f}%, where a row needs {least_pct[cost.cause]:g}%)"
+                for cost in near_misses
+            )
             result.notes.append(f"Too small for a row: {listed}. `whatif --set fix=CAUSE` prices any cause.")
 
     def _findings(self, cost: Cost) -> list[Finding]:

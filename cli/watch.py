@@ -1,24 +1,17 @@
 """`moescope watch`, and the files that go with its metrics."""
 
-import json
-import subprocess
 import sys
+import tempfile
 import time
-from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from moescope.cli.output import say
+from moescope.cli.alerts import AlertDelivery, log
 from moescope.instrumentation.schema import is_run
 from moescope.planning.errors import InputError
-
-if TYPE_CHECKING:
-    from moescope.analysis.live.watch import Poll
-
-COMMAND_TIMEOUT_S = 60
 
 
 class LineFormat(StrEnum):
@@ -55,62 +48,61 @@ def watch(
     if run.is_file() or (once and not is_run(run)):
         raise InputError(f"{run} has no run.json. Name the folder that `train --out` or a Recorder was given.")
     as_json = format == LineFormat.json or (format is None and (out is not None or not sys.stdout.isatty()))
-    watcher, exporter = Watcher(run, capture), Exporter(run)
+    if out:
+        _require_writable(out, "--out", appended=True)
+    if prometheus:
+        _require_writable(prometheus, "--prometheus", appended=False)
+    watcher, exporter, delivery = Watcher(run, capture), Exporter(run), AlertDelivery(out, as_json, on_alert)
     if port is not None:
-        say(f"metrics at http://127.0.0.1:{exporter.serve(port)}/metrics")
-    said: set[str] = set()
+        log(f"metrics at http://127.0.0.1:{exporter.serve(port)}/metrics")
+    previous_notes: list[str] = []
     status = None
     while True:
+        poll, problems = None, []
         try:
             if not is_run(run):
                 raise InputError(f"{run} holds no run yet.")
             poll = exporter.poll = watcher.poll()
-            if poll.status.status != status:
-                status = poll.status.status
-                say(f"{run}: {status}. {poll.status.reason}")
-            _tell(poll, as_json, on_alert, out)
-            if prometheus:
-                exporter.write(prometheus)
-            notes = poll.notes
-            if once or (status == "finished" and port is None):
-                break
-        except (InputError, OSError) as error:  # A file system that falters must not end the night's watch.
-            if once or isinstance(error, BrokenPipeError):
+        except (InputError, OSError) as error:  # A passing file-system error must not end the watch.
+            if once:
                 raise
-            notes = [f"{error} Trying again."]
-        for note in set(notes) - said:
-            say(f"note: {note}")
-        said = set(notes)
+            problems.append(str(error))
+        if poll and poll.status.status != status:
+            status = poll.status.status
+            log(f"{run}: {status}. {poll.status.reason}")
+        problems += delivery.deliver(poll.events if poll else [])
+        if poll and prometheus:
+            try:
+                exporter.write(prometheus)
+            except InputError as error:
+                problems.append(str(error))
+
+        is_last = poll is not None and (once or (status == "finished" and port is None))
+        notes = list(poll.notes) if poll else []
+        if not is_last:
+            notes += [f"{problem} Trying again." for problem in problems]
+        for note in notes:
+            if note not in previous_notes:
+                log(f"note: {note}")
+        previous_notes = notes
+        if poll and is_last:
+            if problems:
+                raise InputError(" ".join(problems))
+            raise typer.Exit(1 if once and poll.alerts else 0)
         time.sleep(interval)
-    for note in set(notes) - said:
-        say(f"note: {note}")
-    raise typer.Exit(1 if once and poll.alerts else 0)
 
 
-def _tell(poll: "Poll", as_json: bool, command: str | None, out: Path | None) -> None:
-    for event in poll.events:
-        line = json.dumps(event)
-        with open(out, "a", encoding="utf-8") if out else nullcontext(sys.stdout) as stream:
-            print(line if as_json else _as_text(event), file=stream, flush=True)
-        if command:
-            _run_command(command, line)
-
-
-def _as_text(event: dict[str, Any]) -> str:
-    text = f"{event['time']} {event['event'].upper()} {event['cause']}: {event['evidence']} {event['action']}".strip()
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _run_command(command: str, line: str) -> None:
-    """The alert quotes the job's own error, so it never becomes part of the command."""
+def _require_writable(file: Path, flag: str, appended: bool) -> None:
+    """Create nothing yet: the file may lie in a run folder that the trainer has still to make."""
     try:
-        done = subprocess.run(
-            command, shell=True, input=f"{line}\n", text=True, stdout=sys.stderr, timeout=COMMAND_TIMEOUT_S
-        )
-        if done.returncode:
-            say(f"warning: the --on-alert command exited with status {done.returncode}.")
-    except subprocess.TimeoutExpired:
-        say(f"warning: the --on-alert command was ended after {COMMAND_TIMEOUT_S} s.")
+        if appended and file.exists():
+            if not file.is_fifo():  # Opening a pipe would block, and closing it would end its reader.
+                file.open("a").close()
+        else:
+            nearest = next(folder for folder in file.absolute().parents if folder.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"{file} cannot be written: {error.strerror}. Name another with {flag}.") from None
 
 
 def monitoring(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:

@@ -43,10 +43,10 @@ PAGES = {
     "sql": ("SQL", "terminal", sql.page),
 }
 WITHOUT_SOURCE = ("runs", "plan")
-_MARK = {"attention": 12, "dispatch": 8, "mlp": 15, "combine": 8, "aggregate": 5}  # A layer, as bars of these heights.
+_LOGO_BARS = {"attention": 12, "dispatch": 8, "mlp": 15, "combine": 8, "aggregate": 5}  # Heights in px.
 _ICON = "".join(
     f'<rect x="{0.5 + 3 * place}" y="{16 - height}" width="2.5" height="{height}" fill="{charts.STAGES[stage]}"/>'
-    for place, (stage, height) in enumerate(_MARK.items())
+    for place, (stage, height) in enumerate(_LOGO_BARS.items())
 )
 
 
@@ -74,13 +74,13 @@ def main(uploads: Path, roots: list[Path]) -> None:
 
     try:
         if name not in sources and page not in WITHOUT_SOURCE:
-            said = "This link names a source that the dashboard was not given." if name else "There is no source yet."
-            raise InputError(f"{said} Choose or upload one on the left, or start `moescope dashboard SOURCE`.")
-        with st.container(key=f"page-{page}"):  # Under a new key, what the last page drew goes at once.
+            cause = "This link names a source that the dashboard was not given." if name else "There is no source yet."
+            raise InputError(f"{cause} Choose or upload one on the left, or start `moescope dashboard SOURCE`.")
+        with st.container(key=f"page-{page}"):  # A new key clears the previous page at once.
             draw(View(roots, uploads, sources, name, progress, evidence.narrow(Selection(*selected))))
     except (InputError, CannotAnswer, OSError) as reason:
         st.html(markup.refusal(without_flags(str(reason), SIDEBAR)))
-    # Whoever drives the browser by script learns from this which view is now whole.
+    # Tells the tests and the benchmark which URL has finished drawing.
     status.html(f'<span data-drawn="{escape(url.query())}"></span>')
 
 
@@ -91,7 +91,9 @@ def _listed(roots: list[Path]) -> dict[str, Path]:
 
 def _sidebar(sources: dict[str, Path], page: str, uploads: Path) -> list[str | None]:
     """Gives the steps, ranks and layers that are selected."""
-    bars = "".join(f'<i style="height:{px}px;background:{charts.STAGES[stage]}"></i>' for stage, px in _MARK.items())
+    bars = "".join(
+        f'<i style="height:{px}px;background:{charts.STAGES[stage]}"></i>' for stage, px in _LOGO_BARS.items()
+    )
     st.html(f'<div class="ms-brand">{bars} moescope</div>')
     url.select("Source", "source", list(sources), None, _open, width="stretch", placeholder="Choose a source")
     with st.container(key="pages", gap=None):

@@ -1,12 +1,13 @@
 """Colours, and the few shapes of chart that the panels are made of. All of them work on light and on dark."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 
-from moescope.dashboard.markup import Key
+from moescope.dashboard.markup import LegendEntry
 from moescope.dashboard.text import distinct_names, hover, label, number
 
 Row = Mapping[str, Any]
@@ -21,7 +22,7 @@ STAGES = {
     "optimizer": "#37DCA1", "checkpoint": "#947C43", "gc": "#8C267F", "bubble": PALE, "unlabelled": GREY,
     "other stages": "#1448A2",
 }  # fmt: skip
-# A class of kernels takes the colour of the stage in which it is at home.
+# A class of kernels takes the colour of the stage in which it usually runs.
 CLASSES = {
     "attention": BLUE, "gemm": SKY, "grouped_gemm": GREEN, "communication": ORANGE, "permute": RED, "copy": PINK,
     "elementwise": STAGES["embed"], "norm": STAGES["data"], "optimizer": STAGES["optimizer"], "loss": STAGES["head"],
@@ -30,7 +31,7 @@ CLASSES = {
 SERIES = (BLUE, ORANGE, GREEN, PINK, SKY, RED, STAGES["embed"], STAGES["checkpoint"])
 PHASES = {"f": "forward", "b": "backward", "w": "weight gradient"}
 
-# What is unremarkable fades into the page, whichever colour that is.
+# Translucent, so that low values fade into a light or a dark background.
 FAINT = "rgba(128,132,140,0.12)"
 RISING = [[0, "rgba(20,140,215,0.06)"], [0.4, "rgba(20,140,215,0.55)"], [1, "rgba(20,140,215,1)"]]
 DIVERGING = [
@@ -80,18 +81,18 @@ def figure(traces: Iterable[Any], x: str, y: str = "", height: int = 300, **layo
     return drawn.update_layout(layout) if layout else drawn
 
 
-def take_legend(drawn: go.Figure) -> list[Key]:
-    """The legend's entries, to be set as text above the figure. Plotly's own would take its room from the plot."""
+def take_legend(drawn: go.Figure) -> list[LegendEntry]:
+    """The legend's entries, to be set as text above the figure. Plotly's own would take space from the plot."""
     keyed = [trace for trace in drawn.data if trace.type in ("bar", "scatter") and trace.showlegend is not False]
     wanted = len(keyed) > 1 if drawn.layout.showlegend is None else drawn.layout.showlegend
     drawn.layout.showlegend = False
     keys = []
     for trace in keyed if wanted else []:
         if trace.type == "scatter" and "lines" in (trace.mode or ""):
-            keys.append(Key(trace.name, trace.line.color, trace.line.dash or "solid"))
+            keys.append(LegendEntry(trace.name, trace.line.color, trace.line.dash or "solid"))
         else:
             colour = trace.marker.color
-            keys.append(Key(trace.name, colour if isinstance(colour, str) else trace.marker.line.color))
+            keys.append(LegendEntry(trace.name, colour if isinstance(colour, str) else trace.marker.line.color))
     return keys
 
 
@@ -104,12 +105,12 @@ def faded(colour: str, opacity: float) -> str:
 
 
 def rows_axis(names: Sequence[object], width: int = 48) -> dict[str, Any]:
-    """Rows from the top down, by their number."""
-    every = -(-len(names) // 64) or 1
+    """A y axis that labels row i with names[i], from the top down."""
+    stride = math.ceil(len(names) / 64) or 1
     return {
-        "tickvals": list(range(0, len(names), every)),
+        "tickvals": list(range(0, len(names), stride)),
         "ticktext": [
-            label(name, 2 * width) + " " for name in distinct_names([number(n) for n in names[::every]], width)
+            label(name, 2 * width) + " " for name in distinct_names([number(n) for n in names[::stride]], width)
         ],
         "range": [len(names) - 0.5, -0.5],
         "showgrid": False,
@@ -131,7 +132,7 @@ def ranking(
     colours: Mapping[str, str] | None = None,
     width: int = 48,
 ) -> go.Figure:
-    """A bar a row, coloured by its group, with the row's full name and figures on hover."""
+    """One bar per row, coloured by its group, with the row's full name and figures on hover."""
     traces = []
     for group, colour in (colours or {"": BLUE}).items():
         if places := [place for place in range(len(rows)) if not groups or groups[place] == group]:
@@ -150,10 +151,10 @@ def ranking(
                     hoverinfo="text",
                 )
             )
-    keyed = len(set(groups)) > 1 and list(groups) != list(names)
+    needs_legend = len(set(groups)) > 1 and list(groups) != list(names)
     return figure(
         traces, axis, height=rows_height(len(rows)), yaxis=rows_axis(names, width),
-        barmode="overlay", showlegend=keyed, margin_r=90,
+        barmode="overlay", showlegend=needs_legend, margin_r=90,
     )  # fmt: skip
 
 
@@ -169,12 +170,12 @@ def describe(title: object, row: Row) -> str:
 def stacked(
     names: Sequence[object], parts: Mapping[str, Sequence[float | None]], colours: Mapping[str, str], axis: str
 ) -> go.Figure:
-    """A bar a name, made of the parts that are not empty."""
+    """One bar per name, made of the parts that are not empty."""
     totals = {part: sum(value or 0 for value in values) for part, values in parts.items()}
     traces = [
         go.Bar(
             x=list(parts[part]),
-            showlegend=totals[part] > sum(totals.values()) / 1000,  # What is too thin to see needs no key.
+            showlegend=totals[part] > sum(totals.values()) / 1000,  # A part too thin to see needs no legend entry.
             y=list(range(len(names))),
             orientation="h",
             name=label(part),
@@ -200,7 +201,7 @@ def heat(
         if row[z] is not None:
             cells[down[row[y]], across[row[x]]] = row[z]
     x_title, y_title = titles or (x.capitalize(), y.capitalize())
-    gap = int(max(cells.shape) <= 64)
+    gap = 1 if max(cells.shape) <= 64 else 0
     trace = go.Heatmap(
         {"colorscale": RISING, "xgap": gap, "ygap": gap} | style,
         x=columns,
@@ -218,7 +219,7 @@ def heat(
 
 
 def whole_ticks(values: Sequence[int]) -> dict[str, Any]:
-    """There is no step 1.5."""
+    """Integer ticks for a short range, where Plotly would show step 1.5."""
     return {"dtick": 1} if values and max(values) - min(values) <= 10 else {}
 
 

@@ -16,8 +16,8 @@ class Tile(NamedTuple):
     meaning: str = ""
 
 
-class Key(NamedTuple):
-    """One entry of a legend. `name` is already escaped, as Plotly needs it too."""
+class LegendEntry(NamedTuple):
+    """`name` is already escaped, as Plotly needs it too."""
 
     name: str
     colour: str
@@ -33,7 +33,7 @@ def statement(sentence: str) -> str:
     return f'<p class="ms-statement">{prose(sentence)}</p>' if sentence else ""
 
 
-def legend(keys: Iterable[Key]) -> str:
+def legend(keys: Iterable[LegendEntry]) -> str:
     entries = []
     for key in keys:
         border = {"solid": "solid", "dot": "dotted"}.get(key.line or "", "dashed")
@@ -77,8 +77,8 @@ def run_row(name: str, status: str, progress: str, finding: str) -> str:
     )
 
 
-def notes(said: Iterable[str]) -> str:
-    return f'<div class="ms-notes">{"".join(f"<p>{prose(note)}</p>" for note in said)}</div>'
+def notes(sentences: Iterable[str]) -> str:
+    return f'<div class="ms-notes">{"".join(f"<p>{prose(note)}</p>" for note in sentences)}</div>'
 
 
 def columns(table: str, typed: Iterable[tuple[str, str]]) -> str:

@@ -33,7 +33,7 @@ class Question:
         return ", ".join(words)
 
     def answer(self) -> Report | Refusal:
-        """That a source cannot answer is an answer too, which a page shows in the figure's place."""
+        """A refusal is returned and not raised, so that a page can show it in the figure's place."""
         try:
             return self.call()
         except (CannotAnswer, InputError) as refusal:
@@ -44,7 +44,7 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Panel:
-    """`about` explains its terms, and `state` gives its answer in a line. With no `draw`, the table is shown."""
+    """`about` explains its terms, and `state` sums up its answer in a sentence. With no `draw`, the table is shown."""
 
     title: str
     about: str

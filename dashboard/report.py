@@ -35,7 +35,7 @@ from moescope.dashboard.terms import TERMS
 from moescope.dashboard.text import code, markdown, number, shorten, spreadsheet
 
 HTML_ROWS, MARKDOWN_ROWS = 50, 10
-# Whatever a name might smuggle in, the page can reach nothing.
+# Even if a name injected markup, the page could make no request.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 
 
@@ -76,8 +76,8 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
 
     def add(panel: Panel) -> Report | None:
         if report := answer(panel.question, panel.title):
-            said = {*document.notes, *(note for _, earlier in document.panels for note in earlier.notes)}
-            document.panels.append((panel, replace(report, notes=tuple(n for n in report.notes if n not in said))))
+            shown = {*document.notes, *(note for _, earlier in document.panels for note in earlier.notes)}
+            document.panels.append((panel, replace(report, notes=tuple(n for n in report.notes if n not in shown))))
         return report
 
     if after:
@@ -200,7 +200,7 @@ def _markdown(document: _Document) -> Iterator[str]:
         yield from _markdown_table([tile.label for tile in tiles], [[markdown(f"{t.value} {t.unit}") for t in tiles]])
     yield from (f"{markdown(note)}\n" for note in document.notes)
     for panel, report in document.panels:
-        # A pull request has no room for more columns, and the command gives them.
+        # More columns do not fit in a pull request. The command gives them all.
         table = report.table.select(report.table.column_names[:8])
         cells = [
             [code(shorten(value, 60)) if isinstance(value, str) else number(value) for value in row.values()]

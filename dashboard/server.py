@@ -44,7 +44,7 @@ def serve(sources: Sequence[Path], port: int | None = None, browser: bool = True
     """Serve these sources, and whatever lies under those that are folders, until interrupted."""
     for source in sources:
         if not source.is_dir():
-            discover(source)  # A wrong name is said here, and not in a browser.
+            discover(source)  # Report a wrong name in the terminal, not later in the browser.
     claim = _claim_port(host, port)
     port = claim.getsockname()[1]
 

@@ -1,4 +1,4 @@
-"""Names come from other people's traces, configs and tokens. These keep them text wherever they are shown."""
+"""Format and escape text for HTML, Plotly, Markdown and CSV. Names come from other people's traces and tokens."""
 
 import csv
 import hashlib
@@ -25,7 +25,7 @@ _NEEDLESS = [
 
 
 def number(value: object) -> str:
-    """Any cell as a reader wants it: three or four digits that matter, and a dash for none."""
+    """Format any cell: three or four significant digits, and a dash for None."""
     match value:
         case None:
             return "–"
@@ -40,7 +40,7 @@ def number(value: object) -> str:
 
 
 def shorten(name: str, width: int = 48) -> str:
-    """Leave out, for as long as it is too wide, what tells least about a kernel."""
+    """Drop the least informative parts of a kernel's name until it fits."""
     name = name[:4000]
     for needless in _NEEDLESS:
         name = needless.sub("", name) if len(name) > width else name
@@ -65,13 +65,13 @@ def distinct_names(names: Sequence[str], width: int = 48) -> list[str]:
 
 
 def _with_difference(name: str, group: Sequence[str], short: str, width: int) -> str:
-    """The start of a name, and then the word at which it parts from the most similar one."""
+    """The start of a name, and then the word at which it differs from the most similar one."""
     prefixes = [os.path.commonprefix([name, other]) for other in group if other != name]  # noqa: RUF071
     shared = max(prefixes, key=len)
-    head, room = short[: width // 2], width - width // 2 - 1
-    start = max(len(shared.rstrip(_WORD_CHARACTERS)), len(shared) - room // 2)
+    head, tail_width = short[: width // 2], width - width // 2 - 1
+    start = max(len(shared.rstrip(_WORD_CHARACTERS)), len(shared) - tail_width // 2)
     difference = name[start:]
-    return f"{head}…{difference if len(difference) <= room else difference[: room - 1] + '…'}"
+    return f"{head}…{difference if len(difference) <= tail_width else difference[: tail_width - 1] + '…'}"
 
 
 def digest(text: str) -> str:
@@ -104,7 +104,7 @@ def prose(sentence: str) -> str:
 
 
 def markdown(sentence: str) -> str:
-    """A note as Markdown that is fit for a table's cell too. It makes no link, and calls nobody by an @."""
+    """A note as Markdown that is fit for a table's cell too. It makes no link, and no @-mention."""
     parts = _CODE.split(_CONTROL.sub(" ", sentence))
     parts[::2] = [re.sub(r"([\\`*_\[\]<>|~$&!#]|:(?=/)|(?<=www)\.|^[-+])", r"\\\1", part) for part in parts[::2]]
     parts[::2] = [part.replace("@", "@&#8203;") for part in parts[::2]]

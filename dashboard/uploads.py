@@ -61,7 +61,7 @@ def _receive(key: str, uploads: Path) -> None:
 
 
 def _save(files: Sequence[UploadedFile], folder: Path) -> list[Path]:
-    """Under names of our own making."""
+    """Save them under sanitized, unique names."""
     folder.mkdir()
     saved = []
     for file in files:

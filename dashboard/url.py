@@ -1,6 +1,6 @@
 """Controls whose value lives in the URL. The URL is the only state, so a link and the Back button both restore a view.
 
-What a URL holds is anybody's text: a value that a control does not offer gives way to its default.
+A URL is untrusted text: a value that a control does not offer gives way to its default.
 """
 
 import math
@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import streamlit as st
 
 T = TypeVar("T")
+TYPED_QUERY = "typed query"  # The session's key for the last query that was submitted.
 SELECTION = ("step", "rank", "layer")  # Only the sidebar writes these. A page's own controls have keys of their own.
 
 
@@ -31,15 +32,20 @@ def query() -> str:
 
 
 def put(**changes: object) -> None:
-    """One entry in the browser's history. None removes a key."""
+    """Update the URL, as one entry in the browser's history. None removes a key."""
     merged: dict[str, Any] = {key: st.query_params.get_all(key) for key in st.query_params} | changes
     st.query_params.from_dict({key: value for key, value in merged.items() if value not in (None, "", [])})
 
 
 def go(**place: object) -> None:
-    """To another page or source. What belongs to the page that is left stays behind."""
+    """Go to another page or source, and drop the old page's own URL keys."""
     kept = ("source", "page", "query", *SELECTION)  # A typed query is work that must not be lost.
-    put(**{key: None for key in st.query_params if key not in kept} | place)
+    changes: dict[str, object] = {key: None for key in st.query_params if key not in kept}
+    # A click that leaves the text area can arrive with the old URL, before the browser has heard of the new query.
+    typed = st.session_state.pop(TYPED_QUERY, None)
+    if typed and typed == st.session_state.get("w-query"):
+        changes["query"] = typed
+    put(**changes | place)
 
 
 def _bound(key: str, value: object, changed: Callable[[Any], object] | None = None) -> dict[str, Any]:

@@ -28,20 +28,20 @@ from moescope.dashboard.text import digest
 from moescope.dashboard.wording import SIDEBAR, without_flags
 
 T = TypeVar("T")
-REMEMBERED = 128
-RUNNING_S = 5  # How long an answer about an unfinished run holds. Such a run stalls or dies with no file changing.
+CACHED_ANSWERS = 128
+RUNNING_TTL_S = 5  # For answers about an unfinished run, which can stall or die with no file changing.
 _PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
 
 
 @st.cache_resource(ttl=3600, show_spinner=False)
-def _memory() -> tuple[threading.Lock, OrderedDict[object, Any]]:
-    """Answers, for all visitors. Streamlit's own caches would replay the progress messages of the first."""
+def _answer_cache() -> tuple[threading.Lock, OrderedDict[object, Any]]:
+    """An LRU cache shared by all sessions. st.cache_data would replay the first session's progress messages."""
     return threading.Lock(), OrderedDict()
 
 
 @st.cache_resource(ttl=600, max_entries=1, show_spinner=False)
 def _latest_diagnosed(path: Path, stamp: str, where: Selection, ep: int | None) -> DiagnosisViews:
-    """One is kept for its further replays. That of a wide job takes a gigabyte."""
+    """Keep only the latest diagnosis for further replays: a large job's takes a gigabyte."""
     return DiagnosisViews(Source(path), where, ep)
 
 
@@ -56,7 +56,7 @@ class View:
     stamps: dict[Path, str] = field(default_factory=dict)
     controls: dict[str, str] = field(default_factory=lambda: dict(SIDEBAR))  # By flag, the titles of those on the page.
     _opened: dict[str, Source] = field(default_factory=dict)
-    _said: set[str] = field(default_factory=set)
+    _shown_notes: set[str] = field(default_factory=set)
 
     @property
     def source(self) -> Source:
@@ -70,32 +70,32 @@ class View:
             self._opened[name] = Source(path, self.progress)
         return self._opened[name]
 
-    def recall(self, function: Callable[..., T], *arguments: object) -> T:
+    def cached_call(self, function: Callable[..., T], *arguments: object) -> T:
         """`function(source, *arguments)`, computed once for as long as the source stays the same."""
-        return self._remember((function, arguments), [self.source], lambda: function(self.source, *arguments))
+        return self._cached((function, arguments), [self.source], lambda: function(self.source, *arguments))
 
     def answer(self, question: Question) -> Report | Refusal:
         paths = [source.path for source in question.sources]
         asked = replace(question, call=lambda: kept(paths, question.command, question.call)) if paths else question
         with st.spinner("Working…", show_time=True):
-            return self._remember(question.command, question.sources, asked.answer)
+            return self._cached(question.command, question.sources, asked.answer)
 
-    def _remember(self, what: object, sources: Sequence[Source], compute: Callable[[], T]) -> T:
+    def _cached(self, what: object, sources: Sequence[Source], compute: Callable[[], T]) -> T:
         key: tuple[object, ...] = what, *((source.path, self.stamps[source.path]) for source in sources)
         if any(source.run and source.run.status == "running" for source in sources):
-            key += (time.monotonic() // RUNNING_S,)
-        lock, held = _memory()
+            key += (time.monotonic() // RUNNING_TTL_S,)
+        lock, answers = _answer_cache()
         with lock:
-            if key in held:
-                held.move_to_end(key)
-                return held[key]
+            if key in answers:
+                answers.move_to_end(key)
+                return answers[key]
         value = compute()
-        # A refusal is quick, and its cause may pass, as a full disk does.
+        # Errors are not cached: they are cheap, and their cause, such as a full disk, may pass.
         if not isinstance(value, Exception):
             with lock:
-                held[key] = value
-                if len(held) > REMEMBERED:
-                    held.popitem(last=False)
+                answers[key] = value
+                if len(answers) > CACHED_ANSWERS:
+                    answers.popitem(last=False)
         return value
 
     def show(
@@ -105,7 +105,7 @@ class View:
         clicked: Callable[[dict[str, Any]], object] | None = None,
         beside: bool = False,
     ) -> Report | None:
-        """`zoomed` is told of a drag along x, and `clicked` of the row whose bar was clicked."""
+        """`zoomed` is called with the x range of a drag, and `clicked` with the row whose bar was clicked."""
         hint = " Drag across it to zoom in." if zoomed else " Click to see one up close." if clicked else ""
         with st.container(border=True, gap="xsmall", height="stretch" if beside else "content"):
             st.html(markup.heading(panel.title, panel.about + hint, panel.question.scope))
@@ -138,28 +138,28 @@ class View:
                 self.show(panel, beside=True)
 
     def note(self, notes: Iterable[str]) -> None:
-        """Each is said once on a page."""
-        if new := [note for note in notes if note not in self._said]:
-            self._said.update(new)
+        """Show the notes that this page has not shown yet."""
+        if new := [note for note in notes if note not in self._shown_notes]:
+            self._shown_notes.update(new)
             st.html(markup.notes(without_flags(note, self.controls) for note in new))
 
     def redraw_every(self, seconds: float, changed: Callable[[], bool] = lambda: True) -> None:
         drawn_at = time.monotonic()
 
         @st.fragment(run_every=seconds)
-        def look() -> None:
+        def check_for_changes() -> None:
             # This is also called as the page is drawn, and a busy run has changed again by then.
             if time.monotonic() > drawn_at + seconds / 2 and changed():
                 st.rerun()
 
-        look()
+        check_for_changes()
 
-    def already_said(self, *notes: str) -> None:
-        self._said.update(notes)
+    def skip_notes(self, *notes: str) -> None:
+        self._shown_notes.update(notes)
 
     def recent(self, count: int | None = None) -> Selection:
-        """The selection, and where it names no step, those that a run's diagnosis reads, or the last of them."""
-        steps = self.recall(typical_steps)
+        """The selection. If it names no step, it gets the steps that `diagnose` reads, or the last `count` of them."""
+        steps = self.cached_call(typical_steps)
         return typical(self.where, steps[-count:] if count else steps)
 
     def diagnosed(self, where: Selection, ep: int | None = None) -> DiagnosisViews:
@@ -173,13 +173,13 @@ class View:
         try:
             with st.spinner("Diagnosing…", show_time=True):
                 compute = partial(kept_value, [self.source.path], asked, diagnosed.outline, Outline)
-                return self._remember(asked, [self.source], compute)
+                return self._cached(asked, [self.source], compute)
         except (CannotAnswer, InputError) as refusal:
             return refusal
 
     def readable(self, where: Selection, around: int | None = None) -> Selection:
-        """The selection, and where it leaves more ranks than a figure can show, the few that matter."""
-        ranks = self.recall(timed_ranks)
+        """The selection. If it has more ranks than a figure can show, it is narrowed to the few that matter."""
+        ranks = self.cached_call(timed_ranks)
         if around not in ranks and (where.rank is not None or len(ranks) <= READABLE_RANKS):
             return where
         diagnosed = self.diagnosed(Selection(step=self.where.step))
@@ -207,7 +207,7 @@ def _chart(
         if zoomed and selection["box"]:
             zoomed(*sorted(selection["box"][0]["x"]))
         elif clicked and selection["points"]:
-            point = selection["points"][0]  # A bar of a ranking stands at its row's number. Others carry theirs.
+            point = selection["points"][0]  # A ranking's y is the row index. Other charts put it in customdata.
             clicked(report.rows[point["customdata"][0] if point.get("customdata") else point["y"]])
 
     listening: dict[str, Any] = {}

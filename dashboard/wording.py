@@ -1,4 +1,4 @@
-"""Notes and refusals are written for the command line. On a page, a flag becomes its control, or its advice goes."""
+"""Reword the command line's notes for a page: name a control in place of each flag, or drop the advice."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def without_flags(note: str, controls: Mapping[str, str]) -> str:
         if all(flag in controls for part in parts[::2] for flag in _FLAG.findall(part)):
             parts[::2] = [_FLAG.sub(lambda flag: f"“{controls[flag[1]]}”", part) for part in parts[::2]]
             kept.append("".join(parts))
-        elif not kept:  # The first clause states the fact, so only its dashes go.
+        elif not kept:  # The first clause states the fact, so keep it without the dashes.
             parts[::2] = [_FLAG.sub(lambda flag: flag[1], part) for part in parts[::2]]
             kept.append("".join(parts))
     text = " ".join(kept)

@@ -74,7 +74,7 @@ def loss(a: Source, b: Source, where: Selection) -> Panel:
             charts.line(steps, columns["b_loss"], "B", charts.ORANGE, line=dotted),
         ]
         drawn = charts.figure(
-            traces, "Step", "Loss (nats a token)", hovermode="x unified", xaxis=charts.whole_ticks(steps)
+            traces, "Step", "Loss (nats per token)", hovermode="x unified", xaxis=charts.whole_ticks(steps)
         )
         if departed := [step for step, departs in zip(steps, columns["departs"], strict=True) if departs]:
             drawn.add_vline(departed[0], line={"color": charts.RED, "width": 1}, annotation_text=" first departure")
@@ -127,7 +127,7 @@ def prediction_tiles(row: Row) -> list[Tile]:
 
 def placements(question: Question, proposed: str) -> Panel:
     def column(report: Report) -> str:
-        """Of one summed count, nothing can be held out."""
+        """A single summed count has no held-out batches."""
         return "fitted_imbalance" if report.table["held_out_imbalance"].null_count else "held_out_imbalance"
 
     def draw(report: Report) -> go.Figure:
@@ -149,7 +149,7 @@ def placements(question: Question, proposed: str) -> Panel:
         return sentence
 
     about = (
-        "`by_mean` packs by mean load, and `by_covariance` also parts experts that surge together. `eplb` and "
+        "`by_mean` packs by mean load, and `by_covariance` also separates experts that surge together. `eplb` and "
         "`with_copies` also give each rank copies. 1 is even."
     )
     return Panel("Before and after", about, question, draw, state)

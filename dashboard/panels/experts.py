@@ -123,7 +123,7 @@ def batch_imbalance(source: Source, where: Selection, ep: int | None = None) -> 
             return ""
         return f"Worst is layer {row['layer']}: a batch's busiest rank has {number(row['rank_imbalance'])}× the mean."
 
-    about = "A dispatch batch is the tokens of one all-to-all. Ranks wait for each one, so a step's total flatters."
+    about = "A dispatch batch is the tokens of one all-to-all. Ranks wait for each one, so step totals hide this."
     return Panel(
         "Imbalance of single batches", about, ask("batches", batches.batch_imbalance, source, where, ep=ep), draw, state
     )
@@ -152,7 +152,7 @@ def domains(source: Source, where: Selection) -> Panel:
 
     def state(report: Report) -> str:
         row = report.rows[0]
-        return f"Clearest is expert {row['expert']}'s liking for {row['domain']}, at {number(row['lift'])}× chance."
+        return f"Most specialised is expert {row['expert']}, for {row['domain']}, at {number(row['lift'])}× chance."
 
     about = "Lift is how many times more of an expert's tokens come from a domain than chance would give."
     question = ask("specialization", tokens.specialization, source, where, top=0)

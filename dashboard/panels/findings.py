@@ -16,7 +16,7 @@ _TITLES = {
     "gc_pause": "Garbage-collector pauses",
     "small_gemms": "Small GEMMs",
 }
-CARDS_PER_CAUSE = 2  # A slow node is eight findings.
+CARDS_PER_CAUSE = 2  # A slow node would otherwise give eight cards.
 
 
 def question(diagnosed: DiagnosisViews) -> Question:
@@ -25,7 +25,7 @@ def question(diagnosed: DiagnosisViews) -> Question:
 
 
 def typical(where: Selection, steps: Sequence[int]) -> Selection:
-    """The selection, or where it names no step, these."""
+    """The selection, with these steps if it names none."""
     return replace(where, step=spans_text(steps)) if where.step is None and steps else where
 
 

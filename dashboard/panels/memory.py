@@ -1,5 +1,6 @@
 """Each rank's memory."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -77,8 +78,8 @@ def peaks(source: Source, where: Selection) -> Panel:
 def over_time(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows, unit = _in_unit(report.rows, "peak_gb")
-        # A screen has no room for more, so of neighbours the fullest stands for all.
-        stride = -(-len(rows) // 1500)
+        # Downsample to about one point per pixel, keeping the highest of each stretch.
+        stride = math.ceil(len(rows) / 1500)
         rows = [max(rows[at : at + stride], key=lambda row: row[f"peak_{unit}"]) for at in range(0, len(rows), stride)]
         times, sizes = [row["time_ms"] for row in rows], [row[f"peak_{unit}"] for row in rows]
         traces = [
@@ -96,11 +97,11 @@ def over_time(source: Source, where: Selection) -> Panel:
         for stage, colour in charts.STAGES.items():
             if in_stage := [row for row in rows if row["stage"] == stage]:
                 x, y = [row["time_ms"] for row in in_stage], [row[f"peak_{unit}"] for row in in_stage]
-                said = [charts.describe(stage, row) for row in in_stage]
+                tooltips = [charts.describe(stage, row) for row in in_stage]
                 dots = {
                     "mode": "markers",
                     "marker": {"color": colour, "size": 5},
-                    "hovertext": said,
+                    "hovertext": tooltips,
                     "hoverinfo": "text",
                 }
                 traces.append(charts.line(x, y, stage, colour, **dots))
@@ -146,7 +147,7 @@ def holders(source: Source, where: Selection) -> Panel:
         row = highest(report, "size_gb")
         return f"Most is from {_holder(row)[0]}: {_size(row['size_gb'])}."
 
-    about = "What was alive at the peak. From before the step come parameters and optimizer state."
+    about = "What was alive at the peak. Parameters and optimizer state are under “before the step”."
     return Panel(
         f"What holds rank {where.rank}'s peak", about, ask("memory", memory, source, where, by="holder"), draw, state
     )

@@ -1,4 +1,4 @@
-"""What the replay shows: the step's parts, the way down to the best step, each rank's cost, and timelines."""
+"""What the replay shows: the step's parts, the gain from each fix, each rank's cost, and timelines."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -136,7 +136,7 @@ def rank_map(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
         return f"{verdict} The costliest is {costliest}, at {number(row['cost_ms'])} ms."
 
     about = (
-        "What the step gains when a rank keeps its peers' pace. A line is a pipeline stage, and gaps part the nodes."
+        "What the step gains when a rank keeps its peers' pace. A line is a pipeline stage, and gaps separate nodes."
     )
     return Panel("What each rank costs", about, rank_costs(diagnosed, outline), draw, state)
 

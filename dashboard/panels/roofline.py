@@ -16,7 +16,8 @@ from moescope.dashboard.charts import Row
 from moescope.dashboard.panel import Panel, Question, ask
 from moescope.dashboard.text import distinct_names, label, number, shorten
 
-OTHERS = "others"  # Past the colours that can be told apart.
+OTHERS = "others"  # The group of all names beyond the palette.
+HEAVIEST = 20  # Rows that get a bar although they have a dot too.
 NOTABLE_SHARE = 0.02  # Of the time shown. How far a rarer operator is from its limit does not matter.
 
 
@@ -29,10 +30,11 @@ def roofline(source: Source, where: Selection, by: By | None = None, device: str
 
 
 def limits(source: Source, where: Selection, by: By | None = None, device: str | None = None) -> Panel:
-    """A copy computes nothing, so it has no place on a roofline. Here it has one."""
+    """A copy computes nothing, so it has no dot on the roofline. It always gets a bar here, however light it is."""
 
     def draw(report: Report) -> go.Figure:
-        rows = sorted(report.rows, key=lambda row: -row["time_ms"])[:20]
+        by_time = sorted(report.rows, key=lambda row: -row["time_ms"])
+        rows = by_time[:HEAVIEST] + [row for row in by_time[HEAVIEST:] if not _has_dot(row)]
         if not (rows := [row | {"limit_pct": _limit_pct(row)} for row in rows if _limit_pct(row) is not None]):
             raise source.lacks("known peaks", "choose a device under “Against the peaks of”")
         bounds = [f"{_bound(row)} peak" for row in rows]
@@ -50,6 +52,10 @@ def limits(source: Source, where: Selection, by: By | None = None, device: str |
 
 def _question(source: Source, where: Selection, by: By | None, device: str | None) -> Question:
     return ask("roofline", find_roofline, source, where, by=by, device=device, top=60)
+
+
+def _has_dot(row: Row) -> bool:
+    return bool(row["flop_per_byte"] and row["tflop_s"])
 
 
 def _limit_pct(row: Row) -> float | None:
@@ -78,7 +84,7 @@ def _furthest(report: Report) -> str:
 
 
 def _draw_roofline(report: Report) -> go.Figure:
-    rows = [row for row in report.rows if row["flop_per_byte"] and row["tflop_s"]]
+    rows = [row for row in report.rows if _has_dot(row)]
     if not rows:  # Without bytes there is no place along the roof.
         return charts.ranking(report.rows, report.table["name"].to_pylist(), "tflop_s", "Achieved (TFLOP/s)")
     log = {"type": "log", "dtick": 1, "showgrid": True}

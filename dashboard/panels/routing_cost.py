@@ -18,11 +18,12 @@ DOTS = 3000
 def by_layer(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
-        layers, said = [row["layer"] for row in rows], [charts.describe(f"layer {row['layer']}", row) for row in rows]
+        layers = [row["layer"] for row in rows]
+        tooltips = [charts.describe(f"layer {row['layer']}", row) for row in rows]
         series = {"wait_ms": ("all waiting for the busiest rank", 0.3), "cost_ms": ("what overlap does not hide", 1)}
         traces = [
             go.Bar(
-                x=layers, y=[row[column] for row in rows], name=name, hovertext=said, hoverinfo="text",
+                x=layers, y=[row[column] for row in rows], name=name, hovertext=tooltips, hoverinfo="text",
                 marker_color=charts.RED, opacity=opacity,
             )
             for column, (name, opacity) in series.items()

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,7 +81,7 @@ def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Rep
 
 
 def piece_opacity(row: Row) -> float:
-    """A bar that merges pieces is the paler, the more of it is gaps."""
+    """A bar that merges pieces gets paler with its share of gaps."""
     length = row["end_ms"] - row["start_ms"]
     return min(0.25 + 0.75 * row["busy_ms"] / length, 1) if length else 1
 
@@ -102,8 +103,8 @@ def gantt(
     letter_ms = (end_ms - start_ms) / 135 or 1
 
     def caption(bar: Row) -> str:
-        room = int((bar["to"] - bar["from"]) / letter_ms)
-        return label(bar["text"], room) if bar["text"] and room >= min(len(bar["text"]), 7) else ""
+        letters = int((bar["to"] - bar["from"]) / letter_ms)
+        return label(bar["text"], letters) if bar["text"] and letters >= min(len(bar["text"]), 7) else ""
 
     traces = [
         go.Bar(
@@ -133,7 +134,9 @@ def gantt(
     )  # fmt: skip
 
 
-def critical_path(source: Source, where: Selection) -> Panel:
+def critical_path(source: Source, where: Selection, graph_steps: str | int | None = None) -> Panel:
+    """`graph_steps` end in the step of `where`. They give the same path, from a step graph that is already built."""
+
     def draw(report: Report) -> go.Figure:
         rows = report.rows
         kinds = [_PATH_KINDS.get(row["kind"], "work") for row in rows]
@@ -147,7 +150,8 @@ def critical_path(source: Source, where: Selection) -> Panel:
         return f"Most of the path is {shorten(_path_name(row), 70)}: {number(row['max_saving_ms'])} ms."
 
     about = "Removing one saves this much at most, since another chain then takes over."
-    return Panel("On the critical path", about, ask("critical-path", find_path, source, where, top=10), draw, state)
+    question = ask("critical-path", find_path, source, replace(where, step=graph_steps or where.step), top=10)
+    return Panel("On the critical path", about, replace(question, where=where), draw, state)
 
 
 def _path_name(row: Row) -> str:
@@ -186,12 +190,14 @@ def _schedule(report: Report) -> go.Figure:
     ranks = {rank: place for place, rank in enumerate(sorted({row["rank"] for row in rows}))}
     end_ms = max(row["end_ms"] for row in rows)
     groups = defaultdict(list)
-    # Of a great many passes, those too short to see are left to the table.
+    # With very many passes, only the longest are drawn. The table has all.
     for row in sorted(rows, key=lambda row: row["start_ms"] - row["end_ms"])[: 2 * PIECES]:
         group = charts.PHASES.get(row["phase"], "bubble")
+        is_wide = row["end_ms"] - row["start_ms"] > end_ms / 200
+        gap_ms = end_ms / 2000 if is_wide else 0  # Separates neighbouring passes of one colour.
         groups[group].append(
             {
-                "from": row["start_ms"] + end_ms / 2000 * (row["end_ms"] - row["start_ms"] > end_ms / 200),
+                "from": row["start_ms"] + gap_ms,
                 "to": row["end_ms"],
                 "place": ranks[row["rank"]] + {"bubble": 0, "forward": -0.2}.get(group, 0.2),
                 "height": 0.78 if group == "bubble" else 0.38,

@@ -1,5 +1,6 @@
 """Training curves."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -14,7 +15,7 @@ from moescope.dashboard.panel import Panel, Question, command
 
 BUCKETS = 400
 AXES = {
-    "loss": "Loss (nats a token)",
+    "loss": "Loss (nats per token)",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_s": "Throughput (tokens/s)",
@@ -33,7 +34,7 @@ def question(runs: Mapping[str, Source], where: Selection) -> Question:
 
 
 def metrics(report: Report) -> list[str]:
-    """The columns that are curves, among them any that a job recorded of its own."""
+    """The columns that are curves, including a job's custom metrics."""
     others = ("source", "step", "last_step", *(f"{end}_{name}" for end in ("min", "max") for name in SPIKY))
     return [name for name in report.table.column_names if name not in others]
 
@@ -63,13 +64,13 @@ def _state(names: Mapping[str, str], report: Report) -> str:
 
 
 def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report: Report) -> go.Figure:
-    """Two charts a row, on one axis of steps."""
+    """Two charts per row, which share the step axis."""
     columns = report.table
     # Another trainer may record nothing but its step time.
     recorded = [name for name in metrics if name in columns.column_names and columns[name].null_count < len(columns)]
     metrics = tuple(recorded) or ("step_time_s",)
     across = min(len(metrics), 2)
-    down = -(-len(metrics) // across)
+    down = math.ceil(len(metrics) / across)
     drawn = charts.figure([], "Step", height=60 + 270 * down, hovermode="x unified")
     rows = report.rows
     for place, metric in enumerate(metrics):
@@ -88,14 +89,18 @@ def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report:
                 x, y = [row["last_step"] for row in held_out], [row[HELD_OUT] for row in held_out]
                 dotted = {"mode": "lines+markers", "line": {"color": colour, "dash": "dot"}}
                 drawn.add_trace(charts.line(x, y, f"{name}, held out", colour, **dotted, **on))
-        left, top, shared = place % across / across, 1 - place // across / down, drawn.layout.to_plotly_json()
+        grid_row, grid_column = divmod(place, across)
+        left, top, shared = grid_column / across, 1 - grid_row / down, drawn.layout.to_plotly_json()
+        left_gap = 0.05 if grid_column > 0 else 0
+        right_gap = 0.04 if grid_column < across - 1 else 0
+        bottom_gap = 0.2 / down if grid_row < down - 1 else 0
         drawn.layout[f"xaxis{number}"] = shared["xaxis"] | charts.whole_ticks([row["step"] for row in rows]) | {
-            "domain": [left + 0.05 * (left > 0), left + 1 / across - 0.04 * (left == 0 and across > 1)],
+            "domain": [left + left_gap, left + 1 / across - right_gap],
             "anchor": on["yaxis"],
             "matches": "x" if place else None,
         }  # fmt: skip
         drawn.layout[f"yaxis{number}"] = shared["yaxis"] | {
-            "domain": [max(top - 1 / down, 0) + 0.2 / down * (place // across < down - 1), top],
+            "domain": [max(top - 1 / down, 0) + bottom_gap, top],
             "anchor": on["xaxis"],
             "title": {"text": AXES.get(metric) or charts.label(metric), "standoff": 16},
             "type": "log" if log and metric in SPIKY else "linear",

@@ -76,7 +76,7 @@ def _whatif(view: View) -> None:
     cause = url.select(
         "Remove a cause", "fix", CAUSES, None, index=None, placeholder="none", format_func=findings.title, width=220
     )
-    if config and view.recall(replays_schedule):
+    if config and view.cached_call(replays_schedule):
         with st.container(horizontal=True):
             settings["parallel.schedule"] = url.select("Schedule", "schedule", ["1f1b", "dualpipev"], **_UNCHANGED)
             for axis, title in {"pp": "Pipeline", "dp": "Data", "ep": "Expert"}.items():
@@ -114,7 +114,7 @@ def _placement(view: View) -> None:
         spares = [count for count in (0, 1, 2, 4) if count <= experts - experts // ep]
         spare = url.select("Copies on each rank", "spare", spares, 0, help="Spare slots for other ranks' experts.")
         effort = url.select("Effort", "effort", [0.1, 1.0, 4.0], 0.1, help="More takes longer, and may gain a little.")
-        # It takes seconds, so it waits to be asked. The URL keeps that it was.
+        # The search takes seconds, so it starts on a click, which the URL records.
         if not url.get("search"):
             st.button("Find a placement", type="primary", on_click=url.put, kwargs={"search": 1})
     view.controls |= {"spare": "Copies on each rank", "effort": "Effort"}
@@ -124,13 +124,13 @@ def _placement(view: View) -> None:
             "the tokens of a hot expert are shared among several ranks."
         )
     with st.spinner("Searching…", show_time=True):
-        proposal = view.recall(propose, where, ep, 1, effort, spare)
+        proposal = view.cached_call(propose, where, ep, 1, effort, spare)
     with controls:
         stored = json.dumps(proposal.placement.to_json())
         st.download_button("placement.json", stored, "placement.json", icon=":material/download:", on_click="ignore")
     head, _, rest = proposal.verdict.partition(":")
     st.html(markup.verdict("good" if proposal.worthwhile else "plain", f"{head}:", rest))
-    view.already_said(proposal.verdict)
+    view.skip_notes(proposal.verdict)
     shown = command("placement", source, where, ep=ep, spare=spare or None, effort=effort)
     view.show(compare.placements(Question(shown, (source,), lambda: proposal.report, where), proposal.name))
     if view.where.rank or view.where.layer:

@@ -48,7 +48,7 @@ def page(view: View) -> None:
 
 def _scrub_steps(view: View) -> Selection:
     """A slider for one step, or for a window that ends there. Until it is moved, the sidebar's steps hold."""
-    steps = view.recall(held, "metrics", "step") or view.recall(held, "load", "step")
+    steps = view.cached_call(held, "metrics", "step") or view.cached_call(held, "load", "step")
     if len(steps) < 2:
         return view.where
     position = url.get_number("at")
@@ -65,7 +65,7 @@ def _scrub_steps(view: View) -> Selection:
 
 
 def _one_layer(view: View, table: str) -> Selection:
-    layers = view.recall(held, table, "layer")
+    layers = view.cached_call(held, table, "layer")
     return view.narrowed(layer=_layer_among(view, layers, layers[0])) if layers else view.narrowed(layer=0)
 
 
@@ -88,6 +88,6 @@ def group_size(view: View, optional: bool = False) -> int | None:
     view.controls["ep"] = "Ranks in a group"
     if optional:
         return url.select("Ranks in a group (ep)", "ep", sizes, None, index=None, placeholder="as recorded")
-    recorded = [placement.ep for _, _, placement in view.recall(layout.placements, None) if placement.ep in sizes]
+    recorded = [placement.ep for _, _, placement in view.cached_call(layout.placements, None) if placement.ep in sizes]
     usual = max((size for size in sizes if size <= min(8, count // 2)), default=sizes[0])
     return url.select("Ranks in a group (ep)", "ep", sizes, recorded[-1] if recorded else usual)

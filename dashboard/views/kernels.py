@@ -71,7 +71,9 @@ def _kernel(view: View) -> None:
     times = [("Total", "total", f"{number(row['share_pct'])}% of all"), ("Median", "median", "half are faster")]
     times.append(("p99", "p99", "99 of 100 are faster"))
     tiles = [Tile("Class", row["class"], "", "told from the name"), Tile("Instances", f"{row['instances']:,}")]
-    st.html(markup.tiles(tiles + [Tile(name, number(row[f"{key}_time_ms"]), "ms", said) for name, key, said in times]))
+    st.html(
+        markup.tiles(tiles + [Tile(name, number(row[f"{key}_time_ms"]), "ms", meaning) for name, key, meaning in times])
+    )
     view.side_by_side(
         kernels.spread(view.source, view.where, row["kernel_name"]),
         kernels.callers(view.source, view.where, row["kernel_name"]),

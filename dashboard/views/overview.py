@@ -28,11 +28,11 @@ def page(view: View) -> None:
     st.html(markup.tiles(findings.tiles(outline)))
     _cards(view, outline)
     figures = st.container()
-    # A note is said once on a page, so this box is filled before the figures above it.
+    # A note is shown once per page, so this box is filled before the figures above it.
     if isinstance(report := view.answer(question := findings.question(diagnosed)), Report):
         with st.container(border=True, gap="xsmall"):
             st.html(markup.heading("What was checked", "The causes that were looked for, and those that need more."))
-            view.already_said(f"{head} {rest}")
+            view.skip_notes(f"{head} {rest}")
             view.note(report.notes)
             footer(question.command, report, "What was checked")
     with figures:
@@ -72,7 +72,7 @@ def _untimed_figures(view: View) -> list[Panel]:
     """For a source with no step to replay: whichever of these it can fill, the most telling first."""
     source, where = view.source, view.where
     panels = []
-    if view.recall(has_stages):
+    if view.cached_call(has_stages):
         panels.append(step.stages(source, where))
     if source.has("metrics"):
         panels.append(training.training({view.name: source}, where, ("loss",)))

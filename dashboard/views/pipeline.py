@@ -25,7 +25,7 @@ def page(view: View) -> None:
         case "schedule":
             where = view.readable(one_step(view, only=True))
             view.show(timeline.schedule(source, where))
-            if view.recall(has_stages):
+            if view.cached_call(has_stages):
                 view.show(step.stages_by(source, where, "rank"))
         case "stages":
             key = url.select("A bar is a", "by", ["rank", "layer", "step"], "rank")
@@ -34,7 +34,7 @@ def page(view: View) -> None:
             if source.on_gpu:
                 view.show(step.breakdown(source, view.readable(view.where)))
                 view.show(step.collectives(source, view.where))
-            if view.recall(has_stages) or not source.on_gpu:
+            if view.cached_call(has_stages) or not source.on_gpu:
                 view.show(step.overlap(source, where))
         case "stragglers":
             if view.show(step.stragglers(source, where)):

@@ -21,7 +21,11 @@ _UNCHANGED: dict[str, Any] = {"default": None, "index": None, "width": 150}
 def page(view: View) -> None:
     configs = view.uploads / ".configs"
     st.file_uploader(
-        "A model's config.json, as on Hugging Face", key="config", max_upload_size=16, on_change=_keep, args=(configs,)
+        "A model's config.json, as on Hugging Face",
+        key="config",
+        max_upload_size=16,
+        on_change=_save_upload,
+        args=(configs,),
     )
     uploaded = _uploaded(configs)
     models = [UPLOADED, *PRESET_NAMES] if uploaded else PRESET_NAMES
@@ -46,7 +50,7 @@ def page(view: View) -> None:
     view.show(plan.meshes(model, device, gpus, [f"{key}={value}" for key, value in settings.items() if value]))
 
 
-def _keep(configs: Path) -> None:
+def _save_upload(configs: Path) -> None:
     """The URL holds the file's digest, so that a link to the plan works for as long as the dashboard runs."""
     if file := st.session_state["config"]:
         key = digest(file.getvalue().hex())

@@ -18,7 +18,7 @@ REFRESH_S = 15
 
 
 def page(view: View) -> None:
-    if view.name in view.sources and _stands_still(view):
+    if view.name in view.sources and _is_hung(view):
         view.show(runs.waiting(view.source))
     names = {str(path): name for name, path in view.sources.items() if is_run(path) and _may_open(view, name)}
     if not names:
@@ -39,7 +39,7 @@ def page(view: View) -> None:
         view.redraw_every(REFRESH_S)
 
 
-def _stands_still(view: View) -> bool:
+def _is_hung(view: View) -> bool:
     try:
         status = status_of(view.source)
     except InputError:  # The list says why.

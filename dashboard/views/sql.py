@@ -17,7 +17,7 @@ TIMEOUT_S = 30
 
 
 def page(view: View) -> None:
-    source, offered = view.source, view.recall(examples)
+    source, offered = view.source, view.cached_call(examples)
     console, tables = st.columns([5, 2])
     with console:
         query = url.get("evidence_query") or url.get("query") or next(iter(offered.values()), "SHOW TABLES")
@@ -41,4 +41,5 @@ def page(view: View) -> None:
 
 
 def _submit(query: str) -> None:
+    st.session_state[url.TYPED_QUERY] = query
     url.put(query=query, evidence_query=None)

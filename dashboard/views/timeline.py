@@ -41,16 +41,18 @@ def page(view: View) -> None:
             _export(source, where)
     view.show(panel, zoomed=_zoom)
     if captured or source.has("timing"):
-        view.show(timeline.critical_path(source, replace(where, rank=view.where.rank)))
+        is_latest = view.where.step is None and str(where.step) == str(view.recent(1).step)
+        graph_steps = view.recent().step if is_latest else None
+        view.show(timeline.critical_path(source, replace(where, rank=view.where.rank), graph_steps))
 
 
 def one_step(view: View, only: bool = False) -> Selection:
     """A run's steps lie far apart, so one of them is shown. A capture is shown whole unless a step is chosen.
 
-    With `only`, the last of several chosen steps stands for them.
+    With `only`, a selection of several steps is narrowed to the last.
     """
     where = view.recent(1)
-    if timed := view.recall(timed_steps):
+    if timed := view.cached_call(timed_steps):
         if only and where.step is not None and (chosen := [step for step in timed if where.holds("step", step)]):
             where = view.narrowed(step=chosen[-1])
         default = str(where.step or "all")

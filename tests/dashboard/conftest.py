@@ -12,7 +12,7 @@ from benchmarks.simulator.run_folder import write_run
 from benchmarks.simulator.timeline import Playback
 from moescope.instrumentation import schema
 from tests.dashboard.gestures import watched_page
-from tests.dashboard.inputs import WIDE_SLOW_RANK, marked_up_trace
+from tests.dashboard.inputs import WIDE_SLOW_RANK, marked_up_trace, operator_trace
 from tests.support import ROOT, program
 
 expect.set_options(timeout=60_000)
@@ -74,7 +74,11 @@ SETTINGS = (
 
 @pytest.fixture(scope="session")
 def sources(tmp_path_factory, shared):
-    """Ours: a run whose loader stalls, its copy, a shorter, a killed and a wide run, and a trace named in markup."""
+    """Ours: a run whose loader stalls, its copy, a shorter, a killed and a wide run, and two made-up traces.
+
+    Only `run` holds times from this machine. Its stall is always found, but a busy machine may add other findings and
+    rank them higher, so no test may count on the order of its findings, stages or operators.
+    """
     folder = tmp_path_factory.mktemp("dashboard") / "work"
     job = ["profile", "tiny-qwen3", "--with=torch", "--step=9", f"--out={folder / 'run'}"]
     job += [f"--set={setting}" for setting in SETTINGS.split()]
@@ -96,6 +100,7 @@ def sources(tmp_path_factory, shared):
         "work/run": folder / "run",
         "work/twin": folder / "twin",
         "work/marked.json": marked_up_trace(folder / "marked.json"),
+        "work/operators.json": operator_trace(folder / "operators.json"),
         "h800_deepseek_dualpipe.json.gz": shared / "traces/kineto/h800_deepseek_dualpipe.json.gz",
         "h100_before.sqlite": shared / "traces/nsight/h100_before.sqlite",
         "h100_after.sqlite": shared / "traces/nsight/h100_after.sqlite",

@@ -2,8 +2,10 @@
 
 import json
 import sys
+from contextlib import suppress
 from urllib.parse import parse_qs, urlencode, urlsplit
 
+from playwright.sync_api import expect
 from streamlit.testing.v1 import AppTest
 from typer.testing import CliRunner
 
@@ -11,13 +13,13 @@ from benchmarks.browser import drawn, visit
 from moescope.cli.main import app
 
 
-def watched_page(context, own):
-    """A page, and the list of what goes wrong in it. A request for anything but `own` is stopped, and counts."""
+def watched_page(context, origin):
+    """A page, and the list of what goes wrong in it. A request for anything but `origin` is stopped, and counts."""
     page, faults = context.new_page(), []
     page.set_default_timeout(60_000)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(str(error)))
-    page.route(lambda url: not url.startswith(own), lambda route: (faults.append(route.request.url), route.abort()))
+    page.route(lambda url: not url.startswith(origin), lambda route: (faults.append(route.request.url), route.abort()))
     return page, faults
 
 
@@ -64,6 +66,23 @@ def drag(page, start, end):
     page.mouse.down()
     page.mouse.move(box["x"] + end * box["width"], y, steps=4)
     page.mouse.up()
+
+
+def hover_over(page, point, text):
+    """A chart that is laid out again drops its tooltip, so the mouse keeps moving until the text is there."""
+    tooltip = expect(page.locator(".hovertext"))
+    for _ in range(60):
+        page.mouse.move(point[0] + 1, point[1])
+        page.mouse.move(*point)
+        with suppress(AssertionError):
+            return tooltip.to_contain_text(text, timeout=1000)
+    return tooltip.to_contain_text(text)
+
+
+def open_evidence(page, title):
+    """Of the finding with this title, wherever it ranks."""
+    card = page.get_by_test_id("stVerticalBlock").filter(has=page.locator(".ms-finding h3", has_text=title)).last
+    return act(page, card.get_by_role("button", name="See the evidence").click)
 
 
 def go_to(page, name):

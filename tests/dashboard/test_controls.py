@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.browser import LAPTOP, drawn
-from tests.dashboard.gestures import act, ask, choose, drag, go_to, open_tab, show, traces
+from tests.dashboard.gestures import act, ask, choose, drag, go_to, open_evidence, open_tab, show, traces
 
 DEEPSEEK = "h800_deepseek_dualpipe.json.gz"
 
@@ -52,7 +52,7 @@ def test_a_search_filters_only_the_tab_that_shows_it(page, sources):
 
 def test_a_findings_evidence_narrows_its_own_page_alone(page):
     show(page, "work/run", "overview")
-    act(page, page.get_by_role("button", name="See the evidence").first.click)
+    open_evidence(page, "Input stall")
     expect(page.get_by_text("This page shows a finding's evidence")).to_be_visible()
     go_to(page, "memory")
     assert page.locator(".ms-refusal").count() == 0
@@ -86,9 +86,20 @@ def test_a_typed_query_survives_another_page_and_source_and_shows_intervals_and_
     query = "SELECT INTERVAL 90 SECOND AS waited, unnest([5, 0.0000123])::DOUBLE AS small"
     show(page, "work/run", "sql")
     page.locator("textarea").fill(query)
-    page.locator(".st-key-to-memory button").click()
+    # As on a slow link: the server has taken the query, but the click is sent before its answer is read.
+    page.evaluate("""() => {
+        const send = WebSocket.prototype.send
+        WebSocket.prototype.send = function (data) {
+            WebSocket.prototype.send = send
+            send.call(this, data)
+            for (const until = Date.now() + 1000; Date.now() < until; );
+            queueMicrotask(() => document.querySelector('.st-key-to-memory button').click())
+        }
+        document.querySelector('textarea').blur()
+    }""")
     page.wait_for_url("**page=memory**")
     drawn(page)
+    assert "query=" in page.url
     choose(page, "Source", "work/twin")
     go_to(page, "sql")
     expect(page.locator("textarea")).to_have_value(query)
@@ -179,24 +190,31 @@ def test_different_kernels_have_different_labels(page):
 
 
 def test_the_roofline_keeps_colours_apart_and_shows_copies(page):
-    show(page, "work/run", "kernels", tab="roofline", dot="operator", device="H100")
-    expect(page.locator(".ms-statement").first).to_contain_text("Furthest from its limit is aten::")
+    show(page, "work/operators.json", "kernels", tab="roofline")
+    # Of the calls on the smaller tensor, the first takes longest.
+    expect(page.locator(".ms-statement").first).to_contain_text("Furthest from its limit is aten::add [[1000,1000]]")
     script = "chart => chart._fullData.filter(trace => trace.mode === 'markers').map(trace => trace.marker.color)"
     colours = page.locator(".js-plotly-plot").first.evaluate(script)
-    assert len(set(colours)) == len(colours) > 2
-    assert any("aten::copy_" in text for trace in traces(page, 1) for text in trace["hovertext"])
+    assert len(set(colours)) == len(colours) == 9  # Eight names, and one colour for the other four.
+    names = page.locator(".js-plotly-plot").nth(1).locator(".ytick").all_text_contents()
+    assert len(names) == 21 and names[-1].startswith("aten::copy_")
 
 
-def test_at_900_px_no_legend_takes_room_from_a_chart_and_no_note_names_a_flag(page):
+def test_a_cpu_run_has_a_roofline_of_its_operators(page):
+    show(page, "work/run", "kernels", tab="roofline", dot="operator", device="H100")
+    expect(page.locator(".ms-statement").first).to_contain_text("Furthest from its limit is aten::")
+    expect(page.locator(".js-plotly-plot")).to_have_count(2)
+
+
+def test_at_900_px_no_legend_takes_space_from_a_chart_and_no_note_names_a_flag(page):
     page.set_viewport_size({"width": 900, "height": 900})
     try:
-        for source, name in ((DEEPSEEK, "overview"), (DEEPSEEK, "pipeline"), ("work/run", "overview")):
+        for source, name in ((DEEPSEEK, "overview"), (DEEPSEEK, "pipeline"), ("work/wide", "overview")):
             show(page, source, name)
             assert page.locator(".js-plotly-plot .legend").count() == 0
-            widths = [chart.bounding_box()["width"] for chart in page.locator(".js-plotly-plot").all()]
-            assert widths and min(widths) > 450
-            assert page.locator(".ms-statement").count() == len(widths)
+            page.wait_for_function("[...document.querySelectorAll('.js-plotly-plot')].every(c => c.clientWidth > 450)")
+            assert page.locator(".ms-statement").count() == page.locator(".js-plotly-plot").count() > 0
             said = " ".join(page.locator(".ms-notes, .ms-refusal").all_inner_texts())
-            assert not any(flag in said for flag in ("--step", "--ep", "--by", "--buckets"))
+            assert said and not any(flag in said for flag in ("--step", "--ep", "--by", "--buckets"))
     finally:
         page.set_viewport_size(LAPTOP)

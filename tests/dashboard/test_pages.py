@@ -19,7 +19,18 @@ from moescope.cli.main import app
 from moescope.dashboard import server
 from moescope.dashboard.view import View
 from moescope.planning.errors import InputError
-from tests.dashboard.gestures import act, ask, bars, drag, run_app, show, traces, watched_page
+from tests.dashboard.gestures import (
+    act,
+    ask,
+    bars,
+    drag,
+    hover_over,
+    open_evidence,
+    run_app,
+    show,
+    traces,
+    watched_page,
+)
 from tests.dashboard.inputs import FORMULA, KINDS, MARKDOWN, MARKUP, PAGES, SCRIPT
 from tests.support import moescope
 
@@ -51,7 +62,8 @@ def test_every_page_draws_or_says_how_to_capture_what_it_needs(page, source):
 @pytest.mark.parametrize("source", KINDS[:3])
 def test_the_kernels_and_the_step_time_drawn_are_the_command_lines(page, sources, source):
     show(page, source, "kernels")
-    assert bars(page) == pytest.approx([row["total_time_ms"] for row in ask("kernels", sources[source])])
+    times = [row["total_time_ms"] for row in ask("kernels", sources[source])]
+    assert times and bars(page) == pytest.approx(times)
     show(page, source, "overview")
     shown = page.locator(".ms-tile", has_text=re.compile("Step time|Length")).locator("b").inner_text()
     assert float(shown.replace(",", "")) == pytest.approx(ask("whatif", sources[source])[0]["measured_ms"], rel=1e-3)
@@ -78,8 +90,7 @@ def test_the_heat_map_holds_the_command_lines_loads(page, sources, source):
 
 def test_a_finding_leads_to_its_evidence_and_back(page):
     show(page, "work/run", "overview")
-    expect(page.locator(".ms-finding").first).to_contain_text("Input stall")
-    act(page, page.get_by_role("button", name="See the evidence").first.click)
+    open_evidence(page, "Input stall")
     charts = [traces(page, index) for index in range(page.locator(".js-plotly-plot").count())]
     stalls = [x for chart in charts for trace in chart if trace["name"] == "data" for x in trace["x"]]
     assert stalls and min(stalls) >= 500  # What was planted.
@@ -140,6 +151,7 @@ def test_a_live_run_grows(page, sources):
 def test_markup_in_names_stays_text_and_a_click_opens_the_kernel(page):
     for name in ("overview", "timeline", "kernels"):
         show(page, "work/marked.json", name)
+        expect(page.get_by_test_id("stMain")).to_contain_text(MARKUP[:10])
         assert page.locator("[data-testid=stMain] img").count() == 0 and page.evaluate("window.hit") is None
     assert [text.strip() for text in page.locator(".ytick").all_text_contents()][:4] == [
         MARKUP,
@@ -161,8 +173,7 @@ def test_markup_in_names_stays_text_and_a_click_opens_the_kernel(page):
 
     box = page.locator(".nsewdrag").bounding_box()
     first_bar = box["x"] + box["width"] / 2, box["y"] + box["height"] / 10
-    page.mouse.move(*first_bar, steps=3)
-    expect(page.locator(".hovertext")).to_contain_text(MARKUP)
+    hover_over(page, first_bar, MARKUP)
     assert act(page, lambda: page.mouse.click(*first_bar))["tab"] == "kernel"
     expect(page.locator(".stCode")).to_have_text(MARKUP)
     assert page.locator(".ytick").last.text_content().startswith(MARKUP[:30])  # Its caller.
@@ -206,11 +217,11 @@ def test_an_upload_is_opened(page, sources):
 
 
 def test_the_server_answers_only_its_own_pages_and_asks_nobody(address, outbound):
-    own = urlsplit(address)
-    assert own.hostname == "127.0.0.1"
+    served = urlsplit(address)
+    assert served.hostname == "127.0.0.1"
 
     def handshake(host, origin):
-        connection = http.client.HTTPConnection(own.netloc, timeout=60)
+        connection = http.client.HTTPConnection(served.netloc, timeout=60)
         headers = {"Host": host, "Origin": f"http://{origin}", "Connection": "Upgrade", "Upgrade": "websocket"}
         headers |= {"Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": "bW9lc2NvcGUgdGVzdGluZw=="}
         connection.request("GET", "/_stcore/stream", headers=headers)
@@ -219,9 +230,9 @@ def test_the_server_answers_only_its_own_pages_and_asks_nobody(address, outbound
         return status
 
     assert handshake("localhost:9000", "localhost:9000") == 101  # As through an SSH tunnel.
-    assert handshake(own.netloc, "other.invalid") == handshake("other.invalid", "other.invalid") == 403
+    assert handshake(served.netloc, "other.invalid") == handshake("other.invalid", "other.invalid") == 403
     assert not outbound.exists()
-    assert "Choose another --port" in moescope("dashboard", "--port", own.port, status=2).stderr
+    assert "Choose another --port" in moescope("dashboard", "--port", served.port, status=2).stderr
 
 
 def test_a_report_renders_offline_with_markup_as_text(browser, sources, tmp_path):
@@ -242,8 +253,11 @@ def test_a_report_renders_offline_with_markup_as_text(browser, sources, tmp_path
 
     page.goto((tmp_path / "both.html").as_uri())
     expect(page.locator(".ms-verdict")).to_contain_text(["No change beyond noise", "PASS", "finding"])
-    expect(page.locator("section").first).to_contain_text("Input stall")
-    assert page.locator(".js-plotly-plot:has(.main-svg .xy)").count() == page.locator(".plotly-graph-div").count() > 12
+    expect(page.locator("section").first.locator(".ms-finding")).to_be_visible()
+    expect(page.locator(".ms-finding h3", has_text="Input stall")).to_have_count(1)
+    figures = page.locator(".plotly-graph-div").count()
+    expect(page.locator(".js-plotly-plot:has(.main-svg .xy)")).to_have_count(figures)
+    assert figures > 12
     assert faults == []
     page.context.close()
 
@@ -288,7 +302,7 @@ def test_the_command_under_each_figure_gives_its_table(roots, source, tmp_path, 
         assert len(rows) == report.table.num_rows, command
         for column in report.table.column_names:
             ours, theirs = (
-                [value for row in each if (value := row[column]) is not None] for each in (report.rows, rows)
+                [value for row in side if (value := row[column]) is not None] for side in (report.rows, rows)
             )
             if ours and not isinstance(ours[0], str):  # Names may tie, and then their order is free.
                 assert sorted(map(float, theirs)) == pytest.approx(sorted(map(float, ours))), (command, column)

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 from benchmarks.browser import drawn
 from moescope.cli.main import app
 from moescope.dashboard import markup
-from tests.dashboard.gestures import act, ask, bars, choose, go_to, run_app, show, traces
+from moescope.planning.errors import CannotAnswer, InputError
+from tests.dashboard.gestures import act, ask, bars, choose, go_to, hover_over, run_app, show, traces
 from tests.dashboard.inputs import WIDE_SLOW_RANK
 from tests.support import SHARED
 
@@ -39,12 +40,18 @@ def test_page_report_and_command_give_one_verdict(source, tmp_path, monkeypatch)
     reported = CliRunner().invoke(app, ["report", str(source), f"--out={tmp_path / 'report.html'}"])
     in_report = [banner for banner in banners if len(banner) == 3][len(on_page) :]
     if command.exit_code:
-        assert all(banner[:2] == ("plain", "Not diagnosed.") for banner in on_page + in_report)
+        assert isinstance(command.exception, CannotAnswer | InputError), command.exception
+        assert len(on_page) == 1 or isinstance(command.exception, InputError)  # What cannot be opened has no page.
+        assert {banner[:2] for banner in on_page + in_report} <= {("plain", "Not diagnosed.")}
         return
     assert reported.exit_code == 0, reported.exception
     answer = command.stdout.splitlines()[0]
     assert [f"{head} {rest}" for _, head, rest in on_page + in_report] == [answer, answer]
     assert (on_page[0][0] == "good") == (in_report[0][0] == "good") == answer.startswith("Healthy")
+
+
+def test_the_sources_that_are_always_tested_exist(shared):
+    assert set(ALWAYS) <= {source.name for source in SHARED_SOURCES}
 
 
 def test_nothing_is_green_that_was_not_checked_and_fine(page):
@@ -92,8 +99,7 @@ def test_a_click_on_the_map_opens_that_rank_and_a_wide_timeline_opens_on_the_slo
     cells.nth(10).scroll_into_view_if_needed()
     box = cells.nth(10).bounding_box()
     centre = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    page.mouse.move(*centre, steps=3)
-    expect(page.locator(".hovertext")).to_contain_text("rank 10")
+    hover_over(page, centre, "rank 10")
     assert act(page, lambda: page.mouse.click(*centre))["page"] == "timeline"
     assert 10 in ranks_shown() and len(ranks_shown()) <= 8
     go_to(page, "overview")
@@ -127,7 +133,7 @@ def test_a_job_is_planned_from_an_uploaded_config(page, shared):
     act(page, lambda: page.locator("[data-testid=stMain] input[type=file]").set_input_files(config))
     expected = ask("estimate", config, "--fit=H100", "--gpus=32", "--top=8")
     drawn_bars = [x for trace in traces(page) if trace["name"] != "range" for x in trace["x"]]
-    assert drawn_bars == pytest.approx([row["tokens_per_s"] for row in expected])
+    assert drawn_bars and drawn_bars == pytest.approx([row["tokens_per_s"] for row in expected])
     expect(page.locator(".ms-statement")).to_contain_text("Predicted")
     page.reload()
     drawn(page)

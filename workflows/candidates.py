@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from moescope.analysis.diagnosis.diagnose import diagnosis
+from moescope.analysis.diagnosis.finding import Change
 from moescope.analysis.prediction.loads import MOST_SPARES
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.sources.source import Source
@@ -12,12 +13,11 @@ from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.placement import write_placement
 
-Change = tuple[str, ...]  # `--set` overrides that go together.
 ALLOWABLE = ("batch", "precision", "balance")
 
 
 def candidates(run: Source, config: Config, placement: Path) -> Iterator[tuple[Change, str | None]]:
-    """Changes that keep the number of ranks, each with the cause that it answers. Some may give no valid config."""
+    """Changes that keep the number of ranks, each with the cause that it addresses. Some may give no valid config."""
     try:
         found = diagnosis(run).findings
     except CannotAnswer:
@@ -29,7 +29,7 @@ def candidates(run: Source, config: Config, placement: Path) -> Iterator[tuple[C
                 yield change, finding.cause
     if config.mesh.ep > 1 and config.parallel.spare_experts < MOST_SPARES:
         yield (f"parallel.spare_experts={config.parallel.spare_experts + 1}",), None
-    if config.mesh.ep > 1 and _place(run, config, placement):
+    if config.mesh.ep > 1 and _write_placement_if_useful(run, config, placement):
         yield (
             (f"parallel.placement={placement.resolve()}",),
             "expert_imbalance" if "expert_imbalance" in causes else None,
@@ -54,9 +54,9 @@ def alterations(before: Config, after: Config) -> set[str]:
 
 
 def keeping_balance(before: Config, after: Config) -> Change:
-    """A balance loss over microbatches of one sequence stays what it was if it is now taken over each sequence."""
-    moved = _balanced_over(before) == 1 and after.balance.scope == before.balance.scope
-    return ("balance.scope=sequence",) if moved and "balance" in alterations(before, after) else ()
+    """The extra override that keeps the balance loss unchanged when microbatches grow beyond one sequence."""
+    was_per_sequence = _balanced_over(before) == 1 and after.balance.scope == before.balance.scope
+    return ("balance.scope=sequence",) if was_per_sequence and "balance" in alterations(before, after) else ()
 
 
 def _balanced_over(config: Config) -> int | str:
@@ -65,7 +65,7 @@ def _balanced_over(config: Config) -> int | str:
     return config.train.micro_batch if scope == "microbatch" else 1 if scope == "sequence" else scope
 
 
-def _place(run: Source, config: Config, file: Path) -> bool:
+def _write_placement_if_useful(run: Source, config: Config, file: Path) -> bool:
     try:
         proposal = propose(run, ep=config.mesh.ep)
     except CannotAnswer:
@@ -83,8 +83,8 @@ def _neighbours(config: Config, on_gpu: bool) -> Iterator[Change]:
         if size & (size - 1) == 0 or train.global_batch == size * mesh.data_ranks:
             yield (f"train.micro_batch={size}",)
     for pp, cp, ep in product(_divisors(mesh.size), _divisors(mesh.cp), _divisors(mesh.size)):
-        dp, left = divmod(mesh.size, pp * cp * ep)
-        if not left:
+        dp, remainder = divmod(mesh.size, pp * cp * ep)
+        if not remainder:
             sizes = {"pp": pp, "dp": dp, "cp": cp, "ep": ep}
             words = [f"parallel.{axis}={size}" for axis, size in sizes.items() if size != getattr(mesh, axis)]
             if ep != mesh.ep and config.parallel.placement:

@@ -25,12 +25,12 @@ from moescope.workflows import training
 PRESET, STEPS, FIXED_STEPS = "tiny-qwen3", 56, 20
 # A mistake that people make: the whole batch as one microbatch, so that the two stages of the pipeline take turns.
 # The balance loss is taken over each sequence, so that the size of a microbatch does not change the mathematics.
-# At the preset's learning rate, rounding alone can part two meshes within twenty steps.
+# At the preset's learning rate, rounding alone can make two meshes diverge within twenty steps.
 SETTINGS = (
     "train.device=cpu", f"train.steps={STEPS}", "train.seq_len=128", "train.global_batch=32", "train.micro_batch=32",
     "parallel.pp=2", "parallel.schedule=1f1b", "balance.scope=sequence", "optimizer.lr=1e-3",
 )  # fmt: skip
-FIXED = "fixed"  # The run of the fix lies in this folder of the first.
+FIXED = "fixed"  # The subfolder of the first run that holds the run with the fix.
 KNOWN_FIX = ("parallel.pp=1", "parallel.dp=2", "train.micro_batch=16")
 
 Section = tuple[str, Report | None]  # A heading or a sentence, and its table.
@@ -65,8 +65,10 @@ def demo(out: Path, progress: Callable[[str], object] = lambda message: None) ->
         for finding in found
     ]
     yield "\n".join([f"Diagnosis: moescope diagnose {name}", *(lines or ["No cause stands out."])]), None
-    # On a busy machine waits blur, and the bubble may go unnamed. It is there all the same.
-    fixes = next((finding.changes for finding in found if finding.cause == "pipeline_bubble"), ()) or (KNOWN_FIX,)
+    fixes = next((finding.changes for finding in found if finding.cause == "pipeline_bubble"), ())
+    if not fixes:
+        yield "The pipeline_bubble was not found, as can happen on a busy machine. Its known fix is tried anyway.", None
+        fixes = (KNOWN_FIX,)
     predictions = {fix: whatif(run, changes=fix) for fix in fixes}
     change = min(fixes, key=lambda fix: predictions[fix].rows[0]["predicted_ms"])
     table = pa.concat_tables(report.table for report in predictions.values()).sort_by("predicted_ms")

@@ -25,7 +25,7 @@ print(json.dumps({"torch": torch.__version__, "gpus": names, "backends": backend
 
 
 def doctor(nsys: Path | None) -> Report:
-    """A row an ability. `nsys` is the one that a capture would use."""
+    """One row per ability. `nsys` is the one that a capture would use."""
     torch, failure = _probe_torch()
     gpus, backends = torch.get("gpus", []), torch.get("backends", [])
     nsys_version = nsys and _last_line([str(nsys), "--version"])
@@ -51,17 +51,18 @@ def doctor(nsys: Path | None) -> Report:
         for ability, found, advice in abilities
     ]
     python = ".".join(map(str, sys.version_info[:3]))
-    return Report(pa.Table.from_pylist(rows), (f"{_versions('moescope') or 'moescope'} on Python {python}.",))
+    note = f"{_versions('moescope') or 'moescope'} on Python {python}, at {sys.executable}."
+    return Report(pa.Table.from_pylist(rows), (note,))
 
 
 def _probe_torch() -> tuple[dict, str | None]:
     if not _versions("torch"):
         return {}, None
-    said = _last_line([sys.executable, "-c", _PROBE], or_error=True) or "it did not answer"
+    output = _last_line([sys.executable, "-c", _PROBE], or_error=True) or "it did not answer"
     try:
-        return json.loads(said), None
+        return json.loads(output), None
     except ValueError:
-        return {}, f"reinstall torch, which fails to start: {said}"
+        return {}, f"reinstall torch, which fails to start: {output}"
 
 
 def _last_line(command: list[str], or_error: bool = False) -> str | None:

@@ -27,14 +27,20 @@ def last_command(skill):
     return blocks(skill)[-1].replace("\\\n", "").splitlines()[-1]
 
 
+def free_port():
+    """One below those that the system hands out, so that no other test is given it before the job listens."""
+    for port in range(10_000 + os.getpid() % 5000, 16_000):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no port is free")
+
+
 def shell(script, folder, **variables):
     """Returns the exit status, and stdout and stderr."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     path = os.pathsep.join([str(Path(__file__).parent / "slurm"), str(Path(sys.executable).parent), os.environ["PATH"]])
     env = os.environ | {"PATH": path, "HF_HOME": str(folder / "hub"), "OMP_NUM_THREADS": "1"}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)} | variables
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(["bash", "-euc", script], cwd=folder, env=env, start_new_session=True, **pipes) as process:
         try:

@@ -12,6 +12,7 @@ import pytest
 
 from tests.skills.following import SKILLS, blocks, last_command, shell, text
 from tests.support import ROOT, absent
+from tests.workflows.fixed_times import fix_times
 
 NAMES = (
     "launch-training", "capture-profile", "set-up", "prepare-data", "launch-with-slurm", "estimate-memory",
@@ -27,7 +28,10 @@ AFTER = {
     "analyze-timeline": "capture-profile",
 }
 NEEDS = {"export-and-evaluate": "lm_eval", "instrument-a-trainer": "transformers", "add-operator": "triton"}
-EACH = [pytest.param(name, marks=[pytest.mark.exhaustive] if name in SLOW else []) for name in NAMES]
+# These verdicts rest on shares of a step, which a busy machine shifts. So the run's times are replaced by fixed ones,
+# after this many of the skill's blocks.
+JUDGES_TIMES = {"diagnose-run": ("runs/patient", 1), "analyze-timeline": ("runs/profile", 0)}
+ALL_SKILLS = [pytest.param(name, marks=[pytest.mark.exhaustive] if name in SLOW else []) for name in NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +45,14 @@ def followed(tmp_path_factory):
             absent(f"{NEEDS[name]} is not installed")
         if name in AFTER:
             follow(AFTER[name])
-        return folder, *shell("".join(blocks(name)), folder)
+        steps = blocks(name)
+        if name in JUDGES_TIMES:
+            run, blocks_before = JUDGES_TIMES[name]
+            status, out, errors = shell("".join(steps[:blocks_before]), folder)
+            assert status == 0, out + errors
+            fix_times(folder / run)
+            steps = steps[blocks_before:]
+        return folder, *shell("".join(steps), folder)
 
     return follow
 
@@ -72,7 +83,7 @@ def test_a_skill_is_a_page_or_two_with_no_script_of_its_own(name):
     assert set(re.findall(r"(?:`([\w-]+)` skill)", page)) <= set(NAMES)
 
 
-@pytest.mark.parametrize("skill", EACH)
+@pytest.mark.parametrize("skill", ALL_SKILLS)
 def test_its_commands_end_in_pass(skill, followed):
     _, status, out, errors = followed(skill)
     assert (status, out.splitlines()[-1:]) == (0, ["PASS"]), out + errors
@@ -165,7 +176,7 @@ def break_input(skill, runs):
             return "note: reference", f"PYTHONPATH=. {command}"
 
 
-@pytest.mark.parametrize("skill", EACH)
+@pytest.mark.parametrize("skill", ALL_SKILLS)
 def test_its_verdict_fails_a_broken_input(skill, followed, tmp_path):
     folder, *_ = followed(skill)
     for name in re.findall(r"runs/[\w.-]+", last_command(skill)):

@@ -1,16 +1,17 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from moescope.cli.main import app
 from moescope.planning.config import load_config, to_dict
 from moescope.planning.errors import InputError
 from moescope.workflows import training
 from moescope.workflows.candidates import alterations
 from moescope.workflows.optimize import optimize
 from tests.analysis.prediction.runs import even_routing, lockstep, write_run
-from tests.support import moescope
+from tests.workflows.fixed_times import fix_times
 
 SMALL = ["model.num_layers=2", "train.global_batch=2"]
 
@@ -23,12 +24,24 @@ if any(word.endswith(".toml") and "micro_batch = 32" in open(word).read() for wo
 """
 
 
-def test_a_poor_config_gains_and_a_faster_but_wrong_change_is_rejected(tmp_path):
+def test_a_poor_config_gains_and_a_faster_but_wrong_change_is_rejected(tmp_path, monkeypatch):
+    """The trials really train. Their times are then made up: a fixed cost per stage, whatever the microbatch's size."""
+    train = training.start
+
+    def train_and_fix_times(words, settings, run, log):
+        assert train(words, settings, run, log) == 0, log.read_text()
+        fix_times(run)
+        return 0
+
+    monkeypatch.setattr(training, "start", train_and_fix_times)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     (tmp_path / "sitecustomize.py").write_text(PLANT)
     poor = ["model.num_layers=2", "train.seq_len=8", "train.global_batch=32", "record.memory_step=0"]
-    out, plant = tmp_path / "out", os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    out = tmp_path / "out"
     words = [*(f"--set={word}" for word in poor), "--trials=2", "--steps=10", "--format=json"]
-    wrong, right = json.loads(moescope("optimize", "tiny-qwen3", "--out", out, *words, env=plant).stdout)["rows"]
+    done = CliRunner().invoke(app, ["optimize", "tiny-qwen3", f"--out={out}", *words], catch_exceptions=False)
+    wrong, right = json.loads(done.stdout)["rows"]
     assert (wrong["change"], wrong["verdict"]) == ("train.micro_batch=32 balance.scope=sequence", "trains_differently")
     assert (right["change"], right["verdict"]) == ("train.micro_batch=16 balance.scope=sequence", "kept")
     assert wrong["measured_ms"] < wrong["before_ms"] and right["measured_ms"] < right["before_ms"] / 2

@@ -11,7 +11,7 @@ Check = tuple[str, bool, str]  # Its name, whether it passed, and what was found
 
 
 def verdict(checks: Iterable[Check]) -> Report:
-    """A row a check. Input that lacks what a check needs fails it."""
+    """One row per check. Input that lacks what a check needs fails it."""
     done: list[Check] = []
     try:
         for check in checks:

@@ -48,12 +48,12 @@ def check_kernels(source: Source, file: Path, top: int = 20, where: Selection = 
         yield "file", False, f"{file} cannot be read: {error}"
         return
     yield "columns", header == KERNEL_COLUMNS, listed(header)
-    truth = heavy_kernels(source, where, top).rows
-    yield "rows", len(rows) == len(truth), f"{len(rows)} of {len(truth)}"
-    for number, (row, true) in enumerate(zip(rows, truth, strict=False), 1):
-        name, *figures = true.values()
-        if row[0] != name or len(row) != len(true) or not all(map(_agrees, row[1:], figures)):
-            yield "ranking", False, f"row {number} should be {listed(true.values())}, and is {listed(row)}"
+    expected_rows = heavy_kernels(source, where, top).rows
+    yield "rows", len(rows) == len(expected_rows), f"{len(rows)} of {len(expected_rows)}"
+    for number, (row, expected) in enumerate(zip(rows, expected_rows, strict=False), 1):
+        name, *figures = expected.values()
+        if row[0] != name or len(row) != len(expected) or not all(map(_agrees, row[1:], figures)):
+            yield "ranking", False, f"row {number} should be {listed(expected.values())}, and is {listed(row)}"
             return
     work = f"GPU kernels on {source.device}" if source.on_gpu else "CPU operators, not GPU kernels"
     yield "ranking", bool(rows), f"names and figures are the capture's, which holds {work}"
@@ -66,21 +66,20 @@ def check_timeline(source: Source, where: Selection = ALL, max_waiting_pct: floa
     if uses_timing(source, where):
         stages = stage_times(source, where, ["stage"]).rows
         spans = "SELECT max(end_ns) - min(start_ns) AS span FROM timing GROUP BY step, rank"
-        whole = source.query("timing", f"SELECT avg(span) / 1e6 AS ms FROM ({spans})", where)["ms"][0].as_py()
-        explained, of = 100 * sum(row["per_step_ms"] or 0 for row in stages) / whole, "of a step lies in a stage"
+        total_ms = source.query("timing", f"SELECT avg(span) / 1e6 AS ms FROM ({spans})", where)["ms"][0].as_py()
+        explained = 100 * sum(row["per_step_ms"] or 0 for row in stages) / total_ms
+        measure = "of a step lies in a stage"
         waiting = sum(row["per_step_ms"] or 0 for row in stages if row["stage"] in WAITING)
     else:
         ranks = breakdown(source, where).rows
         launched = "SELECT 100 * avg((launch IS NOT NULL)::INTEGER) AS pct FROM activity"
-        explained, of = (
-            source.query("activity", launched, where)["pct"][0].as_py(),
-            "of the GPU's work has a launch record",
-        )
-        whole = sum(row["span_ms"] for row in ranks)
-        waiting = whole - sum(row["compute_ms"] for row in ranks)
-    yield "explained", explained >= EXPLAINED_PCT, f"{explained:.0f}% {of}, and {EXPLAINED_PCT}% must"
+        explained = source.query("activity", launched, where)["pct"][0].as_py()
+        measure = "of the GPU's work has a launch record"
+        total_ms = sum(row["span_ms"] for row in ranks)
+        waiting = total_ms - sum(row["compute_ms"] for row in ranks)
+    yield "explained", explained >= EXPLAINED_PCT, f"{explained:.0f}% {measure}; {EXPLAINED_PCT}% is needed"
     if max_waiting_pct is not None:
-        share = 100 * waiting / (whole or math.nan)
+        share = 100 * waiting / (total_ms or math.nan)
         yield "waiting", share <= max_waiting_pct, f"compute waits {share:.1f}% of the time on {source.device}"
 
 
@@ -95,11 +94,11 @@ def _whole_files(source: Source) -> Check:
     )
 
 
-def _agrees(written: str, true: float) -> bool:
+def _agrees(written: str, expected: float) -> bool:
     """A count must be exact. A time may be rounded, to a microsecond or to a part in a thousand."""
     try:
-        return float(written) == true or (
-            true % 1 > 0 and math.isclose(float(written), true, rel_tol=1e-3, abs_tol=1e-3)
+        return float(written) == expected or (
+            expected % 1 > 0 and math.isclose(float(written), expected, rel_tol=1e-3, abs_tol=1e-3)
         )
     except ValueError:
         return False

@@ -9,13 +9,13 @@ from moescope.workflows.verdicts import Check
 
 
 def check_diagnosis(source: Source, where: Selection = ALL, max_share_pct: float = 0) -> Iterator[Check]:
-    """`diagnose` finds nothing that costs more than this share of a step. What has no price, such as a spike, fails."""
+    """`diagnose` finds nothing that costs more than this share of a step. A finding with no cost always fails."""
     findings = diagnose(source, where).rows
     if source.contents.traces and source.capture.partial:
         yield "whole", False, "the capture is cut short, so what it lacks could not be checked"
     for row in findings:
         share = row["share_pct"]
-        price = "" if share is None else f"{share:.1f}% of a step. "
-        yield row["cause"], share is not None and share <= max_share_pct, price + row["evidence"]
+        cost = "" if share is None else f"{share:.1f}% of a step. "
+        yield row["cause"], share is not None and share <= max_share_pct, cost + row["evidence"]
     if not findings:
         yield "diagnose", True, "no finding"

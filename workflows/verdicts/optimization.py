@@ -1,4 +1,4 @@
-"""The verdict on what `optimize` left, reached anew from the runs themselves."""
+"""The verdict on the output of `optimize`, recomputed from the trial runs."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from moescope.planning.errors import InputError
 from moescope.workflows.verdicts import Check, listed
 
 # A trial is shorter than the real job, and keeps other records.
-_TRIALS_OWN = ("train.steps", "train.checkpoint_every", "record.", "log.")
+_TRIAL_ONLY_KEYS = ("train.steps", "train.checkpoint_every", "record.", "log.")
 
 
 def check_optimization(folder: Path, min_gain_pct: float = 0) -> Iterator[Check]:
@@ -26,7 +26,7 @@ def check_optimization(folder: Path, min_gain_pct: float = 0) -> Iterator[Check]
     tried = best.config
     written, trained = to_dict(load_config(folder / "best.toml")), to_dict(tried) if tried else {}
     keys = [f"{name}.{k}" for name, table in written.items() for k in table if trained.get(name, {}).get(k) != table[k]]
-    differing = [key for key in keys if not key.startswith(_TRIALS_OWN)]
+    differing = [key for key in keys if not key.startswith(_TRIAL_ONLY_KEYS)]
     yield "config", not differing, f"settings of best.toml that {best.path} did not train with: {listed(differing)}"
     if paths[0] == paths[1]:
         yield "faster", not min_gain_pct, "nothing helped, so the baseline is the best"

@@ -19,7 +19,7 @@ _FAULTY = """
                             OR list_max(expert_ids) >= $experts) AS ids,
            count(*) FILTER (len(weights) <> len(expert_ids) OR NOT isfinite(list_sum(weights))) AS weights
     FROM routing"""
-# The budget of record.routing_tokens may end inside a step, which then has fewer tokens than `load`, and rightly so.
+# The budget of record.routing_tokens may end inside a step, which then has fewer tokens than `load`, which is no fault.
 _AGAINST_LOAD = """
     WITH tokens AS (SELECT step, layer, count(*) AS tokens FROM routing GROUP BY ALL),
          counts AS (SELECT step, layer, expert, count(*) AS seen
@@ -38,11 +38,15 @@ def check_routing(
     (found,) = source.query("routing", _FAULTY, where, experts=size.experts).to_pylist()
     for column in ("ids", "weights"):
         yield column, not found[column], f"{found[column]:,} of {found['rows']:,} rows have faulty {column}"
-    held = source.query(
+    by_layer = source.query(
         "routing", "SELECT layer, count(*) AS tokens FROM routing GROUP BY ALL ORDER BY 1", where
     ).to_pydict()
-    even = len(set(held["tokens"])) == 1 and layers in (None, len(held["layer"]))
-    yield "layers", even, f"{len(held['layer'])} layer(s), with {listed(sorted(set(held['tokens'])))} tokens each"
+    even = len(set(by_layer["tokens"])) == 1 and layers in (None, len(by_layer["layer"]))
+    yield (
+        "layers",
+        even,
+        f"{len(by_layer['layer'])} layer(s), with {listed(sorted(set(by_layer['tokens'])))} tokens each",
+    )
     if source.run and where.rank is None:
         steps = source.query(["routing", "load"], _AGAINST_LOAD, where).to_pylist()
         asked = [row for row in steps if where.step is not None or row["whole"] or row is not steps[-1]]
@@ -57,7 +61,7 @@ def check_routing(
 
 
 def _same_arrays(source: Source, where: Selection, folder: Path) -> Check:
-    """Both are exported anew, so that the given files are read by the reader that has limits and names faults."""
+    """Export both sides again, so that the user's files go through the reader that checks sizes and reports damage."""
     with tempfile.TemporaryDirectory(prefix="moescope-") as scratch:
         recorded = export_npz(Source(source.path), Path(scratch, "recorded"), where).table["file"].to_pylist()
         for file in map(Path, recorded):
@@ -65,10 +69,10 @@ def _same_arrays(source: Source, where: Selection, folder: Path) -> Check:
                 export_npz(Source(folder / file.name), Path(scratch))
             except InputError as error:
                 return "npz", False, str(error)
-            with np.load(Path(scratch, file.name)) as given, np.load(file) as true:
-                if not np.array_equal(given["expert_ids"], true["expert_ids"]):
+            with np.load(Path(scratch, file.name)) as given, np.load(file) as expected:
+                if not np.array_equal(given["expert_ids"], expected["expert_ids"]):
                     return "npz", False, f"{folder / file.name} holds other experts or tokens than were recorded"
-                weights, applied = given["gating_weights"], true["gating_weights"]
+                weights, applied = given["gating_weights"], expected["gating_weights"]
             normalized = applied / np.maximum(applied.sum(axis=2, keepdims=True), 1e-30)
             if not any(np.allclose(weights, form, atol=1e-6, equal_nan=True) for form in (applied, normalized)):
                 return "npz", False, f"{folder / file.name} holds other weights than were recorded"

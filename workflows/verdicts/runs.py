@@ -78,7 +78,7 @@ def check_alive(run: Path) -> Iterator[Check]:
 
 
 def check_sound(source: Source) -> Iterator[Check]:
-    """Only failures: a verdict on a whole run does not pass one that has crashed or hung, or that lacks parts."""
+    """Yields only failures: the run has crashed, has hung or lacks parts."""
     if problem := unhealthy(source):
         yield "status", False, problem
     if source.faults:
@@ -93,28 +93,32 @@ def checkpoint_check(source: Source, sound_step: int) -> Check:
 
 
 def check_fit(config: Config, device: Device) -> Iterator[Check]:
-    """What the fullest rank is predicted to reserve leaves the GPU room for what is not a tensor."""
+    """The fullest rank's predicted reserved memory leaves headroom for the CUDA context and NCCL."""
     precision = config.train.precision
     yield "precision", precision in device.tflops, f"{precision} on {device.name}, which has {listed(device.tflops)}"
-    fullest, room = max(estimate(config), key=lambda rank: rank.reserved), USABLE * device.memory_gb
+    fullest, usable_gb = max(estimate(config), key=lambda rank: rank.reserved), USABLE * device.memory_gb
     yield (
         "fits",
-        fullest.reserved / 1e9 <= room,
+        fullest.reserved / 1e9 <= usable_gb,
         f"rank {fullest.rank} of {config.mesh.size} is predicted to reserve {fullest.reserved / 1e9:.3g} GB, "
-        f"of {room:.3g} GB that are usable",
+        f"of {usable_gb:.3g} GB that are usable",
     )
 
 
 def check_memory(source: Source, limit_gb: float | None = None) -> Iterator[Check]:
     """Every rank was measured, and stayed within its estimate and the limit, by default its GPU's usable memory."""
     rows = memory(source).rows
-    ranks, stopped = {row["rank"] for row in rows}, sorted({row["rank"] for row in rows if row["out_of_memory"]})
+    ranks, out_of_memory = {row["rank"] for row in rows}, sorted({row["rank"] for row in rows if row["out_of_memory"]})
     yield (
         "measured",
         len(ranks) >= world_size(source),
         f"{len(ranks)} of {world_size(source)} rank(s), on {source.device}",
     )
-    yield "out of memory", not stopped, f"rank {listed(stopped)} ran out" if stopped else "no rank ran out"
+    yield (
+        "out of memory",
+        not out_of_memory,
+        f"rank {listed(out_of_memory)} ran out" if out_of_memory else "no rank ran out",
+    )
     if estimated := [row for row in rows if row["estimate_gb"]]:
         worst = max(estimated, key=lambda row: row["peak_gb"] / row["estimate_gb"])
         yield (
@@ -134,9 +138,8 @@ def world_size(source: Source) -> int:
     """How many ranks a run had at its end, or a capture says that its job had."""
     if source.run:
         return source.run.ranks
-    return source.query("ranks", "SELECT greatest(max(world_size), count(DISTINCT rank)) AS size FROM ranks")["size"][
-        0
-    ].as_py()
+    sql = "SELECT greatest(max(world_size), count(DISTINCT rank)) AS size FROM ranks"
+    return source.query("ranks", sql)["size"][0].as_py()
 
 
 def _finite(loss: float | None) -> bool:

@@ -1,6 +1,7 @@
 """Deliver the alerts of `watch` to stdout or a file, and to the --on-alert command. Neither waits for the other."""
 
 import json
+import os
 import subprocess
 from collections import deque
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from moescope.cli.output import say
 
 COMMAND_TIMEOUT_S = 60
+ENVIRONMENT = dict(os.environ)  # The user's, from before start-up tuning limits this process's BLAS threads.
 STDERR = 2  # The command's output goes here, so that stdout holds only alerts.
 
 
@@ -80,7 +82,7 @@ def _run_command(command: str, line: str) -> None:
     """The alert quotes the job's own error, so it never becomes part of the command."""
     try:
         done = subprocess.run(
-            command, shell=True, input=f"{line}\n", text=True, stdout=STDERR, timeout=COMMAND_TIMEOUT_S
+            command, shell=True, input=f"{line}\n", text=True, stdout=STDERR, env=ENVIRONMENT, timeout=COMMAND_TIMEOUT_S
         )
         if done.returncode:
             log(f"warning: the --on-alert command exited with status {done.returncode}.")

@@ -11,13 +11,13 @@ from moescope.cli import estimate
 from moescope.cli.estimate import ConfigArgument
 from moescope.cli.models import CheckpointOption
 from moescope.cli.options import Format, FormatOption, LayerOption, OutOption, RankOption, SourceArgument, StepOption
-from moescope.cli.output import emit, open_source, selection
+from moescope.cli.output import emit, open_source, say, selection
 from moescope.cli.train import SetOption
 
 if TYPE_CHECKING:
     from moescope.analysis.sources.source import Source
 
-app = typer.Typer(help="Say PASS or FAIL of a piece of work.", no_args_is_help=True)
+app = typer.Typer(help="Check a run, a capture or a config, and print PASS or FAIL.", no_args_is_help=True)
 
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 RanksOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="How many ranks there must be.")]
@@ -37,7 +37,9 @@ def setup(
 
     also = ["train on a GPU", "run Triton kernels"] if gpu else []
     also += ["capture with Nsight Systems"] if nsys else []
-    _judge(check_setup(doctor(find_nsys()), also), format, out)
+    abilities = doctor(find_nsys())
+    say(f"Checking {abilities.notes[0]}")
+    _judge(check_setup(abilities, also), format, out)
 
 
 @app.command()
@@ -79,19 +81,19 @@ def run(
     run: RunArgument,
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many steps there must be.")] = None,
     ranks: RanksOption = None,
-    checkpoint: Annotated[bool, typer.Option("--checkpoint", help="The last step must have a sound one.")] = False,
+    checkpoint: Annotated[bool, typer.Option("--checkpoint", help="The last step must have a valid one.")] = False,
     format: FormatOption = Format.table,
     out: OutOption = None,
 ) -> None:
     """Check that a run finished, recorded each step, and learned."""
     from moescope.workflows.verdicts.runs import check_run, checkpoint_check
 
-    source, saved = open_source(run), []
+    source, checkpoint_checks = open_source(run), []
     if checkpoint:
         from moescope.trainer.checkpoint import newest_sound
 
-        saved = [checkpoint_check(source, newest_sound(run))]
-    _judge(chain(check_run(source, steps, ranks), saved), format, out)
+        checkpoint_checks = [checkpoint_check(source, newest_sound(run))]
+    _judge(chain(check_run(source, steps, ranks), checkpoint_checks), format, out)
 
 
 @app.command()
@@ -163,7 +165,7 @@ def timeline(
     from moescope.workflows.verdicts.captures import check_timeline
 
     opened = open_source(source)
-    _judge_sound(opened, step, check_timeline(opened, selection(step, rank), max_waiting), format, out)
+    _judge_with_run_health(opened, step, check_timeline(opened, selection(step, rank), max_waiting), format, out)
 
 
 @app.command()
@@ -179,7 +181,7 @@ def routing(
     from moescope.workflows.verdicts.routing import check_routing
 
     opened = open_source(source)
-    _judge_sound(opened, step, check_routing(opened, selection(step), npz, layers), format, out)
+    _judge_with_run_health(opened, step, check_routing(opened, selection(step), npz, layers), format, out)
 
 
 @app.command()
@@ -195,7 +197,7 @@ def memory(
     from moescope.workflows.verdicts.runs import check_memory
 
     opened = open_source(run)
-    _judge_sound(opened, None, check_memory(opened, limit_gb), format, out)
+    _judge_with_run_health(opened, None, check_memory(opened, limit_gb), format, out)
 
 
 @app.command()
@@ -208,11 +210,11 @@ def diagnosis(
     format: FormatOption = Format.table,
     out: OutOption = None,
 ) -> None:
-    """Check that `diagnose` finds nothing to mend."""
+    """Check that `diagnose` finds nothing to fix."""
     from moescope.workflows.verdicts.diagnosis import check_diagnosis
 
     opened = open_source(source)
-    _judge_sound(opened, step, check_diagnosis(opened, selection(step), max_share), format, out)
+    _judge_with_run_health(opened, step, check_diagnosis(opened, selection(step), max_share), format, out)
 
 
 @app.command()
@@ -245,7 +247,7 @@ def operator(
     _judge(((f"{row.check}: {row.case}", row.passed, row.detail) for row in check_operators([name])), format, out)
 
 
-def _judge_sound(
+def _judge_with_run_health(
     source: "Source", step: str | None, checks: Iterable[tuple[str, bool, str]], format: Format, out: Path | None
 ) -> None:
     """Unless the verdict is on named steps, it also fails a run that has crashed, hung or lost parts."""

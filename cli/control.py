@@ -1,4 +1,4 @@
-"""Names come from other people's traces, and must not steer the terminal."""
+"""Control characters. Names come from other people's traces, and must not send escape sequences to the terminal."""
 
 import re
 

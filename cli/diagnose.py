@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from moescope.analysis.diagnosis.finding import Finding
     from moescope.analysis.diagnosis.result import DiagnosisReport
 
-SHOWN_IN_FULL = 3  # Of the findings of one cause. The table lists them all.
+SHOWN_IN_FULL = 3  # Findings per cause that get a paragraph. The table lists them all.
 
 
 def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""Commands that size a model up: its memory and speed before launch, its measured memory, and its soundness."""
+"""`estimate`, `memory` and `check model`: a model's predicted and measured memory, and its correctness."""
 
 from dataclasses import replace
 from enum import StrEnum
@@ -36,7 +36,7 @@ def estimate(
         str | None, typer.Option(metavar="DEVICE", help="Rank the meshes that fit by predicted tokens/s, as on H100.")
     ] = None,
     gpus: Annotated[
-        int | None, typer.Option(min=1, max=2**17, metavar="N", help="With --fit: so many GPUs, not the config's mesh.")
+        int | None, typer.Option(min=1, max=2**17, metavar="N", help="With --fit: use N GPUs, not the config's mesh.")
     ] = None,
     imbalance: Annotated[
         float | None,
@@ -69,7 +69,7 @@ def memory(
 def check_model(
     config: ConfigArgument, overrides: SetOption = None, format: FormatOption = Format.table, out: OutOption = None
 ) -> None:
-    """Check that an architecture is counted rightly, is causal, compiles, learns, and trains alike on each axis."""
+    """Check a model's FLOP and memory counts, and that it is causal, compiles, learns and trains alike on each axis."""
     import pyarrow as pa
 
     from moescope.trainer.check_model import check_model

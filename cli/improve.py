@@ -9,7 +9,7 @@ import typer
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.cli.options import Format, FormatOption, OutOption, StepOption, TopOption
-from moescope.cli.output import emit, open_source, say, selection
+from moescope.cli.output import emit, open_source, printable, say, selection
 from moescope.cli.question import OpenSource, question
 from moescope.cli.train import SetOption
 
@@ -88,7 +88,7 @@ def demo(
 
     out = out or new_folder()
     for text, report in demo(out, say):
-        print(f"\n{text}", flush=True)
+        print(f"\n{printable(text)}", flush=True)
         if report:
             emit(report)
     say(f"To see it all: moescope dashboard {shlex.quote(str(out))}")

@@ -1,4 +1,4 @@
-"""The dashboard, the report, and the questions behind those of their figures that no other command gives."""
+"""`dashboard`, `report`, and the questions that give the same data as some of their figures."""
 
 from functools import partial
 from pathlib import Path
@@ -64,7 +64,7 @@ def metrics(
     sources: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several.")],
     where: Selection,
     buckets: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Pool steps into at most this many rows a run; 0 is none.")
+        int, typer.Option(min=0, metavar="N", help="Pool steps into at most this many rows per run; 0 is none.")
     ] = 20,
 ) -> Report:
     """Loss, gradient norm, learning rate and throughput over the steps."""
@@ -128,7 +128,9 @@ def runs(
 
     folders = folders or [Path()]
     if not (found := [path for path in catalog(folders).values() if is_run(path)]):
-        raise InputError(f"{', '.join(map(str, folders))}: no run lies there. Name a run, or a folder that holds some.")
+        raise InputError(
+            f"{', '.join(map(str, folders))}: no run was found there. Name a run, or a folder that holds some."
+        )
     return list_runs(found, say)
 
 

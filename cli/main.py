@@ -26,19 +26,9 @@ from moescope.instrumentation.schema import RecordingError
 from moescope.planning.errors import CannotAnswer, InputError
 
 TRAIN_EXTRA = {"torch", "triton", "nvtx", "safetensors", "tokenizers"}
-# These run training, a user's program or a server, whose libraries and environment must stay as they are.
-HOSTS_OTHER_CODE = {
-    "train",
-    "profile",
-    "demo",
-    "optimize",
-    "evaluate",
-    "export",
-    "check",
-    "doctor",
-    "dashboard",
-    "watch",
-}
+# These load torch or Streamlit, or start training, and need pandas, BLAS threads and malloc left as they are.
+UNTRIMMED_COMMANDS = {"train", "profile", "demo", "optimize", "evaluate", "export", "dashboard"}
+UNTRIMMED_CHECKS = {"setup", "data", "export", "model", "operator"}
 LARGEST_OPTION = 10**12
 
 app = typer.Typer(
@@ -108,28 +98,34 @@ def _global_options(
 
 
 def main() -> None:
-    if HOSTS_OTHER_CODE.isdisjoint(sys.argv[1:2]):
+    if can_trim_startup(sys.argv[1:]):
         startup.trim()
     program = typer.main.get_command(app)
-    _refuse_wild_numbers(program)
+    _add_range_checks(program)
     try:
         program(prog_name="moescope")
     except (InputError, RecordingError) as error:
-        _leave(2, f"error: {error}")
+        _exit_with(2, f"error: {error}")
     except CannotAnswer as error:
-        _leave(3, f"cannot answer: {error}")
+        _exit_with(3, f"cannot answer: {error}")
     except OSError as error:
-        _leave(2, f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
+        _exit_with(2, f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
     except ModuleNotFoundError as error:
         if error.name not in TRAIN_EXTRA:
             raise
-        _leave(2, f"error: this command needs {error.name}. Add the `train` extra: pip install 'moescope[train]'")
+        _exit_with(2, f"error: this command needs {error.name}. Add the `train` extra: pip install 'moescope[train]'")
 
 
-def _refuse_wild_numbers(command: Any) -> None:
-    """Python reads `nan`, `inf` and any number of digits as numbers, and nan passes every bound."""
+def can_trim_startup(arguments: list[str]) -> bool:
+    if arguments[:1] == ["check"]:
+        return UNTRIMMED_CHECKS.isdisjoint(arguments[1:2]) and "--checkpoint" not in arguments  # That needs torch.
+    return UNTRIMMED_COMMANDS.isdisjoint(arguments[:1])
+
+
+def _add_range_checks(command: Any) -> None:
+    """Refuse nan, inf and huge values in every numeric option. Python parses them, and nan passes any min or max."""
     for subcommand in getattr(command, "commands", {}).values():
-        _refuse_wild_numbers(subcommand)
+        _add_range_checks(subcommand)
     if (run := command.callback) is None:
         return
     flags = {option.name: option.opts[0] for option in command.params}
@@ -146,6 +142,6 @@ def _refuse_wild_numbers(command: Any) -> None:
     command.callback = checked
 
 
-def _leave(status: int, message: str) -> None:
+def _exit_with(status: int, message: str) -> None:
     print(printable(message), file=sys.stderr)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Commands around a model: its data, its loss, and its way out to other tools."""
+"""`tokenize`, `export` and `evaluate`."""
 
 from enum import StrEnum
 from pathlib import Path

@@ -48,11 +48,7 @@ def say(message: str) -> None:
 
 
 def emit(report: Report, format: Format = Format.table, out: Path | None = None) -> None:
-    """Print a report. If it is a gate's, end with PASS, or with FAIL and exit status 1."""
-    _print(report, format, out)
-
-
-def _print(report: Report, format: Format, out: Path | None) -> None:
+    """Print a report. If it has a verdict, end with PASS, or with FAIL and exit status 1."""
     columns, notes, passed = report.table.column_names, report.notes, report.passed
     rows = list(zip(*(map(_plain, column.to_pylist()) for column in report.table.columns), strict=True))
     verdict = None if passed is None else "PASS" if passed else "FAIL"
@@ -91,7 +87,7 @@ def _csv_line(row: Sequence[Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """DuckDB sums integers into decimals, and JSON has no NaN."""
+    """A value that JSON can hold. DuckDB sums integers into decimals, and JSON has no NaN."""
     if isinstance(value, Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, float) and not math.isfinite(value):

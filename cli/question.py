@@ -34,7 +34,7 @@ Printer = Callable[[Report, Format, Path | None], None]
 def question(
     select: Sequence[str] = ("step", "rank", "layer"), captures: bool = False, keep: bool = False, show: Printer = emit
 ) -> Callable[[Callable[..., Report]], Callable[..., None]]:
-    """Make a command of a function that returns a Report. It gains --format and --out.
+    """Make a command from a function that returns a Report. It gains --format and --out.
 
     A parameter of type Source is given as a path, and `where` as the options in `select`. A question that reads
     `captures` also takes --names. With `keep`, the answer follows from the files and options alone, and is cached.

@@ -21,13 +21,14 @@ EpOption = Annotated[
     int | None, typer.Option("--ep", min=1, metavar="N", help="Ranks that share the experts; by default, as recorded.")
 ]
 BucketsOption = Annotated[
-    int, typer.Option("--buckets", min=0, metavar="N", help="Pool steps into about this many rows a layer; 0 is none.")
+    int,
+    typer.Option("--buckets", min=0, metavar="N", help="Pool steps into about this many rows per layer; 0 is none."),
 ]
 PoolOption = Annotated[
     int, typer.Option("--pool", min=1, metavar="N", help="Join this many batches into one, as a larger mesh would.")
 ]
 PlacementOption = Annotated[
-    Path | None, typer.Option("--placement", metavar="FILE", help="Place the experts so, and not as recorded.")
+    Path | None, typer.Option("--placement", metavar="FILE", help="Use this placement, not the recorded one.")
 ]
 NodeOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default as recorded, or else 8.")]
 BY = "What a row is."
@@ -83,7 +84,7 @@ def batches(
     """The imbalance of single dispatch batches, which a step's total hides."""
     from moescope.analysis.routing.batches import batch_imbalance
 
-    return batch_imbalance(source, where, by, ep, _read(placement), pool, top)
+    return batch_imbalance(source, where, by, ep, _read_placement(placement), pool, top)
 
 
 @question()
@@ -120,7 +121,7 @@ def typical_tokens(
     source: OpenSource,
     where: Selection,
     expert: Annotated[int | None, typer.Option(metavar="N", help="Only this expert.")] = None,
-    top: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens an expert; 0 is all.")] = 5,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="Tokens per expert; 0 is all.")] = 5,
     tokenizer: Annotated[Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, for the text.")] = None,
 ) -> Report:
     """The tokens that each expert takes most beyond its share."""
@@ -179,14 +180,14 @@ def traffic(
     """What the all-to-all carries between ranks and nodes, with and without de-duplication."""
     from moescope.analysis.routing.traffic import traffic
 
-    return traffic(source, where, ep, ranks_per_node, _read(placement), by)
+    return traffic(source, where, ep, ranks_per_node, _read_placement(placement), by)
 
 
 @question()
 def routing(
     source: OpenSource,
     where: Selection,
-    to_npz: Annotated[Path | None, typer.Option(metavar="DIR", help="Write an .npz a step here.")] = None,
+    to_npz: Annotated[Path | None, typer.Option(metavar="DIR", help="Write one .npz per step here.")] = None,
     normalize: Annotated[bool, typer.Option("--normalize", help="Make each token's weights sum to 1.")] = False,
 ) -> Report:
     """List the steps that have per-token routing, or export them."""
@@ -241,7 +242,7 @@ def _architecture(name: str) -> "Architecture":
     return read_architecture(name) if Path(name).is_dir() or name.endswith(".json") else load_config(name).model
 
 
-def _read(file: Path | None) -> "Placement | None":
+def _read_placement(file: Path | None) -> "Placement | None":
     from moescope.planning.placement import read_placement
 
     return read_placement(file) if file else None

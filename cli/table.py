@@ -13,26 +13,29 @@ from moescope.cli.control import CONTROL
 _NAMES = ("kernel_name", "range_name", "name")
 _LONGEST_NAME, _SHORTEST_NAME = 100, 40
 _PIPE_WIDTH = 180
-_SENTENCE = 60  # Longer text reads better as a paragraph than in a column.
+_LONGEST_CELL = 60  # With longer text, each row is printed as a record.
 _GAP = 3
 
 
 def render(columns: list[str], rows: list[tuple[Any, ...]], terminal: bool) -> str:
     screen_width = Console().width if terminal else _PIPE_WIDTH
+    columns = [_cell(name) for name in columns]  # A query's PIVOT turns kernel names into headings.
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max([len(name), *(len(row[index]) for row in cells)]) for index, name in enumerate(columns)]
     is_text = [any(isinstance(row[index], str) for row in rows) for index in range(len(columns))]
     names = [index for index, name in enumerate(columns) if name in _NAMES]
     for index in names:
-        spare = screen_width - sum(widths) - _GAP * len(columns) + widths[index]
-        widths[index] = min(widths[index], _LONGEST_NAME, max(spare, _SHORTEST_NAME))
+        available = screen_width - sum(widths) - _GAP * len(columns) + widths[index]
+        widths[index] = min(widths[index], _LONGEST_NAME, max(available, _SHORTEST_NAME))
     if sum(widths) + _GAP * len(columns) > screen_width and rows:
-        if any(width > _SENTENCE for index, width in enumerate(widths) if index not in names):
+        if any(width > _LONGEST_CELL for index, width in enumerate(widths) if index not in names):
             return "\n".join(_record(columns, row, screen_width, terminal) for row in cells)
-        turned = [max(map(len, line)) for line in (columns, *cells)]
-        if sum(turned) + _GAP * len(turned) <= screen_width:
+        transposed = [max(map(len, line)) for line in (columns, *cells)]
+        if sum(transposed) + _GAP * len(transposed) <= screen_width:
             header, *lines = zip(columns, *cells, strict=True)
-            return _grid(list(header), [list(line) for line in lines], turned, [True] + [False] * len(rows), terminal)
+            return _grid(
+                list(header), [list(line) for line in lines], transposed, [True] + [False] * len(rows), terminal
+            )
     return _grid(columns, cells, widths, is_text, terminal)
 
 
@@ -46,7 +49,7 @@ def _grid(columns: list[str], cells: list[list[str]], widths: list[int], left: l
 
 
 def _record(columns: list[str], row: list[str], screen_width: int, terminal: bool) -> str:
-    """A line a column. Lines are left whole, so that a command in one can be copied."""
+    """One line per column. Lines are left whole, so that a command in one can be copied."""
     width = max(map(len, columns)) + _GAP
     lines = (
         Text.assemble((name.ljust(width), "bold"), cell) for name, cell in zip(columns, row, strict=True) if cell != "-"

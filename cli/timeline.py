@@ -116,7 +116,7 @@ def roofline(
 
 @question(select=["step"])
 def summary(source: OpenSource, where: Selection) -> Report:
-    """Device, mesh, step time, tokens a second and MFU."""
+    """Device, mesh, step time, tokens/s and MFU."""
     from moescope.analysis.timeline.steps import summary
 
     return summary(source, where)

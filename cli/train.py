@@ -62,7 +62,10 @@ def profile(
     out: RunOption = None,
     init: InitOption = None,
 ) -> None:
-    """Train through one step and capture it on every rank, or capture any other program."""
+    """Train through one step and capture it on every rank, or capture any other program.
+
+    The capture is written to RUN/profiles, and every question takes RUN.
+    """
     from moescope.instrumentation.nsys import find_nsys, profile_command
     from moescope.trainer.job import plan_job, under_torchrun
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from moescope.cli.alerts import AlertDelivery, log
+from moescope.cli.output import printable
 from moescope.instrumentation.schema import is_run
 from moescope.planning.errors import InputError
 
@@ -110,4 +111,4 @@ def monitoring(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where
     from moescope.analysis.live.prometheus import copy_shipped
 
     for file in copy_shipped(folder):
-        print(file)
+        print(printable(str(file)))

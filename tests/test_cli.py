@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from moescope.analysis.report import Report
-from moescope.cli.main import app
+from moescope.cli.main import app, can_trim_startup
 from moescope.cli.options import Format
 from moescope.cli.output import emit
 from moescope.cli.table import render
@@ -90,6 +90,7 @@ def test_a_question_removes_the_spill_of_one_that_was_killed_long_ago(trace, tmp
 def test_a_table_cuts_only_names_and_passes_no_control_character():
     shown = render(["kernel_name", "time_ms"], [(NAME, 1234.5)], terminal=False)
     assert "…" in shown and "1,234.500" in shown and "\x1b" not in shown
+    assert "\x1b" not in render([NAME], [(1,)], terminal=False)
     advice = "Try --set " + "train.micro_batch=4 " * 12 + "next."
     assert advice in render(["cause", "action"], [("slow", advice)], terminal=False)
     columns = [f"some_long_column_{index}_ms" for index in range(12)]
@@ -99,6 +100,7 @@ def test_a_table_cuts_only_names_and_passes_no_control_character():
 
 def test_options_of_one_name_agree_across_commands():
     commands = typer.main.get_command(app).commands
+    assert {"kernels", "report"} <= commands.keys()
     for name, command in commands.items():
         options = {flag: option for option in command.params for flag in option.opts}
         assert command.help, name
@@ -106,6 +108,16 @@ def test_options_of_one_name_agree_across_commands():
         assert "--format" not in options or "--out" in options, name
         if "source" in options and name not in ("report", "dashboard"):
             assert {"--format", "--out"} <= set(options), name
+
+
+def test_every_command_that_loads_neither_torch_nor_streamlit_starts_trimmed():
+    commands = typer.main.get_command(app).commands
+    lines = [[name] for name in commands] + [["check", name] for name in commands["check"].commands]
+    assert {" ".join(line) for line in lines if not can_trim_startup(line)} == {
+        "train", "profile", "demo", "optimize", "evaluate", "export", "dashboard",
+        "check setup", "check data", "check export", "check model", "check operator",
+    }  # fmt: skip
+    assert not can_trim_startup(["check", "run", "RUN", "--checkpoint"])
 
 
 def test_the_doctor_says_how_to_get_what_is_missing(monkeypatch):

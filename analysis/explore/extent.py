@@ -1,4 +1,4 @@
-"""What there is to choose among: the steps, ranks and layers that a source holds, and the known devices."""
+"""The choices that the dashboard offers: the steps, ranks and layers that a source holds, and the known devices."""
 
 from typing import Literal
 

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections import Counter
+from contextlib import suppress
 
 import duckdb
 import pyarrow as pa
@@ -27,8 +28,7 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
         db.execute(f"SET allowed_paths = {literal(files)}::VARCHAR[]")
         db.execute("SET python_enable_replacements = false; SET enable_external_access = false")
         db.execute("SET lock_configuration = true")
-        timer = threading.Timer(timeout_s or threading.TIMEOUT_MAX, db.interrupt)
-        timer.daemon = True
+        done = threading.Event()
         try:
             statements = db.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
@@ -36,7 +36,8 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
                 raise InputError(
                     f"Only one statement that reads is allowed: SELECT, FROM, WITH, DESCRIBE or SUMMARIZE.{hint}"
                 )
-            timer.start()
+            if timeout_s:
+                threading.Thread(target=_interrupt_after, args=(db, timeout_s, done), daemon=True).start()
             rows = db.sql(query)
             if repeated := [name for name, count in Counter(rows.columns).items() if count > 1]:
                 raise InputError(f"The query gives two columns named {repeated[0]}. Rename one with AS.")
@@ -55,9 +56,18 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
         except duckdb.Error as error:
             raise InputError(str(error).replace(str(cache.root()), "<cache>")) from None
         finally:
-            timer.cancel()
+            done.set()
     cut = limit is not None and table.num_rows > limit
     return source.answer(table.slice(0, limit), [f"Only the first {limit:,} rows are shown."] if cut else [])
+
+
+def _interrupt_after(db: duckdb.DuckDBPyConnection, timeout_s: float, done: threading.Event) -> None:
+    """Repeatedly, since DuckDB forgets an interrupt that comes before the query has begun to run."""
+    done.wait(timeout_s)
+    with suppress(duckdb.Error):  # The connection has just been closed.
+        while not done.is_set():
+            db.interrupt()
+            done.wait(0.1)
 
 
 def schema(source: Source) -> Report:

@@ -1,4 +1,4 @@
-"""Quick looks at a job's last steps, which say whether `diagnose` is worth running. They read no file."""
+"""Cheap anomaly checks on a job's last steps, which tell `watch` whether to run `diagnose`. They read no file."""
 
 import math
 from collections import defaultdict
@@ -13,24 +13,24 @@ import pyarrow as pa
 from moescope.instrumentation.liveness import Beat
 
 SHIFT_STEPS = 8  # A shift has lasted at least this long, and follows at least as many steps.
-SHIFT, RECOVERED = 1.25, 1.1  # Times the usual step.
+SHIFT, RECOVERED = 1.25, 1.1  # Step times that begin and end a shift, as multiples of the usual one.
 SHIFT_DEVIATIONS = 4
 LEAST_SHIFT_S = 0.01
-LOSS_RISE, LOSS_BACK = 1.1, 1.05  # Times the usual loss.
+LOSS_RISE, LOSS_BACK = 1.1, 1.05  # Losses that begin and end a spike, as multiples of the usual one.
 SPIKE_MEMORY_STEPS = 20  # A spike counts as over once the loss has been back for this long.
 LOW_SPREAD = 0.5
-SLOW_RANK = 1.1  # Times its peers' compute.
+SLOW_RANK = 1.1  # A slow rank's compute time, as a multiple of its peers'.
 SLOW_SAMPLES, SLOW_SPAN_STEPS = 8, 100
 
 
 @dataclass(frozen=True, slots=True)
-class Shift:
+class StepTimeShift:
     step: int  # The first slow one.
     usual_s: float
     now_s: float
 
 
-def step_time_shift(steps: np.ndarray, seconds: np.ndarray, tokens_per_s: np.ndarray) -> Shift | None:
+def step_time_shift(steps: np.ndarray, seconds: np.ndarray, tokens_per_s: np.ndarray) -> StepTimeShift | None:
     """A lasting rise of the step time, of steady steps in order. `tokens_per_s` is NaN where it is not known."""
     if len(steps) < 2 * SHIFT_STEPS:
         return None
@@ -45,23 +45,23 @@ def step_time_shift(steps: np.ndarray, seconds: np.ndarray, tokens_per_s: np.nda
         return None
     if np.median(tokens_per_s[-SHIFT_STEPS:]) * RECOVERED > np.median(tokens_per_s[:split]):  # Its batch has grown.
         return None
-    return Shift(int(steps[split]), usual, float(np.median(last)))
+    return StepTimeShift(int(steps[split]), usual, float(np.median(last)))
 
 
-def has_recovered(shift: Shift, seconds: np.ndarray) -> bool:
+def has_recovered(shift: StepTimeShift, seconds: np.ndarray) -> bool:
     return bool(np.median(seconds[-SHIFT_STEPS:]) <= max(RECOVERED * shift.usual_s, shift.usual_s + LEAST_SHIFT_S / 2))
 
 
 @dataclass(frozen=True, slots=True)
-class Rise:
+class LossRise:
     step: int
     usual_loss: float  # Just before it.
 
 
-def loss_rise(steps: np.ndarray, losses: np.ndarray, after_step: int) -> Rise | None:
+def loss_rise(steps: np.ndarray, losses: np.ndarray, after_step: int) -> LossRise | None:
     """The first rise of the loss, or its ceasing to be finite, that was not over by `after_step`."""
     if not np.isfinite(losses[0]):
-        return Rise(int(steps[0]), np.inf)
+        return LossRise(int(steps[0]), np.inf)
     index = 1
     while index < len(steps):
         recent = [loss for loss in losses[max(index - 31, 0) : index].tolist() if math.isfinite(loss)]
@@ -71,12 +71,12 @@ def loss_rise(steps: np.ndarray, losses: np.ndarray, after_step: int) -> Rise | 
             continue
         back = np.flatnonzero(_is_below(losses[index:], usual, LOSS_BACK))
         if not len(back) or steps[index + back[0] - 1] > after_step:
-            return Rise(int(steps[index]), usual)
+            return LossRise(int(steps[index]), usual)
         index += back[0] + 1
     return None
 
 
-def loss_is_back(rise: Rise, losses: np.ndarray) -> bool:
+def loss_is_back(rise: LossRise, losses: np.ndarray) -> bool:
     return bool(_is_below(np.median(losses[-SPIKE_MEMORY_STEPS:]), rise.usual_loss, LOSS_BACK))
 
 

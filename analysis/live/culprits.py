@@ -1,4 +1,4 @@
-"""Follow the waiting to its root: the ranks that the others wait for, and that wait for nobody."""
+"""Find the ranks at fault in a hang: those that the others wait for, and that wait for nobody."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -149,7 +149,7 @@ def _in_cycle(graph: WaitGraph) -> list[Culprit]:
     if not incomplete:
         return [Culprit(None, "transfer", min(graph.waits, key=lambda wait: (bool(wait.queued), bool(wait.missing))))]
     unusual = [rank for rank in absent if _out_of_order(graph, rank)]
-    behind = [rank for wait in incomplete for rank in wait.missing if _behind_its_company(graph, rank, wait)]
+    behind = [rank for wait in incomplete for rank in wait.missing if _behind_its_peers(graph, rank, wait)]
     for ranks in (unusual, behind):
         if 0 < len(set(ranks)) < len(absent):
             return [_culprit(graph, rank, "order") for rank in ranks]
@@ -174,10 +174,14 @@ def _out_of_order(graph: WaitGraph, rank: int) -> bool:
     return any(operation.out_of_order for operation in graph.pending[rank])
 
 
-def _behind_its_company(graph: WaitGraph, rank: int, wait: Wait) -> bool:
+def _behind_its_peers(graph: WaitGraph, rank: int, wait: Wait) -> bool:
     """Whether the ranks that it waits beside have each done, in their own group of this kind, what it has not."""
-    company = next((other.issued for other in graph.waits if rank in other.issued and not other.operation.is_p2p), {})
-    counts = Counter(count for peer in company if peer != rank for count in _counts(graph, peer, wait.description))
+    fellow_waiters = next(
+        (other.issued for other in graph.waits if rank in other.issued and not other.operation.is_p2p), {}
+    )
+    counts = Counter(
+        count for peer in fellow_waiters if peer != rank for count in _counts(graph, peer, wait.description)
+    )
     named = wait.description not in ("", "undefined")
     return named and bool(counts) and counts.most_common(1)[0][0] >= wait.operation.seq
 

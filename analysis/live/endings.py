@@ -33,8 +33,8 @@ class Death:
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    failures: tuple[tuple[RankState, Failure], ...] = ()  # The ranks with an error of their own, the first first.
-    deaths: tuple[Death, ...] = ()  # Without any such, the ranks that died before the rest.
+    failures: tuple[tuple[RankState, Failure], ...] = ()  # The ranks with an error of their own, the earliest first.
+    deaths: tuple[Death, ...] = ()  # If there are no failures, the ranks that died before the rest.
     timed_out: bool = False  # Without either, whether it was the wait for a collective that ended the job.
 
 
@@ -88,12 +88,12 @@ def _first_deaths(run: Path, ranks: Sequence[RankState], before: float) -> list[
     if "alive" in lives or len(ranks) == 1:
         return deaths
     # A launcher sends SIGTERM to the ranks that outlive the first. A scheduler sends it to all.
-    unasked = [death for death in deaths if "SIGTERM" not in (death.how or "")]
+    not_terminated = [death for death in deaths if "SIGTERM" not in (death.how or "")]
     seen = [death for death in deaths if death.state.last_seen_as == "dead"]
-    if first_ones := [death for death in unasked if death in seen or death.aborted]:
+    if first_ones := [death for death in not_terminated if death in seen or death.aborted]:
         return first_ones
-    outlived = len(deaths) - len(unasked) + sum(bool(failure_of(state)) for state in ranks)
-    return next((few for few in (unasked, seen) if 0 < len(few) <= min(outlived, len(ranks) / 2)), [])
+    outlived = len(deaths) - len(not_terminated) + sum(bool(failure_of(state)) for state in ranks)
+    return next((few for few in (not_terminated, seen) if 0 < len(few) <= min(outlived, len(ranks) / 2)), [])
 
 
 def _first_exit(run: Path) -> _FirstExit | None:

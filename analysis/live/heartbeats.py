@@ -15,7 +15,7 @@ from moescope.planning.errors import InputError
 
 # A rank is silent after this long without a beat, or after SILENT_BEATS of its intervals if that is longer.
 SILENT_S, SILENT_BEATS = 15, 4
-# Saving may hold the interpreter's lock or the file system, and with it the heartbeat, for this many times as long.
+# Saving may hold the GIL or the file system, and with it the heartbeat, for this many times as long.
 EXCUSED_SILENCE = 4
 STOPPED_S = 5  # Debuggers and samplers stop a process for a moment.
 CLOCK_SKEW_S = 5
@@ -145,7 +145,7 @@ def _life(beat: Beat, position: Position, process: ProcessState | None, silent_s
         limit_s = liveness.LONG_ACTIVITY_S
     elif in_long_stage or not position.in_step or (beat.excuse and same_place):
         limit_s = max(EXCUSED_SILENCE * limit_s, beat.excused_s if process == "alive" else 0)
-    if process == "alive":  # A call that holds the interpreter's lock may be as long as any other.
+    if process == "alive":  # A call that holds the GIL may be as long as any other.
         limit_s = max(limit_s, beat.stall_after_s)
     return "silent" if silent_s > limit_s else "alive"
 

@@ -1,4 +1,4 @@
-"""Hangs and crashes in words: what `diagnose`, `watch` and the trainer's own error say of them."""
+"""Describe a hang or a crash: the evidence and advice that `diagnose`, `watch` and the trainer's error print."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -44,23 +44,23 @@ def incidents(status: RunStatus, name_hosts: bool = True) -> list[Incident]:
     """Crashes and then hangs, one for each rank at fault. There is at least one unless the run is healthy."""
     if status.healthy:
         return []
-    words = _Words(
+    writer = _IncidentWriter(
         status.run.folder, status.ranks, read_hosts(status.run.folder) if name_hosts else (), _resume(status.run)
     )
     ending, graph = status.ending, status.graph
     if ending.failures:
-        return [words.failure(*ending.failures[0], len(ending.failures) - 1)]
+        return [writer.failure(*ending.failures[0], len(ending.failures) - 1)]
     if graph and (skipped := skipped_before_abort(graph, ending.deaths)):
-        return [words.skipped_collective(*skipped)]
+        return [writer.skipped_collective(*skipped)]
     if ending.deaths:
-        return [words.death(death) for death in ending.deaths]
+        return [writer.death(death) for death in ending.deaths]
     after = " The job then timed out." if ending.timed_out else ""
     after = f" {status.reason}" if status.status == "stalled" else after
-    hangs = [words.hang(graph, culprit, after) for culprit in status.culprits] if graph else []
+    hangs = [writer.hang(graph, culprit, after) for culprit in status.culprits] if graph else []
     if status.status == "stalled" or ending.timed_out:
         unexplained = Incident(cause="hang", kind="unknown", evidence=status.reason + after, action=_NO_HEARTBEATS)
         return hangs or [unexplained]
-    return [words.whole_job(status), *hangs]
+    return [writer.whole_job(status), *hangs]
 
 
 def recorded_failure(run: Run, kind: Literal["out_of_memory", "non_finite"], rank: int | None, step: int) -> Incident:
@@ -74,8 +74,8 @@ def recorded_failure(run: Run, kind: Literal["out_of_memory", "non_finite"], ran
 
 
 def dump_incidents(graph: WaitGraph, culprits: Sequence[Culprit]) -> list[Incident]:
-    words = _Words(None, (), (), "restart from the last checkpoint")
-    return [words.hang(graph, culprit, "") for culprit in culprits]
+    writer = _IncidentWriter(None, (), (), "restart from the last checkpoint")
+    return [writer.hang(graph, culprit, "") for culprit in culprits]
 
 
 def explain_failure(run: Path) -> str | None:
@@ -98,7 +98,7 @@ def _resume(run: Run) -> str:
     return f"give `moescope train` the same config and settings, with --out {shlex.quote(str(run.folder))} --resume"
 
 
-class _Words:
+class _IncidentWriter:
     def __init__(self, run: Path | None, ranks: Sequence[RankState], hosts: Sequence[str], resume: str) -> None:
         self._run, self._hosts = run, hosts
         self._states = {state.rank: state for state in ranks}
@@ -106,20 +106,20 @@ class _Words:
 
     def failure(self, state: RankState, failure: Failure, others: int) -> Incident:
         position, kind = failure.position, failure.kind
-        said = f"{_place(position)}: {' '.join(failure.message.split()).rstrip('.')}."
-        said += f" {others} more rank(s) then failed with an error of their own." if others else ""
+        details = f"{_place(position)}: {' '.join(failure.message.split()).rstrip('.')}."
+        details += f" {others} more rank(s) then failed with an error of their own." if others else ""
         if kind == "error" and any(state.beat.metrics.get("loss") in ("nan", "inf") for state in self._states.values()):
-            kind, said = "non_finite", f"{said} The last loss was not finite."
+            kind, details = "non_finite", f"{details} The last loss was not finite."
         if kind == "out_of_memory":
             action = _AFTER_OUT_OF_MEMORY
-            evidence = f"{self._who(state.rank)} ran out of memory {said}"
+            evidence = f"{self._who(state.rank)} ran out of memory {details}"
         elif kind == "non_finite":
             action = _AFTER_NON_FINITE
-            evidence = f"The loss or a gradient became non-finite. {self._who(state.rank)} stopped the job {said}"
+            evidence = f"The loss or a gradient became non-finite. {self._who(state.rank)} stopped the job {details}"
         else:
-            action = f"Mend the error: its traceback is in {self._file(state.rank, '.stacks.txt')}."
-            evidence = f"{self._who(state.rank)} failed first, {said}"
-        # Between steps, every rank has the same loss before it, and which of them raises first is chance.
+            action = f"Fix the error: its traceback is in {self._file(state.rank, '.stacks.txt')}."
+            evidence = f"{self._who(state.rank)} failed first, {details}"
+        # Between steps, every rank sees the same loss, and which of them raises first is chance.
         rank = None if kind == "non_finite" and not position.in_step else state.rank
         return self._incident("crash", kind, rank, position, evidence, f"{action} {self._resume}")
 
@@ -160,7 +160,7 @@ class _Words:
     def hang(self, graph: WaitGraph, culprit: Culprit, after: str) -> Incident:
         rank, wait = culprit.rank, culprit.wait
         if rank is None:
-            evidence, action = self._nobodys_fault(culprit)
+            evidence, action = self._no_culprit(culprit)
             position = next(iter(self._states.values())).position if self._states else None
             return self._incident("hang", culprit.reason, None, position, evidence + after, f"{action} {self._resume}")
         state = self._states.get(rank)
@@ -187,9 +187,7 @@ class _Words:
             case "frozen":
                 silent = f"has sent no heartbeat for {duration(state.silent_s)}" if state else "is silent"
                 if state and (state.process or state.last_seen_as) == "alive":
-                    action = (
-                        f"A call holds its interpreter's lock: `py-spy dump --pid {state.beat.process.pid}` shows it."
-                    )
+                    action = f"A call holds the GIL: `py-spy dump --pid {state.beat.process.pid}` shows it."
                     return f"{who} is frozen{where}. Its process exists, and {silent}.{waiters}", action
                 return f"{who} is frozen, killed or cut off{where}. It {silent}.{waiters}", _CHECK_THE_NODE
             case "device" if wait:
@@ -225,7 +223,7 @@ class _Words:
         action = f"Its Python stacks are in {stacks}." if stacks and stacks.exists() else "Look at what it does there."
         return f"{who} {'never arrived: it ' if wait else ''}stands still{where}{line}.{waiters}", action
 
-    def _nobodys_fault(self, culprit: Culprit) -> tuple[str, str]:
+    def _no_culprit(self, culprit: Culprit) -> tuple[str, str]:
         wait = culprit.wait
         if wait is None:
             state = next(iter(self._states.values()))
@@ -265,7 +263,7 @@ class _Words:
         return self._hosts[rank] if rank is not None and rank < len(self._hosts) else None
 
     def _who(self, rank: int) -> str:
-        return "R" + rank_on_host(rank, self._host(rank))[1:]
+        return _capitalised(rank_on_host(rank, self._host(rank)))
 
     def _where(self, state: RankState) -> str:
         return _place(state.position) + ("" if state.exact else " or a little later")
@@ -308,7 +306,13 @@ def _waiters(wait: Wait, without: int | None = None) -> str:
     label = labels.parse(operation.place or "")
     origin = f", issued {_place(_position_of(label))}" if label and label.stage else ""
     origin += f", called at {operation.frame}" if operation.frame else ""
-    return f"R{_ranks(ranks)[1:]} {'wait' if len(ranks) > 1 else 'waits'} in {_collective(wait, ranks[0])}{origin}."
+    verb = "wait" if len(ranks) > 1 else "waits"
+    return f"{_capitalised(_ranks(ranks))} {verb} in {_collective(wait, ranks[0])}{origin}."
+
+
+def _capitalised(text: str) -> str:
+    """`str.capitalize` would put a host's name in lower case."""
+    return text[:1].upper() + text[1:]
 
 
 def _size(operation: Operation) -> str:

@@ -1,4 +1,4 @@
-"""A run's status now, whatever its run.json says."""
+"""Work out whether a run is running, stalled, killed or finished from its heartbeats, since run.json may be stale."""
 
 import os
 import time

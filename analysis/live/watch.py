@@ -29,7 +29,7 @@ CAUSES = ("hang", "crash", "slow_step", "slow_rank", "loss_spike", "router_colla
 METRICS_STEPS, LOAD_STEPS, DIAGNOSED_STEPS = 1000, 3, 200  # How far back each is looked at.
 WARM_UP_STEPS = 2
 DEVICE_FULL, HOST_FULL, MEMORY_FREED = 0.92, 0.95, 0.02
-DIAGNOSIS_SHARE = 0.1  # Of the time, at most, for a sign that `diagnose` keeps finding harmless.
+DIAGNOSIS_SHARE = 0.1  # The most of the time to spend on a sign that `diagnose` keeps finding harmless.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,17 +64,17 @@ class Watcher:
         self._metrics = Tail(run, "metrics", METRICS_STEPS)
         self._load = Tail(run, "load", LOAD_STEPS)
         self._newest_beat: tuple[float, float | None] | None = None  # Its time, and when it was seen to be new.
-        self._told: dict[str, Sequence[Alert]] = {}
+        self._reported: dict[str, Sequence[Alert]] = {}
         self._job: object = None
-        self._start_over()
+        self._reset()
 
-    def _start_over(self) -> None:
+    def _reset(self) -> None:
         """A resume may bring other machines and settings, and trains steps again."""
         self._found: dict[str, list[Alert]] = {}
         self._examined: dict[str, object] = {}  # For each cause, the state of the data when it was last judged.
         self._next_diagnosis: dict[str, float] = {}
-        self._shift: anomalies.Shift | None = None
-        self._rise: anomalies.Rise | None = None
+        self._shift: anomalies.StepTimeShift | None = None
+        self._rise: anomalies.LossRise | None = None
         self._problem: str | None = None
         self._loss_step: int | None = None
         self._captured = False
@@ -86,7 +86,7 @@ class Watcher:
         job = (len(status.run.segments), status.run.segments[-1].first_step, beats[0].process if beats else None)
         if job != self._job:
             self._job = job
-            self._start_over()
+            self._reset()
         self._metrics.refresh()
         if self._load.refresh() or not self._spreads:
             self._spreads = anomalies.spreads(self._load.rows, status.run.routing.num_experts)
@@ -123,7 +123,7 @@ class Watcher:
         steady = (pc.field("step") >= run.segments[-1].first_step + WARM_UP_STEPS) & (pc.field("step_time_s") > 0)
         rows = rows.filter(steady & (pc.field("step") != (run.record.memory_step or 0)))
         steps, seconds, tokens_per_s = (rows[name].to_numpy() for name in ("step", "step_time_s", "tokens_per_s"))
-        if not len(steps) or not self._is_news("slow_step", int(steps[-1])):
+        if not len(steps) or not self._has_new_data("slow_step", int(steps[-1])):
             return
         if self._shift:
             if anomalies.has_recovered(self._shift, seconds):
@@ -132,7 +132,7 @@ class Watcher:
             self._shift = shift
             self._found["slow_step"] = [self._slow_step(shift, int(steps[-1]), status)]
 
-    def _slow_step(self, shift: anomalies.Shift, last_step: int, status: RunStatus) -> Alert:
+    def _slow_step(self, shift: anomalies.StepTimeShift, last_step: int, status: RunStatus) -> Alert:
         evidence = (
             f"Since step {shift.step} a step takes {shift.now_s * 1e3:,.0f} ms, up from {shift.usual_s * 1e3:,.0f} ms."
         )
@@ -216,15 +216,15 @@ class Watcher:
             found.append((share, replace(alert, step=beat.position.step)))
         self._found["memory_pressure"] = [alert for _, alert in sorted(found, key=lambda pair: -pair[0])]
 
-    def _is_news(self, cause: str, state: object) -> bool:
-        is_news, self._examined[cause] = self._examined.get(cause) != state, state
-        return is_news
+    def _has_new_data(self, cause: str, state: object) -> bool:
+        is_new, self._examined[cause] = self._examined.get(cause) != state, state
+        return is_new
 
     def _confirm(self, cause: str, steps: str, state: object) -> bool:
         """Have `diagnose` judge a sign, unless it has on the same data. Returns False if that had to be put off."""
         if time.monotonic() < self._next_diagnosis.get(cause, 0):
             return False
-        if self._is_news(cause, state):
+        if self._has_new_data(cause, state):
             began = time.monotonic()
             self._found[cause] = self._diagnose(steps, lambda row: row["cause"] == cause)
             self._next_diagnosis[cause] = began + min((time.monotonic() - began) / DIAGNOSIS_SHARE, 600)
@@ -240,7 +240,7 @@ class Watcher:
             rows = diagnose(Source(self.run), Selection(step=steps)).rows
         except CannotAnswer:
             return []
-        except InputError as error:  # A damaged part must not keep a hang from being told.
+        except InputError as error:  # A damaged part must not keep a hang from being reported.
             self._problem = f"`diagnose` failed: {error}"
             return []
         hosts = dict(enumerate(read_hosts(self.run)))
@@ -269,15 +269,15 @@ class Watcher:
         """One line for a cause, however many ranks share it."""
         events = []
         for cause in CAUSES:
-            now, told = self._found.get(cause, []), self._told.get(cause, ())
-            another_rank = cause == "slow_rank" and {alert.rank for alert in now} - {alert.rank for alert in told}
-            if now and (not told or another_rank):
+            now, reported = self._found.get(cause, []), self._reported.get(cause, ())
+            another_rank = cause == "slow_rank" and {alert.rank for alert in now} - {alert.rank for alert in reported}
+            if now and (not reported or another_rank):
                 events.append(self._event("alert", now, status))
-                self._told[cause] = [*told, *now]
-            elif told and not now:
-                over = replace(told[0], evidence=f"This is over: {told[0].evidence}", action="")
-                events.append(self._event("recovered", [over, *told[1:]], status))
-                del self._told[cause]
+                self._reported[cause] = [*reported, *now]
+            elif reported and not now:
+                over = replace(reported[0], evidence=f"This is over: {reported[0].evidence}", action="")
+                events.append(self._event("recovered", [over, *reported[1:]], status))
+                del self._reported[cause]
         return events
 
     def _event(self, event: str, alerts: Sequence[Alert], status: RunStatus) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Dispatch batches. Ranks wait for each all-to-all in turn, so a step's total hides most of the imbalance."""
+"""Imbalance and token drops per dispatch batch. Ranks wait for every all-to-all, so a step's total hides most of it."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Each expert's assignments over spans of steps, from which every figure of balance is made."""
+"""SQL for each expert's assignments over buckets of steps, from which every load-balance metric is computed."""
 
 from bisect import bisect
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _BLOCKS = f"""
 
 
 def balance(experts: int) -> str:
-    """The figures of balance, as aggregates over rows of one expert each. An expert without a row is dead."""
+    """The load-balance metrics, as aggregates over rows of one expert each. An expert without a row is dead."""
     return f"""
         max(tokens)::BIGINT AS tokens, sum(n)::BIGINT AS assignments,
         max(n) * {experts} / nullif(sum(n), 0) - 1 AS max_vio,
@@ -29,7 +29,7 @@ def balance(experts: int) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Counts:
+class ExpertCounts:
     """`query` yields step, last_step, layer, expert, n and tokens: a row for each expert in each bucket of steps."""
 
     query: Subquery
@@ -39,7 +39,7 @@ class Counts:
     notes: tuple[str, ...]
 
 
-def counts(source: Source, where: Selection, buckets: int) -> Counts:
+def counts(source: Source, where: Selection, buckets: int) -> ExpertCounts:
     """Load in about this many buckets of steps at most, or step by step for 0."""
     layout.sizes(source)
     if where.rank is not None:
@@ -51,7 +51,7 @@ def counts(source: Source, where: Selection, buckets: int) -> Counts:
     return _bucketed(Subquery(["load"], f"{_STEPS} FROM load"), first, last, _width(first, last, buckets), buckets)
 
 
-def _of_long_run(source: Source, where: Selection, buckets: int) -> Counts | None:
+def _of_long_run(source: Source, where: Selection, buckets: int) -> ExpertCounts | None:
     """Whole blocks come from the sums, and the steps at either end from the few parts that hold them."""
     sums = layout.summarised(source, "load", _BLOCKS, schema.BLOCKS)
     begins = [named[0] for part in sums if (named := schema.part_origin(part))]
@@ -85,7 +85,7 @@ def _of_long_run(source: Source, where: Selection, buckets: int) -> Counts | Non
     return _bucketed(Subquery([], " UNION ALL ".join(pieces)), origin, spans[-1][1], width, buckets)
 
 
-def _of_ranks(source: Source, where: Selection, buckets: int) -> Counts:
+def _of_ranks(source: Source, where: Selection, buckets: int) -> ExpertCounts:
     """`load` is summed over ranks, so a rank's own tokens come from the finer tables."""
     source.require("dispatch", layout.SAMPLE)
     first, last = _range(source, ["dispatch"], "SELECT min(step), max(step) FROM dispatch", where)
@@ -109,7 +109,7 @@ def by_key(key: str) -> str:
         FROM totals JOIN seen USING (layer) LEFT JOIN chosen USING ({key}, layer, expert) WHERE {key} IS NOT NULL"""
 
 
-def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, *notes: str) -> Counts:
+def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, *notes: str) -> ExpertCounts:
     bucket = "" if buckets == 1 else f"(step - {origin}) // {width},"
     query = f"""
         SELECT min(step) AS step, max(last_step) AS last_step, layer, expert, sum(assignments)::BIGINT AS n,
@@ -117,7 +117,7 @@ def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, 
         FROM ({rows}) GROUP BY {bucket} layer, expert"""
     if width > 1 and buckets != 1:
         notes += (f"Each row pools up to {width} steps. Narrow --step, or give --buckets 0, for single steps.",)
-    return Counts(Subquery(rows.tables, query), origin, width, last, notes)
+    return ExpertCounts(Subquery(rows.tables, query), origin, width, last, notes)
 
 
 def _width(first: int, last: int, buckets: int) -> int:

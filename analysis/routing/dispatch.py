@@ -44,7 +44,9 @@ def read_batches(
         notes = ["No batches were recorded, so whole steps stand in for them. Single batches are less even."]
     else:
         table, batch = "dispatch", "microbatch, ep_group"
-        steps, notes = layout.with_their_copies(source, table) if every_step else layout.latest_sampled(source, where)
+        steps, notes = (
+            layout.steps_with_known_copies(source, table) if every_step else layout.latest_sampled(source, where)
+        )
     rows = source.query(
         table,
         f"""

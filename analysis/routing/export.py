@@ -1,4 +1,4 @@
-"""Per-token routing as the arrays that other tools take: an .npz a step."""
+"""Per-token routing as the arrays that other tools take: one .npz per step."""
 
 from pathlib import Path
 from typing import Any

@@ -9,17 +9,17 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
-from moescope.analysis.routing.counts import Counts, balance, counts
+from moescope.analysis.routing.counts import ExpertCounts, balance, counts
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.readers.filler import Filler, find_filler
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.planning.errors import CannotAnswer
 
-HOT = 2  # Times the mean load. At that, an expert's rank waits as if it held one expert more.
-COLLAPSED = 0.5  # Spread. Trained routers stand above 0.9, and the young ones of healthy runs dip, but come back.
-SLIP = (0.005, 0.05)  # The least and the most fall of spread that counts as leaving the healthy level.
-BUCKETS = 100  # That a run is cut into, to look for a collapse.
-LASTING = 3  # Buckets that a layer must stay collapsed, so that one odd batch at the end is not a collapse.
+HOT = 2  # A hot expert has this multiple of the mean load, which costs its rank as much as one more expert.
+COLLAPSED = 0.5  # A spread below this is a collapse. Trained routers are above 0.9; young ones dip, but recover.
+MIN_ONSET_DROP, MAX_ONSET_DROP = 0.005, 0.05  # Bounds on the fall in spread that marks the onset of a collapse.
+BUCKETS = 100  # To look for a collapse, a run is cut into this many buckets of steps.
+COLLAPSED_BUCKETS = 3  # How long a layer must stay collapsed, so that one odd last batch does not count.
 MIN_ASSIGNMENTS_PER_EXPERT = 4  # With fewer, chance alone leaves many unused.
 
 _WEIGHTS = """
@@ -56,7 +56,7 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
     return source.answer(report.table, [*counted.notes, *([note] if gaps else [])])
 
 
-def _figures(source: Source, counted: Counts) -> Subquery:
+def _figures(source: Source, counted: ExpertCounts) -> Subquery:
     experts = layout.sizes(source).experts
     sql = f"""
         SELECT bucket, step, last_step, layer, tokens, assignments, assignments / tokens AS experts_per_token, max_vio,
@@ -80,10 +80,11 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
             "Record more tokens per step."
         )
     last = max(points[-1]["step"] for points in series.values())
-    busiest = _busiest(source, _within(where, last, max(points[-1]["last_step"] for points in series.values())))
+    last_step = max(points[-1]["last_step"] for points in series.values())
+    busiest = _busiest(source, _within(where, last, last_step))
     rows: list[tuple[Any, ...]] = []
     for layer, points in series.items():
-        collapsed = all(point["spread"] < COLLAPSED for point in points[-LASTING:])
+        collapsed = all(point["spread"] < COLLAPSED for point in points[-COLLAPSED_BUCKETS:])
         healthy = [point["spread"] for point in points if point["spread"] >= COLLAPSED]
         before = median(healthy) if healthy else None
         began = None
@@ -111,7 +112,7 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
     )
     onsets = [
         f"A gradual collapse may start before it shows. For layer {layer}, step by step: `health --layer {layer} "
-        f"--step {max(began - 10, 1)}-{began + 10} --buckets 0`."
+        f"--step {max(began - 10, 1)}-{min(began + 10, last_step)} --buckets 0`."
         for layer, _, began, *_ in rows
         if began is not None
     ]
@@ -131,10 +132,8 @@ def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
     counted = counts(source, where, BUCKETS)
     if counted.width > 1:
         start = counted.last - (counted.last - counted.origin) % counted.width
-        end_of_run, least = (
-            _within(where, start, counted.last),
-            MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts,
-        )
+        end_of_run = _within(where, start, counted.last)
+        least = MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
         figures = _figures(source, counts(source, end_of_run, 1))
         ends = source.query(
             figures.tables, f"SELECT layer, assignments, spread FROM ({figures})", end_of_run
@@ -162,7 +161,7 @@ def _level(healthy: list[float]) -> float:
         return COLLAPSED
     usual = median(healthy)
     noise = 6 * median(abs(spread - usual) for spread in healthy)
-    return max(usual - min(max(noise, SLIP[0]), SLIP[1]), COLLAPSED)
+    return max(usual - min(max(noise, MIN_ONSET_DROP), MAX_ONSET_DROP), COLLAPSED)
 
 
 def _onset(points: list[dict[str, Any]], level: float) -> int:

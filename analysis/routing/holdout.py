@@ -9,9 +9,9 @@ from moescope.analysis.routing.dispatch import KEYS, Batches, dense_loads, start
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 
-LEAST_STEPS = 4  # With this many, what is held out is the future.
-PIECE_TOKENS = 16
-MAX_PIECES = 2048  # In a layer.
+LEAST_STEPS = 4  # With at least this many steps, the latest ones are held out.
+CHUNK_TOKENS = 16
+MAX_CHUNKS = 2048  # Sampled per layer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +27,8 @@ class LayerBatches:
 class TokenChunks:
     """Short runs of neighbouring tokens."""
 
-    loads: np.ndarray  # [pieces, experts]
-    batch: np.ndarray  # [pieces]: the row, among all the layers' batches, that each is part of.
+    loads: np.ndarray  # [chunks, experts]
+    batch: np.ndarray  # [chunks]: the row, among all the layers' batches, that each is part of.
 
     def within(self, layer: LayerBatches, chosen: np.ndarray) -> np.ndarray:
         return self.loads[np.isin(self.batch, layer.rows.start + np.flatnonzero(chosen))]
@@ -54,8 +54,8 @@ def hold_out(batches: Batches) -> tuple[list[LayerBatches], str]:
     return [LayerBatches(*fields) for fields in zip(layers, spans, loads, weights, folds, strict=True)], note
 
 
-def read_pieces(source: Source, where: Selection, batches: Batches) -> TokenChunks:
-    """A sample of the pieces of these batches, as far as their routing was recorded token by token."""
+def sample_chunks(source: Source, where: Selection, batches: Batches) -> TokenChunks:
+    """A sample of the chunks of these batches, as far as their routing was recorded token by token."""
     experts, steps = batches.loads.shape[1], np.unique(batches.keys["step"]).tolist()
     selected = f"FROM routing WHERE step IN (SELECT unnest($steps)) AND {where.condition(['layer', 'rank'])}"
     tokens = 0
@@ -63,7 +63,7 @@ def read_pieces(source: Source, where: Selection, batches: Batches) -> TokenChun
         tokens = source.query("routing", f"SELECT count(*) {selected}", steps=steps)[0][0].as_py()
     if not tokens:
         return TokenChunks(np.zeros((0, experts), np.int32), np.zeros(0, int))
-    one_in = -(-tokens // (len(np.unique(batches.keys["layer"])) * PIECE_TOKENS * MAX_PIECES))
+    one_in = -(-tokens // (len(np.unique(batches.keys["layer"])) * CHUNK_TOKENS * MAX_CHUNKS))
     rows = source.query(
         "routing",
         f"""
@@ -71,17 +71,17 @@ def read_pieces(source: Source, where: Selection, batches: Batches) -> TokenChun
         FROM (SELECT *, count(*)::INT AS n
               FROM (SELECT layer, step, coalesce(microbatch, sample) AS microbatch, sample,
                            CASE WHEN routing.microbatch IS NULL THEN 0 ELSE coalesce(ep_group, 0) END AS ep_group,
-                           position // {PIECE_TOKENS} AS piece, unnest(expert_ids) AS expert
-                    {selected} AND hash(sample, position // {PIECE_TOKENS}) % {one_in} = 0)
+                           position // {CHUNK_TOKENS} AS chunk, unnest(expert_ids) AS expert
+                    {selected} AND hash(sample, position // {CHUNK_TOKENS}) % {one_in} = 0)
               GROUP BY ALL)
-        GROUP BY layer, step, microbatch, ep_group, sample, piece
-        ORDER BY layer, step, microbatch, ep_group, sample, piece""",
+        GROUP BY layer, step, microbatch, ep_group, sample, chunk
+        ORDER BY layer, step, microbatch, ep_group, sample, chunk""",
         steps=steps,
     )
-    # A pooled batch has the keys of its first member, so a piece belongs to the last batch that is not after it.
+    # A pooled batch has the keys of its first member, so a chunk belongs to the last batch that is not after it.
     batch_keys = list(zip(*(batches.keys[name].tolist() for name in KEYS), strict=True))
-    piece_keys = zip(*(rows[name].to_pylist() for name in KEYS), strict=True)
-    batch = np.array([bisect(batch_keys, key) - 1 for key in piece_keys], int)
+    chunk_keys = zip(*(rows[name].to_pylist() for name in KEYS), strict=True)
+    batch = np.array([bisect(batch_keys, key) - 1 for key in chunk_keys], int)
     loads = dense_loads(rows, experts)
-    whole = loads.sum(1) * 2 > loads.sum(1).max(initial=0)  # A sequence's last piece may be a token or two.
+    whole = loads.sum(1) * 2 > loads.sum(1).max(initial=0)  # A sequence's last chunk may be a token or two.
     return TokenChunks(loads[whole], batch[whole])

@@ -22,7 +22,7 @@ from moescope.planning.placement import Placement
 RECORD = "train an MoE with moescope, or attach its recorder to your model (docs/recording.md)"
 PER_TOKEN = "set record.routing_tokens or record.routing_every above 0, or touch RUN/trigger-routing while it trains"
 SAMPLE = "set record.timing_every above 0"
-USUAL_NODE = 8  # Ranks.
+USUAL_NODE = 8  # Ranks per node, where a run does not say.
 DIRECT_BYTES = 16 << 20  # A smaller table is quicker to read whole than to summarise.
 DISPATCH_ROWS = 8_000_000  # What a question about batches reads at most.
 
@@ -92,7 +92,7 @@ def has_copies(source: Source) -> bool:
     return "copies" in schema.TABLES and source.run is not None and source.has("copies")
 
 
-def with_their_copies(source: Source, table: str) -> tuple[str, list[str]]:
+def steps_with_known_copies(source: Source, table: str) -> tuple[str, list[str]]:
     """A condition that keeps the steps of `dispatch` or `routing` for which it is known what the copies served."""
     if source.run is None or "copies" not in (tables := source.contents.run_tables):
         return "true", []
@@ -163,7 +163,7 @@ def _summarise(db: duckdb.DuckDBPyConnection, query: str, part: Path, draft: Pat
 def latest_sampled(source: Source, where: Selection) -> tuple[str, list[str]]:
     """A condition on `dispatch` that keeps the latest steps that are quick to read, and a note if that is not all."""
     source.require("dispatch", SAMPLE)
-    known, notes = with_their_copies(source, "dispatch")
+    known, notes = steps_with_known_copies(source, "dispatch")
     summary = summaries(source, "dispatch", "SELECT step, layer, count(*) AS rows FROM part GROUP BY ALL")
     if summary is None:
         return known, notes

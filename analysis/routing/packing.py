@@ -1,4 +1,4 @@
-"""Sharing a layer's experts out among ranks, equally many each. A packing is [ranks, slots] of expert ids."""
+"""Pack a layer's experts onto ranks, equally many on each. A packing is [ranks, slots] of expert ids."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ def eplb(loads: np.ndarray, ranks: int, spare: int) -> np.ndarray:
 
 
 def by_mean(loads: np.ndarray, ranks: int) -> np.ndarray:
-    """EPLB's packing, without replicas: the heaviest expert first, each to the lightest rank that has room."""
+    """EPLB's packing, without replicas: the heaviest expert first, each to the lightest rank with a free slot."""
     mean = loads.mean(0)
     held: list[list[int]] = [[] for _ in range(ranks)]
     totals = np.zeros(ranks)
@@ -27,7 +27,7 @@ def by_mean(loads: np.ndarray, ranks: int) -> np.ndarray:
 def moments(loads: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """M such that wᵀ M w is the mean square by which the experts marked by w miss their even share of a batch.
 
-    That is the square of their mean excess plus their variance, so it parts experts that surge together.
+    That is the square of their mean excess plus their variance, so it separates experts that surge together.
     """
     totals = loads.sum(1)
     excess = loads / np.maximum(totals, 1)[:, None] - 1 / loads.shape[1]
@@ -44,20 +44,24 @@ def swap(moments: np.ndarray, start: np.ndarray, rounds: int) -> np.ndarray:
     experts, all_layers = ranks * slots, np.arange(layers)
     if ranks == 1 or slots == 1:
         return start
-    # Work by seats: seat s belongs to rank s // slots, and a swap exchanges two seats' rows and columns.
-    seated = start.reshape(layers, experts).copy()
-    m = np.stack([matrix[np.ix_(order, order)] for matrix, order in zip(moments, seated, strict=True)])
+    # Index by slot: slot s belongs to rank s // slots, and a swap exchanges two slots' rows and columns.
+    expert_in_slot = start.reshape(layers, experts).copy()
+    m = np.stack([matrix[np.ix_(order, order)] for matrix, order in zip(moments, expert_in_slot, strict=True)])
     m = (m / np.maximum(np.abs(m).max((1, 2), keepdims=True), 1e-30)).astype(np.float32)
     rank_of = np.arange(experts) // slots
     same_rank = np.where(rank_of[:, None] == rank_of, np.inf, 0).astype(np.float32)
-    pull = m.reshape(layers, experts, ranks, slots).sum(3)  # Of each seat's expert with each rank's experts.
-    free_at = np.zeros((layers, experts))
-    cost, lowest, best = np.zeros(layers), np.zeros(layers), seated.copy()
+    affinity = m.reshape(layers, experts, ranks, slots).sum(
+        3
+    )  # [layers, slot, rank]: M summed over that rank's experts.
+    tabu_until = np.zeros((layers, experts))
+    cost, lowest, best = np.zeros(layers), np.zeros(layers), expert_in_slot.copy()
     random = np.random.default_rng(0)
-    for turn in range(rounds):
+    for round_index in range(rounds):
         # Half of what a swap changes is due to each of its two moves.
-        leaving = np.einsum("lii->li", m) - pull[:, np.arange(experts), rank_of]
-        half = np.repeat(pull + np.where(free_at > turn, np.inf, leaving).astype(np.float32)[:, :, None], slots, axis=2)
+        leaving = np.einsum("lii->li", m) - affinity[:, np.arange(experts), rank_of]
+        half = np.repeat(
+            affinity + np.where(tabu_until > round_index, np.inf, leaving).astype(np.float32)[:, :, None], slots, axis=2
+        )
         half -= m
         change = half + half.transpose(0, 2, 1)
         change += same_rank
@@ -66,11 +70,13 @@ def swap(moments: np.ndarray, start: np.ndarray, rounds: int) -> np.ndarray:
         j = np.where(np.isfinite(gain), j, i)  # Where all swaps are barred, this one changes nothing.
         cost += np.where(np.isfinite(gain), gain, 0)
         difference = m[all_layers, j] - m[all_layers, i]
-        pull[all_layers, :, rank_of[i]] += difference
-        pull[all_layers, :, rank_of[j]] -= difference
-        for array in (seated, pull, m, m.transpose(0, 2, 1)):
+        affinity[all_layers, :, rank_of[i]] += difference
+        affinity[all_layers, :, rank_of[j]] -= difference
+        for array in (expert_in_slot, affinity, m, m.transpose(0, 2, 1)):
             array[all_layers, i], array[all_layers, j] = array[all_layers, j], array[all_layers, i]
-        free_at[all_layers, i], free_at[all_layers, j] = turn + 2 + random.integers(0, experts // 8 + 2, (2, layers))
+        tabu_until[all_layers, i], tabu_until[all_layers, j] = (
+            round_index + 2 + random.integers(0, experts // 8 + 2, (2, layers))
+        )
         better = cost < lowest - 1e-7
-        lowest[better], best[better] = cost[better], seated[better]
+        lowest[better], best[better] = cost[better], expert_in_slot[better]
     return best.reshape(start.shape)

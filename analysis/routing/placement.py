@@ -1,4 +1,4 @@
-"""Where to put experts and their copies, so that the busiest rank of a batch that has not been seen is least busy."""
+"""Propose a placement of experts and their copies that minimises the busiest rank's load on held-out batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout, packing, replica_placement
 from moescope.analysis.routing.dispatch import read_batches, served
-from moescope.analysis.routing.holdout import MAX_PIECES, LayerBatches, TokenChunks, hold_out, read_pieces
+from moescope.analysis.routing.holdout import MAX_CHUNKS, LayerBatches, TokenChunks, hold_out, sample_chunks
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.architecture import Architecture
@@ -20,8 +20,8 @@ from moescope.planning.placement import Placement
 from moescope.planning.split import best_split, even_split, home_ranks
 
 WORTHWHILE = 0.02  # A smaller gain in the experts' time is lost in the noise of a step.
-SWAPS_WEIGHED = 500_000_000  # In one search, at an effort of 1: a few seconds.
-HOME_SWAPS = 256  # Beside copies. A longer search fits the scenarios better, and unseen batches no better.
+SWAP_EVALUATIONS = 500_000_000  # The budget of one search at an effort of 1: a few seconds.
+HOME_SWAPS = 256  # Swaps tried when there are copies. More would overfit the scenarios.
 
 Target = Literal["moescope", "sglang"]
 
@@ -69,7 +69,7 @@ def propose(
     nodes = np.arange(ep) // layout.ranks_per_node(source, ranks_per_node)
     if target == "sglang" and len(set(np.bincount(nodes))) > 1:
         raise InputError(f"--ep {ep} does not fill whole nodes. Say how many ranks one holds with --ranks-per-node.")
-    pieces = read_pieces(source, where, batches) if spare else None
+    chunks = sample_chunks(source, where, batches) if spare else None
     ran_with_copies = batches.by_copies is not None and layout.is_as_run(source, spans)
     baseline = "current" if in_force.layers or ran_with_copies else "default"
     proposed = "with_copies" if spare else "by_covariance"
@@ -81,7 +81,7 @@ def propose(
             for name, placement in fixed.items()
         }
         candidates |= _without_copies(layers, seen, ep, effort)
-        return candidates | (_with_copies(layers, seen, pieces, spare, nodes, target, effort) if pieces else {})
+        return candidates | (_with_copies(layers, seen, chunks, spare, nodes, target, effort) if chunks else {})
 
     def peaks(candidates: dict[str, _Candidate], scored: list[np.ndarray]) -> dict[str, np.ndarray]:
         """The busiest rank's load in each scored batch, and under "mean" the mean rank's, summed over layers."""
@@ -141,7 +141,9 @@ def _check(ep: int, spare: int, experts: int, model: Architecture | None) -> Non
     if not 0 <= spare <= (elsewhere := experts - experts // ep):
         raise InputError(f"--spare {spare}: at ep {ep} other ranks hold {elsewhere} experts. Use 0 to {elsewhere}.")
     if model and model.num_experts != experts:
-        raise InputError(f"--model has {model.num_experts} experts a layer, and the source {experts}. Name its model.")
+        raise InputError(
+            f"--model has {model.num_experts} experts per layer, and the source {experts}. Name its model."
+        )
 
 
 def _without_copies(
@@ -158,7 +160,7 @@ def _without_copies(
 def _with_copies(
     layers: list[LayerBatches],
     seen: list[np.ndarray],
-    pieces: TokenChunks,
+    chunks: TokenChunks,
     spare: int,
     nodes: np.ndarray,
     target: Target,
@@ -166,9 +168,9 @@ def _with_copies(
 ) -> dict[str, _Candidate]:
     eplb, scenarios = [], []
     for layer, rows in zip(layers, seen, strict=True):
-        loads, weights, bursts = layer.loads[rows], layer.weights[rows], pieces.within(layer, rows)
+        loads, weights, bursts = layer.loads[rows], layer.weights[rows], chunks.within(layer, rows)
         eplb.append(packing.eplb(loads * weights[:, None], len(nodes), spare))
-        count = 2 * int(np.clip(max(len(loads), len(bursts)), MAX_PIECES // 8, MAX_PIECES // 2))
+        count = 2 * int(np.clip(max(len(loads), len(bursts)), MAX_CHUNKS // 8, MAX_CHUNKS // 2))
         scenarios.append(forecast(loads, weights, bursts, count))
     candidates = {"eplb": _Candidate(np.stack(eplb), even_split), "eplb_best_split": _Candidate(np.stack(eplb))}
     if target == "sglang":
@@ -183,7 +185,7 @@ def _with_copies(
 
 
 def _swap_rounds(layers: int, slots: int, effort: float) -> int:
-    return int(effort * min(40 * slots, max(SWAPS_WEIGHED / (layers * slots**2), slots)))
+    return int(effort * min(40 * slots, max(SWAP_EVALUATIONS / (layers * slots**2), slots)))
 
 
 def _over_layers(peaks: list[np.ndarray]) -> np.ndarray:
@@ -230,7 +232,7 @@ def _costs(
     if trains:
         notes = [
             "Costs are a rank's, over its layers. A copy is weights and an fp32 gradient, with no optimizer state. "
-            "Once a step its weights come from its home and its gradient goes back: that is traffic_mb."
+            "Once per step its weights come from its home and its gradient goes back: that is traffic_mb."
         ]
     else:
         notes = ["The split is even under --ep-dispatch-algorithm dynamic. Memory is a rank's, before quantising."]

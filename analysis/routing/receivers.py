@@ -17,7 +17,7 @@ TOKENS_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True, slots=True)
-class Sent:
+class RoutedTokens:
     """Ranks count within an ep group."""
 
     sender: np.ndarray  # [tokens]
@@ -25,7 +25,9 @@ class Sent:
     receiver: np.ndarray  # [assignments]
 
 
-def to_homes(source: Source, where: Selection, steps: str, sender: str, placement: Placement) -> Iterator[Sent]:
+def route_to_homes(
+    source: Source, where: Selection, steps: str, sender: str, placement: Placement
+) -> Iterator[RoutedTokens]:
     """Without copies. `steps` is a condition on `routing`, and `sender` an expression."""
     size = layout.sizes(source)
     homes = np.array([placement.ranks(layer, size.experts) for layer in range(size.layers)], np.int32)
@@ -36,12 +38,12 @@ def to_homes(source: Source, where: Selection, steps: str, sender: str, placemen
                 layers, senders, ids = rows.slice(start, TOKENS_AT_ONCE).columns
                 token = np.arange(len(ids)).repeat(ids.value_lengths().to_numpy())
                 receiver = homes[layers.to_numpy()[token], ids.flatten().to_numpy()]
-                yield Sent(senders.to_numpy().astype(np.intp), token, receiver)
+                yield RoutedTokens(senders.to_numpy().astype(np.intp), token, receiver)
 
 
-def to_copies(
+def route_to_copies(
     source: Source, where: Selection, steps: str, sender: str, placement: Placement, as_run: bool
-) -> Iterator[Sent]:
+) -> Iterator[RoutedTokens]:
     """With the copies that the run recorded, or else with the placement's under the best split, a layer at a time."""
     experts = layout.sizes(source).experts
     layers = source.query("routing", f"SELECT DISTINCT layer FROM routing WHERE {steps}", where)["layer"].to_pylist()
@@ -70,7 +72,7 @@ def to_copies(
             copies = (batches * experts + copied).ravel(), np.tile(ranks, len(first)), taken.ravel()
         receiver = _deal(cell, home_ranks(held)[expert], *copies)
         selected = rows["selected"].to_numpy()[token]
-        yield Sent(rows["sender"].to_numpy().astype(np.intp), token[selected], receiver[selected])
+        yield RoutedTokens(rows["sender"].to_numpy().astype(np.intp), token[selected], receiver[selected])
 
 
 def _recorded(

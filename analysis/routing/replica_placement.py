@@ -6,9 +6,9 @@ from moescope.analysis.routing import packing
 from moescope.planning.copies import choose_copies, expected_imbalance, ring, worth_copying
 from moescope.planning.split import home_ranks
 
-TURNS = 3
+ALTERNATIONS = 3
 # Both are divided by the spare slots of a rank: the more there are, the more only the worst surges matter.
-UNEVENED = 0.8  # The part of a shared expert's swings that is taken to outlast the split.
+RESIDUAL_SWING = 0.8  # The part of a shared expert's swings that is taken to outlast the split.
 SOFTNESS = 2.0  # Of the soft maximum over ranks, in standard deviations of a rank's load.
 
 
@@ -22,7 +22,7 @@ def for_best_split(scenarios: np.ndarray, spare: int, nodes: np.ndarray, rounds:
     homes = _deal(priority, len(nodes))
     copies = ring(homes, spare, nodes, priority)
     tried = []
-    for _ in range(TURNS):
+    for _ in range(ALTERNATIONS):
         homes = _move_homes(scenarios, homes, copies, rounds)
         previous, copies = copies, choose_copies(scenarios, homes, spare, nodes, copies)
         tried.append(np.hstack([homes, copies]))
@@ -42,8 +42,8 @@ def for_even_split(layers: list[np.ndarray], spare: int, nodes: np.ndarray, roun
     parts = [scenarios[:, experts] for scenarios, packed in zip(layers, on_nodes, strict=True) for experts in packed]
     replicas = np.stack([packing.eplb(part, ranks // node_count, spare).ravel() for part in parts])
     shares = [part[:, slots] / np.bincount(slots)[slots] for part, slots in zip(parts, replicas, strict=True)]
-    seats = _pack(shares, ranks // node_count, rounds).reshape(replicas.shape)
-    in_node = np.take_along_axis(replicas, seats, 1)
+    packed_slots = _pack(shares, ranks // node_count, rounds).reshape(replicas.shape)
+    in_node = np.take_along_axis(replicas, packed_slots, 1)
     return np.take_along_axis(on_nodes.reshape(len(parts), -1), in_node, 1).reshape(len(layers), ranks, -1)
 
 
@@ -72,19 +72,19 @@ def _move_homes(scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, ro
     if len(np.unique(home[movable])) < 2:
         return homes
     mean = scenarios.mean(0)
-    swings = (scenarios - mean) * np.where(holders > 1, UNEVENED / copies.shape[1], 1)
+    swings = (scenarios - mean) * np.where(holders > 1, RESIDUAL_SWING / copies.shape[1], 1)
     loads = ((mean + swings) / holders).T  # [experts, scenarios]
     least = np.abs(loads).max() * held.shape[1] / 300  # Keeps every product within a double's range.
     temperature = max(SOFTNESS / copies.shape[1] * loads[held].sum(1).std(1).mean(), least)
     factors = np.exp(loads / temperature)
     terms, factors, rank = factors[held].prod(1), factors[movable], home[movable]
     changes = np.empty((len(movable), len(movable)))  # In expert i's rank, if expert j takes its place.
-    free_at, stale = np.zeros(len(movable)), np.ones(len(movable), bool)
+    tabu_until, stale = np.zeros(len(movable)), np.ones(len(movable), bool)
     lowest, best = terms.sum(), rank.copy()
     random = np.random.default_rng(0)
-    for turn in range(rounds):
+    for round_index in range(rounds):
         changes[stale] = terms[rank[stale]] / factors[stale] @ factors.T - terms[rank[stale]].sum(1, keepdims=True)
-        barred = (free_at > turn)[:, None] | (free_at > turn) | (rank[:, None] == rank)
+        barred = (tabu_until > round_index)[:, None] | (tabu_until > round_index) | (rank[:, None] == rank)
         i, j = divmod(np.where(barred, np.inf, changes + changes.T).argmin(), len(movable))
         if barred[i, j]:
             continue
@@ -92,7 +92,7 @@ def _move_homes(scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, ro
         terms[rank[j]] *= factors[i] / factors[j]
         rank[[i, j]] = rank[[j, i]]
         stale = (rank == rank[i]) | (rank == rank[j])
-        free_at[[i, j]] = turn + 2 + random.integers(0, len(movable) // 8 + 2, 2)
+        tabu_until[[i, j]] = round_index + 2 + random.integers(0, len(movable) // 8 + 2, 2)
         if terms.sum() < lowest:
             lowest, best = terms.sum(), rank.copy()
     home[movable] = best

@@ -39,7 +39,7 @@ def traffic(
     if (token_bytes := _token_bytes(source)) is None:
         notes.append("The model's width is not known, so there are no megabytes. A copy is one hidden vector.")
     as_run = layout.is_as_run(source, spans, placement)
-    known, left_out = layout.with_their_copies(source, "routing") if as_run else ("true", [])
+    known, left_out = layout.steps_with_known_copies(source, "routing") if as_run else ("true", [])
     recorded_copies = as_run and layout.has_copies(source)
     if recorded_copies or (placement and placement.spare):
         notes += ["Tokens go to an expert's copies too. The copies' weights and gradients are not counted.", *left_out]
@@ -49,14 +49,15 @@ def traffic(
         origin = f"rank // {layout.rank_stride(source)}" if same_mesh else f"(sample % {placed.ep} + {placed.ep})"
         sender = f"{origin} % {placed.ep}"
         if recorded_copies or placed.spare:
-            pieces = receivers.to_copies(source, where, steps, sender, placed, recorded_copies)
+            pieces = receivers.route_to_copies(source, where, steps, sender, placed, recorded_copies)
         else:
-            pieces = receivers.to_homes(source, where, steps, sender, placed)
+            pieces = receivers.route_to_homes(source, where, steps, sender, placed)
         for sent in pieces:
             crossings += _add(sent, node, assignments, tokens)
 
     from_rank, to_rank = np.indices((group, group)).reshape(2, -1)
-    link = (from_rank != to_rank).astype(int) + (from_rank // node != to_rank // node)
+    same_rank, same_node = from_rank == to_rank, from_rank // node == to_rank // node
+    link = np.select([same_rank, same_node], [0, 1], 2)  # An index into LINKS.
     columns: dict[str, Any] = {"from_rank": from_rank, "to_rank": to_rank, "link": LINKS[link]}
     columns |= {"assignments": assignments.ravel(), "tokens": tokens.ravel()}
     if by == "link":
@@ -74,8 +75,8 @@ def traffic(
     return source.answer(pa.table(columns), [*notes, *layout.token_notes(source)])
 
 
-def _add(sent: receivers.Sent, node: int, assignments: np.ndarray, tokens: np.ndarray) -> int:
-    """Add to the two [sender, receiver] matrices. Returns the tokens that leave their node, once for each other."""
+def _add(sent: receivers.RoutedTokens, node: int, assignments: np.ndarray, tokens: np.ndarray) -> int:
+    """Add to the two [sender, receiver] matrices. Returns the tokens that leave their node, once per other node."""
     group, sender = len(assignments), sent.sender
     assignments += np.bincount(sender[sent.token] * group + sent.receiver, minlength=group**2).reshape(group, group)
     reached = np.zeros((group, len(sender)), bool)

@@ -1,4 +1,4 @@
-"""Answers, kept in the cache beside the conversions, so that a large source opens again at once."""
+"""Cache the answers to questions beside the converted tables, so that asking again is immediate."""
 
 import json
 import time
@@ -13,7 +13,7 @@ from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 
 T = TypeVar("T")
-SLOW_S = 0.1  # A quicker answer is not worth its place on the disk.
+SLOW_S = 0.1  # A quicker answer is not worth caching.
 
 
 def kept(sources: Sequence[Path], question: object, compute: Callable[[], Report], slow_s: float = SLOW_S) -> Report:

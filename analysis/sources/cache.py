@@ -1,4 +1,4 @@
-"""Where conversions are kept: a folder for each content digest, holding entries that appear whole or not at all."""
+"""The on-disk cache of converted tables: a folder for each content digest, with entries written atomically."""
 
 import functools
 import hashlib
@@ -52,20 +52,20 @@ def code_digest(*paths: str) -> str:
 
 
 def use(key: str) -> Path:
-    """An entry's folder, marked as just used. Before a new one is made, the least recently used make room."""
+    """An entry's folder, marked as just used. Before a new one is made, the least recently used are evicted."""
     target = folder(key)
     try:
         os.utime(target)
     except FileNotFoundError:
-        _make_room(root(), limit_bytes(), int(time.monotonic() // PRUNE_EVERY_S))
+        _prune_periodically(root(), limit_bytes(), int(time.monotonic() // PRUNE_EVERY_S))
     except OSError:
         pass  # A cache that cannot be written is still read, and `entry` explains if that is not enough.
     return target
 
 
 @functools.lru_cache(maxsize=1)
-def _make_room(cache_root: Path, limit: float, period: int) -> None:
-    """Pruning lists the whole cache, so a capture of a thousand files does it once a period, not once a file."""
+def _prune_periodically(cache_root: Path, limit: float, period: int) -> None:
+    """Pruning lists the whole cache, so a capture of a thousand files does it once per period, not per file."""
     prune(limit)
 
 
@@ -89,9 +89,9 @@ def entries() -> list[tuple[float, int, Path]]:
 
 def prune(limit: float, spare_s: float = IN_USE_S) -> None:
     """Remove the least recently used entries, with any drafts that killed conversions left, until the rest fit."""
-    held = entries()
-    total = sum(size for _, size, _ in held)
-    for used, size, path in held:
+    cached = entries()
+    total = sum(size for _, size, _ in cached)
+    for used, size, path in cached:
         if total <= limit or time.time() - used < spare_s:
             return
         # Renamed first, so that a kill cannot leave half an entry to be trusted.

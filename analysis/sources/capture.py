@@ -1,4 +1,4 @@
-"""The trace files of a source as one set of tables, on one time axis and with ranks."""
+"""Join a source's trace files into one set of tables, with ranks and on one time axis, converting them on demand."""
 
 from __future__ import annotations
 
@@ -16,27 +16,27 @@ import pyarrow.parquet as pq
 from moescope.analysis.sources import cache, workers
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
-from moescope.analysis.sources.derived.ranks import Member, number
+from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks
 from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.trace import Trace, convert
 from moescope.analysis.sources.workers import Progress
 from moescope.instrumentation.labels import ALL_AXES
 
 if TYPE_CHECKING:
-    from moescope.analysis.sources.derived.shards import Unit
+    from moescope.analysis.sources.derived.shards import ShardProcess
 
 TABLES = (
     "kernel_times", "kernels", "activity", "waits", "ranges", "operators", "calls", "steps", "ranks", "clocks",
     "collectives", "critical_path", "range_totals",
 )  # fmt: skip
 UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
-MANY = 32  # With so many files or processes, their number and not their size is what takes the time.
-SIDE_BY_SIDE_BYTES = 10**9  # Of files being converted at once.
-SIDE_BY_SIDE_KERNELS = 400_000  # Two processes with fewer each fit in memory at once.
-WORTH_A_WORKER_BYTES = 30 << 20  # Starting one takes as long as converting so much JSON.
+MANY = 32  # From this many files or processes on, the fixed cost of each matters more than its size.
+PARALLEL_BYTES = 10**9  # The total size of the Nsight exports that are converted at once.
+PARALLEL_KERNELS = 400_000  # Processes with fewer kernels are attributed in parallel threads.
+WORTH_A_WORKER_BYTES = 30 << 20  # Starting one takes as long as converting this much JSON.
 WORTH_WORKERS_PROCESSES = 100
-_FILE_COSTS_BYTES = 512 << 10  # Any file, however small, takes as long as so much JSON.
-_COMPRESSION_SHRINKS = 15
+_FILE_OVERHEAD_BYTES = 512 << 10  # Any file, however small, takes as long as this much JSON.
+_COMPRESSION_RATIO = 15
 
 
 class Capture:
@@ -121,7 +121,7 @@ class Capture:
                 folder = self._derived("operators", self._derive_operators)
                 return f"FROM {parquet(sorted(folder.iterdir()))}"
             case "clocks" | "collectives":
-                self._parts("activity")  # For its notes.
+                self._parts("activity")  # Attribution adds notes.
                 folder = self._derived("matched", self._derive_collectives)
                 self._notes += json.loads((folder / "notes.json").read_text())
                 return f"FROM {parquet([folder / f'{name}.parquet'])}"
@@ -149,28 +149,28 @@ class Capture:
         return cache.use(cache.combine([*files, *names]))
 
     @cached_property
-    def _members(self) -> list[Member]:
+    def _members(self) -> list[RankSource]:
         exports = [trace for trace in self.traces if trace.kind == "sqlite"]
         if 1 < len(exports) < MANY:  # Converted side by side, as far as their size leaves memory for it.
-            count = min(CORES, 4, SIDE_BY_SIDE_BYTES // max(trace.file.stat().st_size for trace in exports))
+            count = min(CORES, 4, PARALLEL_BYTES // max(trace.file.stat().st_size for trace in exports))
             workers.in_threads([partial(convert, t.file, t.kind) for t in exports], count, self.db, self.progress)
-        members, notes = number(self.traces)
+        members, notes = assign_ranks(self.traces)
         self._notes += notes
         return members
 
     @cached_property
-    def _user_vocabulary(self) -> vocabulary.Vocabulary:
-        return vocabulary.load(self._names) if self._names else vocabulary.Vocabulary()
+    def _user_vocabulary(self) -> vocabulary.NameRules:
+        return vocabulary.load(self._names) if self._names else vocabulary.NameRules()
 
     @cached_property
-    def _vocabulary(self) -> vocabulary.Vocabulary:
-        def settle() -> dict[str, bool]:
+    def _vocabulary(self) -> vocabulary.NameRules:
+        def classify() -> dict[str, bool]:
             from moescope.analysis.sources.derived import comm_by_timing
 
-            return comm_by_timing.settle(self.traces, self._members)
+            return comm_by_timing.classify(self.traces, self._members)
 
         known = self._user_vocabulary
-        by_timing = cache.value(self.folder / "communicating.json", settle)
+        by_timing = cache.value(self.folder / "communicating.json", classify)
         known.by_timing = {name: found for name, found in by_timing.items() if not known.stated_class(name)}
         reasons = {
             True: "communication, since they end together on several ranks or have a process group",
@@ -178,7 +178,7 @@ class Capture:
         }
         for communicates, reason in reasons.items():
             if names := [name for name, found in known.by_timing.items() if found == communicates]:
-                self._notes.append(f"These kernels count as {reason}: {_some(names)}.")
+                self._notes.append(f"These kernels count as {reason}: {_shortlist(names)}.")
         return known
 
     @cached_property
@@ -186,10 +186,10 @@ class Capture:
         surveys = [trace.survey("kernels") for trace in self.traces]
         times: Counter[str] = Counter()
         for survey in surveys:
-            times.update(survey["doubtful_ns"])
+            times.update(survey["ambiguous_ns"])
         total_ns = sum(survey["kernel_ns"] for survey in surveys)
 
-        def unclassified(known: vocabulary.Vocabulary) -> list[str]:
+        def unclassified(known: vocabulary.NameRules) -> list[str]:
             names = [name for name, _ in times.most_common() if known.kernel_class(name) == classes.UNCLASSIFIED]
             return names if 100 * sum(times[name] for name in names) > UNCLASSIFIED_PCT * total_ns else []
 
@@ -198,14 +198,14 @@ class Capture:
             return []
         return [
             f"{sum(times[name] for name in names) / total_ns:.0%} of kernel time is unclassified, and counts as "
-            f"compute: {_some(names)}. If some of it is communication, say so with --names."
+            f"compute: {_shortlist(names)}. If some of it is communication, say so with --names."
         ]
 
     def _parts(self, table: str) -> list[Path]:
         return [folder / f"{table}.parquet" for folder in self._write_shards(table)[0]]
 
     @cached_property
-    def _plan(self) -> list[list[Unit]]:
+    def _plan(self) -> list[list[ShardProcess]]:
         from moescope.analysis.sources.derived import shards
 
         return shards.plan(self.traces, self._members)
@@ -229,7 +229,7 @@ class Capture:
             if units >= WORTH_WORKERS_PROCESSES:
                 sizes = [sum(unit.rows + 5000 for unit in shard) for shard in self._plan]
                 workers.in_processes(tasks, sizes, CORES, self.db, self.progress)
-        small = sum(trace.rows("kernels") for trace in self.traces) / units < SIDE_BY_SIDE_KERNELS
+        small = sum(trace.rows("kernels") for trace in self.traces) / units < PARALLEL_KERNELS
         counts = sum(workers.in_threads(tasks, min(CORES, 4) if small else 1, self.db, self.progress), Counter[str]())
         self._notes += _notes_on(counts)
         self._shards[tables] = folders, counts
@@ -249,7 +249,7 @@ class Capture:
             with cursor(self.db) as db:
                 derive(db, draft)
 
-        _ = self._members  # For their notes.
+        _ = self._members  # Numbering the ranks adds notes.
         return cache.entry(self.folder / name, write)
 
     def _view(self, db: duckdb.DuckDBPyConnection, *tables: str) -> None:
@@ -290,14 +290,14 @@ class Capture:
 
 
 def _is_converted(file: Path, kind: FileKind) -> bool:
-    """Told without reading the file, so that working out digests is shared too."""
+    """Does not read the file, so that the workers share the hashing too."""
     entry = "waits" if kind == "sqlite" else cache.TABLES
     return cache.has_digest(file) and (cache.folder(cache.digest(file)) / entry).exists()
 
 
 def _conversion_bytes(file: Path) -> int:
     is_packed = file.suffix in (".gz", ".zst", ".xz", ".bz2")
-    return file.stat().st_size * (_COMPRESSION_SHRINKS if is_packed else 1) + _FILE_COSTS_BYTES
+    return file.stat().st_size * (_COMPRESSION_RATIO if is_packed else 1) + _FILE_OVERHEAD_BYTES
 
 
 def _notes_on(counts: Counter[str]) -> list[str]:
@@ -317,6 +317,6 @@ def _notes_on(counts: Counter[str]) -> list[str]:
     return notes
 
 
-def _some(names: list[str]) -> str:
+def _shortlist(names: list[str]) -> str:
     functions = list(dict.fromkeys(name.removeprefix("void ").partition("<")[0][:60] for name in names))
     return ", ".join(functions[:3]) + (f" and {len(functions) - 3} more" if functions[3:] else "")

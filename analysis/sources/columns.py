@@ -1,4 +1,4 @@
-"""Between DuckDB and numpy. Text stays dictionary-encoded, and −1 stands for a missing count or position."""
+"""Helpers for moving columns between DuckDB, Arrow and numpy. Text stays dictionary-encoded, and −1 stands for null."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def numbers(table: pa.Table, column: str, missing: int = -1) -> np.ndarray:
 
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values in order of first appearance, and each value's place among them."""
+    """The distinct values in order of first appearance, and each value's index among them."""
     if len(values) and values.min() == values.max():
         return values[:1], np.zeros(len(values), np.int64)
     encoded = pa.array(values).dictionary_encode()
@@ -93,7 +93,7 @@ def map_names(table: pa.Table, column: str, function: Callable[[str], int], miss
 
 
 def codes(texts: pa.DictionaryArray) -> np.ndarray:
-    """Each row's place in the dictionary, or −1."""
+    """Each row's index in the dictionary, or −1."""
     return (texts.indices.fill_null(-1) if texts.null_count else texts.indices).to_numpy()
 
 
@@ -101,14 +101,14 @@ def without_unused_names(table: pa.Table) -> pa.Table:
     """Filtering leaves all of a column's dictionary, and each of its texts would be interpreted."""
     texts = table["name"].combine_chunks()
     used = np.bincount(codes(texts), minlength=len(texts.dictionary)) > 0
-    places = (np.cumsum(used, dtype=np.int32) - 1)[codes(texts)]
-    kept = pa.DictionaryArray.from_arrays(places, texts.dictionary.filter(used))
+    indices = (np.cumsum(used, dtype=np.int32) - 1)[codes(texts)]
+    kept = pa.DictionaryArray.from_arrays(indices, texts.dictionary.filter(used))
     return table.set_column(table.column_names.index("name"), "name", kept)
 
 
-def decoded(places: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
-    """`names[places]` as a text column, null where a place is −1."""
-    return pa.DictionaryArray.from_arrays(nullable(places.astype(np.int32)), pa.array(names, pa.string()))
+def decoded(indices: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
+    """`names[indices]` as a text column, null where an index is −1."""
+    return pa.DictionaryArray.from_arrays(nullable(indices.astype(np.int32)), pa.array(names, pa.string()))
 
 
 def among(table: pa.Table, column: str, *texts: str) -> np.ndarray:

@@ -16,8 +16,8 @@ _COPY_AGAIN = "Copy the run again, from every node's disk"
 
 
 @dataclass(slots=True)
-class WholeTable:
-    """The sound part of one table."""
+class VerifiedTable:
+    """The files and rows of one table that can be trusted, and what is wrong with the rest."""
 
     files: list[Path] = field(default_factory=list)
     condition: str = "true"  # In SQL, which of their rows to use.
@@ -25,8 +25,8 @@ class WholeTable:
     ranks_by_step: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
-def check_completeness(run: Run) -> dict[str, WholeTable]:
-    tables = {name: _sound_parts(run, name) for name in schema.TABLES}
+def check_completeness(run: Run) -> dict[str, VerifiedTable]:
+    tables = {name: _usable_parts(run, name) for name in schema.TABLES}
     sampled = {step for name in _SAMPLED for step in tables[name].ranks_by_step}
     if run.status != "running":  # Until a job ends, its tables lag behind it, each by another amount.
         _find_missing_steps(run, tables, sampled)
@@ -35,8 +35,8 @@ def check_completeness(run: Run) -> dict[str, WholeTable]:
     return tables
 
 
-def _sound_parts(run: Run, name: str) -> WholeTable:
-    table = WholeTable()
+def _usable_parts(run: Run, name: str) -> VerifiedTable:
+    table = VerifiedTable()
     holder: dict[tuple[int, int], Path] = {}
     # The recorder's own names go first, so that of a part and its copy it is the copy that is left out.
     for part in sorted(inspect_parts(run.folder, name), key=lambda part: schema.part_origin(part.file) is None):
@@ -71,7 +71,7 @@ def _repeated(part: ParquetPart, holder: dict[tuple[int, int], Path]) -> Path | 
     return next((file for file, step in shared.items() if share_a_row(file, part.file, step)), None)
 
 
-def _find_missing_steps(run: Run, tables: dict[str, WholeTable], sampled: set[int]) -> None:
+def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable], sampled: set[int]) -> None:
     """A step that one table holds, or that run.json says was trained, belongs in the others too."""
     trained = {*tables["metrics"].ranks_by_step, *tables["load"].ranks_by_step, *sampled}
     if run.last_step and trained:
@@ -91,7 +91,7 @@ def _find_missing_steps(run: Run, tables: dict[str, WholeTable], sampled: set[in
             )
 
 
-def _keep_whole_steps(run: Run, name: str, tables: dict[str, WholeTable]) -> None:
+def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> None:
     """Leave out the steps that some rank lacks. If that is all of them, keep what still stands on its own."""
     table = tables[name]
     lacking = {}
@@ -131,7 +131,7 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, WholeTable]) -> Non
     table.faults.append(f"{fault} {_COPY_AGAIN}.")
 
 
-def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, WholeTable]) -> set[int]:
+def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, VerifiedTable]) -> set[int]:
     segment = run.segment_at(step)
     everyone = set(range(segment.ranks or 0))
     if name == "timing":

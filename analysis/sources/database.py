@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import duckdb
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-MEMORY = "700MB"  # Past this DuckDB spills to disk. It leaves room under 2 GB for the readers' own arrays.
+MEMORY = "700MB"  # Past this DuckDB spills to disk. That leaves the rest of 2 GB for the readers' own arrays.
 SPILL_PREFIX = "moescope-spill-"
 ABANDONED_S = 600  # A process in another container looks dead, so its folder must also have stood still this long.
 

@@ -10,12 +10,12 @@ from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.flight import is_flight_dump
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
-from moescope.analysis.sources.readers.text import Text, archive_kind
+from moescope.analysis.sources.readers.text import TextFile, archive_kind
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
-    from moescope.analysis.sources.completeness import WholeTable
+    from moescope.analysis.sources.completeness import VerifiedTable
 
 FileKind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight"] | DumpKind
 ACCEPTED = (
@@ -36,7 +36,7 @@ class Contents:
     notes: list[str] = field(default_factory=list)
 
     @cached_property
-    def run_tables(self) -> "dict[str, WholeTable]":
+    def run_tables(self) -> "dict[str, VerifiedTable]":
         """For each table of a run, its sound files and rows, and what is wrong with the rest."""
         from moescope.analysis.sources.completeness import check_completeness  # It loads numpy and Arrow.
 
@@ -52,9 +52,9 @@ def discover(path: Path) -> Contents:
         kind = kind_of(path)
         if kind is None:
             raise InputError(f"{path}: {_describe(path)}. {ACCEPTED}")
-        return _sort({path: kind})
+        return _group_by_kind({path: kind})
     if (path / "run.json").is_file():
-        contents = _sort({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
+        contents = _group_by_kind({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
         contents.run = load_run(path)
         contents.notes += contents.run.recording_notes
         if contents.run.config and contents.run.config.balance.forced:
@@ -67,7 +67,7 @@ def discover(path: Path) -> Contents:
         raise InputError(f"{path}: this folder holds {len(runs)} run(s). Name one of them, such as {runs[-1]}.")
     kinds = {file: kind_of(file) for file in _files(path)}
     kinds = {file: None if kind == "sqlite" and _other_database(file) else kind for file, kind in kinds.items()}
-    contents = _sort({file: kind for file, kind in kinds.items() if kind})
+    contents = _group_by_kind({file: kind for file, kind in kinds.items() if kind})
     stray = [file for file, kind in kinds.items() if _is_stray(file, kind)]
     shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
     if not (contents.traces or contents.routing or contents.npz or contents.dumps or contents.flight_dumps):
@@ -94,7 +94,7 @@ def kind_of(file: Path) -> FileKind | None:
     if head.startswith(b"PK\x03\x04"):
         return "npz" if b".npy" in head else None
     text = b""
-    for block in Text(file, block_bytes=1 << 18):
+    for block in TextFile(file, block_bytes=1 << 18):
         text += block
         if re.match(rb"\s*\[", text):
             return "kineto" if re.match(rb'\s*\[\s*\{.*?"ph"\s*:', text, re.DOTALL) else None
@@ -132,7 +132,7 @@ def _files(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
 
 
-def _sort(kinds: dict[Path, FileKind]) -> Contents:
+def _group_by_kind(kinds: dict[Path, FileKind]) -> Contents:
     contents = Contents()
     for file, kind in kinds.items():
         match kind:
@@ -154,7 +154,7 @@ def _sort(kinds: dict[Path, FileKind]) -> Contents:
 def _describe(file: Path) -> str:
     if archive := archive_kind(file):
         return f"this is {archive}, so unpack it first"
-    head = next(iter(Text(file, block_bytes=4096)), b"").lstrip().lower()
+    head = next(iter(TextFile(file, block_bytes=4096)), b"").lstrip().lower()
     if not head:
         return "the file is empty, so the job may have died before writing it"
     if head.startswith((b"<!doctype", b"<html")):

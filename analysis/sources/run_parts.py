@@ -16,7 +16,7 @@ from moescope.planning.files import write_text
 
 # A crash or a failing disk leaves whole sectors of zeros, which compression would never have left standing.
 ZEROED_SECTOR = bytes(512)
-SCAN_BYTES = 256 << 20  # Of a table. In a larger one, damage is found when a question reads it.
+SCAN_BYTES = 256 << 20  # A table up to this size is scanned. In a larger one, damage is found when a question reads it.
 _LARGE_TABLES = ("load", "routing")  # Their steps are taken from the footers' ranges, and not read row by row.
 
 

@@ -45,7 +45,7 @@ class Subquery:
 
 
 class Source:
-    """What questions are asked of. `progress` is told of each conversion as it starts.
+    """The input of every question. `progress` is called with a message as each conversion starts.
 
     `names` is a TOML file that maps a capture's range names to stages. By default it is the one beside the traces.
     Without `name_hosts`, no answer names a machine, so that it can be shared.

@@ -1,4 +1,4 @@
-"""What a process that only answers one question can spare itself."""
+"""Start-up savings for a short-lived process that answers one question: fewer imports, GC runs and page faults."""
 
 import atexit
 import ctypes

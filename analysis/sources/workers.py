@@ -1,4 +1,4 @@
-"""Fill the cache on several cores: in threads, or in other processes where the work holds the interpreter's lock.
+"""Fill the cache on several cores: in threads, or in other processes where the work holds the GIL.
 
 A worker only fills the cache. If one fails, its caller finds the entry absent, does the work and meets the error.
 They are plain subprocesses: `multiprocessing` would run the caller's script again, or fork its threads.
@@ -25,7 +25,7 @@ Task = Callable[["duckdb.DuckDBPyConnection | None", Progress], Any]
 
 
 def silent(message: str) -> None:
-    """The progress of work that nobody watches."""
+    """A progress callback that shows nothing."""
 
 
 def in_processes(
@@ -56,7 +56,7 @@ def in_threads(tasks: Sequence[Task], count: int, db: duckdb.DuckDBPyConnection,
     """Each task's result."""
     if min(count, len(tasks)) < 2:
         return [task(db, progress) for task in tasks]
-    # Progress is told from the caller's thread, since a dashboard can draw only there.
+    # Progress is reported from the caller's thread, since a dashboard can draw only there.
     messages: SimpleQueue[str] = SimpleQueue()
     with ThreadPoolExecutor(count) as pool:
         try:

@@ -9,16 +9,16 @@ from moescope.analysis.timeline.basis import device_note, require_gpu
 
 By = Literal["rank", "step", "collective"]
 
-# A row's part of a union is what reaches past all that started before it. `activity` holds that for whole processes.
-# For a selection, single steps, or a rank that several captures make up, it is worked out again, which takes a sort.
-_RESORTED = """(
+# A row adds to the union of intervals (`added_ns`) what lies past the latest end of the rows that started before it.
+# `activity` holds that for whole processes. A selection, single steps, or a rank of several captures need a new sort.
+_RECOMPUTED_ACTIVITY = """(
     SELECT * REPLACE (greatest(start_ns - reach, 0) AS idle_ns,
-                      greatest(end_ns - greatest(start_ns, sort_reach), 0) AS added_ns)
+                      greatest(end_ns - greatest(start_ns, category_reach), 0) AS added_ns)
     FROM (SELECT *, max(end_ns) OVER earlier AS reach, CASE
               WHEN class = 'communication' THEN max(CASE WHEN class = 'communication' THEN end_ns END) OVER earlier
               WHEN kind = 'copy' THEN max(CASE WHEN kind = 'copy' THEN end_ns END) OVER earlier
               ELSE max(CASE WHEN class <> 'communication' AND kind IN ('kernel', 'graph') THEN end_ns END) OVER earlier
-              END AS sort_reach
+              END AS category_reach
           FROM activity WINDOW earlier AS (
               PARTITION BY {keys} ORDER BY start_ns ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)))"""
 _BREAKDOWN = """
@@ -69,13 +69,13 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
         table = source.query("collectives", _BY_COLLECTIVE, where)
     else:
         keys = ["rank", "step"] if by == "step" else ["rank"]
-        resort = (
+        recompute = (
             where
             or by == "step"
             or source.query("ranks", "SELECT 1 FROM ranks GROUP BY rank HAVING count(*) > 1").num_rows
         )
         sql = _BREAKDOWN.format(
-            rows=_RESORTED.format(keys=", ".join(keys)) if resort else "activity",
+            rows=_RECOMPUTED_ACTIVITY.format(keys=", ".join(keys)) if recompute else "activity",
             keys=", ".join(keys),
             time_keys=", ".join(f"times.{key}" for key in keys),
             same=" AND ".join(f"times.{key} IS NOT DISTINCT FROM waits.{key}" for key in keys),

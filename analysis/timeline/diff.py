@@ -15,7 +15,7 @@ _PARTS: tuple[By, ...] = ("stage", "range", "kernel")
 FEWEST_STEPS = 5  # With fewer, "within noise" says more about the sample than about the change.
 
 # Student's t at 97.5%, for 1 to 30 degrees of freedom.
-_T = [
+_T_QUANTILES = [
     12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131,
     2.120, 2.110, 2.101, 2.093, 2.086, 2.080, 2.074, 2.069, 2.064, 2.060, 2.056, 2.052, 2.048, 2.045, 2.042,
 ]  # fmt: skip
@@ -27,18 +27,18 @@ _COMPARE = f"""
     WITH sides AS (
         SELECT side, place, kind, per, name, count, ms / count AS mean,
                CASE per WHEN 'call' THEN count ELSE instances / count END AS instances,
-               greatest(squares - ms ** 2 / count, 0) / nullif(count - 1, 0) / count AS spread
+               greatest(squares - ms ** 2 / count, 0) / nullif(count - 1, 0) / count AS variance
         FROM samples),
     paired AS (
         SELECT kind, name, a.mean AS a_ms, b.mean AS b_ms, coalesce(b_ms, 0) - coalesce(a_ms, 0) AS change_ms,
                100 * change_ms / nullif(a_ms, 0) AS change_pct,
-               floor(coalesce((a.spread + b.spread) ** 2
-                     / nullif(a.spread ** 2 / (a.count - 1) + b.spread ** 2 / (b.count - 1), 0), 1) + 1e-9) AS freedom,
-               coalesce({_T}[freedom::BIGINT], 1.96 + 2.5 / freedom) * sqrt(a.spread + b.spread) AS noise_ms,
+               floor(coalesce((a.variance + b.variance) ** 2
+                     / nullif(a.variance ** 2 / (a.count - 1) + b.variance ** 2 / (b.count - 1), 0), 1) + 1e-9) AS dof,
+               coalesce({_T_QUANTILES}[dof::BIGINT], 1.96 + 2.5 / dof) * sqrt(a.variance + b.variance) AS noise_ms,
                a.instances AS a_instances, b.instances AS b_instances, place, per,
                CASE per WHEN 'call' THEN least(a.count, b.count) ELSE 1 END AS calls
         FROM (FROM sides WHERE side = 'a') a FULL JOIN (FROM sides WHERE side = 'b') b USING (place, kind, per, name))
-    SELECT * EXCLUDE (freedom, place, per, calls),
+    SELECT * EXCLUDE (dof, place, per, calls),
            CASE WHEN per = 'capture' AND NOT $equal_work THEN NULL
                 WHEN a_ms IS NULL THEN 'appeared' WHEN b_ms IS NULL THEN 'vanished'
                 WHEN abs(change_ms) < 1e-6 THEN 'same' WHEN abs(change_ms) <= noise_ms THEN 'noise'
@@ -80,8 +80,8 @@ def diff(
         sql = _COMPARE.replace("$top", literal(top)).replace("$equal_work", literal(measured.equal_work))
         table = db.sql(sql).to_arrow_table()
 
-    troubles = [f"{source.path}: {trouble}" for source in (a, b) if (trouble := unhealthy(source))]
-    notes = [*troubles, *measured.notes, *(f"They are unlike: {difference}." for difference in unlike)]
+    problems = [f"{source.path}: {problem}" for source in (a, b) if (problem := unhealthy(source))]
+    notes = [*problems, *measured.notes, *(f"They are unlike: {difference}." for difference in unlike)]
     notes += [note for source in (a, b) for note in source.answer(table).notes]
     fewest = min(side[0].table["count"][0].as_py() for side in (measured.a, measured.b))
     if fewest < 2 and measured.equal_work:
@@ -89,7 +89,7 @@ def diff(
     report = Report(table, tuple(dict.fromkeys(notes)))
     if fail_above is None:
         return report
-    if troubles and where.step is None:
+    if problems and where.step is None:
         advice = "To judge only some of its steps, name them with --step."
         return replace(report, notes=(*report.notes, advice), passed=False)
     return _judge(report, (a, b), fewest, fail_above)
@@ -140,9 +140,9 @@ def _judge(report: Report, sources: tuple[Source, Source], fewest: int, limit_pc
         raise CannotAnswer(
             f"{sources[0].path}: its step takes no time, so a change has no percentage. Capture it again."
         )
-    said = f"The {step['per']} changed by {step['change_pct']:+.2f}%, against a limit of {limit_pct:+g}%"
+    verdict = f"The {step['per']} changed by {step['change_pct']:+.2f}%, against a limit of {limit_pct:+g}%"
     within_noise = step["change_pct"] > limit_pct and step["verdict"] == "noise"
     if within_noise and (fewest < FEWEST_STEPS or limit_pct < 0):
-        raise CannotAnswer(f"{said}, but these steps cannot tell that from noise. Record more steps.")
-    said += f", which is within the noise of ±{step['noise_ms']:.3f} ms." if within_noise else "."
-    return replace(report, notes=(*report.notes, said), passed=step["change_pct"] <= limit_pct or within_noise)
+        raise CannotAnswer(f"{verdict}, but these steps cannot tell that from noise. Record more steps.")
+    verdict += f", which is within the noise of ±{step['noise_ms']:.3f} ms." if within_noise else "."
+    return replace(report, notes=(*report.notes, verdict), passed=step["change_pct"] <= limit_pct or within_noise)

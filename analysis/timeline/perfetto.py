@@ -41,7 +41,7 @@ _EVENTS = """
 
 
 def export_perfetto(source: Source, to: Path, where: Selection = ALL) -> Report:
-    """A process a rank and a thread a stream, on aligned clocks. A name that ends in .gz is compressed."""
+    """One process per rank and one thread per stream, on aligned clocks. A name that ends in .gz is compressed."""
     rows, notes = pieces(source, where)
     if source.on_gpu and not uses_timing(source, where):
         rows = Subquery([*rows.tables, "ranges", "clocks"], rows.sql + _HOST)

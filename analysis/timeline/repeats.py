@@ -11,8 +11,8 @@ import pyarrow as pa
 from moescope.analysis.sources.columns import codes, numbers, split_by
 
 FEWEST_REPEATS = 3
-COVERED = 0.5  # Of a capture's time, by its repeats.
-ALIKE = 0.8  # Of the time of the kernels that both captures have, by those that run equally often in a repeat.
+MIN_COVERAGE = 0.5  # The share of a capture's time that its repeats must cover.
+MIN_ALIKE = 0.8  # The share of the common kernels' time that must run equally often per repeat in both captures.
 _CANDIDATES = 64
 
 
@@ -26,22 +26,22 @@ class Repeats:
 
 def find(a: pa.Table, b: pa.Table) -> tuple[Repeats, Repeats] | None:
     """Each table has `rank`, `name`, `start_ns` and `ns`, in order of rank and launch."""
-    firsts = [kernels.filter(numbers(kernels, "rank") == numbers(kernels, "rank")[0]) for kernels in (a, b)]
-    times = [_time_by_name(kernels) for kernels in firsts]
+    first_ranks = [kernels.filter(numbers(kernels, "rank") == numbers(kernels, "rank")[0]) for kernels in (a, b)]
+    times = [_time_by_name(kernels) for kernels in first_ranks]
     shared = sorted(times[0].keys() & times[1].keys(), key=lambda name: (-times[0][name], name))
     found = []
     for marker in shared[:_CANDIDATES]:
-        ours, theirs = (_repeats(kernels, marker) for kernels in firsts)
-        if ours and theirs and min(ours.covered, theirs.covered) >= COVERED:
-            counts = [_calls_per_repeat(*side) for side in zip(firsts, (ours, theirs), strict=True)]
+        in_a, in_b = (_repeats(kernels, marker) for kernels in first_ranks)
+        if in_a and in_b and min(in_a.covered, in_b.covered) >= MIN_COVERAGE:
+            counts = [_calls_per_repeat(*side) for side in zip(first_ranks, (in_a, in_b), strict=True)]
             equal = sum(times[0][name] for name in shared if counts[0].get(name) == counts[1].get(name))
-            if equal >= ALIKE * sum(times[0][name] for name in shared):
-                found.append((round(min(ours.covered, theirs.covered), 1), times[0][marker], marker))
+            if equal >= MIN_ALIKE * sum(times[0][name] for name in shared):
+                found.append((round(min(in_a.covered, in_b.covered), 1), times[0][marker], marker))
     if not found:
         return None
-    ours, theirs = (_repeats(kernels, max(found)[-1]) for kernels in (a, b))
-    assert ours and theirs  # The first rank has them.
-    return ours, theirs
+    in_a, in_b = (_repeats(kernels, max(found)[-1]) for kernels in (a, b))
+    assert in_a and in_b  # The first rank has them.
+    return in_a, in_b
 
 
 def _repeats(kernels: pa.Table, marker: str) -> Repeats | None:

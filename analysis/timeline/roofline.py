@@ -24,7 +24,7 @@ SHAPES_HINT = "profile with `record_shapes=True`, or ask a run of moescope's tra
 
 
 @dataclass(slots=True)
-class _Entry:
+class _TimedWork:
     name: str
     shapes: str | None
     precision: str | None
@@ -43,7 +43,7 @@ def roofline(
     peak_tflops: float | None = None,
     peak_gb_s: float | None = None,
 ) -> Report:
-    """A row a stage of our run, from its config and token counts; otherwise a row an operator and shape."""
+    """One row per stage of our run, from its config and token counts; otherwise one per operator and shape."""
     known = require_device(device) if device else find_device(source.device)
     config = source.config
     if by == "stage" or (by is None and config and has_stages(source)):
@@ -78,7 +78,7 @@ def _peak(tflops: dict[str, float], precision: str | None) -> float:
     return tflops.get(precision or "bf16") or tflops.get("fp8" if precision == "fp4" else "bf16") or tflops["bf16"]
 
 
-def _row(entry: _Entry, peak: float | None, bandwidth: float | None) -> dict[str, Any]:
+def _row(entry: _TimedWork, peak: float | None, bandwidth: float | None) -> dict[str, Any]:
     tflop_s = entry.flops / entry.time_ns / 1e3
     gb_s = entry.bytes / entry.time_ns if entry.bytes else None
     compute_pct = 100 * tflop_s / peak if peak else None
@@ -103,7 +103,7 @@ def _row(entry: _Entry, peak: float | None, bandwidth: float | None) -> dict[str
     }
 
 
-def _operators(source: Source, where: Selection) -> tuple[list[_Entry], list[str]]:
+def _operators(source: Source, where: Selection) -> tuple[list[_TimedWork], list[str]]:
     if source.on_gpu:
         notes = [device_note(source)]
         sql = """
@@ -137,7 +137,7 @@ def _operators(source: Source, where: Selection) -> tuple[list[_Entry], list[str
             precision = "tf32"
         calls, shown = group["calls"], group["shapes"].replace(" ", "").replace(",[]", "")
         moved = cost.bytes and calls * cost.bytes
-        entries.append(_Entry(group["name"], shown, precision, calls, group["time_ns"], calls * cost.flops, moved))
+        entries.append(_TimedWork(group["name"], shown, precision, calls, group["time_ns"], calls * cost.flops, moved))
         notes += [cost.assumption] if cost.assumption else []
     unknown = ", ".join(name[:60] for name, _ in unknown_ns.most_common(3))
     if not entries and unknown:
@@ -156,7 +156,7 @@ def _operators(source: Source, where: Selection) -> tuple[list[_Entry], list[str
     return entries, notes
 
 
-def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Entry], list[str]]:
+def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_TimedWork], list[str]]:
     work, notes = stage_work(source, where)
     model, train = config.model, config.train
     timed = source.query(
@@ -168,23 +168,25 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Ent
         WHERE stage IN ('attention', 'mlp', 'head') AND hidden_ns IS NULL GROUP BY ALL""",
         where,
     ).to_pylist()
-    taken = {}  # Experts per token, by layer, where the router decides how many.
+    experts_per_token = {}  # Experts per token, by layer, where the router decides how many.
     if model.router != "topk" and source.has("load"):
         means = "SELECT layer, sum(assignments) / sum(tokens) * count(DISTINCT expert) AS k FROM load GROUP BY layer"
-        taken = {row["layer"]: row["k"] for row in source.query("load", means, Selection(step=where.step)).to_pylist()}
+        experts_per_token = {
+            row["layer"]: row["k"] for row in source.query("load", means, Selection(step=where.step)).to_pylist()
+        }
     itemsize = 4 if train.precision == "fp32" else 2
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, _TimedWork] = {}
     for row in timed:
         tokens, stage = train.micro_batch * train.seq_len / row["cp"], row["stage"]
         if stage == "attention":
             forward = counts.attention_work(model, row["layer"], tokens, train.seq_len, itemsize)
         elif stage == "mlp":
-            assignments = tokens * (taken.get(row["layer"]) or model.experts_per_token)
+            assignments = tokens * (experts_per_token.get(row["layer"]) or model.experts_per_token)
             forward = counts.mlp_work(model, assignments, model.num_experts / row["ep"], itemsize)
         else:
             forward = counts.head_work(model, tokens, itemsize)
         precision = "bf16" if train.precision == "fp8" and stage == "head" else train.precision
-        entry = entries.setdefault(stage, _Entry(stage, None, precision, 0, 0, 0, 0))
+        entry = entries.setdefault(stage, _TimedWork(stage, None, precision, 0, 0, 0, 0))
         entry.instances += row["calls"]
         entry.time_ns += row["time_ns"]
         # The backward pass does the forward's work twice over.
@@ -195,7 +197,7 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Ent
         whole = summary(source, where).rows[0]
         flops = counts.flops_per_token(model, train.seq_len) * train.global_batch * train.seq_len / whole["ranks"]
         precision = "fp32" if train.precision == "fp32" else "bf16"
-        ranked.insert(0, _Entry("step", None, precision, 1, whole["step_ms"] * 1e6, flops, None))
+        ranked.insert(0, _TimedWork("step", None, precision, 1, whole["step_ms"] * 1e6, flops, None))
         notes.append("The row `step` is a rank's share of the median step. Its compute_pct is the run's MFU.")
     every = f"SELECT sum(time_ns) AS ns FROM ({work}) WHERE hidden_ns IS NULL AND stage IS DISTINCT FROM 'bubble'"
     if all_ns := source.query(work.tables, every, where)["ns"][0].as_py():

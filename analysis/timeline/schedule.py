@@ -46,7 +46,7 @@ def schedule(source: Source, where: Selection = ALL) -> Report:
         )
     config = source.config
     if config and (layers[0]["step"] or 0) >= source.segments[-1].first_step:
-        # Two chunks of DualPipeV follow each other on one rank, so only the config can part them.
+        # Two chunks of DualPipeV follow each other on one rank, so only the config can separate them.
         starts = [chunk.start for chunk in chunk_layers(config.schedule, config.mesh.pp, config.model.num_layers)[1:]]
     else:
         starts = [later["layer"] for earlier, later in pairwise(layers) if earlier["ranks"] != later["ranks"]]

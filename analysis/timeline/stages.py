@@ -16,21 +16,21 @@ BUBBLE, UNLABELLED = "bubble", "unlabelled"
 WAITING = (*COMM_STAGES, BUBBLE, "data")  # The rows whose part of a step is compute standing still.
 _ORDER = ["data", "embed", *LAYER_STAGES, "head"]
 
-# Each gives a row a piece of work: its time, for communication the part hidden, and what it adds to its rank's step.
+# One row per piece of work: its time, for communication the part hidden, and what it adds to its rank's step.
 # Waiting in the pipeline adds to the step as a row of its own, the bubble.
-_PLACE = "step, rank, microbatch, layer"
+_LABELS = "step, rank, microbatch, layer"
 _FROM_TIMING = f"""
-    SELECT {_PLACE}, stage, phase, end_ns - start_ns AS time_ns,
+    SELECT {_LABELS}, stage, phase, end_ns - start_ns AS time_ns,
            CASE WHEN stage IN {COMM_STAGES} THEN greatest(time_ns - blocked_ns, 0) END AS hidden_ns,
            CASE WHEN stage IN {COMM_STAGES} THEN time_ns - hidden_ns END AS exposed_ns,
            CASE WHEN stage IN ('pipeline', 'gc') THEN NULL WHEN stage IN {COMM_STAGES} THEN blocked_ns
                 ELSE time_ns END AS adds_ns
     FROM timing"""
 _FROM_KERNELS = f"""
-    SELECT {_PLACE}, stage, phase, end_ns - start_ns AS time_ns, NULL::BIGINT AS hidden_ns, NULL::BIGINT AS exposed_ns,
+    SELECT {_LABELS}, stage, phase, end_ns - start_ns AS time_ns, NULL::BIGINT AS hidden_ns, NULL::BIGINT AS exposed_ns,
            time_ns AS adds_ns
     FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph')
-    UNION ALL SELECT {_PLACE}, CASE WHEN pipeline THEN 'pipeline' ELSE stage END, phase, end_ns - start_ns, hidden_ns,
+    UNION ALL SELECT {_LABELS}, CASE WHEN pipeline THEN 'pipeline' ELSE stage END, phase, end_ns - start_ns, hidden_ns,
            end_ns - start_ns - hidden_ns, CASE WHEN NOT pipeline THEN exposed_ns END
     FROM collectives"""
 _WITH_BUBBLE = f"""
@@ -38,15 +38,15 @@ _WITH_BUBBLE = f"""
     UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, end_ns - start_ns, NULL, NULL, end_ns - start_ns
     FROM ({{waits}})"""
 _FROM_RANGES = f"""
-    SELECT {_PLACE}, stage, phase, (end_ns - start_ns) * (marks = 'stage')::INTEGER AS time_ns,
+    SELECT {_LABELS}, stage, phase, (end_ns - start_ns) * (marks = 'stage')::INTEGER AS time_ns,
            NULL::BIGINT AS hidden_ns, CASE WHEN marks = 'wait' THEN end_ns - start_ns END AS exposed_ns,
-           CASE WHEN stage NOT IN ('pipeline', 'gc') AND drives THEN end_ns - start_ns END AS adds_ns
+           CASE WHEN stage NOT IN ('pipeline', 'gc') AND on_main_thread THEN end_ns - start_ns END AS adds_ns
     FROM staged
     UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, end_ns - start_ns, NULL, NULL, end_ns - start_ns
-    FROM staged WHERE stage = 'pipeline' AND drives"""
+    FROM staged WHERE stage = 'pipeline' AND on_main_thread"""
 _STAGED = """
     WITH staged AS (
-        SELECT *, (rank, thread) IN (SELECT (rank, thread) FROM ranges WHERE stage = 'attention') AS drives
+        SELECT *, (rank, thread) IN (SELECT (rank, thread) FROM ranges WHERE stage = 'attention') AS on_main_thread
         FROM ranges WHERE marks IN ('stage', 'wait'))"""
 
 
@@ -62,7 +62,12 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
         notes.append("Warm-up and profiled steps are among these, and are slower. --step leaves them out.")
     if not uses_timing(source, where) and not source.has("steps"):
         notes.append("It has no step markers, so per_step_ms is for the whole capture.")
-    within = ", ".join(key for key in by if key in ("step", "rank"))
+    notes.append(
+        "time_ms, hidden_ms and exposed_ms are totals over a row's steps and ranks, and per_step_ms is for one "
+        "step of the mean rank. Exposed communication includes waiting for a late peer: `stragglers` and `diagnose` "
+        "tell that from transfer."
+    )
+    within = "".join(f"{key}, " for key in by if key in ("step", "rank"))
     order = {
         "stage": f"list_position({literal(_ORDER)}, stage), stage",
         "phase": f"list_position({list(PHASES)}, phase)",
@@ -71,15 +76,15 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
         work.tables,
         f"""
         WITH work AS (SELECT * REPLACE (coalesce(stage, '{UNLABELLED}') AS stage) FROM ({work})),
-             turns AS (SELECT {within and within + ","} greatest(count(DISTINCT (rank, step)) FILTER (step IS NOT NULL),
-                                                                count(DISTINCT rank), 1) AS turns
-                       FROM work GROUP BY ALL)
+             rank_steps AS (SELECT {within} greatest(count(DISTINCT (rank, step)) FILTER (step IS NOT NULL),
+                                                     count(DISTINCT rank), 1) AS rank_steps
+                            FROM work GROUP BY ALL)
         SELECT {", ".join(f"work.{key}" for key in by)}, sum(time_ns) / 1e6 AS time_ms,
                sum(hidden_ns) / 1e6 AS hidden_ms, sum(exposed_ns) / 1e6 AS exposed_ms,
                100 * hidden_ms / nullif(hidden_ms + exposed_ms, 0) AS hidden_pct,
-               sum(adds_ns) / any_value(turns) / 1e6 AS per_step_ms,
+               sum(adds_ns) / any_value(rank_steps) / 1e6 AS per_step_ms,
                100 * sum(adds_ns) / nullif(sum(sum(adds_ns)) OVER ({_partition(by)}), 0) AS share_pct
-        FROM work JOIN turns ON {_same(by)} GROUP BY {", ".join(f"work.{key}" for key in by)}
+        FROM work JOIN rank_steps ON {_same(by)} GROUP BY {", ".join(f"work.{key}" for key in by)}
         ORDER BY {", ".join(order.get(key, f"work.{key}") for key in by)}""",
         where,
         notes,
@@ -122,5 +127,5 @@ def _partition(by: list[str]) -> str:
 
 
 def _same(by: list[str]) -> str:
-    tests = [f"work.{key} IS NOT DISTINCT FROM turns.{key}" for key in by if key in ("step", "rank")]
+    tests = [f"work.{key} IS NOT DISTINCT FROM rank_steps.{key}" for key in by if key in ("step", "rank")]
     return " AND ".join(tests) or "true"

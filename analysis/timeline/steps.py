@@ -25,7 +25,7 @@ _NO_STEPS = pa.schema({"step": pa.int64(), "time_ms": pa.float64(), "steady": pa
 
 
 def step_times(source: Source, where: Selection = ALL) -> Report:
-    """A row a step: `time_ms`, and whether it is `steady`: whole, and slowed by neither warm-up nor a profiler."""
+    """One row per step: `time_ms`, and whether it is `steady`: whole, and slowed by neither warm-up nor a profiler."""
     steps = Selection(step=where.step)
     if source.has("metrics"):
         slowed = slowed_steps(source)
@@ -46,13 +46,9 @@ def step_times(source: Source, where: Selection = ALL) -> Report:
         return source.answer(table, [f"{source.path} has no step markers, so the whole capture counts as one step."])
     else:
         raise source.lacks("step times", f"train with moescope, or {CAPTURE_HINT}")
-    left = [
-        str(step)
-        for step, steady in zip(*(table[c].to_pylist() for c in ("step", "steady")), strict=True)
-        if not steady
-    ]
-    shown = ", ".join(left[:8]) + (", …" if len(left) > 8 else "")
-    return source.answer(table, [f"{source.path}: not counted as steady: step(s) {shown} ({why})."] if left else [])
+    unsteady = [str(row["step"]) for row in table.select(["step", "steady"]).to_pylist() if not row["steady"]]
+    shown = ", ".join(unsteady[:8]) + (", …" if len(unsteady) > 8 else "")
+    return source.answer(table, [f"{source.path}: not counted as steady: step(s) {shown} ({why})."] if unsteady else [])
 
 
 def summary(source: Source, where: Selection = ALL) -> Report:

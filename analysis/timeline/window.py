@@ -63,6 +63,6 @@ def window(
         sql += f"{visible} GROUP BY rank, lane, (greatest(start_ns, {low}) - {low}) // {width}"
         notes = [
             *notes,
-            f"{count:,} pieces are merged into stretches of {width / 1e6:.3g} ms. Narrow the window to part them.",
+            f"{count:,} pieces are merged into stretches of {width / 1e6:.3g} ms. Narrow the window to separate them.",
         ]
     return source.report(rows.tables, f"{sql} ORDER BY rank, lane, start_ms", where, notes)

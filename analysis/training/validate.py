@@ -16,7 +16,7 @@ from moescope.planning.config import to_dict
 from moescope.planning.errors import CannotAnswer, InputError
 
 TOLERANCE = 5e-3
-NORM_LEEWAY = 10  # The loss is a mean over all tokens, and the gradient's norm feels single ones.
+GRAD_TOLERANCE_FACTOR = 10  # The loss is a mean over all tokens, but single tokens move the gradient norm.
 ROUTING_PCT = 1.0  # Rounding alone flips a few near ties. More of a layer's load than this is another routing.
 # With any of these changed, the two runs' steps are not the same experiment, however close their losses lie.
 IDENTITY = (
@@ -31,9 +31,10 @@ IDENTITY = (
 _NO_EFFECT = ("record.", "log.", "data.path", "train.checkpoint_every", "train.keep_checkpoints", "parallel.timeout_s")
 
 # A value that is not finite, or that only one run has, is infinitely far from the other's.
-_APART = """CASE WHEN a.{0} IS NULL AND b.{0} IS NULL THEN NULL
-                 WHEN NOT coalesce(isfinite(a.{0}) AND isfinite(b.{0}), false) THEN 'inf'::DOUBLE
-                 WHEN a.{0} = b.{0} THEN 0 ELSE 100 * abs(b.{0} - a.{0}) / abs(a.{0}) END"""
+_RELATIVE_DIFFERENCE = """
+    CASE WHEN a.{0} IS NULL AND b.{0} IS NULL THEN NULL
+         WHEN NOT coalesce(isfinite(a.{0}) AND isfinite(b.{0}), false) THEN 'inf'::DOUBLE
+         WHEN a.{0} = b.{0} THEN 0 ELSE 100 * abs(b.{0} - a.{0}) / abs(a.{0}) END"""
 _MOVED = """
     SELECT step, max(moved) AS routing_moved_pct FROM (
         SELECT step, 100 * sum(abs(coalesce(a.assignments, 0) - coalesce(b.assignments, 0)))
@@ -51,7 +52,7 @@ def validate(
     top: int = 100,
 ) -> Report:
     """Compare loss and gradient norm, relative to A's, at each shared step. The first note is the verdict's reason."""
-    grad_tolerance = NORM_LEEWAY * tolerance if grad_tolerance is None else grad_tolerance
+    grad_tolerance = GRAD_TOLERANCE_FACTOR * tolerance if grad_tolerance is None else grad_tolerance
     for option, value in (("--tolerance", tolerance), ("--grad-tolerance", grad_tolerance)):
         if not 0 <= value < math.inf:
             raise InputError(f"{option} {value} is not a relative difference. Give one such as 5e-3.")
@@ -63,9 +64,9 @@ def validate(
         db.register("b", metrics[1])
         table = db.sql(
             f"""
-            SELECT step, a.loss AS a_loss, b.loss AS b_loss, {_APART.format("loss")} AS loss_diff_pct,
+            SELECT step, a.loss AS a_loss, b.loss AS b_loss, {_RELATIVE_DIFFERENCE.format("loss")} AS loss_diff_pct,
                    a.grad_norm AS a_grad_norm, b.grad_norm AS b_grad_norm,
-                   {_APART.format("grad_norm") if has_norms else "NULL::DOUBLE"} AS grad_norm_diff_pct,
+                   {_RELATIVE_DIFFERENCE.format("grad_norm") if has_norms else "NULL::DOUBLE"} AS grad_norm_diff_pct,
                    CASE WHEN loss_diff_pct > {100 * tolerance} THEN 'loss'
                         WHEN grad_norm_diff_pct > {100 * grad_tolerance} THEN 'grad_norm' END AS departs
             FROM a JOIN b USING (step) ORDER BY step"""
@@ -93,7 +94,7 @@ def validate(
     shared = table["step"].to_pylist()
     at = len(shared) if first is None else shared.index(first)
     changed = dict(_differences(a, b))
-    unlike = [said for key, said in changed.items() if key.startswith(IDENTITY)]
+    unlike = [description for key, description in changed.items() if key.startswith(IDENTITY)]
     verdicts = []
     if unlike:
         verdicts.append(f"They are not one experiment, so they cannot pass: {'; '.join(unlike)}.")
@@ -107,7 +108,7 @@ def validate(
         + (f", and the gradient norm by {norm_pct:.2g}%." if has_norms else ". There is no gradient norm to compare.")
     ]
     notes.append(_routing_note(rerouted, first) if moved else "Routing is not compared: they share no experts' load.")
-    if others := [said for key, said in changed.items() if not key.startswith(IDENTITY + _NO_EFFECT)]:
+    if others := [description for key, description in changed.items() if not key.startswith(IDENTITY + _NO_EFFECT)]:
         notes.append(f"Settings that differ: {'; '.join(others)}.")
     if not (a.config and b.config):
         notes.append("Seed, data and model are compared only as far as both run.json files state them.")

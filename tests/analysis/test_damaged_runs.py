@@ -56,7 +56,9 @@ def steps_of(run, table):
 
 
 def test_a_whole_run_has_no_fault(run, shared):
-    for whole in (run, *(job.parent for job in shared.glob("jobs/*/run.json"))):
+    jobs = [job.parent for job in shared.glob("jobs/*/run.json")]
+    assert jobs
+    for whole in (run, *jobs):
         assert Source(whole).faults == []
 
 

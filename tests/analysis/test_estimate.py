@@ -69,20 +69,22 @@ def test_a_config_json_alone_is_fitted_on_as_few_gpus_as_will_do(models):
 
 
 def test_each_mesh_that_is_said_to_fit_does_and_would_not_with_less_recompute():
-    rows, room = fitting_meshes(load_config("gpt-oss-20b"), "H100", 8).rows, 0.85 * 85
+    rows, usable_gb = fitting_meshes(load_config("gpt-oss-20b"), "H100", 8).rows, 0.85 * 85
     assert [row["tokens_per_s"] for row in rows] == sorted((row["tokens_per_s"] for row in rows), reverse=True)
     assert any(row["recompute"] != "none" for row in rows)
 
     def needs(settings):
         return max(row["reserved_gb"] for row in plan("gpt-oss-20b", settings).rows)
 
+    with_less_recompute = []
     for row in rows:
         settings = shlex.split(row["settings"])[1::2]
         assert row["pp"] * row["dp"] * row["cp"] * row["ep"] == 8
         assert row["low_tokens_per_s"] < row["tokens_per_s"] < row["high_tokens_per_s"]
-        assert row["peak_gb"] < needs(settings) == row["reserved_gb"] <= room
+        assert row["peak_gb"] < needs(settings) == row["reserved_gb"] <= usable_gb
         if row["recompute"].startswith("mlp") and "full" not in row["recompute"] and "[" in settings[-1]:
-            assert needs([*settings[:-1], settings[-1].replace("mlp", "none", 1)]) > room
+            with_less_recompute.append(needs([*settings[:-1], settings[-1].replace("mlp", "none", 1)]))
+    assert min(with_less_recompute) > usable_gb
 
 
 def test_the_first_choices_are_those_of_a_replay_of_every_mesh_and_keep_the_all_to_all_in_a_node():

@@ -54,5 +54,6 @@ def test_a_repeated_column_is_refused_since_a_row_would_keep_only_one(source, qu
 def test_a_console_can_bound_rows_and_time(source):
     report = run_sql(source, "FROM range(1000000000)", limit=3)
     assert report.table.num_rows == 3 and "first 3 rows" in report.notes[0]
-    with pytest.raises(InputError, match=r"more than 0\.05 s"):
-        run_sql(source, "SELECT sum(hash(range)) FROM range(1000000000000)", timeout_s=0.05)
+    for timeout_s in (0.05, 1e-9):  # The second is over before the query begins to run.
+        with pytest.raises(InputError, match=f"more than {timeout_s} s"):
+            run_sql(source, "SELECT sum(hash(range)) FROM range(1000000000000)", timeout_s=timeout_s)

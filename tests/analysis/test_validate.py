@@ -51,12 +51,12 @@ def test_a_wrong_gradient_that_the_loss_hides_fails(run):
 
 
 @pytest.mark.parametrize(
-    ("moved", "said"),
+    ("moved", "note"),
     [((0, 11, 50, 90), "departed first, at step 2"), ((0, 9, 50, 90), "same step"), ((0, 0, 0, 90), "only later")],
 )
-def test_it_says_whether_routing_departed_first(run, moved, said):
+def test_it_says_whether_routing_departed_first(run, moved, note):
     report = validate(run(), run((5.0, 4.0, 3.5, 2.5), moved=moved))
-    assert said in report.notes[1]
+    assert note in report.notes[1]
     assert [row["routing_moved_pct"] for row in report.rows] == pytest.approx([count / 10 for count in moved])
 
 

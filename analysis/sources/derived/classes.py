@@ -105,7 +105,7 @@ def local_class(name: str) -> str:
 
 
 @lru_cache(maxsize=1 << 16)
-def is_doubtful(name: str) -> bool:
+def is_ambiguous(name: str) -> bool:
     """Whether the name leaves open if the kernel communicates, so that its timing on several ranks should decide."""
     function, found = function_name(name), kernel_class(name)
     if found == COMMUNICATION:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from moescope.analysis.sources.derived.intervals import nearest
-from moescope.analysis.sources.derived.matching import SLACK_NS, Basis, CommKernels, Series
+from moescope.analysis.sources.derived.matching import SLACK_NS, CallSeries, CommKernels, MatchBasis
 
 MAX_SHIFT = 32  # Without sequence numbers, skewed ranks may start their captures this many collectives apart.
 _SAMPLE = 512
@@ -13,19 +13,19 @@ _ENOUGH_CALLS = 8  # A series with fewer is used only where no longer one joins 
 
 
 def align(
-    kernels: CommKernels, all_series: list[Series], clock_of_row: np.ndarray, clocks: list[int]
+    kernels: CommKernels, all_series: list[CallSeries], clock_of_row: np.ndarray, clocks: list[int]
 ) -> tuple[dict[int, int], set[int]]:
     """What to add to each clock's times, and the clocks that collectives tie to the first of them."""
     links: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
-    leaders = {clock: clock for clock in clocks}
+    union_parent = {clock: clock for clock in clocks}
 
-    def leader(clock: int) -> int:
-        while leaders[clock] != clock:
-            leaders[clock] = leaders[leaders[clock]]
-            clock = leaders[clock]
+    def find_root(clock: int) -> int:
+        while union_parent[clock] != clock:
+            union_parent[clock] = union_parent[union_parent[clock]]
+            clock = union_parent[clock]
         return clock
 
-    def reliability(series: Series) -> tuple[int, int, int]:
+    def reliability(series: CallSeries) -> tuple[int, int, int]:
         calls = min(map(len, series.ranks))
         return -min(calls, _ENOUGH_CALLS), series.basis, -calls
 
@@ -35,7 +35,7 @@ def align(
         ours = int(clock_of_row[reference[0]])
         for rows in series.ranks:
             theirs = int(clock_of_row[rows[0]])
-            if leader(ours) == leader(theirs):
+            if find_root(ours) == find_root(theirs):
                 continue
             # A rank that was captured more than once has a clock in each file.
             pair = reference[clock_of_row[reference] == ours], rows[clock_of_row[rows] == theirs]
@@ -44,7 +44,7 @@ def align(
                 error = 3 * float(np.median(np.abs(differences - middle))) if len(differences) > 2 else SLACK_NS
                 links[ours].append((theirs, middle, error))
                 links[theirs].append((ours, -middle, error))
-                leaders[leader(theirs)] = leader(ours)
+                union_parent[find_root(theirs)] = find_root(ours)
 
     skews: dict[int, tuple[int, float]] = {}
     for root in clocks:
@@ -57,12 +57,12 @@ def align(
                     reached.append(other)
     # A difference within the scatter of the ends is no evidence against the clocks.
     offsets = {clock: skew if abs(skew) > error else 0 for clock, (skew, error) in skews.items()}
-    return offsets, {clock for clock in clocks if leader(clock) == leader(clocks[0])}
+    return offsets, {clock for clock in clocks if find_root(clock) == find_root(clocks[0])}
 
 
-def _differences(kernels: CommKernels, basis: Basis, reference: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _differences(kernels: CommKernels, basis: MatchBasis, reference: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The differences of two ranks' ends of the same collectives."""
-    if basis == Basis.SEQUENCE:
+    if basis == MatchBasis.SEQUENCE:
         _, ours, theirs = np.intersect1d(kernels.sequences[reference], kernels.sequences[rows], return_indices=True)
         return kernels.ends[reference[ours]] - kernels.ends[rows[theirs]]
     return _paired_in_order(np.sort(kernels.ends[reference]), np.sort(kernels.ends[rows]))

@@ -1,4 +1,4 @@
-"""The tables `collectives` and `clocks`: who took part in each communication kernel, and what it waited for."""
+"""Build the tables `collectives` and `clocks`: who took part in each communication kernel, and what it waited for."""
 
 import json
 from pathlib import Path
@@ -25,7 +25,7 @@ from moescope.analysis.sources.database import scalar
 from moescope.analysis.sources.derived import clocks, matching
 from moescope.analysis.sources.derived.intervals import Cover, reach_before
 from moescope.analysis.sources.derived.matching import CommKernels
-from moescope.analysis.sources.derived.ranks import Member, first_of_each_rank
+from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
 from moescope.analysis.sources.readers.trace import Trace
 from moescope.instrumentation.labels import ALL_AXES
 
@@ -39,16 +39,16 @@ _COMMUNICATION = """
 _COMPUTE = "SELECT rank, start_ns, end_ns FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph')"
 
 
-def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Member], folder: Path) -> None:
+def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[RankSource], folder: Path) -> None:
     """Write `collectives.parquet`, `clocks.parquet` and `notes.json` into a new folder, from the view `activity`."""
     folder.mkdir()
     comm = fetch(db, _COMMUNICATION)
     comm = comm.take(np.lexsort((numbers(comm, "start_ns"), numbers(comm, "rank"))))
     ranks, files, starts, ends = (numbers(comm, column) for column in ("rank", "file", "start_ns", "end_ns"))
     firsts = first_of_each_rank(members)
-    rank_places = np.searchsorted(np.array([member.rank for member in firsts], np.int64), ranks)
+    rank_index = np.searchsorted(np.array([member.rank for member in firsts], np.int64), ranks)
     pipeline = numbers(comm, "pipeline") > 0
-    kernels = _kernels(comm, traces, firsts, rank_places)
+    kernels = _kernels(comm, traces, firsts, rank_index)
     all_series = matching.find_series(kernels)
 
     # Files of one host share a clock, which goes by the first of them.
@@ -62,33 +62,33 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Mem
     match, by_time = matching.match(kernels, all_series, offsets)
     order = np.lexsort((starts + offsets, match))
     last_of_match = np.full(len(match), -1)
-    last_of_match[match[order]] = order  # Of several writes to a place, the last stays.
+    last_of_match[match[order]] = order  # Of several writes to one index, the last wins.
     last = last_of_match[match]
-    seen = np.bincount(match, minlength=len(match))[match]
-    sizes = _group_sizes(comm, firsts, rank_places)
+    members_seen = np.bincount(match, minlength=len(match))[match]
+    sizes = _group_sizes(comm, firsts, rank_index)
     expected = np.where(kernels.is_transfer, 2, sizes)
-    complete = (seen >= expected) & ((seen > 1) | (expected == 1))
+    complete = (members_seen >= expected) & ((members_seen > 1) | (expected == 1))
 
     origin = min(trace.about["base_ns"] for trace in traces)
     began = np.array([member.start_ns - origin + offset_of_file[member.file] for member in firsts], np.int64)
-    startup = began[rank_places[last]] - (starts + offsets) > LATE_PROFILER_NS
-    all_there = np.where(startup, starts, np.clip((starts + offsets)[last] - offsets, starts, ends))
+    startup = began[rank_index[last]] - (starts + offsets) > LATE_PROFILER_NS
+    all_arrived = np.where(startup, starts, np.clip((starts + offsets)[last] - offsets, starts, ends))
 
-    hidden, exposed, late = _exposure(db, ranks, starts, ends, all_there, pipeline)
+    hidden, exposed, late = _exposure(db, ranks, starts, ends, all_arrived, pipeline)
     rest, transfers = exposed - late, complete & ~startup
     sent = numbers(comm, "bytes")
     added = {
-        "bytes": nullable(np.where(numbers(comm, "is_shard") > 0, np.where(complete, sent * seen, -1), sent)),
+        "bytes": nullable(np.where(numbers(comm, "is_shard") > 0, np.where(complete, sent * members_seen, -1), sent)),
         "group_size": nullable(sizes),
         "peer": nullable(kernels.peers.astype(np.int32)),
         "match": match,
-        "matched_by": decoded(np.where(seen > 1, by_time, -1), ("sequence", "time")),
-        "members": seen,
+        "matched_by": decoded(np.where(members_seen > 1, by_time, -1), ("sequence", "time")),
+        "members": members_seen,
         "complete": complete,
         "startup": startup,
-        "last_rank": nullable(ranks[last], seen < 2),
+        "last_rank": nullable(ranks[last], members_seen < 2),
         "offset_ns": offsets,
-        "wait_ns": all_there - starts,
+        "wait_ns": all_arrived - starts,
         "hidden_ns": hidden,
         "exposed_ns": exposed,
         "pipeline_ns": np.where(pipeline, exposed, 0),
@@ -100,11 +100,11 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Mem
     with parquet_writer(folder / "collectives.parquet", table) as writer:
         writer.write_table(table, row_group_size=BATCH_ROWS)
     _write_clocks(members, offset_of_file, np.isin(clock_of_file, list(aligned)), folder / "clocks.parquet")
-    notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (seen > 1) & by_time, seen > 1)
+    notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (members_seen > 1) & by_time, members_seen > 1)
     (folder / "notes.json").write_text(json.dumps(notes))
 
 
-def _kernels(comm: pa.Table, traces: list[Trace], members: list[Member], rank_places: np.ndarray) -> CommKernels:
+def _kernels(comm: pa.Table, traces: list[Trace], members: list[RankSource], rank_index: np.ndarray) -> CommKernels:
     """Which kernels can meet is told by the communicator, or failing that by the axis and the mesh."""
     ranks = numbers(comm, "rank")
     communicators, operations, names = (codes(comm[c].combine_chunks()) for c in ("communicator", "collective", "name"))
@@ -114,7 +114,7 @@ def _kernels(comm: pa.Table, traces: list[Trace], members: list[Member], rank_pl
     for place, member in enumerate(members):
         for axis, key in member.groups.items():
             by_mesh[place, ALL_AXES.index(axis)] = keys.setdefault((axis, key), len(keys))
-    groups = np.where(communicators >= 0, len(keys) + communicators, by_mesh[rank_places, axes])
+    groups = np.where(communicators >= 0, len(keys) + communicators, by_mesh[rank_index, axes])
     operations = matching.combined(operations, np.where(operations < 0, names, -1))
 
     peers = numbers(comm, "peer").copy()
@@ -132,7 +132,7 @@ def _kernels(comm: pa.Table, traces: list[Trace], members: list[Member], rank_pl
     return CommKernels(ranks, starts, ends, operations, groups, sequences, is_transfer, peers, directions)
 
 
-def _group_sizes(comm: pa.Table, members: list[Member], rank_places: np.ndarray) -> np.ndarray:
+def _group_sizes(comm: pa.Table, members: list[RankSource], rank_index: np.ndarray) -> np.ndarray:
     """As stated, or as the mesh says. Otherwise the whole job's, if some of it is missing and might be in the group."""
     by_mesh = np.full((len(members), len(ALL_AXES) + 1), -1)
     for place, member in enumerate(members):
@@ -145,10 +145,10 @@ def _group_sizes(comm: pa.Table, members: list[Member], rank_places: np.ndarray)
             by_mesh[place, ALL_AXES.index("dp")] = world_size // (member.position["pp"][1] or 1)
     axes = np.where(comm["communicator"].is_null().to_numpy(), map_names(comm, "axis", ALL_AXES.index), -1)
     stated = numbers(comm, "group_size")
-    return np.where(stated >= 0, stated, by_mesh[rank_places, axes])
+    return np.where(stated >= 0, stated, by_mesh[rank_index, axes])
 
 
-def _write_clocks(members: list[Member], offsets: np.ndarray, aligned: np.ndarray, file: Path) -> None:
+def _write_clocks(members: list[RankSource], offsets: np.ndarray, aligned: np.ndarray, file: Path) -> None:
     ranks, files = np.array(sorted({(m.rank, m.file) for m in members}), np.int32).reshape(-1, 2).T
     table = pa.table({"file": files, "rank": ranks, "offset_ns": offsets[files], "aligned": aligned[files]})
     pq.write_table(table, file)
@@ -174,7 +174,7 @@ def _exposure(
     ranks: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
-    all_there: np.ndarray,
+    all_arrived: np.ndarray,
     pipeline: np.ndarray,
 ) -> np.ndarray:
     """Each kernel's time under compute, its share of the exposed time, and the part of that before its last peer came.
@@ -189,20 +189,20 @@ def _exposure(
     present, firsts, places = np.unique(ranks, return_index=True, return_inverse=True)
     low, high = starts[firsts], np.maximum.reduceat(ends, firsts)
     shifts = np.cumsum(high - low) - high
-    starts, ends, all_there = (times + shifts[places] for times in (starts, ends, all_there))
+    starts, ends, all_arrived = (times + shifts[places] for times in (starts, ends, all_arrived))
     chunks = min(len(present), 1 + scalar(db, "SELECT count(*) FROM activity") // _KERNELS_AT_ONCE)
     for chunk in np.array_split(present, chunks):
         compute = fetch(db, f"{_COMPUTE} AND rank BETWEEN {chunk[0]} AND {chunk[-1]}")
         compute = compute.filter(np.isin(numbers(compute, "rank"), chunk))
         owners = np.searchsorted(present, numbers(compute, "rank"))
         clipped = (np.clip(numbers(compute, column), low[owners], high[owners]) for column in ("start_ns", "end_ns"))
-        taken = Cover(*(times + shifts[owners] for times in clipped))
+        covered = Cover(*(times + shifts[owners] for times in clipped))
         in_chunk = np.flatnonzero((ranks >= chunk[0]) & (ranks <= chunk[-1]))
-        hidden[in_chunk] = taken.within(starts[in_chunk], ends[in_chunk])
+        hidden[in_chunk] = covered.within(starts[in_chunk], ends[in_chunk])
         for rows in (in_chunk[~pipeline[in_chunk]], in_chunk[pipeline[in_chunk]]):
             begin = np.clip(reach_before(ends[rows]), starts[rows], ends[rows])
-            joined = np.maximum(all_there[rows], begin)
-            exposed[rows] = ends[rows] - begin - taken.within(begin, ends[rows])
-            late[rows] = joined - begin - taken.within(begin, joined)
-            taken = taken.with_more(starts[rows], ends[rows])
+            joined = np.maximum(all_arrived[rows], begin)
+            exposed[rows] = ends[rows] - begin - covered.within(begin, ends[rows])
+            late[rows] = joined - begin - covered.within(begin, joined)
+            covered = covered.with_more(starts[rows], ends[rows])
     return result

@@ -1,4 +1,4 @@
-"""Settle by their timing which kernels communicate, where their names leave it open.
+"""Decide from their timing which kernels communicate, where their names leave it open.
 
 The members of a collective end together, whenever each began. A local kernel that begins late ends late.
 """
@@ -10,11 +10,11 @@ import numpy as np
 from moescope.analysis.sources.columns import map_names, numbers, read_parquet, split_by, take
 from moescope.analysis.sources.derived import classes
 from moescope.analysis.sources.derived.intervals import nearest
-from moescope.analysis.sources.derived.ranks import Member, first_of_each_rank
+from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
 from moescope.analysis.sources.readers.trace import Trace
 
 FEWEST_INSTANCES = 4
-TIGHTER = 4  # A collective's ends lie so many times closer together than its starts.
+END_TIGHTNESS = 4  # Across ranks, a collective's ends lie this many times closer together than its starts.
 NOTICEABLE_NS = 2_000  # Smaller differences are the profiler's own noise.
 TOGETHER_NS = 50_000
 _SAMPLED_RANKS, _SAMPLED_RUNS, _SAMPLED_KERNELS = 48, 4, 20_000
@@ -22,36 +22,36 @@ _SAMPLED_RANKS, _SAMPLED_RUNS, _SAMPLED_KERNELS = 48, 4, 20_000
 Times = np.ndarray  # Three rows: when the device's previous kernel ended, when this one started, and when it ended.
 
 
-def settle(traces: list[Trace], members: list[Member]) -> dict[str, bool]:
+def classify(traces: list[Trace], members: list[RankSource]) -> dict[str, bool]:
     """Whether each kernel communicates, for those where that is not what the name suggests."""
     surveys = [trace.survey("kernels") for trace in traces]
-    doubtful = sorted({name for survey in surveys for name in survey["doubtful_ns"]})
+    ambiguous = sorted({name for survey in surveys for name in survey["ambiguous_ns"]})
     recorded = {name for survey in surveys for name in survey["recorded"]}
-    suggested = {name: classes.kernel_class(name) == classes.COMMUNICATION for name in doubtful}
+    suggested = {name: classes.kernel_class(name) == classes.COMMUNICATION for name in ambiguous}
     members = first_of_each_rank(members)
     if len(members) < 2:
         is_whole_job = len(members) == 1 and members[0].world_size == 1
-        found = {name: name in recorded or (suggested[name] and not is_whole_job) for name in doubtful}
+        found = {name: name in recorded or (suggested[name] and not is_whole_job) for name in ambiguous}
     else:
-        sampled = _sample(traces, members, doubtful) if doubtful else []
-        times = {name: [of_rank.get(code) for of_rank in sampled] for code, name in enumerate(doubtful)}
-        found = {name: name in recorded or _communicates(name, suggested[name], times[name]) for name in doubtful}
+        sampled = _sample(traces, members, ambiguous) if ambiguous else []
+        times = {name: [of_rank.get(code) for of_rank in sampled] for code, name in enumerate(ambiguous)}
+        found = {name: name in recorded or _communicates(name, suggested[name], times[name]) for name in ambiguous}
         # Ranks that arrive together leave little evidence. Less is asked of a kernel from a library that communicates.
-        libraries = {_library(name) for name in doubtful if found[name]} - {""}
-        for name in doubtful:
+        libraries = {_library(name) for name in ambiguous if found[name]} - {""}
+        for name in ambiguous:
             if not found[name] and _library(name) in libraries:
                 found[name] = _communicates(name, suggested[name], times[name], related=True)
     return {name: communicates for name, communicates in found.items() if communicates != suggested[name]}
 
 
-def _sample(traces: list[Trace], members: list[Member], names: list[str]) -> list[dict[int, Times]]:
+def _sample(traces: list[Trace], members: list[RankSource], names: list[str]) -> list[dict[int, Times]]:
     """The times of each name's first kernels on some runs of neighbouring ranks, which are likely to share groups."""
     if len(members) > _SAMPLED_RANKS:
         length = _SAMPLED_RANKS // _SAMPLED_RUNS
         firsts = np.linspace(0, len(members) - length, _SAMPLED_RUNS).astype(int)
         members = [member for first in firsts for member in members[first : first + length]]
     places = {name: code for code, name in enumerate(names)}
-    held = [np.empty((3, 0), np.int64) for _ in members]
+    rank_times = [np.empty((3, 0), np.int64) for _ in members]
     for file in {member.file for member in members}:
         wanted = {index: member for index, member in enumerate(members) if member.file == file}
         columns, base_ns = ["process", "device", "name", "start_ns", "end_ns"], traces[file].about["base_ns"]
@@ -61,10 +61,10 @@ def _sample(traces: list[Trace], members: list[Member], names: list[str]) -> lis
             processes, devices = numbers(batch, "process"), numbers(batch, "device")
             for index, member in wanted.items():
                 more = rows[:, (processes == member.process) & (devices == member.device)]
-                held[index] = np.concatenate((held[index], more), axis=1)[:, :_SAMPLED_KERNELS]
-            if all(held[index].shape[1] == _SAMPLED_KERNELS for index in wanted):
+                rank_times[index] = np.concatenate((rank_times[index], more), axis=1)[:, :_SAMPLED_KERNELS]
+            if all(rank_times[index].shape[1] == _SAMPLED_KERNELS for index in wanted):
                 break
-    return [_by_name(*kernels) for kernels in held]
+    return [_by_name(*kernels) for kernels in rank_times]
 
 
 def _by_name(codes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> dict[int, Times]:
@@ -81,30 +81,30 @@ def _library(name: str) -> str:
 
 
 def _communicates(name: str, suggested: bool, ranks: list[Times | None], related: bool = False) -> bool:
-    held = [times for times in ranks if times is not None and times.shape[1] >= FEWEST_INSTANCES]
-    if len(held) < 2:
+    rank_times = [times for times in ranks if times is not None and times.shape[1] >= FEWEST_INSTANCES]
+    if len(rank_times) < 2:
         return suggested
     # How far apart two ranks' kernels were ready, started and ended. Each is [pairs of ranks, ways to read the clocks].
-    ready, starts, ends = np.array([_spreads(*pair) for pair in pairwise(held)], float).transpose(2, 0, 1)
-    durations = np.concatenate([times[2] - times[1] for times in held])
+    ready, starts, ends = np.array([_spreads(*pair) for pair in pairwise(rank_times)], float).transpose(2, 0, 1)
+    durations = np.concatenate([times[2] - times[1] for times in rank_times])
     unknown = classes.kernel_class(name) == classes.UNCLASSIFIED
     hinted = suggested or classes.hints_at_communication(name) or (related and unknown)
     # An unknown kernel may also be held back before it starts. A known one that is, waits for something untraced.
     arrivals = np.maximum(ready, starts) if hinted or unknown or related else starts
-    absorbs = (arrivals > TIGHTER * ends + NOTICEABLE_NS).any(axis=1)
+    absorbs_skew = (arrivals > END_TIGHTNESS * ends + NOTICEABLE_NS).any(axis=1)
     if suggested:  # A collective sometimes waits, so one that never does and never ends together is none.
-        return bool((ends <= TOGETHER_NS).any() or absorbs.any() or durations.max() > 1.25 * durations.min())
-    together = absorbs | (ends[:, 0] <= min(TOGETHER_NS, float(np.median(durations)) / 10))
+        return bool((ends <= TOGETHER_NS).any() or absorbs_skew.any() or durations.max() > 1.25 * durations.min())
+    together = absorbs_skew | (ends[:, 0] <= min(TOGETHER_NS, float(np.median(durations)) / 10))
     # Neighbours at the border of two groups are no peers, so not all pairs have to agree. One in many may be chance.
-    return bool(3 * together.sum() >= len(together) and (hinted or 8 * absorbs.sum() >= len(absorbs)))
+    return bool(3 * together.sum() >= len(together) and (hinted or 8 * absorbs_skew.sum() >= len(absorbs_skew)))
 
 
-def _spreads(ours: Times, theirs: Times) -> tuple[np.ndarray, np.ndarray]:
+def _spreads(first_rank: Times, second_rank: Times) -> tuple[np.ndarray, np.ndarray]:
     """The typical distance of the two ranks' times: on the stated clocks, and with any steady difference taken out."""
-    if ours.shape[1] != theirs.shape[1]:
-        ours, theirs = sorted((ours, theirs), key=lambda times: times.shape[1])
-        theirs = theirs[:, nearest(theirs[2], ours[2])]
-    differences = ours - theirs
+    if first_rank.shape[1] != second_rank.shape[1]:
+        first_rank, second_rank = sorted((first_rank, second_rank), key=lambda times: times.shape[1])
+        second_rank = second_rank[:, nearest(second_rank[2], first_rank[2])]
+    differences = first_rank - second_rank
     count = differences.shape[1]
     centred = differences - np.sort(differences)[:, [count // 2]]
     stated, unsteady = (np.sort(np.abs(values))[:, 3 * count // 4] for values in (differences, centred))

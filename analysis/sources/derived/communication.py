@@ -1,4 +1,4 @@
-"""Each communication kernel's operation, group, size and peer: its own, or those of the ranges around its launch."""
+"""Find each communication kernel's operation, group, size and peer, from the kernel or the ranges around its launch."""
 
 import re
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ DIRECTIONS = ("send", "recv")
 
 
 @dataclass(slots=True)
-class Calls:
-    """For each row of activity: places in OPERATIONS and ALL_AXES, or −1, and the columns that describe its call."""
+class CommCalls:
+    """For each row of activity: indices into OPERATIONS and ALL_AXES, or −1, and the columns that describe its call."""
 
     operations: np.ndarray
     axes: np.ndarray
@@ -34,13 +34,13 @@ class Calls:
         return np.array([*(axis in axes for axis in ALL_AXES), False])[self.axes]
 
 
-def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> Calls:
+def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> CommCalls:
     """`inner` are the operators and library ranges that launch something or have a payload."""
     activity = launches.activity
     # `nccl:all_to_all` says more than the `ncclGroupEnd` inside it or the SendRecv kernel that it launches.
     operation_of_range = map_names(inner, "name", _operation_of_range)
-    names_one = among(inner, "kind", "library") & (operation_of_range >= 0)
-    call = launches.innermost(inner, names_one)
+    names_operation = among(inner, "kind", "library") & (operation_of_range >= 0)
+    call = launches.innermost(inner, names_operation)
     operations = _first_known(
         map_names(activity, "collective", _operation),
         take(operation_of_range, call),
@@ -52,7 +52,7 @@ def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> Calls:
     source[kernels] = payloads
     direction_of_range = map_names(inner, "name", _direction)
     np.add.at(moved, (np.maximum(direction_of_range[payloads], 0), kernels), numbers(inner, "bytes")[payloads])
-    sizes = np.where(source >= 0, moved.max(axis=0), take(_input_bytes(inner, names_one), call)).astype(np.int64)
+    sizes = np.where(source >= 0, moved.max(axis=0), take(_input_bytes(inner, names_operation), call)).astype(np.int64)
     # NCCL's own ranges give one rank's shard of these two, where the PyTorch profiler gives the whole buffer.
     by_shard = among(inner, "name", "ncclAllGather", "ncclReduceScatter")
 
@@ -70,11 +70,11 @@ def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> Calls:
         "is_shard": pa.array(take(by_shard, source, 0) > 0),
         "direction": decoded(np.where(is_comm, directions, -1), DIRECTIONS),
     }
-    return Calls(np.where(is_comm, operations, -1), np.where(is_comm, axes, -1), columns)
+    return CommCalls(np.where(is_comm, operations, -1), np.where(is_comm, axes, -1), columns)
 
 
 def _payloads(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-    """The ranges with a payload, and the kernel that each tells of: the next that its thread launches.
+    """The ranges with a payload, and the kernel that each describes: the next that its thread launches.
 
     Only NCCL launches after the range has closed, when a group of calls ends.
     """
@@ -87,8 +87,8 @@ def _payloads(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> tuple
         launched = launched[np.argsort(launches.starts[launched], kind="stable")]
         payloads = np.flatnonzero((threads == thread) & has_payload)
         kernels = take(launched, np.searchsorted(launches.starts[launched], starts[payloads]))
-        told = (kernels >= 0) & ((take(launches.starts, kernels) < ends[payloads]) | (take(is_nccl, kernels) > 0))
-        found.append(np.array([payloads[told], kernels[told]]))
+        described = (kernels >= 0) & ((take(launches.starts, kernels) < ends[payloads]) | (take(is_nccl, kernels) > 0))
+        found.append(np.array([payloads[described], kernels[described]]))
     payloads, kernels = np.concatenate(found, axis=1)
     return payloads, kernels
 

@@ -3,10 +3,10 @@
 import re
 from functools import lru_cache
 
-# Megatron-Core's names, then those of a DeviceMesh's dimensions. The first whole match wins. A group that `places` its
-# ranks is one line of the mesh, so a rank's index in it is its position on the axis.
+# Megatron-Core's names, then those of a DeviceMesh's dimensions. The first whole match wins. Where a group is one
+# line of the mesh, a rank's index in it gives its position on the axis.
 _AXES = [
-    # pattern, axis, places
+    # pattern, axis, gives_position
     (r"EXPERT_MODEL_PARALLEL_GROUP|(mesh_)?ep", "ep", True),
     (r"EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP|mesh_ep_\w+", "ep", False),
     (r"PIPELINE_MODEL_PARALLEL_GROUP|(mesh_)?pp", "pp", True),
@@ -23,7 +23,7 @@ _AXES = [
 @lru_cache(maxsize=1 << 10)
 def axis_of(description: str) -> tuple[str | None, bool]:
     """The axis, and whether a rank's index in the group is its position on it."""
-    found = ((axis, places) for pattern, axis, places in _AXES if re.fullmatch(pattern, description))
+    found = ((axis, gives_position) for pattern, axis, gives_position in _AXES if re.fullmatch(pattern, description))
     return next(found, (None, False))
 
 

@@ -63,8 +63,8 @@ def role(name: str, kernel_class: str) -> int:
 
 
 @lru_cache(maxsize=1 << 16)
-def named_way(name: str) -> int:
-    """Which way a communication kernel's name says that it goes, or −1."""
+def named_direction(name: str) -> int:
+    """TO_EXPERTS or FROM_EXPERTS, if a communication kernel's name says so, and otherwise −1."""
     function = classes.function_name(name)
     return TO_EXPERTS if "dispatch" in function else FROM_EXPERTS if "combine" in function else -1
 
@@ -75,33 +75,33 @@ def named_backward(name: str) -> bool:
 
 
 @dataclass(slots=True)
-class Launched:
+class LaunchSequence:
     """One rank's activity in order of launch."""
 
     roles: np.ndarray
     communicates: np.ndarray
     may_exchange: np.ndarray  # Communication that could be an exchange between experts.
     in_layer: np.ndarray  # Communication that is known to be part of a layer's own work.
-    ways: np.ndarray
-    backward: np.ndarray  # By its name.
+    directions: np.ndarray
+    backward: np.ndarray  # Its name says that it is a backward kernel.
     off_main: np.ndarray  # Launched by another thread than the main one.
     streams: np.ndarray
 
 
-def infer(kernels: Launched, labels: Labels) -> np.ndarray:
+def infer(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
     """Fill in the labels. Returns which rows got an inferred stage or layer."""
     stated_stages, stated_layers = labels.stage.copy(), labels.layer.copy()
     roles = _landmarks(kernels, labels)
     if np.isin(roles, (CORE, EXPERTS)).any():
-        ways = _exchange_ways(kernels, roles)
-        roles[(roles == EXCHANGE) & (ways < 0)] = OTHER
+        directions = _exchange_directions(kernels, roles)
+        roles[(roles == EXCHANGE) & (directions < 0)] = OTHER
         passes = np.cumsum((roles >= EDGE) | _changes(labels.step) | _changes(labels.microbatch))
         labels.stage[:] = np.where(labels.stage < 0, _compute_stages(kernels, roles, passes), labels.stage)
-        exchanges = (ways >= 0) & np.isin(labels.stage, (-1, MLP, WHOLE_BLOCK))
+        exchanges = (directions >= 0) & np.isin(labels.stage, (-1, MLP, WHOLE_BLOCK))
         labels.stage[exchanges] = DISPATCH
-        _fill_phases(kernels, labels, roles, ways, passes)
+        _fill_phases(kernels, labels, roles, directions, passes)
         # Backward, the gradient of a combine goes to the experts, and that of a dispatch comes back.
-        labels.stage[exchanges & ((ways == FROM_EXPERTS) != (labels.phase >= BACKWARD))] = COMBINE
+        labels.stage[exchanges & ((directions == FROM_EXPERTS) != (labels.phase >= BACKWARD))] = COMBINE
         if not (labels.layer[labels.in_layer_stage()] >= 0).any():
             _count_layers(labels, roles, passes)
     else:
@@ -135,7 +135,7 @@ def _any_in_run(runs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return np.bincount(runs, chosen)[runs] > 0
 
 
-def _landmarks(kernels: Launched, labels: Labels) -> np.ndarray:
+def _landmarks(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
     roles = np.where(kernels.communicates, np.where(kernels.may_exchange, EXCHANGE, OTHER), kernels.roles)
     roles[(labels.stage == MLP) & (roles == GEMM)] = EXPERTS
     roles[(labels.stage == ATTENTION) & np.isin(roles, (ACTIVATION, EXCHANGE))] = OTHER
@@ -151,7 +151,7 @@ def _landmarks(kernels: Launched, labels: Labels) -> np.ndarray:
     return roles
 
 
-def _find_ungrouped_experts(kernels: Launched, roles: np.ndarray) -> None:
+def _find_ungrouped_experts(kernels: LaunchSequence, roles: np.ndarray) -> None:
     """Experts that run as plain GEMMs: alone between two exchanges, or without exchanges, right after a router."""
     is_exchange = roles == EXCHANGE
     if not is_exchange.any():
@@ -163,35 +163,35 @@ def _find_ungrouped_experts(kernels: Launched, roles: np.ndarray) -> None:
     alone = ~_any_in_run(stretches, np.isin(roles, (NORM, CORE, ROTARY, ROUTER)) | (roles >= EDGE))
     alone &= (stretches > 0) & (stretches < stretches[-1])
     # Sequence parallelism also has all-to-alls between the projections of attention.
-    if (roles == NORM).any() and not (roles == ROUTER).any() and not (kernels.ways[is_exchange] >= 0).any():
+    if (roles == NORM).any() and not (roles == ROUTER).any() and not (kernels.directions[is_exchange] >= 0).any():
         alone &= _any_in_run(stretches, roles == ACTIVATION)
     roles[alone & (roles == GEMM)] = EXPERTS
 
 
-def _exchange_ways(kernels: Launched, roles: np.ndarray) -> np.ndarray:
+def _exchange_directions(kernels: LaunchSequence, roles: np.ndarray) -> np.ndarray:
     """Which way each exchange goes, or −1 for other rows."""
     is_exchange = roles == EXCHANGE
-    named = is_exchange & (kernels.ways >= 0)
+    named = is_exchange & (kernels.directions >= 0)
     # A pipeline's transfers may run the same kernel, on a stream of their own and far less often.
     streams, counts = np.unique(kernels.streams[named if named.any() else is_exchange], return_counts=True)
     is_exchange = named | (is_exchange & np.isin(kernels.streams, streams[counts * 3 > counts.max(initial=0)]))
     computes = (roles >= CORE) & ~np.isin(roles, (EXCHANGE, ACTIVATION))
     runs = np.cumsum(computes)
     if named.any():  # A notification or a barrier goes with the exchange beside it.
-        ways = np.full(len(roles), -1)
+        directions = np.full(len(roles), -1)
         for beside in (_previous(named), _next(named)):
-            ways = np.where(take(runs, beside) == runs, take(kernels.ways, beside), ways)
-        return np.where(is_exchange, ways, -1)
+            directions = np.where(take(runs, beside) == runs, take(kernels.directions, beside), directions)
+        return np.where(is_exchange, directions, -1)
     before, after = (side == EXPERTS for side in _neighbours(roles, computes))
     # With experts on both sides, the first half returns from the ones, and the second half goes to the others.
     count = np.cumsum(is_exchange)
     place = count - take(count, _previous(computes), 0)
     first_half = 2 * place <= np.bincount(runs, is_exchange)[runs]
-    ways = np.select([before & (first_half | ~after), after], [FROM_EXPERTS, TO_EXPERTS], -1)
-    return np.where(is_exchange, ways, -1)
+    directions = np.select([before & (first_half | ~after), after], [FROM_EXPERTS, TO_EXPERTS], -1)
+    return np.where(is_exchange, directions, -1)
 
 
-def _compute_stages(kernels: Launched, roles: np.ndarray, passes: np.ndarray) -> np.ndarray:
+def _compute_stages(kernels: LaunchSequence, roles: np.ndarray, passes: np.ndarray) -> np.ndarray:
     """The stage of every row but the exchanges, or −1."""
     is_landmark, is_norm = roles >= CORE, roles == NORM
     left, right = _previous(is_landmark), _next(is_landmark)
@@ -231,7 +231,9 @@ def _compute_stages(kernels: Launched, roles: np.ndarray, passes: np.ndarray) ->
     return stages
 
 
-def _fill_phases(kernels: Launched, labels: Labels, roles: np.ndarray, ways: np.ndarray, passes: np.ndarray) -> None:
+def _fill_phases(
+    kernels: LaunchSequence, labels: Labels, roles: np.ndarray, directions: np.ndarray, passes: np.ndarray
+) -> None:
     phases, in_layer = labels.phase, labels.in_layer_stage()
     if (kernels.backward & kernels.off_main).any():  # Autograd has a thread of its own.
         phases[in_layer & kernels.off_main & (phases < 0)] = BACKWARD
@@ -241,9 +243,9 @@ def _fill_phases(kernels: Launched, labels: Labels, roles: np.ndarray, ways: np.
         return
 
     # Backward is launched like forward, as by a schedule that calls it by hand. Each run of one stage is judged alone.
-    rows = np.flatnonzero(in_layer & (ways < 0))
+    rows = np.flatnonzero(in_layer & (directions < 0))
     is_core, backward = roles[rows] == CORE, kernels.backward[rows]
-    exchanges_before = np.cumsum(ways >= 0)
+    exchanges_before = np.cumsum(directions >= 0)
     begins = np.logical_or.reduce([_changes(key[rows]) for key in (labels.stage, passes, phases, exchanges_before)])
     cores = np.flatnonzero(is_core)
     begins[cores] |= _changes(backward[cores]) & ~_changes(np.cumsum(begins)[cores])  # One pass ends as another begins.
@@ -252,7 +254,7 @@ def _fill_phases(kernels: Launched, labels: Labels, roles: np.ndarray, ways: np.
     found[_any_in_run(runs, backward)] = BACKWARD
     phases[rows] = np.where(phases[rows] < 0, found, phases[rows])
     if (roles == ROUTER).any():
-        _fill_exchange_phases(phases, roles, ways)
+        _fill_exchange_phases(phases, roles, directions)
     # The rest have the phase of the attention around them, unless that differs on their two sides.
     sides = (_previous((roles == CORE) & (phases >= 0)), _next((roles == CORE) & (phases >= 0)))
     before, after = (np.where(take(passes, side) == passes, take(phases, side), -1) for side in sides)
@@ -260,18 +262,18 @@ def _fill_phases(kernels: Launched, labels: Labels, roles: np.ndarray, ways: np.
     phases[:] = np.where(in_layer & (phases < 0), agreed, phases)
 
 
-def _fill_exchange_phases(phases: np.ndarray, roles: np.ndarray, ways: np.ndarray) -> None:
+def _fill_exchange_phases(phases: np.ndarray, roles: np.ndarray, directions: np.ndarray) -> None:
     """Tokens go to the experts after a router, and gradients without one. Both return in the order that they went."""
-    rows = np.flatnonzero(ways >= 0)
-    begins = _changes(ways[rows]) | _changes(np.cumsum((roles >= CORE) & (roles != EXCHANGE))[rows])
+    rows = np.flatnonzero(directions >= 0)
+    begins = _changes(directions[rows]) | _changes(np.cumsum((roles >= CORE) & (roles != EXCHANGE))[rows])
     firsts = rows[begins]
-    going, returning = (np.flatnonzero(ways[firsts] == way) for way in (TO_EXPERTS, FROM_EXPERTS))
-    if not len(going):
+    outbound, returning = (np.flatnonzero(directions[firsts] == direction) for direction in (TO_EXPERTS, FROM_EXPERTS))
+    if not len(outbound):
         return
     found = np.full(len(firsts), -1)
-    found[going] = np.where(np.diff(np.cumsum(roles == ROUTER)[firsts[going]], prepend=0) > 0, FORWARD, BACKWARD)
-    returning = returning[returning > going[0]][: len(going)]
-    found[returning] = found[going[: len(returning)]]
+    found[outbound] = np.where(np.diff(np.cumsum(roles == ROUTER)[firsts[outbound]], prepend=0) > 0, FORWARD, BACKWARD)
+    returning = returning[returning > outbound[0]][: len(outbound)]
+    found[returning] = found[outbound[: len(returning)]]
     phases[rows] = np.where(phases[rows] < 0, found[np.cumsum(begins) - 1], phases[rows])
 
 
@@ -282,11 +284,11 @@ def _count_layers(labels: Labels, roles: np.ndarray, passes: np.ndarray) -> None
         return
     # Without edges, only a change of phase ends a pass. A schedule that overlaps the two changes it in every layer.
     new_layer = _changes(np.cumsum(np.isin(roles, (EXPERTS, ACTIVATION)))[is_core])
-    layers_between_turns = np.bincount(np.cumsum(_changes(labels.phase[is_core])), new_layer)[1:]
-    if np.median(layers_between_turns) > 1:
-        known, turns = labels.in_layer_stage() & (labels.phase >= 0), np.zeros(len(roles), bool)
-        turns[known] = _changes(labels.phase[known] >= BACKWARD)
-        passes = passes + np.cumsum(turns)
+    layers_per_phase = np.bincount(np.cumsum(_changes(labels.phase[is_core])), new_layer)[1:]
+    if np.median(layers_per_phase) > 1:
+        known, phase_changes = labels.in_layer_stage() & (labels.phase >= 0), np.zeros(len(roles), bool)
+        phase_changes[known] = _changes(labels.phase[known] >= BACKWARD)
+        passes = passes + np.cumsum(phase_changes)
     for phase in (FORWARD, BACKWARD):
         rows = np.flatnonzero(labels.in_layer_stage() & (labels.phase == phase))
         rows = rows if phase == FORWARD else rows[::-1]

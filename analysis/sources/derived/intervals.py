@@ -15,7 +15,7 @@ def reach_before(ends: np.ndarray) -> np.ndarray:
 
 
 def nearest(ordered: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """For each time, the place of the nearest among some that are in order."""
+    """For each time, the index of the nearest value in a sorted array."""
     later = np.minimum(np.searchsorted(ordered, times), len(ordered) - 1)
     earlier = np.maximum(later - 1, 0)
     return np.where(np.abs(ordered[later] - times) <= np.abs(times - ordered[earlier]), later, earlier)
@@ -47,7 +47,7 @@ class Cover:
         return self._before[piece] + np.minimum(times - self._starts[piece], self._lengths[piece])
 
 
-class Stacks:
+class RangeStacks:
     """Ranges on threads. Answers are positions in the arrays given, or −1."""
 
     def __init__(self, threads: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
@@ -60,12 +60,12 @@ class Stacks:
         """The range opened last among those open on each thread at each time."""
         found = np.full(len(times), -1)
         for thread, (rows, starts, ends, enclosing) in self._threads.items():
-            asked = np.flatnonzero(threads == thread)
-            at = np.searchsorted(starts, times[asked], side="right") - 1
+            on_thread = np.flatnonzero(threads == thread)
+            at = np.searchsorted(starts, times[on_thread], side="right") - 1
             closed = np.flatnonzero(at >= 0)
-            while len(closed := closed[(at[closed] >= 0) & (ends[at[closed]] <= times[asked[closed]])]):
+            while len(closed := closed[(at[closed] >= 0) & (ends[at[closed]] <= times[on_thread[closed]])]):
                 at[closed] = enclosing[at[closed]]
-            found[asked] = take(rows, at)
+            found[on_thread] = take(rows, at)
         return found
 
     def parents(self) -> np.ndarray:
@@ -80,11 +80,11 @@ def _enclosing(ends: np.ndarray) -> np.ndarray:
     """For ranges in order of start, the nearest earlier one that ends no sooner."""
     reach = reach_before(ends)
     candidate = np.where(ends > reach, -1, np.arange(len(ends)) - 1)
-    unsure = np.flatnonzero(candidate >= 0)
+    unresolved = np.flatnonzero(candidate >= 0)
     for _ in range(MAX_DEPTH):
-        unsure = unsure[ends[candidate[unsure]] < ends[unsure]]
-        if not len(unsure):
+        unresolved = unresolved[ends[candidate[unresolved]] < ends[unresolved]]
+        if not len(unresolved):
             return candidate
         # All that lie between a candidate and its own candidate end sooner still, so they are skipped at once.
-        candidate[unsure] = candidate[candidate[unsure]]
+        candidate[unresolved] = candidate[candidate[unresolved]]
     raise InputError(f"its ranges nest more than {MAX_DEPTH:,} deep. Check that each push has its pop.")

@@ -1,4 +1,4 @@
-"""Label a moment from all that a trace states: the user's ranges, then a library's, then autograd's and FSDP's.
+"""Label a timestamp from all that a trace states: the user's ranges, then a library's, then autograd's and FSDP's.
 
 A later source only fills in what the earlier ones leave open.
 """
@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import map_names, numbers, take
-from moescope.analysis.sources.derived.intervals import Stacks
+from moescope.analysis.sources.derived.intervals import RangeStacks
 from moescope.analysis.sources.derived.range_labels import (
     BACKWARD,
     COMBINE,
     DISPATCH,
     WHOLE_BLOCK,
+    LabelledRanges,
     Labels,
-    Scopes,
-    Statements,
+    UserRanges,
 )
-from moescope.analysis.sources.derived.vocabulary import Vocabulary
+from moescope.analysis.sources.derived.vocabulary import NameRules
 
 _BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function: |\w+Backward\d*$")
 # FSDP2 opens short ranges at the edges of a layer. Those of a layer's submodules are no edges of it.
@@ -28,21 +28,25 @@ _FSDP_EDGE = re.compile(
 )
 
 
-def bearing_on_labels(ranges: pa.Table, vocabulary: Vocabulary) -> pa.Table:
+def label_carriers(ranges: pa.Table, vocabulary: NameRules) -> pa.Table:
     """Those of the operators and library ranges that `Labeller` needs."""
     ranges = ranges.select(["thread", "name", "start_ns", "end_ns", "sequence", "bytes"])
     names = ranges["name"].combine_chunks().dictionary.to_pylist()
     meanings = zip(names, vocabulary.meanings(names), strict=True)
-    telling = {name for name, meaning in meanings if meaning.stage or meaning.phase or name.startswith("FSDP::")}
-    named = map_names(ranges, "name", lambda name: name in telling or bool(_BACKWARD_NODE.match(name)), missing=0)
+    labelling_names = {
+        name for name, meaning in meanings if meaning.stage or meaning.phase or name.startswith("FSDP::")
+    }
+    named = map_names(
+        ranges, "name", lambda name: name in labelling_names or bool(_BACKWARD_NODE.match(name)), missing=0
+    )
     return ranges.filter((named > 0) | (numbers(ranges, "sequence") >= 0))
 
 
 class Labeller:
-    def __init__(self, scopes: Scopes, inner: pa.Table, vocabulary: Vocabulary) -> None:
-        """`inner` are the ranges that `bearing_on_labels` chooses."""
-        self.scopes = scopes
-        self._inner = stated = Statements(inner, vocabulary, scopes.stages)
+    def __init__(self, user_ranges: UserRanges, inner: pa.Table, vocabulary: NameRules) -> None:
+        """`inner` are the ranges that `label_carriers` chooses."""
+        self.user_ranges = user_ranges
+        self._inner = stated = LabelledRanges(inner, vocabulary, user_ranges.stages)
         self._sequences = np.where(numbers(inner, "bytes") < 0, numbers(inner, "sequence"), -1)
         self._is_node = stated.where_name(_BACKWARD_NODE.match)
         nodes = np.flatnonzero(self._is_node)
@@ -50,19 +54,19 @@ class Labeller:
 
     def at(self, threads: np.ndarray, times: np.ndarray) -> Labels:
         outermost_node = self._outermost.innermost(threads, times)
-        labels = self.scopes.at(threads, times, (outermost_node >= 0) | self._on_backward_thread(threads))
+        labels = self.user_ranges.at(threads, times, (outermost_node >= 0) | self._on_backward_thread(threads))
         if len(self._inner.starts):
             self._fill_from_libraries(labels, threads, times, outermost_node >= 0)
             self._fill_from_forward(labels, threads, times, outermost_node)
             self._fill_from_fsdp(labels, threads, times)
         return labels
 
-    def _stacks(self, rows: np.ndarray) -> Stacks:
-        return Stacks(self._inner.threads[rows], self._inner.starts[rows], self._inner.ends[rows])
+    def _stacks(self, rows: np.ndarray) -> RangeStacks:
+        return RangeStacks(self._inner.threads[rows], self._inner.starts[rows], self._inner.ends[rows])
 
     def _on_backward_thread(self, threads: np.ndarray) -> np.ndarray:
         """Automodel's backward has the names of its forward. Without operators, only the thread tells them apart."""
-        stated, main = self.scopes.stated, self.scopes.main_thread
+        stated, main = self.user_ranges.stated, self.user_ranges.main_thread
         labelling = np.unique(stated.threads[stated.stating("stage")])
         if self._is_node.any() or main not in labelling or len(labelling) == 1:
             return np.zeros(len(threads), bool)
@@ -72,7 +76,7 @@ class Labeller:
         inner = self._inner
         phases = inner.at("phase", threads, times)
         unstated = labels.phase < 0
-        if not self.scopes.complete:  # A backward node may be computing weight gradients.
+        if not self.user_ranges.complete:  # A backward node may be computing weight gradients.
             unstated |= in_node & (labels.phase == BACKWARD) & (phases > BACKWARD)
         labels.phase[unstated] = phases[unstated]
         labels.layer[:] = np.where(labels.layer < 0, inner.at("layer", threads, times), labels.layer)
@@ -89,7 +93,7 @@ class Labeller:
         self, labels: Labels, threads: np.ndarray, times: np.ndarray, outermost_node: np.ndarray
     ) -> None:
         """Give a backward node the labels of the forward operator that has its sequence number."""
-        fields = [field for field in ("stage", "layer", "microbatch") if len(self.scopes.stated.stating(field))]
+        fields = [field for field in ("stage", "layer", "microbatch") if len(self.user_ranges.stated.stating(field))]
         unstated = np.zeros(len(times), bool)
         for field in fields:
             unstated |= getattr(labels, field) < 0
@@ -108,17 +112,19 @@ class Labeller:
             place = take(order, np.searchsorted(keys[order], key, side="right") - 1)
             forward = np.where((wanted >= 0) & (take(keys, place) == key), take(operators, place), forward)
         rows, forward = rows[forward >= 0], forward[forward >= 0]
-        tied = self.scopes.at(inner.threads[forward], inner.starts[forward], np.zeros(len(rows), bool))
-        labels.phase[rows] = np.where((labels.phase[rows] < 0) & (tied.stage >= 0), BACKWARD, labels.phase[rows])
+        forward_labels = self.user_ranges.at(inner.threads[forward], inner.starts[forward], np.zeros(len(rows), bool))
+        labels.phase[rows] = np.where(
+            (labels.phase[rows] < 0) & (forward_labels.stage >= 0), BACKWARD, labels.phase[rows]
+        )
         for field in fields:
             known = getattr(labels, field)
-            known[rows] = np.where(known[rows] < 0, getattr(tied, field), known[rows])
+            known[rows] = np.where(known[rows] < 0, getattr(forward_labels, field), known[rows])
 
     def _fill_from_fsdp(self, labels: Labels, threads: np.ndarray, times: np.ndarray) -> None:
         """What is launched between the range before a layer and the range after it is that layer's."""
         inner = self._inner
         edges = {name: match for name in inner.names if (match := _FSDP_EDGE.match(name))}
-        if not edges or self.scopes.complete:
+        if not edges or self.user_ranges.complete:
             return
         rows = np.flatnonzero(inner.where_name(edges.get))
         rows = rows[np.argsort(inner.starts[rows], kind="stable")]

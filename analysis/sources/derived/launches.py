@@ -1,4 +1,4 @@
-"""Join a process's activity to the calls that launched it, and say why the device stood idle before each piece."""
+"""Join kernels and copies to the calls that launched them, and work out why the GPU was idle before each."""
 
 import re
 
@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import among, map_names, nullable, numbers, pick, take
-from moescope.analysis.sources.derived.intervals import NEVER, Stacks, reach_before
+from moescope.analysis.sources.derived.intervals import NEVER, RangeStacks, reach_before
 
 _BLOCKS = re.compile(r"Synchronize|^(cuda|cu|hip)(Mem)?Free(Host)?(_v\d)?$|Memcpy(?!.*Async)")
 
@@ -25,30 +25,29 @@ class Launches:
         self.threads = take(numbers(calls, "thread"), call)
         self.starts, self.ends = take(starts, call, NEVER), take(ends, call, NEVER)
 
-        blocks = map_names(calls, "name", lambda name: bool(_BLOCKS.search(name)), missing=0).astype(bool)
+        is_blocking = map_names(calls, "name", lambda name: bool(_BLOCKS.search(name)), missing=0).astype(bool)
         # An "asynchronous" copy to pageable host memory returns only when it is done.
         to_host = among(activity, "kind", "copy") & (map_names(activity, "name", lambda name: "DtoH" in name) > 0)
-        blocks[call[to_host & (self.ends >= numbers(activity, "end_ns"))]] = True
-        starts, ends = np.concatenate(([starts[blocks], ends[blocks]], self._spins()), axis=1)
+        is_blocking[call[to_host & (self.ends >= numbers(activity, "end_ns"))]] = True
+        starts, ends = np.concatenate(([starts[is_blocking], ends[is_blocking]], self._spins()), axis=1)
         by_end = np.argsort(ends, kind="stable")
         self._sync_starts, self._sync_ends = starts[by_end], ends[by_end]
 
     def innermost(self, ranges: pa.Table, chosen: np.ndarray) -> np.ndarray:
         """For each piece of activity, the innermost of the chosen ranges that was open at its launch, or −1."""
-        stacks = Stacks(*(numbers(ranges, column)[chosen] for column in ("thread", "start_ns", "end_ns")))
+        stacks = RangeStacks(*(numbers(ranges, column)[chosen] for column in ("thread", "start_ns", "end_ns")))
         return take(np.flatnonzero(chosen), stacks.innermost(self.threads, self.starts))
 
     def _spins(self) -> np.ndarray:
-        """Starts and ends of syncs that no call shows: DeepEP's host spins on memory until a notify has counted."""
+        """Starts and ends of syncs that no call shows: DeepEP's host spins on memory until its notify kernel ends."""
         notifies = np.flatnonzero(
             self.known & (map_names(self.activity, "name", lambda n: "::notify_dispatch" in n) > 0)
         )
         launches = np.sort(self.starts[self.known])
         following = np.append(launches, NEVER)[np.searchsorted(launches, self.starts[notifies], side="right")]
         waited = following > numbers(self.activity, "start_ns")[notifies]
-        return np.array([self.ends[notifies], np.minimum(following, numbers(self.activity, "end_ns")[notifies])])[
-            :, waited
-        ]
+        spin_ends = np.minimum(following, numbers(self.activity, "end_ns")[notifies])
+        return np.array([self.ends[notifies], spin_ends])[:, waited]
 
     def columns(self, one_rank: bool) -> dict[str, pa.Array]:
         """With `one_rank` the process is a rank. Otherwise each of its devices is."""
@@ -65,18 +64,18 @@ class Launches:
     def _idle(self, one_rank: bool, last_sync: np.ndarray) -> dict[str, np.ndarray]:
         starts, ends, devices = (numbers(self.activity, column) for column in ("start_ns", "end_ns", "device"))
         ranks = np.zeros_like(devices) if one_rank else devices
-        dry = starts.copy()  # When the device ran out of work.
+        idle_from = starts.copy()  # When the device ran out of work.
         for rank in np.unique(ranks):
             rows = np.flatnonzero(ranks == rank)
             rows = rows[np.argsort(starts[rows], kind="stable")]
-            dry[rows[1:]] = np.minimum(starts[rows], reach_before(ends[rows]))[1:]
-        host_late = np.clip(self.ends, dry, starts) - dry
-        # The host was late because of a sync if it stood in one when the device ran dry, and launched only after it.
-        first_after = np.searchsorted(self._sync_ends, dry)
-        synced = (first_after <= last_sync) & (take(self._sync_starts, first_after) <= dry)
+            idle_from[rows[1:]] = np.minimum(starts[rows], reach_before(ends[rows]))[1:]
+        host_late = np.clip(self.ends, idle_from, starts) - idle_from
+        # The host was late because of a sync if it stood in one when the device went idle, and launched only after it.
+        first_after = np.searchsorted(self._sync_ends, idle_from)
+        synced = (first_after <= last_sync) & (take(self._sync_starts, first_after) <= idle_from)
         return {
-            "idle_ns": starts - dry,
-            "idle_launch_ns": host_late * ~synced,
-            "idle_sync_ns": host_late * synced,
-            "idle_between_ns": (starts - dry - host_late) * self.known,
+            "idle_ns": starts - idle_from,
+            "idle_launch_ns": np.where(synced, 0, host_late),
+            "idle_sync_ns": np.where(synced, host_late, 0),
+            "idle_between_ns": np.where(self.known, starts - idle_from - host_late, 0),
         }

@@ -12,7 +12,7 @@ SLACK_NS = 50_000  # Members of a collective overlap in time, or end this close:
 _SAMPLE, _MAX_SHIFT, _FEWEST_CALLS = 32, 2, 8  # For telling groups apart by their timing.
 
 
-class Basis(IntEnum):
+class MatchBasis(IntEnum):
     """What says that some ranks' kernels belong together, the surest first."""
 
     SEQUENCE = 0  # A communicator, and NCCL's sequence numbers.
@@ -37,10 +37,10 @@ class CommKernels:
 
 
 @dataclass(slots=True)
-class Series:
+class CallSeries:
     """The calls of one operation in one group: for each rank, its rows in order."""
 
-    basis: Basis
+    basis: MatchBasis
     ranks: list[np.ndarray]
 
 
@@ -53,37 +53,39 @@ def combined(*columns: np.ndarray) -> np.ndarray:
     return keys
 
 
-def find_series(kernels: CommKernels) -> list[Series]:
+def find_series(kernels: CommKernels) -> list[CallSeries]:
     found = []
     ranks, peers, groups = kernels.ranks, kernels.peers, kernels.groups
     for rows in split_by(np.flatnonzero(~kernels.is_transfer), combined(kernels.operations, groups)):
         by_rank = split_by(rows, ranks)
         if groups[rows[0]] < 0:
-            found += [Series(Basis.TIMING, group) for group in _groups_by_timing(by_rank, kernels)]
+            found += [CallSeries(MatchBasis.TIMING, group) for group in _groups_by_timing(by_rank, kernels)]
         else:
-            found.append(Series(Basis.SEQUENCE if (kernels.sequences[rows] >= 0).all() else Basis.GROUP, by_rank))
+            found.append(
+                CallSeries(MatchBasis.SEQUENCE if (kernels.sequences[rows] >= 0).all() else MatchBasis.GROUP, by_rank)
+            )
 
     lower, upper = np.minimum(ranks, peers), np.maximum(ranks, peers)
     upwards = np.where(kernels.directions < 0, -1, (ranks == lower) == (kernels.directions == 0))
     for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers >= 0)), combined(groups, lower, upper, upwards)):
-        found.append(Series(Basis.PEERS, split_by(rows, ranks)))
+        found.append(CallSeries(MatchBasis.PEERS, split_by(rows, ranks)))
     for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers < 0) & (groups >= 0)), groups):
         if len(by_rank := split_by(rows, ranks)) == 2:
-            found.append(Series(Basis.TIMING, by_rank))
+            found.append(CallSeries(MatchBasis.TIMING, by_rank))
     return [series for series in found if len(series.ranks) > 1]
 
 
 def _groups_by_timing(by_rank: list[np.ndarray], kernels: CommKernels) -> list[list[np.ndarray]]:
-    """Part the ranks that call an operation into groups. Whatever their clocks, peers' ends keep the same distance."""
+    """Split the ranks that call an operation into groups. On any clocks, peers' end times keep a fixed offset."""
     counts = np.array([len(rows) for rows in by_rank])
     ragged = counts.max() - counts.min() > _MAX_SHIFT
     if len(by_rank) < 4 or counts.max() < _FEWEST_CALLS or (ragged and len(by_rank) <= 8):
         return [by_rank]
     ends, firsts = kernels.ends[np.concatenate(by_rank)], np.cumsum(counts) - counts
-    groups, alone, left = [], [], np.arange(len(by_rank))
-    while len(left):
-        reference, left = left[0], left[1:]
-        alike = left[np.abs(counts[left] - counts[reference]) <= _MAX_SHIFT]
+    groups, alone, ungrouped = [], [], np.arange(len(by_rank))
+    while len(ungrouped):
+        reference, ungrouped = ungrouped[0], ungrouped[1:]
+        alike = ungrouped[np.abs(counts[ungrouped] - counts[reference]) <= _MAX_SHIFT]
         if not len(alike) or counts[reference] < _FEWEST_CALLS:
             alone.append(by_rank[reference])
             continue
@@ -97,11 +99,11 @@ def _groups_by_timing(by_rank: list[np.ndarray], kernels: CommKernels) -> list[l
         duration = np.median(kernels.ends[by_rank[reference]] - kernels.starts[by_rank[reference]])
         peers = alike[scatter <= max(4 * scatter.min(), duration / 20, SLACK_NS / 5)]
         groups.append([by_rank[rank] for rank in (reference, *peers)])
-        left = np.setdiff1d(left, peers)
+        ungrouped = np.setdiff1d(ungrouped, peers)
     return [groups[0] + alone] if len(groups) == 1 else [*groups, alone]
 
 
-def match(kernels: CommKernels, all_series: list[Series], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def match(kernels: CommKernels, all_series: list[CallSeries], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each kernel, the row of one member of its collective, the same for all members; and whether time chose it."""
     starts, ends = kernels.starts + offsets, kernels.ends + offsets
     matches, by_time = np.arange(len(starts)), np.ones(len(starts), bool)
@@ -111,12 +113,12 @@ def match(kernels: CommKernels, all_series: list[Series], offsets: np.ndarray) -
         return together | (np.abs(ends[ours] - ends[theirs]) <= SLACK_NS)
 
     for series in all_series:
-        if series.basis == Basis.SEQUENCE:
+        if series.basis == MatchBasis.SEQUENCE:
             rows = np.concatenate(series.ranks)
             repeats = np.concatenate([_repeats(kernels.sequences[of_rank]) for of_rank in series.ranks])
             calls = combined(kernels.sequences[rows], repeats)
             matches[rows], by_time[rows] = rows[np.unique(calls, return_index=True)[1]][calls], False
-        elif series.basis == Basis.PEERS and _in_step(series.ranks[0], series.ranks[1], ends):
+        elif series.basis == MatchBasis.PEERS and _pair_in_order(series.ranks[0], series.ranks[1], ends):
             matches[series.ranks[1]] = series.ranks[0]
             by_time[np.concatenate(series.ranks)] = False
         else:
@@ -134,14 +136,14 @@ def match(kernels: CommKernels, all_series: list[Series], offsets: np.ndarray) -
     possible = (kernels.ranks[first] != kernels.ranks[second]) & (kernels.groups[first] == kernels.groups[second])
     for ours, theirs in ((first, second), (second, first)):
         possible &= (kernels.peers[ours] < 0) | (kernels.peers[ours] == kernels.ranks[theirs])
-    apart = np.where(possible & overlap(first, second), ends[second] - ends[first], np.inf)
-    around = np.concatenate(([np.inf], apart, [np.inf]))
-    paired = (apart < around[:-2]) & (apart <= around[2:])
+    end_gaps = np.where(possible & overlap(first, second), ends[second] - ends[first], np.inf)
+    around = np.concatenate(([np.inf], end_gaps, [np.inf]))
+    paired = (end_gaps < around[:-2]) & (end_gaps <= around[2:])
     matches[second[paired]] = first[paired]
     return matches, by_time
 
 
-def _in_step(ours: np.ndarray, theirs: np.ndarray, ends: np.ndarray) -> bool:
+def _pair_in_order(ours: np.ndarray, theirs: np.ndarray, ends: np.ndarray) -> bool:
     """Whether both ends hold the same transfers, so that they pair in order. A short send ends before its receive."""
     if len(ours) != len(theirs):
         return False

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from moescope.analysis.sources.columns import fetch, numbers, rename
 from moescope.analysis.sources.database import parquet
 from moescope.analysis.sources.derived.classes import kernel_class
-from moescope.analysis.sources.derived.intervals import Stacks
+from moescope.analysis.sources.derived.intervals import RangeStacks
 
 
 def derive(db: duckdb.DuckDBPyConnection, ranges: list[Path], folder: Path) -> None:
@@ -24,7 +24,7 @@ def derive(db: duckdb.DuckDBPyConnection, ranges: list[Path], folder: Path) -> N
             FROM {parquet([shard])} WHERE kind = 'operator'""",
         )
         stacks, starts, ends = (numbers(operators, column) for column in ("stack", "start_ns", "end_ns"))
-        parents, self_ns = Stacks(stacks, starts, ends).parents(), ends - starts
+        parents, self_ns = RangeStacks(stacks, starts, ends).parents(), ends - starts
         np.subtract.at(self_ns, parents[parents >= 0], (ends - starts)[parents >= 0])
         operators = operators.drop_columns("stack").append_column("self_ns", [np.maximum(self_ns, 0)])
         operators = operators.append_column("class", rename(operators, "name", kernel_class))

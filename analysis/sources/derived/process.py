@@ -1,4 +1,4 @@
-"""One process's rows of a trace's tables, as Arrow batches."""
+"""Read one process's rows from a trace's tables, as Arrow batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _LOADED_ROWS = 200_000  # A table with fewer is read once, and kept for all of t
 
 
 @dataclass(frozen=True, slots=True)
-class Process:
+class ProcessTables:
     trace: Trace
     id: int
     last_ns: int  # The capture's end.

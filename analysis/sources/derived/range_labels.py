@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from moescope.analysis.sources.columns import codes, decoded, nullable, numbers, pick, take
 from moescope.analysis.sources.derived.dialects import COUNTS, MOE_BLOCK
-from moescope.analysis.sources.derived.intervals import Stacks
-from moescope.analysis.sources.derived.vocabulary import Vocabulary
+from moescope.analysis.sources.derived.intervals import RangeStacks
+from moescope.analysis.sources.derived.vocabulary import NameRules
 from moescope.instrumentation.labels import LAYER_STAGES, OTHER_STAGES, PHASES
 
-# Stages and phases are worked with as numbers. A process's other stage names are numbered after these.
+# Stages and phases are handled as indices. A process's other stage names are numbered after these.
 STAGES = (*LAYER_STAGES, "dense_mlp", "shared_experts", MOE_BLOCK, *OTHER_STAGES)
 ATTENTION, DISPATCH, MLP, COMBINE, AGGREGATE, DENSE_MLP, SHARED_EXPERTS, WHOLE_BLOCK = range(8)
 EMBED, HEAD, PIPELINE, GATHER_PARAMS, REDUCE_GRADS, OPTIMIZER = map(
@@ -27,7 +27,7 @@ MARKS = ("wait", "stage", "step")
 
 @dataclass(slots=True)
 class Labels:
-    """For each of some moments, a number in each field, or −1."""
+    """The labels of some timestamps: a number in each field, or −1."""
 
     step: np.ndarray
     microbatch: np.ndarray
@@ -45,10 +45,10 @@ class Labels:
         }
 
 
-class Statements:
+class LabelledRanges:
     """Ranges with what their names mean. `stages` numbers the stage names, and grows by those that are new."""
 
-    def __init__(self, ranges: pa.Table, vocabulary: Vocabulary, stages: list[str]) -> None:
+    def __init__(self, ranges: pa.Table, vocabulary: NameRules, stages: list[str]) -> None:
         names = ranges["name"].combine_chunks()
         self.names: list[str] = names.dictionary.to_pylist()
         self.meanings = vocabulary.meanings(self.names)
@@ -56,7 +56,7 @@ class Statements:
         self._codes = codes(names)
         stages += sorted({meaning.stage for meaning in self.meanings if meaning.stage} - set(stages))
         self._stages = stages
-        self._fields: dict[str, tuple[np.ndarray, np.ndarray, Stacks]] = {}
+        self._fields: dict[str, tuple[np.ndarray, np.ndarray, RangeStacks]] = {}
 
     def per_range(self, field: str) -> np.ndarray:
         """A field of each range's meaning as a number, or −1."""
@@ -80,7 +80,11 @@ class Statements:
 
     def set_field(self, field: str, values: np.ndarray) -> None:
         stating = np.flatnonzero(values >= 0)
-        self._fields[field] = stating, values, Stacks(self.threads[stating], self.starts[stating], self.ends[stating])
+        self._fields[field] = (
+            stating,
+            values,
+            RangeStacks(self.threads[stating], self.starts[stating], self.ends[stating]),
+        )
 
     def innermost(self, field: str, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
         """The innermost open range that states a field."""
@@ -99,21 +103,21 @@ class Statements:
         found[stating] = take(stating, stacks.parents())
         return found
 
-    def _field(self, field: str) -> tuple[np.ndarray, np.ndarray, Stacks]:
+    def _field(self, field: str) -> tuple[np.ndarray, np.ndarray, RangeStacks]:
         if field not in self._fields:
             self.set_field(field, self.per_range(field))
         return self._fields[field]
 
 
-class Scopes:
-    """The user's ranges. A thread that has none open, as autograd's, borrows the main thread's."""
+class UserRanges:
+    """The user's ranges. A thread that has none open, as autograd's, inherits the main thread's."""
 
-    def __init__(self, ranges: pa.Table, main_thread: int | None, vocabulary: Vocabulary) -> None:
+    def __init__(self, ranges: pa.Table, main_thread: int | None, vocabulary: NameRules) -> None:
         """`main_thread` is None if no thread has the process's id."""
         self._names, self.stages = ranges["name"], list(STAGES)
-        self.stated = stated = Statements(ranges, vocabulary, self.stages)
+        self.stated = stated = LabelledRanges(ranges, vocabulary, self.stages)
         self.complete = any(meaning.complete for meaning in stated.meanings)
-        self._all = Stacks(stated.threads, stated.starts, stated.ends)
+        self._all = RangeStacks(stated.threads, stated.starts, stated.ends)
         stated.set_field("step", self._steps())
         if main_thread is None and len(stated.threads):
             # In a container the ids may differ. The thread that marks the steps, or else most ranges, drives the job.
@@ -122,35 +126,37 @@ class Scopes:
             main_thread = ids[counts.argmax()]
         self.main_thread = -1 if main_thread is None else main_thread
 
-    def borrows(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def inherits_main_ranges(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Where the main thread's ranges count too, because the thread has no user range of its own open."""
         found = (threads != self.main_thread) & (threads >= 0)
         found[found] = self._all.innermost(threads[found], times[found]) < 0
         return found
 
     def range_name(self, threads: np.ndarray, times: np.ndarray) -> pa.Array:
-        return pick(self._names, self._all.innermost(self._speakers(threads, times), times))
+        return pick(self._names, self._all.innermost(self._label_threads(threads, times), times))
 
     def at(self, threads: np.ndarray, times: np.ndarray, in_backward: np.ndarray) -> Labels:
-        """`in_backward` marks the moments that are known to lie in a backward pass."""
-        speakers, main = self._speakers(threads, times), np.where(threads >= 0, self.main_thread, -1)
-        found = {field: self.stated.at(field, speakers, times) for field in FIELDS}
-        for field in ("step", "microbatch") if (speakers != main).any() else ():
+        """`in_backward` marks the timestamps that are known to lie in a backward pass."""
+        label_threads, main = self._label_threads(threads, times), np.where(threads >= 0, self.main_thread, -1)
+        found = {field: self.stated.at(field, label_threads, times) for field in FIELDS}
+        for field in ("step", "microbatch") if (label_threads != main).any() else ():
             found[field] = np.where(found[field] >= 0, found[field], self.stated.at(field, main, times))
         if self.complete:
             return Labels(**found)
         found["phase"][in_backward & (found["phase"] < 0)] = BACKWARD
         for field in ("microbatch", "layer"):
             if len(self.stated.stating(f"backward_{field}")):
-                pair = self.stated.innermost(field, speakers, times)
+                pair = self.stated.innermost(field, label_threads, times)
                 pair = np.where(pair >= 0, pair, self.stated.innermost(field, main, times))
-                ahead, behind = (take(self.stated.values(name), pair) for name in (field, f"backward_{field}"))
-                in_pair = np.where(found["phase"] >= BACKWARD, behind, ahead)
-                found[field] = np.where(behind >= 0, in_pair, found[field])
+                of_forward, of_backward = (
+                    take(self.stated.values(name), pair) for name in (field, f"backward_{field}")
+                )
+                in_pair = np.where(found["phase"] >= BACKWARD, of_backward, of_forward)
+                found[field] = np.where(of_backward >= 0, in_pair, found[field])
         return Labels(**found)
 
     def marks(self) -> np.ndarray:
-        """What each range itself marks, as a place in MARKS. Of nested stages only one counts, so that times add up."""
+        """What each range itself marks, as an index into MARKS. Of nested stages one counts, so that times add up."""
         stated = self.stated
         stages = stated.values("stage")
         is_stage = stages >= 0
@@ -159,17 +165,19 @@ class Scopes:
             is_stage &= (outer < 0) | (take(stages, outer) == WHOLE_BLOCK)
             is_stage[outer[is_stage & (outer >= 0)]] = False
         waits = stated.per_range("is_wait") > 0
-        return np.select([waits, is_stage, stated.values("step") >= 0], [0, 1, 2], -1)
+        is_step = stated.values("step") >= 0
+        return np.select([waits, is_stage, is_step], [MARKS.index(mark) for mark in ("wait", "stage", "step")], -1)
 
-    def _speakers(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
-        return np.where(self.borrows(threads, times), self.main_thread, threads)
+    def _label_threads(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The thread whose ranges label each timestamp."""
+        return np.where(self.inherits_main_ranges(threads, times), self.main_thread, threads)
 
     def _steps(self) -> np.ndarray:
         stated = self.stated
         steps = stated.per_range("step")
-        ours = (steps >= 0) & stated.where_name(lambda name: "step=" in name)
-        if ours.any():  # The profiler counts its own steps from where it started.
-            return np.where(ours, steps, -1)
+        from_recorder = (steps >= 0) & stated.where_name(lambda name: "step=" in name)
+        if from_recorder.any():  # The profiler counts its own steps from where it started.
+            return np.where(from_recorder, steps, -1)
         if not (steps >= 0).any():
             unnumbered = np.flatnonzero(stated.per_range("is_step") > 0)
             steps[unnumbered[np.argsort(stated.starts[unnumbered])]] = np.arange(1, len(unnumbered) + 1)

@@ -16,8 +16,8 @@ Surveys = dict[str, ProcessSurvey]  # One process's, by table.
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
-    """A process, or one of its devices, as a rank."""
+class RankSource:
+    """Where a rank's events come from: a process of a trace file, or one of that process's devices."""
 
     file: int
     process: int
@@ -31,22 +31,24 @@ class Member:
     groups: dict[str, str] = field(default_factory=dict)  # By axis: a key that the members of its group share.
 
 
-def number(traces: list[Trace]) -> tuple[list[Member], list[str]]:
+def assign_ranks(traces: list[Trace]) -> tuple[list[RankSource], list[str]]:
     """The ranks in order, and notes on how they were told apart."""
     on_gpu = any(trace.rows("kernels") for trace in traces)
-    members: list[Member] = []
+    members: list[RankSource] = []
     notes: list[str] = []
     for file, trace in enumerate(traces):
         members += _members(file, trace, on_gpu, len(traces) == 1, notes)
 
-    claimed: dict[int | None, list[Member]] = {}
+    claimed: dict[int | None, list[RankSource]] = {}
     unranked = []
     for member in members:
-        rivals = [other for other in claimed.get(member.rank, []) if other.file != member.file]
-        if member.rank is None or any(o.start_ns <= member.end_ns and member.start_ns <= o.end_ns for o in rivals):
+        other_captures = [other for other in claimed.get(member.rank, []) if other.file != member.file]
+        if member.rank is None or any(
+            o.start_ns <= member.end_ns and member.start_ns <= o.end_ns for o in other_captures
+        ):
             unranked.append(member)
             continue
-        if rivals:
+        if other_captures:
             notes.append(
                 "Some ranks were captured more than once. The captures are joined, and the time between them counts "
                 "as idle: choose one with --step."
@@ -69,7 +71,7 @@ def number(traces: list[Trace]) -> tuple[list[Member], list[str]]:
     return sorted(ranked, key=lambda member: (member.rank, member.start_ns)), notes
 
 
-def first_of_each_rank(members: list[Member]) -> list[Member]:
+def first_of_each_rank(members: list[RankSource]) -> list[RankSource]:
     return list({member.rank: member for member in reversed(members)}.values())[::-1]
 
 
@@ -83,7 +85,7 @@ def surveyed_processes(trace: Trace) -> dict[int, Surveys]:
     return dict(sorted(found.items()))
 
 
-def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str]) -> list[Member]:
+def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str]) -> list[RankSource]:
     processes, about = surveyed_processes(trace), trace.about
     merged = _merged_ranks(trace, processes, alone)
     if merged:
@@ -103,8 +105,8 @@ def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str
         whole = stated is not None and not (merged and len(devices) > 1)
         for device in devices[:1] if whole else devices:
             rank = merged.get((process, device), stated)
-            member = Member(file, process, device, whole, rank, start, end, about["world_size"])
-            members.append(_placed(member, label, {} if merged else about["groups"], tables))
+            member = RankSource(file, process, device, whole, rank, start, end, about["world_size"])
+            members.append(_with_position(member, label, {} if merged else about["groups"], tables))
         if stated is None and (others := set(_devices(tables, "copies")) - set(devices)):
             notes.append(
                 f"{trace.file.name}: a process only copies on device {min(others)}, which is therefore no rank; "
@@ -124,15 +126,15 @@ def _merged_ranks(trace: Trace, processes: dict[int, Surveys], alone: bool) -> d
     if stated is None or any(map(_position_label, processes.values())):
         return {}
     kernels = {process: devices for process, tables in processes.items() if (devices := _devices(tables, "kernels"))}
-    held = [(max(devices, key=devices.__getitem__), process) for process, devices in kernels.items()]
-    if len(held) == 1 and alone:  # Ranks in containers all have the same process id.
+    device_processes = [(max(devices, key=devices.__getitem__), process) for process, devices in kernels.items()]
+    if len(device_processes) == 1 and alone:  # Ranks in containers all have the same process id.
         ((process, devices),) = kernels.items()
         busy = [(device, process) for device, rows in devices.items() if 2 * rows >= max(devices.values())]
-        held = busy if len(busy) == world_size else held
-    if len(held) < 2:
+        device_processes = busy if len(busy) == world_size else device_processes
+    if len(device_processes) < 2:
         return {}
-    first = stated - stated % len(held)
-    return {(process, device): first + index for index, (device, process) in enumerate(sorted(held))}
+    first = stated - stated % len(device_processes)
+    return {(process, device): first + index for index, (device, process) in enumerate(sorted(device_processes))}
 
 
 def _position_names(tables: Surveys) -> list[str]:
@@ -147,7 +149,9 @@ def _position_label(tables: Surveys) -> Label | None:
     return None
 
 
-def _placed(member: Member, label: Label, groups: dict[str, list[int | None]], tables: Surveys) -> Member:
+def _with_position(
+    member: RankSource, label: Label, groups: dict[str, list[int | None]], tables: Surveys
+) -> RankSource:
     """The member with its position: from its label, else from its described process groups, else its `PP:` ranges."""
     position: dict[str, tuple[int, int | None]] = {}
     keys: dict[str, str] = {}
@@ -158,8 +162,8 @@ def _placed(member: Member, label: Label, groups: dict[str, list[int | None]], t
         if member.rank is not None and communicator and (place := place_in(communicator, size, member.rank)):
             groups.setdefault(description, place)
     for description, (index, size, first) in groups.items():
-        axis, places = axis_of(description)
-        if axis and places and index is not None:
+        axis, gives_position = axis_of(description)
+        if axis and gives_position and index is not None:
             position[axis] = index, size
             if axis != "dp":  # Parameters and experts are reduced over different groups.
                 keys[axis] = f"from {first}"
@@ -174,7 +178,7 @@ def _placed(member: Member, label: Label, groups: dict[str, list[int | None]], t
     return replace(member, position=position, groups=keys, world_size=world_size)
 
 
-def _nodes(traces: list[Trace], unranked: list[Member]) -> list[int]:
+def _nodes(traces: list[Trace], unranked: list[RankSource]) -> list[int]:
     """For each file, the first file of its node. Each node numbers its devices from 0, so ranks go node by node."""
     files_by_device: dict[int | None, set[int]] = defaultdict(set)
     for member in unranked:

@@ -14,14 +14,14 @@ _POINTWISE = re.compile(
     r"aten::(add|sub|mul|div|neg|exp|pow|r?sqrt|silu|gelu|relu|sigmoid|tanh|where|clamp\w*|threshold|_softmax"
     r"|_log_softmax|native_layer_norm|_fused_rms_norm|addcmul|addcdiv|lerp|cos|sin)(_backward|_backward_data)?_?"
 )
-# Where each product's two matrices stand among its inputs.
+# For each matmul, the index of the first of its two matrices among its inputs.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_int_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
 _TE_LINEARS = ("_Linear", "_LayerNormLinear", "_LayerNormMLP", "_GroupedLinear")  # Transformer Engine's.
 _ATTENTION = re.compile(
     r"_scaled_dot_product\w*attention\w*|_(flash|efficient)_attention_\w+|FusedAttnFunc"
     r"|flash_attn\w*::_flash_attn_(varlen_)?(forward|backward)"
 )
-_WINDOW_PLACES = {"_flash_attention_forward": 11, "_flash_attention_backward": 15}  # Of `window_size_left`.
+_WINDOW_ARGUMENT = {"_flash_attention_forward": 11, "_flash_attention_backward": 15}  # Index of `window_size_left`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,8 @@ def _te_linear(name: str, dims: list[list[int]]) -> tuple[int, int]:
 def _attention(name: str, dims: list[list[int]], scalars: list[Any]) -> tuple[float, str | None]:
     """The FLOPs, and what had to be assumed."""
     backward, assumption = "backward" in name, None
-    query, key, value = [shape for shape in dims if len(shape) > 2][1 if backward else 0 :][:3]
+    first_input = 1 if backward else 0  # Backward takes the gradient first.
+    query, key, value = [shape for shape in dims if len(shape) > 2][first_input : first_input + 3]
     if len(query) == 3:  # Packed as [tokens, heads, width], with the offsets of the sequences among the inputs.
         sequences = next(shape[0] for shape in dims if len(shape) == 1) - 1
         queries, keys = query[0] / sequences, key[0] / sequences
@@ -123,7 +124,7 @@ def _attention(name: str, dims: list[list[int]], scalars: list[Any]) -> tuple[fl
         assumption = "Transformer Engine's attention records no mask. It is taken as causal, with no window."
     else:
         causal = flag is not None and scalars[flag] == "True" and "efficient" not in name
-        place = flag + 1 if flag is not None and name.startswith("flash_attn") else _WINDOW_PLACES.get(name)
+        place = flag + 1 if flag is not None and name.startswith("flash_attn") else _WINDOW_ARGUMENT.get(name)
         if place is not None and place < len(scalars) and str(scalars[place]).isdigit():
             window = int(scalars[place]) + 1
     flops = 2 * math.prod(query[:-1]) * _keys_seen(queries, keys, causal, window) * (query[-1] + value[-1])
@@ -131,7 +132,10 @@ def _attention(name: str, dims: list[list[int]], scalars: list[Any]) -> tuple[fl
 
 
 def _keys_seen(queries: float, keys: float, causal: bool, window: int | None) -> float:
-    """By the mean query. The queries are the last of the keys, and a window reaches as far ahead unless causal."""
+    """The keys that the mean query attends to.
+
+    The queries are the last of the keys, and a window reaches as far ahead unless the mask is causal.
+    """
     if not causal:
         return min(keys, 2 * window - 1) if window else keys
 

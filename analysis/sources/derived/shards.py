@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.columns import BATCH_ROWS, concat, nullable, numbers, parquet_writer
-from moescope.analysis.sources.derived.process import Process
-from moescope.analysis.sources.derived.ranks import Member, surveyed_processes
-from moescope.analysis.sources.derived.vocabulary import Vocabulary
+from moescope.analysis.sources.derived.process import ProcessTables
+from moescope.analysis.sources.derived.ranks import RankSource, surveyed_processes
+from moescope.analysis.sources.derived.vocabulary import NameRules
 from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.events import COLUMNS
 from moescope.analysis.sources.readers.trace import Trace
@@ -26,12 +26,12 @@ from moescope.analysis.sources.workers import Progress
 from moescope.planning.errors import InputError
 
 SHARD_ROWS = 300_000  # Of kernels, calls and ranges together. A larger process is a shard by itself.
-_FEWEST_SHARDS = 8  # So that several cores have work.
+_FEWEST_SHARDS = 8  # Enough to keep several cores busy.
 _TIMES = ("start_ns", "end_ns", "launch_start_ns", "launch_end_ns", "sync_end_ns", "operator_start_ns")
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
+class ShardProcess:
     """One process of one file."""
 
     number: int
@@ -41,17 +41,17 @@ class Unit:
     process: int
     last_ns: int
     shift_ns: int  # What puts its times on the capture's axis.
-    members: tuple[Member, ...]
+    members: tuple[RankSource, ...]
     rows: int
 
 
-def plan(traces: list[Trace], members: list[Member]) -> list[list[Unit]]:
+def plan(traces: list[Trace], members: list[RankSource]) -> list[list[ShardProcess]]:
     """The processes of each shard, in order of rank."""
-    by_process: dict[tuple[int, int], list[Member]] = {}
+    by_process: dict[tuple[int, int], list[RankSource]] = {}
     for member in members:
         by_process.setdefault((member.file, member.process), []).append(member)
     origin = min(trace.about["base_ns"] for trace in traces)
-    units: list[Unit] = []
+    units: list[ShardProcess] = []
     for file, trace in enumerate(traces):
         processes = surveyed_processes(trace)
         ends = (survey["end_ns"] for tables in processes.values() for name, survey in tables.items() if name != "calls")
@@ -59,10 +59,12 @@ def plan(traces: list[Trace], members: list[Member]) -> list[list[Unit]]:
         rows = sum(trace.rows(table) for table in ("kernels", "calls", "ranges")) // max(len(processes), 1)
         for process in processes or [0]:  # Even an empty trace gives its tables their columns.
             ranks = tuple(by_process.get((file, process), ()))
-            units.append(Unit(len(units), file, trace.file, trace.kind, process, last_ns, shift_ns, ranks, rows))
+            units.append(
+                ShardProcess(len(units), file, trace.file, trace.kind, process, last_ns, shift_ns, ranks, rows)
+            )
     units.sort(key=lambda unit: unit.members[0].rank or 0 if unit.members else -1)
     limit = min(SHARD_ROWS, sum(unit.rows for unit in units) // _FEWEST_SHARDS)
-    shards: list[list[Unit]] = []
+    shards: list[list[ShardProcess]] = []
     held = 0
     for unit in units:
         if not shards or held + unit.rows > limit:
@@ -75,9 +77,9 @@ def plan(traces: list[Trace], members: list[Member]) -> list[list[Unit]]:
 
 def write(
     folder: Path,
-    units: list[Unit],
+    units: list[ShardProcess],
     tables: tuple[str, ...],
-    vocabulary: Vocabulary,
+    vocabulary: NameRules,
     db: duckdb.DuckDBPyConnection | None,
     progress: Progress,
 ) -> Counter[str]:
@@ -85,13 +87,13 @@ def write(
 
     def fill(draft: Path) -> None:
         draft.mkdir()
-        files = {table: _File(draft / f"{table}.parquet") for table in tables}
+        files = {table: _BufferedParquet(draft / f"{table}.parquet") for table in tables}
         counts: Counter[str] = Counter()
         trace = None
         for unit in units:
             trace = trace if trace and trace.file == unit.path else Trace(unit.path, unit.kind, db, progress)
             try:
-                counts.update(_add(unit, Process(trace, unit.process, unit.last_ns), vocabulary, files))
+                counts.update(_add(unit, ProcessTables(trace, unit.process, unit.last_ns), vocabulary, files))
             except InputError as error:
                 raise InputError(f"{unit.path}: {error}") from None
         for file in files.values():
@@ -101,7 +103,7 @@ def write(
     return Counter(json.loads((cache.entry(folder, fill) / "counts.json").read_text()))
 
 
-class _File:
+class _BufferedParquet:
     """Gathers small tables into row groups."""
 
     def __init__(self, path: Path) -> None:
@@ -126,10 +128,12 @@ class _File:
             self._writer.write_table(rows, row_group_size=BATCH_ROWS)
 
 
-def _add(unit: Unit, process: Process, vocabulary: Vocabulary, files: dict[str, _File]) -> Counter[str]:
+def _add(
+    unit: ShardProcess, process: ProcessTables, vocabulary: NameRules, files: dict[str, _BufferedParquet]
+) -> Counter[str]:
     if "calls" in files:
         for batch in process.batches("calls", list(COLUMNS["calls"])):
-            files["calls"].add(_placed(unit, batch, _ranks(unit, np.full(len(batch), -1), on_host=True)))
+            files["calls"].add(_with_rank_and_shift(unit, batch, _ranks(unit, np.full(len(batch), -1), on_host=True)))
         return Counter()
     from moescope.analysis.sources.derived.attribution import Attribution
 
@@ -138,18 +142,18 @@ def _add(unit: Unit, process: Process, vocabulary: Vocabulary, files: dict[str, 
     if "activity" in files:
         activity = attribution.activity()
         ids, ranks = (unit.number << 32) + np.arange(len(activity)), _ranks(unit, numbers(activity, "device"))
-        files["activity"].add(_placed(unit, activity.append_column("id", pa.array(ids)), ranks))
+        files["activity"].add(_with_rank_and_shift(unit, activity.append_column("id", pa.array(ids)), ranks))
         rows, after = attribution.waits()
         after_ids = nullable(ids[after], after < 0)
         files["waits"].add(pa.table({"rank": nullable(ranks[rows]), "id": ids[rows], "after_id": after_ids}))
     for batch in attribution.ranges() if "ranges" in files else ():
-        files["ranges"].add(_placed(unit, batch, _ranks(unit, numbers(batch, "device"), on_host=True)))
+        files["ranges"].add(_with_rank_and_shift(unit, batch, _ranks(unit, numbers(batch, "device"), on_host=True)))
     for batch in attribution.totals() if "totals" in files else ():
         files["totals"].add(batch)
     return attribution.counts
 
 
-def _ranks(unit: Unit, devices: np.ndarray, on_host: bool = False) -> np.ndarray:
+def _ranks(unit: ShardProcess, devices: np.ndarray, on_host: bool = False) -> np.ndarray:
     """Each row's rank, or −1. What the host does for none of its devices goes to its first rank."""
     first = unit.members[0] if unit.members else None
     covers_all = first and (on_host or first.whole_process or first.device is None)
@@ -159,7 +163,7 @@ def _ranks(unit: Unit, devices: np.ndarray, on_host: bool = False) -> np.ndarray
     return ranks
 
 
-def _placed(unit: Unit, rows: pa.Table, ranks: np.ndarray) -> pa.Table:
+def _with_rank_and_shift(unit: ShardProcess, rows: pa.Table, ranks: np.ndarray) -> pa.Table:
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     if unit.shift_ns:
         columns |= {name: pc.add(columns[name], unit.shift_ns) for name in _TIMES if name in columns}

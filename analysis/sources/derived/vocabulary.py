@@ -1,4 +1,7 @@
-"""The meaning of a capture's names: the user's TOML file first (see docs/captures.md), then the built-in tables."""
+"""Look up what a range's or kernel's name means: in the user's TOML file first, then in the built-in tables.
+
+docs/captures.md describes the file.
+"""
 
 import re
 import tomllib
@@ -15,7 +18,7 @@ _CLASSES = (classes.COMMUNICATION, *classes.CLASSES)
 
 
 @dataclass(slots=True)
-class Vocabulary:
+class NameRules:
     range_rules: list[Rule] = field(default_factory=list)
     kernel_rules: list[tuple[re.Pattern[str], str]] = field(default_factory=list)
     by_timing: dict[str, bool] = field(default_factory=dict)  # Whether each of these kernels communicates.
@@ -41,7 +44,7 @@ class Vocabulary:
         return classes.kernel_class(name)
 
 
-def load(file: Path) -> Vocabulary:
+def load(file: Path) -> NameRules:
     try:
         stated = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -51,7 +54,7 @@ def load(file: Path) -> Vocabulary:
     for section, entries in stated.items():
         if section not in ("ranges", "kernels") or not isinstance(entries, dict):
             raise InputError(f"{file}: `{section}` is not one of its tables. Use [ranges] and [kernels].")
-    vocabulary = Vocabulary()
+    vocabulary = NameRules()
     for pattern, entry in stated.get("ranges", {}).items():
         vocabulary.range_rules.append(_range_rule(file, pattern, entry))
     for pattern, kind in stated.get("kernels", {}).items():

@@ -22,10 +22,10 @@ def dependencies(activity: pa.Table, waits: pa.Table) -> tuple[np.ndarray, np.nd
     queues = distinct(distinct(devices)[1] << 32 | distinct(streams)[1])[1]
     on_queue, waiting_queue, event_queue = np.split(queues, [len(activity), len(activity) + len(waits)])
     starts, ends, launches = (numbers(activity, column) for column in ("start_ns", "end_ns", "correlation"))
-    asked, recorded = numbers(waits, "correlation"), numbers(waits, "event_correlation")
-    work, earlier_waits = _Queues(on_queue, launches, starts), _Queues(waiting_queue, asked, asked)
+    wait_calls, recorded = numbers(waits, "correlation"), numbers(waits, "event_correlation")
+    work, earlier_waits = _StreamOrder(on_queue, launches, starts), _StreamOrder(waiting_queue, wait_calls, wait_calls)
 
-    waiter = work.around(waiting_queue, asked, 0)
+    waiter = work.around(waiting_queue, wait_calls, 0)
     pairs = [np.array([waiter, np.full(len(waiter), -1)])[:, recorded < 0]]
     waiter, wait = waiter[recorded >= 0], np.flatnonzero(recorded >= 0)
     for _ in range(_HOPS):
@@ -35,7 +35,7 @@ def dependencies(activity: pa.Table, waits: pa.Table) -> tuple[np.ndarray, np.nd
             [earlier_waits.around(event_queue[wait], recorded[wait], -back - 1) for back in range(_WAITS_PASSED_ON)]
         )
         since = np.tile(take(launches, last), _WAITS_PASSED_ON)
-        pending = (take(asked, passed) > since) & (take(recorded, passed) >= 0)
+        pending = (take(wait_calls, passed) > since) & (take(recorded, passed) >= 0)
         waiter, wait = np.tile(waiter, _WAITS_PASSED_ON)[pending], passed[pending]
     rows, after = np.concatenate(pairs, axis=1)
     possible = (take(on_queue, rows) != take(on_queue, after)) & (take(ends, after) <= take(starts, rows) + _SLACK_NS)
@@ -43,7 +43,7 @@ def dependencies(activity: pa.Table, waits: pa.Table) -> tuple[np.ndarray, np.nd
     return keys >> 32, (keys & 0xFFFFFFFF) - 1
 
 
-class _Queues:
+class _StreamOrder:
     """Rows in the order in which they were put on their streams."""
 
     def __init__(self, queues: np.ndarray, correlations: np.ndarray, ties: np.ndarray) -> None:

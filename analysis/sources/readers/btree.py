@@ -59,18 +59,18 @@ class Pages:
                 at[long] = len(data) + np.cumsum(length[long]) - length[long]
                 data = np.concatenate([data, np.frombuffer(b"".join([*whole, bytes(16)]), np.uint8)])
             columns = {ROWID: _array(rowid)}
-            header, typed = _varint(data, at)
+            header, type_at = _varint(data, at)
             value = header_end = at + header
             for position in range(max(*numbers, *texts, ROWID) + 1):
-                serial, after = _varint(data, typed)
-                if (lacking := typed >= header_end).any():  # The column was added after the row.
-                    serial[lacking], after[lacking] = 0, typed[lacking]
+                serial, after = _varint(data, type_at)
+                if (lacking := type_at >= header_end).any():  # The column was added after the row.
+                    serial[lacking], after[lacking] = 0, type_at[lacking]
                 size = _SIZES[serial] if serial.max(initial=0) < 128 else _large_sizes(serial)
                 if position in numbers:
                     columns[position] = _integers(data, value, serial, size)
                 elif position in texts:
                     columns[position] = _bytes(data, value, size * (serial >= 12))
-                typed, value = after, value + size
+                type_at, value = after, value + size
             if (value > at + length).any():
                 raise Damaged("a row is longer than it states")
         except IndexError:
@@ -130,17 +130,17 @@ def _words(data: np.ndarray, kind: str) -> np.ndarray:
 
 
 def _varint(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers that start here, and where they end: seven bits a byte while its top bit is set, and eight last."""
+    """The numbers that start here, and where they end: seven bits per byte while its top bit is set, and eight last."""
     byte = data[at]
-    value, after, going = (byte & 127).astype(np.int64), at + 1, np.flatnonzero(byte > 127)
+    value, after, unfinished = (byte & 127).astype(np.int64), at + 1, np.flatnonzero(byte > 127)
     for bits in (7, 7, 7, 7, 7, 7, 7, 8):
-        if not len(going):
+        if not len(unfinished):
             break
-        rows = slice(None) if len(going) == len(at) else going
+        rows = slice(None) if len(unfinished) == len(at) else unfinished
         byte = data[after[rows]]
         value[rows] = value[rows] << bits | byte & (2**bits - 1)
         after[rows] += 1
-        going = going[byte > 127]
+        unfinished = unfinished[byte > 127]
     return value, after
 
 

@@ -1,4 +1,4 @@
-"""Where the readers of other frameworks' dumps put what they find: each token's experts, or only experts' counts."""
+"""Write the Parquet file that other frameworks' routing dumps are converted to: per-token experts, or counts."""
 
 from pathlib import Path
 from typing import Any, Self

@@ -1,4 +1,4 @@
-"""Long stretches of tokens that take the same experts in every layer, as an engine's warm-up or padding leaves."""
+"""Detect padding and warm-up tokens: long stretches that take the same experts in every layer, like a collapse."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""PyTorch profiler JSON as our tables. One pass over the file yields them all."""
+"""Convert PyTorch profiler (Kineto) JSON to Parquet tables, all in one pass over the file."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,16 +14,16 @@ from moescope.analysis.sources.columns import concat, distinct, numbers, parquet
 from moescope.analysis.sources.readers import events, kineto_json, kineto_repair
 from moescope.analysis.sources.readers.kineto_columns import EventBatch, category
 from moescope.analysis.sources.readers.kineto_json import Event, Header, Scalar
-from moescope.analysis.sources.readers.text import Text
+from moescope.analysis.sources.readers.text import TextFile
 
-_BLOCK_BYTES = 128 << 10  # The objects of so much JSON stay in the processor's cache.
+_BLOCK_BYTES = 128 << 10  # The objects decoded from this much JSON stay in the CPU cache.
 _BATCH_ROWS = 100_000
 _ON_HOST = ("calls", "ranges")
 
 
 def convert(file: Path, folder: Path) -> events.About:
     """Write `TABLE.parquet` for each table that has rows into a new folder."""
-    text = Text(file, _BLOCK_BYTES)
+    text = TextFile(file, _BLOCK_BYTES)
     folder.mkdir()
     for read in (kineto_json.read, kineto_repair.read):
         with ExitStack() as stack:
@@ -40,7 +40,7 @@ def convert(file: Path, folder: Path) -> events.About:
 
 
 class _Tables:
-    """The host's events are written as they come. A device's wait for the end, which shows who launched them."""
+    """Writes host events as they come. Device events are held until the end, when their launching process is known."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
@@ -65,7 +65,7 @@ class _Tables:
                 self._flush(table)
 
     def finish(self) -> int:
-        """Write what is left. Returns what tells this capture from another."""
+        """Write what is left. Returns a checksum that identifies the capture."""
         for table in events.COLUMNS:
             self._flush(table)
         launchers, on_host = self._processes["calls"], self._processes["calls"] + self._processes["ranges"]

@@ -1,4 +1,4 @@
-"""From the profiler's events to the columns of our tables. Whatever repeats is interpreted once."""
+"""Turn decoded profiler events into Arrow columns. Repeated names and arguments are interpreted only once."""
 
 import json
 import math
@@ -39,7 +39,7 @@ _COUNTERS = ("correlation", "event_correlation", "sequence")  # These differ in 
 _WIDTHS = {"Float8|Byte|Char|Bool": 1, "16|Half|Short": 2, "Double|Long|64": 8, "": 4}
 _LATEST_US = 4e15
 _EXACT_US = 2**43  # Above this a double no longer tells nanoseconds apart.
-_BETWEEN = b"\0"  # No JSON value holds it.
+_SEPARATOR = b"\0"  # No JSON value holds it.
 _LIBRARY, _SUFFIX = re.compile(events.LIBRARY), re.compile(events.SUFFIX)
 # Older versions file these under operators.
 _OLD_ANNOTATION = re.compile(
@@ -102,8 +102,8 @@ class EventBatch:
             return
         sites = self._sites
         self._integers["site"].extend([sites[event.cat, event.name, event.pid, event.tid] for event in new])
-        self._starts.append(_BETWEEN.join([event.ts for event in new]))
-        self._durations.append(_BETWEEN.join([event.dur for event in new]))
+        self._starts.append(_SEPARATOR.join([event.ts for event in new]))
+        self._durations.append(_SEPARATOR.join([event.dur for event in new]))
         arguments = [event.args or _NO_ARGS for event in new]
         if self.table != "ranges":
             self._integers["correlation"].extend([args.correlation for args in arguments])
@@ -131,8 +131,8 @@ class EventBatch:
         kinds = events.COLUMNS[self.table] | {"thread": "BIGINT"}
         kinds |= {"process_as_device": "INTEGER"} if "device" in kinds else {}
         integers = {name: column.array() for name, column in self._integers.items()}
-        site = _spread([_site(*key) for key in self._sites], integers["site"], _SITE, kinds)
-        found = site | _spread([_detail(key) for key in self._details], integers["detail"], _DETAIL, kinds)
+        site = _expand([_site(*key) for key in self._sites], integers["site"], _SITE, kinds)
+        found = site | _expand([_detail(key) for key in self._details], integers["detail"], _DETAIL, kinds)
         found["start_ns"] = _nanoseconds(self._starts)
         found["end_ns"] = pc.add(found["start_ns"], _nanoseconds(self._durations).fill_null(-1))
         found |= {name: integers[name] for name in _COUNTERS}
@@ -147,7 +147,7 @@ def category(stated: Scalar) -> tuple[str, str]:
     return _CATEGORIES.get(str(stated).lower(), ("", ""))
 
 
-def _spread(
+def _expand(
     distinct: list[tuple[Any, ...]], index: pa.Array, names: Iterable[str], kinds: dict[str, str]
 ) -> dict[str, pa.Array]:
     """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
@@ -250,9 +250,9 @@ def _identifier(stated: Scalar) -> int:
 
 def _nanoseconds(pieces: list[bytes]) -> pa.Array:
     """From joined JSON values that count microseconds."""
-    joined = _BETWEEN.join([*pieces, b""])
+    joined = _SEPARATOR.join([*pieces, b""])
     ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0)
-    offsets, digits = np.append(0, ends - np.arange(len(ends))), joined.translate(None, _BETWEEN)
+    offsets, digits = np.append(0, ends - np.arange(len(ends))), joined.translate(None, _SEPARATOR)
     stated = pa.Array.from_buffers(pa.large_binary(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(digits)])
     try:
         rough = stated.cast(pa.float64()).to_numpy()

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from moescope.analysis.sources.readers.text import Text
+from moescope.analysis.sources.readers.text import TextFile
 from moescope.planning.errors import InputError
 
 MAX_EVENT_BYTES = 16 << 20
@@ -99,7 +99,7 @@ def decode(array: bytes | Raw) -> list[Event]:
         return [event for event in _ANY.decode(array) if event.ph == "X"]
 
 
-def read(text: Text, consume: Consumer) -> Header | None:
+def read(text: TextFile, consume: Consumer) -> Header | None:
     """Hand over the events in their order. None if the file needs repair, which may show only after some of them."""
     head, blocks = split_head(text)
     pending, enough = bytearray(b"["), 0
@@ -109,7 +109,7 @@ def read(text: Text, consume: Consumer) -> Header | None:
             continue
         # A cut inside an event, or past the last, leaves a bracket or a quote unmatched, and so cannot be decoded.
         end, following = _last_gap(pending)
-        if end and (events := _loosely(decode, b"".join((memoryview(pending)[:end], b"]")))) is not None:
+        if end and (events := _parse_leniently(decode, b"".join((memoryview(pending)[:end], b"]")))) is not None:
             consume(events)
             del pending[1:following]
             enough = 0
@@ -117,14 +117,14 @@ def read(text: Text, consume: Consumer) -> Header | None:
             return None
         else:
             enough = min(2 * len(pending), MAX_EVENT_BYTES)
-    last = _loosely(_decode_last, head + pending)
+    last = _parse_leniently(_decode_last, head + pending)
     if last is None:
         return None
     consume(last[0])
     return Header(last[1])
 
 
-def split_head(text: Text) -> tuple[bytes, Iterator[bytes]]:
+def split_head(text: TextFile) -> tuple[bytes, Iterator[bytes]]:
     """What stands before the array of events, and the blocks that follow its opening bracket."""
     blocks, seen = iter(text), b""
     for block in blocks:
@@ -157,8 +157,8 @@ def _decode_last(document: bytes) -> tuple[list[Event], dict[str, Any]]:
     return decode(fields.pop("traceEvents", b"")), {key: json.loads(bytes(value)) for key, value in fields.items()}
 
 
-def _loosely(parse: Callable[[bytes], Any], text: bytes) -> Any:
-    """The parsed text, or None if it is not valid even without the usual liberties."""
+def _parse_leniently(parse: Callable[[bytes], Any], text: bytes) -> Any:
+    """The parsed text, or None if it is not valid even with `inf`, `nan` and trailing commas removed."""
     try:
         try:
             return parse(text)

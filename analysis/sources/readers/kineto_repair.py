@@ -1,4 +1,4 @@
-"""The slow path for profiler JSON that is not valid: mend it an event at a time, and keep what is whole."""
+"""The slow path for profiler JSON that is not valid: repair it an event at a time, and keep what is whole."""
 
 import codecs
 import itertools
@@ -11,11 +11,11 @@ from typing import Any
 
 from moescope.analysis.sources.readers import kineto_json
 from moescope.analysis.sources.readers.kineto_json import MAX_EVENT_BYTES, MAX_HEAD_BYTES, Consumer, Header, split_head
-from moescope.analysis.sources.readers.text import Text, decode
+from moescope.analysis.sources.readers.text import TextFile, decode
 from moescope.planning.errors import InputError
 
 _EVENTS_AT_ONCE = 1000
-_LOOK_AHEAD = 1 << 20  # The longest event that can be mended.
+_LOOK_AHEAD = 1 << 20  # The longest event that can be repaired.
 
 _BETWEEN = re.compile(r"[\s,\0]*")
 _EVENT_END = re.compile(r'\}(?=\s*,?\s*(?:\{\s*"\w+"\s*:|\]\s*(?:,\s*"|\}?\s*\Z)|\Z))')
@@ -26,12 +26,12 @@ _VALUE_END = re.compile(r'"(?=\s*(?:,\s*"[^"\n]{1,80}"\s*:|\}\s*(?:\}|,\s*"|\Z))
 _STRICT = json.JSONDecoder(parse_float=str, parse_constant=str)
 
 
-def read(text: Text, consume: Consumer) -> Header:
-    """Hand over the events that are whole or can be mended, in their order."""
+def read(text: TextFile, consume: Consumer) -> Header:
+    """Hand over the events that are whole or can be repaired, in their order."""
     head, blocks = split_head(text)
-    reader = _Reader(text.file, blocks)
-    mended = (json.dumps(_typed(event), ensure_ascii=False) for event in reader.events() if event.get("ph") == "X")
-    while some := ",".join(itertools.islice(mended, _EVENTS_AT_ONCE)):
+    reader = _RepairingReader(text.file, blocks)
+    repaired = (json.dumps(_typed(event), ensure_ascii=False) for event in reader.events() if event.get("ph") == "X")
+    while some := ",".join(itertools.islice(repaired, _EVENTS_AT_ONCE)):
         try:
             events = kineto_json.decode(f"[{some}]".encode(errors="replace"))
         except kineto_json.INVALID:
@@ -49,7 +49,7 @@ def read(text: Text, consume: Consumer) -> Header:
     return Header(fields or _object(decode(head) + "[]}") or {}, notes, partial=lost or not whole)
 
 
-class _Reader:
+class _RepairingReader:
     def __init__(self, file: Path, blocks: Iterator[bytes]) -> None:
         self.file, self.blocks = file, blocks
         self.buffer, self.at = "", 0

@@ -1,4 +1,4 @@
-"""Megatron's router trace and tokens-per-expert logs: JSON lines, a file a rank.
+"""Megatron's router trace and tokens-per-expert logs: JSON lines, one file per rank.
 
 Neither states the job's mesh, and both number layers within a pipeline stage. A `megatron.toml` beside them can state
 the sizes. Whatever has to be assumed without it is said in a note.
@@ -240,7 +240,7 @@ def _read_sizes(job_file: Path | None) -> JobSizes:
     try:
         stated = tomllib.loads(job_file.read_text("utf-8-sig"))
     except ValueError as error:
-        raise InputError(f"{job_file} cannot be read: {error}. Write one size a line, as in `pp = 4`.") from None
+        raise InputError(f"{job_file} cannot be read: {error}. Write one size per line, as in `pp = 4`.") from None
     for key, value in stated.items():
         if key not in known or type(value) is not int or not 1 <= value <= 1 << 20:
             raise InputError(f"{job_file}: {key} = {value!r} is no size. Give whole numbers for {', '.join(known)}.")

@@ -1,4 +1,4 @@
-"""Routing files that stand alone, checked once and seen as a run's `routing`, `load` and `dispatch`."""
+"""Read standalone routing files and dumps, checked once, as a run's `routing`, `load` and `dispatch`."""
 
 import json
 from collections.abc import Sequence

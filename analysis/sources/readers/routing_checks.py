@@ -1,4 +1,4 @@
-"""What a routing file must hold, and which of its rows no router can have given."""
+"""Validate a routing file: its metadata and columns, and rows that no router can have produced."""
 
 import json
 import re
@@ -87,10 +87,10 @@ def _is_clean(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> bool:
         return False
     slots = [f"id{slot}" for slot in range(1, top_k + 1)]
     ids = ", ".join(f"expert_ids[{slot}] AS id{slot}" for slot in range(1, top_k + 1))
-    doubts = [f"{a} = {b}" for a, b in combinations(slots, 2)]
-    doubts += [f"greatest({', '.join(slots)}) >= {file.about['num_experts']}", f"length > {top_k}"]
+    suspect_tests = [f"{a} = {b}" for a, b in combinations(slots, 2)]
+    suspect_tests += [f"greatest({', '.join(slots)}) >= {file.about['num_experts']}", f"length > {top_k}"]
     rows = f"SELECT {ids}, len(expert_ids) AS length FROM {parquet([file.data])}"
-    return not db.execute(f"SELECT bool_or({' OR '.join(doubts)}) FROM ({rows})").fetchall()[0][0]
+    return not db.execute(f"SELECT bool_or({' OR '.join(suspect_tests)}) FROM ({rows})").fetchall()[0][0]
 
 
 def _impossible(file: RoutingFile) -> str:

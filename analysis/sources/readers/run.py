@@ -34,7 +34,7 @@ def table(contents: Contents, name: str) -> str | None:
 
 
 def parts(contents: Contents, name: str) -> list[Path]:
-    """A table's sound parts. A living job replaces each rank's newest, so those are read from copies."""
+    """A table's usable parts. A running job replaces each rank's newest, so those are read from copies."""
     if not contents.run:
         return []
     files = contents.run_tables[name].files

@@ -1,4 +1,4 @@
-"""Check a freshly converted table: drop rows with impossible times, cut overrunning kernels, and summarise the rest.
+"""Validate a freshly converted table: drop rows with impossible times, cut overrunning kernels, and summarise the rest.
 
 The summary is all that numbering the ranks and classing the kernels need, so neither reads a table.
 """
@@ -42,18 +42,18 @@ class Survey(TypedDict):
     notes: list[str]
     processes: list[ProcessSurvey]
     kernel_ns: int
-    doubtful_ns: dict[str, int]  # The time of each kernel whose name does not settle whether it communicates.
+    ambiguous_ns: dict[str, int]  # Total time, for each kernel whose name does not show if it communicates.
     recorded: list[str]  # Those of them that the profiler recorded as collectives.
 
 
 def survey(table: str, parts: list[Path], kernel_parts: Callable[[], list[Path]]) -> Survey:
-    """Summarise a table's parts, first rewriting them if some rows are unsound."""
+    """Summarise a table's parts, first rewriting them if some rows are invalid."""
     summary = _Summary(table)
     untimed = zeros = overruns = 0
     for batch in _batches(parts, ["process", "start_ns", "end_ns", *_READ.get(table, [])]):
-        sound = _has_times(table, batch)
-        untimed += len(batch) - int(sound.sum())
-        batch = batch if sound.all() else batch.filter(sound)
+        valid = _has_times(table, batch)
+        untimed += len(batch) - int(valid.sum())
+        batch = batch if valid.all() else batch.filter(valid)
         zeros += int(np.count_nonzero(numbers(batch, "start_ns") == 0))
         overruns += len(_overruns(batch)[0]) if table == "kernels" else 0
         summary.add(batch)
@@ -84,7 +84,7 @@ class _Summary:
         self.cut_ns: Counter[str] = Counter()
         self._processes: dict[int, ProcessSurvey] = {}
         self._devices: dict[int, Counter[int]] = {}
-        self._doubtful_ns: Counter[str] = Counter()
+        self._ambiguous_ns: Counter[str] = Counter()
         self._recorded: set[str] = set()
 
     def add(self, batch: pa.Table) -> None:
@@ -124,8 +124,8 @@ class _Summary:
         counts, totals = (np.bincount(codes, weights, len(names.dictionary)) for weights in (None, durations))
         recorded = np.bincount(codes, pc.is_valid(batch["collective"]).to_numpy(), len(names.dictionary))
         for code, name in enumerate(names.dictionary.to_pylist()):
-            if counts[code] and classes.is_doubtful(name):
-                self._doubtful_ns[name] += int(totals[code])
+            if counts[code] and classes.is_ambiguous(name):
+                self._ambiguous_ns[name] += int(totals[code])
                 if recorded[code] == counts[code]:
                     self._recorded.add(name)
         if batch["description"].null_count < len(batch):
@@ -146,7 +146,7 @@ class _Summary:
             notes=notes,
             processes=list(self._processes.values()),
             kernel_ns=self.kernel_ns,
-            doubtful_ns=dict(self._doubtful_ns),
+            ambiguous_ns=dict(self._ambiguous_ns),
             recorded=sorted(self._recorded),
         )
 
@@ -179,32 +179,32 @@ def _overruns(kernels: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     starts, ends = numbers(kernels, "start_ns"), numbers(kernels, "end_ns")
     if not np.any(ends - starts > OVERRUN_NS):
         return np.arange(0), np.arange(0)
-    queues = np.zeros_like(starts)
+    streams = np.zeros_like(starts)
     for column in ("process", "device", "stream"):
         values, codes = distinct(numbers(kernels, column))
-        queues = queues * len(values) + codes
-    _, queue_of_row = distinct(queues)
+        streams = streams * len(values) + codes
+    _, stream_of_row = distinct(streams)
     order = np.argsort(starts, kind="stable")  # Nearly in order already, and so quicker than one sort by both.
-    order = order[np.argsort(queue_of_row[order].astype(np.min_scalar_type(queue_of_row.max())), kind="stable")]
+    order = order[np.argsort(stream_of_row[order].astype(np.min_scalar_type(stream_of_row.max())), kind="stable")]
     earlier, later = order[:-1], order[1:]
     launches = numbers(kernels, "correlation")
     # The branches of one CUDA graph run side by side, and may be reported on one stream.
     in_one_graph = (launches[earlier] == launches[later]) & (launches[earlier] >= 0)
-    overruns = (queues[earlier] == queues[later]) & (ends[earlier] > ends[later]) & ~in_one_graph
+    overruns = (streams[earlier] == streams[later]) & (ends[earlier] > ends[later]) & ~in_one_graph
     overruns &= ends[earlier] - starts[later] > OVERRUN_NS
     earlier, later = earlier[overruns], later[overruns]
     # Where many overlap, the profiler's stream is no queue, and the durations are not at fault.
-    sizes = np.bincount(queue_of_row)
-    rare = np.bincount(queue_of_row[earlier], minlength=len(sizes)) <= sizes // 8
-    kept = rare[queue_of_row[earlier]]
+    sizes = np.bincount(stream_of_row)
+    rare = np.bincount(stream_of_row[earlier], minlength=len(sizes)) <= sizes // 8
+    kept = rare[stream_of_row[earlier]]
     return earlier[kept], take(starts, later[kept])
 
 
 def _rewrite(table: str, part: Path, drop_zeros: bool, summary: _Summary) -> None:
     draft, writer = part.with_suffix(".mended"), None
     for batch in read_parquet(part):
-        sound = _has_times(table, batch)
-        batch = batch.filter(sound & (numbers(batch, "start_ns") != 0) if drop_zeros else sound)
+        valid = _has_times(table, batch)
+        batch = batch.filter(valid & (numbers(batch, "start_ns") != 0) if drop_zeros else valid)
         if table == "kernels":
             rows, new_ends = _overruns(batch)
             ends = numbers(batch, "end_ns").copy()

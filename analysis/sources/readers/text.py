@@ -69,7 +69,7 @@ def decode(raw: bytes) -> str:
 
 def archive_kind(file: Path) -> str | None:
     """What the file is, if it has to be unpacked before it can be read."""
-    head = next(Text(file, block_bytes=512).unpacked(), b"")
+    head = next(TextFile(file, block_bytes=512).unpacked(), b"")
     if head.startswith(b"PK\x03\x04"):
         return "a zip archive"
     if head[257:262] == b"ustar":
@@ -78,7 +78,7 @@ def archive_kind(file: Path) -> str | None:
     return "a compressed database, report or Parquet file" if is_binary else None
 
 
-class Text:
+class TextFile:
     """Iterating gives the blocks. Afterwards, `notes` and `cut` say what was found on the way."""
 
     def __init__(self, file: Path, block_bytes: int = BLOCK_BYTES) -> None:
@@ -91,7 +91,7 @@ class Text:
         blocks = self.unpacked()
         first = next(blocks, b"")
         encoding, blocks = json.detect_encoding(first), itertools.chain([first], blocks)
-        if encoding.startswith("utf-8"):  # Bytes that are not UTF-8 are left for the reader to mend.
+        if encoding.startswith("utf-8"):  # Bytes that are not UTF-8 are left for the reader to repair.
             self.notes = ["skipped a byte-order mark"] if encoding == "utf-8-sig" else []
             return itertools.chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
         self.notes = [f"read it as {encoding[:6].upper()}"]

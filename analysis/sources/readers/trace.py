@@ -65,7 +65,7 @@ class Trace:
         return self.survey(table)["rows"]
 
     def parts(self, table: str) -> list[Path]:
-        """The table's Parquet files, whose rows are all sound. A table without rows may have none."""
+        """The table's Parquet files, whose rows are all valid. A table without rows may have none."""
         self.survey(table)
         folder = self.folder / (table if self.kind == "sqlite" else cache.TABLES)
         return [folder / name for name in self._parts[table]]

@@ -1,4 +1,4 @@
-"""vLLM's routed experts: a [tokens, layers, k] array a sequence, as a .npy file or in base64 inside a response."""
+"""vLLM's routed experts: a [tokens, layers, k] array per sequence, as a .npy file or in base64 inside a response."""
 
 import base64
 import io

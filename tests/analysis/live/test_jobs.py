@@ -53,20 +53,35 @@ def jobs(tmp_path_factory):
     """All run at once, since each mostly waits. Gives each one's plan and process ids."""
     folder = tmp_path_factory.mktemp("jobs")
     settings = {name: fault[0] for name, fault in FAULTS.items()} | OTHERS
-    plans = {name: Plan(str(folder / name), stall_after_s=STALL_AFTER_S, **plan) for name, plan in settings.items()}
+    # However slow the machine, gloo's timeout must not end a job that is meant to hang.
+    limits = {"stall_after_s": STALL_AFTER_S, "timeout_s": 3600}
+    plans = {name: Plan(str(folder / name), **limits, **plan) for name, plan in settings.items()}
     with Jobs() as server:
         yield {name: (plan, server.start(plan)) for name, plan in plans.items()}
 
 
 def first_finding(run, status):
-    """Waits until the job has this status, and all ranks have had their say."""
+    """Waits until the fault has struck, the job has this status, and every living rank has listed its collectives."""
 
     def settled():
         now = (Path(run) / "run.json").exists() and run_status(Path(run))
-        return now and now.status == status and all(rank.life != "alive" or rank.beat.collectives for rank in now.ranks)
+        if not now or now.status != status:
+            return False
+        # On a busy machine a job may stand still for a moment before its fault. A rank that leaves writes no file.
+        struck = Path(f"{run}.fault").exists() or any(rank.life == "ended" for rank in now.ranks)
+        return struck and all(rank.life != "alive" or rank.beat.collectives for rank in now.ranks)
 
     wait_for(settled)
     return diagnose(Source(run)).rows
+
+
+# This comes first, since a pause between steps is excused for only five minutes.
+@pytest.mark.parametrize("name", ["checkpoint", "unmarked_checkpoint", "slow_first_step"])
+def test_a_long_checkpoint_or_first_step_is_no_stall(jobs, name):
+    run = Path(jobs[name][0].run)
+    wait_for(lambda: (run / "run.json").exists() and (run_status(run).still_s or 0) > 2 * STALL_AFTER_S)
+    poll = Watcher(run).poll()
+    assert poll.status.status == "running" and not poll.alerts
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -77,14 +92,6 @@ def test_the_rank_at_fault_is_named_with_its_stage_and_host(jobs, name):
     assert words in first["evidence"] and first["host"] == os.uname().nodename
     assert not [row for row in others if row["cause"] in ("hang", "crash")]
     assert summary(Source(plan.run)).rows[0]["status"] == status
-
-
-@pytest.mark.parametrize("name", ["checkpoint", "unmarked_checkpoint", "slow_first_step"])
-def test_a_long_checkpoint_or_first_step_is_no_stall(jobs, name):
-    run = Path(jobs[name][0].run)
-    wait_for(lambda: (run / "run.json").exists() and (run_status(run).still_s or 0) > 2 * STALL_AFTER_S)
-    poll = Watcher(run).poll()
-    assert poll.status.status == "running" and not poll.alerts
 
 
 def test_a_job_that_finishes_raises_nothing(jobs):
@@ -143,22 +150,22 @@ def test_a_report_names_no_host(jobs, tmp_path):
 
 def test_watch_alerts_once_and_again_on_recovery_and_when_the_job_is_killed(jobs):
     plan, pids = jobs["recovers"]
-    wait_for((Path(plan.run) / "run.json").exists)
+    wait_for(Path(f"{plan.run}.fault").exists)
     watcher, events = Watcher(Path(plan.run)), []
 
-    def told(count):
+    def has_events(count):
         events.extend(
             (e["event"], e["cause"], e["rank"]) for e in watcher.poll().events if e["cause"] in ("hang", "crash")
         )
         return len(events) >= count
 
-    wait_for(lambda: told(1))
+    wait_for(lambda: has_events(1))
     time.sleep(1.5)
-    assert not told(2)
+    assert not has_events(2)
     os.kill(pids[1], signal.SIGCONT)
-    wait_for(lambda: told(2))
+    wait_for(lambda: has_events(2))
     for number in (signal.SIGSTOP, signal.SIGKILL):  # Neither sees the other die.
         for pid in pids:
             os.kill(pid, number)
     wait_for(lambda: all(rank.life == "dead" for rank in run_status(Path(plan.run)).ranks))
-    assert told(3) and events == [("alert", "hang", 1), ("recovered", "hang", 1), ("alert", "crash", None)]
+    assert has_events(3) and events == [("alert", "hang", 1), ("recovered", "hang", 1), ("alert", "crash", None)]

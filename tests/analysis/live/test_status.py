@@ -52,7 +52,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_heartbeats_from_another_machine(case, tmp_path):
+def test_heartbeats_from_another_machine(case, tmp_path, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)  # So that the beats are exactly as old as the case says.
     *beats, status, named = CASES[case]
     make_run(tmp_path)
     for rank, beat in enumerate(beats):

@@ -25,6 +25,12 @@ from tests.support import moescope, program
 EXPERTS = 8
 
 
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    """Otherwise whether a poll may run `diagnose` depends on how long its last run took."""
+    monkeypatch.setattr("moescope.analysis.live.watch.DIAGNOSIS_SHARE", float("inf"))
+
+
 class Job:
     """Two ranks with noisy steps, whose run is polled after each stretch."""
 

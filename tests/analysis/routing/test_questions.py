@@ -231,7 +231,7 @@ def test_the_search_finds_the_packing_that_trying_all_of_them_does():
     found = packing.swap(moments, np.tile(np.arange(6).reshape(3, 2), (20, 1, 1)), 240)
     every = [ranks for order in permutations(range(6)) if (np.diff(ranks := np.reshape(order, (3, 2))) > 0).all()]
     for matrix, ranks in zip(moments, found, strict=True):
-        assert cost(matrix, ranks) == approx(min(cost(matrix, each) for each in every))
+        assert cost(matrix, ranks) == approx(min(cost(matrix, candidate) for candidate in every))
 
 
 def test_every_question_is_a_command(tmp_path):
@@ -242,7 +242,7 @@ def test_every_question_is_a_command(tmp_path):
         for layer in (0, 1)
         for sample in range(4)
         for row in tokens(
-            *[[0, 1 + sample % 3]] * 4, layer=layer, sample=sample, token_id=sample, domain="ab"[sample % 2]
+            *[[0, 1 + sample % 3]] * 4, layer=layer, sample=sample, token_id=sample, domain="b" if sample % 2 else "a"
         )
     ]
     file, plan = str(write_routing(tmp_path / "r.parquet", rows)), str(tmp_path / "plan.json")

@@ -89,12 +89,12 @@ def test_a_sample_is_a_batch_whose_imbalance_the_total_hides(source, rows):
 
 
 def test_dropped_assignments_are_those_that_find_an_expert_full(source, rows):
-    room = {sample: math.ceil(1.25 * n * 6 / 64) for sample, n in Counter(row["sample"] for row in rows).items()}
+    capacity = {sample: math.ceil(1.25 * n * 6 / 64) for sample, n in Counter(row["sample"] for row in rows).items()}
     taken, dropped = Counter(), 0
     for row in rows:
         for expert in row["expert_ids"]:
             taken[row["sample"], expert] += 1
-            dropped += taken[row["sample"], expert] > room[row["sample"]]
+            dropped += taken[row["sample"], expert] > capacity[row["sample"]]
     assert capacity_drops(source, LAYER, [1.25]).rows[0]["dropped"] == dropped
 
 
@@ -102,7 +102,7 @@ def test_specialization_is_the_information_shared_by_domain_and_expert(source, r
     joint = np.array(list(loads(rows, lambda row: row["domain"]).values())) / (len(rows) * 6)
 
     def bits(p):
-        return -sum(each * math.log2(each) for each in p.ravel() if each)
+        return -sum(share * math.log2(share) for share in p.ravel() if share)
 
     shared_bits = bits(joint.sum(0)) + bits(joint.sum(1)) - bits(joint)
     (row,) = specialization(source, LAYER, "layer").rows

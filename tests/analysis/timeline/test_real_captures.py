@@ -55,7 +55,8 @@ def test_kernels_and_breakdown_are_the_expected_ones(shared, expected, name):
     kernels = heavy_kernels(source, top=0).rows
     assert len(kernels) == wanted["distinct_kernels"]
     assert sum(row["instances"] for row in kernels) == wanted["kernel_instances"]
-    for row, top in zip(kernels, wanted["top_kernels"], strict=False):
+    assert wanted["top_kernels"]
+    for row, top in zip(kernels[: len(wanted["top_kernels"])], wanted["top_kernels"], strict=True):
         assert {key: row[key] for key in top} == pytest.approx(top, abs=1e-7)
 
     ranks = breakdown(source).rows
@@ -83,7 +84,7 @@ def test_deepseeks_ranges_and_stages_include_what_autograd_launched(shared, expe
         assert {key: ranges[wanted["range_name"]][key] for key in wanted} == pytest.approx(wanted, abs=1e-7)
         stage, phase = wanted["range_name"].replace("attn", "attention").rstrip(")").lower().split("(")
         assert stages[stage, phase]["time_ms"] == pytest.approx(wanted["gpu_time_ms"])
-    assert all(row["hidden_pct"] > 90 for (stage, _), row in stages.items() if stage in ("dispatch", "combine"))
+    assert min(row["hidden_pct"] for (stage, _), row in stages.items() if stage in ("dispatch", "combine")) > 90
     assert heavy_kernels(source, by="class").rows[0]["class"] == "communication"
     assert round(heavy_kernels(source, by="class").rows[0]["share_pct"]) == 46
 

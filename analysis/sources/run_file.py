@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 from moescope.instrumentation import schema
-from moescope.planning.config import Config, from_dict
 from moescope.planning.errors import InputError
-from moescope.planning.placement import Placement, parse_placement
+
+if TYPE_CHECKING:  # They load every model family, which a question about a trace does not need.
+    from moescope.planning.config import Config
+    from moescope.planning.placement import Placement
 
 MAX_LAYERS = 4096
 LAST_STEP = 2**31 - 1
@@ -19,7 +21,7 @@ LAST_STEP = 2**31 - 1
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 _Step = Annotated[int, msgspec.Meta(ge=0, le=LAST_STEP)]
 
-PlacementSpan = tuple[int, int, Placement]  # The first and the last step under one placement.
+PlacementSpan = tuple[int, int, "Placement"]  # The first and the last step under one placement.
 
 
 class RankDevice(msgspec.Struct, frozen=True):
@@ -90,8 +92,10 @@ class Run:
         return len(self.devices) or self.segments[-1].ranks or 1
 
     @cached_property
-    def config(self) -> Config | None:
+    def config(self) -> "Config | None":
         """The config, if our trainer made the run. Another trainer may have stored anything under that name."""
+        from moescope.planning.config import from_dict
+
         stored = self.info.get("config")
         try:
             return from_dict(stored) if isinstance(stored, dict) else None
@@ -101,6 +105,8 @@ class Run:
     @cached_property
     def placements(self) -> list[PlacementSpan]:
         """Where the experts lived in each segment."""
+        from moescope.planning.placement import parse_placement
+
         file = self.folder / schema.RUN_FILE
         if not all(segment.mesh for segment in self.segments):
             raise InputError(f"{file}: its list of segments is damaged. Copy the run again.")

@@ -20,11 +20,12 @@ from moescope.analysis.sources.discovery import discover
 from moescope.analysis.sources.readers import run
 from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Run, Segment
 from moescope.instrumentation import schema
-from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer, InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from moescope.planning.config import Config
 
 TABLES = (*run.TABLES, *capture.TABLES)
 

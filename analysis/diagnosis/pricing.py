@@ -41,7 +41,7 @@ class Cost:
         alone_ms = max(self.graph.replayed_ms - self.fixes.step_ms([self.cause]), 0)
         if alone_ms >= self.cost_ms / 2:
             return ""
-        return f"Removing only this gains {ms(alone_ms)}: the rest comes once the causes above it are fixed too."
+        return f"Removing only this cause gains {ms(alone_ms)}: the rest comes once those above it are fixed too."
 
     @property
     def where(self) -> Selection:
@@ -128,7 +128,14 @@ def price(fixes: Fixes, least_pct: Mapping[str, float]) -> tuple[list[Cost], lis
             if len(near) < 2 or step_ms - fixes.step_ms(together) < sum(least_ms[cost.cause] for cost in near):
                 return found, near
             worth_a_row = near
-        found.append(costliest := max(worth_a_row, key=lambda cost: cost.cost_ms))
+        costliest = max(worth_a_row, key=lambda cost: cost.cost_ms)
+        # A cause with a low threshold must not go before a costlier one that would get its row right after it.
+        rival = max(priced, key=lambda cost: cost.cost_ms)
+        if rival.cost_ms > costliest.cost_ms:
+            both_ms = step_ms - fixes.step_ms((*removed, costliest.cause, rival.cause))
+            if both_ms - costliest.cost_ms >= least_ms[rival.cause]:
+                costliest = rival
+        found.append(costliest)
         left.remove(costliest.cause)
         removed = (*removed, costliest.cause)
         step_ms -= costliest.cost_ms

@@ -7,7 +7,7 @@ import numpy as np
 from moescope.analysis.prediction.loads import Served
 from moescope.analysis.routing import layout
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.arrays import first_row, group_ids, group_mean, last_row, order_by
+from moescope.analysis.step.arrays import first_row, group_ids, group_mean, group_quantile, last_row, order_by
 from moescope.analysis.step.graph import Share, StepGraph
 from moescope.analysis.step.pieces import FORWARD, Role
 
@@ -107,13 +107,18 @@ def _slopes(
     So the slope comes from the narrowest comparison that is precise: a rank with itself in the layer, then in any
     layer, then across layers. The last resort compares ranks, each as fast as its attention shows it to be.
     """
-    x, y = count - _means(count, batch), time - _means(time, batch)  # What slows a whole batch cancels.
     cell = group_ids(layer, rank)
+    many_ranks = len(np.unique(rank)) >= 8
+    usual = group_quantile(layer, attention)[layer] if many_ranks else _means(attention, batch)
+    slowness = np.divide(attention, usual, out=np.ones(len(count)), where=(attention > 0) & (usual > 0))
+    if many_ranks:
+        # Batches of unequal length move every rank's attention a little. What stands out is a slow rank, whose
+        # assignments would make the line too steep for all the others.
+        slowness[np.abs(slowness - 1) < 6 * np.median(np.abs(slowness - 1))] = 1
+        time, slowness = time / slowness, np.ones(len(count))
+    x, y = count - _means(count, batch), time - _means(time, batch)  # What slows a whole batch cancels.
     within = x - _means(x, cell), y - _means(y, cell)
-    speed = np.divide(attention, _means(attention, batch), out=np.ones(len(count)), where=attention > 0)
-    if len(np.unique(rank)) >= 8:  # Batches of unequal length move every rank's attention a little.
-        speed[np.abs(speed - 1) < 6 * np.median(np.abs(speed - 1))] = 1
-    between = x, time / speed - _means(time / speed, batch)
+    between = x, time / slowness - _means(time / slowness, batch)
     steepest = time.sum() / count.sum()  # A steeper line would give few tokens a negative time.
     fits = [_line(*points) for points in (within, (x - _means(x, rank), y - _means(y, rank)), between)]
     shared = _most_precise(fits, steepest)

@@ -80,6 +80,8 @@ def make_environment(trial: Trial) -> None:
         for entry in Path(folder).iterdir():
             if not frameworks.match(entry.name) and not os.path.lexists(libraries / entry.name):
                 (libraries / entry.name).symlink_to(entry)
+    # Without its own `pip`, the next one on the PATH would install into another Python.
+    _script(trial.env / "bin" / "pip", 'import runpy\n\nrunpy.run_module("pip", run_name="__main__")\n')
     (_site_packages(trial) / "libraries.pth").write_text(f"{libraries}\n")
     for program in Path(sysconfig.get_path("scripts")).iterdir() if sys.prefix != sys.base_prefix else ():
         target = trial.env / "bin" / program.name

@@ -12,7 +12,7 @@ from benchmarks.simulator.run_folder import write_run
 from benchmarks.simulator.timeline import Playback, true_costs
 from benchmarks.wide import Score, diagnose_job
 from moescope.analysis.diagnosis.diagnose import diagnosis
-from moescope.analysis.questions import Source, diagnose, stragglers, whatif
+from moescope.analysis.questions import Source, diagnose, routing_cost, stragglers, whatif
 from moescope.analysis.selection import Selection
 from moescope.analysis.step import timing
 from moescope.analysis.timeline.stages import stage_times
@@ -106,11 +106,23 @@ def test_uneven_batches_neither_hide_a_slow_rank_nor_make_one_of_a_busy_rank(tmp
 
 def test_a_cost_that_the_causes_above_hide_says_what_it_gains_alone(tmp_path):
     job, rows = diagnose_job(draw_job(2047), "capture", tmp_path)  # A pause falls while all wait for a slow node.
-    (pause,) = (fault for fault in job.faults if fault.cause == "gc_pause")
-    alone_ms = Playback(job).step_ms - Playback(job, [pause]).step_ms
-    assert (rows[-1]["cause"], rows[-1]["cost_ms"]) == ("gc_pause", approx(pause.size, rel=0.05))
-    assert f"Removing only this gains {alone_ms:.1f} ms" in rows[-1]["evidence"]
+    truth = {fault.cause: cost for fault, cost in true_costs(job).items()}
+    assert list(dict.fromkeys(row["cause"] for row in rows)) == list(truth) == ["exposed_comm", "gc_pause", "slow_rank"]
+    slow = [row for row in rows if row["cause"] == "slow_rank"]
+    assert sum(row["cost_ms"] for row in slow) == approx(truth["slow_rank"], rel=0.05)
+    alone_ms = Playback(job).step_ms - Playback(job, job.faults[-1:]).step_ms
+    assert f"Removing only this cause gains {alone_ms:.2f} ms" in slow[0]["evidence"]
     assert "Removing only" not in rows[0]["evidence"]
+
+
+def test_slow_ranks_do_not_bend_the_cost_of_an_assignment_and_so_accuse_a_busy_rank(tmp_path):
+    faults = (Fault("slow_rank", 2.2, (1,)), Fault("slow_rank", 2.0, (6,)), Fault("expert_imbalance", 1.6, (5,)))
+    job = Job(3, pp=1, dp=1, ep=8, microbatches=7, stage_layers=(3,), experts=32, faults=faults)
+    _, rows = diagnose_job(job, "run", tmp_path)
+    assert {(row["cause"], row["rank"]) for row in rows} == {(fault.cause, *fault.ranks) for fault in faults}
+    true_us = 1e3 * 3 * 0.9 * job.experts_ms / (job.tokens * job.top_k)  # Forward and backward, less the fixed tenth.
+    slopes = routing_cost(Source(tmp_path / "run")).table["us_per_assignment"].to_pylist()
+    assert slopes == approx([true_us] * 3, rel=0.05)
 
 
 def test_questions_share_a_held_diagnosis_graph_until_the_run_changes(tmp_path, monkeypatch):

@@ -84,6 +84,7 @@ def test_the_set_up_task_starts_without_the_framework(tmp_path):
     with (tmp_path / "log").open("w") as log:
         assert trial.run("python -c 'import numpy'", log, 600) == 0
         assert trial.run("python -c 'import moescope'", log, 600) == 1
+        assert trial.run(f"test $(command -v pip) = {trial.env}/bin/pip && pip --version", log, 600) == 0
 
 
 def test_another_framework_is_graded_by_its_key_or_else_by_a_model(other, tmp_path):

@@ -12,7 +12,6 @@ from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 
 _SAMPLED = ("timing", "dispatch")  # Every rank writes these, on the same steps.
-_COPY_AGAIN = "Copy the run again, from every node's disk"
 
 
 @dataclass(slots=True)
@@ -128,7 +127,10 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
             fault += f". Counts are of the {len(kept)} whole expert-parallel group(s) alone."
         else:
             fault += ", so no expert-parallel group's counts are whole."
-    table.faults.append(f"{fault} {_COPY_AGAIN}.")
+    if run.status == "finished":
+        table.faults.append(f"{fault} Copy the run again, from every node's disk.")
+    else:
+        table.faults.append(f"{fault} The job may not have written them. If it did, copy every node's part of the run.")
 
 
 def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, VerifiedTable]) -> set[int]:

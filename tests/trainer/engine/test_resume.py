@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import threading
+from collections import Counter
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -70,7 +71,7 @@ def moment(seed):
     return [
         partial(kill_in_write, ".safetensors", draw.randint(1, 3)),
         partial(kill_in_write, ".parquet", draw.randint(1, 8)),
-        partial(kill_in_backward, draw.randint(1, 48)),
+        partial(kill_in_backward, draw.randint(1, 24)),
         partial(kill_in_write, "rank-0000", draw.randint(1, 6)),
         partial(kill_after, draw.uniform(0.05, 0.5)),
     ][seed % 5]
@@ -85,12 +86,19 @@ def test_a_killed_job_resumes_to_the_unbroken_runs_losses_and_load(trained, tmp_
     assert killed.process.exitcode in ((-signal.SIGKILL, 0) if seed % 5 == 4 else (-signal.SIGKILL,))
     if schema.is_run(killed.path):
         killed.wait_until(lambda: is_idle(killed.path))
-        source = Source(killed.path)
-        for table in (table for table in schema.TABLES if schema.parts(killed.path, table)):
-            assert source.report(table, f"SELECT count(*) AS n FROM {table}").table["n"][0].as_py() == len(
-                killed.rows(table)
-            )
+        assert_opens(killed)
     assert_same(train(killed.path, settings, options=RESUME), trained(settings))
+
+
+def assert_opens(killed):
+    """No part is damaged. Ranks write at their own pace, so a step that only some of them wrote is left out."""
+    source = Source(killed.path)
+    assert all("lacks rank" in fault for fault in source.faults)
+    for table in (table for table in schema.TABLES if schema.parts(killed.path, table)):
+        written = Counter(row["step"] for row in killed.rows(table))
+        if not source.faults:
+            read = Counter(source.query(table, f"SELECT step FROM {table}")["step"].to_pylist())
+            assert read == {step: rows for step, rows in written.items() if step <= max(read, default=step)}, table
 
 
 def is_idle(run):

@@ -21,6 +21,8 @@ class Question:
     sources: tuple[Source, ...]
     call: Callable[[], Report]
     where: Selection | None = None
+    # Its answer comes at once from a diagnosis that is held, but only after seconds from one that must be made again.
+    needs_diagnosis: bool = False
 
     @property
     def scope(self) -> str:

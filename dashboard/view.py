@@ -15,7 +15,7 @@ from moescope.analysis.diagnosis.views import READABLE_RANKS, DiagnosisViews, Ou
 from moescope.analysis.explore.extent import timed_ranks, typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
-from moescope.analysis.sources.answers import kept, kept_value
+from moescope.analysis.sources.answers import SLOW_S, kept, kept_value
 from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import require_inside
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
@@ -76,7 +76,10 @@ class View:
 
     def answer(self, question: Question) -> Report | Refusal:
         paths = [source.path for source in question.sources]
-        asked = replace(question, call=lambda: kept(paths, question.command, question.call)) if paths else question
+        slow_s = 0 if question.needs_diagnosis else SLOW_S
+        asked = (
+            replace(question, call=partial(kept, paths, question.command, question.call, slow_s)) if paths else question
+        )
         with st.spinner("Working…", show_time=True):
             return self._cached(question.command, question.sources, asked.answer)
 

@@ -103,41 +103,57 @@ def price(fixes: Fixes, least_pct: Mapping[str, float]) -> tuple[list[Cost], lis
     ]
     found: list[Cost] = []
     removed: tuple[str, ...] = ()
-    step_ms, path = graph.replayed_ms, graph.critical_path[0]
     while True:
-        on_path = np.zeros(len(graph.pieces), bool)
-        on_path[path] = True
-        promising = []
-        for cause in left:
-            # Nothing gains more than it takes off the longest chain.
-            share = fixes.shares[cause]
-            at_most = graph.per_step_ms(share.only(on_path[share.pieces]).total.sum())
-            if cause == BUBBLE or at_most >= least_ms[cause] / 2 or not least_ms[cause]:
-                promising.append(cause)
-        with ThreadPoolExecutor(2) as pool:  # numpy lets go of the interpreter's lock. More would double the memory.
-            shorter = list(pool.map(fixes.step_ms, [(*removed, cause) for cause in promising]))
-        priced = [
-            Cost(cause, max(step_ms - without_ms, 0.0), fixes.shares[cause], fixes, removed)
-            for cause, without_ms in zip(promising, shorter, strict=True)
-        ]
+        priced = _price_each(fixes, left, removed, least_ms)
         worth_a_row = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause]]
         if not worth_a_row:
-            # Causes can hide each other, so that each gains little alone and together they gain much.
             near = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause] / 2]
-            together = (*removed, *(cost.cause for cost in near))
-            if len(near) < 2 or step_ms - fixes.step_ms(together) < sum(least_ms[cost.cause] for cost in near):
+            if not _hide_a_cost(fixes, [cost.cause for cost in near], left, removed, least_ms):
                 return found, near
             worth_a_row = near
         costliest = max(worth_a_row, key=lambda cost: cost.cost_ms)
         # A cause with a low threshold must not go before a costlier one that would get its row right after it.
         rival = max(priced, key=lambda cost: cost.cost_ms)
         if rival.cost_ms > costliest.cost_ms:
-            both_ms = step_ms - fixes.step_ms((*removed, costliest.cause, rival.cause))
+            both_ms = fixes.step_ms(removed) - fixes.step_ms((*removed, costliest.cause, rival.cause))
             if both_ms - costliest.cost_ms >= least_ms[rival.cause]:
                 costliest = rival
         found.append(costliest)
         left.remove(costliest.cause)
         removed = (*removed, costliest.cause)
-        step_ms -= costliest.cost_ms
-        if left and len(costliest.share.pieces):
-            path = graph.longest_chains(fixes.durations(removed))[0]
+
+
+def _price_each(fixes: Fixes, causes: list[str], removed: tuple[str, ...], least_ms: dict[str, float]) -> list[Cost]:
+    """What each cause gains after `removed`. Those that cannot gain half their threshold are left out."""
+    if not causes:
+        return []
+    graph = fixes.graph
+    on_path = np.zeros(len(graph.pieces), bool)
+    on_path[fixes.longest_chain(removed)] = True
+    promising = []
+    for cause in causes:
+        # Nothing gains more than it takes off the longest chain.
+        share = fixes.shares[cause]
+        at_most = graph.per_step_ms(share.only(on_path[share.pieces]).total.sum())
+        if cause == BUBBLE or at_most >= least_ms[cause] / 2 or not least_ms[cause]:
+            promising.append(cause)
+    step_ms = fixes.step_ms(removed)
+    with ThreadPoolExecutor(2) as pool:  # numpy lets go of the interpreter's lock. More would double the memory.
+        shorter = list(pool.map(fixes.step_ms, [(*removed, cause) for cause in promising]))
+    return [
+        Cost(cause, max(step_ms - without_ms, 0.0), fixes.shares[cause], fixes, removed)
+        for cause, without_ms in zip(promising, shorter, strict=True)
+    ]
+
+
+def _hide_a_cost(
+    fixes: Fixes, near: list[str], left: list[str], removed: tuple[str, ...], least_ms: dict[str, float]
+) -> bool:
+    """Whether causes that gain little alone gain much together, or stand in the way of one that gains much."""
+    if not near:
+        return False
+    together = (*removed, *near)
+    if len(near) > 1 and fixes.step_ms(removed) - fixes.step_ms(together) >= sum(least_ms[cause] for cause in near):
+        return True
+    behind = _price_each(fixes, [cause for cause in left if cause not in near], together, least_ms)
+    return any(cost.cost_ms >= least_ms[cost.cause] for cost in behind)

@@ -42,6 +42,7 @@ class Fixes:
         self.shares = {_STALLS[name]: share for name, share in graph.stalls.items()}
         self._replayed_ms: dict[frozenset[str], float] = {}
         self._bubble_ms: dict[frozenset[str], float] = {}
+        self._chains: dict[frozenset[str], np.ndarray] = {}
         with ThreadPoolExecutor(1) as pool:  # Preparing the replay takes about as long as the rest.
             fidelity = pool.submit(lambda: graph.fidelity)
             self._peel(source, collapsed)
@@ -92,12 +93,23 @@ class Fixes:
 
     def step_ms(self, removed: Collection[str]) -> float:
         """The replayed step without these causes."""
-        changed = frozenset(cause for cause in removed if len(self.shares[cause].pieces))
+        changed = self._changing(removed)
         if changed not in self._replayed_ms:
             self._replayed_ms[changed] = self.graph.step_ms(self.durations(changed))
         if BUBBLE in removed and changed not in self._bubble_ms:
             self._bubble_ms[changed] = self.bubble_ms(self.durations(changed))
         return self._replayed_ms[changed] - (self._bubble_ms[changed] if BUBBLE in removed else 0)
+
+    def longest_chain(self, removed: Collection[str]) -> np.ndarray:
+        """The pieces on the critical path of the replay without these causes."""
+        if not (changed := self._changing(removed)):
+            return self.graph.critical_path[0]
+        if changed not in self._chains:
+            self._chains[changed] = self.graph.longest_chains(self.durations(changed))[0]
+        return self._chains[changed]
+
+    def _changing(self, causes: Collection[str]) -> frozenset[str]:
+        return frozenset(cause for cause in causes if len(self.shares[cause].pieces))
 
     def bubble_ms(self, durations: Durations) -> float:
         """What filling and draining take: the gain if no rank waited for the pipeline, with all microbatches alike.

@@ -21,7 +21,7 @@ CARDS_PER_CAUSE = 2  # A slow node would otherwise give eight cards.
 
 def question(diagnosed: DiagnosisViews) -> Question:
     shown = command("diagnose", diagnosed.source, diagnosed.where, ep=diagnosed.ep)
-    return Question(shown, (diagnosed.source,), diagnosed.findings)
+    return Question(shown, (diagnosed.source,), diagnosed.findings, needs_diagnosis=True)
 
 
 def typical(where: Selection, steps: Sequence[int]) -> Selection:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import plotly.graph_objects as go
@@ -25,7 +26,7 @@ def _question(
     diagnosed: DiagnosisViews, outline: Outline, call: Callable[[], Report], rank: str | None = None, **options: object
 ) -> Question:
     shown = command("replay", diagnosed.source, Selection(diagnosed.where.step, rank), **options)
-    return Question(shown, (diagnosed.source,), call, Selection(outline.steps, rank))
+    return Question(shown, (diagnosed.source,), call, Selection(outline.steps, rank), needs_diagnosis=True)
 
 
 def _unit(outline: Outline) -> str:
@@ -90,8 +91,7 @@ def waterfall(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
         return f"Without these, {number(measured_ms)} ms would be {number(best_ms)} ms: {gain:.0%} less, by replay."
 
     about = "Each cause is removed after those above it, so no millisecond counts twice. It is a prediction."
-    asked = findings.question(diagnosed)
-    question = Question(asked.command, asked.sources, asked.call, Selection(step=outline.steps))
+    question = replace(findings.question(diagnosed), where=Selection(step=outline.steps))
     return Panel("From the measured step to the best", about, question, draw, state)
 
 
@@ -205,5 +205,5 @@ def replayed(diagnosed: DiagnosisViews, outline: Outline, without: Sequence[str]
     )
     last_step = outline.steps and outline.steps.replace("-", ",").rpartition(",")[2]
     shown = last_step if diagnosed.source.has("timing") else outline.steps
-    question = Question(asked.command, asked.sources, asked.call, Selection(shown, spans_text(ranks)))
+    question = replace(asked, where=Selection(shown, spans_text(ranks)))
     return Panel("Measured and replayed", about, question, draw, state)

@@ -55,8 +55,10 @@ def align(
                 if other not in skews:
                     skews[other] = skews[clock][0] + difference, max(skews[clock][1], error)
                     reached.append(other)
-    # A difference within the scatter of the ends is no evidence against the clocks.
-    offsets = {clock: skew if abs(skew) > error else 0 for clock, (skew, error) in skews.items()}
+    # Differences within the scatter of the ends are no evidence against the clocks. But once one clock is shown to be
+    # off, all are moved: one that was left alone would disagree with the peers that were moved to fit it.
+    skewed = any(abs(skew) > error for skew, error in skews.values())
+    offsets = {clock: skew if skewed else 0 for clock, (skew, _) in skews.items()}
     return offsets, {clock for clock in clocks if find_root(clock) == find_root(clocks[0])}
 
 

@@ -115,6 +115,12 @@ def test_a_cost_that_the_causes_above_hide_says_what_it_gains_alone(tmp_path):
     assert "Removing only" not in rows[0]["evidence"]
 
 
+def test_a_cause_under_its_threshold_does_not_hide_a_large_one(tmp_path):
+    job, rows = diagnose_job(draw_job(4063), "capture", tmp_path)  # A short pause falls beside the longest batch.
+    truth = {fault.cause: cost for fault, cost in true_costs(job).items()}
+    assert {row["cause"]: row["cost_ms"] for row in rows} == approx(truth, rel=0.05)
+
+
 def test_slow_ranks_do_not_bend_the_cost_of_an_assignment_and_so_accuse_a_busy_rank(tmp_path):
     faults = (Fault("slow_rank", 2.2, (1,)), Fault("slow_rank", 2.0, (6,)), Fault("expert_imbalance", 1.6, (5,)))
     job = Job(3, pp=1, dp=1, ep=8, microbatches=7, stage_layers=(3,), experts=32, faults=faults)

@@ -51,6 +51,16 @@ def test_kernels_that_end_together_are_a_collective_of_the_ranks_that_do(tmp_pat
     assert found == [(wait, 20 * 50) for wait in waits]
 
 
+@pytest.mark.parametrize(("far_us", "offsets_us"), [(0, [0, 0, 0]), (7_000, [0, -30, -7_000])])
+def test_a_small_skew_is_applied_only_beside_one_that_is_beyond_doubt(tmp_path, far_us, offsets_us):
+    """One collective cannot tell 30 µs of skew from ends that differ by as much."""
+    ranks = [Process(100 + r, r, r, 3, 5_000_000 + skew) for r, skew in enumerate([0, 30, far_us])]
+    for rank in ranks:
+        rank.kernel(ALL_REDUCE, 0, 500, Seq=1, **group("0", [0, 1, 2]))
+    made = Source(write(tmp_path, "kineto", *ranks))
+    assert rows(made, "clocks", "offset_ns", "ORDER BY rank") == [(1000 * offset,) for offset in offsets_us]
+
+
 @pytest.mark.parametrize(("world_size", "communicates"), [(1, False), (8, True)])
 def test_a_job_of_one_rank_has_no_custom_collective(tmp_path, world_size, communicates):
     job = Process(rank=0, world_size=world_size).kernel("fused_allreduce_rmsnorm", 0, 10)

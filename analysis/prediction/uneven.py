@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.step.arrays import find_row, first_row, group_ids, group_mean
+from moescope.analysis.step.arrays import find_row, first_row, group_ids, group_mean, group_quantile
 from moescope.analysis.step.graph import Share, StepGraph
 from moescope.analysis.step.pieces import BACKWARD, WEIGHTS, Role
 
@@ -26,6 +26,7 @@ class UnevenStages:
     work_ms: np.ndarray  # Per step, on the mean rank of each stage.
     layers: np.ndarray  # How many each holds.
     layer_ms: float  # What the median layer takes of that.
+    quickest_layer_ms: np.ndarray  # Of each stage, or 0 if it holds none.
 
 
 def uneven_batches(graph: StepGraph, work: np.ndarray) -> UnevenBatches | None:
@@ -82,6 +83,7 @@ def uneven_stages(graph: StepGraph, work: np.ndarray) -> UnevenStages | None:
         totals.sum(axis=1) * graph.per_step_ms(1),
         np.bincount(stage_of_layer, minlength=len(ranks)),
         graph.per_step_ms(np.median(layer_ns)) if len(layer_ns) else 0.0,
+        group_quantile(stage_of_layer, layer_ns, 0, len(ranks)) * graph.per_step_ms(1),
     )
 
 

@@ -105,7 +105,8 @@ class Comparison:
             apart = np.abs(slower[ranks] - np.quantile(slower[ranks], 0.5, method="lower"))
             slow &= slower > DEVIATIONS * 1.4826 * np.quantile(apart, 0.5, method="lower") * min(1, 8 / count.max())
         # Microbatches that vary in size leave the median of a cell's totals above that of their logarithms.
-        centre = np.quantile(mean[ranks], 0.5, method="lower") if len(ranks) > 2 else 0
+        # Two twins are each held against the other, which has no such bias.
+        centre = np.quantile(mean[ranks], 0.5, method="lower") if len(ranks) > 2 and self.twins != 2 else 0
         errors = np.maximum(STANDARD_ERRORS * scatter, DEVIATIONS * pooled) / np.sqrt(np.maximum(count, 1))
         steady = mean - min(centre, 0) > errors
 
@@ -131,10 +132,19 @@ class Comparison:
         self, slow: np.ndarray, slower: np.ndarray, rank: np.ndarray, batch: np.ndarray, ratio: np.ndarray, least: float
     ) -> np.ndarray:
         """A long microbatch is long on every stage. So a slow rank is also slow against the others of its pipeline."""
-        same_batch = group_ids(self.graph.layout.pipeline[rank], batch)
-        shared, has_others = _peers_value(same_batch, rank, ratio)
+        layout = self.graph.layout
+        shared, has_others = _peers_value(group_ids(layout.pipeline[rank], batch), rank, ratio)
         count, mean, scatter = _statistics(rank[has_others], (ratio - shared)[has_others], self.size)
+        if self.twins > 2:
+            # A slow rank moves its stage's median to another pipeline's batches, and so shifts the whole stage.
+            judged = np.flatnonzero(count)
+            stage = layout.pp_stage[judged]
+            mean[judged] -= group_quantile(stage, mean[judged])[stage]
         stands_out = mean > 2 * least + DEVIATIONS * scatter / np.sqrt(np.maximum(count, 1))
+        if self.twins == 2 and layout.pp_stage.max() == 1:
+            # Of two ranks by two, a slow one and the one across from it stand out alike, so more must point to it.
+            in_no_batch = self.has_peers & (np.bincount(self.cell, self.graph.pieces.microbatch[self.rows] >= 0) == 0)
+            stands_out &= self._slower_in(in_no_batch) > np.expm1(mean) / 2 if in_no_batch.any() else slow
         # That is far more exact, so it also finds what the varying batches hide.
         slower[stands_out] = np.expm1(mean[stands_out])
         return np.where(count > 0, stands_out, slow)
@@ -147,15 +157,13 @@ class Comparison:
         deviation = np.abs(self.actual / np.maximum(self.usual, 1) - 1)
         peers_agree = (group_quantile(self.kind, deviation) < least / 2) & (np.bincount(self.kind) >= FEWEST_AGREEING)
         fixed = self.has_peers & peers_agree[self.kind] & (np.bincount(self.cell, self.uneven) == 0)
+        on_fixed_work = self._slower_in(fixed)
+        return np.where(self._slower_in(self.has_peers) > on_fixed_work / 2, on_fixed_work, 0)
 
-        def slower_in(cells: np.ndarray) -> np.ndarray:
-            actual, usual = (
-                np.bincount(self.cell_rank, times * cells, self.size) for times in (self.actual, self.usual)
-            )
-            return actual / np.maximum(usual, 1) - 1
-
-        on_fixed_work = slower_in(fixed)
-        return np.where(slower_in(self.has_peers) > on_fixed_work / 2, on_fixed_work, 0)
+    def _slower_in(self, cells: np.ndarray) -> np.ndarray:
+        """Each rank's time in these cells over its peers', less 1."""
+        actual, usual = (np.bincount(self.cell_rank, times * cells, self.size) for times in (self.actual, self.usual))
+        return actual / np.maximum(usual, 1) - 1
 
     def _excess(self, rank: int, slower: dict[int, float]) -> Share:
         pieces, group = self.graph.pieces, self.graph.wiring.group

@@ -35,7 +35,7 @@ def write_capture(playback: Playback, folder: Path) -> Path:
     job = playback.job
     assert job.steps == 1
     folder.mkdir(parents=True)
-    clocks = np.random.default_rng([job.seed, 5]).normal(0, CLOCK_ERROR_US, job.ranks // RANKS_PER_NODE)
+    clocks = np.random.default_rng([job.seed, 5]).normal(0, CLOCK_ERROR_US, job.nodes)
     for stage in playback.stages:
         starts, ends = (np.stack([getattr(piece, edge) for piece in stage.pieces]) * 1e3 for edge in ("start", "end"))
         for index, rank in enumerate(stage.ranks.tolist()):

@@ -45,6 +45,10 @@ class Job:
         return self.dp * self.ep
 
     @property
+    def nodes(self) -> int:
+        return -(-self.ranks // RANKS_PER_NODE)
+
+    @property
     def ranks(self) -> int:
         return self.pp * self.stage_size
 

@@ -21,7 +21,7 @@ def write_run(playback: Playback, folder: Path) -> Path:
     for table in ("metrics", "load", "dispatch", "timing"):
         (folder / table).mkdir(parents=True)
     (folder / "run.json").write_text(json.dumps(_description(job)))
-    clocks = np.random.default_rng([job.seed, 4]).normal(0, CLOCK_ERROR_NS, job.ranks // RANKS_PER_NODE)
+    clocks = np.random.default_rng([job.seed, 4]).normal(0, CLOCK_ERROR_NS, job.nodes)
     for stage in playback.stages:
         _write_timing(stage, folder, clocks.astype(np.int64))
         _write_dispatch(stage, folder)

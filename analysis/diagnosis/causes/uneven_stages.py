@@ -11,6 +11,7 @@ from moescope.planning.config import Config
 
 # Whole layers never share out exactly. On a CPU, each stage also runs on a core with a pace of its own.
 GPU_SHARE_PCT, CPU_SHARE_PCT = 5, 10
+SLOW_LAYERS = 1.15  # Beyond what sound devices differ by.
 
 
 def least_pct(graph: StepGraph) -> float:
@@ -30,9 +31,23 @@ def find(cost: Cost, config: Config | None) -> Finding:
         rank=next((rank for rank in ranks if rank not in slow), ranks[0]),
         evidence=f"Pipeline stage {heaviest} of {len(stages.work_ms)} (rank(s) {spans_text(ranks, most=4)}) "
         f"computes for {ms(stages.work_ms[heaviest])} per step, where the mean stage takes {ms(mean_ms)}.",
-        action=_layers_to_move(stages, heaviest, mean_ms),
+        action=_suspect_devices(stages, heaviest) + _layers_to_move(stages, heaviest, mean_ms),
         ask=Ask("stages", cost.where, {"by": "rank"}),
         changes=possible(config, traded(config, "pp", "dp")) if config else (),
+    )
+
+
+def _suspect_devices(stages: UnevenStages, heaviest: int) -> str:
+    """A stage whose devices are all slow, as when it lies on one node, has no sound peer to be held against."""
+    others = np.delete(stages.quickest_layer_ms, heaviest)
+    if stages.layers[heaviest] < 2 or not others.any():
+        return ""
+    times = stages.quickest_layer_ms[heaviest] / np.median(others[others > 0])
+    if times < SLOW_LAYERS:
+        return ""
+    return (
+        f"Even the quickest layer of stage {heaviest} takes {times:.2f}× as long as those of the other stages. If the "
+        "layers are built alike, its devices are slow: check them before you move any layer. "
     )
 
 

@@ -1,5 +1,6 @@
 """Jobs from the benchmark's simulator, which shares no code with the product and knows each fault's true cost."""
 
+import re
 from dataclasses import replace
 
 import pyarrow.compute as pc
@@ -113,6 +114,31 @@ def test_a_cost_that_the_causes_above_hide_says_what_it_gains_alone(tmp_path):
     alone_ms = Playback(job).step_ms - Playback(job, job.faults[-1:]).step_ms
     assert f"Removing only this cause gains {alone_ms:.2f} ms" in slow[0]["evidence"]
     assert "Removing only" not in rows[0]["evidence"]
+
+
+@pytest.mark.parametrize("slow", range(4))
+def test_of_two_ranks_by_two_the_one_across_from_a_slow_rank_is_not_accused(tmp_path, slow):
+    faults = (Fault("uneven_batches", 0.5), Fault("slow_rank", 1.6, (slow,)))
+    job = Job(slow, pp=2, dp=2, ep=1, microbatches=12, stage_layers=(2, 2), experts=16, faults=faults)
+    _, rows = diagnose_job(job, "run", tmp_path)
+    assert [row["rank"] for row in rows if row["cause"] == "slow_rank"] == [slow]
+
+
+def test_a_slow_rank_that_moves_its_stages_median_accuses_no_other_stage(tmp_path):
+    _, rows = diagnose_job(draw_job(4183), "capture", tmp_path)
+    (row,) = (row for row in rows if row["cause"] == "slow_rank")
+    assert row["rank"] == 3 and float(re.search(r"takes ([\d.]+)×", row["evidence"])[1]) == approx(1.85, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("stage_layers", "fault", "suspected"),
+    [((2, 2, 2, 2), Fault("slow_rank", 1.9, (4, 5)), True), ((2, 2, 4, 2), Fault("uneven_stages", 1, (4, 5)), False)],
+)
+def test_a_stage_whose_every_layer_is_slow_has_its_devices_suspected(tmp_path, stage_layers, fault, suspected):
+    job = Job(0, pp=4, dp=2, ep=1, microbatches=36, stage_layers=stage_layers, experts=16, faults=(fault,))
+    _, rows = diagnose_job(job, "run", tmp_path)
+    assert (rows[0]["cause"], rows[0]["rank"]) == ("uneven_stages", 4)
+    assert ("its devices are slow" in rows[0]["action"]) == suspected
 
 
 def test_a_cause_under_its_threshold_does_not_hide_a_large_one(tmp_path):

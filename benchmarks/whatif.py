@@ -29,7 +29,7 @@ from moescope.analysis.timeline.steps import step_times
 from moescope.planning.config import load_config
 from moescope.planning.placement import Placement, write_placement
 
-REPLAY_PCT, PREDICTION_PCT, LARGE_PCT, LARGE_CHANGES = 3, 10, 20, 5
+REPLAY_PCT, PREDICTION_PCT, LARGE_PCT = 3, 10, 20
 WARM_UP, KEPT = 2, 7
 # Large enough for products to outweigh Python, as they do on a GPU. So low a learning rate keeps the routing still.
 MODEL = (
@@ -209,23 +209,25 @@ def score(folder: Path) -> bool:
     replays = {name: whatif(*run).rows[0] for name, run in runs.items()}
     worst = max(abs(100 * (row["predicted_ms"] / row["measured_ms"] - 1)) for row in replays.values())
     print("| run | change | before_ms | after_ms | moved | predicted_ms | error |\n|---|---|--:|--:|--:|--:|--:|")
-    large, close = [], []
+    errors, large = [], []
     for before, change, after in (row for row in CHANGES if row[0] in runs and row[2] in runs):
         predicted = whatif(*runs[before], words(change, folder)).rows[0]["predicted_ms"]
         was, now = (step_ms(*runs[name]) for name in (before, after))
         moved, error = 100 * (now / was - 1), 100 * (predicted / now - 1)
         shown = f"`{change.format(placement='FILE')}`" if change else "none: the same job again"
         print(f"| {before} | {shown} | {was:.0f} | {now:.0f} | {moved:+.0f}% | {predicted:.0f} | {error:+.1f}% |")
+        if change:
+            errors.append(abs(error))
         if abs(moved) >= LARGE_PCT:
-            large.append(change)
-            if abs(error) <= PREDICTION_PCT:
-                close.append(change)
+            large.append(abs(error))
     share = statistics.mean(disturbed[name][step] for name in kept for step in kept[name])
     print(f"\nIn the steps kept, some thread waited for a core {100 * share:.0f}% of the time.")
     print(f"Worst of {len(replays)} unchanged replays: {worst:.2f}% (target {REPLAY_PCT}%).")
-    print(f"{len(close)} of the {len(large)} changes of {LARGE_PCT}% or more are predicted within {PREDICTION_PCT}%.")
-    of_schedule = any(change in ("parallel.schedule=1f1b", "parallel.schedule=dualpipev") for change in close)
-    return worst <= REPLAY_PCT and len(close) >= LARGE_CHANGES and of_schedule
+    if errors:
+        print(f"Error over {len(errors)} changes: median {statistics.median(errors):.1f}%, worst {max(errors):.1f}%.")
+    close = sum(error <= PREDICTION_PCT for error in large)
+    print(f"{close} of the {len(large)} changes of {LARGE_PCT}% or more are within {PREDICTION_PCT}% (target: all).")
+    return worst <= REPLAY_PCT and 0 < close == len(large)
 
 
 def step_ms(run: Source, where: Selection) -> float:

@@ -61,10 +61,10 @@ def question(
                 return ask(**options | {name: open_source(options[name], names) for name in sources})
 
             if keep:
-                from moescope.analysis.sources.answers import kept
+                from moescope.analysis.sources.answers import cached_report
 
                 files = [options[name] for name in sources] + ([names] if names else [])
-                show(kept(files, (ask.__name__, options), answer, slow_s=0), format, out)
+                show(cached_report(files, (ask.__name__, options), answer, slow_s=0), format, out)
             else:
                 show(answer(), format, out)
 

@@ -15,7 +15,7 @@ from moescope.analysis.diagnosis.views import READABLE_RANKS, DiagnosisViews, Ou
 from moescope.analysis.explore.extent import timed_ranks, typical_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
-from moescope.analysis.sources.answers import SLOW_S, kept, kept_value
+from moescope.analysis.sources.answers import SLOW_S, cached_report, cached_value
 from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import require_inside
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
@@ -75,11 +75,10 @@ class View:
         return self._cached((function, arguments), [self.source], lambda: function(self.source, *arguments))
 
     def answer(self, question: Question) -> Report | Refusal:
-        paths = [source.path for source in question.sources]
-        slow_s = 0 if question.needs_diagnosis else SLOW_S
-        asked = (
-            replace(question, call=partial(kept, paths, question.command, question.call, slow_s)) if paths else question
-        )
+        asked = question
+        if paths := [source.path for source in question.sources]:
+            slow_s = 0 if question.needs_diagnosis else SLOW_S
+            asked = replace(question, call=partial(cached_report, paths, question.command, question.call, slow_s))
         with st.spinner("Working…", show_time=True):
             return self._cached(question.command, question.sources, asked.answer)
 
@@ -175,7 +174,7 @@ class View:
         asked = ("outline", diagnosed.where, diagnosed.ep)
         try:
             with st.spinner("Diagnosing…", show_time=True):
-                compute = partial(kept_value, [self.source.path], asked, diagnosed.outline, Outline)
+                compute = partial(cached_value, [self.source.path], asked, diagnosed.outline, Outline)
                 return self._cached(asked, [self.source], compute)
         except (CannotAnswer, InputError) as refusal:
             return refusal

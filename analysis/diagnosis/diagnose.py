@@ -30,13 +30,13 @@ from moescope.analysis.diagnosis.finding import Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost, price
 from moescope.analysis.diagnosis.result import Diagnosis, DiagnosisReport
 from moescope.analysis.live.status import unhealthy
-from moescope.analysis.prediction.collapse_filter import collapsed_layers
 from moescope.analysis.prediction.fixes import GPU_CAUSES, shared_fixes
+from moescope.analysis.routing.collapse_filter import collapsed_layers
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.build import Record, require_selected, step_graph
 from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.timeline.basis import CAPTURE_HINT
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT
 from moescope.planning.errors import CannotAnswer
 
 COLUMNS = pa.schema(
@@ -128,7 +128,7 @@ class _Checks:
         priced = {cost.cause: cost for cost in result.costs}
         unpriced: list[Finding | None] = []
         if "router_collapse" not in priced:
-            unpriced.append(router_collapse.find(self.collapsed, None, where, config))
+            unpriced.append(router_collapse.describe(self.collapsed, None, where, config))
         times_experts = result.graph is not None and result.graph.layout.ep_group.max() >= 0
         if "expert_imbalance" not in result.checked and not (as_run and times_experts):
             with self._checking("expert_imbalance"):
@@ -208,31 +208,31 @@ class _Checks:
         source, config = self.source, self.source.config
         match cost.cause:
             case "slow_rank":
-                return slow_rank.find(cost, source)
+                return slow_rank.describe(cost, source)
             case "router_collapse":
-                found = router_collapse.find(self.collapsed, cost, self.where, config)
+                found = router_collapse.describe(self.collapsed, cost, self.where, config)
             case "expert_imbalance":
-                found = expert_imbalance.find(cost, source)
+                found = expert_imbalance.describe(cost, source)
             case "uneven_batches":
-                found = uneven_batches.find(cost, config)
+                found = uneven_batches.describe(cost, config)
             case "uneven_stages":
-                found = uneven_stages.find(cost, config)
+                found = uneven_stages.describe(cost, config)
             case "exposed_comm":
-                found = exposed_comm.find(cost, source)
+                found = exposed_comm.describe(cost, source)
             case "pipeline_bubble":
-                found = pipeline_bubble.find(cost, config)
+                found = pipeline_bubble.describe(cost, config)
             case "input_stall":
-                found = input_stall.find(cost)
+                found = input_stall.describe(cost)
             case "gc_pause":
-                found = gc_pause.find(cost)
+                found = gc_pause.describe(cost)
             case "launch_bound":
-                found = launch_bound.find(cost, config)
+                found = launch_bound.describe(cost, config)
             case "host_sync":
-                found = host_sync.find(cost)
+                found = host_sync.describe(cost)
             case "copy_bound":
-                found = copy_bound.find(cost)
+                found = copy_bound.describe(cost)
             case "small_gemms":
-                found = small_gemms.find(cost, config)
+                found = small_gemms.describe(cost, config)
             case _:
                 found = memory_pressure.find(cost, source, self.where)
         return [found] if found else []

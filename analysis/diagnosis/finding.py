@@ -69,7 +69,7 @@ class Finding:
         return [" ".join(f"--set {setting}" for setting in change) for change in self.changes]
 
 
-def possible(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ...]:
+def valid_changes(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ...]:
     """Those of the changes that alter the config, and leave one that the trainer accepts."""
     found = []
     for change in changes:
@@ -83,7 +83,7 @@ def possible(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ..
     return tuple(dict.fromkeys(found))
 
 
-def traded(config: Config, less: str, more: str) -> dict[str, object]:
+def halve_and_double(config: Config, less: str, more: str) -> dict[str, object]:
     """The same ranks, with one axis of the mesh halved and another doubled. An odd size gives no valid config."""
     sizes = to_dict(config)["parallel"]
     change: dict[str, object] = {

@@ -70,7 +70,7 @@ class Cost:
         values = np.array([*sums.values(), *[0.0] * (len(self.graph.ranks) - len(sums) if key == "rank" else 0)])
         if not sums:
             return None
-        # Over many ranks, the little that each has adds up to more than one rank's great deal.
+        # Subtract the median, or many ranks' small costs would outweigh one outlier.
         usual = np.median(values[1:]) if key == "rank" and len(values) > 2 else 0
         stands_out = (
             values[0] >= MOST * (values[0] + usual) and values[0] - usual >= MOST * np.maximum(values - usual, 0).sum()
@@ -108,7 +108,7 @@ def price(fixes: Fixes, least_pct: Mapping[str, float]) -> tuple[list[Cost], lis
         worth_a_row = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause]]
         if not worth_a_row:
             near = [cost for cost in priced if cost.cost_ms >= least_ms[cost.cause] / 2]
-            if not _hide_a_cost(fixes, [cost.cause for cost in near], left, removed, least_ms):
+            if not _small_causes_mask_a_cost(fixes, [cost.cause for cost in near], left, removed, least_ms):
                 return found, near
             worth_a_row = near
         costliest = max(worth_a_row, key=lambda cost: cost.cost_ms)
@@ -146,7 +146,7 @@ def _price_each(fixes: Fixes, causes: list[str], removed: tuple[str, ...], least
     ]
 
 
-def _hide_a_cost(
+def _small_causes_mask_a_cost(
     fixes: Fixes, near: list[str], left: list[str], removed: tuple[str, ...], least_ms: dict[str, float]
 ) -> bool:
     """Whether causes that gain little alone gain much together, or stand in the way of one that gains much."""

@@ -14,9 +14,9 @@ from moescope.analysis.prediction.fixes import BUBBLE, Fixes
 from moescope.analysis.prediction.rank_costs import rank_costs
 from moescope.analysis.report import Report
 from moescope.analysis.sources.columns import nullable
+from moescope.analysis.step.exposed_time import recorded_waiting
 from moescope.analysis.step.graph import Fidelity, StepGraph
 from moescope.analysis.step.pieces import PHASES, Role, text_column
-from moescope.analysis.step.waiting import recorded_waiting
 from moescope.planning.errors import CannotAnswer
 
 _ABOUT_TIME = {"slow_rank", "exposed_comm", "input_stall", "launch_bound", "copy_bound", "expert_imbalance"}

@@ -10,7 +10,7 @@ import pyarrow as pa
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.live.status import RunStatus, run_status
 from moescope.analysis.report import Report
-from moescope.analysis.sources.answers import kept
+from moescope.analysis.sources.answers import cached_report
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
@@ -49,7 +49,7 @@ def _row(run: Path, progress: Callable[[str], object]) -> dict[str, Any]:
     }
     progress(f"Diagnosing {run.name}")
     try:
-        findings = kept([run], "diagnose", lambda: diagnose(Source(run, progress))).rows
+        findings = cached_report([run], "diagnose", lambda: diagnose(Source(run, progress))).rows
     except (CannotAnswer, InputError) as refusal:
         return row | {"detail": f"{status.reason} Not diagnosed: {refusal}"}
     if findings:

@@ -1,4 +1,4 @@
-"""Reports built on one diagnosis, made once: its outline, the step's parts, each rank's cost, replayed timelines."""
+"""Run `diagnose` once, and serve its findings, the step's parts, each rank's cost and replayed timelines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -36,7 +36,7 @@ class Changes:
 
     def kernel_speed(self) -> str:
         """SQL for how many times as fast the kernel called `name` becomes."""
-        return _first_of({holds(text): speed for text, speed in self.kernels.items()})
+        return _first_of({name_contains(text): speed for text, speed in self.kernels.items()})
 
     def operator_speed(self) -> str:
         """The same for a row of `operators`, under all the changes."""
@@ -45,7 +45,7 @@ class Changes:
         return f"{self.kernel_speed()} * {stages} * {ranks}"
 
 
-def holds(text: str) -> str:
+def name_contains(text: str) -> str:
     return f"contains(lower(name), lower({literal(text)}))"
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from moescope.analysis.prediction.changes import Changes, holds
+from moescope.analysis.prediction.changes import Changes, name_contains
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.graph import Durations, StepGraph
 from moescope.analysis.step.pieces import BACKWARD, WEIGHTS, Role
-from moescope.analysis.timeline.basis import CAPTURE_HINT
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT
 from moescope.planning.errors import CannotAnswer
 
 
@@ -69,7 +69,7 @@ def kernel_table(source: Source, changes: Changes) -> tuple[str, str]:
     if not (source.contents.traces and source.has(table)):
         raise source.lacks("captured kernels", "use `moescope profile`" if source.run else CAPTURE_HINT)
     for text in changes.kernels:
-        if not source.query(table, f"SELECT 1 FROM {table} WHERE {holds(text)} LIMIT 1").num_rows:
+        if not source.query(table, f"SELECT 1 FROM {table} WHERE {name_contains(text)} LIMIT 1").num_rows:
             raise source.lacks(f"kernels whose name holds {text!r}", "take a name from `moescope kernels`")
     return table, ns
 

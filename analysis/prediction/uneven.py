@@ -1,4 +1,4 @@
-"""Work that is shared out unevenly among microbatches, a pipeline's stages, or an expert group's ranks."""
+"""Measure the time above the mean among microbatches, a pipeline's stages, or an expert group's ranks."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from moescope.analysis.step.arrays import find_row, first_row, group_ids, group_
 from moescope.analysis.step.graph import Share, StepGraph
 from moescope.analysis.step.pieces import BACKWARD, WEIGHTS, Role
 
-# Noise strikes a microbatch's forward and its backward apart, and a long sequence both. What they share must be this
-# many times what they do not.
+# Noise affects a microbatch's forward and backward independently, and a long sequence slows both. The variation that
+# they share must be this many times the rest.
 SHARED_TIMES = 2
 
 

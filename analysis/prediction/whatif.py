@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.prediction.changes import Changes, parse
-from moescope.analysis.prediction.collapse_filter import collapsed_layers
 from moescope.analysis.prediction.fixes import BUBBLE, GPU_CAUSES, NOTHING, Fixes, shared_fixes
 from moescope.analysis.prediction.replanning import replan
 from moescope.analysis.prediction.rerouting import rerouted
 from moescope.analysis.prediction.speedups import kernel_table, require_known, sped_up, with_faster_kernels
 from moescope.analysis.report import Report
 from moescope.analysis.routing import layout
+from moescope.analysis.routing.collapse_filter import collapsed_layers
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.build import step_graph
+from moescope.analysis.step.exposed_time import Waiting
 from moescope.analysis.step.graph import Durations, Share
 from moescope.analysis.step.sample import times_stages
-from moescope.analysis.step.waiting import Waiting
-from moescope.analysis.timeline.basis import CAPTURE_HINT
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT
 from moescope.analysis.timeline.steps import step_times
 from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import CannotAnswer, InputError

@@ -16,19 +16,21 @@ T = TypeVar("T")
 SLOW_S = 0.1  # A quicker answer is not worth caching.
 
 
-def kept(sources: Sequence[Path], question: object, compute: Callable[[], Report], slow_s: float = SLOW_S) -> Report:
+def cached_report(
+    sources: Sequence[Path], question: object, compute: Callable[[], Report], slow_s: float = SLOW_S
+) -> Report:
     """The answer to a question that follows from the sources' files alone. The text of `question` must state it."""
-    return _kept(sources, question, compute, _encode_report, _decode_report, slow_s)
+    return _cached(sources, question, compute, _encode_report, _decode_report, slow_s)
 
 
-def kept_value(sources: Sequence[Path], question: object, compute: Callable[[], T], kind: type[T]) -> T:
+def cached_value(sources: Sequence[Path], question: object, compute: Callable[[], T], kind: type[T]) -> T:
     """The same for an answer that is a dataclass of plain values."""
     import msgspec
 
-    return _kept(sources, question, compute, msgspec.msgpack.encode, msgspec.msgpack.Decoder(kind).decode, SLOW_S)
+    return _cached(sources, question, compute, msgspec.msgpack.encode, msgspec.msgpack.Decoder(kind).decode, SLOW_S)
 
 
-def _kept(
+def _cached(
     sources: Sequence[Path],
     question: object,
     compute: Callable[[], T],

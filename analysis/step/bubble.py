@@ -12,10 +12,10 @@ from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import capture
 from moescope.analysis.step.build import Record, graph_in_use
+from moescope.analysis.step.exposed_time import recorded_waiting
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.sample import Sample, rows_of_one_rank
 from moescope.analysis.step.timing import timing_graph
-from moescope.analysis.step.waiting import recorded_waiting
 
 ROWS_AT_A_TIME = 2_000_000
 _COLUMNS = "step INTEGER, rank INTEGER, microbatch INTEGER, layer INTEGER, start_ns BIGINT, end_ns BIGINT"

@@ -24,7 +24,7 @@ class SlowRank:
     rank: int
     slower: float  # Its time over its peers', less 1.
     excess: Share  # What it would save at its peers' pace.
-    has_twins: bool  # Its peers run the very same layers, and not only ones built alike.
+    has_stage_peers: bool  # Its peers run the very same layers, and not only ones built alike.
     on_host: bool  # The time goes between its kernels or stages, and not in them.
 
 
@@ -53,9 +53,10 @@ class Comparison:
         self.same_over_steps = group_ids(self.cell_rank, what[first])
 
         stage = graph.layout.pp_stage[self.cell_rank]
-        self.twins = np.bincount(graph.layout.pp_stage[graph.ranks]).max()
+        self.ranks_per_stage = np.bincount(graph.layout.pp_stage[graph.ranks]).max()
         place = group_ids(stage, layer)
-        if alike and self.twins <= (1 if graph.on_cpu else NODE_RANKS):  # A whole stage may then be on one slow node.
+        # A stage so small may lie on one slow node.
+        if alike and self.ranks_per_stage <= (1 if graph.on_cpu else NODE_RANKS):
             classes: dict[Hashable, int] = {}
             of_layer = [
                 classes.setdefault(alike(index), len(classes)) for index in range(int(layer.max(initial=0)) + 1)
@@ -73,7 +74,9 @@ class Comparison:
     def slow_ranks(self) -> list[SlowRank]:
         """The slowest first."""
         slower = self._slower_in_compute()
-        found = [SlowRank(rank, slower[rank], self._excess(rank, slower), self.twins > 1, False) for rank in slower]
+        found = [
+            SlowRank(rank, slower[rank], self._excess(rank, slower), self.ranks_per_stage > 1, False) for rank in slower
+        ]
         found += self._slow_hosts(set(slower))
         return sorted(found, key=lambda slow: -slow.excess.total.sum())
 
@@ -105,8 +108,8 @@ class Comparison:
             apart = np.abs(slower[ranks] - np.quantile(slower[ranks], 0.5, method="lower"))
             slow &= slower > DEVIATIONS * 1.4826 * np.quantile(apart, 0.5, method="lower") * min(1, 8 / count.max())
         # Microbatches that vary in size leave the median of a cell's totals above that of their logarithms.
-        # Two twins are each held against the other, which has no such bias.
-        centre = np.quantile(mean[ranks], 0.5, method="lower") if len(ranks) > 2 and self.twins != 2 else 0
+        # In a stage of two, each rank is held against the other, which has no such bias.
+        centre = np.quantile(mean[ranks], 0.5, method="lower") if len(ranks) > 2 and self.ranks_per_stage != 2 else 0
         errors = np.maximum(STANDARD_ERRORS * scatter, DEVIATIONS * pooled) / np.sqrt(np.maximum(count, 1))
         steady = mean - min(centre, 0) > errors
 
@@ -119,7 +122,7 @@ class Comparison:
         slow &= steady & (step_steady | (steps < 3))
 
         self.batches_vary = pooled > least and not self.graph.on_cpu
-        if layout.pp_stage.max() > 0 and self.twins > 1 and self.batches_vary:
+        if layout.pp_stage.max() > 0 and self.ranks_per_stage > 1 and self.batches_vary:
             slow = self._against_its_pipeline(slow, slower, of_rank, group_ids(step[sized], part[sized]), ratio, least)
         elif self.batches_vary:
             on_fixed_work = self._slower_on_fixed_work(least)
@@ -135,14 +138,14 @@ class Comparison:
         layout = self.graph.layout
         shared, has_others = _peers_value(group_ids(layout.pipeline[rank], batch), rank, ratio)
         count, mean, scatter = _statistics(rank[has_others], (ratio - shared)[has_others], self.size)
-        if self.twins > 2:
+        if self.ranks_per_stage > 2:
             # A slow rank moves its stage's median to another pipeline's batches, and so shifts the whole stage.
             judged = np.flatnonzero(count)
             stage = layout.pp_stage[judged]
             mean[judged] -= group_quantile(stage, mean[judged])[stage]
         stands_out = mean > 2 * least + DEVIATIONS * scatter / np.sqrt(np.maximum(count, 1))
-        if self.twins == 2 and layout.pp_stage.max() == 1:
-            # Of two ranks by two, a slow one and the one across from it stand out alike, so more must point to it.
+        if self.ranks_per_stage == 2 and layout.pp_stage.max() == 1:
+            # With 2 stages × 2 pipelines, a slow rank and its diagonal opposite look alike, so ask for more evidence.
             in_no_batch = self.has_peers & (np.bincount(self.cell, self.graph.pieces.microbatch[self.rows] >= 0) == 0)
             stands_out &= self._slower_in(in_no_batch) > np.expm1(mean) / 2 if in_no_batch.any() else slow
         # That is far more exact, so it also finds what the varying batches hide.

@@ -92,7 +92,7 @@ class _Builder:
         # A buffered send ends at no steady time before its receive. That must not keep other evidence from counting.
         by_pairs = clocks.Ties(*(column[by_pairs.ahead_ns != 0] for column in by_pairs))
 
-        # Other collectives may have been started ahead, so that their rows show only a wait. A step's last one not.
+        # A collective that was started early shows only a wait. A step's last one never is, so it aligns clocks.
         closing = last_row(slot[rows])
         closing = closing[closing >= 0]
         by_closing = ties(rows[closing], self.collective[closing], least_ns, 1)

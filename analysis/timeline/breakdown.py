@@ -5,7 +5,7 @@ from typing import Literal
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import device_note, require_gpu
+from moescope.analysis.timeline.record_choice import device_note, require_gpu
 
 By = Literal["rank", "step", "collective"]
 

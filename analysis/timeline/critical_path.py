@@ -7,7 +7,7 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.build import require_selected, step_graph
 from moescope.analysis.step.path import path_table
-from moescope.analysis.timeline.basis import device_note, require_gpu, uses_timing
+from moescope.analysis.timeline.record_choice import device_note, require_gpu, uses_timing
 
 By = Literal["name", "kind", "stage", "rank", "event"]
 _WHOLE = "SELECT sum(end_ns - start_ns) / 1e6, count(DISTINCT rank) FROM critical_path"

@@ -5,7 +5,7 @@ from typing import Literal
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source, Subquery
-from moescope.analysis.timeline.basis import CAPTURE_HINT, device_note
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT, device_note
 
 By = Literal["kernel", "class", "stage", "layer", "rank", "stream"]
 

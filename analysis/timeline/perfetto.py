@@ -8,7 +8,7 @@ import pyarrow as pa
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source, Subquery
-from moescope.analysis.timeline.basis import uses_timing
+from moescope.analysis.timeline.record_choice import uses_timing
 from moescope.analysis.timeline.window import pieces
 from moescope.planning.files import write_whole
 

@@ -3,7 +3,7 @@
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import device_note
+from moescope.analysis.timeline.record_choice import device_note
 
 UNATTRIBUTED = "(unattributed)"
 HINT = "trace NVTX with `nsys profile --trace=cuda,nvtx`, or use torch.profiler.record_function"

@@ -10,8 +10,8 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.derived import shapes
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import device_note, mesh_by_step
 from moescope.analysis.timeline.kernels import CPU_NOTE
+from moescope.analysis.timeline.record_choice import device_note, mesh_by_step
 from moescope.analysis.timeline.stages import has_stages, stage_work
 from moescope.analysis.timeline.steps import summary
 from moescope.planning import counts

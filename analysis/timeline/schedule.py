@@ -6,7 +6,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.bubble import pipeline_waits
-from moescope.analysis.timeline.basis import uses_timing
+from moescope.analysis.timeline.record_choice import uses_timing
 from moescope.analysis.timeline.stages import BUBBLE
 from moescope.analysis.timeline.window import CRITICAL_LANE, pieces
 from moescope.instrumentation.labels import COMM_STAGES

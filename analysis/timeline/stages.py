@@ -7,7 +7,7 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.analysis.step.bubble import pipeline_waits
-from moescope.analysis.timeline.basis import device_note, times_stages, timing_note, uses_timing
+from moescope.analysis.timeline.record_choice import device_note, times_stages, timing_note, uses_timing
 from moescope.instrumentation.labels import COMM_STAGES, LAYER_STAGES, PHASES
 from moescope.planning.errors import InputError
 

@@ -7,7 +7,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.sample import slowed_steps
-from moescope.analysis.timeline.basis import CAPTURE_HINT
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT
 from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
 from moescope.planning.errors import CannotAnswer

@@ -13,11 +13,11 @@ from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import group_ids, group_max, last_row
 from moescope.analysis.step.build import require_selected, step_graph
+from moescope.analysis.step.exposed_time import recorded_waiting
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import PHASES, Role, text_column
-from moescope.analysis.step.waiting import recorded_waiting
-from moescope.analysis.timeline.basis import require_gpu, uses_timing
 from moescope.analysis.timeline.breakdown import peer_notes
+from moescope.analysis.timeline.record_choice import require_gpu, uses_timing
 
 By = Literal["rank", "collective"]
 

@@ -3,7 +3,7 @@
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source, Subquery
-from moescope.analysis.timeline.basis import CAPTURE_HINT, device_note, timing_note, uses_timing
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT, device_note, timing_note, uses_timing
 from moescope.instrumentation.labels import COMM_STAGES
 
 CRITICAL_LANE = "critical path"

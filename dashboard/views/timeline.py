@@ -10,8 +10,8 @@ from moescope.analysis.explore.extent import timed_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import uses_timing
 from moescope.analysis.timeline.perfetto import export_perfetto
+from moescope.analysis.timeline.record_choice import uses_timing
 from moescope.dashboard import url
 from moescope.dashboard.panel import command
 from moescope.dashboard.panels import timeline

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from moescope.analysis.report import Report
-from moescope.analysis.sources.answers import kept
+from moescope.analysis.sources.answers import cached_report
 from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import catalog, require_inside
 from moescope.instrumentation import schema
@@ -55,6 +55,6 @@ def test_the_stamp_changes_with_the_content_alone(tmp_path):
 
 def test_a_slow_answer_is_kept_whole_and_a_quick_one_is_not():
     old, new = Report(pa.table({"time_ms": [1.5, None]}), ("A note.",), False), Report(pa.table({"time_ms": [2.0]}))
-    kept([], "slow", lambda: old, slow_s=0)
-    kept([], "quick", lambda: old, slow_s=3600)
-    assert kept([], "slow", lambda: new) == old and kept([], "quick", lambda: new) == new
+    cached_report([], "slow", lambda: old, slow_s=0)
+    cached_report([], "quick", lambda: old, slow_s=3600)
+    assert cached_report([], "slow", lambda: new) == old and cached_report([], "quick", lambda: new) == new

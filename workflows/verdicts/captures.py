@@ -7,9 +7,9 @@ from pathlib import Path
 
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.basis import CAPTURE_HINT, uses_timing
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.kernels import heavy_kernels
+from moescope.analysis.timeline.record_choice import CAPTURE_HINT, uses_timing
 from moescope.analysis.timeline.stages import WAITING, stage_times
 from moescope.workflows.verdicts import Check, listed
 from moescope.workflows.verdicts.runs import world_size

@@ -1,1 +1,1 @@
-"""A module a cause: its threshold with the reason for it, its evidence, and what to try."""
+"""A module for each cause: its threshold, evidence and advice. `prediction/fixes.py` measures its time."""

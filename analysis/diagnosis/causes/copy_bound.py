@@ -1,4 +1,4 @@
-"""Memory copies run with no kernel beside them."""
+"""Evidence and advice for when memory copies run with no kernel beside them."""
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost
@@ -7,7 +7,7 @@ from moescope.analysis.diagnosis.pricing import Cost
 SHARE_PCT = 5
 
 
-def find(cost: Cost) -> Finding:
+def describe(cost: Cost) -> Finding:
     who, lost_ms = cost.typical_rank()
     kinds = cost.by("name")
     kind = next(iter(kinds))

@@ -1,10 +1,10 @@
-"""Ranks wait for the one whose experts got the most tokens."""
+"""Evidence and advice for when ranks wait for the one whose experts got the most tokens."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from moescope.analysis.diagnosis.finding import Ask, Change, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.finding import Ask, Change, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.diagnosis.routing_cost import layer_row
 from moescope.analysis.prediction import loads
@@ -20,7 +20,8 @@ from moescope.planning.errors import CannotAnswer
 
 # No router is even in every batch. Sound ones cost a few percent, which no placement wins back.
 SHARE_PCT = 6
-# Without times. Experts take about a third of a step, so a busiest rank this far over the mean costs about that share.
+# For a source with counts but no times. Experts take about a third of a step, so a busiest rank this far over the mean
+# costs about SHARE_PCT.
 RANK_IMBALANCE = 1.2
 # Counts have no noise. So a layer whose busiest rank steadily serves this much is named at a far smaller cost.
 HOT_LAYER, HOT_LAYER_SHARE_PCT = 1.3, 1
@@ -37,7 +38,7 @@ def least_pct(fixes: Fixes) -> float:
     return HOT_LAYER_SHARE_PCT if is_hot.any() else SHARE_PCT
 
 
-def find(cost: Cost, source: Source) -> Finding:
+def describe(cost: Cost, source: Source) -> Finding:
     fit, pieces = cost.fixes.fit, cost.graph.pieces
     above = replace(cost, share=cost.share.only(cost.share.work > 0))
     layers = above.by("layer")
@@ -136,5 +137,9 @@ def _changes(config: Config | None, spares: int | None = None) -> tuple[Change, 
     if config is None:
         return ()
     changes: list[dict[str, object]] = [{"parallel.spare_experts": spares}] if spares else []
-    changes += [{"parallel.placement": "FILE"}, {"parallel.schedule": "dualpipev"}, traded(config, "ep", "dp")]
-    return possible(config, *changes, {"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)})
+    changes += [
+        {"parallel.placement": "FILE"},
+        {"parallel.schedule": "dualpipev"},
+        halve_and_double(config, "ep", "dp"),
+    ]
+    return valid_changes(config, *changes, {"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)})

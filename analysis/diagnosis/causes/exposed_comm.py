@@ -1,6 +1,6 @@
-"""Compute stands still while data travels, with all peers present."""
+"""Evidence and advice for when compute stands still while data travels, with all peers present."""
 
-from moescope.analysis.diagnosis.finding import Ask, Change, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.finding import Ask, Change, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.sources.source import Source
 
@@ -8,7 +8,7 @@ from moescope.analysis.sources.source import Source
 SHARE_PCT = 10
 
 
-def find(cost: Cost, source: Source) -> Finding:
+def describe(cost: Cost, source: Source) -> Finding:
     config, graph = source.config, cost.graph
     stage, most = next(iter(cost.by("stage").items()))
     what, most = (stage, most) if stage else next(iter(cost.by("name").items()))
@@ -23,13 +23,17 @@ def find(cost: Cost, source: Source) -> Finding:
         larger = {"train.micro_batch": 2 * config.train.micro_batch}
         match what:
             case "dispatch" | "combine":
-                changes = possible(config, {"parallel.schedule": "dualpipev"}, traded(config, "ep", "dp"), larger)
+                changes = valid_changes(
+                    config, {"parallel.schedule": "dualpipev"}, halve_and_double(config, "ep", "dp"), larger
+                )
             case "pipeline":
-                changes = possible(config, traded(config, "pp", "dp"), larger)
+                changes = valid_changes(config, halve_and_double(config, "pp", "dp"), larger)
             case "attention":
-                changes = possible(config, traded(config, "cp", "dp"))
+                changes = valid_changes(config, halve_and_double(config, "cp", "dp"))
             case _:
-                changes = possible(config, traded(config, "dp", "ep"), traded(config, "dp", "pp"))
+                changes = valid_changes(
+                    config, halve_and_double(config, "dp", "ep"), halve_and_double(config, "dp", "pp")
+                )
     return Finding(
         cause="exposed_comm",
         evidence=f"The mean rank's transfers take {ms(cost.mean_ms)} per step{beyond}, and the step waits for "

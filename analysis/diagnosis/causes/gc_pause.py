@@ -1,4 +1,4 @@
-"""Python's garbage collector stops a rank, and the others wait for it."""
+"""Evidence and advice for when Python's garbage collector stops a rank, and the others wait for it."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from moescope.analysis.diagnosis.pricing import Cost
 SHARE_PCT = 4
 
 
-def find(cost: Cost) -> Finding:
+def describe(cost: Cost) -> Finding:
     # A transfer that a pause holds up says nothing of where the pause struck.
     struck = ~cost.graph.pieces.communicates[cost.share.pieces]
     cost = replace(cost, share=cost.share.only(struck)) if struck.any() else cost

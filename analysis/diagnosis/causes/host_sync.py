@@ -1,4 +1,4 @@
-"""The host waits for the GPU, whose queue is then empty."""
+"""Evidence and advice for when the host waits for the GPU, whose queue is then empty."""
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost
@@ -7,7 +7,7 @@ from moescope.analysis.diagnosis.pricing import Cost
 SHARE_PCT = 5
 
 
-def find(cost: Cost) -> Finding:
+def describe(cost: Cost) -> Finding:
     who, idle_ms = cost.typical_rank()
     caller = (next(iter(cost.by("name"))) or "a kernel")[:80]
     return Finding(

@@ -1,4 +1,4 @@
-"""The step waits for its batch."""
+"""Evidence and advice for when the step waits for its batch."""
 
 from moescope.analysis.diagnosis.finding import Ask, Finding, ms
 from moescope.analysis.diagnosis.pricing import Cost
@@ -7,7 +7,7 @@ from moescope.analysis.diagnosis.pricing import Cost
 SHARE_PCT = 5
 
 
-def find(cost: Cost) -> Finding:
+def describe(cost: Cost) -> Finding:
     who, lost_ms = cost.typical_rank()
     timed = cost.graph.record == "timing"
     alone = cost.main("rank") is not None and len(cost.graph.ranks) > 1

@@ -1,6 +1,6 @@
-"""The GPU runs out of work because the host launches kernels too slowly."""
+"""Evidence and advice for when the GPU runs out of work because the host launches kernels too slowly."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible
+from moescope.analysis.diagnosis.finding import Ask, Finding, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.planning.config import Config
 
@@ -8,7 +8,7 @@ from moescope.planning.config import Config
 SHARE_PCT = 10
 
 
-def find(cost: Cost, config: Config | None) -> Finding:
+def describe(cost: Cost, config: Config | None) -> Finding:
     who, lost_ms = cost.typical_rank()
     launches = len(cost.share.pieces) / len(cost.graph.ranks) / cost.graph.windows.steps
     larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
@@ -19,6 +19,6 @@ def find(cost: Cost, config: Config | None) -> Finding:
         action="Launch fewer and larger kernels: torch.compile, CUDA graphs, a larger microbatch. "
         "If the capture recorded stacks or shapes, capture again without, since they slow the host.",
         ask=Ask("breakdown", cost.where),
-        changes=possible(config, {"train.compile": True}, larger) if config else (),
+        changes=valid_changes(config, {"train.compile": True}, larger) if config else (),
         **cost.fields(),
     )

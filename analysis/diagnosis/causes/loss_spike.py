@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, possible
+from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
@@ -70,7 +70,7 @@ def find(source: Source, where: Selection, config: Config | None) -> Finding | N
         action=f"Look at the batches and the gradient norm just before step {steps[start]}. If it does not recover or "
         "recurs, resume from an earlier checkpoint with a lower learning rate or a router z-loss.",
         ask=Ask("sql", ALL, {"query": f"SELECT step, loss, grad_norm, lr FROM metrics WHERE {around} ORDER BY step"}),
-        changes=possible(config, *gentler) if config else (),
+        changes=valid_changes(config, *gentler) if config else (),
     )
 
 

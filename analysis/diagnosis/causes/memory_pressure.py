@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
@@ -26,13 +26,13 @@ def find(cost: Cost | None, source: Source, where: Selection) -> Finding | None:
     less: list[dict[str, object]] = []
     if config:
         less = [{"train.recompute": "full"}, {"train.micro_batch": config.train.micro_batch // 2}]
-        less.append(traded(config, "dp", "pp"))
+        less.append(halve_and_double(config, "dp", "pp"))
     finding = partial(
         Finding,
         cause="memory_pressure",
         action="Recompute activations or use a smaller microbatch; `moescope estimate --fit` lists meshes that fit. "
         "Against fragmentation, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-        changes=possible(config, *less) if config else (),
+        changes=valid_changes(config, *less) if config else (),
     )
     peaks = source.query("memory", _PEAKS.format(where.condition(["step"]))).to_pylist() if source.has("memory") else []
     sizes = {device.rank: device.memory_bytes for device in source.run.devices} if source.run else {}

@@ -1,8 +1,8 @@
-"""Pipeline stages stand idle while the pipeline fills and drains."""
+"""Evidence and advice for when pipeline stages stand idle while the pipeline fills and drains."""
 
 import numpy as np
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.planning.config import Config
 
@@ -10,7 +10,7 @@ from moescope.planning.config import Config
 SHARE_PCT = 17
 
 
-def find(cost: Cost, config: Config | None) -> Finding:
+def describe(cost: Cost, config: Config | None) -> Finding:
     graph = cost.graph
     stages, microbatches = len(np.unique(graph.layout.pp_stage[graph.ranks])), int(graph.pieces.microbatch.max()) + 1
     evidence = f"Filling and draining the pipeline takes {ms(cost.cost_ms)} per step"
@@ -23,7 +23,7 @@ def find(cost: Cost, config: Config | None) -> Finding:
         smaller = [divisor for divisor in range(size - 1, 0, -1) if size % divisor == 0]
         enough = [divisor for divisor in smaller if config.microbatches * size // divisor >= 4 * config.mesh.pp]
         changes += [{"train.micro_batch": divisor} for divisor in (*(enough[:1] or smaller[-1:]), *smaller[:1])]
-        changes += [{"parallel.schedule": "dualpipev"}, traded(config, "pp", "dp")]
+        changes += [{"parallel.schedule": "dualpipev"}, halve_and_double(config, "pp", "dp")]
     return Finding(
         cause="pipeline_bubble",
         cost_ms=cost.cost_ms,
@@ -31,5 +31,5 @@ def find(cost: Cost, config: Config | None) -> Finding:
         evidence=evidence,
         action="Cut the batch into more microbatches, use a schedule that fills the bubble, or use fewer stages.",
         ask=Ask("stages", cost.where, {"by": "rank"}) if graph.stages else Ask("breakdown", cost.where),
-        changes=possible(config, *changes) if config else (),
+        changes=valid_changes(config, *changes) if config else (),
     )

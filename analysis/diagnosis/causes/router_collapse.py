@@ -1,14 +1,16 @@
-"""A router sends nearly all tokens to the same few experts."""
+"""Evidence and advice for when a router sends nearly all tokens to the same few experts."""
 
 from typing import Any
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, possible
+from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.selection import Selection
 from moescope.planning.config import Config
 
 
-def find(layers: list[dict[str, Any]], cost: Cost | None, where: Selection, config: Config | None) -> Finding | None:
+def describe(
+    layers: list[dict[str, Any]], cost: Cost | None, where: Selection, config: Config | None
+) -> Finding | None:
     """`cost` is the imbalance of those layers, whose root cause this is."""
     if not layers:
         return None
@@ -32,5 +34,5 @@ def find(layers: list[dict[str, Any]], cost: Cost | None, where: Selection, conf
         action=f"Go back to a checkpoint some steps before step {worst['began_step']}, where it first shows, and "
         "strengthen the balance term.",
         ask=Ask("collapse", where),
-        changes=possible(config, *stronger) if config else (),
+        changes=valid_changes(config, *stronger) if config else (),
     )

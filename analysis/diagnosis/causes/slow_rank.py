@@ -1,4 +1,4 @@
-"""A rank steadily takes longer than its peers over the same work."""
+"""Evidence and advice for when a rank steadily takes longer than its peers over the same work."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,18 +14,18 @@ from moescope.analysis.step.peers import SlowRank
 
 # The cores of a shared CPU differ by several percent, and so do layers that are only built alike. GPUs that run the
 # very same layers are compared more finely.
-SHARE_PCT, TWINS_SHARE_PCT = 8, 3
+SHARE_PCT, STAGE_PEERS_SHARE_PCT = 8, 3
 FAULTY = 0.15  # A GPU that is this much slower than its twins is named, even where something else hides its cost.
 
 
 def least_pct(fixes: Fixes) -> float:
-    certain = [slow.slower for slow in fixes.slow_ranks if slow.has_twins and not fixes.graph.on_cpu]
+    certain = [slow.slower for slow in fixes.slow_ranks if slow.has_stage_peers and not fixes.graph.on_cpu]
     if not certain:
         return SHARE_PCT
-    return 0 if max(certain) >= FAULTY else TWINS_SHARE_PCT
+    return 0 if max(certain) >= FAULTY else STAGE_PEERS_SHARE_PCT
 
 
-def find(cost: Cost, source: Source) -> list[Finding]:
+def describe(cost: Cost, source: Source) -> list[Finding]:
     """A finding for each slow rank."""
     nodes, found = slow_nodes(cost.fixes), []
     for together in slow_rank_costs(cost.fixes, cost.after, cost.cost_ms):
@@ -59,7 +59,7 @@ def _evidence(cost: Cost, slow: SlowRank, source: Source) -> str:
     layer = cost.main("layer")
     largest = "" if stage is None else f" The largest part is {stage} ({ms(most)})"
     largest += "" if stage is None else "." if layer is None else f", nearly all in layer {layer}."
-    work = "the same work" if slow.has_twins else "layers that are built alike"
+    work = "the same work" if slow.has_stage_peers else "layers that are built alike"
     return f"{who} steadily takes {1 + slow.slower:.2f}× its peers' time over {work}, {excess} more per step.{largest}"
 
 

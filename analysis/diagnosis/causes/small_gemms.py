@@ -1,6 +1,6 @@
-"""Matrix products are too small to fill the GPU."""
+"""Evidence and advice for when matrix products are too small to fill the GPU."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.prediction.fixes import SMALL_GEMM_US
 from moescope.planning.config import Config
@@ -9,7 +9,7 @@ from moescope.planning.config import Config
 SHARE_PCT = 15
 
 
-def find(cost: Cost, config: Config | None) -> Finding:
+def describe(cost: Cost, config: Config | None) -> Finding:
     who, lost_ms = cost.typical_rank()
     larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
     return Finding(
@@ -19,6 +19,6 @@ def find(cost: Cost, config: Config | None) -> Finding:
         action="Run a layer's experts as one grouped product, and give each more rows: a larger microbatch, or more "
         "ranks in an expert group.",
         ask=Ask("kernels", cost.where, {"by": "kernel"}),
-        changes=possible(config, larger, traded(config, "dp", "ep")) if config else (),
+        changes=valid_changes(config, larger, halve_and_double(config, "dp", "ep")) if config else (),
         **cost.fields(),
     )

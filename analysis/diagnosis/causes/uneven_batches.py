@@ -1,6 +1,6 @@
-"""The work of microbatches varies, so ranks take turns at being late."""
+"""Evidence and advice for when the work of microbatches varies, so ranks take turns at being late."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, possible
+from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.planning.config import Config
 
@@ -8,7 +8,7 @@ from moescope.planning.config import Config
 SHARE_PCT = 5
 
 
-def find(cost: Cost, config: Config | None) -> Finding:
+def describe(cost: Cost, config: Config | None) -> Finding:
     batches = cost.fixes.batches
     assert batches
     return Finding(
@@ -21,5 +21,5 @@ def find(cost: Cost, config: Config | None) -> Finding:
         action="Pack sequences so that each microbatch has about the same sum of squared lengths, which attention's "
         "time follows, and deal them out evenly over the data-parallel ranks.",
         ask=Ask("stages", cost.where, {"by": "microbatch"}),
-        changes=possible(config, {"train.micro_batch": 2 * config.train.micro_batch}) if config else (),
+        changes=valid_changes(config, {"train.micro_batch": 2 * config.train.micro_batch}) if config else (),
     )

@@ -1,8 +1,8 @@
-"""One stage of a pipeline has more work than the others, which wait for it."""
+"""Evidence and advice for when one stage of a pipeline has more work than the others, which wait for it."""
 
 import numpy as np
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms, possible, traded
+from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.diagnosis.pricing import Cost
 from moescope.analysis.prediction.uneven import UnevenStages
 from moescope.analysis.selection import spans_text
@@ -18,7 +18,7 @@ def least_pct(graph: StepGraph) -> float:
     return CPU_SHARE_PCT if graph.on_cpu else GPU_SHARE_PCT
 
 
-def find(cost: Cost, config: Config | None) -> Finding:
+def describe(cost: Cost, config: Config | None) -> Finding:
     stages, graph = cost.fixes.stages, cost.graph
     assert stages
     heaviest, mean_ms = int(stages.work_ms.argmax()), stages.work_ms[stages.work_ms > 0].mean()
@@ -33,7 +33,7 @@ def find(cost: Cost, config: Config | None) -> Finding:
         f"computes for {ms(stages.work_ms[heaviest])} per step, where the mean stage takes {ms(mean_ms)}.",
         action=_suspect_devices(stages, heaviest) + _layers_to_move(stages, heaviest, mean_ms),
         ask=Ask("stages", cost.where, {"by": "rank"}),
-        changes=possible(config, traded(config, "pp", "dp")) if config else (),
+        changes=valid_changes(config, halve_and_double(config, "pp", "dp")) if config else (),
     )
 
 

@@ -73,7 +73,7 @@ CLASSES = {
     ),
 }
 _PATTERNS = {name: re.compile(pattern) for name, pattern in CLASSES.items()}
-# Kernels that run whatever their template arguments say.
+# Generic wrapper kernels, whose template argument names the real operation.
 _WRAPPERS = re.compile(r"(device_kernel|cutlass\w*::kernel\d?|elementwise_kernel|multi_tensor_apply_kernel)$")
 _FUNCTOR_CLASSES = ("optimizer", "permute", "activation", "quantise", "loss", "copy")
 

@@ -129,7 +129,7 @@ def _screened(file: RoutingFile, contents: Contents) -> RoutingFile:
 
 def _parquet_and_npz_files(contents: Contents) -> list[RoutingFile]:
     files = []
-    for name, key in _without_copies([*contents.routing, *contents.npz], contents).items():
+    for name, key in _without_duplicates([*contents.routing, *contents.npz], contents).items():
         folder, data = cache.use(key), name
         if name in contents.npz:
             data = cache.entry(folder / "tokens.parquet", partial(_convert_npz, name))
@@ -143,7 +143,7 @@ def _parquet_and_npz_files(contents: Contents) -> list[RoutingFile]:
     return files
 
 
-def _without_copies(names: Sequence[Path], contents: Contents) -> dict[Path, str]:
+def _without_duplicates(names: Sequence[Path], contents: Contents) -> dict[Path, str]:
     """Each file's key in the cache."""
     first_with_key: dict[str, Path] = {}
     for name in names:
@@ -167,7 +167,7 @@ def _dumps(contents: Contents) -> list[RoutingFile]:
     files = []
     for kind, names in names_of_kind.items():
         if kind == "sglang":
-            names = list(_without_copies(names, contents))
+            names = list(_without_duplicates(names, contents))
         beside = (folder / dumps.MEGATRON_JOB_FILE for folder in names[0].absolute().parents[:2])
         job_file = next((path for path in beside if path.is_file()), None)
         inputs = [*names, job_file] if job_file else names

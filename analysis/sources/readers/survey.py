@@ -1,4 +1,4 @@
-"""Validate a freshly converted table: drop rows with impossible times, cut overrunning kernels, and summarise the rest.
+"""Clean a freshly converted table: drop rows with impossible times, cut overrunning kernels, and summarise the rest.
 
 The summary is all that numbering the ranks and classing the kernels need, so neither reads a table.
 """

@@ -117,7 +117,7 @@ def test_a_cost_that_the_causes_above_hide_says_what_it_gains_alone(tmp_path):
 
 
 @pytest.mark.parametrize("slow", range(4))
-def test_of_two_ranks_by_two_the_one_across_from_a_slow_rank_is_not_accused(tmp_path, slow):
+def test_with_two_stages_and_two_pipelines_a_slow_ranks_diagonal_opposite_is_not_accused(tmp_path, slow):
     faults = (Fault("uneven_batches", 0.5), Fault("slow_rank", 1.6, (slow,)))
     job = Job(slow, pp=2, dp=2, ep=1, microbatches=12, stage_layers=(2, 2), experts=16, faults=faults)
     _, rows = diagnose_job(job, "run", tmp_path)

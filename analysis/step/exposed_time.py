@@ -1,4 +1,4 @@
-"""When compute stands still in a recorded or a replayed step, and for which transfer."""
+"""Exposed communication and bubble time: when compute stands still in a step, and for which transfer."""
 
 from weakref import WeakKeyDictionary
 

@@ -6,7 +6,17 @@ from math import prod
 
 import numpy as np
 
-from moescope.analysis.step.arrays import find_row, first_row, group_count, group_ids, group_max, group_min, occurrence
+from moescope.analysis.step.arrays import (
+    find_row,
+    first_row,
+    group_count,
+    group_ids,
+    group_max,
+    group_min,
+    last_row,
+    occurrence,
+    order_by,
+)
 from moescope.analysis.step.pieces import Pieces, Role
 
 CLOCK_SLACK_NS = 50_000
@@ -72,6 +82,21 @@ def split_by_time(start: np.ndarray, end: np.ndarray, group: np.ndarray) -> np.n
     else:
         group[open_rows] = group.max() + 1 + np.arange(len(open_rows))
     return np.where(np.bincount(group)[group] > 1, group, -1)
+
+
+def prefetches(pieces: Pieces, slot: np.ndarray, rows: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Edges for gathers that ended before their last member got to them. Its previous gather had started them ahead.
+
+    A rank that waits in such a gather is waiting for that start, and not for a transfer.
+    """
+    previous = np.roll(rows, 1)
+    previous[(previous >= rows) | (slot[previous] != slot[rows])] = -1
+    start, end = pieces.start[rows], pieces.end[rows]
+    by_start = order_by(start)
+    latest = by_start[last_row(group[by_start])][group]
+    awaited = previous[latest]
+    early = (end < start[latest]) & (awaited >= 0) & (pieces.end[awaited] <= end)
+    return awaited[early], rows[early]
 
 
 def coupled_compute(pieces: Pieces, slot: np.ndarray, groups: ProcessGroups) -> tuple[np.ndarray, np.ndarray]:

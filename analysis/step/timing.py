@@ -71,6 +71,7 @@ class _Builder:
         self.group_total = 0
         self.ready = pieces.start
         self.receives = np.arange(0)
+        self.prefetches = np.arange(0), np.arange(0)
 
     def align_clocks(self) -> None:
         if self.source.device == "CPU" and not any(device.node for device in self.devices):
@@ -112,6 +113,8 @@ class _Builder:
         coupled = sync_points.coupled_compute(pieces, self.slot, self.process_groups)
         for rows, group in ((self.collectives, self.collective), coupled):
             self.group[rows] = self._new_groups(sync_points.split_by_time(pieces.start[rows], pieces.end[rows], group))
+        gathers = self._named("gather", self.collectives) & (pieces.microbatch[self.collectives] < 0)
+        self.prefetches = sync_points.prefetches(pieces, self.slot, self.collectives[gathers], self.collective[gathers])
         del self.collectives, self.collective
 
     def join_side_streams(self) -> None:
@@ -134,9 +137,8 @@ class _Builder:
 
         work = main[pieces.computes[main]]
         transfers = side[pieces.role[side] != Role.PIPELINE]
-        names = np.array(self.stages)
-        gathers = (np.char.find(names, "gather") >= 0)[pieces.stage[transfers]] & (pieces.layer[transfers] >= 0)
-        reduces = (np.char.find(names, "grad") >= 0)[pieces.stage[transfers]]
+        gathers = self._named("gather", transfers) & (pieces.layer[transfers] >= 0)
+        reduces = self._named("grad", transfers)
         for rows, labels in (
             (transfers[gathers], [pieces.layer]),
             (transfers[reduces & ~gathers], []),
@@ -208,6 +210,7 @@ class _Builder:
 
     def finish(self) -> StepGraph:
         pieces, count = self.pieces, len(self.pieces)
+        self._add_edges(*self.prefetches)  # Only now, since until here an edge stands for a wait before a piece.
         lanes = {Role.EXCHANGE: _EXCHANGE_LANE, Role.COLLECTIVE: _COLLECTIVE_LANE}
         side_lane = np.array([lanes.get(role, _NO_LANE) for role in Role], np.int8)[pieces.role]
         lane = [np.where(self.on_compute, np.int8(_COMPUTE_LANE), side_lane)]
@@ -304,6 +307,10 @@ class _Builder:
             work[struck] = np.clip(graph.durations.work[struck] - usual[kind[struck]], 0, work[struck])
         struck = np.flatnonzero(work + gap)
         return Share(struck, work[struck], gap[struck])
+
+    def _named(self, word: str, rows: np.ndarray) -> np.ndarray:
+        """Whether each row's stage has this word in its name."""
+        return np.array([word in stage for stage in self.stages], bool)[self.pieces.stage[rows]]
 
     def _typical_step_ns(self) -> float:
         return float(np.median(group_max(self.slot, self.pieces.end) - self.pieces.start[self.slot_rows]))

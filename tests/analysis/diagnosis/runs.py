@@ -81,6 +81,33 @@ def expert_parallel(
     return write(run, {name: rows for name, rows in tables.items() if name not in without}, {"ep": 2}, **about)
 
 
+def prefetching(run, pause_ms):
+    """Two data-parallel ranks. Each gather starts the next layer's, and rank 0 pauses in layer 0. A layer is 10 ms."""
+    rows, steps = [], []
+    for step in range(1, STEPS + 1):
+        began = 1000.0 * step
+        now, started = [began, began], began
+
+        def row(microbatch, layer, rank, stage, start, end, blocked=0, step=step):
+            phase = None if microbatch is None else "f"
+            times = (round(ms * 1e6) for ms in (start, end, blocked))
+            rows.append((step, microbatch, layer, rank, stage, phase, *times))
+
+        row(None, None, 0, "gc", began + 1, began + 1 + pause_ms, pause_ms)
+        for layer in range(LAYERS):
+            gathered = [max(time, started) + LINK_MS for time in now]
+            started = max(gathered)
+            for rank, end in enumerate(gathered):
+                row(None, layer, rank, "gather_params", now[rank], end, end - now[rank])
+                now[rank] = end + 10 + (pause_ms if rank == layer == 0 else 0)
+                row(0, layer, rank, "attention", end, now[rank])
+        end = max(now) + LINK_MS
+        for rank, start in enumerate(now):
+            row(None, None, rank, "reduce_grads", start, end, end - start)
+        steps.append((step, 5.0, 0, 1, 1e-3, (end - began) / 1e3, 1))
+    return write(run, {"timing": rows, "metrics": steps}, {"dp": 2}, experts=0, settings=None)
+
+
 def pipeline(run, microbatches, layer_ms=(10, 10), head_ms=0, link_ms=0.001, **about):
     """Two stages of one layer each, forward only: the second starts a microbatch when the first has sent it."""
     rows, steps = [], []

@@ -41,6 +41,11 @@ def skewed(step, microbatch, layer):
     return 100 - moved // 2, 100 - moved // 2, 100, 100 + moved
 
 
+def test_a_wait_for_a_prefetch_that_a_peer_starts_late_is_no_transfer(tmp_path):
+    """Rank 1 waits 20 ms in its last gather, which is over before rank 0 gets to its own."""
+    assert causes(runs.prefetching(tmp_path, pause_ms=30)) == [("gc_pause", approx(30, abs=0.2), 0, 0)]
+
+
 def test_a_healthy_run_has_no_rows_and_the_notes_name_what_it_cannot_show(tmp_path):
     report = diagnose(Source(expert_parallel(tmp_path)))
     assert report.table.column_names[:6] == ["cause", "cost_ms", "rank", "layer", "evidence", "action"]

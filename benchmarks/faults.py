@@ -187,7 +187,7 @@ def train(
     words = ["train", preset, "--out", str(run), *options, *(f"--set={setting}" for setting in settings)]
     log = Path(f"{run}.log")
     log.parent.mkdir(parents=True, exist_ok=True)
-    process = _SERVER.Process(target=_command, args=(words, fault, log))
+    process = _SERVER.Process(target=run_command, args=(words, fault, log))
     process.start()
     process.join()
     if process.exitcode:
@@ -200,7 +200,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, lambda *args, **named: wrapper(original, *args, **named))
 
 
-def _command(words: list[str], fault: Fault | None, log: Path | None = None) -> None:
+def run_command(words: list[str], fault: Fault | None, log: Path | None = None) -> None:
     import torch
 
     from moescope.cli.main import main
@@ -224,4 +224,4 @@ if __name__ == "__main__":
     parser.add_argument("--layer", type=int)
     parser.add_argument("--step", type=int, default=1)
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    _command(sys.argv[split + 1 :], Fault(**vars(parser.parse_args(sys.argv[1:split]))))
+    run_command(sys.argv[split + 1 :], Fault(**vars(parser.parse_args(sys.argv[1:split]))))

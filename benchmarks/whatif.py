@@ -9,19 +9,16 @@ each. Of a run's steps, those count during which other work took the least from 
 
 import argparse
 import json
-import multiprocessing
-import os
-import signal
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.turns import Trainee, take_turns
 from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
@@ -102,10 +99,9 @@ CHANGES = [
 ]
 
 
-def train(setup: Setup, run: Path, steps: int, turn: Any, done: Any) -> None:
+def train(setup: Setup, run: Path, steps: int) -> None:
     import torch
 
-    from moescope.instrumentation import Recorder
     from moescope.trainer.job import plan_job
     from moescope.trainer.launch import launch
     from moescope.trainer.models import layer
@@ -129,24 +125,12 @@ def train(setup: Setup, run: Path, steps: int, turn: Any, done: Any) -> None:
                 attention(*arguments)
         return attention(*arguments)
 
-    @contextmanager
-    def in_turn(recorder: Recorder, number: int, **options: Any) -> Iterator[None]:
-        done.release()
-        turn.acquire()
-        with step(recorder, number, **options):
-            yield
-        if number == steps:
-            done.release()
-            turn.acquire()
-
-    step, Recorder.step = Recorder.step, in_turn
     if setup.link_ms:
         exchange.all_to_all = delayed
     if setup.routing != "learned":
         layer.Router.logits = steered
     if setup.repeats > 1:
         layer.attention = repeated
-    os.dup2(os.open(f"{run}.log", os.O_WRONLY | os.O_CREAT), 2)
     job = plan_job("tiny-qwen3", words(f"{QUIET} {setup.settings}", run.parent), run, until=steps)
     sys.exit(launch(replace(job, capture_step=WARM_UP if setup.capture else None)))
 
@@ -155,51 +139,13 @@ def words(settings: str, folder: Path) -> list[str]:
     return [word.format(placement=folder / "placement.json") for word in settings.split()]
 
 
-def disturbed_s() -> float:
-    """How long the hypervisor has held a core back, plus how long some thread has waited for one. Linux counts both."""
-    stat, pressure = Path("/proc/stat"), Path("/proc/pressure/cpu")
-    stolen = int(stat.read_text().split()[8]) / os.sysconf("SC_CLK_TCK") if stat.exists() else 0
-    return stolen + (int(pressure.read_text().split()[4].removeprefix("total=")) / 1e6 if pressure.exists() else 0)
-
-
 def record(folder: Path, steps: int, names: list[str]) -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["moescope.trainer.launch", "torch._dynamo", "torch.distributed.fsdp"])
     write_placement(SPREAD, folder / "placement.json")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # The jobs would wait for their turns for good.
-    jobs, disturbed = {}, {name: [] for name in names}
-
-    def wait(name: str, go: bool) -> None:
-        job, ranks, turn, done = jobs[name]
-        for _ in range(ranks * go):
-            turn.release()
-        for _ in range(ranks):
-            while not done.acquire(timeout=1):
-                if not job.is_alive():
-                    sys.exit(f"{name} failed: see {folder / name}.log")
-
-    try:
-        for name in names:
-            turn, done = server.Semaphore(0), server.Semaphore(0)
-            job = server.Process(target=train, args=(SETUPS[name], folder / name, steps, turn, done))
-            job.start()
-            jobs[name] = job, load_config("tiny-qwen3", SETUPS[name].settings.split()).mesh.size, turn, done
-        for name in names:
-            wait(name, go=False)
-        for _ in range(steps):
-            for name in names:
-                before, began = disturbed_s(), time.monotonic()
-                wait(name, go=True)
-                disturbed[name].append((disturbed_s() - before) / (time.monotonic() - began))
-        for job, ranks, turn, _ in jobs.values():
-            for _ in range(ranks):
-                turn.release()
-            job.join()
-    finally:
-        for job, *_ in jobs.values():
-            job.kill()
-    (folder / "disturbed.json").write_text(json.dumps(disturbed))
+    trainees = {}
+    for name in names:
+        ranks = load_config("tiny-qwen3", SETUPS[name].settings.split()).mesh.size
+        trainees[name] = Trainee(partial(train, SETUPS[name], folder / name, steps), ranks, folder / f"{name}.log")
+    (folder / "disturbed.json").write_text(json.dumps(take_turns(trainees, steps)))
 
 
 def score(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from moescope.analysis.routing import dispatch, layout
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
-from moescope.planning.copies import choose_copies, copy_bytes, forecast
+from moescope.planning.copies import choose_copies, forecast
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.placement import Placement
 from moescope.planning.split import best_split
@@ -76,12 +76,6 @@ def fewest_spares(source: Source, steps: list[int]) -> tuple[int, float]:
         if removed >= ENOUGH:
             break
     return best
-
-
-def copy_traffic(config: Config) -> tuple[int, int]:
-    """The bytes of weights that a rank receives for its copies in a layer and step, and of gradients that it sends."""
-    weights, gradient = copy_bytes(config.model, config.train.precision)
-    return config.parallel.spare_experts * weights, config.parallel.spare_experts * gradient
 
 
 def _with_copies(loads: np.ndarray, placement: Placement, layer: int, spare: int, ranks_per_node: int) -> np.ndarray:

@@ -4,13 +4,16 @@ import numpy as np
 
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.expert_fit import ExpertFit, served_by
-from moescope.analysis.prediction.nominal import machine
+from moescope.analysis.prediction.nominal import Machine, machine
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import group_ids, group_mean
 from moescope.analysis.step.graph import Share, StepGraph
-from moescope.analysis.step.pieces import Role
-from moescope.planning.config import override
+from moescope.analysis.step.pieces import BACKWARD, WEIGHTS, Role
+from moescope.planning.config import Config
+from moescope.planning.copies import copy_bytes
 from moescope.planning.placement import Placement
+
+SPLIT_LAUNCHES = 4
 
 
 def rerouted(
@@ -25,18 +28,30 @@ def rerouted(
         shares = [_in_every_step(graph, shares[0], counted[-1])]
     if (config := source.config) is None or spares is None:
         return shares
-    # The copies' weights travel when a layer's parameters are gathered, and their gradients when those are reduced.
     on, pieces = machine(source.device, config, {}), graph.pieces
-    traffic = [
-        loads.copy_traffic(changed) for changed in (config, override(config, [f"parallel.spare_experts={spares}"]))
-    ]
-    for stage, before, after in zip(("gather_params", "reduce_grads"), *traffic, strict=True):
-        if stage in graph.stages:
-            rows = np.flatnonzero(pieces.stage == graph.stages.index(stage))
-            rows = rows[np.isin(pieces.layer[rows], config.model.moe_layers)]
-            before_ms, after_ms = (on.send_ms(size, config.mesh.ep) if size else 0 for size in (before, after))
-            shares.append(Share(rows, np.full(len(rows), 1e6 * (before_ms - after_ms))))
+    before, after = (_copy_costs_ms(on, config, count) for count in (config.parallel.spare_experts, spares))
+    for stage in before.keys() & graph.stages:
+        chosen = (pieces.stage == graph.stages.index(stage)) & np.isin(pieces.layer, config.model.moe_layers)
+        rows = np.flatnonzero(chosen & ~np.isin(pieces.phase, (BACKWARD, WEIGHTS)))
+        shares.append(Share(rows, np.full(len(rows), 1e6 * (before[stage] - after[stage]))))
     return shares
+
+
+def _copy_costs_ms(on: Machine, config: Config, spares: int) -> dict[str, float]:
+    """What copies add to each run of these stages in an MoE layer."""
+    if not spares:
+        return dict.fromkeys(("gather_params", "dispatch", "reduce_grads"), 0.0)
+    ep = config.mesh.ep
+    weights, gradient = copy_bytes(config.model, config.train.precision)
+    homes = config.model.num_experts // ep
+    return {
+        # The rank's own experts are read and written, to lie in one tensor with the copies that it receives.
+        "gather_params": on.send_ms(spares * weights, ep) + on.work_ms(1, size=2 * homes * weights),
+        # The ranks gather each other's counts, and split their assignments.
+        "dispatch": on.send_ms(0, ep) + on.work_ms(SPLIT_LAUNCHES),
+        # A home reads a copy's gradient and its own, and writes the sum.
+        "reduce_grads": on.send_ms(spares * gradient, ep) + on.work_ms(1, size=3 * spares * gradient),
+    }
 
 
 def _in_every_step(graph: StepGraph, saved: Share, last_step: int) -> Share:

@@ -13,6 +13,7 @@ from tests.support import ROOT
     ("command", "printed"),
     [
         ("whatif slow-link slower-link skewed even slow-kernel fast-kernel --steps 4", "balance=perfect"),
+        ("spares --repeats 1", "median gain"),
         ("overlap --pairs 1", "stages_hidden_pct"),
         ("throughput --steps 2 --set model.num_layers=1", "tokens_per_s"),
         ("recording --rounds 1", "%"),

@@ -103,8 +103,9 @@ def test_a_placement_gains_in_the_layers_that_it_evens_out(skewed, tmp_path):
 
 def test_spare_experts_even_out_what_copies_can(skewed):
     # Rank 1 takes 64 of rank 0's 192 assignments with copies of two of its experts, and 48 with a copy of one.
-    assert predict(skewed, "parallel.spare_experts=2")["predicted_ms"] == pytest.approx(4 * 12)
-    assert predict(skewed, "parallel.spare_experts=1")["predicted_ms"] == pytest.approx(4 * 12.75)
+    split_ms = 0.2 + 4 * 0.015  # One more collective, and four launches.
+    assert predict(skewed, "parallel.spare_experts=2")["predicted_ms"] == pytest.approx(4 * (12 + split_ms))
+    assert predict(skewed, "parallel.spare_experts=1")["predicted_ms"] == pytest.approx(4 * (12.75 + split_ms))
 
 
 def test_balance_does_not_cure_a_rank_that_is_simply_slow(tmp_path):

@@ -84,21 +84,27 @@ def _captured(source: Source, where: Selection) -> StepGraph:
     return graph
 
 
+# The few long calls are picked first. As a subquery of every call, the overlap with all kernels takes quadratic time.
 _LONG_CALLS = f"""
-    FROM calls JOIN clocks USING (file, rank) WHERE end_ns - start_ns > {START_UP_CALL_NS}
-    AND NOT regexp_matches(name, 'Synchronize|Memcpy|Wait|Query|Profiler')
+    WITH long AS MATERIALIZED (
+        SELECT row_number() OVER () AS call, rank, name, start_ns, end_ns, offset_ns
+        FROM calls JOIN clocks USING (file, rank)
+        WHERE end_ns - start_ns > {START_UP_CALL_NS}
+        AND NOT regexp_matches(name, 'Synchronize|Memcpy|Wait|Query|Profiler')
+        AND end_ns > (SELECT min(start_ns) FROM activity) AND start_ns < (SELECT max(start_ns) FROM activity)),
+    busy AS (
+        SELECT call, sum(least(a.end_ns, long.end_ns) - greatest(a.start_ns, long.start_ns)) AS busy_ns
+        FROM long JOIN activity a ON a.rank = long.rank AND a.start_ns < long.end_ns AND a.end_ns > long.start_ns
+        GROUP BY call)
     -- A call that was held up by work on the GPU is no start-up.
-    AND 2 * (SELECT coalesce(sum(least(a.end_ns, calls.end_ns) - greatest(a.start_ns, calls.start_ns)), 0)
-             FROM activity a
-             WHERE a.rank = calls.rank AND a.start_ns < calls.end_ns AND a.end_ns > calls.start_ns) < end_ns - start_ns
-    AND end_ns > (SELECT min(start_ns) FROM activity) AND start_ns < (SELECT max(start_ns) FROM activity)"""
+    FROM long LEFT JOIN busy USING (call) WHERE 2 * coalesce(busy_ns, 0) < end_ns - start_ns"""
 _START_UP = {
     "some ranks wait there for others whose profilers had not started": """
         SELECT max(end_ns + offset_ns) FROM collectives WHERE startup""",
     "CUDA loads its libraries and makes its first allocations there": f"""
         SELECT CASE WHEN bool_or(NOT regexp_matches(name, {literal(capture.ALLOCATOR_CALLS)})
                                  OR end_ns - start_ns > {START_UP_ALLOCATION_NS})
-                    THEN max(end_ns + offset_ns) END {_LONG_CALLS}""",
+                    THEN max(end_ns + offset_ns) END FROM ({_LONG_CALLS})""",
 }
 
 

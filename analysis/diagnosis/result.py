@@ -61,7 +61,8 @@ class Diagnosis:
     def verdict(self) -> Verdict:
         if self.findings:
             first, count = self.findings[0], len(self.findings)
-            price = f", at {ms(first.cost_ms)} per step ({first.share_pct or 0:.0f}%)" if first.cost_ms else ""
+            period = self.graph.period if self.graph else "per step"
+            price = f", at {ms(first.cost_ms)} {period} ({first.share_pct or 0:.0f}%)" if first.cost_ms else ""
             headline = "1 finding." if count == 1 else f"{count} findings."
             return Verdict("bad", headline, f"First comes {first.cause}{_place(first)}{price}.")
         if self.left_out:
@@ -87,9 +88,8 @@ class Diagnosis:
             return Verdict(
                 "unchecked", "No finding.", f"That is of {checks}. It has no stage times or kernels to judge speed by."
             )
-        return Verdict(
-            "good", "Healthy:", f"none of {checks} costs a notable part of its {ms(self.graph.measured_ms)} step."
-        )
+        whole = f"{ms(self.graph.measured_ms)} {'step' if self.graph.steps else 'capture'}"
+        return Verdict("good", "Healthy:", f"none of {checks} costs a notable part of its {whole}.")
 
     def unchecked_note(self) -> list[str]:
         by_need = defaultdict(list)

@@ -189,6 +189,11 @@ class StepGraph:
         pieces = np.searchsorted(self._end_node, nodes)
         return pieces, nodes == self._end_node[pieces] - (self.wiring.group[pieces] >= 0)
 
+    @property
+    def period(self) -> str:
+        """What `per_step_ms` is of, in words."""
+        return "per step" if self.steps else "in the capture"
+
     def per_step_ms(self, total_ns: float) -> float:
         return float(total_ns) / self.windows.steps / 1e6
 

@@ -20,7 +20,8 @@ def describe(cost: Cost) -> Finding:
         action = "Remove the copies (.contiguous(), .clone(), cat) by writing results where they are needed."
     return Finding(
         cause="copy_bound",
-        evidence=f"On {who}, copies run for {ms(lost_ms)} per step, and the step waits for {ms(cost.cost_ms)}. "
+        evidence=f"On {who}, copies run for {ms(lost_ms)} "
+        f"{cost.graph.period}, and the step waits for {ms(cost.cost_ms)}. "
         f"{kinds[kind] / sum(kinds.values()):.0%} of their time is {kind}.",
         action=action,
         ask=Ask("breakdown", cost.where),

@@ -57,7 +57,8 @@ def describe(cost: Cost, source: Source) -> Finding:
         rank_share = cost.share.only(pieces.rank[cost.share.pieces] == rank)
         rank_ms = replace(cost, share=rank_share.only(rank_share.work > 0)).by("layer").get(layer, 0)
         evidence = (
-            f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(rank_ms)} per step longer "
+            f"Rank {rank}'s experts{'' if layer is None else f' in layer {layer}'} take {ms(rank_ms)} "
+            f"{cost.graph.period} longer "
             "than their group's mean, while its other work does not. The source has no token counts to confirm the "
             "cause."
         )

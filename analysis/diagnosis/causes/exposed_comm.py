@@ -36,7 +36,8 @@ def describe(cost: Cost, source: Source) -> Finding:
                 )
     return Finding(
         cause="exposed_comm",
-        evidence=f"The mean rank's transfers take {ms(cost.mean_ms)} per step{beyond}, and the step waits for "
+        evidence=f"The mean rank's transfers take {ms(cost.mean_ms)} "
+        f"{cost.graph.period}{beyond}, and the step waits for "
         f"{ms(cost.cost_ms)}. The largest part is {what[:80]} ({ms(most / len(graph.ranks))}). {waits}",
         action="Overlap it with compute, send fewer and larger messages, or keep the group within a node. "
         "If the bandwidth is far below the link's, check the link.",

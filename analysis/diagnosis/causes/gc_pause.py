@@ -17,7 +17,7 @@ def describe(cost: Cost) -> Finding:
     timed = cost.graph.record == "timing"
     return Finding(
         cause="gc_pause",
-        evidence=f"Python's garbage collector stops {who} for {ms(lost_ms)} per step.",
+        evidence=f"Python's garbage collector stops {who} for {ms(lost_ms)} {cost.graph.period}.",
         action="Call gc.freeze() once the model and the data are set up, or gc.disable() and then gc.collect() on all "
         "ranks at the same step, every few hundred steps.",
         ask=Ask("stages", cost.where, {"by": "rank"}) if timed else Ask("ranges", cost.where, {"top": 0}),

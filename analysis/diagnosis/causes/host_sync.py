@@ -12,7 +12,8 @@ def describe(cost: Cost) -> Finding:
     caller = (next(iter(cost.by("name"))) or "a kernel")[:80]
     return Finding(
         cause="host_sync",
-        evidence=f"The GPU of {who} stands idle for {ms(idle_ms)} per step after the host has waited for it. "
+        evidence=f"The GPU of {who} stands idle for {ms(idle_ms)} "
+        f"{cost.graph.period} after the host has waited for it. "
         f"Of {len(cost.share.pieces):,} such gap(s), those before {caller} take longest.",
         action=f"Find what reads a value back just before {caller}: .item(), .tolist(), .cpu(), nonzero, or a "
         "branch on a tensor. Keep the value on the device, or read it a step later.",

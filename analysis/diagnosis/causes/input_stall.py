@@ -14,7 +14,7 @@ def describe(cost: Cost) -> Finding:
     storage = f"Look at the storage and the network of {who}'s node. " if alone else ""
     return Finding(
         cause="input_stall",
-        evidence=f"{who.capitalize()} waits {ms(lost_ms)} per step for its batch.",
+        evidence=f"{who.capitalize()} waits {ms(lost_ms)} {cost.graph.period} for its batch.",
         action=storage
         + "Put tokenized data on a local disk, and load ahead of the step in worker processes, into pinned memory.",
         ask=Ask("stages", cost.where, {"by": "rank"}) if timed else Ask("ranges", cost.where, {"top": 0}),

@@ -14,7 +14,8 @@ def describe(cost: Cost, config: Config | None) -> Finding:
     larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
     return Finding(
         cause="launch_bound",
-        evidence=f"The host of {who} takes {ms(lost_ms)} per step for {launches:,.0f} launches, and the GPU runs "
+        evidence=f"The host of {who} takes {ms(lost_ms)} "
+        f"{cost.graph.period} for {launches:,.0f} launches, and the GPU runs "
         "out of work meanwhile.",
         action="Launch fewer and larger kernels: torch.compile, CUDA graphs, a larger microbatch. "
         "If the capture recorded stacks or shapes, capture again without, since they slow the host.",

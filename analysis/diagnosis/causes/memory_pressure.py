@@ -55,7 +55,8 @@ def find(cost: Cost | None, source: Source, where: Selection) -> Finding | None:
         return None
     who, lost_ms = cost.typical_rank()
     return finding(
-        evidence=f"The host of {who} waits {ms(lost_ms)} per step while the driver frees and allocates memory. "
+        evidence=f"The host of {who} waits {ms(lost_ms)} "
+        f"{cost.graph.period} while the driver frees and allocates memory. "
         "Past the first steps, that happens when the allocator's cache has no block that fits.",
         ask=Ask("sql", options={"query": _STALLS}),
         **cost.fields(),

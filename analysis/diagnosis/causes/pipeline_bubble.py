@@ -13,7 +13,7 @@ SHARE_PCT = 17
 def describe(cost: Cost, config: Config | None) -> Finding:
     graph = cost.graph
     stages, microbatches = len(np.unique(graph.layout.pp_stage[graph.ranks])), int(graph.pieces.microbatch.max()) + 1
-    evidence = f"Filling and draining the pipeline takes {ms(cost.cost_ms)} per step"
+    evidence = f"Filling and draining the pipeline takes {ms(cost.cost_ms)} {cost.graph.period}"
     evidence += f", with {microbatches} microbatch(es) over {stages} stages." if microbatches and stages > 1 else "."
     if len(cost.share.pieces):
         evidence += " The other end of some transfers is not in the capture, so all waiting for those counts here."

@@ -54,13 +54,14 @@ def _evidence(cost: Cost, slow: SlowRank, source: Source) -> str:
     name = describe_rank(source, slow.rank, next(iter(cost.graph.steps), None))
     who, excess = f"R{name[1:]}", ms(cost.graph.per_step_ms(slow.excess.total.sum()))
     if slow.on_host:
-        return f"{who} stands idle for its host, which takes {excess} per step longer than its peers' hosts."
+        return f"{who} stands idle for its host, which takes {excess} more than its peers' hosts {cost.graph.period}."
     stage, most = next(iter(cost.by("stage").items()), (None, 0.0))
     layer = cost.main("layer")
     largest = "" if stage is None else f" The largest part is {stage} ({ms(most)})"
     largest += "" if stage is None else "." if layer is None else f", nearly all in layer {layer}."
     work = "the same work" if slow.has_stage_peers else "layers that are built alike"
-    return f"{who} steadily takes {1 + slow.slower:.2f}× its peers' time over {work}, {excess} more per step.{largest}"
+    times = f"{1 + slow.slower:.2f}×"
+    return f"{who} steadily takes {times} its peers' time over {work}, {excess} more {cost.graph.period}.{largest}"
 
 
 def _action(slow: SlowRank) -> str:

@@ -14,7 +14,8 @@ def describe(cost: Cost, config: Config | None) -> Finding:
     larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
     return Finding(
         cause="small_gemms",
-        evidence=f"{who.capitalize()} spends {ms(lost_ms)} per step in matrix products of under {SMALL_GEMM_US} µs "
+        evidence=f"{who.capitalize()} spends {ms(lost_ms)} "
+        f"{cost.graph.period} in matrix products of under {SMALL_GEMM_US} µs "
         "each. The cost is the gain if they took no time, which is the most that larger products could save.",
         action="Run a layer's experts as one grouped product, and give each more rows: a larger microbatch, or more "
         "ranks in an expert group.",

@@ -30,7 +30,7 @@ def describe(cost: Cost, config: Config | None) -> Finding:
         share_pct=cost.share_pct,
         rank=next((rank for rank in ranks if rank not in slow), ranks[0]),
         evidence=f"Pipeline stage {heaviest} of {len(stages.work_ms)} (rank(s) {spans_text(ranks, most=4)}) "
-        f"computes for {ms(stages.work_ms[heaviest])} per step, where the mean stage takes {ms(mean_ms)}.",
+        f"computes for {ms(stages.work_ms[heaviest])} {graph.period}, where the mean stage takes {ms(mean_ms)}.",
         action=_suspect_devices(stages, heaviest) + _layers_to_move(stages, heaviest, mean_ms),
         ask=Ask("stages", cost.where, {"by": "rank"}),
         changes=valid_changes(config, halve_and_double(config, "pp", "dp")) if config else (),
@@ -68,7 +68,7 @@ def _layers_to_move(stages: UnevenStages, heaviest: int, mean_ms: float) -> str:
         work_ms[[giver, taker]] += -stages.layer_ms, stages.layer_ms
     if np.nanmax(work_ms) > 0.99 * stages.work_ms[heaviest]:
         return (
-            f"Moving a whole layer ({ms(stages.layer_ms)} per step) would only make another stage the heaviest. Use a "
+            f"Moving a whole layer ({ms(stages.layer_ms)}) would only make another stage the heaviest. Use a "
             "number of stages that divides the layers, or split the stages finer with virtual stages."
         )
     before, after = (", ".join(map(str, counts)) for counts in (stages.layers, layers))

@@ -35,6 +35,12 @@ def test_the_first_cause_of_a_real_capture(shared, name, first):
     assert sum(row["share_pct"] for row in diagnose(Source(shared / "traces" / name)).rows) <= 100
 
 
+def test_a_capture_without_steps_has_no_cost_per_step(shared):
+    report = diagnose(Source(shared / "traces" / "nsight/h100_2gpu.sqlite"))
+    for text in (report.verdict.detail, report.rows[0]["evidence"]):
+        assert " ms in the capture" in text and "per step" not in text
+
+
 @pytest.mark.parametrize(
     ("case", "cost_ms", "rank"), [("hot_rank_by_layer", 12, ANY), ("cublas_experts", 12, 2), ("real_loads", 185, ANY)]
 )

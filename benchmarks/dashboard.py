@@ -80,9 +80,9 @@ def main() -> None:
             if not options.converted:
                 tour(browser, small, source)
             first, again = defaultdict(list), defaultdict(list)
-            for repeat in range(options.repeats):
-                # Conversions are kept by content and answers by path, so under a new path no answer is known.
-                link = Path(folder, f"{repeat}-{source.name}")
+            for _ in range(options.repeats):
+                # Conversions are kept by content and name, and answers by path: in a new folder no answer is known.
+                link = Path(tempfile.mkdtemp(dir=folder), source.name)
                 link.symlink_to(source.resolve())
                 for samples in (first, again):
                     for view, sample in tour(browser, small, link).items():

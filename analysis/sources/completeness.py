@@ -36,7 +36,7 @@ def check_completeness(run: Run) -> dict[str, VerifiedTable]:
 
 def _usable_parts(run: Run, name: str) -> VerifiedTable:
     table = VerifiedTable()
-    holder: dict[tuple[int, int], Path] = {}
+    holder: dict[int, dict[int, Path]] = defaultdict(dict)  # By rank and step.
     # The recorder's own names go first, so that of a part and its copy it is the copy that is left out.
     for part in sorted(inspect_parts(run.folder, name), key=lambda part: schema.part_origin(part.file) is None):
         shown = f"{name}/{part.file.name}"
@@ -52,9 +52,12 @@ def _usable_parts(run: Run, name: str) -> VerifiedTable:
         else:
             table.files.append(part.file)
             for rank, steps in part.steps.items():
-                for step in steps:
-                    holder[rank, step] = part.file
-                    if not part.only_pauses:
+                holder[rank].update(dict.fromkeys(steps, part.file))
+                if "rank" not in schema.TABLES[name]:
+                    shared = {rank}  # These tables have every step, and a set for each would be slow.
+                    table.ranks_by_step.update(dict.fromkeys(steps, shared))
+                elif not part.only_pauses:
+                    for step in steps:
                         table.ranks_by_step[step].add(rank)
     table.files.sort()
     if len(table.faults) > 3:
@@ -62,11 +65,9 @@ def _usable_parts(run: Run, name: str) -> VerifiedTable:
     return table
 
 
-def _repeated(part: ParquetPart, holder: dict[tuple[int, int], Path]) -> Path | None:
+def _repeated(part: ParquetPart, holder: dict[int, dict[int, Path]]) -> Path | None:
     """An earlier part that holds rows of this one."""
-    shared = {
-        holder[rank, step]: step for rank, steps in part.steps.items() for step in steps if (rank, step) in holder
-    }
+    shared = {holder[rank][step]: step for rank, steps in part.steps.items() for step in holder[rank].keys() & steps}
     return next((file for file, step in shared.items() if share_a_row(file, part.file, step)), None)
 
 

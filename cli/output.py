@@ -54,8 +54,13 @@ def emit(report: Report, format: Format = Format.table, out: Path | None = None)
     verdict = None if passed is None else "PASS" if passed else "FAIL"
     match format:
         case Format.json:
-            answer = {"rows": [dict(zip(columns, row, strict=True)) for row in rows], "notes": list(notes)}
-            text = json.dumps(answer | ({"verdict": verdict} if verdict else {}), default=str) + "\n"
+            records = [dict(zip(columns, row, strict=True)) for row in rows]
+            answer: dict[str, object] = {"rows": records, "notes": list(notes)}
+            if report.headline:
+                answer["headline"] = report.headline
+            if verdict:
+                answer["verdict"] = verdict
+            text = json.dumps(answer, default=str) + "\n"
         case Format.csv:
             text = "".join(map(_csv_line, [columns, *rows]))
             if out is None and sys.stdout.isatty():
@@ -64,6 +69,8 @@ def emit(report: Report, format: Format = Format.table, out: Path | None = None)
             from moescope.cli.table import render
 
             text = render(columns, rows, terminal=out is None and sys.stdout.isatty())
+    if report.headline:
+        say(report.headline)
     if out is None:
         print(text, end="", flush=True)
     else:

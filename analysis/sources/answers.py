@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.sources import cache
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
@@ -62,7 +62,8 @@ def _cached(
 def _encode_report(report: Report) -> bytes:
     import pyarrow as pa
 
-    table = report.table.replace_schema_metadata({"report": json.dumps([report.notes, report.passed])})
+    notes = [[note.fact, note.option, note.advice] if isinstance(note, Note) else note for note in report.notes]
+    table = report.table.replace_schema_metadata({"report": json.dumps([notes, report.passed, report.headline])})
     with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue().to_pybytes()
@@ -72,8 +73,9 @@ def _decode_report(stored: bytes) -> Report:
     import pyarrow as pa
 
     table = pa.ipc.open_stream(stored).read_all()
-    notes, passed = json.loads(table.schema.metadata[b"report"])
-    return Report(table.replace_schema_metadata(), tuple(notes), passed)
+    stored_notes, passed, headline = json.loads(table.schema.metadata[b"report"])
+    notes = tuple(Note(*note) if isinstance(note, list) else note for note in stored_notes)
+    return Report(table.replace_schema_metadata(), notes, passed, headline)
 
 
 def _unfinished_run(source: Path) -> bool:

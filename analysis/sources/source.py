@@ -177,11 +177,14 @@ class Source:
     ) -> Report:
         return self.answer(self.query(tables, sql, where, **parameters), notes)
 
-    def answer(self, table: pa.Table, notes: Iterable[str] = (), passed: bool | None = None) -> Report:
+    def answer(
+        self, table: pa.Table, notes: Iterable[str] = (), passed: bool | None = None, headline: str = ""
+    ) -> Report:
         """A report that also says what was left out or repaired in reading the source."""
         read_traces = any(name in capture.TABLES for name in self._definitions)
         reading = self.capture.notes if read_traces else []
-        return Report(table, tuple(dict.fromkeys([*self.faults, *notes, *self.contents.notes, *reading])), passed)
+        all_notes = dict.fromkeys([*self.faults, *notes, *self.contents.notes, *reading])
+        return Report(table, tuple(all_notes), passed, headline)
 
     def _check_selection(
         self, db: duckdb.DuckDBPyConnection, table: str, definition: str, columns: list[str], where: Selection

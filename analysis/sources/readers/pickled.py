@@ -4,12 +4,16 @@ A pickle runs code only through the classes and functions that it names. Here ev
 that rebuild a tensor, and those are answered by functions of this module.
 """
 
+import functools
+import io
 import math
 import pickle
+import pickletools
+import re
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from moescope.planning.errors import InputError
 
@@ -22,8 +26,7 @@ _STORAGE_DTYPES = {
 def load_pickle(file: Path) -> Any:
     """A pickle of plain containers, numbers and strings, such as a flight-recorder dump."""
     try:
-        with file.open("rb") as stream:
-            return _PlainUnpickler(stream).load()
+        return _PlainUnpickler(file.read_bytes()).load()
     except Exception as error:  # A damaged pickle can raise almost any kind.
         raise _unreadable(file, error) from None
 
@@ -35,8 +38,7 @@ def load_torch_archive(file: Path) -> Any:
             if sum(member.file_size for member in archive.infolist()) > file.stat().st_size:
                 raise ValueError("it is compressed, which torch.save never does")
             folder = archive.namelist()[0].partition("/")[0]
-            with archive.open(f"{folder}/data.pkl") as stream:
-                return _TensorUnpickler(stream, archive, folder).load()
+            return _TensorUnpickler(archive.read(f"{folder}/data.pkl"), archive, folder).load()
     except Exception as error:
         raise _unreadable(file, error) from None
 
@@ -46,14 +48,44 @@ def _unreadable(file: Path, error: Exception) -> InputError:
     return InputError(f"{file} cannot be read: {cause}. Copy it again, as the program that made it wrote it.")
 
 
+def _check_sizes(data: bytes) -> None:
+    """Refuse a length or a memo index that the data is too short for: the unpickler would allocate that much first."""
+    stream, harmless = io.BytesIO(data), _harmless_opcodes()
+    while True:
+        if skipped := harmless.match(data, stream.tell()):
+            stream.seek(skipped.end())
+        opcode, argument, _ = next(pickletools.genops(stream))  # Raises on a length that runs past the end.
+        if opcode.name == "STOP":
+            return
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
+            raise ValueError(f"it asks for room for {argument:,} items, and has only {len(data):,} bytes")
+
+
+@functools.cache
+def _harmless_opcodes() -> re.Pattern[bytes]:
+    """A run of opcodes of fixed size. Most are, and `pickletools` would take a microsecond over each."""
+    codes_by_size: dict[int, bytes] = defaultdict(bytes)
+    for opcode in pickletools.opcodes:
+        size = opcode.arg.n if opcode.arg else 0
+        if size >= 0 and opcode.name not in ("STOP", "LONG_BINPUT", "FRAME"):
+            codes_by_size[size] += re.escape(opcode.code.encode("latin-1"))
+    choices = [b"[%b].{%d}" % (codes, size) for size, codes in sorted(codes_by_size.items())]
+    small_memo_index = pickle.LONG_BINPUT + b"..\0\0"
+    return re.compile(b"(?:%b)++" % b"|".join([*choices, small_memo_index]), re.DOTALL)
+
+
 class _PlainUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        _check_sizes(data)
+        super().__init__(io.BytesIO(data))
+
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it names {module}.{name}, and moescope runs no code from a file")
 
 
 class _TensorUnpickler(_PlainUnpickler):
-    def __init__(self, stream: IO[bytes], archive: zipfile.ZipFile, folder: str) -> None:
-        super().__init__(stream)
+    def __init__(self, data: bytes, archive: zipfile.ZipFile, folder: str) -> None:
+        super().__init__(data)
         self._archive, self._folder = archive, folder
         self._storages: dict[str, bytes] = {}
         marker = f"{folder}/byteorder"

@@ -28,7 +28,7 @@ def dashboard(
         int | None, typer.Option(min=1, max=65535, metavar="N", help="By default, the first free one from 8501.")
     ] = None,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. Whoever can reach it can read the sources.")
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond this machine, nothing is encrypted.")
     ] = "127.0.0.1",
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address.")] = False,
 ) -> None:

@@ -1,6 +1,8 @@
 """Start Streamlit so that it talks to nobody but the browser."""
 
 import os
+import secrets
+import signal
 import socket
 import sys
 import tempfile
@@ -48,8 +50,11 @@ def serve(sources: Sequence[Path], port: int | None = None, browser: bool = True
     claim = _claim_port(host, port)
     port = claim.getsockname()[1]
 
+    import streamlit as st
+    from starlette.middleware import Middleware
     from streamlit import net_util
-    from streamlit.web import bootstrap
+
+    from moescope.dashboard.login import RequireToken
 
     # To judge a request from another origin, Streamlit asks an outside service for this machine's address.
     net_util.get_external_ip = net_util.get_internal_ip = lambda: None  # type: ignore[assignment]
@@ -57,14 +62,17 @@ def serve(sources: Sequence[Path], port: int | None = None, browser: bool = True
     if host in LOOPBACK:
         # A web page could otherwise point a name of its own at this machine, and read the dashboard under it.
         options["server.allowedHosts"] = list(LOOPBACK)
-    else:
-        print(f"warning: the dashboard has no login. Whoever reaches {host} can read the sources.", file=sys.stderr)
-    threading.Thread(target=_announce, args=(host, port, browser), daemon=True).start()
-    bootstrap.load_config_options(options)
-    with claim, tempfile.TemporaryDirectory(prefix="moescope-") as folder:
+    token = secrets.token_hex(24)
+    script = Path(__file__).with_name("app.py")
+    # The server passes a signal on once it has shut down. As an exception, it lets the uploads be removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with claim, tempfile.TemporaryDirectory(prefix="moescope-") as folder, suppress(KeyboardInterrupt):
         uploads = Path(folder, "uploads")
         uploads.mkdir()
-        bootstrap.run(str(Path(__file__).with_name("app.py")), False, [str(uploads), *map(str, sources)], options)
+        launcher = Path(folder, "open.html") if browser else None
+        threading.Thread(target=_announce, args=(host, port, token, launcher), daemon=True).start()
+        sys.argv = [str(script), str(uploads), *map(str, sources)]
+        st.App(script, middleware=[Middleware(RequireToken, token=token)]).run(config=options)
 
 
 def _claim_port(host: str, asked: int | None) -> socket.socket:
@@ -83,15 +91,18 @@ def _claim_port(host: str, asked: int | None) -> socket.socket:
     raise InputError(f"cannot listen on {host}, port {port}: {cause}. Choose another --port or --host.")
 
 
-def _announce(host: str, port: int, browser: bool) -> None:
-    """Print the address once it answers."""
+def _announce(host: str, port: int, token: str, launcher: Path | None) -> None:
+    """Print the address once it answers. With a `launcher`, which is a private file to write, also open it."""
     host = "127.0.0.1" if host == "0.0.0.0" else "::1" if host == "::" else host
     while True:
         with suppress(OSError), socket.create_connection((host, port)):
             break
         time.sleep(0.1)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"{origin}/?token={token}"
     print(f"The dashboard is at {url} (Ctrl-C stops it).", file=sys.stderr, flush=True)
     # With no desktop, Python would start a text browser in this terminal.
-    if browser and (sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()):
-        webbrowser.open(url)
+    if launcher and (sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()):
+        # Every user can read a browser's command line, so the token must not stand in it.
+        launcher.write_text(f'<meta http-equiv="refresh" content="0;url={url}">')
+        webbrowser.open(launcher.as_uri())

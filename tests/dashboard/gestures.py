@@ -13,8 +13,9 @@ from benchmarks.browser import drawn, visit
 from moescope.cli.main import app
 
 
-def watched_page(context, origin):
-    """A page, and the list of what goes wrong in it. A request for anything but `origin` is stopped, and counts."""
+def watched_page(context, address):
+    """A page, and the list of what goes wrong in it. A request that leaves `address` is stopped, and counts."""
+    origin = address.partition("?")[0]
     page, faults = context.new_page(), []
     page.set_default_timeout(60_000)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))

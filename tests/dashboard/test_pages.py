@@ -112,9 +112,12 @@ def test_the_timeline_zooms_down_to_kernels_and_its_url_restores_the_view(page, 
     assert "critical path" in {trace["name"] for trace in seen}
 
     colleague, faults = watched_page(browser.new_context(viewport=LAPTOP, color_scheme="dark"), address)
-    colleague.goto(page.url)
+    assert "token" not in page.url and colleague.goto(page.url).status == 403
+    colleague.get_by_label("Token").fill(address)
+    faults.clear()  # The browser logged the refusal.
+    colleague.get_by_role("button", name="Open").click()
     drawn(colleague)
-    assert traces(colleague) == seen and faults == []
+    assert traces(colleague) == seen and faults == [] and colleague.url == page.url
     colleague.context.close()
 
     page.get_by_role("button", name="Perfetto").click()
@@ -219,11 +222,13 @@ def test_an_upload_is_opened(page, sources):
 def test_the_server_answers_only_its_own_pages_and_asks_nobody(address, outbound):
     served = urlsplit(address)
     assert served.hostname == "127.0.0.1"
+    right = served.query.removeprefix("token=")
 
-    def handshake(host, origin):
+    def handshake(host, origin, token=right):
         connection = http.client.HTTPConnection(served.netloc, timeout=60)
         headers = {"Host": host, "Origin": f"http://{origin}", "Connection": "Upgrade", "Upgrade": "websocket"}
         headers |= {"Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": "bW9lc2NvcGUgdGVzdGluZw=="}
+        headers["Cookie"] = f"moescope-token-{urlsplit(f'//{host}').port}={token}"
         connection.request("GET", "/_stcore/stream", headers=headers)
         status = connection.getresponse().status
         connection.close()
@@ -231,8 +236,20 @@ def test_the_server_answers_only_its_own_pages_and_asks_nobody(address, outbound
 
     assert handshake("localhost:9000", "localhost:9000") == 101  # As through an SSH tunnel.
     assert handshake(served.netloc, "other.invalid") == handshake("other.invalid", "other.invalid") == 403
+    assert handshake(served.netloc, served.netloc, token="") == handshake(served.netloc, served.netloc, "0" * 48) == 403
     assert not outbound.exists()
     assert "Choose another --port" in moescope("dashboard", "--port", served.port, status=2).stderr
+
+
+def test_nothing_is_served_without_the_token_and_a_browser_shows_it_once(browser, address):
+    origin, _, token = address.partition("?token=")
+    with browser.new_context() as context:
+        for path in ("", "?token=", f"?token={token[:-1]}", "?token=é", "media/a.csv", "_stcore/host-config"):
+            assert context.request.get(origin + path).status == 403
+        assert context.request.put(origin + "_stcore/upload_file/a/b").status == 403
+        assert "<b>" not in context.request.get(origin + '?page="><b>').text()
+        assert context.request.get(f"{origin}?page=sql&token={token}").url == origin + "?page=sql"
+        assert context.request.get(origin + "?page=kernels").status == 200
 
 
 def test_a_report_renders_offline_with_markup_as_text(browser, sources, tmp_path):

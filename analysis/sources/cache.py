@@ -39,8 +39,13 @@ def root() -> Path:
 
 
 def folder(key: str) -> Path:
-    # All digits, since releases that numbered these folders prune the same cache.
-    return root() / f"v{int(code_digest(*CONVERSION_CODE)[:12], 16)}" / key
+    return _own_root() / key
+
+
+def _own_root() -> Path:
+    """The folder of this user and this version of the code. Several users may have named one cache."""
+    user = str(Path.home())
+    return root() / f"v{int(combine([code_digest(*CONVERSION_CODE), user])[:12], 16)}"
 
 
 @functools.cache
@@ -163,6 +168,8 @@ def entry(target: Path, write: Callable[[Path], object]) -> Path:
     if target.exists():
         return target
     try:
+        # What is converted from a private source must be private too, wherever the cache lies.
+        _own_root().mkdir(mode=0o700, parents=True, exist_ok=True)
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(

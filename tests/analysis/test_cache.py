@@ -28,6 +28,12 @@ def total_ms(path, progress=lambda message: None):
     return heavy_kernels(Source(path, progress)).rows[0]["total_time_ms"]
 
 
+def test_other_users_cannot_read_what_was_converted(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOESCOPE_CACHE", str(tmp_path / "common"))
+    cache.value(cache.folder("0" * 32) / "value", lambda: 1)
+    assert [folder.stat().st_mode & 0o777 for folder in (tmp_path / "common").iterdir()] == [0o700]
+
+
 def test_content_is_converted_once_wherever_it_lies_and_again_when_it_changes(tmp_path):
     messages, file = [], trace(tmp_path / "a")
     assert total_ms(file, messages.append) == total_ms(trace(tmp_path / "b"), messages.append) == 0.01

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import itertools
 import os
 import re
 import shlex
@@ -66,9 +67,8 @@ def profile_command(command: Sequence[str], run: Path, tool: str | None = None, 
         status = _under_nsys(nsys, command, environment, stem, step)
     else:
         status = _wait_for(command if step else _under_torch(command, run), environment)
-    if not any((run / schema.PROFILES).glob(f"step{step}-*" if step else "profile*")) and not (
-        nsys and stem.with_suffix(".sqlite").exists()
-    ):
+    exported = nsys is not None and stem.with_suffix(".sqlite").exists()
+    if not exported and not any((run / schema.PROFILES).glob(f"step{step}-*" if step else "profile*")):
         if status:
             return status
         raise RecordingError(
@@ -76,8 +76,6 @@ def profile_command(command: Sequence[str], run: Path, tool: str | None = None, 
             f"moescope Recorder that writes to {run}. Leave out --step to capture the whole program."
         )
     print(f"The capture is in {stem.parent}. Next: moescope kernels {shlex.quote(str(run))}", file=sys.stderr)
-    if nsys:
-        print(f"Share {stem.name}.sqlite, and not the .nsys-rep, which holds the job's environment.", file=sys.stderr)
     if not schema.is_run(run):
         # The arguments are left out: they may hold a credential.
         schema.write_run(run, {"status": "failed" if status else "finished", "program": Path(command[0]).name})
@@ -102,6 +100,8 @@ def _under_nsys(nsys: Path, command: Sequence[str], environment: dict[str, str],
     # `--cuda-event-trace` would record which stream waits for which, but its own help warns of false dependencies.
     options = ["--trace=cuda,nvtx", "--cuda-graph-trace=node"] if cuda else ["--trace=nvtx"]
     options += ["--sample=none", "--cpuctxsw=none", "--wait=primary"]
+    if b"--discard-environment" in subprocess.run([nsys, "profile", "--help"], capture_output=True).stdout:
+        options += ["--discard-environment=true"]
     if step:
         by_range = ["--capture-range=nvtx", f"--nvtx-capture={CAPTURE}", "-e", "NSYS_NVTX_PROFILER_REGISTER_ONLY=0"]
         options += ["--capture-range=cudaProfilerApi"] if cuda else by_range
@@ -114,19 +114,39 @@ def _under_nsys(nsys: Path, command: Sequence[str], environment: dict[str, str],
         status = _wait_for([str(nsys), "profile", *options, "-o", str(report), *command], environment, quiet=True)
         if not report.exists():
             return status
-        with schema.whole_file(stem.with_suffix(".nsys-rep")) as draft:
-            shutil.copyfile(report, draft)
+        kept = _keep_private(report, stem.parents[1], stem.name)
+        print(f"Nsight's own report, for its viewer, is {kept}", file=sys.stderr)
         exporting = [str(nsys), "export", "--type=sqlite", "--include-json=true", "-o", str(export), str(report)]
         done = subprocess.run(exporting, capture_output=True, text=True, errors="replace")
         if done.returncode or not export.exists():
             cause = done.stderr.strip().rpartition("\n")[2]
-            raise RecordingError(f"nsys could not export {stem}.nsys-rep: {cause}. Check the free space in {scratch}.")
+            raise RecordingError(f"nsys could not export {kept}: {cause}. Check the free space in {scratch}.")
         try:
             with schema.whole_file(stem.with_suffix(".sqlite")) as draft:
                 scrub(export, draft)
         except sqlite3.Error as error:
             raise RecordingError(f"{stem}.sqlite cannot be written: {error}. Check the disk's free space.") from None
     return status
+
+
+def _keep_private(report: Path, run: Path, name: str) -> Path:
+    """Copy Nsight's report to where only its owner reads it, and outside the run, which people pass on whole.
+
+    It holds the job's arguments and output and, unless nsys can discard them, the environments of the user's processes.
+    """
+    run = run.resolve()
+    folder = run.parent / f"{run.name}.private"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)  # Fails if another user made it.
+    except OSError:  # Such as beside a run that is a mount point.
+        folder = Path(tempfile.mkdtemp(prefix="moescope-", suffix=".private"))
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    kept = next(path for unused in names if not (path := folder / f"{unused}.nsys-rep").exists())
+    with schema.whole_file(kept) as draft:
+        draft.touch(0o600)
+        shutil.copyfile(report, draft)
+    return kept
 
 
 def scrub(export: Path, clean: Path) -> None:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import sqlite3
 import stat
 import sys
@@ -32,7 +33,7 @@ def run(tmp_path_factory):
 
 def test_nsys_holds_the_chosen_step_of_every_rank_and_its_export_no_secret(run):
     export = run / "profiles" / "profile.sqlite"
-    assert SECRET.encode() not in export.read_bytes() and export.with_suffix(".nsys-rep").exists()
+    assert SECRET.encode() not in export.read_bytes()
     with closing(sqlite3.connect(export)) as db:
         sql = "SELECT coalesce(text, value) FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId"
         names = [name for (name,) in db.execute(sql)]
@@ -42,6 +43,13 @@ def test_nsys_holds_the_chosen_step_of_every_rank_and_its_export_no_secret(run):
     assert sorted(file.name for file in export.parent.glob("*.gz")) == ["step2-rank0.json.gz", "step2-rank1.json.gz"]
     os.umask(umask := os.umask(0))
     assert stat.S_IMODE((run / "run.json").stat().st_mode) == 0o666 & ~umask
+
+
+def test_nsights_own_report_lies_outside_the_run_and_is_its_owners_alone(run):
+    report = run.with_name("run.private") / "profile.nsys-rep"
+    assert list(run.rglob("*.nsys-rep")) == []
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (report.parent, report)] == [0o700, 0o600]
+    assert report.read_bytes().startswith(b"NVIDIA Tegra Profiler Report")
 
 
 def test_load_is_summed_over_ranks_and_a_trigger_reaches_them_all(run):
@@ -81,6 +89,19 @@ def test_any_program_is_captured_whole_and_its_status_and_output_passed_on(tmp_p
     assert schema.read_run(tmp_path / "shell") == {"format": 1, "status": "failed", "program": "sh"}
     with pytest.raises(RecordingError, match="never overwritten"):
         profile_command(["true"], tmp_path / "shell")
+    shutil.rmtree(tmp_path / "shell")
+    profile_command(["true"], tmp_path / "shell")
+    assert sorted(os.listdir(tmp_path / "shell.private")) == ["profile-2.nsys-rep", "profile.nsys-rep"]
+
+
+def test_an_nsys_that_can_discard_the_environment_is_told_to(tmp_path, monkeypatch):
+    newer = tmp_path / "bin" / "nsys"
+    newer.parent.mkdir()
+    newer.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\necho "  --discard-environment="\nexit 5')
+    newer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(newer.parent), prepend=os.pathsep)
+    assert profile_command(["true"], tmp_path / "run") == 5
+    assert "--discard-environment=true" in (tmp_path / "asked").read_text().split()
 
 
 def test_without_nsys_a_python_program_runs_under_pytorchs_profiler(tmp_path):

@@ -6,18 +6,17 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from moescope.analysis.diagnosis.catalog import CAUSES
+from moescope.analysis.diagnosis.cause import Case
 from moescope.analysis.diagnosis.causes import (
     bad_capture,
     copy_bound,
-    crash,
     expert_imbalance,
     exposed_comm,
     gc_pause,
-    hang,
     host_sync,
     input_stall,
     launch_bound,
-    loss_spike,
     memory_pressure,
     pipeline_bubble,
     router_collapse,
@@ -60,7 +59,7 @@ _NEEDS = {
     "gc_pause": "moescope's recorder, or a range named gc",
     **dict.fromkeys(GPU_CAUSES, _GPU),
     "router_collapse": "experts' loads",
-    "loss_spike": f"{loss_spike.FEWEST_STEPS} steps' losses",
+    **{cause.name: cause.needs for cause in CAUSES if not cause.is_urgent},
     "bad_capture": "a capture",
 }
 
@@ -83,12 +82,15 @@ def as_report(source: Source, result: Diagnosis) -> DiagnosisReport:
     verdict = result.verdict
     lead = [] if rows else [f"{verdict.headline} {verdict.detail}"]
     report = source.answer(pa.Table.from_pylist(rows, COLUMNS), [*lead, *result.notes])
-    return DiagnosisReport(report.table, report.notes, None, tuple(result.findings), verdict)
+    return DiagnosisReport(report.table, report.notes, findings=tuple(result.findings), verdict=verdict)
 
 
 def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> Diagnosis:
     """All that `diagnose` finds, as data. `ep` is the size of an expert group, for routing that does not say."""
-    urgent = crash.find(source) + hang.find(source)
+    urgent: list[Finding] = []
+    for cause in CAUSES:
+        with suppress(CannotAnswer):
+            urgent += cause.find(Case(source, Selection(step=where.step), ep)) if cause.is_urgent else []
     checks = _Checks(source, Selection(step=where.step), ep)
     result = checks.result
     try:
@@ -137,8 +139,11 @@ class _Checks:
         if "memory_pressure" not in priced:
             with self._checking("memory_pressure"):
                 unpriced.append(memory_pressure.find(None, source, where))
-        with self._checking("loss_spike"):
-            unpriced.append(self._within_the_step(loss_spike.find(source, where, config)))
+        case = Case(source, where, self.ep, result.findings, result.notes)
+        for cause in (cause for cause in CAUSES if not cause.is_urgent):
+            with self._checking(cause.name):
+                found = cause.find(case)
+                unpriced += map(self._within_the_step, found) if cause.name == "loss_spike" else found
         if source.contents.traces:
             result.checked.add("bad_capture")
             unpriced.append(bad_capture.find(source))

@@ -26,11 +26,22 @@ MEANINGS = {
     "small_gemms": "Matrix products are too small to fill the GPU.",
     "memory_pressure": "Memory is full or nearly so, or the allocator keeps going back to the driver.",
     "router_collapse": "A router sends nearly all tokens to the same few experts.",
+    "slow_steps": "Steps stall, or have become slower.",
+    "routing_mismatch": "A recomputed pass routes tokens to other experts than its forward did.",
     "loss_spike": "The loss jumped far beyond its noise, or stopped being finite.",
     "bad_capture": "The capture is incomplete, so its figures may mislead.",
 }
 
 Change = tuple[str, ...]  # `--set` overrides that go together, each KEY=VALUE.
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    """A number in a question's answer: the sum of a column, over the rows that hold the values in `row`."""
+
+    column: str
+    value: float
+    row: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +51,7 @@ class Ask:
     question: str
     where: Selection = ALL
     options: Mapping[str, object] = field(default_factory=dict)
+    figure: Figure | None = None  # The finding's own, as that answer gives it.
 
     def command(self, source: Path) -> str:
         words = ["moescope", self.question, str(source), *str(self.where).split()]

@@ -1,9 +1,10 @@
 """The run folder's format: `run.json`, and a folder of Parquet parts for each table. Free of torch.
 
-A part holds consecutive steps of one rank, and is named for the first. A rank's newest part is replaced by a longer one
-a few times, and then sealed. Parts are only ever put in place by a rename, and no row is in two of them.
+A part holds consecutive steps, and is named for the first and for the rank that wrote it. A rank's newest part is
+replaced by longer ones, and then sealed. Parts are put in place by a rename, and no row is in two of them.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
 FORMAT = 1  # The run folder's version.
@@ -26,6 +28,7 @@ RUN_FILE = "run.json"
 PROFILES = "profiles"
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
+SUPERSEDED = "superseded"  # A folder for each job whose steps were trained again, laid out as the run is.
 BLOCKS = "load_blocks"  # A file for each long part of `load`, with its sums over steps 1-100, 101-200, ...
 BLOCK_STEPS = 100
 LOCK_FILE = ".lock"
@@ -33,6 +36,7 @@ TRIGGER_ROUTING = "trigger-routing"
 TRIGGER_PROFILE = "trigger-profile"
 MAX_RUN_FILE_BYTES = 256 << 20  # Each resume under a new placement adds well under 1 MB.
 MAX_EXPERTS = 32767  # Ids are stored in 16 bits.
+MIN_DIGEST_TOKENS = 8  # A shorter sequence could be found from its digest by trying them all.
 
 _SECRET = re.compile(
     r"(api|access|private|wandb)_?key|secret|passw(or)?d|credential|^(token|env|environ|environment)$"
@@ -41,16 +45,36 @@ _SECRET = re.compile(
 )
 _URL_SECRETS = re.compile(r"(\b[a-z][a-z0-9+]{0,15}://)(?:[^/@\s]*@)?([^?\s]*)(?:\?\S*)?")  # user:password@ and ?query
 
-# Types go by DuckDB's names, so that analysis can use them without loading pyarrow.
+# The parts of a rank's step, which add up to its wall clock. `rank_steps` has a column of seconds for each.
+STEP_PARTS = ("data", "compute", "comm", "optimizer", "checkpoint", "eval", "rollout", "untimed")
+
+_TOKEN_COLUMNS = {
+    "step": "INTEGER", "layer": "SMALLINT", "sample": "BIGINT", "position": "INTEGER", "expert_ids": "SMALLINT[]",
+    "weights": "FLOAT[]", "rank": "INTEGER", "ep_group": "INTEGER", "microbatch": "INTEGER", "token_id": "INTEGER",
+    "domain": "VARCHAR", "digest": "BIGINT", "prefix_digest": "BIGINT", "prompt_tokens": "INTEGER", "margin": "FLOAT",
+}  # fmt: skip
+
+# Types go by DuckDB's names, so that analysis can use them without loading pyarrow. docs/formats.md defines each.
 TABLES: dict[str, dict[str, str]] = {
     "metrics": {
         "step": "INTEGER", "loss": "DOUBLE", "aux_loss": "DOUBLE", "grad_norm": "DOUBLE", "lr": "DOUBLE",
-        "step_time_s": "DOUBLE", "tokens_per_s": "DOUBLE",
+        "step_time_s": "DOUBLE", "tokens_per_s": "DOUBLE", "wall_s": "DOUBLE", "time": "DOUBLE",
+        "checkpoint_s": "DOUBLE", "eval_s": "DOUBLE", "rollout_s": "DOUBLE",
     },
-    "load": {"step": "INTEGER", "layer": "SMALLINT", "expert": "SMALLINT", "assignments": "BIGINT", "tokens": "BIGINT"},
+    "rank_steps": {
+        "step": "INTEGER", "rank": "INTEGER", "end_ns": "BIGINT", "wall_s": "DOUBLE",
+        **{f"{part}_s": "FLOAT" for part in STEP_PARTS},
+        "gc_s": "FLOAT", "cpu_wait_s": "FLOAT", "tokens": "BIGINT", "padding_tokens": "BIGINT",
+        "allocated_bytes": "BIGINT", "peak_bytes": "BIGINT", "rss_bytes": "BIGINT", "peak_rss_bytes": "BIGINT",
+    },
+    "load": {
+        "step": "INTEGER", "layer": "SMALLINT", "expert": "SMALLINT", "assignments": "BIGINT", "tokens": "BIGINT",
+        "padding": "BIGINT", "padding_tokens": "BIGINT",
+    },
     "dispatch": {
         "step": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "ep_group": "INTEGER", "rank": "INTEGER",
-        "expert": "SMALLINT", "assignments": "INTEGER", "tokens": "INTEGER",
+        "expert": "SMALLINT", "assignments": "INTEGER", "tokens": "INTEGER", "padding": "INTEGER",
+        "padding_tokens": "INTEGER",
     },
     "copies": {
         "step": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "ep_group": "INTEGER", "rank": "INTEGER",
@@ -60,10 +84,18 @@ TABLES: dict[str, dict[str, str]] = {
         "step": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "rank": "INTEGER", "stage": "VARCHAR",
         "phase": "VARCHAR", "start_ns": "BIGINT", "end_ns": "BIGINT", "blocked_ns": "BIGINT",
     },
-    "routing": {
-        "step": "INTEGER", "layer": "SMALLINT", "sample": "BIGINT", "position": "INTEGER", "expert_ids": "SMALLINT[]",
-        "weights": "FLOAT[]", "rank": "INTEGER", "ep_group": "INTEGER", "microbatch": "INTEGER", "token_id": "INTEGER",
-        "domain": "VARCHAR",
+    "routing": _TOKEN_COLUMNS,
+    "padding_routing": _TOKEN_COLUMNS,
+    "rollout": _TOKEN_COLUMNS,
+    "faults": {
+        "step": "INTEGER", "rank": "INTEGER", "layer": "SMALLINT", "kind": "VARCHAR", "stage": "VARCHAR",
+        "expert": "SMALLINT", "tokens": "BIGINT", "of_tokens": "BIGINT",
+    },
+    "machine": {
+        "step": "INTEGER", "rank": "INTEGER", "time": "DOUBLE", "sm_clock_mhz": "INTEGER",
+        "max_sm_clock_mhz": "INTEGER", "memory_clock_mhz": "INTEGER", "power_w": "FLOAT", "power_limit_w": "FLOAT",
+        "temperature_c": "SMALLINT", "throttle": "VARCHAR", "corrected_errors": "BIGINT",
+        "uncorrected_errors": "BIGINT", "cpu_wait_pct": "FLOAT", "host_cpu_pct": "FLOAT",
     },
     "memory": {
         "step": "INTEGER", "rank": "INTEGER", "microbatch": "INTEGER", "layer": "SMALLINT", "stage": "VARCHAR",
@@ -73,6 +105,13 @@ TABLES: dict[str, dict[str, str]] = {
     "memory_holders": {
         "step": "INTEGER", "rank": "INTEGER", "holder": "VARCHAR", "tensors": "BIGINT", "bytes": "BIGINT",
     },
+}  # fmt: skip
+
+# What `live/` held when a job was over: a row for each rank of each job but the newest.
+ENDINGS = "endings"
+ENDINGS_COLUMNS = {
+    "job": "INTEGER", "rank": "INTEGER", "time": "DOUBLE", "step": "INTEGER", "layer": "SMALLINT", "stage": "VARCHAR",
+    "ended": "VARCHAR", "error": "VARCHAR", "stacks": "VARCHAR", "heartbeat": "VARCHAR", "flight_recorder": "VARCHAR",
 }  # fmt: skip
 
 
@@ -88,25 +127,39 @@ def arrow_schema(table: str) -> "pa.Schema":
         "SMALLINT": pa.int16(),
         "INTEGER": pa.int32(),
         "BIGINT": pa.int64(),
+        "FLOAT": pa.float32(),
         "DOUBLE": pa.float64(),
         "VARCHAR": pa.string(),
         "SMALLINT[]": pa.list_(pa.int16()),
         "FLOAT[]": pa.list_(pa.float32()),
     }
-    return pa.schema({column: types[kind] for column, kind in TABLES[table].items()})
+    columns = ENDINGS_COLUMNS if table == ENDINGS else TABLES[table]
+    return pa.schema({column: types[kind] for column, kind in columns.items()})
 
 
 def from_columns(table: str, columns: Iterable[Any]) -> "pa.Table":
-    """Rows of one of TABLES, from its columns in order."""
+    """Rows of one of TABLES, from its first columns in order. The rest are null."""
     import pyarrow as pa
 
     schema = arrow_schema(table)
-    arrays = [pa.array(column, kind) for column, kind in zip(columns, schema.types, strict=True)]
+    arrays = [pa.array(column, kind) for column, kind in zip(columns, schema.types, strict=False)]
+    arrays += [pa.nulls(len(arrays[0]), kind) for kind in schema.types[len(arrays) :]]
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
 def routing_metadata(num_experts: int, top_k: int) -> dict[bytes, str]:
     return {ROUTING_KEY: json.dumps({"format": ROUTING_FORMAT, "num_experts": num_experts, "top_k": top_k})}
+
+
+def sequence_digest(token_ids: "np.ndarray") -> int | None:
+    """Equal for equal sequences, in any run. At 40 bits it is too short to tell a long text from its many guesses."""
+    if len(token_ids) < MIN_DIGEST_TOKENS:
+        return None
+    return int.from_bytes(hashlib.blake2b(token_ids.astype("<i4").tobytes(), digest_size=5).digest())
+
+
+def superseded_folder(run: Path, job: int) -> Path:
+    return run / SUPERSEDED / f"job{job:05d}"
 
 
 def part_name(first_step: int, rank: int) -> str:
@@ -155,8 +208,10 @@ def read_run(run: Path) -> dict[str, Any]:
         raise RecordingError(f"{path} cannot be read: {error}. Copy it again from where the run was made.") from None
     if not isinstance(info, dict) or "format" not in info:
         raise RecordingError(f"{path} has no format number, so moescope did not write it. Name a moescope run.")
-    if info["format"] != FORMAT:
-        raise RecordingError(f"{path} has format {info['format']!r}, and this moescope reads {FORMAT}. Upgrade it.")
+    if info["format"] not in range(1, FORMAT + 1):
+        raise RecordingError(
+            f"{path} has format {info['format']!r}, and this moescope reads 1 to {FORMAT}. Upgrade it."
+        )
     return info
 
 

@@ -19,6 +19,7 @@ class VerifiedTable:
     """The files and rows of one table that can be trusted, and what is wrong with the rest."""
 
     files: list[Path] = field(default_factory=list)
+    columns: dict[Path, str] = field(default_factory=dict)  # Of each file, joined.
     condition: str = "true"  # In SQL, which of their rows to use.
     faults: list[str] = field(default_factory=list)
     ranks_by_step: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -51,6 +52,7 @@ def _usable_parts(run: Run, name: str) -> VerifiedTable:
             table.faults.append(f"Left out {shown}, which repeats rows of {original.name}. Remove it.")
         else:
             table.files.append(part.file)
+            table.columns[part.file] = part.columns
             for rank, steps in part.steps.items():
                 holder[rank].update(dict.fromkeys(steps, part.file))
                 if "rank" not in schema.TABLES[name]:

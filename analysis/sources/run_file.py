@@ -29,16 +29,27 @@ class RankDevice(msgspec.Struct, frozen=True):
     node: int | None = None
     name: str | None = None
     memory_bytes: float | None = None
+    host_memory_bytes: float | None = None  # The node's memory, or its cgroup's limit if that is lower.
 
 
 class RouterSizes(msgspec.Struct, frozen=True):
     num_experts: Annotated[int, msgspec.Meta(ge=0, le=schema.MAX_EXPERTS)] = 0  # 0 for a dense model.
     num_layers: Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)] = 0
     top_k: Annotated[int, msgspec.Meta(ge=0)] = 0
+    expert_groups: _Size = 1  # Above 1, a token's experts come from only some of this many groups of neighbours.
 
     def __post_init__(self) -> None:
         if self.num_experts and not self.num_layers:
             raise ValueError("it has experts and no layers")
+
+
+class ModelSizes(msgspec.Struct, frozen=True):
+    """What `attach` found out about the model. A run of our trainer has its config instead."""
+
+    hidden_size: int | None = None
+    activation_bytes: int | None = None  # Of one element, as the experts get it.
+    parameters: int | None = None
+    flops_per_token: float | None = None  # Forward and backward, without recomputation.
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -48,6 +59,20 @@ class Sampling(msgspec.Struct, frozen=True):
     routing_every: int = 0
     timing_every: int = 0
     memory_step: int | None = None
+    token_ids: bool = True  # Version 1 always kept them.
+
+
+class Job(msgspec.Struct, frozen=True):
+    """One start of the run, also if all its steps were trained again. Times are epoch seconds, None in version 1."""
+
+    job: int  # Counts from 1.
+    first_step: _Step | None = None  # None if it did not get to a step.
+    last_step: _Step | None = None  # None while it runs.
+    ranks: int | None = None
+    process_started: float | None = None  # Of rank 0.
+    started: float | None = None  # Where its first step's `wall_s` begins.
+    ended: float | None = None  # For a job that was killed, its last heartbeat. None for the newest until it closes.
+    status: str | None = None  # As it closed, or `killed` if the next job found it unclosed.
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -57,6 +82,7 @@ class Segment(msgspec.Struct, frozen=True):
     mesh: dict[str, _Size]  # Each axis with its size. Empty where it is not known.
     last_step: _Step | None = None  # None for the newest.
     placement: dict[str, Any] | None = None
+    job: int | None = None  # None in version 1.
 
     @property
     def ranks(self) -> int | None:
@@ -82,6 +108,8 @@ class Run:
     devices: tuple[RankDevice, ...]  # Of the newest segment.
     routing: RouterSizes
     record: Sampling
+    sizes: ModelSizes
+    jobs: tuple[Job, ...]  # Empty in version 1.
     segments: tuple[Segment, ...]  # At least one.
     recording_notes: tuple[str, ...]  # What `attach` could not record, and why.
     info: dict[str, Any]  # The whole file. A trainer may add any key, in any shape.
@@ -141,6 +169,8 @@ def load_run(folder: Path) -> Run:
         devices=field("devices", tuple[RankDevice, ...], ()),
         routing=field("routing", RouterSizes, RouterSizes()),
         record=field("record", Sampling, Sampling()),
+        sizes=field("sizes", ModelSizes, ModelSizes()),
+        jobs=field("jobs", tuple[Job, ...], ()),
         segments=field("segments", tuple[Segment, ...]) or (UNKNOWN_SEGMENT,),
         recording_notes=field("recording_notes", tuple[str, ...], ()),
         info=info,

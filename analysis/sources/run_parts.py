@@ -17,7 +17,8 @@ from moescope.planning.files import write_text
 # A crash or a failing disk leaves whole sectors of zeros, which compression would never have left standing.
 ZEROED_SECTOR = bytes(512)
 SCAN_BYTES = 256 << 20  # A table up to this size is scanned. In a larger one, damage is found when a question reads it.
-_LARGE_TABLES = ("load", "routing")  # Their steps are taken from the footers' ranges, and not read row by row.
+# Their steps are taken from the footers' ranges, and not read row by row.
+_LARGE_TABLES = ("load", "routing", "padding_routing", "rollout")
 
 
 class ParquetPart(NamedTuple):
@@ -25,6 +26,7 @@ class ParquetPart(NamedTuple):
     steps: dict[int, list[int]]  # By rank, the steps that have rows. A table that is not kept by rank has rank 0.
     damage: str | None = None
     only_pauses: bool = False  # `timing` with no stage but the garbage collector's, which any rank may lack.
+    columns: str = ""  # Their names, joined. Older formats have fewer, and a loop may add metrics at any step.
 
 
 def inspect_parts(run: Path, table: str) -> list[ParquetPart]:
@@ -72,7 +74,8 @@ def _inspect(file: Path, table: str, scan: bool) -> ParquetPart:
             if scan and compressed and ZEROED_SECTOR in content:
                 return ParquetPart(file, {}, "some of its bytes have been zeroed")
             only_pauses = table == "timing" and set(_ranges(parquet, "stage") or [()]) == {(GC_STAGE, GC_STAGE)}
-            return ParquetPart(file, _steps_by_rank(parquet, table), None, only_pauses)
+            columns = ",".join(parquet.schema_arrow.names)
+            return ParquetPart(file, _steps_by_rank(parquet, table), None, only_pauses, columns)
     except (OSError, pa.ArrowException) as error:
         return ParquetPart(file, {}, _first_line(error))
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +10,16 @@ from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import literal, parquet
 from moescope.analysis.sources.discovery import Contents
 from moescope.analysis.sources.readers import routing
-from moescope.analysis.sources.run_file import PlacementSpan, load_run
+from moescope.analysis.sources.run_file import Job, PlacementSpan, load_run
 from moescope.instrumentation import schema
 
-TABLES = (*schema.TABLES, "placement")
+SUPERSEDED = "superseded_"  # Before a table's name: its rows of steps that were trained again.
+TABLES = (*schema.TABLES, "placement", "jobs", schema.ENDINGS, *(SUPERSEDED + name for name in schema.TABLES))
+
+_JOB_COLUMNS = {
+    "job": "INTEGER", "first_step": "INTEGER", "last_step": "INTEGER", "ranks": "INTEGER", "process_started": "DOUBLE",
+    "started": "DOUBLE", "ended": "DOUBLE", "status": "VARCHAR",
+}  # fmt: skip
 
 
 def finished(folder: Path) -> bool:
@@ -26,11 +33,44 @@ def table(contents: Contents, name: str) -> str | None:
     if name == "placement":
         size = sizes(contents)
         return size and placement_table(contents.run.placements, size)
-    if not (files := parts(contents, name)):
+    if name == "jobs":
+        return _jobs_table(contents.run.jobs)
+    if name == schema.ENDINGS:
+        files = schema.parts(contents.run.folder, name)
+        return f"FROM {parquet(files)}" if files else None
+    if name.startswith(SUPERSEDED):
+        return _superseded_table(contents.run.folder, name.removeprefix(SUPERSEDED))
+    verified, alike = contents.run_tables[name], defaultdict(list)
+    for file, readable in zip(verified.files, parts(contents, name), strict=True):
+        alike[verified.columns[file]].append(readable)  # DuckDB's `union_by_name` would open every part.
+    if not alike:
         return None
-    # Only metrics gain columns as a run goes on, and matching columns by name opens every part.
-    options = "union_by_name = true" if name == "metrics" else ""
-    return f"FROM {parquet(files, options)} WHERE {contents.run_tables[name].condition}"
+    return _with_all_columns(name, [f"FROM {parquet(files)}" for files in alike.values()], verified.condition)
+
+
+def _with_all_columns(name: str, queries: list[str], condition: str = "true") -> str:
+    """Rows with the columns of today's format. What an older one lacks is null, and its padding is 0."""
+    columns = schema.TABLES[name]
+    no_rows = "SELECT " + ", ".join(f'NULL::{kind} AS "{column}"' for column, kind in columns.items()) + " WHERE false"
+    zeros = ", ".join(f"coalesce({column}, 0) AS {column}" for column in columns if column.startswith("padding"))
+    rows = " UNION ALL BY NAME ".join([no_rows, *queries])
+    return f"SELECT * {zeros and f'REPLACE ({zeros})'} FROM ({rows}) WHERE {condition}"
+
+
+def _superseded_table(folder: Path, name: str) -> str | None:
+    queries = []
+    for job in sorted((folder / schema.SUPERSEDED).glob("job" + "[0-9]" * 5)):
+        if files := schema.parts(job, name):
+            queries.append(f"SELECT *, {int(job.name[3:])} AS job FROM {parquet(files, 'union_by_name = true')}")
+    return _with_all_columns(name, queries) if queries else None
+
+
+def _jobs_table(jobs: Sequence[Job]) -> str | None:
+    rows = [
+        ", ".join(f"{literal(getattr(job, column))}::{kind} AS {column}" for column, kind in _JOB_COLUMNS.items())
+        for job in jobs
+    ]
+    return " UNION ALL ".join(f"SELECT {row}" for row in rows) or None
 
 
 def parts(contents: Contents, name: str) -> list[Path]:

@@ -85,14 +85,17 @@ def export(
 
 
 def evaluate(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a Hugging Face folder.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A run, a Hugging Face folder, or OWNER/MODEL on the Hub.")
+    ],
     data: Annotated[
-        Path,
+        list[str],
         typer.Option(
             "--data",
             "--tokens",
-            metavar="PATH",
-            help="Shards; text, JSONL or Parquet, or a folder of them; or a .npy of token ids, [sequences, length].",
+            metavar="[DOMAIN=]PATH",
+            help="Text, JSONL or Parquet, or a folder of them, repeated for each domain. "
+            "Or shards, or a .npy of token ids, [sequences, length].",
         ),
     ],
     seq_len: Annotated[
@@ -127,7 +130,12 @@ def evaluate(
         tokenizer,
         text_key,
     )
-    emit(_report([row]), format, out)
+    domains, notes = row.pop("domains"), []
+    if len(domains) > 1:
+        notes.append(f"Loss by domain: {', '.join(f'{domain} {loss:.4f}' for domain, loss in domains.items())}.")
+    if record:
+        notes.append(f"{record} has the routing, for `moescope experts`, `specialization`, `traffic` and `placement`.")
+    emit(_report([row], *notes), format, out)
 
 
 def _dtype(precision: Precision) -> "torch.dtype":

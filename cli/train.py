@@ -29,7 +29,10 @@ RunOption = Annotated[
     Path | None, typer.Option("--out", metavar="RUN", help="The run folder. By default a new one in runs/.")
 ]
 InitOption = Annotated[
-    Path | None, typer.Option("--init", metavar="HF_DIR", help="Take the model and its weights from this folder.")
+    Path | None,
+    typer.Option(
+        "--init", metavar="HF_DIR", help="Take the model and its weights from this folder, or OWNER/MODEL on the Hub."
+    ),
 ]
 
 

@@ -16,6 +16,7 @@ _OPTIONAL_KEYS = (
     *MOE_KEYS,
     *("attention_bias", "rope_dim", "dense_layers", "dense_width", "shared_experts"),
     *("norm_topk_prob", "routed_scaling_factor", "expert_groups", "top_groups"),
+    *("embedding_multiplier", "logits_scaling"),
 )
 
 # Far above real use, and low enough that a slip or a crafted file is refused before anything is built.
@@ -40,7 +41,10 @@ class Architecture:
     HF_ROPE: ClassVar[dict[str, Any]] = {}  # What transformers assumes where config.json says nothing of RoPE.
     HF_ROUTER: ClassVar[str] = "mlp.gate"
     HF_BALANCE_BIAS: ClassVar[str | None] = None  # Where the loss-free balancing bias is stored, if it has a place.
-    HF_INTERLEAVED_EXPERTS: ClassVar[bool] = False  # One [experts, inputs, outputs] tensor, gate and up alternating.
+    HF_FUSED_EXPERTS: ClassVar[bool] = False  # Whether released folders hold all experts in one tensor.
+    HF_INTERLEAVED_EXPERTS: ClassVar[bool] = (
+        False  # That tensor is [experts, inputs, outputs], gate and up alternating.
+    )
     HF_RENAMES: ClassVar[dict[str, str]] = {}  # Parts of the usual tensor names, and how released folders spell them.
 
     family: str = ""  # Each family gives its name as the default.
@@ -49,6 +53,9 @@ class Architecture:
     num_layers: int
     norm_eps: float = 1e-6
     init_std: float = 0.02
+    tie_embeddings: bool = False  # The head's weight is the embedding's.
+    embedding_multiplier: float = 1.0
+    logits_scaling: float = 1.0  # Divides the logits.
 
     num_heads: int
     num_kv_heads: int = 0  # 0: as many as num_heads.
@@ -242,6 +249,7 @@ class Architecture:
                 variant = declared.metadata.get("variant", self.attention)
                 self.require(variant in (self.attention, self.router), key, f"would change nothing without {variant}")
         self.require_positive("vocab_size", "hidden_size", "num_layers", "norm_eps", "init_std", "max_positions")
+        self.require_positive("embedding_multiplier", "logits_scaling")
         self.require_layers("dense_layers")
 
     def _check_attention(self) -> None:

@@ -151,6 +151,11 @@ class Config:
         pp, ep = self.parallel.pp, self.parallel.ep
         return "dualpipev" if pp * ep > 1 and self.model.num_layers >= 2 * pp else "1f1b"
 
+    @property
+    def tied_ends(self) -> bool:
+        """Whether two stages each hold a copy of tied embeddings. DualPipeV has both ends on one."""
+        return self.model.tie_embeddings and self.parallel.pp > 1 and self.schedule == "1f1b"
+
     def recompute(self, layer: int) -> Recompute:
         choice = self.train.recompute
         return choice if isinstance(choice, str) else choice[layer]

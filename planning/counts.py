@@ -27,7 +27,7 @@ def end_tensors(arch: Architecture) -> Tensors:
     """The parameters before and after the layers."""
     tensors = linear("embedding", arch.hidden_size, {"model.embed_tokens": arch.vocab_size})
     tensors |= norm("norm", "model.norm", arch.hidden_size)
-    return tensors | linear("head", arch.hidden_size, {"lm_head": arch.vocab_size})
+    return tensors if arch.tie_embeddings else tensors | linear("head", arch.hidden_size, {"lm_head": arch.vocab_size})
 
 
 @lru_cache(maxsize=4096)

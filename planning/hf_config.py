@@ -26,6 +26,7 @@ _COMMON: FieldTable = {
     "attention_bias": ("attention_bias", False),
     "norm_eps": ("rms_norm_eps", 1e-6),
     "init_std": ("initializer_range", 0.02),
+    "tie_embeddings": ("tie_word_embeddings", False),
     "max_positions": ("max_position_embeddings", 32768),
 }
 _YARN: FieldTable = {
@@ -37,8 +38,9 @@ _YARN: FieldTable = {
     "yarn_mscale": ("mscale", 0.0),
     "yarn_mscale_all_dim": ("mscale_all_dim", 0.0),
 }
-_ONLY_VALUE = {"hidden_act": "silu", "attention_dropout": 0.0, "tie_word_embeddings": False}
+_ONLY_VALUE = {"hidden_act": "silu", "attention_dropout": 0.0}
 
+_EXPERT_ORDER = "moescope_expert_order"
 TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _MULTI_TOKEN_FIELDS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _INERT = (
@@ -50,7 +52,7 @@ _INERT = (
     # Older transformers writes its defaults for generation and for classifiers into every config.
     *("max_length", "num_beams", "num_beam_groups", "num_return_sequences", "do_sample", "temperature", "top_k"),
     *("top_p", "typical_p", "length_penalty", "repetition_penalty", "id2label", "label2id", "tokenizer_class"),
-    *("unsloth_fixed", "unsloth_version", "mtp_use_dedicated_embeddings"),
+    *("unsloth_fixed", "unsloth_version", "mtp_use_dedicated_embeddings", _EXPERT_ORDER),
 )
 # These hold a language model in text_config. All else that they say concerns images and video.
 _MULTIMODAL = {
@@ -84,6 +86,11 @@ class HfModel:
         if self.multi_token_layers:
             notes.append(f"The multi-token prediction head in {self.path} is left out.")
         return tuple(notes)
+
+    @property
+    def expert_order(self) -> Any:
+        """How `placement --for huggingface` renumbered the experts. An export keeps the field."""
+        return self.fields.get(_EXPERT_ORDER, {})
 
     @property
     def quantization(self) -> dict[str, Any]:
@@ -136,7 +143,7 @@ def _language_model(config: dict[str, Any]) -> dict[str, Any]:
     text = outer.take("text_config", dict) | {"model_type": text_type}
     if "tie_word_embeddings" in config:  # The head belongs to the outer model.
         text["tie_word_embeddings"] = config["tie_word_embeddings"]
-    inherited = (*TOKEN_FIELDS, "quantization_config")
+    inherited = (*TOKEN_FIELDS, "quantization_config", _EXPERT_ORDER)
     return text | {name: config[name] for name in inherited if name in config and text.get(name) is None}
 
 
@@ -221,10 +228,16 @@ def exported_config(base: HfModel, model: Architecture) -> dict[str, Any]:
 
 
 def check_fits(folder: str | Path, model: Architecture) -> None:
-    """Refuse a folder whose weights cannot be read, and settings under which its tensors are not the model's."""
+    """Refuse a folder whose weights cannot be read, and settings under which its tensors are not the model's.
+
+    A model with fewer layers takes the folder's first ones.
+    """
     base = read_model(folder)
     base.require_readable()
-    if differing := model_shapes(base.architecture).items() ^ model_shapes(model).items():
+    stored = model_shapes(base.architecture)
+    for layer in range(model.num_layers, base.architecture.num_layers):
+        stored = {name: shape for name, shape in stored.items() if not name.startswith(f"layers.{layer}.")}
+    if differing := stored.items() ^ model_shapes(model).items():
         raise InputError(
             f"--init {folder} does not fit the model after --set: they differ in {min(differing)[0]}. "
             "Leave out the --set model.* options that change or add tensors, or train without --init."

@@ -108,7 +108,9 @@ class MemoryModel:
     def _parameters(self, part: Part) -> Iterator[_Parameter]:
         arch = self.config.model
         table = (arch.vocab_size, arch.hidden_size)
-        ends: dict[Part, Shapes] = {"embed": {"embedding": table}, "head": {"norm": (arch.hidden_size,), "head": table}}
+        ends: dict[Part, Shapes] = {"embed": {"embedding": table}, "head": {"norm": (arch.hidden_size,)}}
+        if not arch.tie_embeddings or self.config.tied_ends:
+            ends["head"]["head"] = table
         for name, shape in (layer_shapes(arch, part) if isinstance(part, int) else ends[part]).items():
             is_expert, is_router = name.startswith("experts."), name.startswith("router.")
             is_projection = name.endswith(".weight") and len(shape) > 1 and not is_router

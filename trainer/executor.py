@@ -221,7 +221,7 @@ class Executor:
 
     def _head(self, hidden: Tensor, micro: Microbatch, saved: Saved) -> None:
         """The loss takes the gradients of the head's weight and input at once. The backward has only the last norm."""
-        segment, weight, targets = saved.segment(), self.model.head.weight, micro.targets.flatten()
+        segment, weight, targets = saved.segment(), self.model.head_weight, micro.targets.flatten()
         (features,) = segment.leave(self.model.final(*segment.enter(hidden)).flatten(0, 1))
         if self.mode == "evaluating":
             loss = cross_entropy(features, weight, targets)

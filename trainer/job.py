@@ -16,6 +16,7 @@ from moescope.planning.hf_config import check_fits, read_model
 from moescope.planning.placement import Placement, with_placement
 from moescope.trainer.data.corpus import Corpus, open_corpus, same_tokenizer
 from moescope.trainer.data.order import Order, held_out_size, spread_over
+from moescope.trainer.huggingface.hub import model_folder
 
 # A checkpoint's tensors and its place in the data depend on these, so a resume cannot change them.
 _FIXED = ("model.", "train.seed", "train.global_batch", "train.seq_len", "optimizer.name")
@@ -31,6 +32,7 @@ class Job:
     resume: bool = False
     capture_step: int | None = None  # For the PyTorch profiler. Under nsys the recorder is told from outside.
     notes: tuple[str, ...] = ()
+    expert_order: Any = None  # How `placement --for huggingface` renumbered the experts of `init`.
 
 
 def under_torchrun() -> bool:
@@ -49,6 +51,7 @@ def plan_job(
     before = read_run(run) if resume and is_run(run) else None
     if before is not None and "config" not in before:
         raise InputError(f"{run} was not made by `moescope train`, so it cannot be resumed. Name another folder.")
+    init = init and model_folder(init)
     base = read_model(init) if init else None
     model = base.architecture if base else None
     if before is not None and before.get("init") and not init:
@@ -79,6 +82,10 @@ def plan_job(
     notes = () if before is None else tuple(_changes(run, before, config, corpus.fingerprint))
     notes += tuple(_data_notes(config, corpus))
     notes += base.notes if base else ()
+    if base and config.model.num_layers < base.architecture.num_layers:
+        notes += (
+            f"only the first {config.model.num_layers} of the folder's {base.architecture.num_layers} layers are taken",
+        )
     if is_config_json(source) and not init:
         notes += (
             *read_model(source).notes,
@@ -90,7 +97,10 @@ def plan_job(
             "and its loss and routing tables mean nothing",
         )
     last_step = until or config.train.steps
-    return Job(config, run, placement, last_step, init and init.resolve(), before is not None, notes=notes)
+    expert_order = before.get("expert_order", {}) if before else base.expert_order if base else {}
+    return Job(
+        config, run, placement, last_step, init and init.resolve(), before is not None, None, notes, expert_order
+    )
 
 
 def _data_notes(config: Config, corpus: Corpus) -> Iterator[str]:

@@ -134,7 +134,8 @@ def _run_rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store
     backend = "nccl" if kind == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=job.config.mesh.size, timeout=timeout)
     try:
-        finished = pretrain(job, join_groups(job.config.mesh, device, timeout), partial(_told_to_stop, received))
+        groups = join_groups(job.config.mesh, device, timeout, job.config.tied_ends)
+        finished = pretrain(job, groups, partial(_told_to_stop, received))
     except BaseException as error:
         if job.config.mesh.size == 1:  # With peers, closing the connections would let their errors come first.
             dist.destroy_process_group()

@@ -2,21 +2,19 @@
 
 import gc
 import math
-import shutil
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 
 from moescope.instrumentation import Recorder
-from moescope.instrumentation.schema import whole_file
 from moescope.planning.config import to_dict
 from moescope.planning.schedules import chunk_parts
 from moescope.trainer.balance import Balancer
 from moescope.trainer.checkpoint import CheckpointWeights, Saver, newest_sound, set_aside_after
+from moescope.trainer.data.corpus import keep_tokenizer
 from moescope.trainer.data.loader import Loader, ValidationSet, open_loader
 from moescope.trainer.executor import Executor
 from moescope.trainer.huggingface.base import keep_base
@@ -77,11 +75,15 @@ class Trainer:
         losses = executor.run(step)
         gradients = self.sharding.gradients(recorder)
         with recorder.stage("optimizer"):
+            tied = gradients.pop("embedding.weight") if groups.embedding else None
             rank_squares = squared_norm(gradients, self.config.mesh.replicas)
             sums = torch.cat([losses, rank_squares[None], losses.new_full((1,), stop())])
         if groups.world is not None:
             # Here the ranks that finished early wait for the last, which is no cost of the optimizer's.
             with recorder.stage("pipeline" if groups.pp else "reduce_grads"):
+                if tied is not None:
+                    gradients["embedding.weight"] = total(tied, groups.embedding)
+                    sums[2] += squared_norm({"tied": tied}, 2 * self.config.mesh.replicas)
                 total(sums, groups.world)
         loss, aux_loss, squares, stopping = sums.tolist()
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
@@ -117,7 +119,7 @@ def pretrain(job: Job, groups: Groups, stop: Callable[[], bool]) -> bool:
     with _recorder(job, trainer, loader, step) as recorder:
         if is_first_rank:
             set_aside_after(job.run, step)
-            _keep_tokenizer(job)
+            keep_tokenizer(config.data.path, job.run)
             if job.init is not None:
                 keep_base(job.init, job.run)
             devices = f"{config.mesh.size} × {groups.device.type}"
@@ -181,6 +183,7 @@ def _recorder(job: Job, trainer: Trainer, loader: Loader, step: int) -> Recorder
         "operators": describe(device, trainer.dtype, config.train.precision == "fp8"),
         "data": {"fingerprint": loader.corpus.fingerprint, "domains": loader.corpus.domains},
         "init": job.init and str(job.init),
+        "expert_order": job.expert_order,
     }
     # On a CPU memory is followed operator by operator, which a compiled stage does not allow.
     memory_step = None if config.train.compile and device.type == "cpu" else config.record.memory_step or None
@@ -208,11 +211,3 @@ def _fill(shard: Shard, name: str, weights: WeightSource) -> None:
     if shard.rows:
         rows = list(shard.rows)
         shard.values.copy_(weights.get(name, rows) if ".experts." in name else weights.get(name)[rows])
-
-
-def _keep_tokenizer(job: Job) -> None:
-    """With it in the run, analysis can show tokens as text, and an export does not need the corpus."""
-    for name in ("tokenizer.json", "tokenizer_config.json") if job.config.data.path else ():
-        if (file := Path(job.config.data.path).expanduser() / name).is_file():
-            with whole_file(job.run / name) as draft:
-                shutil.copyfile(file, draft)

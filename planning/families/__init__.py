@@ -8,11 +8,21 @@ from moescope.planning.errors import InputError
 from moescope.planning.families.deepseek_v2 import DeepSeekV2
 from moescope.planning.families.deepseek_v3 import DeepSeekV3
 from moescope.planning.families.gpt_oss import GptOss
+from moescope.planning.families.granite_moe import GraniteMoe
 from moescope.planning.families.mixtral import Mixtral
 from moescope.planning.families.qwen3_5_moe import Qwen35Moe
 from moescope.planning.families.qwen3_moe import Qwen3Dense, Qwen3Moe
 
-FAMILIES: tuple[type[Architecture], ...] = (Qwen3Moe, Qwen35Moe, DeepSeekV2, DeepSeekV3, GptOss, Mixtral, Qwen3Dense)
+FAMILIES: tuple[type[Architecture], ...] = (
+    Qwen3Moe,
+    Qwen35Moe,
+    DeepSeekV2,
+    DeepSeekV3,
+    GptOss,
+    GraniteMoe,
+    Mixtral,
+    Qwen3Dense,
+)
 
 
 def choose_family(table: dict[str, Any]) -> tuple[type[Architecture], dict[str, Any]]:

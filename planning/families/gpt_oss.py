@@ -32,6 +32,7 @@ class GptOss(Architecture):
         "original_max_position_embeddings": 4096,
     }
     HF_ROUTER = "mlp.router"
+    HF_FUSED_EXPERTS = True
     HF_INTERLEAVED_EXPERTS = True
 
     family: str = "gpt-oss"

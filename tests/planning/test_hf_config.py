@@ -68,7 +68,6 @@ def test_a_config_survives_the_way_out_and_back(preset):
     ("preset", "change", "message"),
     [
         ("qwen3-30b-a3b", {"model_type": "glm4_moe"}, 'model_type = "glm4_moe" is not implemented'),
-        ("qwen3-30b-a3b", {"tie_word_embeddings": True}, "tie_word_embeddings = true is not implemented"),
         ("qwen3-30b-a3b", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3-30b-a3b", {"hidden_act": "gelu"}, "hidden_act"),
         ("qwen3-30b-a3b", {"attention_dropout": 0.1}, "attention_dropout"),

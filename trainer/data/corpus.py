@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import shutil
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
 from moescope.planning.errors import InputError
+from moescope.planning.files import write_whole
 from moescope.trainer.data.shards import TokenShard, read_manifest, starts_file, tokens_file
 
 # Without a tokenizer, a token is a byte of UTF-8, and one more id ends a document.
@@ -54,6 +56,13 @@ def same_tokenizer(first: str | Path, second: str | Path) -> bool:
     """Whether two folders' tokenizers give the same ids, as far as they say. An empty path is the built-in corpus."""
     vocabularies = [_token_ids(folder) for folder in (first, second)]
     return None in vocabularies or vocabularies[0] == vocabularies[1]
+
+
+def keep_tokenizer(folder: str | Path, run: Path) -> None:
+    """With a copy in the run, analysis can show tokens as text, and an export does not need the corpus."""
+    for name in ("tokenizer.json", "tokenizer_config.json") if folder else ():
+        if (file := Path(folder).expanduser() / name).is_file():
+            write_whole(run / name, partial(shutil.copyfile, file))
 
 
 def _token_ids(folder: str | Path) -> object:

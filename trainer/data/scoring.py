@@ -1,6 +1,7 @@
 """The batches that `evaluate` scores, from an array of token ids or from shards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 
@@ -14,6 +15,8 @@ from moescope.trainer.data.order import Location, spread_over
 
 BATCH_TOKENS = 8192
 
+LazyBatch = Callable[[], Batch]
+
 
 def is_array(path: Path) -> bool:
     if path.suffix.lower() == ".npy":
@@ -24,16 +27,19 @@ def is_array(path: Path) -> bool:
         return file.read(6) == np.lib.format.MAGIC_PREFIX
 
 
-def array_batches(sequences: np.ndarray) -> Iterator[Batch]:
+def array_batches(sequences: np.ndarray) -> list[LazyBatch]:
     """Each row is one sequence and one document, with no domain."""
     rows = max(BATCH_TOKENS // sequences.shape[1], 1)
-    for first in range(0, len(sequences), rows):
+
+    def read(first: int) -> Batch:
         ids = torch.from_numpy(sequences[first : first + rows].astype(np.int64, order="C"))
         documents = torch.zeros_like(ids[:, 1:], dtype=torch.int32)
-        yield Batch(ids[:, :-1], ids[:, 1:], documents, torch.arange(first, first + len(ids)), ())
+        return Batch(ids[:, :-1], ids[:, 1:], documents, torch.arange(first, first + len(ids)), ())
+
+    return [partial(read, first) for first in range(0, len(sequences), rows)]
 
 
-def corpus_batches(corpus: Corpus, seq_len: int, max_sequences: int | None) -> Iterator[Batch]:
+def corpus_batches(corpus: Corpus, seq_len: int, max_sequences: int | None) -> list[LazyBatch]:
     """Every token but a shard's first is a target once, unless `max_sequences` picks some whole sequences."""
     whole = sum((shard.tokens - 1) // seq_len for shard in corpus.shards)
     locations = spread_over(corpus, seq_len, max_sequences or whole) if whole else []
@@ -44,10 +50,12 @@ def corpus_batches(corpus: Corpus, seq_len: int, max_sequences: int | None) -> I
         if length := (shard.tokens - 1) % seq_len:
             tails.append(([Location(index, shard.tokens - 1 - length)], length))
     groups += tails if max_sequences is None else tails[: max_sequences - len(locations)]
+    batches: list[LazyBatch] = []
     first_sample = 0
     for group, length in groups:
-        yield read_batch(corpus, group, length, range(first_sample, first_sample + len(group)))
+        batches.append(partial(read_batch, corpus, group, length, range(first_sample, first_sample + len(group))))
         first_sample += len(group)
+    return batches
 
 
 def read_tokens(path: Path, vocab_size: int) -> np.ndarray:

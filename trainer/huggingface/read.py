@@ -13,6 +13,7 @@ from moescope.planning.tensors import Pieces, stacked_shape
 from moescope.trainer.huggingface.layout import deinterleave, fused_name, model_tensors
 from moescope.trainer.huggingface.stored import AGAIN, StoredTensors
 
+_HEAD = "lm_head.weight"
 _VISION = re.compile(r"(model\.)?(visual|vision_tower|mm_projector)\.")
 _MULTI_TOKEN = re.compile(r"(model\.)?mtp\.")
 # Tables that follow from the config, and the scales with which a server quantises activations.
@@ -30,6 +31,8 @@ class FolderWeights:
         self.tensors = model_tensors(self.architecture)
         for name, pieces in self.tensors.items():
             self._check(name, pieces)
+        if self.architecture.tie_embeddings and self.stored.shape(_HEAD) is not None:
+            self._check_tied_copy()
         if unread := [name for name in self.stored.unchecked if not self._is_left_out(name)]:
             raise InputError(
                 f"{self.folder} holds {len(unread)} tensors that have no place in the model of its config.json, "
@@ -62,7 +65,7 @@ class FolderWeights:
         return torch.cat([self.stored.read(piece.format(expert)) for piece in pieces])
 
     def _is_fused(self, name: str) -> bool:
-        return self.architecture.HF_INTERLEAVED_EXPERTS or self.stored.shape(fused_name(name)) is not None
+        return self.architecture.HF_FUSED_EXPERTS or self.stored.shape(fused_name(name)) is not None
 
     def _inputs_first(self, name: str) -> bool:
         """Whether fused matrices are [inputs, outputs], as in Qwen3-VL. A layer's two cannot both be square."""
@@ -80,6 +83,15 @@ class FolderWeights:
         for expert in range(experts):
             for piece, shape in pieces.items():
                 self.stored.check(piece.format(expert), shape)
+
+    def _check_tied_copy(self) -> None:
+        """Some folders store a tied head all the same."""
+        self.stored.check(_HEAD, (self.architecture.vocab_size, self.architecture.hidden_size))
+        if not self.stored.read(_HEAD).equal(self.get("embedding.weight")):
+            raise InputError(
+                f"{self.folder}: tie_word_embeddings is true, but {_HEAD} differs from the embedding. "
+                "Set it to false in config.json."
+            )
 
     def _is_left_out(self, name: str) -> bool:
         if name.endswith(_NOT_WEIGHTS) or (self.model.has_vision and _VISION.match(name)):

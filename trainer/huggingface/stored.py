@@ -28,7 +28,7 @@ class StoredTensors:
         for stored_name, tensor in _open_tensors(self.folder).items():
             prefix = next((prefix for prefix in _PREFIXES if stored_name.startswith(prefix)), "")
             name = _PREFIXES.get(prefix, "") + stored_name.removeprefix(prefix)
-            for usual, released in model.architecture.HF_RENAMES.items():
+            for usual, released in reversed(model.architecture.HF_RENAMES.items()):
                 name = name.replace(released, usual)
             if self.slices.setdefault(name, tensor) is not tensor:
                 raise InputError(f"{self.folder} holds {name} under two names. {AGAIN}")

@@ -56,14 +56,20 @@ def _tensors(arch: Architecture, weights: WeightSource, dtype: torch.dtype) -> I
     for name, pieces in track(model_tensors(arch).items(), "Exporting", console=Console(stderr=True), transient=True):
         # The bias decides between close scores, so transformers keeps it in fp32 too.
         value = weights.get(name).to(torch.float32 if name.endswith(".balance_bias") else dtype)
-        if ".experts." in name and arch.HF_INTERLEAVED_EXPERTS:
-            yield fused_name(name), interleave(name, value).transpose(1, -1).contiguous()
+        if ".experts." in name and arch.HF_FUSED_EXPERTS:
+            fused = interleave(name, value).transpose(1, -1) if arch.HF_INTERLEAVED_EXPERTS else value
+            yield _released_name(arch, fused_name(name)), fused.contiguous()
             continue
         for expert, whole in enumerate(value if ".experts." in name else [value]):
             for stored_name, piece in zip(pieces, whole.split([shape[0] for shape in pieces.values()]), strict=True):
-                for usual, released in arch.HF_RENAMES.items():
-                    stored_name = stored_name.replace(usual, released)
-                yield stored_name.format(expert), piece.clone()  # safetensors refuses tensors that share memory.
+                # safetensors refuses tensors that share memory.
+                yield _released_name(arch, stored_name.format(expert)), piece.clone()
+
+
+def _released_name(arch: Architecture, name: str) -> str:
+    for usual, released in arch.HF_RENAMES.items():
+        name = name.replace(usual, released)
+    return name
 
 
 def _files(tensors: Iterator[tuple[str, Tensor]], file_bytes: int) -> Iterator[dict[str, Tensor]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moescope.planning import families
 from moescope.planning.architecture import Architecture
-from moescope.trainer.models import deepseek_v2, deepseek_v3, gpt_oss, mixtral, qwen3_5_moe, qwen3_moe
+from moescope.trainer.models import deepseek_v2, deepseek_v3, gpt_oss, granite_moe, mixtral, qwen3_5_moe, qwen3_moe
 from moescope.trainer.models.differential import Differential
 from moescope.trainer.models.dynmoe import TopAnyRouter
 from moescope.trainer.models.layer import Layer, Model
@@ -68,6 +68,8 @@ def _family_layer(arch: Architecture, index: int) -> Layer:
             return deepseek_v3.build_layer(arch, index)
         case families.GptOss():
             return gpt_oss.build_layer(arch, index)
+        case families.GraniteMoe():
+            return granite_moe.build_layer(arch, index)
         case families.Mixtral():
             return mixtral.build_layer(arch, index)
     raise NotImplementedError(f"the family {arch.family} has no case in trainer/models/build.py")

@@ -150,7 +150,11 @@ class Model(nn.Module):
         self.embedding = Embedding(arch.vocab_size, arch.hidden_size)
         self.layers = nn.ModuleDict({str(index): layer for index, layer in enumerate(layers)})
         self.norm = RMSNorm(arch.hidden_size, arch.norm_eps, arch.ZERO_CENTRED_NORMS)
-        self.head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
+        self.head = None if arch.tie_embeddings else nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.embedding.weight if self.head is None else self.head.weight
 
     def layer(self, index: int) -> Layer:
         return cast(Layer, self.layers[str(index)])
@@ -162,11 +166,14 @@ class Model(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         """The first layer's input. What layers carry beside the hidden features starts at zero."""
         hidden, carried = self.embedding(tokens), self.arch.stream_width - self.arch.hidden_size
+        if self.arch.embedding_multiplier != 1:
+            hidden = hidden * self.arch.embedding_multiplier
         return F.pad(hidden, (0, carried)) if carried else hidden
 
     def final(self, hidden: Tensor) -> Tensor:
         """The head's input, from the last layer's output."""
-        return self.norm(hidden[..., : self.arch.hidden_size])
+        features = self.norm(hidden[..., : self.arch.hidden_size])
+        return features if self.arch.logits_scaling == 1 else features / self.arch.logits_scaling
 
     def features(
         self, tokens: Tensor, documents: Tensor | None = None, watch: Callable[[int, Routing], object] | None = None
@@ -179,4 +186,4 @@ class Model(nn.Module):
         return self.final(hidden)
 
     def forward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
-        return self.head(self.features(tokens, documents))
+        return F.linear(self.features(tokens, documents), self.head_weight)

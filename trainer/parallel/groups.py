@@ -27,6 +27,7 @@ class Groups:
     pp: ProcessGroup | None
     cp: ProcessGroup | None
     ep: ProcessGroup | None
+    embedding: ProcessGroup | None  # The first and the last stage, if each holds a copy of tied embeddings.
 
     def fsdp_mesh(self, shards: DeviceMesh) -> DeviceMesh:
         """`dense_mesh` or `expert_mesh`, after an axis for the replicas if there are any."""
@@ -38,7 +39,7 @@ class Groups:
         return DeviceMesh.from_group(axes, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
-def join_groups(mesh: Mesh, device: torch.device, timeout: timedelta) -> Groups:
+def join_groups(mesh: Mesh, device: torch.device, timeout: timedelta, tied_ends: bool = False) -> Groups:
     """Each group gets a communicator of its own, even if another has the same ranks: they run on different streams."""
     axes = ("pp", "replica", "dp", "cp", "ep")
     sizes = (mesh.pp, mesh.replicas, mesh.dp // mesh.replicas, mesh.cp, mesh.ep)
@@ -56,6 +57,10 @@ def join_groups(mesh: Mesh, device: torch.device, timeout: timedelta) -> Groups:
 
     dense, expert = new_group("dense", "dp", "cp", "ep"), new_group("expert", "dp", "cp")
     stage = shared_group("stage", "replica", "dp", "cp", "ep")
+    embedding = None
+    if tied_ends:
+        ends = [[pipeline[0], pipeline[-1]] for pipeline in members(("pp",))]
+        embedding = dist.new_subgroups_by_enumeration(ends, timeout, group_desc="mesh_embedding")[0]
     return Groups(
         rank=dist.get_rank(),
         at=mesh.position(dist.get_rank()),
@@ -68,6 +73,7 @@ def join_groups(mesh: Mesh, device: torch.device, timeout: timedelta) -> Groups:
         pp=shared_group("pp", "pp"),
         cp=shared_group("cp", "cp"),
         ep=shared_group("ep", "ep"),
+        embedding=embedding,
     )
 
 

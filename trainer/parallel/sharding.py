@@ -54,17 +54,17 @@ class Sharding:
         self._dense_mesh = groups.fsdp_mesh(groups.dense_mesh)
         self._expert_mesh = groups.fsdp_mesh(groups.expert_mesh)
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        experts = {part: self._shard_part(model, part, placement) for part in parts}
+        experts = {part: self._shard_part(model, part, parts, placement) for part in parts}
         self._root = self._make_root()
         for part in parts:
-            for prefix, module in _modules_of(model, part).items():
+            for prefix, module in _modules_of(model, part, parts).items():
                 for name, parameter in module.named_parameters(prefix):
                     sharded = groups.expert_mesh if ".experts." in name else groups.dense_mesh
                     rows = experts[part] if ".experts." in name else range(shapes[name][0])
                     per_rank = -(-len(rows) // sharded.size())
                     rank_rows = rows[sharded.get_local_rank() * per_rank :][:per_rank]
                     self._masters[name] = parameter
-                    replica = rank_in(groups.replicas) > 0
+                    replica = rank_in(groups.replicas) > 0 or (part == "head" and prefix == "embedding")
                     self.parameters[name] = Shard(_local(parameter), rank_rows, shapes[name], replica)
                 for name, buffer in module.named_buffers(prefix):
                     replica = rank_in(groups.stage) > 0
@@ -129,9 +129,9 @@ class Sharding:
     def _fetch(self, part: Part) -> list[Any]:
         return [unit.unshard(async_op=True) for unit in self._units[part]]
 
-    def _shard_part(self, model: Model, part: Part, placement: Placement) -> list[int]:
+    def _shard_part(self, model: Model, part: Part, parts: list[Part], placement: Placement) -> list[int]:
         """Shard one part, and return the experts that this rank serves in it."""
-        modules = self._modules[part] = list(_modules_of(model, part).values())
+        modules = self._modules[part] = list(_modules_of(model, part, parts).values())
         router, experts, rank_experts = getattr(modules[0], "router", None), getattr(modules[0], "experts", None), []
         if experts is not None:
             rank_experts = placement.experts(int(part), model.arch.num_experts)[self.groups.at.ep]
@@ -161,12 +161,14 @@ class Sharding:
         return root
 
 
-def _modules_of(model: Model, part: Part) -> dict[str, nn.Module]:
+def _modules_of(model: Model, part: Part, parts: list[Part]) -> dict[str, nn.Module]:
     match part:
         case "embed":
             return {"embedding": model.embedding}
-        case "head":
+        case "head" if model.head is not None:
             return {"norm": model.norm, "head": model.head}
+        case "head":  # A tied head borrows the embedding of its own stage, or else holds a copy.
+            return {"norm": model.norm} if "embed" in parts else {"norm": model.norm, "embedding": model.embedding}
         case _:
             return {f"layers.{part}": model.layer(int(part))}
 

@@ -11,7 +11,7 @@ SETTINGS = (
     "optimizer.betas=[0,0.95] optimizer.clip_norm=0 train.checkpoint_every=1 train.keep_checkpoints=0 "
     "balance.weight=0.05 balance.z_loss=0.01"
 )
-PRESETS = ("tiny-qwen3", "tiny-deepseek-v2", "tiny-gpt-oss", "tiny-dense")
+PRESETS = ("tiny-qwen3", "tiny-deepseek-v2", "tiny-gpt-oss", "tiny-dense", "tiny-granite")
 AXES = ("pp=2", "dp=2", "cp=2", "ep=2")
 MESHES = (*AXES, *map(" ".join, combinations(AXES, 2)), "dp=4", "cp=4", "ep=4", " ".join(AXES))
 # Every axis alone and every pair, and every family on every axis.
@@ -20,6 +20,7 @@ IN_CI = {
     "tiny-deepseek-v2": ("pp=2 dp=2", "cp=2 ep=2"),
     "tiny-gpt-oss": ("pp=2 cp=2", "dp=2 ep=2", "cp=4"),
     "tiny-dense": ("pp=2 dp=2", "cp=2"),
+    "tiny-granite": ("pp=2 dp=2", "cp=2 ep=2"),
 }
 MATRIX = [
     pytest.param(preset, axes, marks=[] if axes in IN_CI[preset] else [pytest.mark.exhaustive])
@@ -60,6 +61,13 @@ def test_a_mesh_gives_the_losses_gradients_and_counts_of_one_process(trained, pr
 )  # fmt: skip
 def test_schedules_recompute_and_odd_sizes_change_nothing(trained, shared, parallel):
     assert_alike(trained(f"{SETTINGS} {shared} {parallel}"), trained(f"{SETTINGS} {shared}".strip()))
+
+
+@pytest.mark.parametrize("axes", ["pp=2 ep=2", pytest.param("pp=4", marks=pytest.mark.exhaustive)])
+def test_tied_embeddings_stay_one_tensor_on_the_first_and_the_last_stage(trained, axes):
+    run = trained(f"{SETTINGS} {mesh(axes)} parallel.schedule=1f1b", "tiny-granite")
+    assert "head.weight" not in run.tensors()
+    assert_alike(run, trained(SETTINGS, "tiny-granite"))
 
 
 @pytest.mark.parametrize(

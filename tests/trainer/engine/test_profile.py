@@ -51,7 +51,7 @@ def test_nsys_finds_each_stage_of_each_layer_in_the_chosen_step_and_no_other(tmp
     assert len(ranks) == ep
     for names in ranks:
         assert_whole_step(names, 2, 4 // ep)
-    assert (run / "profiles/profile.nsys-rep").is_file()
+    assert (run.with_name(f"{run.name}.private") / "profile.nsys-rep").is_file()
     assert b"planted-secret" not in (run / "profiles/profile.sqlite").read_bytes()
 
 

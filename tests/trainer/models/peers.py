@@ -50,6 +50,13 @@ QWEN3_5 = {
     "num_experts_per_tok": 3,
 }
 MIXTRAL = {"num_key_value_heads": 2, "intermediate_size": 13, "num_local_experts": 5, "num_experts_per_tok": 2}
+GRANITE = MIXTRAL | {
+    "hidden_size": 48,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
 CASES = {
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
     "qwen3-moe-raw-weights": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [1], "attention_bias": True}),
@@ -80,6 +87,9 @@ CASES = {
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5),
     "mixtral": ("mixtral", MIXTRAL | {"head_dim": 10}),
     "mixtral-window": ("mixtral", MIXTRAL | {"hidden_size": 48, "sliding_window": 6}),
+    "granite": ("granitemoe", GRANITE | {"tie_word_embeddings": True}),
+    "granite-square-experts": ("granitemoe", GRANITE | {"intermediate_size": 24, "attention_bias": True}),
+    "dense-tied": ("qwen3", QWEN3 | {"tie_word_embeddings": True}),
 }
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 

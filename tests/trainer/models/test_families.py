@@ -23,6 +23,7 @@ TINY = [
     "tiny-deepseek-v3",
     "tiny-qwen3.5",
     "tiny-mixtral",
+    "tiny-granite",
 ]
 
 

@@ -61,11 +61,3 @@ def test_granite_has_transformers_loss_and_routing_on_real_text(tmp_path):
         ties += int((best.values[:, 7] - best.values[:, 8] < TIE).sum())  # An earlier layer's tie can tip later ones.
         expected = best.indices[:, :8].flatten().bincount(minlength=32).numpy()
         assert np.abs(counts[layer] - expected).sum() <= min(2 * ties, 0.002 * expected.sum()), layer
-    print(
-        row,
-        nats / tokens,
-        sum(
-            np.abs(counts[n] - torch.cat(s).topk(8).indices.flatten().bincount(minlength=32).numpy()).sum()
-            for n, s in enumerate(logits)
-        ),
-    )

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from scipy import sparse
 from scipy.optimize import linprog
 
-from moescope.analysis.routing.packing import eplb
+from moescope.planning.packing import eplb
 
 # By spare experts, at ep 8.
 TARGETS, UNSEEN_DOMAIN_TARGETS, SECONDS = {0: 1.16, 1: 1.04, 2: 1.01}, {2: 1.10}, 60

@@ -15,6 +15,7 @@ from moescope.cli import (
     look,
     machine,
     models,
+    placement,
     routing,
     skills,
     timeline,
@@ -65,7 +66,8 @@ for question in routing.QUESTIONS:
     app.command(rich_help_panel="Ask about routing")(question)
 app.command(rich_help_panel="Ask about routing")(diagnose.routing_cost)
 app.command(rich_help_panel="Improve")(diagnose.diagnose)
-app.command(rich_help_panel="Improve")(routing.placement)
+app.command(rich_help_panel="Improve")(placement.placement)
+app.command(rich_help_panel="Improve")(placement.renumber)
 app.command(rich_help_panel="Improve")(improve.whatif)
 app.command(rich_help_panel="Improve")(timeline.diff)
 app.command(rich_help_panel="Improve")(improve.validate)

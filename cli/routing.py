@@ -1,4 +1,4 @@
-"""Commands that ask where tokens go, and that place experts."""
+"""Commands that ask where tokens go."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -8,13 +8,10 @@ import typer
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.cli.options import TopOption
-from moescope.cli.output import say
 from moescope.cli.question import OpenSource, question
-from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
     from moescope.analysis.sources.source import Source
-    from moescope.planning.architecture import Architecture
     from moescope.planning.placement import Placement
 
 EpOption = Annotated[
@@ -194,52 +191,6 @@ def routing(
     from moescope.analysis.routing.export import export_npz, recorded_tokens
 
     return export_npz(source, to_npz, where, normalize) if to_npz else recorded_tokens(source, where)
-
-
-@question()
-def placement(
-    source: OpenSource,
-    where: Selection,
-    ep: Annotated[int, typer.Option("--ep", min=1, metavar="N", help="Ranks that share the experts.")],
-    spare: Annotated[int, typer.Option(min=0, metavar="K", help="Give each rank K copies of others' experts.")] = 0,
-    target: Annotated[
-        Literal["moescope", "sglang"], typer.Option("--for", help="The program that is to load the file.")
-    ] = "moescope",
-    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the placement here.")] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="CONFIG", help="A preset, TOML file or Hugging Face folder, for its sizes.")
-    ] = None,
-    ranks_per_node: NodeOption = None,
-    pool: PoolOption = 1,
-    effort: Annotated[float, typer.Option(min=0, max=1000, metavar="X", help="Scales the time spent searching.")] = 1.0,
-) -> Report:
-    """Assign experts and their copies to ranks so that batches wait less, and say whether that is worth applying."""
-    from moescope.analysis.routing import layout
-    from moescope.analysis.routing.placement import propose
-    from moescope.planning.placement import write_for_sglang, write_placement
-
-    if to and target == "sglang" and to.suffix != ".json":
-        raise InputError(f"--to {to}: SGLang tells the format from the name. End it in .json.")
-    arch = _architecture(model) if model else None
-    proposal = propose(source, where, ep, pool, effort, spare, target, ranks_per_node, arch)
-    if to and target == "sglang":
-        sizes = layout.sizes(source)
-        layers = max(sizes.layers, arch.num_layers if arch else 0)
-        write_for_sglang(proposal.placement, to, layers, sizes.experts)
-        flags = f"--ep-size {ep} --ep-num-redundant-experts {ep * spare} --init-expert-location {to}"
-        flags += " --ep-dispatch-algorithm dynamic" if spare else ""
-        say(f"Wrote {to}, for a model of {layers} layers. Serve with it: {flags}")
-    elif to:
-        write_placement(proposal.placement, to)
-        say(f"Wrote {to}. Train with it: --set parallel.ep={ep} --set parallel.placement={to}")
-    return proposal.report
-
-
-def _architecture(name: str) -> "Architecture":
-    from moescope.planning.config import load_config
-    from moescope.planning.hf_config import read_architecture
-
-    return read_architecture(name) if Path(name).is_dir() or name.endswith(".json") else load_config(name).model
 
 
 def _read_placement(file: Path | None) -> "Placement | None":

@@ -100,9 +100,18 @@ def ring(homes: np.ndarray, spare: int, nodes: np.ndarray, priority: np.ndarray)
 
 
 def choose_copies(
-    scenarios: np.ndarray, homes: np.ndarray, spare: int, nodes: np.ndarray, current: np.ndarray | None = None
+    scenarios: np.ndarray,
+    homes: np.ndarray,
+    spare: int,
+    nodes: np.ndarray,
+    current: np.ndarray | None = None,
+    within_nodes: bool = False,
 ) -> np.ndarray:
-    """Start from the `current` copies, or a ring if that is better. Offer each slot to the expert that helps most."""
+    """Start from the `current` copies, or a ring if that is better. Offer each slot to the expert that helps most.
+
+    `within_nodes` is for a router that limits a token to some groups of experts, and so to some nodes. A rank then
+    copies from another node only if its own has nothing left to copy.
+    """
     best = ring(homes, spare, nodes, worth_copying(scenarios, spare))
     lowest = expected_imbalance(scenarios, np.hstack([homes, best]))
     if current is not None:
@@ -111,7 +120,7 @@ def choose_copies(
             best, lowest = current, current_imbalance
     if lowest <= 1 + MIN_GAIN:
         return best
-    search = _CopySearch(scenarios, homes, best, nodes)
+    search = _CopySearch(scenarios, homes, best, nodes, within_nodes)
     for _ in range(PASSES):
         if not search.refill_slots():
             break
@@ -125,7 +134,11 @@ class _CopySearch:
     It lowers the sum of the ranks' squared loads. The split that minimises that also minimises the largest.
     """
 
-    def __init__(self, scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, nodes: np.ndarray) -> None:
+    def __init__(
+        self, scenarios: np.ndarray, homes: np.ndarray, copies: np.ndarray, nodes: np.ndarray, within_nodes: bool
+    ) -> None:
+        # Loads are shares of a batch, so no gain reaches a half.
+        self.cross_node_cost = 0.5 if within_nodes else (CROSS_NODE_PENALTY / len(nodes)) ** 2
         self.copies, self.nodes, self.home = copies.copy(), nodes, home_ranks(homes)
         self.demand = np.ascontiguousarray(scenarios[:SEARCH_SCENARIOS].clip(0).T, np.float32)  # [experts, scenarios]
         self.load = self.demand[homes].sum(1)  # [ranks, scenarios]
@@ -159,7 +172,7 @@ class _CopySearch:
         gap = np.maximum(np.where(holders > 1, self.level, self.load[self.home]) - self.load[rank], 0)
         moved = np.minimum(gap * (holders / (holders + 1)), self.demand)
         gains = (moved * (2 * gap - moved * (1 + 1 / holders))).mean(1)
-        gains[self.nodes[self.home] != self.nodes[rank]] -= (CROSS_NODE_PENALTY / len(self.nodes)) ** 2
+        gains[self.nodes[self.home] != self.nodes[rank]] -= self.cross_node_cost
         return np.where(self.holds[:, rank], -1, gains)
 
     def _level_out_around(self, expert: int, rank: int) -> None:

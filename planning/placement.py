@@ -210,16 +210,3 @@ def write_placement(placement: Placement, path: str | Path) -> None:
     header = placement.to_json()
     lines = ",\n".join(f'  "{layer}": {json.dumps(ranks)}' for layer, ranks in header.pop("layers").items())
     write_text(Path(path), f'{json.dumps(header)[:-1]}, "layers": {{\n{lines}\n}}}}\n')
-
-
-def write_for_sglang(placement: Placement, path: str | Path, num_layers: int, num_experts: int) -> None:
-    """Write what SGLang's --init-expert-location loads: a row for every layer, dense ones too, rank after rank.
-
-    SGLang passes each key of the file on as an argument, so there can be no other, not even a format number.
-    """
-    slots = num_experts + placement.ep * placement.spare
-    rows = [[slot % num_experts for slot in range(slots)] for _ in range(num_layers)]  # SGLang's own default.
-    for layer, ranks in placement.layers.items():
-        rows[layer] = [expert for held in ranks for expert in held]
-    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
-    write_text(Path(path), f'{{"physical_to_logical_map": [\n{lines}\n]}}\n')

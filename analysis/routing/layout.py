@@ -16,7 +16,9 @@ from moescope.analysis.sources.readers.routing import Sizes
 from moescope.analysis.sources.run_file import LAST_STEP, PlacementSpan
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema
+from moescope.planning.architecture import Architecture
 from moescope.planning.errors import CannotAnswer, InputError
+from moescope.planning.expert_order import ExpertOrder, parse_order
 from moescope.planning.placement import Placement
 
 RECORD = "train an MoE with moescope, or attach its recorder to your model (docs/recording.md)"
@@ -119,6 +121,32 @@ def ranks_per_node(source: Source, asked: int | None) -> int:
         raise InputError(f"--ranks-per-node {asked} must be at least 1.")
     nodes = [device.node for device in source.run.devices] if source.run else []
     return asked or (nodes.count(0) if len(set(nodes)) > 1 else max(len(nodes), USUAL_NODE))
+
+
+def limits_groups(source: Source, model: Architecture | None) -> bool:
+    """Whether the router keeps each token within some groups of neighbouring experts, as DeepSeek's does."""
+    if model := model or (source.config.model if source.config else None):
+        return getattr(model, "top_groups", 1) < getattr(model, "expert_groups", 1)
+    if source.run and (stated := source.run.info["routing"].get("expert_groups")):
+        return bool(stated != 1)
+    if not source.has("routing"):
+        return False
+    # A dump does not say, but its tokens do: every group is used, and no token spans over half of those it could.
+    experts, top_k, _ = sizes(source)
+    tests = [
+        f"2 * max(list_unique({groups})) <= {min(count, top_k)} AND count(DISTINCT {groups}[1]) = {count}"
+        for count in (2, 4, 8, 16)
+        if experts % count == 0
+        for groups in [f"list_transform(expert_ids, lambda id: id // {experts // count})"]
+    ]
+    sql = f"SELECT count(*) >= 1000 AND ({' OR '.join(tests) or 'false'}) FROM (FROM routing LIMIT 100000)"
+    return bool(source.query("routing", sql)[0][0].as_py())
+
+
+def expert_order(source: Source) -> ExpertOrder | None:
+    """How the run's model was renumbered, or None if the source does not say whether it was."""
+    stored = source.run.info.get("expert_order") if source.run else None
+    return None if stored is None else parse_order(stored, sizes(source).experts, source.path / schema.RUN_FILE)
 
 
 def summaries(source: Source, table: str, query: str) -> str | None:

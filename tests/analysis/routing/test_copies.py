@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 from moescope.analysis.prediction import loads
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.routing.load import expert_load
-from moescope.analysis.routing.packing import eplb
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.routing.traffic import traffic
 from moescope.analysis.selection import Selection
@@ -20,6 +19,7 @@ from moescope.cli.main import app
 from moescope.instrumentation import schema
 from moescope.planning.config import load_config, to_dict
 from moescope.planning.errors import CannotAnswer, InputError
+from moescope.planning.packing import eplb
 from moescope.planning.placement import Placement
 from tests.linear_programme import least_peak
 from tests.routing_files import column, tokens, write_routing, write_run

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from moescope.analysis.routing import layout, packing
+from moescope.analysis.routing import layout
 from moescope.analysis.routing.batches import batch_imbalance, capacity_drops
 from moescope.analysis.routing.churn import churn
 from moescope.analysis.routing.export import export_npz
@@ -21,6 +21,7 @@ from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.cli import routing as commands
 from moescope.cli.main import app
+from moescope.planning import packing
 from moescope.planning.errors import CannotAnswer, InputError
 from tests.routing_files import column, tokens, write_routing, write_run
 

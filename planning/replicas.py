@@ -1,8 +1,7 @@
-"""Optimise the placement of experts together with their redundant copies, for our trainer or for SGLang."""
+"""Optimise the placement of experts together with their redundant copies, for our trainer."""
 
 import numpy as np
 
-from moescope.analysis.routing import packing
 from moescope.planning.copies import choose_copies, expected_imbalance, ring, worth_copying
 from moescope.planning.split import home_ranks
 
@@ -29,28 +28,6 @@ def for_best_split(scenarios: np.ndarray, spare: int, nodes: np.ndarray, rounds:
         if np.array_equal(previous, copies):
             break
     return min(tried, key=lambda held: expected_imbalance(scenarios, held))
-
-
-def for_even_split(layers: list[np.ndarray], spare: int, nodes: np.ndarray, rounds: int) -> np.ndarray:
-    """[layers, ranks, slots], for SGLang. Experts are packed on nodes, and then with EPLB's replicas on their ranks.
-
-    All of an expert's replicas stay in one node, because only then do they get equal parts: a sender whose node has
-    some of them, but not all, uses the first of those alone.
-    """
-    ranks, node_count = len(nodes), int(nodes[-1]) + 1
-    on_nodes = _pack(layers, node_count, rounds)
-    parts = [scenarios[:, experts] for scenarios, packed in zip(layers, on_nodes, strict=True) for experts in packed]
-    replicas = np.stack([packing.eplb(part, ranks // node_count, spare).ravel() for part in parts])
-    shares = [part[:, slots] / np.bincount(slots)[slots] for part, slots in zip(parts, replicas, strict=True)]
-    packed_slots = _pack(shares, ranks // node_count, rounds).reshape(replicas.shape)
-    in_node = np.take_along_axis(replicas, packed_slots, 1)
-    return np.take_along_axis(on_nodes.reshape(len(parts), -1), in_node, 1).reshape(len(layers), ranks, -1)
-
-
-def _pack(layers: list[np.ndarray], bins: int, rounds: int) -> np.ndarray:
-    start = np.stack([packing.by_mean(scenarios, bins) for scenarios in layers])
-    moments = np.stack([packing.moments(scenarios.clip(0), np.ones(len(scenarios))) for scenarios in layers])
-    return packing.swap(moments, start, rounds)
 
 
 def _deal(priority: np.ndarray, ranks: int) -> np.ndarray:

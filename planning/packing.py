@@ -12,16 +12,30 @@ def eplb(loads: np.ndarray, ranks: int, spare: int) -> np.ndarray:
     return experts[by_mean((mean / replicas)[None, experts], ranks)]
 
 
-def by_mean(loads: np.ndarray, ranks: int) -> np.ndarray:
-    """EPLB's packing, without replicas: the heaviest expert first, each to the lightest rank with a free slot."""
+def by_mean(loads: np.ndarray, ranks: int, groups: np.ndarray | None = None) -> np.ndarray:
+    """EPLB's packing, without replicas: the heaviest expert first, each to the lightest rank with a free slot.
+
+    `groups` is each expert's group. An expert then takes only a slot that its group has by default.
+    """
     mean = loads.mean(0)
-    held: list[list[int]] = [[] for _ in range(ranks)]
-    totals = np.zeros(ranks)
+    groups = np.zeros(len(mean), int) if groups is None else groups
+    expert_in_slot, totals = np.full(len(mean), -1), np.zeros(ranks)
+    rank_of = np.arange(len(mean)) // (len(mean) // ranks)
     for expert in np.argsort(-mean, kind="stable"):
-        rank = totals.argmin()
-        held[rank].append(expert)
-        totals[rank] = np.inf if len(held[rank]) == len(mean) // ranks else totals[rank] + mean[expert]
-    return np.array(held)
+        is_open = (expert_in_slot < 0) & (groups == groups[expert])
+        slot = np.where(is_open, totals[rank_of], np.inf).argmin()
+        expert_in_slot[slot] = expert
+        totals[rank_of[slot]] += mean[expert]
+    return expert_in_slot.reshape(ranks, -1)
+
+
+def by_covariance(
+    layers: list[np.ndarray], weights: list[np.ndarray], ranks: int, rounds: int, groups: np.ndarray | None = None
+) -> np.ndarray:
+    """[layers, ranks, slots], from each layer's [batches, experts] loads and the [batches] weights of those."""
+    pairs = list(zip(layers, weights, strict=True))
+    start = np.stack([by_mean(loads * weight[:, None], ranks, groups) for loads, weight in pairs])
+    return swap(np.stack([moments(loads, weight) for loads, weight in pairs]), start, rounds, groups)
 
 
 def moments(loads: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -34,11 +48,12 @@ def moments(loads: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return (excess * (weights * totals)[:, None]).T @ excess
 
 
-def swap(moments: np.ndarray, start: np.ndarray, rounds: int) -> np.ndarray:
+def swap(moments: np.ndarray, start: np.ndarray, rounds: int, groups: np.ndarray | None = None) -> np.ndarray:
     """Lower Σ over ranks of wᵀ M w, where w marks a rank's experts, in all layers at once.
 
     This is tabu search: each round makes every layer's best swap, even a bad one, and bars the two experts from
     moving again for a few rounds. `moments` is [layers, experts, experts], and `start` [layers, ranks, slots].
+    With `groups`, a label for each slot, only slots of one group swap.
     """
     layers, ranks, slots = start.shape
     experts, all_layers = ranks * slots, np.arange(layers)
@@ -49,10 +64,10 @@ def swap(moments: np.ndarray, start: np.ndarray, rounds: int) -> np.ndarray:
     m = np.stack([matrix[np.ix_(order, order)] for matrix, order in zip(moments, expert_in_slot, strict=True)])
     m = (m / np.maximum(np.abs(m).max((1, 2), keepdims=True), 1e-30)).astype(np.float32)
     rank_of = np.arange(experts) // slots
-    same_rank = np.where(rank_of[:, None] == rank_of, np.inf, 0).astype(np.float32)
-    affinity = m.reshape(layers, experts, ranks, slots).sum(
-        3
-    )  # [layers, slot, rank]: M summed over that rank's experts.
+    other_group = False if groups is None else groups[:, None] != groups
+    barred = np.where((rank_of[:, None] == rank_of) | other_group, np.inf, 0).astype(np.float32)
+    # [layers, slot, rank]: M summed over that rank's experts.
+    affinity = m.reshape(layers, experts, ranks, slots).sum(3)
     tabu_until = np.zeros((layers, experts))
     cost, lowest, best = np.zeros(layers), np.zeros(layers), expert_in_slot.copy()
     random = np.random.default_rng(0)
@@ -64,7 +79,7 @@ def swap(moments: np.ndarray, start: np.ndarray, rounds: int) -> np.ndarray:
         )
         half -= m
         change = half + half.transpose(0, 2, 1)
-        change += same_rank
+        change += barred
         i, j = np.divmod(change.reshape(layers, -1).argmin(1), experts)
         gain = change[all_layers, i, j]
         j = np.where(np.isfinite(gain), j, i)  # Where all swaps are barred, this one changes nothing.

@@ -1,0 +1,117 @@
+"""Commands that place experts on ranks, and that renumber a model's experts."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from moescope.analysis.report import Report
+from moescope.analysis.selection import Selection
+from moescope.cli.output import say
+from moescope.cli.question import OpenSource, question
+from moescope.cli.routing import NodeOption, PoolOption
+from moescope.planning.errors import InputError
+
+if TYPE_CHECKING:
+    from moescope.planning.architecture import Architecture
+    from moescope.planning.expert_order import ExpertOrder
+    from moescope.workflows.model_folder import ModelFolder
+
+
+@question()
+def placement(
+    source: OpenSource,
+    where: Selection,
+    ep: Annotated[int, typer.Option("--ep", min=1, metavar="N", help="Ranks that share the experts.")],
+    spare: Annotated[int, typer.Option(min=0, metavar="K", help="Give each rank K copies of others' experts.")] = 0,
+    target: Annotated[
+        Literal["moescope", "sglang", "huggingface"],
+        typer.Option("--for", help="What is to load it. huggingface renumbers --model's experts, for any framework."),
+    ] = "moescope",
+    to: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Write the placement, or the new model, here.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="CONFIG", help="A Hugging Face folder; for sizes alone, also a preset or TOML."),
+    ] = None,
+    ranks_per_node: NodeOption = None,
+    pool: PoolOption = 1,
+    effort: Annotated[float, typer.Option(min=0, max=1000, metavar="X", help="Scales the time spent searching.")] = 1.0,
+) -> Report:
+    """Assign experts and their copies to ranks so that batches wait less, and say whether that is worth applying."""
+    from moescope.analysis.routing import layout
+    from moescope.analysis.routing.placement import propose
+    from moescope.planning.placement import write_placement
+    from moescope.planning.sglang import write_for_sglang
+    from moescope.workflows.model_folder import ModelFolder
+    from moescope.workflows.renumber import fit_order, require_room
+
+    if target == "huggingface":
+        if spare or not model:
+            raise InputError(
+                "--for huggingface renumbers a model. Name its folder with --model, and leave out --spare."
+            )
+        folder = ModelFolder(Path(model))
+        if to:
+            require_room(folder, to)
+        report, order = fit_order(source, where, folder, ep, pool, effort, ranks_per_node)
+        if to:
+            _write_model(folder, order, to)
+        return report
+    if to and target == "sglang" and to.suffix != ".json":
+        raise InputError(f"--to {to}: SGLang tells the format from the name. End it in .json.")
+    arch = _architecture(model) if model else None
+    proposal = propose(source, where, ep, pool, effort, spare, target, ranks_per_node, arch)
+    if to and target == "sglang":
+        sizes = layout.sizes(source)
+        layers = max(sizes.layers, arch.num_layers if arch else 0)
+        write_for_sglang(proposal.placement, to, layers, sizes.experts)
+        flags = f"--ep-size {ep} --ep-num-redundant-experts {ep * spare} --init-expert-location {to}"
+        say(f"Wrote {to}, for a model of {layers} layers. Serve with it: {flags}")
+    elif to:
+        write_placement(proposal.placement, to)
+        ours = f"Train with it: --set parallel.ep={ep} --set parallel.placement={to}"
+        theirs = f"For another trainer than moescope's: moescope renumber MODEL --placement {to} --to DIR"
+        say(f"Wrote {to}. {ours}" if source.config or spare else f"Wrote {to}. {ours}. {theirs}")
+    return proposal.report
+
+
+def renumber(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A Hugging Face folder. It is never changed.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="Write the new model here.")],
+    placement: Annotated[Path | None, typer.Option(metavar="FILE", help="Make this the default placement.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Return to the original order.")] = False,
+) -> None:
+    """Write the same model with its experts in a placement's order, or back in their original one."""
+    from moescope.planning.placement import read_placement
+    from moescope.workflows.model_folder import ModelFolder
+    from moescope.workflows.renumber import order_for
+
+    if undo == bool(placement):
+        raise InputError("Give either --placement FILE or --undo.")
+    folder = ModelFolder(model)
+    if undo and not folder.order:
+        raise InputError(f"{model}: its config.json holds no order of experts, so there is nothing to undo.")
+    _write_model(folder, order_for(read_placement(placement), folder) if placement else {}, to)
+
+
+def _write_model(model: "ModelFolder", order: "ExpertOrder", to: Path) -> None:
+    from moescope.workflows.renumber import renumber
+
+    # A scheduler ends a job with SIGTERM, which would otherwise leave the unfinished folder behind.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    warnings = renumber(model, order, to, say)
+    say(f"Wrote {to}. Load it in place of {model.path}.")
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
+def _architecture(name: str) -> "Architecture":
+    from moescope.planning.config import load_config
+    from moescope.planning.hf_config import read_architecture
+
+    return read_architecture(name) if Path(name).is_dir() or name.endswith(".json") else load_config(name).model

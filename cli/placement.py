@@ -30,20 +30,18 @@ def placement(
         Literal["moescope", "sglang", "huggingface"],
         typer.Option("--for", help="What is to load it. huggingface renumbers --model's experts, for any framework."),
     ] = "moescope",
-    to: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Write the placement, or the new model, here.")
-    ] = None,
+    to: Annotated[Path | None, typer.Option(metavar="PATH", help="Write the placement or the model here.")] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="CONFIG", help="A Hugging Face folder; for sizes alone, also a preset or TOML."),
+        typer.Option(metavar="CONFIG", help="A Hugging Face folder, or for sizes alone a preset or TOML."),
     ] = None,
     ranks_per_node: NodeOption = None,
     pool: PoolOption = 1,
     effort: Annotated[float, typer.Option(min=0, max=1000, metavar="X", help="Scales the time spent searching.")] = 1.0,
 ) -> Report:
     """Assign experts and their copies to ranks so that batches wait less, and say whether that is worth applying."""
-    from moescope.analysis.routing import layout
     from moescope.analysis.routing.placement import propose
+    from moescope.analysis.sources import layout
     from moescope.planning.placement import write_placement
     from moescope.planning.sglang import write_for_sglang
     from moescope.workflows.model_folder import ModelFolder
@@ -51,9 +49,7 @@ def placement(
 
     if target == "huggingface":
         if spare or not model:
-            raise InputError(
-                "--for huggingface renumbers a model. Name its folder with --model, and leave out --spare."
-            )
+            raise InputError("--for huggingface renumbers a model. Name its folder with --model, and give no --spare.")
         folder = ModelFolder(Path(model))
         if to:
             require_room(folder, to)

@@ -52,12 +52,7 @@ def fit_replicas(layers: list[np.ndarray], spare: int, nodes: np.ndarray, rounds
     means = [scenarios.mean(0) for scenarios in layers]
     default = np.arange(experts).reshape(node_count, -1)
     homes = [default] * len(layers) if keep_nodes else _pack(layers, node_count, rounds)
-    layouts = [
-        [
-            np.array([_with_hottest(mean, ids, ids, node_spare) for ids in home])
-            for mean, home in zip(means, homes, strict=True)
-        ]
-    ]
+    layouts = [[_hottest_at_home(mean, home, node_spare) for mean, home in zip(means, homes, strict=True)]]
     if node_count > 1 and keep_nodes:
         layouts.append([_hottest_everywhere(mean, default, node_spare) for mean in means])
     elif node_spare * node_count <= experts * (node_count - 1):
@@ -69,6 +64,10 @@ def fit_replicas(layers: list[np.ndarray], spare: int, nodes: np.ndarray, rounds
             for scenarios, *options in zip(layers, *packed, strict=True)
         ]
     )
+
+
+def _hottest_at_home(mean: np.ndarray, homes: np.ndarray, extra: int) -> np.ndarray:
+    return np.array([_with_hottest(mean, ids, ids, extra) for ids in homes])
 
 
 def _with_hottest(mean: np.ndarray, held: np.ndarray, candidates: np.ndarray, extra: int) -> np.ndarray:

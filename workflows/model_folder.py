@@ -1,4 +1,4 @@
-"""A Hugging Face folder as its config and the places of its tensors' bytes. Nothing is decoded, so it needs no torch."""
+"""A Hugging Face folder as its config and the places of its tensors' bytes. It needs no torch."""
 
 import json
 from dataclasses import dataclass

@@ -17,9 +17,9 @@ from typing import BinaryIO
 import numpy as np
 
 from moescope.analysis.report import Report, counted
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from moescope.planning.expert_order import CONFIG_KEY, ExpertOrder, store_order, translation

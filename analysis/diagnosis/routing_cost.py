@@ -9,8 +9,8 @@ from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.expert_fit import ExpertFit, counted_steps, fit_experts
 from moescope.analysis.prediction.fixes import Fixes, shared_fixes
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import group_ids, group_max
 from moescope.analysis.step.build import require_selected, step_graph

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.analysis.prediction.loads import Served
-from moescope.analysis.routing import layout
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import first_row, group_ids, group_mean, group_quantile, last_row, order_by
 from moescope.analysis.step.graph import Share, StepGraph

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.routing import dispatch, layout
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import dispatch, layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
 from moescope.planning.copies import choose_copies, forecast

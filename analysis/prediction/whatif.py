@@ -14,9 +14,9 @@ from moescope.analysis.prediction.replanning import replan
 from moescope.analysis.prediction.rerouting import rerouted
 from moescope.analysis.prediction.speedups import kernel_table, require_known, sped_up, with_faster_kernels
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.collapse_filter import collapsed_layers
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.build import step_graph
 from moescope.analysis.step.exposed_time import Waiting

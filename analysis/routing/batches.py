@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
-from moescope.analysis.routing.dispatch import group_sizes, read_batches, served, starts
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
+from moescope.analysis.sources.dispatch import group_sizes, read_batches, served, starts
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from moescope.planning.placement import Placement

@@ -4,8 +4,8 @@ from bisect import bisect
 from dataclasses import dataclass
 from pathlib import Path
 
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.database import parquet
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema

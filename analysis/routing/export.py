@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.readers import npz
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation.schema import whole_file

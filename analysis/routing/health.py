@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import ExpertCounts, balance, counts
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.readers.filler import Filler, find_filler
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.planning.errors import CannotAnswer

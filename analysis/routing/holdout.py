@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.routing.dispatch import KEYS, Batches, dense_loads, starts
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources.dispatch import KEYS, Batches, dense_loads, starts
 from moescope.analysis.sources.source import Source
+from moescope.planning.placement_fit import LayerLoads
 
 LEAST_STEPS = 4  # With at least this many steps, the latest ones are held out.
 CHUNK_TOKENS = 16
@@ -22,6 +23,11 @@ class LayerBatches:
     weights: np.ndarray  # [batches]: how much each counts in a fit.
     folds: list[np.ndarray]  # For each fit, the batches that it sees. The others score it.
 
+    def seen(self, chosen: np.ndarray, chunks: "TokenChunks | None") -> LayerLoads:
+        rows = self.rows.start + np.flatnonzero(chosen)
+        within = chunks.loads[np.isin(chunks.batch, rows)] if chunks else self.loads[:0]
+        return LayerLoads(self.loads[chosen], self.weights[chosen], within)
+
 
 @dataclass(frozen=True, slots=True)
 class TokenChunks:
@@ -29,9 +35,6 @@ class TokenChunks:
 
     loads: np.ndarray  # [chunks, experts]
     batch: np.ndarray  # [chunks]: the row, among all the layers' batches, that each is part of.
-
-    def within(self, layer: LayerBatches, chosen: np.ndarray) -> np.ndarray:
-        return self.loads[np.isin(self.batch, layer.rows.start + np.flatnonzero(chosen))]
 
 
 def hold_out(batches: Batches) -> tuple[list[LayerBatches], str]:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Literal
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import balance, by_key, counts
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.readers.run import placement_table
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer

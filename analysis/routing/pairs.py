@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Note, Report, counted
-from moescope.analysis.routing import layout
-from moescope.analysis.routing.dispatch import read_batches, served
 from moescope.analysis.routing.holdout import LayerBatches, hold_out, sample_chunks
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
+from moescope.analysis.sources.dispatch import read_batches, served
 from moescope.analysis.sources.source import Source
 from moescope.planning import sglang
 from moescope.planning.architecture import Architecture
 from moescope.planning.copies import copy_bytes, ring
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
-from moescope.planning.placement_fit import LayerLoads, PlacementFit, Target
+from moescope.planning.placement_fit import PlacementFit, Target
 from moescope.planning.split import best_split, even_split, home_ranks
 
 WORTHWHILE = 0.02  # A smaller gain in the experts' time is lost in the noise of a step.
@@ -85,12 +85,7 @@ def propose(
     def candidates(seen: list[np.ndarray]) -> dict[str, _Candidate]:
         fixed = {"default": Placement(ep), baseline: in_force}
         held = {name: np.array([fixed[name].held(layer.layer, experts) for layer in layers]) for name in fixed}
-        loads = [
-            LayerLoads(
-                layer.loads[rows], layer.weights[rows], chunks.within(layer, rows) if chunks else layer.loads[:0]
-            )
-            for layer, rows in zip(layers, seen, strict=True)
-        ]
+        loads = [layer.seen(rows, chunks) for layer, rows in zip(layers, seen, strict=True)]
         return _with_splits(held | fit(loads), target)
 
     def peaks(tried: dict[str, _Candidate], scored: list[np.ndarray]) -> dict[str, np.ndarray]:

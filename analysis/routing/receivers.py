@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.routing import layout
-from moescope.analysis.routing.dispatch import starts
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
+from moescope.analysis.sources.dispatch import starts
 from moescope.analysis.sources.source import Source
 from moescope.planning.placement import Placement
 from moescope.planning.split import home_ranks, taken_by_copies

@@ -7,9 +7,9 @@ from typing import Literal
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.counts import by_key
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
 

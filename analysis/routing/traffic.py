@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout, receivers
+from moescope.analysis.routing import receivers
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.placement import Placement

@@ -8,9 +8,9 @@ import streamlit as st
 from moescope.analysis.prediction.changes import CAUSES
 from moescope.analysis.prediction.whatif import replays_schedule
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import CannotAnswer
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Question, command

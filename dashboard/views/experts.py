@@ -3,8 +3,8 @@
 import streamlit as st
 
 from moescope.analysis.explore.extent import held
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.sources import layout
 from moescope.dashboard import url
 from moescope.dashboard.panels import experts, routing_cost
 from moescope.dashboard.view import View

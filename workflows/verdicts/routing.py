@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.export import export_npz
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from moescope.workflows.verdicts import Check, listed

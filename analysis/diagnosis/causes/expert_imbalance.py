@@ -10,9 +10,9 @@ from moescope.analysis.diagnosis.routing_cost import layer_row
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.fixes import NOTHING, Fixes
 from moescope.analysis.prediction.rerouting import rerouted
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.arrays import group_ids
 from moescope.planning.config import Config

@@ -37,7 +37,7 @@ def table(contents: Contents, name: str) -> str | None:
             cache.value(file.folder / "weights-checked.json", partial(routing_checks.check_weights, file))
         return rows_of(files)
     return f"""
-        SELECT step, microbatch, layer, ep_group, rank, expert, count(*) AS assignments
+        SELECT step, microbatch, layer, ep_group, rank, expert, count(*) AS assignments, 0 AS padding
         FROM (SELECT step, coalesce(microbatch, sample) AS microbatch, layer, rank, unnest(expert_ids) AS expert,
                      CASE WHEN microbatch IS NULL THEN 0 ELSE coalesce(ep_group, 0) END AS ep_group
               FROM ({rows_of(files)}))
@@ -58,7 +58,7 @@ def _load(counted: str, experts: int) -> str:
     """`counted` yields step, layer, expert and count. Its row with a null expert counts the tokens."""
     return f"""
         WITH counted AS ({counted})
-        SELECT step, layer, expert::SMALLINT AS expert, coalesce(count, 0) AS assignments, tokens
+        SELECT step, layer, expert::SMALLINT AS expert, coalesce(count, 0) AS assignments, tokens, 0 AS padding
         FROM (SELECT step, layer, count AS tokens FROM counted WHERE expert IS NULL)
         CROSS JOIN range({experts}) experts(expert)
         LEFT JOIN counted USING (step, layer, expert)"""
@@ -70,7 +70,7 @@ def _table_from_counts(file: RoutingFile, name: str, experts: int) -> str | None
     dispatch = f"""
         SELECT step::INTEGER AS step, microbatch::INTEGER AS microbatch, layer::SMALLINT AS layer,
                {ep_group}::INTEGER AS ep_group, {rank}::INTEGER AS rank, expert::SMALLINT AS expert,
-               sum(assignments)::BIGINT AS assignments
+               sum(assignments)::BIGINT AS assignments, 0 AS padding
         FROM {parquet([file.data])} GROUP BY 1, 2, 3, 4, 5, 6"""
     counted = f"""
         SELECT step::INTEGER AS step, layer::SMALLINT AS layer, expert,

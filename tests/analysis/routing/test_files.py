@@ -188,7 +188,7 @@ def test_damaged_files_give_an_answer_or_a_message(tmp_path, seeds):
 
 
 @pytest.mark.parametrize(
-    "change", [{"format": 2}, {"routing": {"num_experts": "8"}}, {"segments": [{"first_step": "one"}]}, None]
+    "change", [{"format": 99}, {"routing": {"num_experts": "8"}}, {"segments": [{"first_step": "one"}]}, None]
 )
 def test_a_damaged_run_json_is_refused_by_name(tmp_path, change):
     run = write_run(tmp_path, 4, 2, dispatch=[(1, 0, 0, 0, 0, 0, 1, 1)])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from moescope.analysis.routing import layout
 from moescope.analysis.routing.batches import batch_imbalance, capacity_drops
 from moescope.analysis.routing.churn import churn
 from moescope.analysis.routing.export import export_npz
@@ -18,9 +17,11 @@ from moescope.analysis.routing.placement import propose
 from moescope.analysis.routing.tokens import specialization, typical_tokens
 from moescope.analysis.routing.traffic import traffic
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.cli import routing as commands
 from moescope.cli.main import app
+from moescope.cli.placement import placement
 from moescope.planning import packing
 from moescope.planning.errors import CannotAnswer, InputError
 from tests.routing_files import column, tokens, write_routing, write_run
@@ -249,7 +250,7 @@ def test_every_question_is_a_command(tmp_path):
     file, plan = str(write_routing(tmp_path / "r.parquet", rows)), str(tmp_path / "plan.json")
     extra = {"placement": ["--ep", "2", "--to", plan], "churn": [file], "traffic": ["--placement", plan]}
     extra |= {"routing": ["--to-npz", str(tmp_path / "npz")], "capacity": ["--factor", "1.5"]}
-    for command in (commands.placement, *commands.QUESTIONS):
+    for command in (placement, *commands.QUESTIONS):
         name = command.__name__.replace("_", "-")
         done = CliRunner().invoke(app, [name, file, *extra.get(name, []), "--layer", "0-1", "--format", "json"])
         assert done.exit_code == 0 and json.loads(done.stdout)["rows"], (name, done.output, done.exception)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.run_file import PlacementSpan
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
@@ -23,15 +23,22 @@ class Batches:
 
     keys: dict[str, np.ndarray]  # Those four, [batches] each.
     loads: np.ndarray  # [batches, experts]: assignments.
+    padding: float  # The share of the assignments that padding made.
     notes: list[str]
     by_copies: np.ndarray | None = None  # [batches, ranks]: what the run's copies added to each rank, or took off it.
 
 
 def read_batches(
-    source: Source, where: Selection, pool: int = 1, or_steps: bool = False, every_step: bool = False
+    source: Source,
+    where: Selection,
+    pool: int = 1,
+    or_steps: bool = False,
+    every_step: bool = False,
+    padding: bool = True,
 ) -> Batches:
     """The selected dispatch batches. `pool` joins that many neighbours of a step, as a larger group would.
 
+    Padding runs through the experts like any token, so it counts unless `padding` is off.
     With `or_steps`, a run that recorded no batches gives its latest steps' totals in their place. With `every_step`,
     the caller has chosen few enough steps, and the table is not first summarised to find that out.
     """
@@ -47,12 +54,14 @@ def read_batches(
         steps, notes = (
             layout.steps_with_known_copies(source, table) if every_step else layout.latest_sampled(source, where)
         )
+    padded = "padding" if padding else "0"
     rows = source.query(
         table,
         f"""
-        SELECT layer, step, microbatch, ep_group, list(expert) AS experts, list(n) AS n
-        FROM (SELECT layer, step, {batch}, expert, sum(assignments)::BIGINT AS n
-              FROM {table} WHERE {steps} AND assignments > 0 GROUP BY ALL)
+        SELECT layer, step, microbatch, ep_group, list(expert) AS experts, list(n) AS n, sum(padded)::BIGINT AS padded
+        FROM (SELECT layer, step, {batch}, expert, sum({padded})::BIGINT AS padded,
+                     sum(assignments + {padded})::BIGINT AS n
+              FROM {table} WHERE {steps} AND assignments + {padded} > 0 GROUP BY ALL)
         GROUP BY ALL ORDER BY layer, step, microbatch, ep_group
         """,
         where,
@@ -73,7 +82,9 @@ def read_batches(
         keys, loads = {name: key[first] for name, key in keys.items()}, np.add.reduceat(loads, first, dtype=int)
         by_copies = None if by_copies is None else np.add.reduceat(by_copies, first)
         notes.append(f"Each batch joins up to {pool} neighbouring ones of its step.")
-    return Batches(keys, loads, notes, by_copies)
+    if share := float(rows["padded"].to_numpy().sum() / loads.sum()):
+        notes.insert(0, f"Padding is counted, as it runs through the experts: it is {share:.1%} of their work.")
+    return Batches(keys, loads, share, notes, by_copies)
 
 
 def dense_loads(rows: pa.Table, experts: int) -> np.ndarray:

@@ -11,20 +11,36 @@ from benchmarks.agents.results import tabulate
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.timeline.stages import stage_times
 from moescope.planning.config import load_config
 from moescope.planning.placement import read_placement
 from moescope.workflows.verdicts.optimization import check_optimization
-from tests.support import ROOT, moescope
+from tests.support import ROOT, ask, moescope
 
-STORED = ROOT / "tests" / "fixtures" / "format-1"
-PROCEDURES = STORED.with_name("procedures-1")
+FIXTURES = ROOT / "tests" / "fixtures"
+STORED = FIXTURES / "format-1"
+SPARES = FIXTURES / "spares-1" / "run"
+ATTACHED = FIXTURES / "attached-1"
+PROCEDURES = FIXTURES / "procedures-1"
+TABLES = sorted({part.parent for run in (STORED / "run", SPARES, ATTACHED) for part in run.glob("*/*.parquet")})
 
 
-@pytest.mark.parametrize("table", ["metrics", "load", "dispatch", "timing", "routing", "memory", "memory_holders"])
-def test_every_row_of_the_run_is_read(table):
-    stored = pq.read_table(STORED / "run" / table)
-    read = Source(STORED / "run").query(table, f"FROM {table}").select(stored.column_names)
+@pytest.mark.parametrize("folder", TABLES, ids=lambda folder: str(folder.relative_to(FIXTURES)))
+def test_every_row_of_every_run_is_read(folder):
+    stored = pq.read_table(folder)
+    read = Source(folder.parent).query(folder.name, f"FROM {folder.name}").select(stored.column_names)
     assert sorted(read.to_pylist(), key=str) == sorted(stored.to_pylist(), key=str) != []
+
+
+@pytest.mark.parametrize(("run", "steps", "tokens"), [(SPARES, 4, 4 * 8), (ATTACHED, 8, 2 * 2 * 8)])
+def test_a_stored_run_answers_the_main_questions(run, steps, tokens):
+    source = Source(run)
+    assert source.faults == []
+    layers = expert_load(source, Selection()).rows
+    assert [(row["tokens"], row["assignments"]) for row in layers] == [(steps * tokens, steps * tokens * 2)] * 2
+    assert {"attention", "mlp", "optimizer"} <= {row["stage"] for row in stage_times(source, Selection()).rows}
+    assert ask("summary", run)["rows"][0]["status"] == "finished"
+    assert not {"crash", "hang", "bad_capture"} & {row["cause"] for row in ask("diagnose", run)["rows"]}
 
 
 def test_the_routing_file_and_the_arrays_hold_the_runs_routing():
@@ -51,6 +67,19 @@ def test_the_checkpoint_and_the_shards_resume_to_the_stored_losses(tmp_path):
     segments = json.loads((tmp_path / "run" / "run.json").read_text())["segments"]
     assert [segment["first_step"] for segment in segments] == [1, 3]
     ours, stored = (pq.read_table(folder / "run" / "metrics") for folder in (tmp_path, STORED))
+    for name in ("loss", "grad_norm"):
+        assert ours[name].to_pylist() == pytest.approx(stored[name].to_pylist(), rel=1e-4)
+
+
+def test_a_checkpoint_with_spare_experts_resumes_to_the_stored_losses(tmp_path):
+    shutil.copytree(STORED / "shards", tmp_path / "shards")
+    shutil.copytree(SPARES, tmp_path / "run")
+    shutil.copy(FIXTURES / "placement-2" / "placement.json", tmp_path)
+    settings = ["parallel.ep=2", "parallel.spare_experts=1", "parallel.placement=placement.json"]
+    options = [f"--set={setting}" for setting in settings]
+    moescope("train", STORED / "config.toml", *options, "--out", "run", "--resume", cwd=tmp_path)
+    ours, stored = (Source(run).query("metrics", "FROM metrics ORDER BY step") for run in (tmp_path / "run", SPARES))
+    assert [segment.first_step for segment in Source(tmp_path / "run").segments] == [1, 3]
     for name in ("loss", "grad_norm"):
         assert ours[name].to_pylist() == pytest.approx(stored[name].to_pylist(), rel=1e-4)
 

@@ -64,6 +64,7 @@ class Source:
         self.name_hosts = name_hosts
         self.names = Path(names) if names else None
         self.contents = discover(self.path)
+        self.held: dict[object, object] = {}  # What a higher layer has built from it, and keeps for the next question.
         self._definitions: dict[str, str | None] = {}
 
     @property

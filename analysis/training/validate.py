@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from moescope.analysis.live.status import unhealthy
 from moescope.analysis.report import Report
-from moescope.analysis.routing import layout
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.database import connect
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import to_dict

@@ -17,6 +17,7 @@ from moescope.planning.errors import InputError
 if TYPE_CHECKING:
     from moescope.planning.architecture import Architecture
     from moescope.planning.expert_order import ExpertOrder
+    from moescope.planning.placement import Placement
     from moescope.workflows.model_folder import ModelFolder
 
 
@@ -53,10 +54,10 @@ def placement(
         folder = ModelFolder(Path(model))
         if to:
             require_room(folder, to)
-        report, order = fit_order(source, where, folder, ep, pool, effort, ranks_per_node)
+        proposal, order = fit_order(source, where, folder, ep, pool, effort, ranks_per_node)
         if to:
-            _write_model(folder, order, to)
-        return report
+            _write_model(folder, order, to, proposal.placement)
+        return proposal.report
     if to and target == "sglang" and to.suffix != ".json":
         raise InputError(f"--to {to}: SGLang tells the format from the name. End it in .json.")
     arch = _architecture(model) if model else None
@@ -94,13 +95,13 @@ def renumber(
     _write_model(folder, order_for(read_placement(placement), folder) if placement else {}, to)
 
 
-def _write_model(model: "ModelFolder", order: "ExpertOrder", to: Path) -> None:
+def _write_model(model: "ModelFolder", order: "ExpertOrder", to: Path, fitted: "Placement | None" = None) -> None:
     from moescope.workflows.renumber import renumber
 
     # A scheduler ends a job with SIGTERM, which would otherwise leave the unfinished folder behind.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    warnings = renumber(model, order, to, say)
+    warnings = renumber(model, order, to, say, fitted)
     say(f"Wrote {to}. Load it in place of {model.path}.")
     for warning in warnings:
         say(f"warning: {warning}")

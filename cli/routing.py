@@ -8,6 +8,7 @@ import typer
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.cli.options import TopOption
+from moescope.cli.output import open_source
 from moescope.cli.question import OpenSource, question
 
 if TYPE_CHECKING:
@@ -106,11 +107,12 @@ def specialization(
     where: Selection,
     by: Annotated[Literal["expert", "layer"], typer.Option(help=BY)] = "expert",
     top: TopOption = 20,
+    expert: Annotated[int | None, typer.Option(metavar="N", help="Only this expert's domains.")] = None,
 ) -> Report:
     """Which experts favour which domain."""
     from moescope.analysis.routing.tokens import specialization
 
-    return specialization(source, where, by, top)
+    return specialization(source, where, by, top, expert)
 
 
 @question()
@@ -154,15 +156,17 @@ def paths(
 @question()
 def churn(
     a: Annotated["Source", typer.Argument(metavar="A", help="A run or routing files.")],
-    b: Annotated["Source", typer.Argument(metavar="B", help="Another, with the same tokens.")],
     where: Selection,
-    by: Annotated[Literal["layer", "step"], typer.Option(help=BY)] = "layer",
+    b: Annotated[
+        Path | None, typer.Argument(metavar="[B]", help="Another with the same text. Without it, A's own rollout.")
+    ] = None,
+    by: Annotated[Literal["layer", "step", "part"], typer.Option(help=f"{BY} A part is prompt or response.")] = "layer",
     other_step: Annotated[str | None, typer.Option(metavar="N", help="B's steps, if they are not A's.")] = None,
 ) -> Report:
-    """How the routing of the same tokens differs between two runs or checkpoints."""
+    """How the routing of the same tokens differs: rollout against training, or two runs or checkpoints."""
     from moescope.analysis.routing.churn import churn
 
-    return churn(a, b, where, other_step, by)
+    return churn(a, open_source(b) if b else None, where, other_step, by)
 
 
 @question()

@@ -46,7 +46,7 @@ _SHARED_BY_EXPERTS = re.compile(
 # Outside the MoE block, a module that is none of these is unknown.
 _OTHER_MODULE = re.compile(
     r"attn|attention|norm|embed|head[._]|mamba|conv|mlps\.|residual|per_layer|^hc_|_hc\.|hyper_connection|ple\.|eh_proj"
-    r"|controllers|message|_input\.query|_queries|input_hidden_states|rotary|^(?:model\.)?(?:output|score)\.|wte\."
+    r"|controllers|self_conditioning|message|_input\.query|_queries|input_hidden_states|rotary|^(?:model\.)?(?:output|score)\.|wte\."
 )
 _ABOUT_EXPERTS = re.compile(r"expert|rout|moe")
 # Routers that have rows for more than the routed experts, and the setting that counts those.

@@ -16,18 +16,19 @@ from typing import BinaryIO
 
 import numpy as np
 
-from moescope.analysis.report import Report, counted
-from moescope.analysis.routing.placement import propose
+from moescope.analysis.report import counted
+from moescope.analysis.routing.placement import Proposal, propose
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from moescope.planning.expert_order import CONFIG_KEY, ExpertOrder, store_order, translation
 from moescope.planning.files import draft_for
-from moescope.planning.placement import Placement
+from moescope.planning.placement import Placement, write_placement
 from moescope.workflows.expert_tensors import Change, CopyOf, ExpertTensors, Relabelled, Reordered
 from moescope.workflows.model_folder import CONFIG, INDEX, SINGLE_FILE, ModelFolder, StoredTensor
 
+PLACEMENT_FILE = "placement.json"
 BUFFER_BYTES = 1 << 20
 FILES_AT_ONCE = 4  # A network file system gives one stream only part of its speed.
 PROGRESS_EVERY_S = 5
@@ -45,8 +46,8 @@ def fit_order(
     pool: int = 1,
     effort: float = 1.0,
     ranks_per_node: int | None = None,
-) -> tuple[Report, ExpertOrder]:
-    """`placement`'s report on a source that was recorded with this model, and the order that applies it."""
+) -> tuple[Proposal, ExpertOrder]:
+    """The placement for a source that was recorded with this model, and the order that applies it."""
     if (experts := layout.sizes(source).experts) != model.num_experts:
         raise InputError(
             f"{model.path} has {model.num_experts} experts in a layer, and {source.path} {experts}. "
@@ -54,7 +55,7 @@ def fit_order(
         )
     groups = model.expert_groups
     proposal = propose(source, where, ep, pool, effort, 0, "huggingface", ranks_per_node, groups=groups)
-    return proposal.report, order_for(proposal.placement, model, layout.expert_order(source))
+    return proposal, order_for(proposal.placement, model, layout.expert_order(source))
 
 
 def order_for(placement: Placement, model: ModelFolder, fitted_order: ExpertOrder | None = None) -> ExpertOrder:
@@ -88,9 +89,16 @@ def order_for(placement: Placement, model: ModelFolder, fitted_order: ExpertOrde
 
 
 def renumber(
-    model: ModelFolder, order: ExpertOrder, target: Path, progress: Callable[[str], object] = lambda message: None
+    model: ModelFolder,
+    order: ExpertOrder,
+    target: Path,
+    progress: Callable[[str], object] = lambda message: None,
+    placement: Placement | None = None,
 ) -> list[str]:
-    """Write the model to a new folder in `order`, which counts from the original. Returns what its user should know."""
+    """Write the model to a new folder in `order`, which counts from the original. Returns what its user should know.
+
+    The `placement` that the order came from is kept beside it, for questions about the run that it was fitted to.
+    """
     takes = {layer: translation(order, model.order, layer, model.num_experts) for layer in {*order, *model.order}}
     for layer, take in takes.items():
         _require_whole_groups(model, layer, take)
@@ -104,6 +112,8 @@ def renumber(
         config = {key: value for key, value in model.config.items() if key != CONFIG_KEY}
         config |= {CONFIG_KEY: stored} if (stored := store_order(order)) else {}
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        if placement:
+            write_placement(placement, draft / PLACEMENT_FILE)
         _write_weights(model, changes, draft, progress)
     notes = [OLD_ORDER]
     if left_out:
@@ -149,6 +159,7 @@ def _other_files(model: ModelFolder) -> tuple[list[Path], list[Path]]:
     files = (file for file in sorted(model.path.rglob("*")) if file.is_file() and file not in model.tensors_by_file)
     names = [file.relative_to(model.path) for file in files]
     names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    names = [name for name in names if not (model.order and name == Path(PLACEMENT_FILE))]
     in_use = None if (model.path / SINGLE_FILE).is_file() else Path(INDEX)
     left_out = [name for name in names if _OTHER_WEIGHTS.search(name.name) and name != in_use]
     return [name for name in names if name not in left_out], left_out

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.dispatch import group_sizes, read_batches, served, starts
@@ -30,7 +30,7 @@ def batch_imbalance(
     keys, loads, notes = batches.keys, batches.loads, batches.notes
     if not spans or all(placed.ep == 1 for _, _, placed in spans):
         spans = []
-        notes.append("Rank imbalance needs several ranks to share the experts. Name how many with --ep.")
+        notes.append(Note("Rank imbalance needs the experts to be on several ranks.", "ep", layout.NAME_EP))
     first = starts(keys["layer"], keys["step"])
     step_loads = np.add.reduceat(loads, first, dtype=int)
     as_run = layout.is_as_run(source, spans, placement)
@@ -43,8 +43,10 @@ def batch_imbalance(
     elif placement and placement.spare:
         notes.append("Each batch is split among an expert's copies so that the busiest rank has least.")
     max_vio = loads.max(1) / loads.mean(1) - 1
+    headline = f"A batch's busiest expert takes {loads.max(1).sum() / loads.mean(1).sum():.2f} times the mean."
     if spans:
-        notes.append(f"Rank imbalance over all these batches is {peak.sum() / mean.sum():.3f}.")
+        verb = "takes" if spans == layout.placements(source, None) else f"would take, at ep {spans[-1][2].ep},"
+        headline = f"A batch's busiest rank {verb} {peak.sum() / mean.sum():.3f} times the mean."
     with np.errstate(invalid="ignore"):
         if by == "batch":
             columns = {name: keys[name] for name in ("step", "microbatch", "ep_group", "layer")}
@@ -72,7 +74,7 @@ def batch_imbalance(
                 "step_rank_imbalance": ratio(step_group, step_peak, step_mean),
             }
     arrays = {name: pa.array(column, from_pandas=True) for name, column in columns.items()}
-    return source.answer(pa.table(arrays), notes)
+    return source.answer(pa.table(arrays), notes, headline=headline)
 
 
 def _over_ranks(by_rank: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -89,7 +91,7 @@ def capacity_drops(
     batches = read_batches(source, where, pool)
     first = starts(batches.keys["layer"])
     assignments = np.add.reduceat(batches.loads.sum(1), first)
-    tables, notes = [], []
+    tables, shares = [], []
     for factor in factors:
         # Rounded first: 1.1 × 10 is a hair over 11 in binary, and must not become 12.
         capacity = np.ceil(np.round(factor * batches.loads.mean(1, keepdims=True), 6)).astype(int)
@@ -97,6 +99,6 @@ def capacity_drops(
         columns = {"layer": batches.keys["layer"][first], "capacity_factor": np.full(len(first), float(factor))}
         columns |= {"assignments": assignments, "dropped": dropped, "dropped_pct": 100 * dropped / assignments}
         tables.append(pa.table(columns))
-        notes.append(f"A capacity factor of {factor:g} would drop {dropped.sum() / assignments.sum():.2%} in all.")
+        shares.append(f"{dropped.sum() / assignments.sum():.2%} at {factor:g}")
     table = pa.concat_tables(tables).sort_by([("layer", "ascending"), ("capacity_factor", "ascending")])
-    return source.answer(table, [*notes, *batches.notes])
+    return source.answer(table, batches.notes, headline=f"By capacity factor, experts would drop {', '.join(shares)}.")

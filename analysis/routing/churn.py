@@ -1,61 +1,216 @@
-"""How the routing of the same tokens differs between two checkpoints or runs."""
+"""How the routing of the same tokens differs: between rollout and training, or between two checkpoints or runs."""
 
-from dataclasses import replace
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.report import Report, counted
+from moescope.analysis.routing.matching import Matcher, Tokens
+from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources import layout
-from moescope.analysis.sources.database import scalar
+from moescope.analysis.sources.columns import numbers
+from moescope.analysis.sources.readers import routing
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
-_SAME_TOKENS = "Record both on one file with `moescope evaluate --record`, or train both with one seed and corpus."
+MATCHING_LAYERS = 8  # The first ones, whose routing depends most on the token itself.
+# A margin is the lead of the last chosen expert over the next, in standard deviations of the token's scores.
+NEAR_TIE_MARGIN = 0.05
+NEAR_TIE_WEIGHT = 0.02  # Without margins: the share by which the weights of the two last choices may differ.
+ROUNDING_PCT = 90  # With fewer near ties than this among the first differences, rounding does not explain them.
+
+# Ids come in no fixed order, so a token's first and last choices are found by weight.
+_CHOICES = """
+    SELECT *, expert_ids[list_position(weights, list_max(weights))] AS first_choice, list_min(weights) AS last_weight,
+           expert_ids[list_position(weights, last_weight)] AS last_choice FROM {}"""
+_COMPARED = f"""
+    CREATE TEMP TABLE compared AS
+    SELECT token, a.step, layers.layer, len(list_intersect(a.expert_ids, b.expert_ids)) AS kept,
+           greatest(len(a.expert_ids), len(b.expert_ids)) AS slots, kept < slots AS changed,
+           a.first_choice != b.first_choice AS top_changed,
+           coalesce(a.position >= a.prompt_tokens, b.position >= b.prompt_tokens) AS is_response,
+           CASE WHEN coalesce(a.margin, b.margin) IS NOT NULL THEN greatest(a.margin, b.margin) < {NEAR_TIE_MARGIN}
+                WHEN a.last_weight + b.last_weight > 0
+                THEN kept = slots - 1 AND abs(a.last_weight / b.last_weight - 1) < {NEAR_TIE_WEIGHT}
+                     AND a.last_choice NOT IN b.expert_ids AND b.last_choice NOT IN a.expert_ids END AS is_near_tie
+    FROM pairs JOIN ({_CHOICES.format("a")}) a ON (a.step, a.sample, a.position) = (a_step, a_sample, a_position)
+    JOIN layers ON a.layer = a_layer
+    JOIN ({_CHOICES.format("b")}) b
+    ON (b.step, b.sample, b.position, b.layer) = (b_step, b_sample, b_position, b_layer)"""
+# A token that took another expert has another hidden state from there on, so only its first difference can be a tie.
+_FIGURES = """
+    SELECT {0}, count(DISTINCT token) AS tokens, 100 * avg(changed::INT) AS changed_pct,
+           100 * avg(top_changed::INT) AS top_changed_pct, 100 * (1 - sum(kept) / nullif(sum(slots), 0)) AS moved_pct,
+           100 * avg(changed::INT) FILTER (NOT is_response) AS prompt_changed_pct,
+           100 * avg(changed::INT) FILTER (is_response) AS response_changed_pct,
+           100 * count(*) FILTER (layer = first_changed) / tokens AS {1},
+           100 * avg(is_near_tie::INT) FILTER (layer = first_changed) AS near_tie_pct
+    FROM (SELECT *, min(layer) FILTER (changed) OVER (PARTITION BY token) AS first_changed,
+                 CASE WHEN is_response THEN 'response' WHEN NOT is_response THEN 'prompt' END AS part FROM compared)
+    GROUP BY ALL ORDER BY 1"""
+
+
+@dataclass(frozen=True, slots=True)
+class _Side:
+    view: str
+    name: str
+    tokens: pa.Table  # A row for each, in order of sample, step and position.
+    layers: list[int]
 
 
 def churn(
     a: Source,
-    b: Source,
+    b: Source | None = None,
     where: Selection = ALL,
     other_step: int | str | None = None,
-    by: Literal["layer", "step"] = "layer",
+    by: Literal["layer", "step", "part"] = "layer",
 ) -> Report:
-    """Tokens are the same if their sample and position are. `other_step` selects B's steps, where they are not A's."""
-    # Which rank routed a token depends on the mesh, so --rank narrows A alone.
-    other = replace(where, rank=None, step=where.step if other_step is None else other_step)
-    sizes = layout.require_tokens(a, where), layout.require_tokens(b, other)
-    if sizes[0].experts != sizes[1].experts:
-        raise CannotAnswer(
-            f"{a.path} has {sizes[0].experts} experts and {b.path} {sizes[1].experts}. Compare two of one model."
+    """Without B, A's rollout against its training. `other_step` selects B's steps, where they are not A's."""
+    is_alone, b = b is None, b or a
+    is_own_rollout = a.path.resolve() == b.path.resolve() and other_step is None and a.has("rollout")
+    is_own_rollout = is_own_rollout and _table(a) == "routing"
+    if is_alone and other_step is None and not is_own_rollout:
+        hint = "`attach` to a loop that calls generate() and trains on it, or name a second source"
+        raise a.lacks("rollout and training of the same sequences", hint)
+    _require_one_model(a, b)
+    # Which rank routed a token depends on the mesh, so --rank narrows A alone. Layers are selected once paired.
+    selections = replace(where, layer=None), Selection(where.step if other_step is None else other_step)
+    tables = ("rollout", "routing") if is_own_rollout else (_table(a), _table(b))
+    names = ("the rollout", "training") if is_own_rollout else (a.path.name, b.path.name)
+    for source, table, selection in zip((a, b), tables, selections, strict=True):
+        source.query(table, f"SELECT 1 FROM {table} LIMIT 1", selection)  # Refuses a selection that it lacks.
+    with a.open([]) as db:
+        renumbered = layout.expert_id_sql(b, a, "id")
+        ids = "expert_ids" if renumbered == "id" else f"list_transform(expert_ids, lambda id: {renumbered})"
+        rows_a = f"FROM ({a.definition(tables[0])}) WHERE {selections[0].condition()}"
+        rows_b = (
+            f"SELECT * REPLACE ({ids} AS expert_ids) FROM ({b.definition(tables[1])}) WHERE {selections[1].condition()}"
         )
-    b.query("routing", "SELECT 1 FROM routing LIMIT 1", other)  # Refuses a selection that B lacks, in B's name.
-    columns = "step, layer, sample, position, token_id, expert_ids, weights"
-    notes = []
-    with a.open(["routing"], where) as db:
-        db.execute(f"CREATE TEMP VIEW a AS SELECT {columns} FROM routing")
-        db.execute(f"CREATE TEMP VIEW b AS SELECT {columns} FROM ({b.definition('routing')}) WHERE {other.condition()}")
-        joined = "a JOIN b USING (step, layer, sample, position)"
-        if other_step is not None or not scalar(db, f"SELECT count(*) FROM (FROM {joined} LIMIT 1)"):
-            latest = "QUALIFY step = max(step) OVER (PARTITION BY layer, sample, position)"
-            joined = f"(FROM a {latest}) a JOIN (FROM b {latest}) b USING (layer, sample, position)"
-            notes.append("Tokens are matched across steps. One that stands in several is taken from the latest.")
-        # Ids come in no fixed order, so the first choice is found by weight.
-        first = "{0}.expert_ids[list_position({0}.weights, list_max({0}.weights))]"
-        table = db.sql(
-            f"""
-            SELECT {by}, count(DISTINCT (step, sample, position)) AS tokens,
-                   100 * avg((kept < slots)::INT) AS changed_pct, 100 * avg(top_changed::INT) AS top_changed_pct,
-                   100 * (1 - sum(kept) / nullif(sum(slots), 0)) AS moved_pct, count_if(unlike)::BIGINT AS unlike
-            FROM (SELECT a.step, layer, sample, position, a.token_id != b.token_id AS unlike,
-                         len(list_intersect(a.expert_ids, b.expert_ids)) AS kept,
-                         greatest(len(a.expert_ids), len(b.expert_ids)) AS slots,
-                         {first.format("a")} != {first.format("b")} AS top_changed
-                  FROM {joined})
-            GROUP BY {by} ORDER BY {by}
-            """
+        first, second = _read_side(db, "a", names[0], rows_a), _read_side(db, "b", names[1], rows_b)
+        slots = max(layout.sizes(a).top_k, layout.sizes(b).top_k)
+        tried = [
+            (Matcher(_tokens(db, first, pairs[0], slots), _tokens(db, second, pairs[1], slots)), pairs)
+            for pairs in _layer_pairings(first.layers, second.layers, may_shift=not (a.run and b.run))
+        ]
+        matcher, (layers_a, layers_b) = max(tried, key=lambda pair: _above_chance(pair[0]), default=(None, ([], [])))
+        if matcher is None or not len(in_a := np.flatnonzero(matcher.partner >= 0)):
+            raise CannotAnswer(
+                f"{a.path} and {b.path} share no token for certain: they hold different tokens or layers, or have no "
+                "token ids and too little routing in common to tell. Record both on the same sequences."
+            )
+        model_layers = layers_b if (bool(b.run), layers_b) > (bool(a.run), layers_a) else layers_a
+        layers = [row for row in zip(model_layers, layers_a, layers_b, strict=True) if where.holds("layer", row[0])]
+        if not layers:
+            raise CannotAnswer(f"{a.path}: {where} selects nothing. Both hold layers {spans_text(model_layers)}.")
+        pairs = {"token": in_a}
+        for side, rows in ((first, in_a), (second, matcher.partner[in_a])):
+            pairs |= {f"{side.view}_{key}": side.tokens[key].take(rows) for key in ("step", "sample", "position")}
+        db.register("pairs", pa.table(pairs))
+        db.register("layers", pa.table(list(map(list, zip(*layers, strict=True))), ["layer", "a_layer", "b_layer"]))
+        db.execute(_COMPARED)
+        table, parts, whole = (
+            db.sql(_FIGURES.format(key, "first_changed_pct" if key == "layer" else "any_layer_pct")).to_arrow_table()
+            for key in (by, "part", "'all' AS whole")
+        )
+    [figures] = whole.to_pylist()
+    notes = [*_left_out(first, second, matcher), *_cause(figures, matcher)]
+    if layers_a != layers_b:
+        notes.append(f"Layers {spans_text(layers_a)} of {first.name} are {spans_text(layers_b)} of {second.name}.")
+    if renumbered != "id":
+        notes.append(f"The experts of {second.name} are in another order, and are compared under their ids in A.")
+    if matcher.by_routing:
+        notes.append(f"{counted(matcher.by_routing, 'token')} had no id or digest, and were matched by their routing.")
+    return a.answer(table, [*notes, *b.contents.notes], headline=_headline(figures, parts.to_pylist()))
+
+
+def _table(source: Source) -> str:
+    """A run that only generated has its sequences whole in `rollout`, and pass by pass in `routing`."""
+    with_digests = "SELECT 1 FROM routing WHERE digest IS NOT NULL LIMIT 1"
+    if source.has("rollout") and not (source.has("routing") and source.query("routing", with_digests).num_rows):
+        return "rollout"
+    layout.require_tokens(source, ALL)
+    return "routing"
+
+
+def _require_one_model(a: Source, b: Source) -> None:
+    fewer, more = sorted((a, b), key=lambda source: layout.sizes(source).experts)
+    counts = layout.sizes(fewer).experts, layout.sizes(more).experts
+    if counts[0] != counts[1] and (fewer.run or routing.states_experts(fewer.contents)):
+        raise CannotAnswer(f"{fewer.path} has {counts[0]} experts and {more.path} {counts[1]}. Compare one model's.")
+
+
+def _read_side(db: duckdb.DuckDBPyConnection, view: str, name: str, rows: str) -> _Side:
+    db.execute(f"CREATE TEMP VIEW {view} AS {rows}")
+    tokens = db.sql(
+        f"""SELECT step, sample, position, max(token_id) AS token_id, max(digest) AS digest,
+                   max(prefix_digest) AS prefix_digest, count(*) > count(DISTINCT layer) AS is_doubled
+            FROM {view} GROUP BY ALL ORDER BY sample, step, position"""
+    ).to_arrow_table()
+    for token in tokens.filter(tokens["is_doubled"]).slice(0, 1).to_pylist():
+        raise CannotAnswer(
+            f"{name} holds position {token['position']} of sample {token['sample']} twice in step {token['step']}. "
+            "Give each sequence a sample number of its own."
+        )
+    return _Side(view, name, tokens, [n for (n,) in db.sql(f"SELECT DISTINCT layer FROM {view} ORDER BY 1").fetchall()])
+
+
+def _layer_pairings(first: list[int], second: list[int], may_shift: bool) -> list[tuple[list[int], list[int]]]:
+    """By number, or in order: a run has the model's numbers, but an engine may count only the layers with experts."""
+    shared, count = sorted({*first} & {*second}), min(len(first), len(second))
+    pairings = [(shared, shared)] if shared else []
+    return [*pairings, (first[:count], second[:count])] if may_shift and first[:count] != second[:count] else pairings
+
+
+def _tokens(db: duckdb.DuckDBPyConnection, side: _Side, layers: list[int], slots: int) -> Tokens:
+    db.register("listed", side.tokens.append_column("token", pa.array(np.arange(len(side.tokens)))))
+    experts = np.full((len(side.tokens), len(layers[:MATCHING_LAYERS]), slots), -1, np.int16)
+    for index, layer in enumerate(layers[:MATCHING_LAYERS]):
+        rows = db.sql(
+            f"""SELECT token, expert_ids[:{slots}] AS ids FROM {side.view} JOIN listed USING (step, sample, position)
+                WHERE layer = {layer}"""
         ).to_arrow_table()
-    if not table.num_rows:
-        raise CannotAnswer(f"{a.path} and {b.path} share no token, by sample and position. {_SAME_TOKENS}")
-    if any(table["unlike"].to_pylist()):
-        raise CannotAnswer(f"{a.path} and {b.path} hold different tokens at the same places. {_SAME_TOKENS}")
-    return a.answer(table.drop_columns("unlike"), [*notes, *b.contents.notes])
+        ids = rows["ids"].combine_chunks()
+        token, slot = np.nonzero(np.arange(slots) < ids.value_lengths().to_numpy()[:, None])
+        experts[numbers(rows, "token")[token], index, slot] = ids.flatten().to_numpy()
+    names = ("step", "sample", "position", "token_id", "digest", "prefix_digest")
+    return Tokens(**{name: numbers(side.tokens, name) for name in names}, experts=experts)
+
+
+def _above_chance(matcher: Matcher) -> float:
+    matched = np.flatnonzero(matcher.partner >= 0)
+    return float((matcher.agreement(matched, matcher.partner[matched]) - matcher.chance).sum())
+
+
+def _left_out(first: _Side, second: _Side, matcher: Matcher) -> list[str]:
+    counts = [
+        f"{side.free.sum():,} of the {len(side.free):,} tokens of {name}"
+        + (f" ({counted(whole, 'whole sequence')})" if (whole := len(side.untouched())) else "")
+        for name, side in ((first.name, matcher.a), (second.name, matcher.b))
+        if side.free.any()
+    ]
+    return [f"Left out, for want of a certain match: {' and '.join(counts)}."] if counts else []
+
+
+def _cause(figures: dict[str, Any], matcher: Matcher) -> list[str]:
+    near_ties = figures["near_tie_pct"]
+    if not figures["any_layer_pct"]:
+        return []
+    if _above_chance(matcher) < 0.1 * (1 - matcher.chance) * figures["tokens"]:
+        return ["They agree hardly more than by chance, as different models would, or a renumbered one."]
+    if near_ties is None:
+        return ["Near ties cannot be told from real differences. That needs a run's margins, or weights on both sides."]
+    found = f"{near_ties:.0f}% of the tokens that differ first do so at a near tie"
+    if near_ties >= ROUNDING_PCT:
+        return [f"{found}, as rounding gives."]
+    return [f"{found}, too few for bf16's rounding. Look for a coarser type on one side, stale weights or a bug."]
+
+
+def _headline(figures: dict[str, Any], parts: list[dict[str, Any]]) -> str:
+    tokens = counted(figures["tokens"], "matched token")
+    if not figures["any_layer_pct"]:
+        return f"None of {tokens} takes other experts in any layer."
+    apart = " and ".join(f"{row['any_layer_pct']:.3g}% in {row['part']}s" for row in parts if row["part"])
+    return f"{figures['any_layer_pct']:.3g}% of {tokens} take other experts in some layer{apart and f': {apart}'}."

@@ -4,6 +4,7 @@ from bisect import bisect
 from dataclasses import dataclass
 from pathlib import Path
 
+from moescope.analysis.report import Note
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.database import parquet
@@ -116,7 +117,7 @@ def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, 
                sum(tokens)::BIGINT AS tokens
         FROM ({rows}) GROUP BY {bucket} layer, expert"""
     if width > 1 and buckets != 1:
-        notes += (f"Each row pools up to {width} steps. Narrow --step, or give --buckets 0, for single steps.",)
+        notes += (Note(f"Each row pools up to {width} steps.", "step", "For single steps, narrow {}."),)
     return ExpertCounts(Subquery(rows.tables, query), origin, width, last, notes)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.readers import npz
@@ -18,7 +18,7 @@ from moescope.planning.errors import CannotAnswer, InputError
 def recorded_tokens(source: Source, where: Selection = ALL) -> Report:
     """Which steps have per-token routing, and how much."""
     layout.require_tokens(source, where)
-    return source.report(
+    table = source.query(
         "routing",
         """
         SELECT step, count(*) AS layers, max(tokens) AS tokens, max(samples) AS samples, max(k) AS max_k
@@ -28,6 +28,8 @@ def recorded_tokens(source: Source, where: Selection = ALL) -> Report:
         """,
         where,
     )
+    tokens, steps = counted(sum(table["tokens"].to_pylist()), "token"), counted(len(table), "step")
+    return source.answer(table, headline=f"Routing was recorded one by one for {tokens}, in {steps}.")
 
 
 def export_npz(source: Source, folder: Path, where: Selection = ALL, normalize: bool = False) -> Report:
@@ -76,4 +78,5 @@ def export_npz(source: Source, folder: Path, where: Selection = ALL, normalize: 
                     extras[name] = first[name].to_numpy().astype(str if name == "domain" else np.int64)
             with whole_file(file) as draft, draft.open("wb") as stream:
                 np.savez(stream, expert_ids=ids, gating_weights=weights, **extras)
-    return source.answer(held.append_column("file", pa.array(map(str, files), pa.string())), notes)
+    table = held.append_column("file", pa.array(map(str, files), pa.string()))
+    return source.answer(table, notes, headline=f"Wrote {counted(len(files), 'file')} to {folder}.")

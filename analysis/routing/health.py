@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.routing.counts import ExpertCounts, balance, counts
-from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.routing.load import least_even
+from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.readers.filler import Filler, find_filler
 from moescope.analysis.sources.source import Source, Subquery
@@ -21,6 +22,8 @@ MIN_ONSET_DROP, MAX_ONSET_DROP = 0.005, 0.05  # Bounds on the fall in spread tha
 BUCKETS = 100  # To look for a collapse, a run is cut into this many buckets of steps.
 COLLAPSED_BUCKETS = 3  # How long a layer must stay collapsed, so that one odd last batch does not count.
 MIN_ASSIGNMENTS_PER_EXPERT = 4  # With fewer, chance alone leaves many unused.
+
+_FILLER = " That looks like padding, which hides whether the layers collapsed. Give the model or the recorder a mask."
 
 _WEIGHTS = """
     SELECT step, layer, count(top) AS tokens, sum(top) AS top, sum(top / total) AS share
@@ -40,7 +43,7 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
         else:
             weights = _WEIGHTS.format("routing")
             tables.append("routing")
-    report = source.report(
+    table = source.query(
         tables,
         f"""
         SELECT * EXCLUDE (bucket, assignments) FROM ({_figures(source, counted)})
@@ -51,9 +54,9 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
         """,
         where,
     )
-    gaps = report.table["confidence"].null_count > 0
+    gaps = table["confidence"].null_count > 0
     note = f"Confidence needs per-token weights, which some steps lack. To get them, {layout.PER_TOKEN}."
-    return source.answer(report.table, [*counted.notes, *([note] if gaps else [])])
+    return source.answer(table, [*counted.notes, *([note] if gaps else [])], headline=least_even(table))
 
 
 def _figures(source: Source, counted: ExpertCounts) -> Subquery:
@@ -110,18 +113,26 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
         "Spread is 1 when experts share the load evenly, and 0 when all tokens take the same ones. "
         f"A layer has collapsed if it ends below {COLLAPSED}."
     )
-    onsets = [
-        f"A gradual collapse may start before it shows. For layer {layer}, step by step: `health --layer {layer} "
-        f"--step {max(began - 10, 1)}-{min(began + 10, last_step)} --buckets 0`."
-        for layer, _, began, *_ in rows
-        if began is not None
-    ]
-    return source.answer(table, [*([filler.note] if filler else []), note, *onsets[:1]])
+    unsure = (
+        [filler.description + (_FILLER if filler.is_isolated else " Padding would look like that too.")]
+        if filler
+        else []
+    )
+    return source.answer(table, [*unsure, note], headline=_collapse_headline(table.to_pylist()))
+
+
+def _collapse_headline(rows: list[dict[str, Any]]) -> str:
+    if collapsed := [row for row in rows if row["collapsed"]]:
+        layers = spans_text((row["layer"] for row in collapsed), most=8)
+        subject = f"Layer {layers} has" if len(collapsed) == 1 else f"Layers {layers} have"
+        return f"{subject} collapsed, which first shows at step {min(row['began_step'] for row in collapsed)}."
+    hidden = any(row["collapsed"] is None for row in rows)
+    return "Filler hides whether some layers have collapsed." if hidden else "No layer has collapsed."
 
 
 def _filler(source: Source, where: Selection, first_step: int) -> Filler | None:
     """Filler in the last steps. Whatever layers are selected, only all of them can show it."""
-    if not source.has("routing"):
+    if not source.run or not source.has("routing"):  # A dump's reader has left its filler out.
         return None
     with source.open(["routing"]) as db:
         return find_filler(db, f"FROM routing WHERE step >= {first_step} AND {where.condition(['step', 'rank'])}")

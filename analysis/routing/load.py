@@ -1,15 +1,20 @@
 """How evenly tokens are spread over experts."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
-from moescope.analysis.report import Report
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from moescope.analysis.report import Note, Report, counted
 from moescope.analysis.routing.counts import balance, by_key, counts
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.readers.run import placement_table
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
+
+NEARLY_ALL = 0.99
 
 By = Literal["layer", "expert", "rank", "step", "domain"]
 
@@ -22,33 +27,72 @@ def expert_load(
     if by == "rank":
         return _by_rank(source, where, ep)
     if by == "domain":
-        layout.require_tokens(source, where, "domain", "train on a corpus with domains, or give the recorder `domains`")
+        layout.require_tokens(source, where, "domain")
         sql = f"SELECT domain, layer, {balance(experts)} FROM ({by_key('domain')}) GROUP BY ALL ORDER BY domain, layer"
-        return source.report("routing", sql, where, layout.token_notes(source))
-    counted = counts(source, where, buckets if by == "step" else 1)
-    match by:
-        case "layer":
-            sql = f"SELECT layer, {balance(experts)} FROM ({counted.query}) GROUP BY layer ORDER BY layer"
-        case "step":
-            sql = f"""
-                SELECT min(step) AS step, max(last_step) AS last_step, layer, {balance(experts)} FROM ({counted.query})
-                GROUP BY (step - {counted.origin}) // {counted.width}, layer ORDER BY step, layer"""
-        case "expert":
-            sql = f"""
-                WITH counted AS MATERIALIZED ({counted.query})
-                SELECT layer, expert::SMALLINT AS expert, coalesce(n, 0) AS assignments,
-                       assignments * {experts} / nullif(total, 0) AS load_ratio
-                FROM (SELECT layer, sum(n) AS total FROM counted GROUP BY layer)
-                CROSS JOIN range({experts}) experts(expert) LEFT JOIN counted USING (layer, expert)
-                ORDER BY layer, expert"""
-    return source.report(counted.query.tables, sql, where, counted.notes)
+        table = source.query("routing", sql, where)
+        return source.answer(table, layout.token_notes(source), headline=least_even(table))
+    load = counts(source, where, buckets if by == "step" else 1)
+    if by == "step":
+        sql = f"""
+            SELECT min(step) AS step, max(last_step) AS last_step, layer, {balance(experts)} FROM ({load.query})
+            GROUP BY (step - {load.origin}) // {load.width}, layer ORDER BY step, layer"""
+        table = source.query(load.query.tables, sql, where)
+        return source.answer(table, load.notes, headline=least_even(table))
+    with source.open(load.query.tables, where) as db:
+        db.execute(f"CREATE TEMP TABLE counted AS {load.query}")
+        table = by_layer = db.sql(
+            f"SELECT layer, {balance(experts)} FROM counted GROUP BY 1 ORDER BY 1"
+        ).to_arrow_table()
+        if by == "expert":
+            table = db.sql(
+                f"""SELECT layer, expert::SMALLINT AS expert, coalesce(n, 0) AS assignments,
+                           assignments * {experts} / nullif(total, 0) AS load_ratio
+                    FROM (SELECT layer, sum(n) AS total FROM counted GROUP BY layer)
+                    CROSS JOIN range({experts}) experts(expert) LEFT JOIN counted USING (layer, expert)
+                    ORDER BY layer, expert"""
+            ).to_arrow_table()
+        always = db.sql(
+            f"""SELECT layer, expert, n / tokens FROM counted WHERE n >= {NEARLY_ALL} * tokens AND tokens >= {experts}
+                QUALIFY count(*) OVER (PARTITION BY layer) < {experts} ORDER BY ALL"""
+        ).fetchall()
+    return source.answer(table, [*_taking_every_token(always), *load.notes], headline=least_even(by_layer))
+
+
+def least_even(table: pa.Table) -> str:
+    """A headline for rows of one layer's balance, which may be of a domain or of some steps."""
+    if not (row := highest(table, "max_vio")):
+        return "No token of the selection went to an expert."
+    scope = f" on {row['domain']}" if "domain" in row else ""
+    if "step" in row:
+        scope = (
+            f" in step {row['step']}"
+            if row["step"] == row["last_step"]
+            else f" in steps {row['step']}-{row['last_step']}"
+        )
+    ratio = row["max_vio"] + 1
+    return f"Layer {row['layer']}{scope} is the least even: its busiest expert takes {ratio:.2f} times the mean."
+
+
+def highest(table: pa.Table, column: str) -> dict[str, Any] | None:
+    return next(iter(table.filter(pc.equal(table[column], pc.max(table[column]))).slice(0, 1).to_pylist()), None)
+
+
+def _taking_every_token(rows: list[tuple[int, int, float]]) -> list[str]:
+    if not rows:
+        return []
+    names = [f"expert {expert} of layer {layer}" for layer, expert, _ in rows]
+    listed = names if len(names) <= 4 else [*names[:3], counted(len(names) - 3, "other")]
+    subject = " and ".join(filter(None, [", ".join(listed[:-1]), listed[-1]])).capitalize()
+    least = min(share for _, _, share in rows)
+    tokens = "every token" if least >= 1 else f"nearly every token ({int(1000 * least) / 10}% or more)"
+    return [f"{subject} {'takes' if len(rows) == 1 else 'each take'} {tokens}, as a shared expert would."]
 
 
 def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
     """What each rank's experts received. Here --rank selects the rank that holds them."""
     spans = layout.placements(source, ep)
     if not spans:
-        raise CannotAnswer(f"{source.path} does not say which rank held which expert. Name a group's size with --ep.")
+        raise CannotAnswer(Note(f"{source.path} does not say which rank held which expert.", "ep", layout.NAME_EP))
     # Under another ep than the job's, its groups mean nothing: they are pooled into one.
     as_run = layout.is_as_run(source, spans)
     tp = layout.rank_stride(source) if as_run else "1"
@@ -61,7 +105,7 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
                     FROM ({layout.MOVES}) SEMI JOIN sent USING (step, layer, ep_group)"""
     sampled = ", on sampled steps" if source.run else ""
     notes.insert(0, f"A rank's assignments are those that its experts{' and copies' if moves else ''} served{sampled}.")
-    report = source.report(
+    table = source.query(
         tables,
         f"""
         WITH sent AS (SELECT step, layer, ep_group, expert, sum(assignments) AS n
@@ -78,8 +122,9 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
         WHERE {where.condition(["rank"])} ORDER BY layer, rank
         """,
         replace(where, rank=None),
-        notes,
     )
-    if not report.table.num_rows:
+    if not (row := highest(table, "load_ratio")):
         raise CannotAnswer(f"{source.path}: {where} selects no rank that holds experts. Leave out --rank.")
-    return report
+    verb = "takes" if ep is None or as_run else f"would take, at ep {ep},"
+    headline = f"Rank {row['rank']} {verb} the most: {row['load_ratio']:.2f} times the mean in layer {row['layer']}."
+    return source.answer(table, notes, headline=headline)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import pyarrow as pa
+
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
@@ -15,7 +17,7 @@ _LIFT = "Lift is how many times more tokens a pair shares than chance would give
 def coactivation(source: Source, where: Selection = ALL, top: int = 20) -> Report:
     """The pairs of experts in a layer that fire together most beyond chance."""
     layout.require_tokens(source, where)
-    report = source.report(
+    table = source.query(
         "routing",
         """
         WITH totals AS (SELECT layer, count(*) AS total FROM routing GROUP BY layer),
@@ -31,23 +33,23 @@ def coactivation(source: Source, where: Selection = ALL, top: int = 20) -> Repor
         WHERE expert < other_expert ORDER BY tokens * ln(lift) DESC, layer, expert, other_expert LIMIT $top
         """,
         where,
-        [_LIFT, *layout.token_notes(source)],
         top=top or None,
     )
-    if not report.table.num_rows:
+    if not table.num_rows:
         raise CannotAnswer(f"{source.path}: no token took two experts in one layer. Ask for `paths` between layers.")
-    return report
+    headline = (
+        "The clearest pair is experts {expert} and {other_expert} of layer {layer}, which share {tokens:,} tokens, "
+        "{lift:.2f} times chance."
+    )
+    return _answer(source, table, headline)
 
 
 def paths(source: Source, where: Selection = ALL, top: int = 20) -> Report:
     """The moves from an expert to one of the next MoE layer that tokens make most beyond chance."""
     layout.require_tokens(source, where)
     every_layer = replace(where, layer=None)
-    layers = source.query("routing", "SELECT DISTINCT layer FROM routing ORDER BY layer", every_layer)[
-        "layer"
-    ].to_pylist()
-    spans = where.spans().get("layer")
-    steps = [pair for pair in pairwise(layers) if not spans or any(low <= pair[0] <= high for low, high in spans)]
+    layers = source.query("routing", "SELECT DISTINCT layer FROM routing ORDER BY 1", every_layer)[0].to_pylist()
+    steps = [pair for pair in pairwise(layers) if where.holds("layer", pair[0])]
     if not steps:
         raise CannotAnswer(
             f"{source.path}: no MoE layer follows the selected ones. It has layers {layers[0]} to {layers[-1]}."
@@ -78,4 +80,13 @@ def paths(source: Source, where: Selection = ALL, top: int = 20) -> Report:
         table = db.sql(f"FROM moves ORDER BY tokens * ln(lift) DESC, 1, 2, 4 {limit}").to_arrow_table()
     if not table.num_rows:
         raise CannotAnswer(f"{source.path}: no token is in two neighbouring layers. Give each the same sample numbers.")
-    return source.answer(table, [_LIFT, *layout.token_notes(source)])
+    headline = (
+        "The clearest path is from expert {expert} of layer {layer} to expert {next_expert} of layer {next_layer}, "
+        "which takes {share:.0%} of its tokens, {lift:.2f} times chance."
+    )
+    return _answer(source, table, headline)
+
+
+def _answer(source: Source, table: pa.Table, headline: str) -> Report:
+    [first] = table.slice(0, 1).to_pylist()
+    return source.answer(table, [_LIFT, *layout.token_notes(source)], headline=headline.format(**first))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.dispatch import starts
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import Source, Subquery
 from moescope.planning.placement import Placement
 from moescope.planning.split import home_ranks, taken_by_copies
 
@@ -31,8 +31,9 @@ def route_to_homes(
     """Without copies. `steps` is a condition on `routing`, and `sender` an expression."""
     size = layout.sizes(source)
     homes = np.array([placement.ranks(layer, size.experts) for layer in range(size.layers)], np.int32)
-    with source.open(["routing"], where) as db:
-        query = db.sql(f"SELECT layer, {sender}, expert_ids FROM routing WHERE {steps}")
+    sent = _sent(source)
+    with source.open(sent.tables, where) as db:
+        query = db.sql(f"SELECT layer, {sender}, expert_ids FROM ({sent}) WHERE {steps}")
         for rows in pa.RecordBatchReader.from_stream(query):
             for start in range(0, len(rows), TOKENS_AT_ONCE):
                 layers, senders, ids = rows.slice(start, TOKENS_AT_ONCE).columns
@@ -45,17 +46,17 @@ def route_to_copies(
     source: Source, where: Selection, steps: str, sender: str, placement: Placement, as_run: bool
 ) -> Iterator[RoutedTokens]:
     """With the copies that the run recorded, or else with the placement's under the best split, a layer at a time."""
-    experts = layout.sizes(source).experts
+    experts, sent = layout.sizes(source).experts, _sent(source)
     layers = source.query("routing", f"SELECT DISTINCT layer FROM routing WHERE {steps}", where)["layer"].to_pylist()
     for layer in layers:
         # Where a token goes depends on the tokens before it in the batch, whichever ranks are selected.
         rows = source.query(
-            "routing",
+            sent.tables,
             f"""
             SELECT step, coalesce(microbatch, sample) AS batch,
                    CASE WHEN microbatch IS NULL THEN 0 ELSE coalesce(ep_group, 0) END AS ep_group, {sender} AS sender,
                    coalesce({where.condition(["rank"])}, false) AS selected, expert_ids
-            FROM routing WHERE {steps} AND layer = {layer} ORDER BY 1, 2, 3, 4, sample, position""",
+            FROM ({sent}) WHERE {steps} AND layer = {layer} ORDER BY 1, 2, 3, 4, sample, position""",
             replace(where, rank=None),
         )
         keys = [rows[name].to_numpy() for name in ("step", "batch", "ep_group")]
@@ -73,6 +74,12 @@ def route_to_copies(
         receiver = _deal(cell, home_ranks(held)[expert], *copies)
         selected = rows["selected"].to_numpy()[token]
         yield RoutedTokens(rows["sender"].to_numpy().astype(np.intp), token[selected], receiver[selected])
+
+
+def _sent(source: Source) -> Subquery:
+    """Every token that dispatch carried, padding too."""
+    tables = ["routing", "padding_routing"] if source.run and source.has("padding_routing") else ["routing"]
+    return Subquery(tables, " UNION ALL ".join(f"FROM {table}" for table in tables))
 
 
 def _recorded(

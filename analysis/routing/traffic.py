@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report, counted
 from moescope.analysis.routing import receivers
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
@@ -29,14 +29,14 @@ def traffic(
     spans = layout.placements(source, ep, placement)
     group = max((placed.ep for _, _, placed in spans), default=0)
     if group < 2:
-        raise CannotAnswer(f"{source.path} was not recorded with experts on several ranks. Name a size with --ep.")
+        raise CannotAnswer(Note(f"{source.path} was not recorded with experts on several ranks.", "ep", layout.NAME_EP))
     node = layout.ranks_per_node(source, ranks_per_node)
-    notes = [f"Ranks count within a group of ep = {group}. Groups, layers and steps are summed."]
     recorded = layout.placements(source, None)
     same_mesh = bool(recorded) and (spans == recorded or all(placed.ep == group for _, _, placed in recorded))
-    if not same_mesh:
-        notes.append("This mesh is not the recorded one: sequences are dealt to its ranks in turn, by sample.")
-    notes.append(f"A node holds {node} ranks. Say otherwise with --ranks-per-node.")
+    notes = [] if same_mesh else ["This mesh is not the recorded one: sequences are dealt to its ranks in turn."]
+    if group > node and ranks_per_node is None and not (source.run and any(d.node for d in source.run.devices)):
+        notes.append(Note(f"A node is assumed to hold {node} ranks.", "ranks-per-node", "Say otherwise with {}."))
+    notes.append(f"Ranks count within a group of ep = {group}. Groups, layers and steps are summed, padding too.")
     if (token_bytes := _token_bytes(source)) is None:
         notes.append("The model's width is not known, so there are no megabytes. A copy is one hidden vector.")
     as_run = layout.is_as_run(source, spans, placement)
@@ -73,7 +73,26 @@ def traffic(
     for name in ("assignments", "tokens"):
         unknown = pa.nulls(len(columns[name]), pa.float64())
         columns[f"{name}_mb"] = columns[name] * token_bytes / 1e6 if token_bytes else unknown
-    return source.answer(pa.table(columns), [*notes, *layout.token_notes(source)])
+    supposed = (
+        ""
+        if spans == recorded
+        else "Under that placement, "
+        if same_mesh
+        else f"On {group} ranks, which is not how it ran, "
+    )
+    headline = _headline(tokens, token_bytes, supposed)
+    return source.answer(pa.table(columns), [*notes, *layout.token_notes(source)], headline=headline)
+
+
+def _headline(tokens: np.ndarray, token_bytes: int | None, supposed: str) -> str:
+    sent = tokens * (1 - np.eye(len(tokens), dtype=int))
+    sender, receiver = divmod(int(sent.argmax()), len(sent))
+    total, most = (
+        f"{n * token_bytes / 1e6:,.1f} MB" if token_bytes else counted(n, "token") for n in (sent.sum(), sent.max())
+    )
+    subject = f"{supposed}dispatch would send" if supposed else "Dispatch sent"
+    busiest = f"; the busiest link, with {most}, is from rank {sender} to {receiver}" if sent.any() else ""
+    return f"{subject} {total} between ranks{busiest}."
 
 
 def _add(sent: receivers.RoutedTokens, node: int, assignments: np.ndarray, tokens: np.ndarray) -> int:
@@ -88,7 +107,11 @@ def _add(sent: receivers.RoutedTokens, node: int, assignments: np.ndarray, token
 
 
 def _token_bytes(source: Source) -> int | None:
+    if source.run and source.run.sizes.hidden_size:
+        return source.run.sizes.hidden_size * (source.run.sizes.activation_bytes or 2)
     match source.run and source.run.info:
-        case {"config": {"model": {"hidden_size": int(width)}, "train": {"precision": precision}}}:
+        case {"model": {"hidden_size": int(width)}, "precision": precision} | {
+            "config": {"model": {"hidden_size": int(width)}, "train": {"precision": precision}}
+        }:
             return width * (4 if precision == "fp32" else 2)
     return None

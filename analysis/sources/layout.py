@@ -8,6 +8,7 @@ from pathlib import Path
 
 import duckdb
 
+from moescope.analysis.report import Note, counted
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet
@@ -18,12 +19,17 @@ from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema
 from moescope.planning.architecture import Architecture
 from moescope.planning.errors import CannotAnswer, InputError
-from moescope.planning.expert_order import ExpertOrder, parse_order
+from moescope.planning.expert_order import ExpertOrder, parse_order, translation
 from moescope.planning.placement import Placement
 
 RECORD = "train an MoE with moescope, or attach its recorder to your model (docs/recording.md)"
 PER_TOKEN = "set record.routing_tokens or record.routing_every above 0, or touch RUN/trigger-routing while it trains"
 SAMPLE = "set record.timing_every above 0"
+NAME_EP = "Name a number of ranks to share the experts with {}."
+_TO_GET = {
+    "domain": "train on a corpus with domains, name them with `evaluate --data`, or call the recorder's `domains`",
+    "token_id": "set record.token_ids, or give `attach` token_ids=True. Anyone with the run can then read its text",
+}
 USUAL_NODE = 8  # Ranks per node, where a run does not say.
 DIRECT_BYTES = 16 << 20  # A smaller table is quicker to read whole than to summarise.
 DISPATCH_ROWS = 8_000_000  # What a question about batches reads at most.
@@ -44,15 +50,12 @@ def sizes(source: Source) -> Sizes:
     return found
 
 
-def require_tokens(source: Source, where: Selection, column: str | None = None, hint: str = "") -> Sizes:
+def require_tokens(source: Source, where: Selection, column: str | None = None) -> Sizes:
     """Refuse a source without per-token routing, or without one of its optional columns."""
     size = sizes(source)
     source.require("routing", PER_TOKEN)
-    if (
-        column
-        and not source.query("routing", f"SELECT 1 FROM routing WHERE {column} IS NOT NULL LIMIT 1", where).num_rows
-    ):
-        raise CannotAnswer(f"{source.path}: its routing has no {column}. To get it, {hint}.")
+    if column and not len(source.query("routing", f"SELECT 1 FROM routing WHERE {column} IS NOT NULL LIMIT 1", where)):
+        raise CannotAnswer(f"{source.path}: its routing has no {column}. To get it, {_TO_GET[column]}.")
     return size
 
 
@@ -109,7 +112,8 @@ def steps_with_known_copies(source: Source, table: str) -> tuple[str, list[str]]
             lacking.append(step)
     if not lacking:
         return "true", []
-    fault = f"lacks rows of step(s) {spans_text(lacking, most=6)}, so what their ranks served is not known"
+    steps = f"{'step' if len(lacking) == 1 else 'steps'} {spans_text(lacking, most=6)}"
+    fault = f"lacks rows of {steps}, so what their ranks served is not known"
     if len(lacking) == len(routed):
         raise CannotAnswer(f"{source.path} has spare experts, but its `copies` table {fault}. Copy the run again.")
     return f"step NOT IN ({', '.join(map(str, lacking))})", [f"`copies` {fault}. They are left out."]
@@ -149,6 +153,15 @@ def expert_order(source: Source) -> ExpertOrder | None:
     return None if stored is None else parse_order(stored, sizes(source).experts, source.path / schema.RUN_FILE)
 
 
+def expert_id_sql(source: Source, other: Source, expert: str) -> str:
+    """SQL for the id that `other` has for an expert of `source`, in rows with a `layer`, if one was renumbered."""
+    order, other_order, experts = expert_order(source), expert_order(other), sizes(source).experts
+    if order is None or other_order is None or order == other_order:
+        return expert
+    ids = [translation(order, other_order, layer, experts) for layer in range(sizes(source).layers)]
+    return f"({literal(str(ids))}::SMALLINT[][])[layer + 1][{expert} + 1]"
+
+
 def summaries(source: Source, table: str, query: str) -> str | None:
     """A table expression with the rows of `query` over each part of a long run's table, or None for a short one."""
     files = summarised(source, table, query)
@@ -170,7 +183,7 @@ def summarised(source: Source, table: str, query: str, ready: str | None = None)
         left = {file.name: file for file in schema.parts(source.path, ready)}
         targets = [left.get(part.name, target) for part, target in zip(parts, targets, strict=True)]
     if missing := [(part, target) for part, target in zip(parts, targets, strict=True) if not target.exists()]:
-        source.progress(f"Summarising {len(missing)} part(s) of {table}, once.")
+        source.progress(f"Summarising {counted(len(missing), 'part')} of {table}, once.")
         with connect() as db:
             for part, target in missing:
                 cache.entry(target, partial(_summarise, db, query, part))
@@ -200,9 +213,8 @@ def latest_sampled(source: Source, where: Selection) -> tuple[str, list[str]]:
     kept = max(sum(total <= DISPATCH_ROWS for total in accumulate(rows)), 2)
     if kept >= len(steps):
         return known, notes
-    note = (
-        f"Read the last {kept} of {len(steps)} sampled steps, from step {steps[kept - 1]}. Choose others with --step."
-    )
+    fact = f"Read the last {kept} of {len(steps)} sampled steps, from step {steps[kept - 1]}."
+    note = Note(fact, "step", "Choose others with {}.")
     return f"step >= {steps[kept - 1]} AND {known}", [*notes, note]
 
 

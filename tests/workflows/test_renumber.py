@@ -266,10 +266,10 @@ def skewed(path, order=range(16), layer=0):
 def test_the_default_placement_of_the_new_order_is_the_fitted_one(tmp_path, groups, ep, gains):
     tensors = {BLOCK + "gate.weight": torch.rand(16, 6), BLOCK + "experts.down_proj": torch.rand(16, 6, 10)}
     model = save(tmp_path / "old", tensors, CONFIG | {"num_experts": 16, "n_group": groups, "topk_group": 1})
-    report, order = fit_order(skewed(tmp_path / "before.parquet"), ALL, model, ep)
+    proposal, order = fit_order(skewed(tmp_path / "before.parquet"), ALL, model, ep)
     renumber(model, order, tmp_path / "new")
     (after,) = batch_imbalance(skewed(tmp_path / "after.parquet", order[0]), ep=ep).rows
-    default, _, fitted = (row["fitted_imbalance"] for row in report.rows)
+    default, _, fitted = (row["fitted_imbalance"] for row in proposal.report.rows)
     assert after["rank_imbalance"] == pytest.approx(fitted) and (fitted < default) == gains
     assert all(len(set(group)) == 1 for group in np.reshape(order[0], (groups, -1)) // (16 // groups))
 

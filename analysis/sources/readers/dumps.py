@@ -1,4 +1,4 @@
-"""Tell which other framework's routing dump a file is. `megatron`, `sglang` and `vllm` read them."""
+"""Tell which other framework's routing dump a file is. `megatron`, `sglang` and `routed_experts` read them."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ def dump_kind(file: Path) -> DumpKind | None:
     try:
         with open_unpacked(file) as stream:
             head = start = stream.read(4096)
-            if re.search(rb'"(choices|outputs|text|routed_experts)"', start):
+            if re.search(rb'"(choices|outputs|text|meta_info|routed_experts)"', start):
                 head += stream.read(_RESPONSE_BYTES)
     except READ_ERRORS:
         return None
@@ -35,5 +35,4 @@ def dump_kind(file: Path) -> DumpKind | None:
         return "tokens-per-expert"
     if re.search(rb'"logical_count"\s*:\s*\[', start):
         return "sglang"
-    # The string is the base64 of a .npy file's first bytes.
-    return "routed-experts" if b'"k05VTVBZ' in head and b'"routed_experts"' in head else None
+    return "routed-experts" if re.search(rb'"routed_experts"\s*:\s*"', head) else None

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from moescope.analysis.report import counted
 from moescope.analysis.sources.readers.dump_writer import DumpWriter
 from moescope.analysis.sources.readers.dumps import MEGATRON_JOB_FILE
 from moescope.analysis.sources.readers.text import READ_ERRORS, open_unpacked
@@ -79,9 +80,7 @@ def read_router_traces(files: Sequence[Path], job_file: Path | None, writer: Dum
             writer.add_tokens(line.origin, line.values, sample=sample, position=np.arange(len(line.values)), **place)
 
     if recomputed:
-        writer.notes.append(
-            f"Left out {recomputed:,} router call(s) that repeat an earlier one, as recomputation does."
-        )
+        writer.notes.append(f"Left out {counted(recomputed, 'router call')} that recomputation repeated.")
     expected = {rank: len(layers) for rank, layers in layers_of_rank.items()}
     if any(len(set(calls.values())) > 1 or len(calls) < expected[rank] for (rank, _), calls in calls_per_layer.items()):
         writer.notes.append(
@@ -110,13 +109,13 @@ def read_tokens_per_expert(files: Sequence[Path], job_file: Path | None, writer:
     if not ep:
         ep = max(layout.stage_ranks // sizes.expert_tp, 1)
         writer.notes.append(
-            f"Each rank logs only its {local_experts} expert(s). The {ep} rank(s) are read as one expert-parallel "
+            f"Each rank logs only its own experts, and all are read as one expert-parallel "
             f"group of {ep * local_experts} experts. If the model has another number, write `num_experts = N` in a "
             f"{MEGATRON_JOB_FILE} beside the files."
         )
     if sizes.num_experts not in (None, ep * local_experts):
         raise InputError(
-            f"{job_file}: num_experts = {sizes.num_experts}, but {ep} rank(s) of {local_experts} experts make "
+            f"{job_file}: num_experts = {sizes.num_experts}, but ep = {ep} with {local_experts} on each rank makes "
             f"{ep * local_experts}. Correct num_experts or ep."
         )
     writer.num_experts, writer.ep = ep * local_experts, ep
@@ -124,19 +123,38 @@ def read_tokens_per_expert(files: Sequence[Path], job_file: Path | None, writer:
     # Every rank of expert tensor parallelism serves the same tokens.
     lines = [line for line in lines if line.rank % sizes.expert_tp == 0]
     lines = _whole_groups(lines, layout, ep, files[0], writer.notes)
-    recomputed = _recomputed_layers(lines, layout)
+    recomputed, padded_to = _recomputed_layers(lines, layout), _padded_to(lines, files[0], writer.notes)
     for line in lines:
         layer = layout.layer(line)
         counts = _first_of_pairs(line.values) if layer in recomputed else line.values
         microbatches, experts = np.indices(counts.shape).reshape(2, -1)
         experts += line.rank // sizes.expert_tp % ep * local_experts
         place = {"step": line.step, "layer": layer, "ep_group": layout.ep_group(line.rank, ep)}
-        writer.add_counts(line.origin, counts.ravel(), microbatch=microbatches, expert=experts, **place)
+        padding = np.where(counts.ravel() > 0, padded_to // 2, 0)
+        real = counts.ravel() - padding
+        writer.add_counts(line.origin, real, padding=padding, microbatch=microbatches, expert=experts, **place)
     if recomputed:
-        writer.notes.append(
-            f"{len(recomputed)} layer(s) log each microbatch twice, as recomputation does. It counts once."
-        )
+        writer.notes.append(f"Recomputation logged each microbatch twice in {counted(len(recomputed), 'layer')}.")
     writer.notes.append("Megatron logged assignments after dispatch, so the tokens and their senders are unknown.")
+
+
+def _padded_to(lines: Sequence[_Line], file: Path, notes: list[str]) -> int:
+    """The multiple to which each expert's count was rounded up for FP8's products before it was logged, or 1."""
+    counts = np.concatenate([line.values[line.values > 0] for line in lines])
+    multiple = math.gcd(256, int(np.gcd.reduce(counts)))
+    if multiple < 16 or len(counts) < 16:
+        return 1
+    if np.median(counts) == multiple:
+        raise CannotAnswer(
+            f"{file}: its counts are padded to multiples of {multiple}, as under FP8, and most are just {multiple}, so "
+            "they do not show the load. Record with --moe-routing-trace-path, or with `attach`."
+        )
+    notes.insert(
+        0,
+        f"These counts are padded to multiples of {multiple}, as under FP8. That is the work, but each batch's real "
+        f"assignments are an estimate: its count less {multiple // 2}, give or take {multiple // 2}.",
+    )
+    return multiple
 
 
 def _whole_groups(lines: list[_Line], layout: "_Layout", ep: int, file: Path, notes: list[str]) -> list[_Line]:
@@ -153,7 +171,7 @@ def _whole_groups(lines: list[_Line], layout: "_Layout", ep: int, file: Path, no
             "Give the folder with every rank's file."
         )
     if len(whole) < len(lines):
-        notes.append(f"Left out {len(lines) - len(whole):,} line(s), as another rank of their group has none to match.")
+        notes.append(f"Left out {counted(len(lines) - len(whole), 'line')} that another rank of the group lacks.")
     return whole
 
 
@@ -198,8 +216,8 @@ class _Layout:
         if not sizes.pp and world_size > 1:
             notes.append(
                 f"Megatron numbers layers within a pipeline stage, and does not say how many stages there are. The "
-                f"{world_size} ranks are read as {pp} stage(s). If that is wrong, different layers are pooled: write "
-                f"`pp = N` in a {MEGATRON_JOB_FILE} beside the files."
+                f"{world_size} ranks are read as {counted(pp, 'stage')}. If that is wrong, different layers are "
+                f"pooled: write `pp = N` in a {MEGATRON_JOB_FILE} beside the files."
             )
         if absent := world_size - len(layers_of_rank):
             notes.append(f"{absent} of the job's {world_size} ranks have no routing here.")

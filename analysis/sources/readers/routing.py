@@ -31,7 +31,8 @@ def table(contents: Contents, name: str) -> str | None:
         return _table_from_counts(files[0], name, experts)
     counted = parquet(cache.entry(file.folder / "counted.parquet", partial(_count, file)) for file in files)
     if name == "load":
-        return _load(f"SELECT step, layer, expert, sum(count)::BIGINT AS count FROM {counted} GROUP BY ALL", experts)
+        sums = f"SELECT step, layer, expert, sum(count)::BIGINT AS count, 0 AS padding FROM {counted} GROUP BY ALL"
+        return _load(sums, experts)
     if name == "routing":
         for file in files:
             cache.value(file.folder / "weights-checked.json", partial(routing_checks.check_weights, file))
@@ -54,28 +55,34 @@ def stated_ep(contents: Contents) -> int | None:
     return next((file.about["ep"] for file in _files(contents) if file.about.get("ep")), None)
 
 
+def states_experts(contents: Contents) -> bool:
+    """Whether the number of experts is known, and not only the highest id."""
+    return not all(file.about.get("inferred") for file in _files(contents))
+
+
 def _load(counted: str, experts: int) -> str:
-    """`counted` yields step, layer, expert and count. Its row with a null expert counts the tokens."""
+    """`counted` yields step, layer, expert, count and padding. Its row with a null expert counts the tokens."""
     return f"""
         WITH counted AS ({counted})
-        SELECT step, layer, expert::SMALLINT AS expert, coalesce(count, 0) AS assignments, tokens, 0 AS padding
+        SELECT step, layer, expert::SMALLINT AS expert, coalesce(count, 0) AS assignments, tokens,
+               coalesce(padding, 0) AS padding
         FROM (SELECT step, layer, count AS tokens FROM counted WHERE expert IS NULL)
         CROSS JOIN range({experts}) experts(expert)
         LEFT JOIN counted USING (step, layer, expert)"""
 
 
 def _table_from_counts(file: RoutingFile, name: str, experts: int) -> str | None:
-    ep_group = "ep_group" if "ep_group" in file.about["columns"] else "0"
-    rank = "rank" if "rank" in file.about["columns"] else "NULL"
+    held = {"ep_group": "0", "rank": "NULL", "padding": "0"} | {column: column for column in file.about["columns"]}
+    sums = f"sum(assignments)::BIGINT AS assignments, sum({held['padding']})::BIGINT AS padding"
     dispatch = f"""
         SELECT step::INTEGER AS step, microbatch::INTEGER AS microbatch, layer::SMALLINT AS layer,
-               {ep_group}::INTEGER AS ep_group, {rank}::INTEGER AS rank, expert::SMALLINT AS expert,
-               sum(assignments)::BIGINT AS assignments, 0 AS padding
+               {held["ep_group"]}::INTEGER AS ep_group, {held["rank"]}::INTEGER AS rank, expert::SMALLINT AS expert,
+               {sums}
         FROM {parquet([file.data])} GROUP BY 1, 2, 3, 4, 5, 6"""
     counted = f"""
-        SELECT step::INTEGER AS step, layer::SMALLINT AS layer, expert,
-               CASE WHEN expert IS NOT NULL THEN sum(assignments)::BIGINT END AS count
-        FROM {parquet([file.data])} GROUP BY GROUPING SETS ((step, layer, expert), (step, layer))"""
+        SELECT step, layer, expert, CASE WHEN expert IS NOT NULL THEN sum(assignments)::BIGINT END AS count,
+               sum(padding)::BIGINT AS padding
+        FROM ({dispatch}) GROUP BY GROUPING SETS ((step, layer, expert), (step, layer))"""
     return {"dispatch": dispatch, "load": _load(counted, experts)}.get(name)
 
 
@@ -124,7 +131,7 @@ def _screened(file: RoutingFile, contents: Contents) -> RoutingFile:
     found = cache.value(file.folder / "screened.json", partial(routing_checks.screen, file))
     several = len(contents.routing) + len(contents.npz) > 1
     contents.notes += [f"{file.name.name}: {note}" if several else note for note in found["notes"]]
-    return replace(file, has_impossible_rows=found["impossible_rows"] > 0)
+    return replace(file, has_impossible_rows=found["impossible_rows"] > 0, has_filler=found["filler"])
 
 
 def _parquet_and_npz_files(contents: Contents) -> list[RoutingFile]:
@@ -181,7 +188,7 @@ def _dumps(contents: Contents) -> list[RoutingFile]:
 
 def _convert_dumps(kind: dumps.DumpKind, files: Sequence[Path], job_file: Path | None, folder: Path) -> None:
     """Write all the files of one kind as one table, since a rank's file has no meaning without the others."""
-    from moescope.analysis.sources.readers import megatron, sglang, vllm
+    from moescope.analysis.sources.readers import megatron, routed_experts, sglang
     from moescope.analysis.sources.readers.dump_writer import DumpWriter
 
     folder.mkdir()
@@ -194,7 +201,7 @@ def _convert_dumps(kind: dumps.DumpKind, files: Sequence[Path], job_file: Path |
             case "tokens-per-expert":
                 megatron.read_tokens_per_expert(files, job_file, writer)
             case "routed-experts":
-                vllm.read_routed_experts(files, writer)
+                routed_experts.read_routed_experts(files, writer)
     (folder / _ABOUT_FILE).write_text(json.dumps(writer.about()))
 
 

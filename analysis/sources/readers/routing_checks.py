@@ -11,6 +11,8 @@ from typing import Any
 
 import duckdb
 
+from moescope.analysis.report import counted
+from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet, unglob
 from moescope.analysis.sources.readers.filler import find_filler
 from moescope.analysis.sources.run_file import MAX_LAYERS
@@ -19,6 +21,8 @@ from moescope.planning.errors import CannotAnswer, InputError
 
 MAX_ROWS_PER_BYTE = 1000  # Real routing takes several bytes a row, and a router that never varies about a hundredth.
 MAX_PAGE_BYTES = 4 << 30  # Of one column of one row group, unpacked.
+
+FILLER_FILE = "filler.parquet"
 
 _COLUMNS = schema.TABLES["routing"]
 _REQUIRED = ("layer", "sample", "position", "expert_ids")
@@ -34,6 +38,7 @@ class RoutingFile:
     folder: Path  # Its entry in the cache.
     about: dict[str, Any]
     has_impossible_rows: bool = False
+    has_filler: bool = False  # Then its folder has FILLER_FILE.
 
     @property
     def has_tokens(self) -> bool:
@@ -42,19 +47,21 @@ class RoutingFile:
 
 
 def rows_of(files: Sequence[RoutingFile], typed_ids: bool = True) -> str:
-    """Their possible rows, under the schema's names and types. Files with the same columns are read in one scan."""
-    alike: dict[tuple[tuple[str, ...], str], list[Path]] = {}
+    """Their real tokens' rows, under the schema's names and types. Files with the same columns are read in one scan."""
+    alike: dict[tuple[tuple[str, ...], str, Path | None], list[Path]] = {}
     for file in files:
         condition = f"NOT ({_impossible(file)})" if file.has_impossible_rows else "true"
-        alike.setdefault((tuple(file.about["columns"]), condition), []).append(file.data)
+        filler = file.folder / FILLER_FILE if file.has_filler else None
+        alike.setdefault((tuple(file.about["columns"]), condition, filler), []).append(file.data)
     scans = []
-    for (held, condition), paths in alike.items():
+    for (held, condition, filler), paths in alike.items():
         values = {"step": "1"} | {name: name for name in held}
         columns = {name: f"({values.get(name, 'NULL')})::{kind}" for name, kind in _COLUMNS.items()}
         if not typed_ids:  # A wrong id may not fit the type.
             columns["expert_ids"] = "expert_ids"
         selected = ", ".join(f"{value} AS {name}" for name, value in columns.items())
-        scans.append(f"SELECT {selected} FROM (FROM {parquet(paths, 'union_by_name = true')} WHERE {condition})")
+        scan = f"SELECT {selected} FROM (FROM {parquet(paths, 'union_by_name = true')} WHERE {condition})"
+        scans.append(f"FROM ({scan}) ANTI JOIN {parquet([filler])} USING (step, sample, position)" if filler else scan)
     return " UNION ALL ".join(scans)
 
 
@@ -72,13 +79,17 @@ def screen(file: RoutingFile) -> dict[str, Any]:
             if impossible_rows == db.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0]:
                 raise CannotAnswer(f"{file.name} holds only rows that no router can give. {first} Record it again.")
             notes.append(
-                f"Left out {impossible_rows:,} row(s) that no router can give, as they repeat an id or hold a "
+                f"Left out {counted(impossible_rows, 'row')} that no router can give, with a repeated id or a "
                 f"wrapped -1. {first}"
             )
         possible = replace(file, has_impossible_rows=impossible_rows > 0)
-        if filler := find_filler(db, rows_of([possible], typed_ids=False)):
-            notes.append(filler.note)
-    return {"impossible_rows": impossible_rows, "notes": notes}
+        filler = find_filler(db, rows_of([possible], typed_ids=False))
+        if filler and filler.is_isolated:
+            cache.entry(file.folder / FILLER_FILE, lambda draft: db.table("filler").to_parquet(str(draft)))
+            notes.append(f"{filler.description} Other tokens do not, so they are left out as filler or padding.")
+        elif filler:
+            notes.append(f"{filler.description} No other tokens show whether that is filler or a collapse.")
+    return {"impossible_rows": impossible_rows, "filler": bool(filler and filler.is_isolated), "notes": notes}
 
 
 def _is_clean(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> bool:
@@ -151,11 +162,10 @@ def describe(name: Path, data: Path) -> dict[str, Any]:
         if (values or 0) > max(MAX_ROWS_PER_BYTE * data.stat().st_size, 10**7) or (page or 0) > MAX_PAGE_BYTES:
             raise InputError(f"{name} unpacks to far more than routing of its size can. Write it in smaller parts.")
         # pandas makes a column of integers floating-point if it has a gap, so whole numbers pass in any type.
-        least = {"step": 0, "layer": 0, "position": 0, "rank": 0, "ep_group": 0, "microbatch": 0, "token_id": 0}
-        most = {"layer": MAX_LAYERS - 1, "sample": 2**63 - 1}
         scalars = [column for column in columns if _COLUMNS[column].endswith("INT") or _COLUMNS[column] == "INTEGER"]
         for column in scalars:
-            low, high = least.get(column, -(2**63)), most.get(column, 2**31 - 1)
+            low = -(2**63) if column == "sample" else 0
+            high = MAX_LAYERS - 1 if column == "layer" else 2**63 - 1 if _COLUMNS[column] == "BIGINT" else 2**31 - 1
             wrong = f"{column} NOT BETWEEN {low} AND {high}"
             if column in (*_REQUIRED, "step"):
                 wrong += f" OR {column} IS NULL"

@@ -12,6 +12,8 @@ from moescope.analysis.sources.readers.pickled import load_torch_archive
 from moescope.analysis.sources.readers.text import READ_ERRORS, open_unpacked
 from moescope.planning.errors import CannotAnswer, InputError
 
+LEAST_DISTINCT_COUNTS = 16  # So many counts share a factor by chance once in 65,000 dumps.
+
 _HOW_TO_RECORD = (
     "Start the server with --expert-distribution-recorder-mode stat, and send requests between "
     "/start_expert_distribution_record and /dump_expert_distribution_record."
@@ -82,6 +84,12 @@ class _RecordingReader:
         if not len(used):
             return False
         self._require_same_model(file, "stat", num_experts)
+        # Under tensor parallelism alone every rank counts every token, and the dump is their sum.
+        distinct = np.unique(passes)
+        ranks = int(np.gcd.reduce(distinct))
+        if ranks in (2, 4, 8, 16, 32) and len(distinct) > LEAST_DISTINCT_COUNTS:
+            passes = passes // ranks
+            self._writer.notes.append(f"{file.name} sums {ranks} ranks that saw the same tokens. Each counts once.")
         for index in used:
             self._steps += 1
             layers, experts = passes[index].nonzero()

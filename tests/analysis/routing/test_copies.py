@@ -18,6 +18,7 @@ from moescope.analysis.sources.source import Source
 from moescope.cli.main import app
 from moescope.instrumentation import schema
 from moescope.planning.config import load_config, to_dict
+from moescope.planning.copies import choose_copies, forecast
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.packing import eplb
 from moescope.planning.placement import Placement
@@ -72,7 +73,7 @@ def test_another_placement_is_judged_by_its_own_copies_or_none(run):
 def test_steps_whose_copies_are_lost_are_left_out_and_never_judged_by_homes(run):
     schema.parts(run, "copies")[0].unlink()
     for report in (batch_imbalance(Source(run)), expert_load(Source(run), by="rank"), traffic(Source(run))):
-        assert any("`copies` lacks rows of step(s) 1" in note for note in report.notes)
+        assert any("`copies` lacks rows of step 1" in note for note in report.notes)
     assert column(expert_load(Source(run), by="rank"), "assignments") == [5, 3]
     shutil.rmtree(run / "copies")
     config = to_dict(load_config("tiny-qwen3", ["parallel.ep=2", "parallel.spare_experts=1"]))
@@ -134,3 +135,75 @@ def test_sglangs_file_has_one_key_and_a_row_of_all_slots_for_every_layer(hot, tm
     assert (
         CliRunner().invoke(app, [*words, str(tmp_path / "map.txt")]).exit_code and not (tmp_path / "map.txt").exists()
     )
+
+
+def static_dispatch(row, ep, node, seed):
+    """For each sender and expert, the rank that SGLang ties it to: its own, else its node's first, else any."""
+    random, ranks = np.random.default_rng(seed), np.arange(len(row)) // (len(row) // ep)
+
+    def receiver(sender, holders):
+        near = [rank for rank in holders if rank // node == sender // node]
+        return sender if sender in holders else near[0] if 0 < len(near) < len(holders) else random.choice(holders)
+
+    return [
+        [receiver(sender, ranks[row == expert].tolist()) for expert in range(row.max() + 1)] for sender in range(ep)
+    ]
+
+
+@pytest.mark.parametrize(("ep", "node"), [(8, 8), (16, 4)])
+def test_sglangs_report_is_what_its_default_dispatch_gives(tmp_path, ep, node):
+    counts = np.random.default_rng(0).lognormal(6, 1.3, (6, 64)).astype(int)
+    (tmp_path / "counts.json").write_text(json.dumps({"logical_count": counts.tolist()}))
+    options = {"spare": 1, "target": "sglang", "ranks_per_node": node, "effort": 0.1}
+    proposal = propose(Source(tmp_path / "counts.json"), ep=ep, **options)
+    peaks = [
+        np.bincount(np.ravel(static_dispatch(np.ravel(held), ep, node, seed)), np.tile(counts[layer], ep)).max()
+        for layer, held in proposal.placement.layers.items()
+        for seed in range(20)
+    ]
+    reported = {row["placement"]: row["fitted_imbalance"] for row in proposal.report.rows}
+    assert reported["with_copies"] == approx(sum(peaks) / 20 / counts.sum(), rel=0.02)
+    assert f"to {reported['with_copies']:.3f}" in proposal.report.headline
+
+
+@pytest.fixture
+def grouped(tmp_path):
+    """As in DeepSeek-V3, a token takes 4 experts from 2 of 8 groups. The file does not say so."""
+    random = np.random.default_rng(0)
+    popularity, rows = random.normal(0, 0.7, 32), []
+    for sample in range(16):
+        scores = (random.gumbel(size=(128, 32)) + popularity).reshape(128, 8, 4)
+        is_open = scores.max(2).argsort().argsort() >= 6
+        rows += tokens(*np.where(is_open[..., None], scores, -9).reshape(128, 32).argsort()[:, -4:], sample=sample)
+    return Source(write_routing(tmp_path / "grouped.parquet", rows, experts=32, top_k=4))
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_placement_adds_no_traffic_between_nodes_where_the_router_limits_groups(grouped, spare):
+    proposal = propose(grouped, ep=8, spare=spare, ranks_per_node=2, effort=0.2)
+    default, placed = (
+        traffic(grouped, ranks_per_node=2, placement=placement, by="link").rows[-1]["node_tokens"]
+        for placement in (Placement(8), proposal.placement)
+    )
+    assert placed == default and proposal.gain > 0 and "stays on its node" in proposal.report.notes[1]
+
+
+def test_sglangs_replicas_leave_a_groups_node_only_to_stand_in_every_node(grouped):
+    proposal = propose(grouped, ep=8, spare=2, target="sglang", ranks_per_node=2, effort=0.2)
+    on_nodes = np.reshape(proposal.placement.layers[0], (4, -1))
+    for expert in range(32):
+        assert np.flatnonzero((on_nodes == expert).any(1)).tolist() in ([expert // 8], [0, 1, 2, 3])
+
+
+def test_experts_of_a_router_without_groups_move_between_nodes(tmp_path):
+    choices = (np.random.default_rng(0).gumbel(size=(16, 128, 32)) + np.linspace(0, 2, 32)).argsort()[..., -4:]
+    rows = [row for sample in range(16) for row in tokens(*choices[sample], sample=sample)]
+    proposal = propose(Source(write_routing(tmp_path / "r.parquet", rows, 32, 4)), ep=8, ranks_per_node=2, effort=0.2)
+    assert proposal.gain > 0.4
+
+
+def test_copies_that_are_chosen_again_can_be_kept_within_their_nodes():
+    scenarios, homes = forecast(np.array([[90, 80, 70, 60, 1, 1, 1, 1]])), np.arange(8).reshape(4, 2)
+    nodes = np.array([0, 0, 1, 1])
+    assert (choose_copies(scenarios, homes, 1, nodes)[2:] < 4).all()
+    assert (choose_copies(scenarios, homes, 1, nodes, within_nodes=True)[:, 0] // 4 == nodes).all()

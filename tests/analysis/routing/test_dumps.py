@@ -111,7 +111,7 @@ def test_a_router_trace_counts_recomputed_calls_once_and_survives_a_cut_line(tmp
     file.write_text(file.read_text() + json.dumps(call(0, 0, first, step=1))[:-9])
     found, notes = loads(file)
     assert found == {0: [3, 2, 2, 1, 0, 0], 1: [2, 1, 1, 0, 0, 0]}
-    assert "2 router call(s)" in notes and "cut short" in notes
+    assert "2 router calls" in notes and "cut short" in notes
     batches = Source(file).query("dispatch", "SELECT DISTINCT step, microbatch FROM dispatch ORDER BY ALL")
     assert batches.to_pydict() == {"step": [1, 1], "microbatch": [0, 1]}
 
@@ -126,10 +126,10 @@ def test_layers_of_different_pipeline_stages_are_not_pooled(tmp_path):
         layers = [1] if rank < 2 else [0, 1]  # The first layer of all is dense.
         write_lines(tmp_path / f"router_trace_rank{rank}.jsonl", [call(rank, n, [[rank // 2, 2]]) for n in layers])
     found, notes = loads(tmp_path)
-    assert found == {1: [2, 0, 2], 2: [0, 2, 2], 3: [0, 2, 2]} and "read as 2 stage(s)" in notes
+    assert found == {1: [2, 0, 2], 2: [0, 2, 2], 3: [0, 2, 2]} and "read as 2 stages" in notes
     (tmp_path / "megatron.toml").write_text("pp = 4\nnum_experts = 4\n")
     found, notes = loads(tmp_path)
-    assert list(found) == [1, 3, 4, 5, 6, 7] and found[7] == [0, 1, 1, 0] and "stage(s)" not in notes
+    assert list(found) == [1, 3, 4, 5, 6, 7] and found[7] == [0, 1, 1, 0] and "read as" not in notes
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_tokens_per_expert_logs_join_the_ranks_local_experts(tmp_path):
     assert loads(tmp_path)[0] == {2: [4, 60, 6, 60]}
     (logs / "rank2.jsonl").unlink()
     found, notes = loads(tmp_path)
-    assert found == {2: [1, 30, 2, 30]} and "Left out 1 line(s)" in notes
+    assert found == {2: [1, 30, 2, 30]} and "Left out 1 line " in notes
     with pytest.raises(CannotAnswer, match="every rank's file"):
         loads(logs / "rank1.jsonl")
     (logs / "megatron.toml").write_text("experts = 4")
@@ -186,7 +186,7 @@ def test_a_row_that_no_router_gives_counts_in_no_table(tmp_path, wrong, top_k):
     source = Source(write_routing(tmp_path / "r.parquet", tokens([0, 1], wrong, [1, 3]), experts=10, top_k=top_k))
     report = expert_load(source)
     assert (report.rows[0]["tokens"], report.rows[0]["assignments"]) == (2, 4)
-    assert "Left out 1 row(s)" in report.notes[0] and "row 1 " in report.notes[0]
+    assert "Left out 1 row " in report.notes[0] and "row 1 " in report.notes[0]
     assert source.query("routing", "SELECT position FROM routing")["position"].to_pylist() == [0, 2]
     assert source.query("dispatch", "SELECT sum(assignments) FROM dispatch")[0][0].as_py() == 4
 
@@ -196,18 +196,70 @@ def test_a_wrapped_minus_one_does_not_raise_an_npzs_number_of_experts(tmp_path):
     assert loads(tmp_path)[0] == {0: [1, 2, 0, 1]}
 
 
+def sglang_response(ids, prompt_tokens):
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": len(ids) + 1 - prompt_tokens}
+    return {"text": "x", "meta_info": counts | {"routed_experts": base64.b64encode(ids.astype("<i4")).decode()}}
+
+
+@pytest.mark.parametrize(("layers", "experts", "k"), [(4, 16, 2), (6, 8, 1), (48, 128, 8), (27, 64, 6), (4, 256, 4)])
+def test_the_shape_of_sglangs_bare_routed_experts_is_worked_out(tmp_path, layers, experts, k):
+    ids = np.ascontiguousarray(random_choices((300, layers), experts, k))
+    ids[:, 0] = 0
+    write_lines(tmp_path / "replies.jsonl", [sglang_response(ids[:199], 150), sglang_response(ids[199:], 30)])
+    expected = {layer: np.bincount(ids[:, layer].ravel(), minlength=experts).tolist() for layer in range(1, layers)}
+    assert loads(tmp_path)[0] == expected
+    prompts = Source(tmp_path).query("routing", "SELECT DISTINCT sample, prompt_tokens FROM routing ORDER BY 1")
+    assert prompts["prompt_tokens"].to_pylist() == [150, 30]
+
+
+def test_bare_routed_experts_of_unknown_shape_are_refused(tmp_path):
+    response = sglang_response(random_choices((2, 2), 256, 8), 2)
+    write_lines(tmp_path / "short.json", [response])
+    with pytest.raises(CannotAnswer, match="too few tokens"):
+        loads(tmp_path / "short.json")
+    write_lines(tmp_path / "bare.json", [{"routed_experts": response["meta_info"]["routed_experts"]}])
+    with pytest.raises(InputError, match=r"bare\.json.*prompt_tokens"):
+        loads(tmp_path / "bare.json")
+
+
+@pytest.mark.parametrize("tp", [1, 2, 8])
+def test_sglangs_totals_under_plain_tensor_parallelism_count_each_token_once(tmp_path, tp):
+    counts = np.random.default_rng(0).integers(0, 500, (3, 2, 16))
+    torch.save({"rank": 0, "logical_count": torch.tensor(counts * tp)}, tmp_path / "recorder.pt")
+    found, notes = loads(tmp_path)
+    assert found == dict(enumerate(counts.sum(0).tolist())) and (f"sums {tp} ranks" in notes) == (tp > 1)
+
+
+@pytest.mark.parametrize("multiple", [16, 32, 256])
+def test_megatrons_counts_padded_for_fp8_are_work_and_not_balance(tmp_path, multiple):
+    true = np.random.default_rng(0).integers(0, 4 * multiple, (200, 8))
+    padded = -(-true // multiple) * multiple
+    write_lines(tmp_path / "rank0.jsonl", [{"iter": 1, "block": "decoder", "layer": 0, "tpe": padded.tolist()}])
+    found, notes = loads(tmp_path)
+    assert found[0] == pytest.approx(true.sum(0), rel=0.04) and f"padded to multiples of {multiple}" in notes
+    assert sum(column(batch_imbalance(Source(tmp_path), by="batch", top=0), "assignments")) == padded.sum()
+    write_lines(tmp_path / "rank0.jsonl", [{"iter": 1, "layer": 0, "tpe": np.minimum(padded, multiple).tolist()}])
+    with pytest.raises(CannotAnswer, match="do not show the load"):
+        loads(tmp_path)
+
+
 def write_steps(folder, *steps):
     for step, ids in enumerate(steps, 1):
         np.savez(folder / f"step-{step}.npz", expert_ids=ids, num_experts=16)
     return Source(folder)
 
 
-def test_filler_among_varied_tokens_is_named_and_not_called_a_collapse(tmp_path):
+def test_filler_among_varied_tokens_counts_in_no_table_and_is_not_called_a_collapse(tmp_path):
     ids = random_choices((2, 2000), 16, 2)
-    ids[:, 100:] = [0, 1]
-    report = collapse(write_steps(tmp_path, ids))
-    assert column(report, "collapsed") == [None, None]
-    assert "looks like warm-up filler" in report.notes[0] and "position 112" in report.notes[0]
+    is_real = np.ones(2000, bool)
+    is_real[103:1900] = is_real[1950:1957] = False  # The short stretch is known by the long one.
+    ids[:, ~is_real] = [0, 1]
+    source = write_steps(tmp_path, ids)
+    found, notes = loads(tmp_path)
+    assert found == {layer: np.bincount(ids[layer, is_real].ravel(), minlength=16).tolist() for layer in (0, 1)}
+    assert "1,804 tokens" in notes and "position 103" in notes and "left out as filler" in notes
+    assert source.query("dispatch", "SELECT sum(assignments) FROM dispatch")[0][0].as_py() == int(is_real.sum()) * 4
+    assert column(collapse(source), "collapsed") == [False, False]
     assert "router_collapse" not in moescope("diagnose", tmp_path).stdout
 
 
@@ -218,7 +270,7 @@ def test_a_real_collapse_is_still_called_one(tmp_path):
     report = collapse(write_steps(tmp_path, healthy, one_layer, one_layer, one_layer))
     assert column(report, "collapsed") == [False, True] and "filler" not in " ".join(report.notes)
     report = collapse(write_steps(tmp_path, healthy, both, both, both))
-    assert column(report, "collapsed") == [True, True] and "rule it out" in report.notes[0]
+    assert column(report, "collapsed") == [True, True] and "filler or a collapse" in report.notes[1]
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, lzma.compress, lambda raw: pa.compress(raw, "zstd", asbytes=True)])

@@ -22,6 +22,7 @@ from moescope.analysis.sources.source import Source
 from moescope.cli import routing as commands
 from moescope.cli.main import app
 from moescope.cli.placement import placement
+from moescope.instrumentation import schema
 from moescope.planning import packing
 from moescope.planning.errors import CannotAnswer, InputError
 from tests.routing_files import column, tokens, write_routing, write_run
@@ -179,7 +180,8 @@ def test_churn_compares_sets_of_experts_and_first_choices_by_weight(tmp_path):
     other = tokens([1, 0], [1, 0], [0, 2], [2, 3], token_id=7, step=50)
     other[0]["weights"] = [0.25, 0.5]  # Listed in another order, and otherwise the same.
     b = Source(write_routing(tmp_path / "b.parquet", other))
-    assert churn(a, b).rows == [{"layer": 0, "tokens": 4, "changed_pct": 50, "top_changed_pct": 50, "moved_pct": 37.5}]
+    expected = {"layer": 0, "tokens": 4, "changed_pct": 50, "top_changed_pct": 50, "moved_pct": 37.5}
+    assert expected.items() <= churn(a, b).rows[0].items()
     assert churn(a, b, Selection(step=1), other_step=50).rows == churn(a, b).rows
     assert column(churn(a, a, by="step"), "changed_pct") == [0]
     for rows, cause in ((tokens([0, 1], token_id=8), "different tokens"), (tokens([0, 1], sample=5), "share no token")):
@@ -254,6 +256,7 @@ def test_every_question_is_a_command(tmp_path):
         name = command.__name__.replace("_", "-")
         done = CliRunner().invoke(app, [name, file, *extra.get(name, []), "--layer", "0-1", "--format", "json"])
         assert done.exit_code == 0 and json.loads(done.stdout)["rows"], (name, done.output, done.exception)
+        assert json.loads(done.stdout)["headline"].endswith("."), name
     assert json.loads((tmp_path / "plan.json").read_text())["layers"].keys() == {"0", "1"}
 
 
@@ -265,3 +268,54 @@ def test_with_tensor_parallelism_an_ep_groups_ranks_are_tp_apart(tmp_path):
     source = Source(write_run(tmp_path, 4, 1, segments, dispatch=dispatch, routing=routing))
     assert column(expert_load(source, by="rank"), "assignments") == [0, 0, 4, 6]
     assert column(traffic(source), "assignments") == [0, 3, 0, 7]
+
+
+def test_work_counts_padding_and_balance_does_not(tmp_path):
+    """On each of two ranks, 4 real tokens take an expert each, and 4 of padding all take expert 0."""
+    segments = [{"first_step": 1, "last_step": None, "mesh": {"ep": 2}, "placement": None}]
+    places = [(step, rank, at) for step in (1, 2) for rank in (0, 1) for at in range(4)]
+    tables = {
+        "load": [(step, 0, expert, 2, 8, 8 * (expert == 0), 8) for step in (1, 2) for expert in range(4)],
+        "dispatch": [(step, 0, 0, 0, rank, at, 1, 4, 4 * (at == 0), 4) for step, rank, at in places],
+        "routing": [(step, 0, rank, at, [at], [1.0], rank, 0, 0) for step, rank, at in places],
+        "padding_routing": [(step, 0, rank, 4 + at, [0], [1.0], rank, 0, 0) for step, rank, at in places],
+    }
+    run = write_run(tmp_path, 4, 1, segments, **tables)
+    schema.write_run(run, schema.read_run(run) | {"sizes": {"hidden_size": 250_000, "activation_bytes": 4}})
+    source = Source(run)
+    assert column(expert_load(source), "max_vio") == [0]
+    report = batch_imbalance(source)
+    assert column(report, "rank_imbalance") == [12 / 8] and "50.0% of their work" in report.notes[0]
+    assert report.headline == "A batch's busiest rank takes 1.500 times the mean."
+    assert column(propose(source, ep=2).report, "held_out_imbalance")[0] == 12 / 8
+    report = traffic(source)
+    assert column(report, "assignments") == column(report, "tokens_mb") == [12, 4, 12, 4]
+    assert (
+        report.headline == "Dispatch sent 16.0 MB between ranks; the busiest link, with 12.0 MB, is from rank 1 to 0."
+    )
+    assert traffic(source, ep=4).headline.startswith("On 4 ranks, which is not how it ran, dispatch would send")
+    assert "would take, at ep 4" in batch_imbalance(source, ep=4).headline
+
+
+def test_an_expert_that_takes_every_token_is_named(tmp_path):
+    varied = [[expert % 4, (expert + 1) % 4] for expert in range(200)]
+    always = [[3, expert % 3] for expert in range(200)]
+    rows = tokens(*varied) + tokens(*always, layer=1) + tokens([0, 1], *always[1:], layer=2)
+    source = Source(write_routing(tmp_path / "r.parquet", rows))
+    assert not expert_load(source, Selection(layer=0)).notes
+    report = expert_load(source, Selection(layer="0-1"), by="expert")
+    assert report.notes[0].startswith("Expert 3 of layer 1 takes every token")
+    assert report.headline == "Layer 1 is the least even: its busiest expert takes 2.00 times the mean."
+    assert "layer 1 and expert 3 of layer 2 each take nearly every token (99.5%" in expert_load(source).notes[0]
+
+
+def test_one_experts_domains_can_be_looked_up(tmp_path):
+    rows = tokens([0, 1], [0, 1], [0, 2], [0, 3], domain="code") + tokens(
+        *[[2, 3]] * 3, [1, 2], sample=1, domain="prose"
+    )
+    report = specialization(Source(write_routing(tmp_path / "r.parquet", rows)), expert=2)
+    assert [(row["expert"], row["domain"], row["domain_share"]) for row in report.rows] == [
+        (2, "prose", 0.8),
+        (2, "code", 0.2),
+    ]
+    assert "expert 2 in layer 0: prose is 80% of its load, 1.60 times chance" in report.headline

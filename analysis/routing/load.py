@@ -1,12 +1,13 @@
 """How evenly tokens are spread over experts."""
 
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moescope.analysis.report import Note, Report, counted
+from moescope.analysis.report import Note, Report
 from moescope.analysis.routing.counts import balance, by_key, counts
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
@@ -80,9 +81,10 @@ def highest(table: pa.Table, column: str) -> dict[str, Any] | None:
 def _taking_every_token(rows: list[tuple[int, int, float]]) -> list[str]:
     if not rows:
         return []
-    names = [f"expert {expert} of layer {layer}" for layer, expert, _ in rows]
-    listed = names if len(names) <= 4 else [*names[:3], counted(len(names) - 3, "other")]
-    subject = " and ".join(filter(None, [", ".join(listed[:-1]), listed[-1]])).capitalize()
+    by_layer = {layer: [str(expert) for _, expert, _ in found] for layer, found in groupby(rows, lambda row: row[0])}
+    names = [f"{'experts' if ids[1:] else 'expert'} {', '.join(ids)} of layer {n}" for n, ids in by_layer.items()]
+    shown = names if len(names) <= 4 else [*names[:3], f"some of {len(names) - 3} more layers"]
+    subject = " and ".join(shown).capitalize()
     least = min(share for _, _, share in rows)
     tokens = "every token" if least >= 1 else f"nearly every token ({int(1000 * least) / 10}% or more)"
     return [f"{subject} {'takes' if len(rows) == 1 else 'each take'} {tokens}, as a shared expert would."]

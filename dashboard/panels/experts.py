@@ -224,10 +224,7 @@ def traffic(source: Source, where: Selection, ep: int | None = None) -> Panel:
         return drawn.update_traces(zmin=0, zmax=1.5 * max(row[value] for row in rows) or 1)  # Pale enough for text.
 
     def state(report: Report) -> str:
-        if not (rows := [row for row in report.rows if row["from_rank"] != row["to_rank"]]):
-            return "No token leaves its rank."
-        row = max(rows, key=lambda row: row["tokens"])
-        return f"The busiest link is from rank {row['from_rank']} to {row['to_rank']}, with {row['tokens']:,} tokens."
+        return report.headline
 
     about = "What dispatch sends between the ranks of an expert-parallel group. A token goes once to each rank."
     return Panel("Traffic", about, ask("traffic", find_traffic, source, replace(where, rank=None), ep=ep), draw, state)

@@ -25,10 +25,13 @@ ROUNDING_PCT = 90  # With fewer near ties than this among the first differences,
 # Ids come in no fixed order, so a token's first and last choices are found by weight.
 _CHOICES = """
     SELECT *, expert_ids[list_position(weights, list_max(weights))] AS first_choice, list_min(weights) AS last_weight,
-           expert_ids[list_position(weights, last_weight)] AS last_choice FROM {}"""
+           expert_ids[list_position(weights, last_weight)] AS last_choice,
+           hash(list_sort(expert_ids)) AS choices FROM {}"""
 _COMPARED = f"""
     CREATE TEMP TABLE compared AS
-    SELECT token, a.step, layers.layer, len(list_intersect(a.expert_ids, b.expert_ids)) AS kept,
+    SELECT token, a.step, layers.layer,
+           CASE WHEN a.choices = b.choices THEN len(a.expert_ids)
+                ELSE len(list_intersect(a.expert_ids, b.expert_ids)) END AS kept,
            greatest(len(a.expert_ids), len(b.expert_ids)) AS slots, kept < slots AS changed,
            a.first_choice != b.first_choice AS top_changed,
            coalesce(a.position >= a.prompt_tokens, b.position >= b.prompt_tokens) AS is_response,

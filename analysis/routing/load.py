@@ -106,7 +106,10 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
         moves = f"""UNION ALL SELECT layer, {base}, {tp}, ep, ep_rank, n
                     FROM ({layout.MOVES}) SEMI JOIN sent USING (step, layer, ep_group)"""
     sampled = ", on sampled steps" if source.run else ""
-    notes.insert(0, f"A rank's assignments are those that its experts{' and copies' if moves else ''} served{sampled}.")
+    notes.insert(
+        0,
+        f"A rank's assignments are the real ones that its experts{' and copies' if moves else ''} served{sampled}.",
+    )
     table = source.query(
         tables,
         f"""

@@ -11,7 +11,7 @@ from tests.analysis.traces import GEMM, Process, write
 from tests.support import ROOT
 
 # What instrumentation writes is described in these modules, which are free of torch.
-FORMATS = [f"instrumentation.{name}" for name in ("schema", "labels", "liveness", "flight_recorder")]
+FORMATS = [f"instrumentation.{name}" for name in ("schema", "labels", "liveness", "flight_recorder", "snapshot")]
 # package: (what it may import of moescope, the libraries that it never imports)
 RULES = {
     "instrumentation": ((), ("duckdb", "plotly", "streamlit")),

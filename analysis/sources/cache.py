@@ -21,7 +21,7 @@ from moescope.planning.errors import InputError
 from moescope.planning.files import write_whole
 
 # The code that reads files and derives tables from them. Each version of it has a cache folder of its own.
-CONVERSION_CODE = ("analysis/sources", "instrumentation/labels.py", "instrumentation/schema.py")
+CONVERSION_CODE = ("analysis/sources", *(f"instrumentation/{name}.py" for name in ("labels", "schema", "snapshot")))
 DEFAULT_LIMIT_GB = 20
 PIECE_MB = 16  # A file is hashed in pieces, side by side.
 NAMES_FILE = "moescope-names.toml"  # Beside traces, it maps their range names to stages, and so is part of a key.

@@ -10,19 +10,24 @@ from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.flight import is_flight_dump
 from moescope.analysis.sources.readers.kineto_json import EVENTS_START, MAX_HEAD_BYTES
+from moescope.analysis.sources.readers.log_lines import is_log
+from moescope.analysis.sources.readers.snapshot import is_snapshot
 from moescope.analysis.sources.readers.text import TextFile, archive_kind
+from moescope.analysis.sources.readers.trainer_state import is_trainer_state
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
     from moescope.analysis.sources.completeness import VerifiedTable
 
-FileKind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight"] | DumpKind
+FileKind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight", "snapshot", "log", "state"] | DumpKind
 ACCEPTED = (
     "Give a run folder, an Nsight Systems .nsys-rep or .sqlite, a PyTorch profiler .json (or .gz, .zst, .xz), "
-    "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, a flight-recorder dump, or a folder of these."
+    "a routing .parquet, a routing dump of Megatron, SGLang or vLLM, a flight-recorder dump, a memory snapshot, "
+    "the printed log of Megatron or TorchTitan, a trainer_state.json, or a folder of these."
 )
-_UNKNOWN = "this is neither a trace nor a routing file"
+_UNKNOWN = "this is neither a trace nor a routing file, nor a trainer's log"
+LISTED_LOG_MB = 4  # How far a text is searched for a trainer's lines, unless it was named by itself.
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Contents:
     npz: list[Path] = field(default_factory=list)
     dumps: list[tuple[Path, DumpKind]] = field(default_factory=list)  # Other frameworks' routing.
     flight_dumps: list[Path] = field(default_factory=list)  # Of PyTorch's flight recorder, a file for each rank.
+    snapshots: list[Path] = field(default_factory=list)  # Of PyTorch's allocator.
+    logs: list[Path] = field(default_factory=list)  # Of one run: what it printed, or else its trainer_state.json.
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -49,13 +56,13 @@ def discover(path: Path) -> Contents:
     if not (path.is_dir() or path.is_file()):
         raise InputError(f"{path}: a pipe or a device cannot be read twice. Save it to a file, and give that.")
     if not path.is_dir():
-        kind = kind_of(path)
+        kind = kind_of(path) or ("log" if is_log(path) else None)
         if kind is None:
             raise InputError(f"{path}: {_describe(path)}. {ACCEPTED}")
         return _group_by_kind({path: kind})
     if (path / "run.json").is_file():
         contents = _group_by_kind({file: kind for file in _files(path / "profiles") if (kind := kind_of(file))})
-        contents.run = load_run(path)
+        contents.run, contents.logs, contents.snapshots = load_run(path), [], []
         contents.notes += contents.run.recording_notes
         if contents.run.config and contents.run.config.balance.forced:
             contents.notes.append(
@@ -70,10 +77,13 @@ def discover(path: Path) -> Contents:
     contents = _group_by_kind({file: kind for file, kind in kinds.items() if kind})
     stray = [file for file, kind in kinds.items() if _is_stray(file, kind)]
     shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
-    if not (contents.traces or contents.routing or contents.npz or contents.dumps or contents.flight_dumps):
+    if not any(kinds.values()):
         only = f", only {shown}" if stray else ""
         raise InputError(f"{path}: this folder holds no trace or routing file{only}. {ACCEPTED}")
-    if stray:
+    if contents.logs and (contents.traces or contents.flight_dumps):  # Its steps would be taken for the capture's.
+        contents.notes.append(f"The log is a source of its own, and is left out here: {contents.logs[0]}.")
+        contents.logs = []
+    if stray and not contents.logs:  # A trainer's folder is full of weights and configs.
         contents.notes.append(f"Left out {len(stray)} file(s) that are neither traces nor routing: {shown}.")
     return contents
 
@@ -89,20 +99,30 @@ def kind_of(file: Path) -> FileKind | None:
         return "parquet"
     if is_flight_dump(file):
         return "flight"
+    if is_snapshot(file):
+        return "snapshot"
+    if is_trainer_state(file):
+        return "state"
     if dumped := dump_kind(file):
         return dumped
     if head.startswith(b"PK\x03\x04"):
         return "npz" if b".npy" in head else None
+    if _is_kineto(file):
+        return "kineto"
+    return "log" if is_log(file, LISTED_LOG_MB) else None
+
+
+def _is_kineto(file: Path) -> bool:
     text = b""
     for block in TextFile(file, block_bytes=1 << 18):
         text += block
         if re.match(rb"\s*\[", text):
-            return "kineto" if re.match(rb'\s*\[\s*\{.*?"ph"\s*:', text, re.DOTALL) else None
+            return bool(re.match(rb'\s*\[\s*\{.*?"ph"\s*:', text, re.DOTALL))
         if not re.match(rb"\s*(\{|\Z)", text) or len(text) > MAX_HEAD_BYTES:
-            return None
+            return False
         if EVENTS_START.search(text, max(0, len(text) - len(block) - 64)):
-            return "kineto"
-    return None
+            return True
+    return False
 
 
 def _with_cause(file: Path, folder: Path) -> str:
@@ -129,17 +149,28 @@ def _files(folder: Path) -> list[Path]:
         for file in folder.rglob("*")
         if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     )
-    return sorted(visible, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
+    return sorted(visible, key=_in_order)
+
+
+def _in_order(file: Path) -> str:
+    """A job's errors come after its steps, so its stderr comes after its stdout."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), re.sub(r"(\.|std)err\b", r"\1~", str(file)))
 
 
 def _group_by_kind(kinds: dict[Path, FileKind]) -> Contents:
-    contents = Contents()
+    contents, has_state = Contents(), "state" in kinds.values()
     for file, kind in kinds.items():
         match kind:
             case "parquet":
                 contents.routing.append(file)
             case "flight":
                 contents.flight_dumps.append(file)
+            case "snapshot":
+                contents.snapshots.append(file)
+            case "log" if has_state:
+                pass  # What transformers prints has no step numbers.
+            case "log" | "state":
+                contents.logs.append(file)
             case "npz":
                 contents.npz.append(file)
             case "sglang" | "router-trace" | "tokens-per-expert" | "megatron-job" | "routed-experts":

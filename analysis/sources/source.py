@@ -1,4 +1,4 @@
-"""A run, a capture or routing files, seen as tables that are converted when a question first names them."""
+"""A run, a log, a capture or routing files, seen as tables that are converted when a question first names them."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import capture
 from moescope.analysis.sources.database import connect, cursor, literal, scalar
 from moescope.analysis.sources.discovery import discover
-from moescope.analysis.sources.readers import run
-from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Run, Segment
+from moescope.analysis.sources.readers import run, snapshot
+from moescope.analysis.sources.readers.log import Log, read_log
+from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Job, Run, Segment
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 
@@ -79,8 +80,29 @@ class Source:
 
     @property
     def segments(self) -> tuple[Segment, ...]:
-        """The stretches of steps that one job trained, each with its mesh. A source that is no run has one."""
-        return self.run.segments if self.run else (UNKNOWN_SEGMENT,)
+        """The stretches of steps that one job trained, each with its mesh. A capture has one."""
+        record = self.run or self.log
+        return record.segments if record else (UNKNOWN_SEGMENT,)
+
+    @property
+    def jobs(self) -> tuple[Job, ...]:
+        """Each start of a run, also if all its steps were trained again. A run of format 1 lists none."""
+        record = self.run or self.log
+        return record.jobs if record else ()
+
+    @property
+    def ranks(self) -> int | None:
+        """How many a run's or a log's newest job had."""
+        return self.run.ranks if self.run else self.jobs[-1].ranks if self.jobs else None
+
+    @cached_property
+    def log(self) -> Log | None:
+        """What a trainer's log says beside its steps, if this is one."""
+        return read_log(self.contents.logs) if self.contents.logs else None
+
+    @cached_property
+    def snapshots(self) -> list[snapshot.Snapshot]:
+        return snapshot.read_snapshots(self.contents.snapshots)
 
     @cached_property
     def capture(self) -> capture.Capture:
@@ -101,14 +123,24 @@ class Source:
         """What its times were measured on."""
         if self.run and self.run.device:
             return "CPU" if self.run.device == "cpu" else self.run.device
+        if self.log or (self.contents.snapshots and not self.contents.traces):
+            return (self.log and self.log.device) or "an unnamed device"
         return " and ".join(self.capture.devices) or "an unnamed GPU" if self.on_gpu else "CPU"
 
     def definition(self, table: str) -> str | None:
         """The query that yields a table, or None if this source has no such table."""
         if table not in self._definitions:
-            is_trace = table in capture.TABLES
-            self._definitions[table] = self.capture.table(table) if is_trace else run.table(self.contents, table)
+            self._definitions[table] = self._define(table)
         return self._definitions[table]
+
+    def _define(self, table: str) -> str | None:
+        if table in capture.TABLES:
+            return self.capture.table(table)
+        if table in snapshot.TABLES and self.snapshots:
+            return snapshot.table(self.contents.snapshots, table)
+        if table == "jobs":
+            return run._jobs_table(self.jobs)
+        return (self.log and self.log.table(table)) or run.table(self.contents, table)
 
     def has(self, table: str) -> bool:
         """Whether the table exists and holds a row."""

@@ -1,10 +1,17 @@
 """Which steps, ranks and layers a question is about."""
 
+import math
+import operator
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING
 
 from moescope.planning.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Spans = tuple[tuple[int, int], ...]  # Inclusive at both ends.
 
@@ -33,6 +40,14 @@ class Selection:
     def holds(self, column: str, number: int) -> bool:
         spans = self.spans().get(column)
         return spans is None or any(low <= number <= high for low, high in spans)
+
+    def last(self, column: str) -> int | None:
+        return max((high for _, high in self.spans().get(column, ())), default=None)
+
+    def mask(self, column: str, numbers: "np.ndarray") -> "np.ndarray":
+        """Which of these numbers it holds."""
+        spans = self.spans().get(column, ((-math.inf, math.inf),))
+        return reduce(operator.or_, ((low <= numbers) & (numbers <= high) for low, high in spans))
 
     def condition(self, columns: Collection[str] = ("step", "rank", "layer")) -> str:
         """This selection in SQL, for a table with these columns."""

@@ -24,8 +24,8 @@ import numpy as np
 from benchmarks.faulty_job import LAYERS, Jobs, Plan
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.live.status import run_status
-from moescope.analysis.live.watch import Watcher
 from moescope.analysis.sources.source import Source
+from moescope.analysis.watch.watcher import Watcher
 from moescope.instrumentation import liveness, schema
 from moescope.instrumentation.flight_recorder import Collectives, Group, Operation
 from moescope.instrumentation.liveness import Beat, Position, Process
@@ -102,11 +102,9 @@ def healthy(folder: Path, count: int, at_once: int) -> None:
             time.sleep(1)
             poll = watcher.poll()
             alerts += [event["evidence"] for event in poll.events if event["event"] == "alert"]
-            statuses.add(poll.status.status)
-        print(
-            f"{plan.ranks} ranks, checkpoint of {plan.checkpoint_s:2.0f} s: {poll.status.status}", *alerts, flush=True
-        )
-        return not alerts and poll.status.status == "finished"
+            statuses.add(poll.status)
+        print(f"{plan.ranks} ranks, checkpoint of {plan.checkpoint_s:2.0f} s: {poll.status}", *alerts, flush=True)
+        return not alerts and poll.status == "finished"
 
     with Jobs() as jobs, ThreadPoolExecutor(at_once) as pool:
         print(f"{sum(pool.map(follow, range(count)))} of {count} raised nothing.")

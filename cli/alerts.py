@@ -75,6 +75,7 @@ def log(message: str) -> None:
 
 def _as_text(event: dict[str, Any]) -> str:
     text = f"{event['time']} {event['event'].upper()} {event['cause']}: {event['evidence']} {event['action']}".strip()
+    text += f" See: {event['command']}" if event["event"] == "alert" else ""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

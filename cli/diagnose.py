@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -12,20 +12,21 @@ from moescope.analysis.selection import Selection
 from moescope.cli.options import Format
 from moescope.cli.output import emit, printable, say
 from moescope.cli.question import OpenSource, question
+from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
     from moescope.analysis.diagnosis.finding import Finding
-    from moescope.analysis.diagnosis.result import DiagnosisReport
 
 SHOWN_IN_FULL = 3  # Findings per cause that get a paragraph. The table lists them all.
 
 
 def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:
     """The answer in a sentence comes first. Sentences do not fit a table's cells, so the evidence follows the table."""
-    if format != Format.table:
+    from moescope.analysis.diagnosis.result import DiagnosisReport
+
+    if format != Format.table or not isinstance(diagnosed := report, DiagnosisReport):
         emit(report, format, out)
         return
-    diagnosed = cast("DiagnosisReport", report)
     assert diagnosed.verdict
     answer = printable(f"{diagnosed.verdict.headline} {diagnosed.verdict.detail}")
     figures = Report(report.table.select(["cause", "cost_ms", "share_pct", "rank", "layer"]))
@@ -44,7 +45,12 @@ def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:
         if causes:
             emit(figures, format, out)
             print(paragraphs, flush=True)
-    for note in report.notes if causes else report.notes[1:]:
+    notes = report.notes if causes else report.notes[1:]
+    if (goodput := diagnosed.goodput) and not out:
+        print("" if goodput.headline in answer else goodput.headline, flush=True)
+        emit(Report(goodput.table), format, out)
+        notes = tuple(note for note in notes if note != goodput.headline)
+    for note in notes:
         say(f"note: {note}")
 
 
@@ -68,10 +74,18 @@ def diagnose(
     ep: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Judge routing as if this many ranks shared the experts.")
     ] = None,
+    by: Annotated[
+        Literal["cause", "time"], typer.Option(help="What a row is; `time` splits the whole run's wall clock.")
+    ] = "cause",
 ) -> Report:
     """What a step loses, by root cause, costliest first, with the evidence and what to try."""
     from moescope.analysis.diagnosis.diagnose import diagnose
+    from moescope.analysis.training.goodput import goodput
 
+    if by == "time":
+        if where:
+            raise InputError(f"--by time is of the whole run. Leave out {where}.")
+        return goodput(source)
     return diagnose(source, where, ep)
 
 

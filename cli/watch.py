@@ -11,7 +11,6 @@ import typer
 
 from moescope.cli.alerts import AlertDelivery, log
 from moescope.cli.output import printable
-from moescope.instrumentation.schema import is_run
 from moescope.planning.errors import InputError
 
 
@@ -21,7 +20,7 @@ class LineFormat(StrEnum):
 
 
 def watch(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder. It need not exist yet.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or a log. It need not exist yet.")],
     once: Annotated[bool, typer.Option("--once", help="Judge the job as it stands, and exit 1 on an alert.")] = False,
     prometheus: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Keep Prometheus metrics in this file.")
@@ -40,14 +39,14 @@ def watch(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Append the alerts here, not to stdout.")] = None,
 ) -> None:
-    """Follow a job, and alert on a hang, a crash, a slowdown, a loss spike, a collapsing router or full memory."""
-    from moescope.analysis.live.prometheus import Exporter
-    from moescope.analysis.live.watch import Watcher
+    """Follow a job, and alert on a hang, a crash, slow steps or ranks, a rising loss, bad routing or full memory."""
+    from moescope.analysis.watch.prometheus import Exporter
+    from moescope.analysis.watch.watcher import Watcher
 
     if once and port is not None:
         raise InputError("--once would end before anything could scrape --port. Use --prometheus FILE with it.")
-    if run.is_file() or (once and not is_run(run)):
-        raise InputError(f"{run} has no run.json. Name the folder that `train --out` or a Recorder was given.")
+    if once and not run.exists():
+        raise InputError(f"{run} does not exist. Name a trainer's log, or the folder that a run is recorded in.")
     as_json = format == LineFormat.json or (format is None and (out is not None or not sys.stdout.isatty()))
     if out:
         _require_writable(out, "--out", appended=True)
@@ -61,16 +60,16 @@ def watch(
     while True:
         poll, problems = None, []
         try:
-            if not is_run(run):
+            if not run.exists():
                 raise InputError(f"{run} holds no run yet.")
             poll = exporter.poll = watcher.poll()
         except (InputError, OSError) as error:  # A passing file-system error must not end the watch.
             if once:
                 raise
             problems.append(str(error))
-        if poll and poll.status.status != status:
-            status = poll.status.status
-            log(f"{run}: {status}. {poll.status.reason}")
+        if poll and poll.status != status:
+            status = poll.status
+            log(f"{run}: {status}. {poll.reason}")
         problems += delivery.deliver(poll.events if poll else [])
         if poll and prometheus:
             try:
@@ -108,7 +107,7 @@ def _require_writable(file: Path, flag: str, appended: bool) -> None:
 
 def monitoring(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:
     """Write the Prometheus alert rules and the Grafana dashboard for the metrics of `watch`."""
-    from moescope.analysis.live.prometheus import copy_shipped
+    from moescope.analysis.watch.prometheus import copy_shipped
 
     for file in copy_shipped(folder):
         print(printable(str(file)))

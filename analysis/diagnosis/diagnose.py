@@ -36,6 +36,7 @@ from moescope.analysis.sources.source import Source
 from moescope.analysis.step.build import Record, require_selected, step_graph
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.timeline.record_choice import CAPTURE_HINT
+from moescope.analysis.training.goodput import goodput
 from moescope.planning.errors import CannotAnswer
 
 COLUMNS = pa.schema(
@@ -59,7 +60,7 @@ _NEEDS = {
     "gc_pause": "moescope's recorder, or a range named gc",
     **dict.fromkeys(GPU_CAUSES, _GPU),
     "router_collapse": "experts' loads",
-    **{cause.name: cause.needs for cause in CAUSES if not cause.is_urgent},
+    **{cause.name: cause.needs for cause in CAUSES if not cause.is_urgent and cause.name not in GPU_CAUSES},
     "bad_capture": "a capture",
 }
 
@@ -67,6 +68,16 @@ _NEEDS = {
 def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> DiagnosisReport:
     """A row for each cause, with its cost in milliseconds per step. A healthy source has none."""
     return as_report(source, diagnosis(source, where, ep))
+
+
+def findings_of(name: str, source: Source, where: Selection = ALL) -> list[Finding]:
+    """One cause's findings, without the work that only the others need."""
+    for cause in CAUSES:
+        if cause.name == name:
+            return cause.find(Case(source, where))
+    if name == "router_collapse":
+        return list(filter(None, [router_collapse.describe(collapsed_layers(source, where, []), None, where, None)]))
+    return [finding for finding in diagnosis(source, where).findings if finding.cause == name]
 
 
 def as_report(source: Source, result: Diagnosis) -> DiagnosisReport:
@@ -82,16 +93,15 @@ def as_report(source: Source, result: Diagnosis) -> DiagnosisReport:
     verdict = result.verdict
     lead = [] if rows else [f"{verdict.headline} {verdict.detail}"]
     report = source.answer(pa.Table.from_pylist(rows, COLUMNS), [*lead, *result.notes])
-    return DiagnosisReport(report.table, report.notes, findings=tuple(result.findings), verdict=verdict)
+    return DiagnosisReport(
+        report.table, report.notes, findings=tuple(result.findings), verdict=verdict, goodput=result.goodput
+    )
 
 
 def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> Diagnosis:
     """All that `diagnose` finds, as data. `ep` is the size of an expert group, for routing that does not say."""
-    urgent: list[Finding] = []
-    for cause in CAUSES:
-        with suppress(CannotAnswer):
-            urgent += cause.find(Case(source, Selection(step=where.step), ep)) if cause.is_urgent else []
     checks = _Checks(source, Selection(step=where.step), ep)
+    urgent = checks.urgent
     result = checks.result
     try:
         checks.run()
@@ -106,7 +116,13 @@ def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> 
     selected = [finding for finding in result.findings if _selected(finding, where)]
     result.left_out, result.findings = len(result.findings) - len(selected), urgent + selected
     result.doubts += filter(None, [unhealthy(source), *source.faults[:1]])
-    if source.run or source.contents.traces or result.checked:
+    if where.step is None:
+        with suppress(CannotAnswer):
+            result.goodput = goodput(source)
+            result.notes[:0] = [result.goodput.headline, *result.goodput.notes[:1]]
+    if source.log or (source.snapshots and not source.contents.traces):
+        result.notes.append("To learn where a step's time goes, record the job with `attach`, or capture a step.")
+    elif source.run or source.contents.traces or result.checked:
         result.unchecked = {cause: need for cause, need in _NEEDS.items() if cause not in result.checked}
         result.notes += result.unchecked_note()
     return result
@@ -119,6 +135,10 @@ class _Checks:
         self.source, self.where, self.ep = source, where, ep
         self.result = Diagnosis()
         self.collapsed: list[dict] = []
+        self.urgent: list[Finding] = []
+        for cause in CAUSES:
+            with suppress(CannotAnswer):
+                self.urgent += cause.find(Case(source, where, ep, notes=self.result.notes)) if cause.is_urgent else []
 
     def run(self) -> None:
         source, where, result, config = self.source, self.where, self.result, self.source.config
@@ -136,14 +156,12 @@ class _Checks:
             with self._checking("expert_imbalance"):
                 layers = {row["layer"] for row in self.collapsed}
                 unpriced.append(expert_imbalance.find_untimed(source, where, self.ep, layers, config))
-        if "memory_pressure" not in priced:
-            with self._checking("memory_pressure"):
-                unpriced.append(memory_pressure.find(None, source, where))
-        case = Case(source, where, self.ep, result.findings, result.notes)
+        case = Case(source, where, self.ep, self.urgent + result.findings, result.notes)
         for cause in (cause for cause in CAUSES if not cause.is_urgent):
             with self._checking(cause.name):
-                found = cause.find(case)
-                unpriced += map(self._within_the_step, found) if cause.name == "loss_spike" else found
+                unpriced += cause.find(case)
+        # A cause may have added to another's evidence or advice.
+        self.urgent[:], result.findings = case.findings[: len(self.urgent)], case.findings[len(self.urgent) :]
         if source.contents.traces:
             result.checked.add("bad_capture")
             unpriced.append(bad_capture.find(source))
@@ -239,15 +257,8 @@ class _Checks:
             case "small_gemms":
                 found = small_gemms.describe(cost, config)
             case _:
-                found = memory_pressure.find(cost, source, self.where)
+                found = memory_pressure.describe(cost)
         return [found] if found else []
-
-    def _within_the_step(self, spike: Finding | None) -> Finding | None:
-        """The steps that a spike wastes hold the other causes' time too, which is counted already."""
-        if spike is None or spike.cost_ms is None or spike.share_pct is None:
-            return spike
-        left = max(1 - sum(cost.share_pct for cost in self.result.costs) / 100, 0)
-        return replace(spike, cost_ms=spike.cost_ms * left, share_pct=spike.share_pct * left)
 
     @contextmanager
     def _checking(self, cause: str) -> Iterator[None]:

@@ -24,11 +24,11 @@ MEANINGS = {
     "input_stall": "The step waits for its batch.",
     "gc_pause": "Python's garbage collector stops a rank, and with it the others.",
     "small_gemms": "Matrix products are too small to fill the GPU.",
-    "memory_pressure": "Memory is full or nearly so, or the allocator keeps going back to the driver.",
+    "memory_pressure": "Memory leaks, is full or fragmented, or the allocator keeps going back to the driver.",
     "router_collapse": "A router sends nearly all tokens to the same few experts.",
-    "slow_steps": "Steps stall, or have become slower.",
+    "slow_steps": "Steps stall or have become slower, or a rollout takes most of each.",
     "routing_mismatch": "A recomputed pass routes tokens to other experts than its forward did.",
-    "loss_spike": "The loss jumped far beyond its noise, or stopped being finite.",
+    "loss_spike": "The loss jumped or climbed far beyond its noise, or stopped being finite.",
     "bad_capture": "The capture is incomplete, so its figures may mislead.",
 }
 
@@ -71,6 +71,7 @@ class Finding:
     rank: int | None = None
     layer: int | None = None
     step: int | None = None  # Where it began.
+    last_step: int | None = None  # Where it ended, if it is over. `watch` alerts on what is not.
     stage: str | None = None  # Where a rank hangs or failed.
     host: str | None = None
     changes: tuple[Change, ...] = ()  # Alternatives, best first. Only a run of our trainer has any.

@@ -17,8 +17,10 @@ from moescope.analysis.sources.columns import nullable
 from moescope.analysis.step.exposed_time import recorded_waiting
 from moescope.analysis.step.graph import Fidelity, StepGraph
 from moescope.analysis.step.pieces import PHASES, Role, text_column
+from moescope.analysis.training.goodput import is_wasteful
 from moescope.planning.errors import CannotAnswer
 
+_LASTING = ("router_collapse", "slow_steps", "routing_mismatch")
 _ABOUT_TIME = {"slow_rank", "exposed_comm", "input_stall", "launch_bound", "copy_bound", "expert_imbalance"}
 
 
@@ -34,6 +36,7 @@ class DiagnosisReport(Report):
 
     findings: tuple[Finding, ...] = ()
     verdict: Verdict | None = None
+    goodput: Report | None = None
 
 
 @dataclass(slots=True)
@@ -47,6 +50,7 @@ class Diagnosis:
     graph: StepGraph | None = None  # None for a source without times.
     fixes: Fixes | None = None
     costs: list[Cost] = field(default_factory=list)
+    goodput: Report | None = None  # Of the whole run, unless steps were selected.
 
     @property
     def steps(self) -> list[int]:
@@ -72,6 +76,8 @@ class Diagnosis:
             return Verdict(
                 "unchecked", "No finding, but not known to be healthy.", f"That is of {checks}. {self.doubts[0]}"
             )
+        if self.goodput and is_wasteful(self.goodput):
+            return Verdict("unchecked", "No finding in its steps.", self.goodput.headline)
         if (
             self.graph
             and self.graph.record == "timing"
@@ -182,5 +188,5 @@ def _place(finding: Finding) -> str:
     if finding.rank is not None and finding.cause != "router_collapse":
         words += f" on rank {finding.rank}"
     if finding.step is not None:
-        words += f" from step {finding.step}" if finding.cause == "router_collapse" else f" in step {finding.step}"
+        words += f" from step {finding.step}" if finding.cause in _LASTING else f" in step {finding.step}"
     return words

@@ -1,6 +1,7 @@
 """Filter the detected router collapses, dropping the dips that are normal early in training."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from moescope.analysis.routing.health import COLLAPSED, collapsed_rows, health
@@ -18,6 +19,11 @@ NEWBORN_STEPS, PINNED_STEPS, PINNED_SPREAD = 30, 6, 0.02
 def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list[dict[str, Any]]:
     """Rows of `collapse`, the worst first."""
     rows = collapsed_rows(source, where)
+    if rows and (broken := _not_finite_since(source, where)):
+        notes.append(f"From step {broken} values are not finite, so the routing that follows is not judged.")
+        spans = [(low, min(high, broken - 1)) for low, high in where.spans().get("step", [(1, broken)]) if low < broken]
+        where = replace(where, step=",".join(f"{low}-{high}" for low, high in spans) or None)
+        rows = collapsed_rows(source, where) if spans else []
     if rows and source.has("metrics"):
         last = (
             source.query("metrics", f"SELECT max(step) FROM metrics WHERE {where.condition(['step'])}")[0][0].as_py()
@@ -33,6 +39,20 @@ def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list
                 "early to call that a collapse. `health` shows whether they are coming back."
             )
     return sorted(rows, key=lambda row: row["spread_now"])
+
+
+def _not_finite_since(source: Source, where: Selection) -> int | None:
+    """Where the run broke for good. Top-k of scores that are all NaN takes the same experts for every token."""
+    steps = f"step <= {where.last('step') or 'step'}"
+    queries = {
+        "metrics": f"""SELECT min(step) FROM metrics WHERE {steps} AND NOT isfinite(loss)
+                       AND step > (SELECT coalesce(max(step), 0) FROM metrics WHERE {steps} AND isfinite(loss))""",
+        "faults": f"""SELECT min(step) FROM faults WHERE {steps} AND kind = 'non_finite'
+                      HAVING max(step) >= (SELECT max(step) FROM metrics WHERE {steps})""",
+    }
+    held = [table for table in queries if source.definition(table) and source.definition("metrics")]
+    firsts = [step for table in held for step in source.query([table, "metrics"], queries[table])[0].to_pylist()]
+    return min(filter(None, firsts), default=None)
 
 
 def _dipping(source: Source, last: int) -> set[int]:

@@ -38,6 +38,11 @@ def slowed_steps(source: Source) -> list[int]:
     steps = {segment.first_step + later for segment in source.segments for later in range(WARM_UP_STEPS)}
     if source.run and source.run.record.memory_step:
         steps.add(source.run.record.memory_step)
+    if source.log and source.has("metrics"):  # A line stands for all steps since the one before.
+        lines = source.query(
+            "metrics", "SELECT step FROM metrics WHERE list_contains($steps, step - steps + 1)", steps=[*steps]
+        )
+        steps.update(lines["step"].to_pylist())
     named = [re.match(r"step(\d+)-rank", file.name) for file, _ in source.contents.traces]
     steps.update(int(match[1]) for match in named if match)
     if not all(named) and source.on_gpu:

@@ -1,6 +1,7 @@
 """How long each step took, and a source's headline figures."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from moescope.analysis.live.status import status_of, unhealthy
 from moescope.analysis.report import Report
@@ -8,6 +9,8 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.sample import slowed_steps
 from moescope.analysis.timeline.record_choice import CAPTURE_HINT
+from moescope.analysis.training.goodput import goodput_pct
+from moescope.analysis.training.history import HINT
 from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
 from moescope.planning.errors import CannotAnswer
@@ -35,6 +38,8 @@ def step_times(source: Source, where: Selection = ALL) -> Report:
             steps, slowed=slowed,
         )  # fmt: skip
         why = "warm-up, or slowed by a profiler"
+        if source.log and not table.num_rows:
+            raise source.lacks("step times", HINT)
     elif source.has("steps"):
         table, why = (
             source.query(["steps", "activity"], _MARKED, Selection(step=where.step, rank=where.rank)),
@@ -46,7 +51,7 @@ def step_times(source: Source, where: Selection = ALL) -> Report:
         return source.answer(table, [f"{source.path} has no step markers, so the whole capture counts as one step."])
     else:
         raise source.lacks("step times", f"train with moescope, or {CAPTURE_HINT}")
-    unsteady = [str(row["step"]) for row in table.select(["step", "steady"]).to_pylist() if not row["steady"]]
+    unsteady = [str(step) for step in table.filter(~pc.field("steady"))["step"].to_pylist()]
     shown = ", ".join(unsteady[:8]) + (", …" if len(unsteady) > 8 else "")
     return source.answer(table, [f"{source.path}: not counted as steady: step(s) {shown} ({why})."] if unsteady else [])
 
@@ -57,9 +62,11 @@ def summary(source: Source, where: Selection = ALL) -> Report:
     try:
         times = step_times(source, where)
     except CannotAnswer:
-        if status is None or where:
+        if not (status or source.log) or where:
             raise
-        times = Report(_NO_STEPS, ("It has no finished step.",))  # Its status is still worth knowing.
+        times = Report(
+            _NO_STEPS, (f"It has no step times. To get them, {HINT}." if source.log else "It has no finished step.",)
+        )  # Its status is still worth knowing.
     notes = [problem] if (problem := unhealthy(source)) else []
     notes += times.notes if times.table["step"].null_count == 0 else [f"{source.path} has no step markers."]
     steady = times.table.filter(times.table["steady"])
@@ -68,8 +75,8 @@ def summary(source: Source, where: Selection = ALL) -> Report:
         notes.append("No step is steady, so all of them count.")
     ordered = sorted(steady["time_ms"].to_pylist())
     step_ms = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2 if ordered else None
-    run, config = source.run, source.config
-    ranks = run.ranks if run else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
+    run, log, config = source.run, source.log, source.config
+    ranks = source.ranks if run or log else source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
     tokens_per_s = mfu_pct = None
     if source.has("metrics") and steady.num_rows:
         rate = source.query(
@@ -79,12 +86,18 @@ def summary(source: Source, where: Selection = ALL) -> Report:
     if config and tokens_per_s:
         if device := find_device(source.device):
             # By custom MFU is taken against the bf16 peak, in FP8 runs too.
-            peak = device.tflops["fp32" if config.train.precision == "fp32" else "bf16"] * 1e12 * ranks
+            peak = device.tflops["fp32" if config.train.precision == "fp32" else "bf16"] * 1e12 * (ranks or 1)
             mfu_pct = 100 * tokens_per_s * flops_per_token(config.model, config.train.seq_len) / peak
         else:
             notes.append(
                 f"There is no MFU, since no peak is known for {source.device}. `roofline` takes --peak-tflops."
             )
+    steps = times.table.num_rows
+    if log and source.has("metrics"):
+        mfu = "median(mfu_pct)" if "mfu_pct" in log.columns else "NULL"
+        sums = source.query("metrics", f"SELECT sum(steps)::BIGINT, {mfu} FROM metrics", Selection(step=where.step))
+        steps, mfu_pct = sums.to_pylist()[0].values()
+    state = status.status if status and status.run.status else "partial" if source.capture.partial else None
     mesh = source.segments[-1].mesh
     has_steps = times.table["step"].null_count == 0
     if not has_steps and step_ms:
@@ -93,10 +106,11 @@ def summary(source: Source, where: Selection = ALL) -> Report:
         "device": source.device,
         "ranks": ranks,
         "mesh": " ".join(f"{axis}={size}" for axis, size in mesh.items()) or None,
-        "status": status.status if status and status.run.status else "partial" if source.capture.partial else None,
-        "steps": times.table.num_rows if has_steps else None,
+        "status": log.status if log else state,
+        "steps": steps if has_steps else None,
         "step_ms": step_ms if has_steps else None,
         "tokens_per_s": tokens_per_s,
         "mfu_pct": mfu_pct,
+        "goodput_pct": goodput_pct(source),
     }
     return source.answer(pa.Table.from_pylist([row]), notes)

@@ -8,13 +8,13 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import CannotAnswer, Source
 
-HINT = "train with moescope, or call `Recorder.metrics` in each step of your own loop"
+HINT = "record the job, or give its printed log"
 # A mean would smooth away the one step that a reader of these is looking for.
-SPIKY = ("loss", "grad_norm")
+SPIKY = ("loss", "grad_norm", "step_time_s")
 
 
 def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500) -> Report:
-    """Each metric's mean over buckets of steps, and the extremes of loss and gradient norm. 0 buckets is every step."""
+    """Each metric's mean over buckets of steps, and the extremes of some. 0 buckets is every step."""
     tables, notes, refusals = [], [], []
     for source in sources:
         source.require("metrics", HINT)
@@ -27,16 +27,21 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
         first, last = ends.values()
         width = -(-(last - first + 1) // buckets) if buckets else 1
         extremes = ", ".join(f"min({name}) AS min_{name}, max({name}) AS max_{name}" for name in SPIKY)
+        others = "step, time, steps, job" if source.log else "step, time"
         table = source.query(
             "metrics",
             f"""
-            SELECT $source AS source, min(step) AS step, max(step) AS last_step, avg(COLUMNS(* EXCLUDE (step))),
+            SELECT $source AS source, min(step) AS step, max(step) AS last_step, avg(COLUMNS(* EXCLUDE ({others}))),
                    {extremes}
             FROM metrics GROUP BY (step - {first}) // {width} ORDER BY step""",
             where,
             source=source.path,
         )
-        tables.append(table)
+        # These stand only where a job has them.
+        unused = [
+            name for name in ("wall_s", "checkpoint_s", "eval_s", "rollout_s") if not any(table[name].to_pylist())
+        ]
+        tables.append(table.drop_columns(unused))
         notes += [f"{source.path}: {fault}" for fault in source.faults]
         if width > 1:
             notes.append(f"{source.path}: each row is the mean of up to {width} steps. Narrow --step for single steps.")

@@ -1,4 +1,4 @@
-"""Each rank's peak memory in a run, what holds it, and how the estimate compares."""
+"""Each rank's peak memory in a run or a snapshot, what holds it, and how the estimate compares."""
 
 from dataclasses import replace
 from typing import Literal
@@ -7,13 +7,14 @@ import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.readers.snapshot import Snapshot
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.memory import RankMemory, estimate
 
 By = Literal["rank", "stage", "holder", "time"]
 
-_HINT = "train at least as far as record.memory_step (2 by default; on a CPU, without train.compile)"
+_HINT = "train as far as record.memory_step (the recorder's `memory_step`), or give a PyTorch memory snapshot"
 _STAGES = """
     WITH changes AS (
         SELECT *, allocated_bytes - lag(allocated_bytes) OVER (PARTITION BY step, rank ORDER BY end_ns) AS kept_bytes
@@ -49,16 +50,20 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     on_cpu = source.device == "CPU"
     notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] if on_cpu else []
     match by:
+        case "stage" if source.snapshots:
+            raise CannotAnswer(f"{source.path}: a snapshot knows no stages. Its holders are lines of source.")
         case "stage":  # What a stage kept is the change since the one before, whichever layer that was.
             source.query("memory", "FROM memory LIMIT 1", where)  # Refuses a selection that holds nothing.
             stages = _STAGES.format(layers=where.condition(["layer"]))
             return source.report("memory", stages, Selection(where.step, where.rank), notes)
         case "holder":
-            source.require("memory_holders", "train with --set record.memory_snapshot=true")
+            source.require("memory_holders", f"set {'record.' if source.config else ''}memory_snapshot to true")
             notes.append("A holder is the stage that allocated a tensor, or on a GPU the line of source.")
             return source.report("memory_holders", _HOLDERS, where, notes)
         case "time":
             return source.report("memory", _TIME, where, notes)
+        case "rank" if source.snapshots:
+            return _snapshot_peaks(source, where)
         case "rank":
             return _peaks(source, where, notes, on_cpu)
 
@@ -83,19 +88,60 @@ def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> 
     ]
     if failed := [row for row in rows if row["out_of_memory"]]:
         notes.append(
-            f"Rank {failed[0]['rank']} ran out of memory in step {failed[0]['step']}. "
-            "`moescope estimate CONFIG --fit DEVICE --gpus N` lists meshes and recompute choices that fit."
+            f"Rank {failed[0]['rank']} ran out of memory in step {failed[0]['step']}. `diagnose` says what to try."
         )
     peaks = peaks.add_column(3, "estimate_gb", pa.array(estimates, pa.float64()))
     peaks = peaks.add_column(4, "error_pct", pa.array(errors, pa.float64()))
-    if source.has("memory_holders"):
-        fullest = max(rows, key=lambda row: row["peak_gb"])
-        holders = source.query(
-            "memory_holders", _HOLDERS + "LIMIT 3", Selection(fullest["step"], fullest["rank"])
-        ).to_pylist()
-        shares = ", ".join(f"{row['holder']} ({row['share_pct']:.0f}%)" for row in holders)
-        notes.append(f"Rank {fullest['rank']}'s peak is held by tensors from: {shares}. See --by holder.")
-    return source.answer(peaks, notes)
+    fullest = max(rows, key=lambda row: row["peak_gb"])
+    if holders := holders_in_words(source, fullest["step"], fullest["rank"]):
+        notes.append(holders)
+    headline = f"Rank {fullest['rank']} peaks highest, at {size(1e9 * fullest['peak_gb'])} in step {fullest['step']}."
+    return source.answer(peaks, notes, headline=headline)
+
+
+def _snapshot_peaks(source: Source, where: Selection) -> Report:
+    peaks = source.query("memory", _PEAKS, where).select(["step", "rank", "peak_gb", "reserved_gb", "out_of_memory"])
+    by_place = {(snapshot.step, snapshot.rank): snapshot for snapshot in source.snapshots}
+    snapshots = [by_place[row["step"], row["rank"]] for row in peaks.to_pylist()]
+    sizes = {
+        "fragmented_gb": [snapshot.fragmented / 1e9 for snapshot in snapshots],
+        "largest_free_gb": [snapshot.largest_free / 1e9 for snapshot in snapshots],
+        "failed_gb": [snapshot.failed.size / 1e9 if snapshot.failed else None for snapshot in snapshots],
+    }
+    for name, values in sizes.items():
+        peaks = peaks.append_column(name, pa.array(values, pa.float64()))
+    worst = max(snapshots, key=lambda snapshot: (bool(snapshot.failed), snapshot.peak))
+    notes = [holders_in_words(source, worst.step, worst.rank)]
+    if not worst.has_history:
+        notes.append("The snapshot has no history, so this is the moment at which it was taken, and not the peak.")
+    return source.answer(peaks, filter(None, notes), headline=snapshot_in_words(worst))
+
+
+def snapshot_in_words(snapshot: Snapshot) -> str:
+    if failed := snapshot.failed:
+        free = "" if failed.device_free is None else f", and {size(failed.device_free)} free on the device"
+        return (
+            f"Rank {snapshot.rank} failed to allocate {size(failed.size)} at {failed.line}, with "
+            f"{size(failed.allocated)} allocated, {size(failed.reserved)} reserved{free}."
+        )
+    return (
+        f"Rank {snapshot.rank} peaks at {size(snapshot.peak)} of {size(snapshot.reserved)} reserved, and ends with "
+        f"{size(snapshot.fragmented)} free between live blocks."
+    )
+
+
+def holders_in_words(source: Source, step: int | None, rank: int) -> str:
+    if not source.has("memory_holders"):
+        return ""
+    sql = f"FROM ({_HOLDERS}) WHERE step IS NOT DISTINCT FROM $step AND rank = $rank ORDER BY size_gb DESC LIMIT 3"
+    holders = source.query("memory_holders", sql, step=step, rank=rank).to_pylist()
+    shares = ", ".join(f"{row['holder']} ({row['share_pct']:.0f}%)" for row in holders)
+    return f"Rank {rank}'s peak is held by tensors from: {shares}." if shares else ""
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _estimate(source: Source, on_cpu: bool) -> tuple[list[RankMemory], int]:

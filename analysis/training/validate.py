@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from moescope.analysis.live.status import unhealthy
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.database import connect
@@ -58,6 +58,11 @@ def validate(
             raise InputError(f"{option} {value} is not a relative difference. Give one such as 5e-3.")
     steps = Selection(step=where.step)
     metrics = [_metrics(source, steps) for source in (a, b)]
+    if (spans := [_averaged_steps(source) for source in (a, b)])[0] != spans[1]:
+        raise CannotAnswer(
+            f"A loss of {a.path} is the mean of {counted(spans[0], 'step')}, and one of {b.path} of {spans[1]}. "
+            "Log both at the same interval."
+        )
     has_norms = all(table["grad_norm"].null_count < table.num_rows for table in metrics)
     with connect() as db:
         db.register("a", metrics[0])
@@ -94,6 +99,9 @@ def validate(
     shared = table["step"].to_pylist()
     at = len(shared) if first is None else shared.index(first)
     changed = dict(_differences(a, b))
+    # A copy with renumbered experts has another folder. The first step's loss shows whether it has the same weights.
+    if is_renumbered := moved is not None and layout.expert_id_sql(b, a, "expert") != "expert":
+        changed = {key: description for key, description in changed.items() if not key.startswith("init")}
     unlike = [description for key, description in changed.items() if key.startswith(IDENTITY)]
     verdicts = []
     if unlike:
@@ -104,14 +112,16 @@ def validate(
         for problem in filter(None, [unhealthy(source), " ".join(source.faults)]):
             verdicts.append(f"{problem} To judge only some of its steps, name them with --step.")
     notes = verdicts.copy() or [
-        f"They train alike over {len(shared)} step(s): the loss differs by {loss_pct:.2g}% at most"
+        f"They train alike over {counted(len(shared), 'step')}: the loss differs by {loss_pct:.2g}% at most"
         + (f", and the gradient norm by {norm_pct:.2g}%." if has_norms else ". There is no gradient norm to compare.")
     ]
     notes.append(_routing_note(rerouted, first) if moved else "Routing is not compared: they share no experts' load.")
     if others := [description for key, description in changed.items() if not key.startswith(IDENTITY + _NO_EFFECT)]:
         notes.append(f"Settings that differ: {'; '.join(others)}.")
+    if is_renumbered:
+        notes.append("B's experts are renumbered, and are compared under A's ids.")
     if not (a.config and b.config):
-        notes.append("Seed, data and model are compared only as far as both run.json files state them.")
+        notes.append("Seed, data and model are compared only as far as both sources state them.")
     if a.path.resolve() == b.path.resolve():
         notes.append("A and B are the same run.")
     if len(shared) == 1:
@@ -121,7 +131,7 @@ def validate(
     if 0 < top < len(shared):
         table = table.slice(max(min(at - top // 2, len(shared) - top), 0), top)
         notes.append(f"All {len(shared)} steps were judged, and {top} are shown. --top 0 shows all.")
-    return Report(table, tuple(notes), passed=not verdicts)
+    return Report(table, tuple(notes), passed=not verdicts, headline=notes[0])
 
 
 def _metrics(source: Source, steps: Selection) -> pa.Table:
@@ -135,11 +145,18 @@ def _metrics(source: Source, steps: Selection) -> pa.Table:
     return table
 
 
+def _averaged_steps(source: Source) -> int:
+    if source.log and source.log.averages_loss:
+        return source.query("metrics", "SELECT mode(steps) FROM metrics")[0][0].as_py()
+    return 1
+
+
 def _moved(a: Source, b: Source, steps: Selection) -> str | None:
     """A query for the share of assignments that must move to make the loads equal, in each step's worst layer."""
     if not (a.has("load") and b.has("load")) or layout.sizes(a) != layout.sizes(b):
         return None
-    return _MOVED.format(*(f"FROM ({source.definition('load')}) WHERE {steps.condition()}" for source in (a, b)))
+    load_a, load_b = (f"FROM ({source.definition('load')}) WHERE {steps.condition()}" for source in (a, b))
+    return _MOVED.format(load_a, f"SELECT * REPLACE ({layout.expert_id_sql(b, a, 'expert')} AS expert) {load_b}")
 
 
 def _departure(row: dict[str, Any], tolerance: float, grad_tolerance: float) -> str:

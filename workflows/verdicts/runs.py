@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import fmean
 
 from moescope.analysis.live.status import run_status, unhealthy
-from moescope.analysis.live.watch import Watcher
 from moescope.analysis.report import Report
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
+from moescope.analysis.watch.watcher import Watcher
 from moescope.planning.config import Config
 from moescope.planning.devices import Device
 from moescope.planning.errors import InputError
@@ -72,7 +72,7 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
 
 def check_alive(run: Path) -> Iterator[Check]:
     poll = Watcher(run).poll()
-    yield "status", poll.status.healthy, f"{poll.status.status}. {poll.status.reason}"
+    yield "status", poll.status in ("running", "stopped", "finished"), f"{poll.status}. {poll.reason}"
     for alert in poll.alerts:
         yield alert.cause, False, alert.evidence
 

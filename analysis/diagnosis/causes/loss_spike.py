@@ -1,79 +1,140 @@
-"""The loss jumped far beyond its noise, or stopped being finite."""
+"""The loss jumped far beyond its noise, climbed, or stopped being finite."""
+
+from dataclasses import replace
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
-from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.training.loss_rises import Rise, loss_rises
 from moescope.planning.config import Config
 
-# A spike stands above the median of the steps before it by both of these. Batches differ, and over 100,000 steps some
-# by 5 standard deviations; and where the curve is very smooth, a rise of a few percent still does no harm.
-DEVIATIONS, RISE = 8, 0.1
-# A gradient norm that jumps this many times bears a rise out, however noisy the curve.
-NORM_JUMP = 5
-WINDOWS, FEWEST_STEPS = (3, 31), 3
+FEWEST_STEPS = 3
 HINT = "give the recorder each step's loss"
 
+_LOSSES = """
+    SELECT step, loss, coalesce(grad_norm, 0), coalesce(step_time_s, 0) * 1e3 FROM metrics
+    WHERE loss IS NOT NULL AND step <= {last_step} ORDER BY step"""
+_FIRST_NON_FINITE = "FROM faults WHERE kind = 'non_finite' AND {} ORDER BY step, layer, stage = 'mlp', rank LIMIT 1"
 
-def find(source: Source, where: Selection, config: Config | None) -> Finding | None:
+
+def find(case: Case) -> list[Finding]:
     """The cost is the time of the steps until the loss was back, spread over all steps."""
-    sql = "SELECT step, loss, step_time_s * 1e3, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step"
-    source.require("metrics", HINT)
-    table = source.query("metrics", sql)
-    steps, loss, times, norms = (column.fill_null(0).to_numpy() for column in table.columns)
-    spans = where.spans().get("step", [(0, np.inf)])
-    chosen = np.any([(low <= steps) & (steps <= high) for low, high in spans], axis=0)
-    # Mixed precision skips a step whose gradient overflows, so such a gradient counts only where the run ends on it.
-    sound = np.isfinite(loss) & (np.isfinite(norms) | (steps < steps.max(initial=0)))
-    if not chosen.any() or (len(steps) < FEWEST_STEPS and sound.all()):
+    source, where = case.source, case.where
+    traced = _traced(source, where)
+    steps, loss, norms, times_ms = _losses(source, where)
+    chosen = where.mask("step", steps)
+    is_too_short = len(steps) < FEWEST_STEPS and np.isfinite(loss).all()
+    if not traced and (is_too_short or not chosen.any()):
         raise source.lacks(f"losses of {FEWEST_STEPS} steps", HINT)
-    known, loss = np.where(sound, loss, loss[sound].max(initial=0)), np.where(sound, loss, np.inf)
-    # While the loss falls a long median lags above it, and a short one follows a slow rise.
-    level = np.min([_median_before(known, n) for n in WINDOWS], 0)
-    moves = np.diff(known) if len(known) > 1 else np.zeros(1)
-    noise = 1.4826 * np.median(np.abs(moves - np.median(moves))) / np.sqrt(2)
-    usual = _median_before(norms, max(WINDOWS))
-    jumps = (norms > NORM_JUMP * usual) & (usual > 0)
-    margin = np.maximum(np.where(jumps, 0, DEVIATIONS * noise), RISE * np.abs(level))
-    spikes, end = [], 0
-    for start in np.flatnonzero((loss > level + margin) & chosen):
-        if start >= end:
-            back = loss[start:] <= level[start] + margin[start] / 2
-            end = int(start + (back.argmax() if back.any() else len(back)))
-            spikes.append((start, end))
-    if not spikes:
-        return None
-    start, end = max(spikes, key=lambda spike: (loss[spike[0] : spike[1]].max() == np.inf, spike[1] - spike[0]))
-    peak, lost = loss[start:end].max(), sum(times[first:last].sum() for first, last in spikes)
-    what = f"jumps to {peak:.3f}, from a recent median of {level[start]:.3f}"
-    what = what if peak < np.inf else "or its gradient stops being finite"
-    back = f"By step {steps[end]} it is back at {loss[end]:.3f}." if end < len(steps) else "It has not come back."
-    if len(spikes) > 1:
-        back += f" There are {len(spikes)} spikes in all."
-    if lost:
-        back += " No step is slower for it: its cost is the training time spent above the usual loss, over all steps."
-    gentler = (
-        [{"optimizer.lr": config.optimizer.lr / 2}, {"balance.z_loss": max(config.balance.z_loss, 0.001)}]
-        if config
-        else []
-    )
-    gentler += [{"optimizer.clip_norm": 1.0}] if config and not 0 < config.optimizer.clip_norm <= 1 else []
-    around = f"step BETWEEN {max(steps[start] - 10, 0)} AND {steps[min(end + 10, start + 50, len(steps) - 1)]}"
-    return Finding(
+    rises = [rise for rise in loss_rises(loss, norms) if chosen[rise.start : rise.end].any()] if len(steps) else []
+    if not rises:
+        return [traced] if traced else []
+    rise = max(rises, key=lambda rise: (rise.kind == "non_finite", rise.end - rise.start))
+    is_lost = np.zeros(len(steps), bool)
+    for other in rises:
+        is_lost[other.start : other.end] = True
+    # The wasted steps hold the other causes' time too, which is counted already.
+    left = max(1 - sum(finding.share_pct or 0 for finding in case.findings) / 100, 0)
+    lost_ms = left * times_ms[is_lost & chosen].sum()
+
+    first_step, last_step = int(steps[rise.start]), int(steps[min(rise.end, len(steps) - 1)])
+    back = f"By step {last_step} it is back." if rise.end < len(steps) else "It has not come back."
+    more = f" It rises {len(rises)} times in all." if len(rises) > 1 else ""
+    around = max((last_step - first_step) // 4, 10 * int(np.diff(steps).min(initial=1, where=np.diff(steps) > 0)))
+    finding = Finding(
         cause="loss_spike",
-        cost_ms=float(lost / chosen.sum()) or None,
-        share_pct=float(100 * lost / times[chosen].sum()) if lost else None,
-        step=int(steps[start]),
-        evidence=f"At step {steps[start]} the loss {what}. {back}",
-        action=f"Look at the batches and the gradient norm just before step {steps[start]}. If it does not recover or "
-        "recurs, resume from an earlier checkpoint with a lower learning rate or a router z-loss.",
-        ask=Ask("sql", ALL, {"query": f"SELECT step, loss, grad_norm, lr FROM metrics WHERE {around} ORDER BY step"}),
-        changes=valid_changes(config, *gentler) if config else (),
+        cost_ms=float(lost_ms / chosen.sum()) or None,
+        share_pct=float(100 * lost_ms / times_ms[chosen].sum()) if lost_ms else None,
+        step=first_step,
+        evidence=f"{_what(rise, first_step)} {back}{more}",
+        action=_action(rise, first_step),
+        ask=Ask("metrics", Selection(step=f"{max(first_step - around, 0)}-{last_step + around}")),
+        changes=_gentler(source.config),
+    )
+    if traced and rise.kind == "non_finite":
+        evidence = f"{traced.evidence} {finding.evidence}"
+        finding = replace(finding, step=traced.step, rank=traced.rank, layer=traced.layer, evidence=evidence)
+        finding = replace(finding, action=traced.action, stage=traced.stage)
+    if lost_ms:
+        finding = replace(finding, evidence=f"{finding.evidence} Its cost is the time spent above the usual loss.")
+    return [finding]
+
+
+def _losses(source: Source, where: Selection) -> list[np.ndarray]:
+    """The steps before the selection give the level, and later ones must not change the answer."""
+    if not source.has("metrics"):
+        return [np.zeros(0)] * 4
+    losses = source.query("metrics", _LOSSES.format(last_step=where.last("step") or "step"))
+    return [column.to_numpy() for column in losses.columns]
+
+
+def _traced(source: Source, where: Selection) -> Finding | None:
+    """The first layer in which the recorder saw a value that is not finite."""
+    if source.definition("faults") is None:
+        return None
+    for row in source.query("faults", _FIRST_NON_FINITE.format(where.condition(["step"]))).to_pylist():
+        layer, expert = row["layer"], row["expert"]
+        match row["stage"]:
+            case "mlp":
+                place = f"in the output of {'the experts' if expert is None else f'expert {expert}'} of layer {layer}"
+                suspect = "those experts' weights and their optimizer state"
+            case "attention":
+                place = f"in layer {layer}, before its router"
+                suspect = "that layer's attention and norms"
+            case _:
+                place = f"at the router of layer {layer}"
+                suspect = "what runs between that router and the one before it"
+        query = f"FROM faults WHERE kind = 'non_finite' AND step >= {row['step']} ORDER BY step, layer LIMIT 20"
+        return Finding(
+            cause="loss_spike",
+            cost_ms=None,
+            step=row["step"],
+            rank=row["rank"] if source.run and source.run.ranks > 1 else None,
+            layer=layer,
+            stage=row["stage"],
+            evidence=f"Values that are not finite first show in step {row['step']}, {place}.",
+            action=f"Look at {suspect}, and resume from a checkpoint before step {row['step']}.",
+            ask=Ask("sql", options={"query": query}),
+        )
+    return None
+
+
+def _what(rise: Rise, step: int) -> str:
+    match rise.kind:
+        case "non_finite":
+            return f"At step {step} the loss or its gradient stops being finite."
+        case "spike":
+            return f"At step {step} the loss jumps to {rise.peak:.3f}, from a recent median of {rise.level:.3f}."
+        case "climb":
+            return f"From about step {step} the loss climbs slowly, from {rise.level:.3f} to {rise.peak:.3f}."
+
+
+def _action(rise: Rise, step: int) -> str:
+    if rise.kind == "climb":
+        return (
+            f"Unless the data got harder near step {step}, training is diverging. Resume from a checkpoint before it "
+            "with a lower learning rate or more precision."
+        )
+    return (
+        f"Look at the batches and the gradient norm just before step {step}. If it does not recover or recurs, resume "
+        "from an earlier checkpoint with a lower learning rate or a router z-loss."
     )
 
 
-def _median_before(values: np.ndarray, steps: int) -> np.ndarray:
-    """`steps` is odd. Sorting such short rows is quicker than `np.median`."""
-    return np.sort(sliding_window_view(np.pad(values, (steps, 0), "edge"), steps)[:-1], 1)[:, steps // 2]
+def _gentler(config: Config | None) -> tuple[tuple[str, ...], ...]:
+    if config is None:
+        return ()
+    changes = [{"optimizer.lr": config.optimizer.lr / 2}, {"balance.z_loss": max(config.balance.z_loss, 0.001)}]
+    changes += [] if 0 < config.optimizer.clip_norm <= 1 else [{"optimizer.clip_norm": 1.0}]
+    return valid_changes(config, *changes)
+
+
+CAUSE = Cause(
+    name="loss_spike",
+    meaning="The loss jumped or climbed far beyond its noise, or stopped being finite.",
+    needs=f"{FEWEST_STEPS} steps' losses",
+    find=find,
+)

@@ -12,9 +12,9 @@ import pytest
 from benchmarks.faulty_job import Jobs, Plan
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.live.status import run_status
-from moescope.analysis.live.watch import Watcher
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import summary
+from moescope.analysis.watch.watcher import Watcher
 from moescope.instrumentation import liveness
 from tests.analysis.live.support import wait_for
 from tests.support import moescope
@@ -81,7 +81,7 @@ def test_a_long_checkpoint_or_first_step_is_no_stall(jobs, name):
     run = Path(jobs[name][0].run)
     wait_for(lambda: (run / "run.json").exists() and (run_status(run).still_s or 0) > 2 * STALL_AFTER_S)
     poll = Watcher(run).poll()
-    assert poll.status.status == "running" and not poll.alerts
+    assert poll.status == "running" and not poll.alerts
 
 
 @pytest.mark.parametrize("name", FAULTS)

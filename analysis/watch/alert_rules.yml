@@ -15,10 +15,10 @@ groups:
           summary: '{{ $labels.run }} has crashed{{ if $labels.rank }}, because of rank {{ $labels.rank }}{{ end }}{{ if $labels.host }} on {{ $labels.host }}{{ end }}'
           description: '`moescope diagnose {{ $labels.run }}` gives the error, and how to resume.'
       - alert: MoescopeSlowStep
-        expr: moescope_alert{cause="slow_step"} == 1
+        expr: moescope_alert{cause="slow_steps"} == 1
         labels: {severity: warning}
         annotations:
-          summary: The steps of {{ $labels.run }} have become slower
+          summary: The steps of {{ $labels.run }} stall or have become slower
       - alert: MoescopeSlowRank
         expr: moescope_culprit{cause="slow_rank"} == 1
         labels: {severity: warning}
@@ -28,17 +28,22 @@ groups:
         expr: moescope_alert{cause="loss_spike"} == 1
         labels: {severity: warning}
         annotations:
-          summary: The loss of {{ $labels.run }} has jumped
+          summary: The loss of {{ $labels.run }} has risen
       - alert: MoescopeRouterCollapse
         expr: moescope_alert{cause="router_collapse"} == 1
         labels: {severity: warning}
         annotations:
           summary: A router of {{ $labels.run }} sends nearly all tokens to a few experts
+      - alert: MoescopeRoutingMismatch
+        expr: moescope_alert{cause="routing_mismatch"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: Recomputed tokens of {{ $labels.run }} take other experts, so their gradients are wrong
       - alert: MoescopeMemoryPressure
         expr: moescope_alert{cause="memory_pressure"} == 1
         labels: {severity: warning}
         annotations:
-          summary: Memory is nearly full in {{ $labels.run }}
+          summary: Memory leaks or is nearly full in {{ $labels.run }}
       # A text file outlives its watcher, and a port does not. Either way nobody would hear of a hang.
       - alert: MoescopeWatchLost
         expr: >-

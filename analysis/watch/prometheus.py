@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from moescope.analysis.live.heartbeats import Life
 from moescope.analysis.live.status import STATUSES
-from moescope.analysis.live.watch import CAUSES, Poll
+from moescope.analysis.watch.watcher import CAUSES, Poll
 from moescope.planning.errors import InputError
 
 SHIPPED = (Path(__file__).with_name("alert_rules.yml"), Path(__file__).with_name("grafana_dashboard.json"))
@@ -54,10 +54,10 @@ class Exporter(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         if (poll := self.poll) is None:
             return
-        status, beats = poll.status, [state.beat for state in poll.status.ranks]
-        lives = Counter(state.life for state in status.ranks)
+        ranks = poll.run_status.ranks if poll.run_status else ()
+        beats, lives = [state.beat for state in ranks], Counter(state.life for state in ranks)
         yield self._labelled(
-            "status", "1 for the run's status now.", ["status"], {(name,): name == status.status for name in STATUSES}
+            "status", "1 for the run's status now.", ["status"], {(name,): name == poll.status for name in STATUSES}
         )
         firing = {(cause,): any(alert.cause == cause for alert in poll.alerts) for cause in CAUSES}
         yield self._labelled("alert", "1 while there is an alert of this cause.", ["cause"], firing)
@@ -75,7 +75,11 @@ class Exporter(Collector):
         yield self._labelled("router_spread", "1 when a layer's experts share its load evenly.", ["layer"], spreads)
         for column, (name, meaning) in _STEP_METRICS.items():
             yield self._single(name, meaning, poll.metrics.get(column))
-        yield self._single("still_seconds", "How long it is since any rank moved.", status.still_s)
+        yield self._single(
+            "still_seconds",
+            "How long it is since any rank moved.",
+            poll.run_status.still_s if poll.run_status else None,
+        )
         device = max((beat.device_memory for beat in beats if beat.device_memory), default=None)
         yield self._single("device_memory_ratio", "The highest peak of any GPU's allocator, of its memory.", device)
         host = max((beat.host_memory for beat in beats if beat.host_memory), default=None)

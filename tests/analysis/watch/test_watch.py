@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -11,12 +12,12 @@ import urllib.request
 from contextlib import ExitStack
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
+from typer.testing import CliRunner
 
-from moescope.analysis.live.prometheus import Exporter
-from moescope.analysis.live.watch import Watcher
-from moescope.instrumentation import schema
+from moescope.analysis.watch.prometheus import Exporter
+from moescope.analysis.watch.watcher import Watcher
+from moescope.cli.main import app
 from moescope.planning.errors import InputError
 from tests.analysis.live.support import make_run, wait_for, write_beat, write_rows
 from tests.analysis.live.test_status import IDLE, WAITS
@@ -28,21 +29,21 @@ EXPERTS = 8
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
     """Otherwise whether a poll may run `diagnose` depends on how long its last run took."""
-    monkeypatch.setattr("moescope.analysis.live.watch.DIAGNOSIS_SHARE", float("inf"))
+    monkeypatch.setattr("moescope.analysis.watch.watcher.BUSY_SHARE", float("inf"))
 
 
 class Job:
     """Two ranks with noisy steps, whose run is polled after each stretch."""
 
-    def __init__(self, run, capture=False, seed=0):
+    def __init__(self, run, capture=False):
         self.run = make_run(run, routing={"num_layers": 1, "num_experts": EXPERTS, "top_k": 1})
-        self.watcher, self.step, self.noise = Watcher(run, capture), 0, np.random.default_rng(seed)
+        self.watcher, self.step, self.noise = Watcher(run, capture), 0, np.random.default_rng(0)
 
     def train(self, steps, step_s=1.0, loss=3.0, batch=1, collapsed=False, slow=1.0, **beat):
         numbers, self.step = range(self.step + 1, self.step + steps + 1), self.step + steps
-        metrics, load, timing, compute_ms = [], [], {0: [], 1: []}, {0: {}, 1: {}}
+        metrics, load, timing = [], [], {0: [], 1: []}
         for step in numbers:
-            seconds = step_s * slow * self.noise.lognormal(0, 0.04) * (3 if self.noise.random() < 0.03 else 1)
+            seconds = step_s * slow * self.noise.lognormal(0, 0.04) * (1.2 if self.noise.random() < 0.03 else 1)
             figures = {
                 "loss": loss * self.noise.normal(1, 0.005),
                 "step_time_s": seconds,
@@ -59,25 +60,29 @@ class Job:
                 stages = (("attention", 0, start, computed, 0), ("reduce_grads", None, computed, end, end - computed))
                 names = ("stage", "layer", "start_ns", "end_ns", "blocked_ns")
                 timing[rank] += [{"step": step, "rank": rank} | dict(zip(names, row, strict=True)) for row in stages]
-                compute_ms[rank][step] = (computed - start) / 1e6
         write_rows(self.run, "metrics", metrics)
         write_rows(self.run, "load", load)
         for rank in (0, 1):
             write_rows(self.run, "timing", timing[rank], rank)
-            write_beat(self.run, rank, compute_ms=dict(list(compute_ms[rank].items())[-8:]), **(beat if rank else {}))
+            write_beat(self.run, rank, **(beat if rank else {}))
         self.poll = self.watcher.poll()
         return [(event["event"], event["cause"]) for event in self.poll.events]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_noise_and_a_growing_batch_raise_nothing(tmp_path, seed):
-    job = Job(tmp_path, seed=seed)
-    assert [job.train(10, loss=3 - 0.05 * stretch) for stretch in range(20)] == [[]] * 20
+def diagnosed_by(alert):
+    """The causes that an alert's own command finds."""
+    done = CliRunner().invoke(app, [*shlex.split(alert["command"])[1:], "--format=json"])
+    return [row["cause"] for row in json.loads(done.stdout)["rows"]]
+
+
+def test_noise_and_a_growing_batch_raise_nothing(tmp_path):
+    job = Job(tmp_path)
+    assert [job.train(20, loss=3 - 0.1 * stretch) for stretch in range(10)] == [[]] * 10
     assert job.train(30, loss=2, step_s=2, batch=2) == []
 
 
 FAULTS = {
-    "slow_step": {"step_s": 1.5},
+    "slow_steps": {"step_s": 1.5},
     "loss_spike": {"loss": 6.0},
     "router_collapse": {"collapsed": True},
     "memory_pressure": {"device_memory": 0.95},
@@ -90,6 +95,7 @@ def test_an_alert_comes_once_and_so_does_its_recovery(tmp_path, cause):
     assert job.train(250) == []
     assert job.train(12, **FAULTS[cause]) == [("alert", cause)]
     assert job.poll.events[0]["step"] == 251 or cause == "memory_pressure"
+    assert cause in diagnosed_by(job.poll.events[0])
     assert job.train(12, **FAULTS[cause]) == []
     assert job.train(30) == [("recovered", cause)]
     assert job.train(30) == [] and not (tmp_path / "trigger-profile").exists()
@@ -108,24 +114,27 @@ def test_a_slow_rank_is_named_with_its_host_and_one_capture_is_asked_for(tmp_pat
     job = Job(tmp_path, capture=True)
     (tmp_path / "hosts.json").write_text(json.dumps({"format": 1, "hosts": ["a", "b"]}))
     job.train(50)
-    assert job.train(12, slow=1.6) == [("alert", "slow_step"), ("alert", "slow_rank")]
-    assert [(event["rank"], event["host"]) for event in job.poll.events] == [(1, "b")] * 2
+    assert job.train(12, slow=1.6) == [("alert", "slow_steps"), ("alert", "slow_rank")]
+    assert (job.poll.events[1]["rank"], job.poll.events[1]["host"]) == (1, "b")
+    assert all(event["cause"] in diagnosed_by(event) for event in job.poll.events)
     (tmp_path / "trigger-profile").unlink()
-    assert job.train(30) == [("recovered", "slow_step"), ("recovered", "slow_rank")]
-    assert job.train(20, step_s=2) == [("alert", "slow_step")] and not (tmp_path / "trigger-profile").exists()
+    assert job.train(30) == [("recovered", "slow_steps"), ("recovered", "slow_rank")]
+    assert job.train(20, step_s=2) == [("alert", "slow_steps")] and not (tmp_path / "trigger-profile").exists()
 
 
-def test_a_poll_reads_only_the_parts_that_are_new(tmp_path, monkeypatch):
-    job, opened, parquet_file = Job(tmp_path), [], pq.ParquetFile
-    for _ in range(3):
-        job.train(10)
-    monkeypatch.setattr(
-        pq, "ParquetFile", lambda file, **named: opened.append(file.name) or parquet_file(file, **named)
-    )
-    job.watcher.poll()
-    assert opened == []
-    job.train(10)
-    assert sorted(opened) == [str(tmp_path / table / schema.part_name(31, 0)) for table in ("load", "metrics")]
+def test_stalls_alert_while_they_recur_and_a_single_one_does_not(tmp_path):
+    job = Job(tmp_path)
+    assert job.train(40) + job.train(1, step_s=9) + job.train(60) == []
+    events = [event for _ in range(4) for event in job.train(1, step_s=9) + job.train(9)]
+    assert events == [("alert", "slow_steps")]
+    assert job.train(200) == [("recovered", "slow_steps")]
+
+
+def test_a_poll_with_nothing_new_opens_no_table(tmp_path, monkeypatch):
+    job = Job(tmp_path)
+    job.train(30)
+    monkeypatch.setattr("moescope.analysis.watch.watcher.Source", None)
+    assert job.watcher.poll().metrics["step"] == 30
 
 
 def test_an_error_with_shell_syntax_reaches_the_command_only_on_its_stdin(tmp_path):

@@ -1,0 +1,156 @@
+"""Where a run's wall clock went, from its first start to its last end."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.live.status import duration, status_of
+from moescope.analysis.report import Report
+from moescope.analysis.sources.run_file import Job
+from moescope.analysis.sources.source import Source
+from moescope.analysis.training.history import History
+from moescope.planning.errors import CannotAnswer
+
+# Each part, as a sentence names it.
+PARTS = {
+    "training": "training",
+    "startup": "start-up and compilation",
+    "checkpoints": "checkpoints",
+    "evaluation": "evaluation",
+    "slow_steps": "slow steps",
+    "redone": "steps redone after a restart",
+    "between_jobs": "time between jobs",
+    "after_last_step": "hanging or shutting down",
+    "profiling": "profiling",
+    "unrecorded": "time of which nothing was recorded",
+}
+COLUMNS = pa.schema({"part": pa.string(), **dict.fromkeys(["hours", "gpu_hours", "share_pct"], pa.float64())})
+
+Share = tuple[str, float, float]  # A part, seconds of it, and those seconds times the ranks. That is NaN if unknown.
+
+
+def goodput(source: Source) -> Report:
+    """A row for each part that took time. `training` is the steps that count, at the steady best pace."""
+    history = History(source)
+    totals = {part: np.zeros(2) for part in PARTS}
+    for part, *amounts in [*_within_steps(history), *_around_steps(source, history)]:
+        totals[part] += np.maximum(amounts, 0)
+    wall_s = sum(seconds for seconds, _ in totals.values())
+    if not wall_s:
+        raise source.lacks("step times", "record the job")
+    rows = [
+        (part, seconds / 3600, None if np.isnan(rank_s) else rank_s / 3600, 100 * seconds / wall_s)
+        for part, (seconds, rank_s) in totals.items()
+        if seconds > 1e-6 * wall_s or part == "training"
+    ]
+    headline = f"Goodput is {rows[0][3]:.0f}% of {duration(wall_s)}."
+    if lost := sorted((row for row in rows[1:] if row[3] >= 0.5), key=lambda row: -row[3]):
+        headline += f" The rest: {', '.join(f'{PARTS[part]} {share:.0f}%' for part, _, _, share in lost)}."
+    table = pa.table(list(zip(*rows, strict=True)), schema=COLUMNS)
+    return source.answer(table, _notes(source), headline=headline)
+
+
+def goodput_pct(source: Source) -> float | None:
+    with suppress(CannotAnswer):
+        return goodput(source).rows[0]["share_pct"]
+    return None
+
+
+def is_wasteful(report: Report) -> bool:
+    """Whether a run with sound steps still loses too much to be called healthy. Every short run mostly starts up."""
+    lost = [row for row in report.rows if row["part"] not in ("training", "startup", "profiling")]
+    return sum(row["share_pct"] for row in lost) > 10 and sum(row["hours"] for row in lost) > 1 / 60
+
+
+def _within_steps(history: History) -> Iterator[Share]:
+    """These add up to the rows' `wall_s`."""
+    best = history.best_seconds()
+    is_unsteady = history.is_warm_up | history.is_profiled
+    # A log may show only the sum of some steps and a pause.
+    busy = history.wall_s - history.checkpoint_s - history.eval_s
+    taken = np.where(np.isnan(history.seconds), best, history.seconds) * history.steps
+    excess = taken - best * history.steps
+    excess[is_unsteady] = np.maximum(excess[is_unsteady], 0)
+    unrecorded = busy - taken - history.rollout_s
+
+    def share(part: str, seconds: np.ndarray, rows: np.ndarray | bool = True) -> Share:
+        return part, np.sum(seconds, where=rows), np.sum(seconds * history.ranks, where=rows)
+
+    # Noise makes some steps quicker than the pace and a coarse clock some lines, so only sums can be a loss.
+    slow = history.is_kept & ~is_unsteady & (excess[history.is_kept & ~is_unsteady].sum() > 0)
+    unknown = unrecorded.sum() > 0
+    paced = busy - np.where(slow | is_unsteady, excess, 0) - (unrecorded if unknown else 0)
+    yield share("training", paced, history.is_kept)
+    yield share("redone", paced, ~history.is_kept)
+    yield share("startup", excess, history.is_warm_up)
+    yield share("profiling", excess, history.is_profiled)
+    yield share("slow_steps", excess, slow)
+    yield share("unrecorded", unrecorded, unknown)
+    yield share("checkpoints", history.checkpoint_s)
+    yield share("evaluation", history.eval_s)
+
+
+def _around_steps(source: Source, history: History) -> Iterator[Share]:
+    jobs, best = _jobs(source), history.best_seconds()
+    ended = _format_1_start(source, history)
+    for job in jobs:
+        rows, ranks = np.flatnonzero(history.job == job.job), job.ranks or np.nan
+        launched = job.process_started or job.started
+        # Of a job that got to no step, all is start-up.
+        started = job.started if len(rows) else job.ended or job.started
+        if ended and launched:
+            part = "between_jobs" if job.job > 0 and job is not jobs[0] else "unrecorded"
+            yield part, launched - ended, (launched - ended) * ranks
+        if launched and started:
+            yield "startup", started - launched, (started - launched) * ranks
+        ended = started and started + history.wall_s[rows].sum()
+        if ended and job.ended and len(rows):
+            # A job that is killed takes its last rows with it.
+            unsaved_steps = (job.last_step or 0) - history.step[rows[-1]] if job is not jobs[-1] else 0
+            redone_s = np.clip(unsaved_steps * best[rows[-1]], 0, max(job.ended - ended, 0))
+            yield "redone", redone_s, redone_s * ranks
+            yield "after_last_step", job.ended - ended - redone_s, (job.ended - ended - redone_s) * ranks
+        ended = max(ended or 0, job.ended or 0) or None
+
+
+def _jobs(source: Source) -> list[Job]:
+    """The newest may not have closed. Its heartbeats then say how long it lived."""
+    jobs, status = list(source.jobs), status_of(source)
+    last_beat = max((state.beat.time for state in status.ranks), default=None) if status else None
+    if status and not jobs:  # In format 1, all but the steps is unrecorded, up to the last heartbeat.
+        return [Job(0, ranks=status.run.ranks, started=last_beat)]
+    if status and status.status != "running" and jobs[-1].ended is None:
+        jobs[-1] = msgspec.structs.replace(jobs[-1], ended=last_beat)
+    return jobs
+
+
+def _format_1_start(source: Source, history: History) -> float | None:
+    """The run's start, moved on by the steps of the jobs that format 1 recorded."""
+    with suppress(KeyError, TypeError, ValueError):
+        if source.run and history.job[0] < 0:
+            started = datetime.fromisoformat(source.run.info["started"]).timestamp()
+            return started + history.wall_s[history.job < 0].sum()
+    return None
+
+
+def _notes(source: Source) -> list[str]:
+    notes = []
+    if source.run and source.segments[0].job is None:
+        status = status_of(source)
+        notes.append(
+            "An older moescope timed only the steps, so start-up, checkpoints, evaluation and restarts "
+            + (
+                "are one part, `unrecorded`."
+                if status and status.ranks
+                else "are missing, and goodput is at most this."
+            )
+        )
+    elif any(job.started is None for job in source.jobs) and source.log:
+        notes.append("The log does not say when its jobs began, so the time before and between them is missing.")
+    if source.device == "CPU":
+        notes.append("It ran on a CPU, so gpu_hours are the hours of its processes.")
+    return notes

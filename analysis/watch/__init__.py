@@ -1,0 +1,1 @@
+"""Follow a job and alert on what `diagnose` finds in it."""

@@ -1,11 +1,12 @@
 """How much work does the host do for one MoE layer? `python -m benchmarks.host`
 
-One rank of DeepSeek-V2-Lite at ep 8 runs its real CUDA branches, without compilation, on the tests' stand-in device.
-The figures are for one layer and microbatch: forward, backward and weight gradients.
+One rank of DeepSeek-V2-Lite at ep 8 runs its real CUDA branches on the tests' stand-in device: compiled, as a GPU runs
+by default, and eager. The figures are for one layer and microbatch: forward, backward and weight gradients.
 
-Launches are counted on fake tensors at the released widths. The host's time is taken on tiny real tensors, with no
-kernel run, and given as a multiple of the time of a tiny `x + x`. It leaves out what CUDA's and Triton's own launch
-calls take, which the count of launches stands for. No figure here is a GPU's.
+Inductor writes its Triton kernels as for a GPU, and none is built or run. Eager launches are counted on fake tensors at
+the released widths, and compiled ones on tiny tensors. The host's time is taken on tiny tensors, and given as a
+multiple of the time of a tiny `x + x`. It leaves out what CUDA's and Triton's own launch calls take, which the count of
+launches stands for. No figure here is a GPU's.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import timeit
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +28,6 @@ import torch.distributed as dist
 from moescope.instrumentation import Recorder
 from moescope.planning.config import Config, load_config
 from moescope.planning.placement import Placement
-from moescope.planning.schedules import chunk_parts
 from moescope.trainer.balance import Balancer
 from moescope.trainer.data.corpus import open_corpus
 from moescope.trainer.data.loader import Loader
@@ -69,7 +69,7 @@ def first_rank(config: Config, mode: Any) -> Iterator[Callable[[], None]]:
     groups = join_groups(mesh, device, timedelta(minutes=1))
     loader = Loader(open_corpus("", arch.vocab_size), train.seed, train.global_batch, train.seq_len)
     model, placement = build_model(arch), Placement(mesh.ep)
-    parts = [part for chunk in chunk_parts(config.schedule, mesh.pp, arch.num_layers, 0).values() for part in chunk]
+    parts = [part for chunk in config.parts(0).values() for part in chunk]
     routers = {layer: model.layer(layer).router for layer in arch.moe_layers}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -88,21 +88,26 @@ def first_rank(config: Config, mode: Any) -> Iterator[Callable[[], None]]:
 
         def step() -> None:
             executor.run(1)
-            sharding.gradients(recorder)
+            sharding.finish_reduce(recorder)
 
         yield step
         raise Finished
 
 
-def count_calls(preset: str = PRESET, settings: Sequence[str] = ()) -> dict[standin.Stage, Counter[tuple[str, str]]]:
+def count_calls(
+    preset: str = PRESET, settings: Sequence[str] = (), compiled: bool = False
+) -> dict[standin.Stage, Counter[tuple[str, str]]]:
     """For each stage of a step, how often each kind and name of call was made. Needs a process of its own."""
-    config = load_config(preset, [*SETTINGS, *settings])
+    config = load_config(preset, [*SETTINGS, *(TINY if compiled else ()), *settings, f"train.compile={compiled}"])
     device = standin.Counts(made_up_counts(config))
     device.install()
+    if compiled:
+        standin.compile_without_building(device)
+        standin.skip_products()
 
     @contextmanager
     def counting() -> Iterator[None]:
-        with standin.fake_tensors(), device:
+        with nullcontext() if compiled else standin.fake_tensors(), device:
             yield
 
     with first_rank(config, counting) as step:
@@ -110,20 +115,21 @@ def count_calls(preset: str = PRESET, settings: Sequence[str] = ()) -> dict[stan
     return dict(device.calls)
 
 
-def time_host(repeats: int) -> tuple[dict[standin.Stage, float], float]:
+def time_host(repeats: int, compiled: bool) -> tuple[dict[standin.Stage, float], float]:
     """The host's time in each stage and for `x + x`, in microseconds. Needs a process of its own.
 
     Each is the least of many tries, as in `timeit`: whatever else the machine does can only add to them.
     """
-    config = load_config(PRESET, [*SETTINGS, *TINY])
+    config = load_config(PRESET, [*SETTINGS, *TINY, f"train.compile={compiled}"])
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # The tensors hold whatever was in their memory.
     names = {"x": torch.ones(8)}
     device = standin.Counts(made_up_counts(config))
     device.install()
+    standin.compile_without_building(device)
     standin.leave_only_host_work()
     steps, additions_s = [], []
-    with first_rank(config, suppress) as step:
+    with first_rank(config, nullcontext) as step:
         for _ in range(repeats):
             device.host_ns.clear()
             step()
@@ -152,26 +158,32 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
+def measure(compiled: bool, repeats: int, names: bool) -> dict[str, int]:
+    """Prints a row for each stage, and returns the MoE layer's figures."""
+    counted = in_new_process(count_calls, PRESET, (), compiled)
+    stages = {stage: calls for stage, calls in counted.items() if stage[0] == MICROBATCH}
+    stage_us, addition_us = in_new_process(time_host, repeats, compiled)
+    layer = sum((calls for stage, calls in stages.items() if stage[1] == LAYER), Counter[tuple[str, str]]())
+    print(f"{'compiled' if compiled else 'eager':<22}" + "".join(f"{name:>12}" for name in (*totals(layer), "host_us")))
+    for stage, calls in stages.items():
+        _, index, name, phase = stage
+        label = f"{name} {phase}" if index is None else f"layer {index} {name} {phase}"
+        print(f"{label:<22}" + "".join(f"{figure:>12.0f}" for figure in (*totals(calls).values(), stage_us[stage])))
+        if names:
+            print("    " + ", ".join(f"{name} × {times}" for (_, name), times in calls.items()))
+    host_us = sum(us for stage, us in stage_us.items() if stage[:2] == (MICROBATCH, LAYER))
+    return totals(layer) | {"host_us": round(host_us), "host_ratio": round(host_us / addition_us)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--names", action="store_true", help="also list what each stage launches")
     parser.add_argument("--repeats", type=int, default=200, help="how many steps are timed")
     options = parser.parse_args()
-    stages = {stage: calls for stage, calls in in_new_process(count_calls).items() if stage[0] == MICROBATCH}
-    stage_us, addition_us = in_new_process(time_host, options.repeats)
-    layer = sum((calls for stage, calls in stages.items() if stage[1] == LAYER), Counter[tuple[str, str]]())
-    print(f"{'stage':<22}" + "".join(f"{column:>12}" for column in (*totals(layer), "host_us")))
-    for stage, calls in stages.items():
-        _, index, name, phase = stage
-        label = f"{name} {phase}" if index is None else f"layer {index} {name} {phase}"
-        print(f"{label:<22}" + "".join(f"{figure:>12.0f}" for figure in (*totals(calls).values(), stage_us[stage])))
-        if options.names:
-            print("    " + ", ".join(f"{name} × {times}" for (_, name), times in calls.items()))
-    host_us = sum(us for stage, us in stage_us.items() if stage[:2] == (MICROBATCH, LAYER))
-    figures = totals(layer) | {"host_us": round(host_us), "host_ratio": round(host_us / addition_us)}
-    missed = [f"{name} is over {most}" for name, most in TARGETS.items() if figures[name] > most]
-    print(f"FAIL: {', '.join(missed)}" if missed else "PASS")
-    print(json.dumps(figures | {"device": "stand-in"}))
+    eager, compiled = (measure(compiled, options.repeats, options.names) for compiled in (False, True))
+    missed = [f"{name} is over {most}" for name, most in TARGETS.items() if compiled[name] > most]
+    print(f"FAIL: compiled, {', '.join(missed)}" if missed else "PASS")
+    print(json.dumps(compiled | {"eager": eager, "device": "stand-in"}))
     sys.exit(bool(missed))
 
 

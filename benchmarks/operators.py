@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moescope.trainer.operators.cases import OPERATORS, Draw, cases
-from moescope.trainer.operators.check import TOLERANCE, error
+from moescope.checks.operator_cases import OPERATORS, Draw, cases
+from moescope.checks.operators import TOLERANCE, error
 
 
 def milliseconds(function: Callable[..., Any], inputs: Sequence[Any], repeats: int) -> float:

@@ -31,7 +31,7 @@ from moescope.planning.counts import flops_per_token
 from moescope.planning.devices import find_device
 from moescope.planning.hf_config import to_hf
 from moescope.trainer.balance import forced_expert_ids
-from moescope.trainer.data.loader import open_loader
+from moescope.trainer.data.loader import open_loader, rank_sequences
 from moescope.trainer.job import plan_job
 from moescope.trainer.launch import launch, tune_process
 
@@ -79,7 +79,7 @@ def train_transformers(settings: Sequence[str], steps: int, turn: Turn) -> tuple
     for layer in model.model.layers:
         if config.balance.forced:
             layer.mlp.gate.register_forward_hook(lambda _, __, outputs: (*outputs[:2], even_ids))
-        if train.compile:
+        if train.compile is True or (train.compile == "auto" and DEVICE.type == "cuda"):
             layer.compile(backend=train.compiler)
     optimizer = torch.optim.AdamW(model.parameters(), adamw.lr, adamw.betas, adamw.eps, adamw.weight_decay, fused=True)
     loader = open_loader(config)
@@ -88,7 +88,7 @@ def train_transformers(settings: Sequence[str], steps: int, turn: Turn) -> tuple
     def train_step(step: int) -> float:
         total = torch.zeros((), device=DEVICE)
         for index in range(config.microbatches):
-            batch = loader.batch(step, config.mesh.rows(0, index, train.micro_batch))
+            batch = loader.batch(step, rank_sequences(config, 0, index))
             logits = model(batch.tokens.to(DEVICE), use_cache=False).logits
             loss = F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.to(DEVICE).flatten())
             (loss / config.microbatches).backward()

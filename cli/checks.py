@@ -54,8 +54,8 @@ def data(
     out: OutOption = None,
 ) -> None:
     """Check that token shards are sound, and suit a config."""
+    from moescope.checks.data import check_data
     from moescope.planning.config import load_config
-    from moescope.trainer.data.check import check_data
 
     _judge(check_data(folder, load_config(config, overrides or ()), max_epochs), format, out)
 
@@ -114,7 +114,7 @@ def export(
     out: OutOption = None,
 ) -> None:
     """Check that transformers loads an export, and gets the run's logits from it."""
-    from moescope.trainer.huggingface.check import check_export
+    from moescope.checks.export import check_export
 
     _judge(check_export(run, folder, step, scores), format, out)
 
@@ -242,7 +242,7 @@ def operator(
     out: OutOption = None,
 ) -> None:
     """Check an operator's reference and kernel against its definition, and compile it for H100 and B200."""
-    from moescope.trainer.operators.check import check_operators
+    from moescope.checks.operators import check_operators
 
     _judge(((f"{row.check}: {row.case}", row.passed, row.detail) for row in check_operators([name])), format, out)
 

@@ -72,7 +72,7 @@ def check_model(
     """Check a model's FLOP and memory counts, and that it is causal, compiles, learns and trains alike on each axis."""
     import pyarrow as pa
 
-    from moescope.trainer.check_model import check_model
+    from moescope.checks.model import check_model
 
     rows = []
     for check in check_model(config, overrides or ()):

@@ -33,6 +33,8 @@ def _variant_key(variant: str, default: Any) -> Any:
 class Architecture:
     READS: ClassVar[tuple[str, ...]]  # Which of the optional keys this family has.
     EXPERT_BIAS: ClassVar[bool] = False  # Whether the experts and the router have biases.
+    BIAS_RATE: ClassVar[float] = 0.0  # The default of balance.bias_rate.
+    UNFUSED_ACTIVATIONS: ClassVar[int] = 2  # The tensors of an expert's width that only uncompiled SwiGLU saves.
     ZERO_CENTRED_NORMS: ClassVar[bool] = False  # Whether a norm's gain is 1 + weight.
 
     HF_TYPES: ClassVar[tuple[str, ...]]  # The values of model_type that mean this family. An export gets the first.
@@ -53,6 +55,8 @@ class Architecture:
     num_layers: int
     norm_eps: float = 1e-6
     init_std: float = 0.02
+    # Projections into the residual stream start at init_std / √(2 × layers). No folder's config.json has this.
+    scale_residual_init: bool = field(default=True, compare=False)
     tie_embeddings: bool = False  # The head's weight is the embedding's.
     embedding_multiplier: float = 1.0
     logits_scaling: float = 1.0  # Divides the logits.
@@ -111,6 +115,10 @@ class Architecture:
     def projection_bytes(self, layer: int, itemsize: int) -> float:
         """What a Block saves for each token between its first norm and its last projection, beside its mixer."""
         raise NotImplementedError
+
+    def inner_norm_features(self, layer: int) -> int:
+        """How many of a token's features pass through a norm between the Block's first and its last."""
+        return 0
 
     def mixer(self, layer: int) -> Mixer:
         return self.softmax_attention(layer)

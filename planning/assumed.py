@@ -24,7 +24,9 @@ def assumed_tables(model: Architecture, overrides: Sequence[str], gpus: int | No
     at_once = lcm(ranks, mesh_size) * _size(stated.get("train.micro_batch", ""))
     batch = -(-max(SEQUENCES_PER_GPU * ranks, LEAST_BATCH) // at_once) * at_once
     train = {"steps": 10000, "seq_len": SEQ_LEN, "global_batch": batch, "precision": "bf16", "checkpoint_every": 500}
-    return {"model": asdict(model), "train": train, "optimizer": {"warmup_steps": 200}, "balance": {"weight": 0.001}}
+    # Beside a balancing bias, DeepSeek-V3's paper keeps only a faint loss against extremes within a sequence.
+    balance = {"weight": 0.0001, "scope": "sequence"} if model.BIAS_RATE else {"weight": 0.001}
+    return {"model": asdict(model), "train": train, "optimizer": {"warmup_steps": 200}, "balance": balance}
 
 
 def _size(text: str) -> int:

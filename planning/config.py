@@ -1,27 +1,30 @@
-"""A run's settings: typed sections read from a preset or a TOML file, with `--set` overrides on top."""
+"""A run's settings. Each section is a dataclass, and `load_config` layers a preset, a TOML file and `--set`.
+
+The code reads a key under its full name, as in `config.optimizer.clip_norm`, so a search for that name finds its uses.
+"""
 
 import difflib
 import json
-import math
-import tomllib
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_origin
 
 from moescope.planning.architecture import Architecture
 from moescope.planning.assumed import assumed_tables, is_config_json
+from moescope.planning.config_values import checked, parse_value, read_toml
 from moescope.planning.errors import InputError
 from moescope.planning.families import FAMILIES, choose_family
 from moescope.planning.hf_config import read_architecture
 from moescope.planning.mesh import Mesh
-from moescope.planning.schedules import ScheduleName, chunk_ranks
+from moescope.planning.pipeline_split import Split, split_layers
+from moescope.planning.schedules import Part, ScheduleName, chunk_parts, chunk_ranks
 
 PRESETS = Path(__file__).parent / "presets"
-MAX_FILE_BYTES = 1 << 20
+FINE_TUNING_LR = 2e-5  # With --init, in place of a preset's rate for training from scratch.
 
 Recompute = Literal["none", "attention", "mlp", "full"]
+Tables = dict[str, Any]  # {section: {key: value}}
 
 
 def _number(default: Any = MISSING, minimum: float = 0, maximum: float = 2**62) -> Any:
@@ -47,10 +50,11 @@ class TrainConfig:
     seed: int = _number(0)
     precision: Literal["fp32", "bf16", "fp8"] = "fp32"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"  # torch.compile for the stages. auto: on a GPU.
     compiler: Literal["inductor", "aot_eager"] = "inductor"  # aot_eager only traces, which is quick to check.
     recompute: Recompute | tuple[Recompute, ...] = "none"  # For all layers, or one choice per layer.
-    checkpoint_every: int = _number(0)  # 0: only at the end, and when told to stop.
+    checkpoint_every: int = _number(0)  # Steps. There is always one at the end, and when told to stop.
+    checkpoint_minutes: float = _number(30.0)  # The longest time between two. 0: no limit.
     keep_checkpoints: int = _number(2)  # 0: all.
     eval_every: int = _number(0)  # Steps between measurements of the held-out loss. 0: none.
     eval_batches: int = _number(4, minimum=1, maximum=10_000)  # Global batches in each.
@@ -76,7 +80,7 @@ class BalanceConfig:
     weight: float = _number(0.0)
     scope: Literal["microbatch", "sequence", "global", "previous"] = "microbatch"
     z_loss: float = _number(0.0)
-    bias_rate: float = _number(0.0)
+    bias_rate: float = _number(0.0)  # Loss-free balancing. A family that is built on it has a default of its own.
     forced: bool = False  # For speed benchmarks only: even, made-up routing replaces the routers' choices.
 
 
@@ -88,18 +92,19 @@ class ParallelConfig:
     cp: int = _number(1, minimum=1)
     ep: int = _number(1, minimum=1)
     schedule: Literal["auto", "dualpipev", "1f1b"] = "auto"
-    placement: str = ""
+    split: Split = "cost"  # The layers of each chunk: by FLOPs, in equal counts, or as listed.
+    placement: str = ""  # A file of `moescope placement`.
     spare_experts: int = _number(0)  # Copies of other ranks' experts that each rank holds in a layer.
     spare_every: int = _number(50)  # Steps between choices of the copies. 0: keep the first.
-    timeout_s: int = _number(
-        600, minimum=1, maximum=10**7
-    )  # How long a rank waits for a peer that is alive but silent.
+    timeout_s: int = _number(600, minimum=1, maximum=10**7)  # For a peer that is alive but silent.
+    nccl_max_sms: int = _number(0, maximum=64)  # The most SMs that a collective may take from compute. 0: NCCL's own.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RecordConfig:
     routing_tokens: int = _number(65536)
     routing_every: int = _number(0)
+    token_ids: bool | Literal["auto"] = "auto"  # They give away the text. auto: only of the built-in corpus.
     timing_every: int = _number(100)
     memory_step: int = _number(2)  # 0: none.
     memory_snapshot: bool = False
@@ -156,6 +161,20 @@ class Config:
         """Whether two stages each hold a copy of tied embeddings. DualPipeV has both ends on one."""
         return self.model.tie_embeddings and self.parallel.pp > 1 and self.schedule == "1f1b"
 
+    @property
+    def compiles(self) -> bool:
+        """The launcher settles `auto` when it knows the device. Before that, a plan is taken to be for GPUs."""
+        return self.train.device != "cpu" if self.train.compile == "auto" else self.train.compile
+
+    @property
+    def chunks(self) -> tuple[range, ...]:
+        """The layers of each chunk of the pipeline."""
+        return split_layers(self.parallel.split, self.model, self.train.seq_len, self.schedule, self.parallel.pp)
+
+    def parts(self, stage: int) -> dict[int, list[Part]]:
+        """The chunks of one pipeline stage, each with its parts in the order of the forward."""
+        return chunk_parts(self.schedule, self.chunks, stage)
+
     def recompute(self, layer: int) -> Recompute:
         choice = self.train.recompute
         return choice if isinstance(choice, str) else choice[layer]
@@ -189,6 +208,12 @@ class Config:
                 f"parallel.pp = {mesh.pp} with parallel.schedule = {self.schedule} cuts the model into more chunks "
                 f"than its {model.num_layers} layers. 1f1b needs pp layers and dualpipev 2 × pp."
             )
+        split, chunks = self.parallel.split, len(chunk_ranks(self.schedule, mesh.pp))
+        if isinstance(split, tuple) and ((len(split), sum(split)) != (chunks, model.num_layers) or min(split) < 1):
+            raise InputError(
+                f"parallel.split = {list(split)} must share out the model's {model.num_layers} layers among the "
+                f"{chunks} chunks of parallel.pp = {mesh.pp} with parallel.schedule = {self.schedule}."
+            )
         if mesh.cp > 1 and train.seq_len % (2 * mesh.cp):
             raise InputError(
                 f"parallel.cp = {mesh.cp} cuts a sequence into {2 * mesh.cp} blocks, which does not divide "
@@ -205,19 +230,71 @@ def presets() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = (), model: Architecture | None = None) -> Config:
-    """Read a preset, a TOML file or a config.json, then apply `KEY=VALUE` overrides. `model` replaces its [model]."""
-    tables = assumed_tables(read_architecture(source), overrides) if is_config_json(source) else _read(source)
+def load_config(
+    source: str | Path, overrides: Sequence[str] = (), model: Architecture | None = None, resumed: Config | None = None
+) -> Config:
+    """Read a preset, a TOML file or a config.json. Each layer below replaces the keys that it has of those above it.
+
+    `model` is that of `--init`, and `resumed` the config of a run that goes on.
+    """
+    tables, stated = _read(source, overrides)  # The preset, and what the user's own file adds to it.
     if model is not None:
-        tables["model"] = asdict(model)
-    return _overridden(tables, overrides)
+        stated.pop("model", None)
+        tables = _merged(tables | {"model": asdict(model)}, {"optimizer": {"lr": FINE_TUNING_LR}})
+    if resumed is not None:
+        tables = _merged(tables, _kept_on_resume(resumed))
+    tables = _merged(tables, stated)
+    return from_tables(tables, overrides)
 
 
 def override(config: Config, overrides: Sequence[str]) -> Config:
-    return _overridden(to_dict(config), overrides)
+    return from_tables(to_dict(config), overrides)
 
 
-def _overridden(tables: dict[str, Any], overrides: Sequence[str]) -> Config:
+def to_dict(config: Config) -> Tables:
+    return json.loads(json.dumps(asdict(config)))
+
+
+def from_dict(tables: Tables) -> Config:
+    """The config that `to_dict` stored in a run. Where a release had no key yet, it gets the value that held then."""
+    return from_tables(_merged({"model": {"scale_residual_init": False}, "parallel": {"split": "count"}}, tables))
+
+
+def _kept_on_resume(config: Config) -> Tables:
+    """Presets and defaults change between releases. A run keeps these as it had them, unless the user states them."""
+    kept = {
+        "model": {"init_std": config.model.init_std, "scale_residual_init": config.model.scale_residual_init},
+        "train": {"compile": config.train.compile},
+        "optimizer": asdict(config.optimizer),
+        "balance": asdict(config.balance),
+    }
+    return kept | ({"parallel": {"split": "count"}} if config.parallel.split == "count" else {})
+
+
+def _read(source: str | Path, overrides: Sequence[str]) -> tuple[Tables, Tables]:
+    if is_config_json(source):
+        return assumed_tables(read_architecture(source), overrides), {}
+    if (name := str(source).lower()) in presets():
+        return read_toml(PRESETS / f"{name}.toml"), {}
+    if not Path(source).is_file():
+        raise InputError(f"{source} is neither a TOML file nor a preset. The presets are {', '.join(presets())}.")
+    stated = read_toml(Path(source))
+    if (preset := stated.pop("preset", None)) is None:
+        return {}, stated
+    if not isinstance(preset, str) or preset.lower() not in presets():
+        raise InputError(f"{source}: preset = {preset!r} is unknown. The presets are {', '.join(presets())}.")
+    return read_toml(PRESETS / f"{preset.lower()}.toml"), stated
+
+
+def _merged(tables: Tables, above: Tables) -> Tables:
+    for section, table in above.items():
+        if section in Config.__dataclass_fields__ and not isinstance(table, dict):
+            raise InputError(f"{section} must be a table, written [{section}].")
+    return tables | {name: tables[name] | table if name in tables else table for name, table in above.items()}
+
+
+def _overridden(tables: Tables, overrides: Sequence[str]) -> Tables:
+    """Apply each `--set SECTION.KEY=VALUE`."""
     for setting in overrides:
         key, equals, text = (part.strip() for part in setting.partition("="))
         section, dot, name = key.partition(".")
@@ -227,55 +304,50 @@ def _overridden(tables: dict[str, Any], overrides: Sequence[str]) -> Config:
             raise InputError(f"{section} must be a table, written [{section}].")
         parent, _, entry = name.partition(".")
         if entry and isinstance(table.get(parent, {}), dict) and get_origin(_keys().get(f"{section}.{parent}")) is dict:
-            table[parent] = table.get(parent, {}) | {entry: _value(text)}
+            table[parent] = table.get(parent, {}) | {entry: parse_value(text)}  # As in data.weights.code=3.
+        else:
+            table[name] = text if _keys().get(key) is str and text[:1] not in ("'", '"') else parse_value(text)
+    return tables
+
+
+def from_tables(tables: Tables, overrides: Sequence[str] = ()) -> Config:
+    """Apply `--set`, and check every key against its section's dataclass, which has the defaults."""
+    tables = _overridden(tables, overrides)
+    _refuse_unknown(Config, tables, "")
+    model: Architecture = _section("model", *choose_family(tables.get("model", {})))
+    tables = _merged({"balance": {"bias_rate": model.BIAS_RATE}}, tables)
+    others = [section for section in fields(Config) if section.name != "model"]
+    return Config(model=model, **{key.name: _section(key.name, key.type, tables.get(key.name, {})) for key in others})
+
+
+def _section(section: str, kind: Any, table: Tables) -> Any:
+    _refuse_unknown(kind, table, f"{section}.")
+    values = {}
+    for key in fields(kind):
+        name = f"{section}.{key.name}"
+        if key.name in table:
+            values[key.name] = checked(name, table[key.name], key.type, key.metadata.get("bounds"))
+        elif key.default is MISSING and key.default_factory is MISSING:
+            raise InputError(f'{name} is not set. Set it, or begin the file with a preset, `preset = "NAME"`.')
+    return kind(**values)
+
+
+def _refuse_unknown(kind: Any, table: Tables, prefix: str) -> None:
+    siblings = [key.name for key in fields(kind)]
+    for name, value in table.items():
+        if name in siblings:
             continue
-        table[name] = text if _keys().get(key) is str and text[:1] not in ("'", '"') else _value(text)
-    return from_dict(tables)
-
-
-def from_dict(tables: dict[str, Any]) -> Config:
-    """Check and type the tables of a config file, or those that `to_dict` stored in a run."""
-    return _section(Config, tables, "")
-
-
-def to_dict(config: Config) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(config)))
-
-
-def _read(source: str | Path) -> dict[str, Any]:
-    path = PRESETS / f"{name}.toml" if (name := str(source).lower()) in presets() else Path(source)
-    if not path.is_file():
-        raise InputError(f"{source} is neither a TOML file nor a preset. The presets are {', '.join(presets())}.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{source} is over {MAX_FILE_BYTES >> 20} MiB, too large for a config. Name a TOML file.")
-    raw = path.read_bytes()
-    # Bytes that are not UTF-8 do no harm in a comment. Anywhere else they make a value that is refused by name.
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
-    try:
-        tables = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid TOML: {error}. Fix it, or start from a preset.") from None
-    if (preset := tables.pop("preset", None)) is None:
-        return tables
-    if not isinstance(preset, str) or preset.lower() not in presets():
-        raise InputError(f"{source}: preset = {preset!r} is unknown. The presets are {', '.join(presets())}.")
-    base = _read(preset)
-    return base | {
-        name: base.get(name, {}) | table if isinstance(table, dict) else table for name, table in tables.items()
-    }
-
-
-def _value(text: str) -> Any:
-    """What follows the `=` of an override: TOML, but a word needs no quotes, since shells strip them."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
-            return [_value(item.strip()) for item in text[1:-1].split(",")]
-    try:
-        return float(text)  # TOML wants digits on both sides of the point.
-    except ValueError:
-        return {"true": True, "false": False}.get(text.lower(), text)
+        key = f"{name}.{next(iter(value))}" if not prefix and isinstance(value, dict) and value else prefix + name
+        last_word = key.rpartition(".")[2].lower()
+        if last_word in ("tp", "etp") or last_word.startswith("tensor_"):
+            raise InputError(
+                f"{key} is not a setting: this trainer has no tensor parallelism. Its axes are parallel.pp, dp, cp and "
+                "ep, and it shards all weights over the last three. `moescope estimate --fit` finds a mesh."
+            )
+        close = [known for known in _keys() if known.endswith(f".{last_word}")]
+        close = close or difflib.get_close_matches(key.lower(), _keys(), n=1, cutoff=0.8)
+        advice = f"Did you mean {' or '.join(close)}?" if close else f"Use one of {', '.join(siblings)}."
+        raise InputError(f"{key} is not a setting. {advice}")
 
 
 def _keys() -> dict[str, Any]:
@@ -283,79 +355,3 @@ def _keys() -> dict[str, Any]:
     sections: list[tuple[str, Any]] = [(section.name, section.type) for section in fields(Config)]
     sections += [("model", family) for family in FAMILIES]
     return {f"{name}.{key.name}": key.type for name, section in sections for key in fields(section)}
-
-
-def _section(kind: Any, table: Any, prefix: str) -> Any:
-    if not isinstance(table, dict):
-        raise InputError(f"{prefix[:-1]} must be a table, written [{prefix[:-1]}].")
-    if kind is Architecture:
-        kind, table = choose_family(table)
-    known = {key.name: key for key in fields(kind)}
-    for name in table:
-        if name not in known:
-            raise InputError(_unknown(prefix, name, table[name], list(known)))
-    values = {}
-    for name, key in known.items():
-        if is_dataclass(key.type):
-            values[name] = _section(key.type, table.get(name, {}), f"{name}.")
-        elif name in table:
-            values[name] = _checked(prefix + name, table[name], key.type, key.metadata.get("bounds"))
-        elif key.default is MISSING and key.default_factory is MISSING:
-            raise InputError(f'{prefix}{name} is not set. Set it, or begin the file with a preset, `preset = "NAME"`.')
-    return kind(**values)
-
-
-def _unknown(prefix: str, name: str, value: Any, siblings: list[str]) -> str:
-    key = f"{name}.{next(iter(value))}" if not prefix and isinstance(value, dict) and value else prefix + name
-    close = [known for known in _keys() if known.endswith("." + key.rpartition(".")[2].lower())]
-    close = close or difflib.get_close_matches(key.lower(), _keys(), n=1, cutoff=0.8)
-    advice = f"Did you mean {' or '.join(close)}?" if close else f"Use one of {', '.join(siblings)}."
-    return f"{key} is not a setting. {advice}"
-
-
-def _checked(key: str, value: Any, kind: Any, bounds: tuple[float, float] | None) -> Any:
-    try:
-        shown = json.dumps(value, default=str)[:200]
-    except (ValueError, RecursionError):
-        raise InputError(f"{key} has a value that is too long. It must be {_describe_type(kind)}.") from None
-    if (typed := _typed(value, kind)) is MISSING:
-        raise InputError(f"{key} = {shown} must be {_describe_type(kind)}.")
-    if bounds is not None:
-        minimum, maximum = bounds
-        numbers = tuple(typed.values()) if isinstance(typed, dict) else typed
-        for number in numbers if isinstance(numbers, tuple) else (numbers,):
-            if not minimum <= number <= maximum:
-                limit = f"at least {minimum}" if number < minimum else f"at most {maximum}"
-                raise InputError(f"{key} = {shown} must be {limit}.")
-    return typed
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    """The value as that type, or MISSING."""
-    origin, choices = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return next((typed for choice in choices if (typed := _typed(value, choice)) is not MISSING), MISSING)
-    if origin is Literal:
-        return value.lower() if isinstance(value, str) and value.lower() in choices else MISSING
-    if origin is tuple:
-        items = tuple(_typed(item, choices[0]) for item in value) if isinstance(value, list | tuple) else (MISSING,)
-        return MISSING if MISSING in items else items
-    if origin is dict and isinstance(value, dict):
-        entries = {name: _typed(item, choices[1]) for name, item in value.items()}
-        return MISSING if MISSING in entries.values() else entries
-    if kind in (int, float) and type(value) in (int, float):
-        return kind(value) if abs(value) < 1e300 and (kind is float or value == math.floor(value)) else MISSING
-    return value if type(value) is kind else MISSING
-
-
-def _describe_type(kind: Any) -> str:
-    origin, choices = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return ", or ".join(_describe_type(choice) for choice in choices if choice is not type(None))
-    if origin is Literal:
-        return f"one of {', '.join(choices)}"
-    if origin is tuple:
-        return f"a list, each item {_describe_type(choices[0])}"
-    if origin is dict:
-        return f"a table such as {{web = 3, code = 1}}, each value {_describe_type(choices[1])}"
-    return {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string"}[kind]

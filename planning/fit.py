@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from moescope.planning.config import Config, Recompute
 from moescope.planning.errors import InputError
-from moescope.planning.memory import MemoryModel, RankMemory
+from moescope.planning.memory import MAX_STAGES, MemoryModel, RankMemory
 
 USABLE = (
     0.95  # The share of a GPU's memory that tensors can use. The CUDA context, NCCL and fragmentation take the rest.
@@ -28,10 +28,15 @@ class Fitted:
 
 def meshes(config: Config, gpus: int) -> Iterator[Config]:
     """The config on each mesh of so many GPUs that it accepts."""
+    split = config.parallel.split if isinstance(config.parallel.split, str) else "cost"  # A list suits only one pp.
     for pp in _divisors(gpus):
+        if pp > MAX_STAGES:
+            return
         for ep in _divisors(gpus // pp):
             for cp in _divisors(gpus // pp // ep):
-                mesh = replace(config.parallel, pp=pp, dp=gpus // pp // ep // cp, cp=cp, ep=ep, placement="")
+                mesh = replace(
+                    config.parallel, pp=pp, dp=gpus // pp // ep // cp, cp=cp, ep=ep, placement="", split=split
+                )
                 try:
                     yield replace(config, parallel=mesh)
                 except InputError:

@@ -12,15 +12,20 @@ import numpy as np
 from moescope.planning.activations import part_activations
 from moescope.planning.config import Config, Recompute
 from moescope.planning.counts import Shapes, first_alike, layer_shapes
+from moescope.planning.errors import InputError
 from moescope.planning.moments import Term, moments
-from moescope.planning.schedules import Part, chunk_parts
+from moescope.planning.schedules import Part
 from moescope.planning.tasks import step_layout
+
+# Several times any real job's. The walk through a step takes time and memory with the square of each.
+MAX_LAYERS, MAX_STAGES = 512, 128
 
 
 @dataclass(frozen=True, slots=True)
 class RankMemory:
     rank: int
     params: int  # How many parameters this rank owns. Over the ranks of one replica they add up to the model's.
+    dense_params: int  # Those of them outside the routed experts.
     held: dict[str, int]  # Bytes at the peak, by what holds them.
 
     @property
@@ -30,8 +35,8 @@ class RankMemory:
     @property
     def reserved(self) -> int:
         """The GPU memory that it needs. FSDP reduces gradients on a stream of its own, and CUDA's allocator keeps each
-        stream's blocks apart, so the gradients' shards cannot reuse what the rest has freed."""
-        return self.peak + 4 * self.params
+        stream's blocks apart, so the dense gradients' shards cannot reuse what the rest has freed."""
+        return self.peak + 4 * self.dense_params
 
 
 def estimate(config: Config, imbalance: float | None = None) -> list[RankMemory]:
@@ -53,8 +58,7 @@ def usual_imbalance(config: Config) -> float:
 
 
 def stage_parts(config: Config, stage: int) -> list[Part]:
-    chunks = chunk_parts(config.schedule, config.mesh.pp, config.model.num_layers, stage)
-    return [part for chunk in chunks.values() for part in chunk]
+    return [part for chunk in config.parts(stage).values() for part in chunk]
 
 
 class _Parameter(NamedTuple):
@@ -69,6 +73,11 @@ class MemoryModel:
     """The memory of one mesh. Each size is worked out once for each kind of layer."""
 
     def __init__(self, config: Config, imbalance: float | None = None) -> None:
+        if config.model.num_layers > MAX_LAYERS or config.mesh.pp > MAX_STAGES:
+            raise InputError(
+                f"model.num_layers = {config.model.num_layers} with parallel.pp = {config.mesh.pp} is too large to "
+                f"plan. Use at most {MAX_LAYERS} layers and {MAX_STAGES} stages."
+            )
         self.config, self.mesh, self.layout = config, config.mesh, step_layout(config)
         self.imbalance = imbalance or usual_imbalance(config)
         self.first_alike = first_alike(config.model)
@@ -101,9 +110,9 @@ class MemoryModel:
         held, counted = {name: round(size) for name, size in in_step.items()}, Counter(part for part, _ in kinds)
         for index in range(self.mesh.stage_size):
             owned = [(times, self._owned(part, index % self.mesh.dense_shards)) for part, times in counted.items()]
-            params, state = (sum(times * numbers[column] for times, numbers in owned) for column in (0, 1))
+            params, dense, state = (sum(times * numbers[column] for times, numbers in owned) for column in range(3))
             shards = {"parameters": 4 * params, "optimizer": 4 * state}
-            yield RankMemory(stage * self.mesh.stage_size + index, params, shards | held)
+            yield RankMemory(stage * self.mesh.stage_size + index, params, dense, shards | held)
 
     def _parameters(self, part: Part) -> Iterator[_Parameter]:
         arch = self.config.model
@@ -117,16 +126,22 @@ class MemoryModel:
             rows = shape[0] // self.mesh.ep if is_expert else shape[0]
             yield _Parameter(rows, prod(shape[1:]), is_expert, is_router, is_projection)
 
-    def _owned_numbers(self, part: Part, index: int) -> tuple[int, int]:
-        """How many of a part's parameters, and how many numbers of optimizer state, a replica's rank `index` holds."""
-        mesh, params, state = self.mesh, 0, 0
+    def _owned_numbers(self, part: Part, index: int) -> tuple[int, int, int]:
+        """How many parameters, dense parameters and numbers of optimizer state a replica's rank `index` holds."""
+        mesh, params, dense, state = self.mesh, 0, 0, 0
         for tensor in self._parameters(part):
-            shards, shard = (mesh.expert_shards, index // mesh.ep) if tensor.is_expert else (mesh.dense_shards, index)
-            shard_rows = -(-tensor.rows // shards)
-            size = min(max(tensor.rows - shard * shard_rows, 0), shard_rows) * tensor.width
+            shard, most = index // mesh.ep if tensor.is_expert else index, self._shard_size(tensor)
+            size = min(max(tensor.rows * tensor.width - shard * most, 0), most)
             params += size
+            dense += 0 if tensor.is_expert else size
             state += size * (1 if self.config.optimizer.name == "muon" and tensor.is_projection else 2)
-        return params, state
+        return params, dense, state
+
+    def _shard_size(self, tensor: _Parameter) -> int:
+        """Of a full shard. Experts are cut between any two elements, and the rest between rows."""
+        if tensor.is_expert:
+            return -(-tensor.rows * tensor.width // self.mesh.expert_shards)
+        return -(-tensor.rows // self.mesh.dense_shards) * tensor.width
 
     def _term_sizes(self, part: Part, recompute: Recompute, imbalance: float) -> list[float]:
         """The bytes of one of each Term."""
@@ -143,23 +158,24 @@ class MemoryModel:
     def _weight_sizes(self, part: Part) -> dict[Term, float]:
         """What a part's parameters take during a step, beyond the shards that a rank always holds."""
         mesh, precision, spares = self.mesh, self.config.train.precision, self.config.parallel.spare_experts
-        sizes, reduce_buffers = dict.fromkeys(Term, 0.0), {"experts": 0.0, "dense": 0.0}
+        sizes = dict.fromkeys(Term, 0.0)
         for tensor in self._parameters(part):
-            size, shards = tensor.rows * tensor.width, mesh.expert_shards if tensor.is_expert else mesh.dense_shards
+            shards, shard = mesh.expert_shards if tensor.is_expert else mesh.dense_shards, self._shard_size(tensor)
             spare = spares * tensor.width if tensor.is_expert else 0
+            size, padded = tensor.rows * tensor.width + spare, shards * shard
             itemsize = 4 if precision == "fp32" or tensor.is_router else 2
-            has_fsdp_unit = shards * mesh.replicas > 1 or precision != "fp32"
-            sizes[Term.GRADIENTS] += 4 * (size + spare)
-            sizes[Term.REDUCED] += 4 * size / shards
-            if has_fsdp_unit or spare:  # Spare experts share one tensor with a copy of the rank's own.
-                sizes[Term.GATHERED] += itemsize * (size + spare)
-            if has_fsdp_unit:
-                sizes[Term.ALL_GATHER] += itemsize * size
-                reduce_buffers["experts" if tensor.is_expert else "dense"] += 4 * size + 4 * size // shards
-            reduce_buffers["experts"] += 4 * spare
+            sizes[Term.GRADIENTS] += 4 * size
+            sizes[Term.REDUCED] += 4 * (shard if shards > 1 else size)
+            if tensor.is_expert:  # They are gathered and reduced in place. Alone, a rank only casts them.
+                sizes[Term.GATHERED] += itemsize * size if shards > 1 or itemsize < 4 or spare else 0
+                sizes[Term.REDUCE_SCATTER] += 4 * spare + (4 * (padded + shard) if shards > 1 else 0)
+            elif shards * mesh.replicas > 1 or precision != "fp32":  # FSDP copies through a buffer each way.
+                sizes[Term.GATHERED] += itemsize * padded
+                sizes[Term.ALL_GATHER] += itemsize * padded
+                sizes[Term.REDUCE_SCATTER] += 4 * (padded + shard)
             if precision == "fp8" and tensor.is_projection:
-                sizes[Term.FP8_CACHE] += 2 * (size + spare)  # A byte each for the weight and for its transpose.
-        return sizes | {Term.REDUCE_SCATTER: max(reduce_buffers.values())}
+                sizes[Term.FP8_CACHE] += 2 * size  # A byte each for the weight and for its transpose.
+        return sizes
 
     def _batch_bytes(self, stage: int) -> float:
         """A step's tokens and targets, and its routing where that is recorded."""

@@ -49,19 +49,3 @@ class Mesh:
         rest, ep = divmod(rank, self.ep)
         rest, cp = divmod(rest, self.cp)
         return MeshCoordinates(*divmod(rest, self.dp), cp, ep)
-
-    def rows(self, rank: int, microbatch: int, micro_batch: int) -> range:
-        """Which sequences of the step's global batch make up this microbatch of this rank.
-
-        A microbatch is `micro_batch` neighbours in every mesh, so a loss taken over one does not depend on the mesh.
-        """
-        at = self.position(rank)
-        first = ((microbatch * self.dp + at.dp) * self.ep + at.ep) * micro_batch
-        return range(first, first + micro_batch)
-
-
-def zigzag(index: int, cp: int, seq_len: int) -> tuple[range, range]:
-    """The positions of a cp rank: an early block and its late mirror, so that causal attention costs all the same."""
-    block = seq_len // (2 * cp)
-    mirror = 2 * cp - 1 - index
-    return range(index * block, (index + 1) * block), range(mirror * block, (mirror + 1) * block)

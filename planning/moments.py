@@ -46,7 +46,7 @@ def _moments(layout: StepLayout) -> list[np.ndarray]:
 
 
 def _walk(layout: StepLayout, stage: int, actions: list[schedules.Action]) -> np.ndarray:
-    chunks = schedules.chunk_parts(layout.schedule, layout.pp, layout.num_layers, stage)
+    chunks = schedules.chunk_parts(layout.schedule, layout.chunks, stage)
     row_of = {part: row for row, part in enumerate(part for chunk in chunks.values() for part in chunk)}
     following, finished = dict(pairwise(row_of)), Counter[Part]()
     alive, found = np.zeros((len(row_of), len(Term))), []

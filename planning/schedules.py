@@ -5,7 +5,7 @@ as many and folds them into a V, so that rank r holds chunks r and 2·pp − 1 �
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,21 +57,13 @@ def chunk_ranks(kind: ScheduleName, pp: int) -> list[int]:
     return [*range(pp), *reversed(range(pp))] if kind == "dualpipev" else list(range(pp))
 
 
-def chunk_layers(kind: ScheduleName, pp: int, num_layers: int) -> list[range]:
-    """The layers of each chunk. Spare layers go to the middle, since the ends also have the embedding and the head."""
-    count = len(chunk_ranks(kind, pp))
-    shortest, spare = divmod(num_layers, count)
-    first_long = (count - spare) // 2
-    starts = [chunk * shortest + min(max(chunk - first_long, 0), spare) for chunk in range(count + 1)]
-    return [range(starts[chunk], starts[chunk + 1]) for chunk in range(count)]
-
-
-def chunk_parts(kind: ScheduleName, pp: int, num_layers: int, rank: int) -> dict[int, list[Part]]:
-    """The chunks of one pipeline rank, each with its parts in the order of the forward."""
-    parts: list[list[Part]] = [list(layers) for layers in chunk_layers(kind, pp, num_layers)]
+def chunk_parts(kind: ScheduleName, chunks: Sequence[range], rank: int) -> dict[int, list[Part]]:
+    """The chunks of one pipeline rank, each with its parts in the order of the forward. `chunks` has all layers."""
+    parts: list[list[Part]] = [list(layers) for layers in chunks]
     parts[0].insert(0, "embed")
     parts[-1].append("head")
-    return {chunk: parts[chunk] for chunk, owner in enumerate(chunk_ranks(kind, pp)) if owner == rank}
+    owners = chunk_ranks(kind, len(chunks) // 2 if kind == "dualpipev" else len(chunks))
+    return {chunk: parts[chunk] for chunk, owner in enumerate(owners) if owner == rank}
 
 
 def schedule(kind: ScheduleName, pp: int, microbatches: int) -> list[list[Action]]:

@@ -30,12 +30,11 @@ class StepLayout(NamedTuple):
     schedule: schedules.ScheduleName
     pp: int
     microbatches: int
-    num_layers: int
+    chunks: tuple[range, ...]  # The layers of each.
     moe_layers: frozenset[int]
     exchanges: bool  # Tokens travel between ranks.
     sharded: bool  # Parameters are gathered and gradients reduced.
     distributed: bool
-    counting_pass: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -56,28 +55,24 @@ def step_layout(config: Config) -> StepLayout:
         schedule=config.schedule,
         pp=mesh.pp,
         microbatches=config.microbatches,
-        num_layers=config.model.num_layers,
+        chunks=config.chunks,
         moe_layers=frozenset(config.model.moe_layers),
         exchanges=mesh.ep > 1,
         sharded=mesh.stage_size > 1 or config.train.precision != "fp32",
         distributed=mesh.size > 1,
-        counting_pass=config.balance.scope == "global" and bool(config.balance.weight),
     )
 
 
 def step_tasks(layout: StepLayout) -> list[Task]:
     """All tasks of a step, stream by stream."""
     actions = schedules.schedule(layout.schedule, layout.pp, layout.microbatches)
-    passes = {COUNTING: schedules.forward_only(actions)} if layout.counting_pass else {}
-    passes["f"] = actions
-    programs = {phase: schedules.with_transfers(layout.schedule, listed) for phase, listed in passes.items()}
+    programs = schedules.with_transfers(layout.schedule, actions)
     transfers: dict[tuple[TaskKind, int], Task] = {}
     ranks = [_PipelineRank(layout, index, transfers) for index in range(layout.pp)]
     norms = []
     for rank in ranks:
         rank.once("data", "data")
-        for phase, by_rank in programs.items():
-            rank.follow(by_rank[rank.index], phase)
+        rank.follow(programs[rank.index])
         if layout.sharded:
             rank.once("flush", "reduce_grads")
         norms.append(rank.once("norm", "optimizer"))
@@ -94,8 +89,7 @@ class _PipelineRank:
 
     def __init__(self, layout: StepLayout, index: int, transfers: dict[tuple[TaskKind, int], Task]) -> None:
         self.layout, self.index, self.transfers = layout, index, transfers
-        self.layers = schedules.chunk_layers(layout.schedule, layout.pp, layout.num_layers)
-        self.chunks = schedules.chunk_parts(layout.schedule, layout.pp, layout.num_layers, index)
+        self.chunks = schedules.chunk_parts(layout.schedule, layout.chunks, index)
         self.streams: dict[str, list[Task]] = {"compute": []}
         self.turns, self.finished = Counter[TimingLabel](), Counter[Part]()
         self.gathered: set[Part] = set()
@@ -103,21 +97,20 @@ class _PipelineRank:
     def once(self, name: str, stage: str) -> Task:
         return self._add(Task(TaskKind(name, self.index), 0), (stage, None, None, None))
 
-    def follow(self, program: list[Action | Transfer], forward_phase: str) -> None:
+    def follow(self, program: list[Action | Transfer]) -> None:
         for action in program:
             if isinstance(action, Transfer):
-                self._start_transfer(action, forward_phase)
+                self._start_transfer(action)
             else:
-                self._run(action, forward_phase)
+                self._run(action)
 
-    def _run(self, action: Action, forward_phase: str) -> None:
+    def _run(self, action: Action) -> None:
         layout = self.layout
         awaited: dict[Pass, Task | None] = {}  # What each pass's next stage needs: its input, then each all-to-all.
         for work in schedules.parts(action):
             if not isinstance(work, WeightGradients):
-                awaited[work] = self.transfers.get(self._transfer_key(work, forward_phase))
+                awaited[work] = self.transfers.get(self._transfer_key(work))
         for work, part, stage, phase in stage_order(action, self.chunks, layout.moe_layers, layout.exchanges):
-            phase = forward_phase if phase == "f" else phase
             if stage == ENTER and layout.sharded and part not in self.gathered:
                 self.gathered.add(part)
                 task = self._collective("gather_params", part)
@@ -128,7 +121,7 @@ class _PipelineRank:
                 if layout.sharded and self.finished[part] == layout.microbatches:
                     self._collective("reduce_grads", part)
                 continue
-            elif stage in (ENTER, LEAVE) or (stage, phase) == ("head", COUNTING):
+            elif stage in (ENTER, LEAVE):
                 continue
             elif stage in ("dispatch", "combine"):
                 exchange = self._stage(stage, part, phase, work.microbatch, "exchange")
@@ -140,18 +133,18 @@ class _PipelineRank:
             if phase != "w" and (needed := awaited.pop(work, None)):
                 task.inputs.append(needed)
 
-    def _start_transfer(self, action: Transfer, forward_phase: str) -> None:
+    def _start_transfer(self, action: Transfer) -> None:
         work = action.work
-        key = self._transfer_key(work, forward_phase)
+        key = self._transfer_key(work)
         transfer = self.transfers.setdefault(key, Task(*key))
         transfer.inputs.append(self.streams["compute"][-1])  # It needs both ends to have started it.
         if not action.send:
-            layers = self.layers[work.chunk]
+            layers = self.layout.chunks[work.chunk]
             layer, phase = (layers[0], "f") if isinstance(work, Forward) else (layers[-1], "b")
             self._add(transfer, ("pipeline", layer, phase, work.microbatch), f"from {action.peer}")
 
-    def _transfer_key(self, work: Forward | Backward, forward_phase: str) -> tuple[TaskKind, int]:
-        return TaskKind("pipeline", work.chunk, forward_phase if isinstance(work, Forward) else "b"), work.microbatch
+    def _transfer_key(self, work: Forward | Backward) -> tuple[TaskKind, int]:
+        return TaskKind("pipeline", work.chunk, "f" if isinstance(work, Forward) else "b"), work.microbatch
 
     def _collective(self, name: str, part: Part) -> Task:
         label = (name, part if isinstance(part, int) else None, None, None)

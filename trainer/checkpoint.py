@@ -11,11 +11,14 @@ which is why this is not torch.distributed.checkpoint, whose index runs code whe
 import json
 import shutil
 import sys
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from itertools import accumulate
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -25,16 +28,17 @@ from torch import Tensor
 from moescope.instrumentation.schema import CHECKPOINTS, whole_file
 from moescope.planning.config import Config, from_dict, to_dict
 from moescope.planning.errors import InputError
-from moescope.trainer.parallel.groups import Groups, total
-from moescope.trainer.parallel.sharding import Shard
+from moescope.trainer.parallel.groups import Groups
+from moescope.trainer.parallel.shard import Shard
 
-FORMAT = 1
+FORMAT = 2  # It adds `skip`. A rank that holds only whole rows still writes format 1.
 
 
 @dataclass(frozen=True, slots=True)
 class StoredRows:
     shape: list[int]  # The whole tensor's shape.
     rows: list[tuple[int, int]]  # (start, stop) ranges of rows, in the order in which they are stored.
+    skip: int = 0  # With few experts, the file has a flat run of those rows' elements, which begins after this many.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,35 +70,36 @@ class CheckpointWeights:
             for name, piece in index.tensors.items():
                 self._pieces[name].append((rank, piece))
 
-    def get(self, name: str, experts: Sequence[int] | None = None) -> Tensor:
-        """A tensor of the whole model, or these rows of its first axis, which for an experts' tensor are experts."""
+    def get(self, name: str, rows: Sequence[int] | None = None) -> Tensor:
+        """A tensor of the whole model, or these rows of its first axis, from whichever ranks saved them."""
         if not (pieces := self._pieces.get(name)):
             raise DamagedCheckpoint(f"{self.folder} lacks the tensor {name}. Remove it to use the checkpoint before.")
         shape = pieces[0][1].shape
-        wanted = torch.arange(shape[0]) if experts is None else torch.tensor(experts, dtype=torch.int64)
-        values, filled = torch.empty(len(wanted), *shape[1:]), 0
+        rows, width = range(shape[0]) if rows is None else rows, prod(shape[1:])
+        values, filled, wanted = torch.empty(len(rows) * width), 0, _spans(_runs(rows), width)
         for rank, piece in pieces:
-            stored = 0
-            for start, stop in piece.rows:
-                (places,) = ((wanted >= start) & (wanted < stop)).nonzero(as_tuple=True)
-                if len(places):
-                    values[places] = self._read(rank, name, wanted[places] - start + stored, shape)
-                    filled += len(places)
-                stored += stop - start
-        if filled != len(wanted):
-            raise DamagedCheckpoint(
-                f"{self.folder} does not hold each row of {name} once. Remove it to use the one before."
-            )
-        return values
+            stored = None
+            for stored_at, held in _spans(piece.rows, width):
+                for put_at, asked in wanted:
+                    if both := range(max(held.start, asked.start), min(held.stop, asked.stop)):
+                        stored = self._read(rank, name) if stored is None else stored
+                        first = stored_at + both.start - held.start - piece.skip
+                        found = stored[max(first, 0) : max(first + len(both), 0)]
+                        values[put_at + both.start - asked.start + max(-first, 0) :][: len(found)] = found
+                        filled += len(found)
+        if filled != len(values):
+            raise DamagedCheckpoint(f"{self.folder} does not hold all of {name} once. Remove it to use the one before.")
+        return values.view(len(rows), *shape[1:])
 
-    def _read(self, rank: int, name: str, rows: Tensor, shape: list[int]) -> Tensor:
+    def _read(self, rank: int, name: str) -> Tensor:
+        """Flat, and mapped: only the parts that are used are read from the disk."""
         from safetensors import SafetensorError, safe_open
 
-        first, path = int(rows.min()), _file(self.folder, rank, "safetensors")
+        path = _file(self.folder, rank, "safetensors")
         try:
             with safe_open(path, "pt") as file:
-                return file.get_slice(name)[first : int(rows.max()) + 1][rows - first].view(len(rows), *shape[1:])
-        except (SafetensorError, IndexError, RuntimeError) as error:
+                return file.get_tensor(name).view(-1)
+        except SafetensorError as error:
             raise DamagedCheckpoint(f"{path} does not match its index: {error}. Remove {self.folder}.") from None
 
 
@@ -105,43 +110,56 @@ class Saver:
         self.run, self.config, self.groups = run, config, groups
         self.state = {name: shard for name, shard in state.items() if shard.rows and not shard.replica}
         self._thread = ThreadPoolExecutor(1, "moescope-checkpoint")
-        self._writing: tuple[int, Future[bool]] | None = None
+        self._writing: tuple[int, Future[str | None]] | None = None
+        self._last_save = time.monotonic()
+
+    def is_overdue(self) -> bool:
+        return 0 < self.config.train.checkpoint_minutes * 60 <= time.monotonic() - self._last_save
+
+    def has_failed(self) -> bool:
+        """Whether this rank's last write is known to have failed. It does not wait."""
+        return self._writing is not None and self._writing[1].done() and self._writing[1].result() is not None
 
     def save(self, step: int) -> None:
-        self.wait()
+        """Call `wait` first."""
         copies = {name: shard.values.to("cpu", torch.float32, copy=True) for name, shard in self.state.items()}
         self._writing = step, self._thread.submit(self._write, _folder(self.run, step), copies)
+        self._last_save = time.monotonic()
 
-    def wait(self) -> bool:
-        """Whether all ranks wrote the last checkpoint. If so older ones are pruned, and if not it is removed."""
+    def wait(self) -> str | None:
+        """Why some rank did not write the last checkpoint, which is then removed. If all did, older ones are pruned."""
         if self._writing is None:
-            return True
+            return None
         (step, written), self._writing = self._writing, None
-        failed = bool(total(torch.tensor(int(not written.result()), device=self.groups.device), self.groups.world))
+        failures = _from_all_ranks(written.result(), self.groups)
         if self.groups.rank == 0:
             keep = self.config.train.keep_checkpoints
             # Other ranks may already be writing the next one.
             written_steps = [saved for saved in steps(self.run) if saved <= step]
             surplus = written_steps[:-keep] if keep else []
-            for old in [step] if failed else surplus:
+            for old in [step] if failures else surplus:
                 shutil.rmtree(_folder(self.run, old), ignore_errors=True)
-        return not failed
+        return failures[0] if failures else None
 
-    def _write(self, folder: Path, tensors: dict[str, Tensor]) -> bool:
+    def _write(self, folder: Path, tensors: dict[str, Tensor]) -> str | None:
         rank = self.groups.rank
         try:
             if broken := [name for name, tensor in tensors.items() if not np.isfinite(tensor.numpy()).all()]:
                 raise ArithmeticError(f"{broken[0]} is not finite")
             with whole_file(_file(folder, rank, "safetensors")) as draft:
                 crc32 = _write_safetensors(draft, tensors)
-            pieces = {name: StoredRows(list(shard.shape), _runs(shard.rows)) for name, shard in self.state.items()}
-            index = asdict(RankIndex(FORMAT, self.config.mesh.size, crc32, to_dict(self.config), pieces))
+            pieces = {
+                name: StoredRows(list(held.shape), _runs(held.rows), held.skip) for name, held in self.state.items()
+            }
+            whole_rows = all(shard.values.ndim == len(shard.shape) for shard in self.state.values())
+            index = asdict(
+                RankIndex(1 if whole_rows else FORMAT, self.config.mesh.size, crc32, to_dict(self.config), pieces)
+            )
             with whole_file(_file(folder, rank, "json")) as draft:
                 draft.write_text(json.dumps(index | {"index_crc32": _checksum(index)}))
         except (OSError, ArithmeticError) as error:
-            print(f"warning: rank {rank} did not save {folder}: {error}. Earlier ones are kept.", file=sys.stderr)
-            return False
-        return True
+            return f"rank {rank} could not save the checkpoint {folder}: {error}. Earlier ones are kept."
+        return None
 
 
 def steps(run: Path) -> list[int]:
@@ -152,20 +170,24 @@ def newest_sound(run: Path, groups: Groups | None = None) -> int:
     """The step of the newest checkpoint that is whole and unchanged, or 0. The ranks share out the reading."""
     share = slice(groups.rank, None, groups.world.size()) if groups and groups.world else slice(None)
     for step in reversed(steps(run)):
-        problems = []
+        problem = None
         try:
             _verified(_folder(run, step), share)
         except DamagedCheckpoint as error:
-            problems = [str(error)]
-        if groups and groups.world:
-            found: list = [None] * groups.world.size()
-            torch.distributed.all_gather_object(found, problems, groups.world)
-            problems = [problem for some in found for problem in some]
-        if not problems:
+            problem = str(error)
+        if not (problems := _from_all_ranks(problem, groups)):
             return step
         if not groups or groups.rank == 0:
-            print(f"note: {problems[0]} Falling back to the one before, or to the start.", file=sys.stderr)
+            print(f"note: {problems[0]} It is passed over.", file=sys.stderr)
     return 0
+
+
+def _from_all_ranks(problem: str | None, groups: Groups | None) -> list[str]:
+    found = [problem]
+    if groups and groups.world:
+        found *= groups.world.size()
+        torch.distributed.all_gather_object(found, problem, groups.world)
+    return [problem for problem in found if problem]
 
 
 def set_aside_after(run: Path, step: int) -> None:
@@ -226,6 +248,12 @@ def _verified(folder: Path, share: slice = slice(None)) -> list[RankIndex]:
 
 def _runs(rows: Sequence[int]) -> list[tuple[int, int]]:
     return [(rows.start, rows.stop)] if isinstance(rows, range) else [(row, row + 1) for row in rows]
+
+
+def _spans(runs: list[tuple[int, int]], width: int) -> list[tuple[int, range]]:
+    """For each run of rows, where it begins when all are laid end to end, and its elements in the whole tensor."""
+    elements = [range(start * width, stop * width) for start, stop in runs]
+    return list(zip(accumulate(map(len, elements), initial=0), elements, strict=False))
 
 
 def _write_safetensors(path: Path, tensors: dict[str, Tensor]) -> int:

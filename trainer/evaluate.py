@@ -17,11 +17,11 @@ from moescope.instrumentation import Recorder
 from moescope.instrumentation.schema import read_run, require_unused
 from moescope.planning.architecture import Architecture
 from moescope.planning.errors import InputError
+from moescope.planning.hub import model_folder
 from moescope.trainer.checkpoint import CheckpointWeights
 from moescope.trainer.data.corpus import keep_tokenizer, open_corpus, same_tokenizer
 from moescope.trainer.data.scoring import LazyBatch, array_batches, corpus_batches, is_array, read_tokens
 from moescope.trainer.data.shards import MANIFEST
-from moescope.trainer.huggingface.hub import model_folder
 from moescope.trainer.huggingface.read import FolderWeights
 from moescope.trainer.log import say
 from moescope.trainer.models.build import WeightSource, load_model
@@ -81,6 +81,7 @@ def evaluate(
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moescope-")))
             tokenizer_folder = shards = _shards(opened, sources, tokenizer, text_key, scratch)
             corpus = open_corpus(str(shards), arch.vocab_size, "--data")
+            corpus.check_old_shards()
             batches = corpus_batches(corpus, seq_len or opened.seq_len, max_sequences)
         try:
             model, recorder = load_model(arch, opened.weights, device, dtype).eval(), None

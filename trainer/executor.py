@@ -21,7 +21,6 @@ from torch import Tensor
 from moescope.instrumentation import Recorder
 from moescope.instrumentation.timing import Span
 from moescope.planning.config import Config
-from moescope.planning.mesh import zigzag
 from moescope.planning.placement import Placement
 from moescope.planning.schedules import (
     Action,
@@ -31,14 +30,12 @@ from moescope.planning.schedules import (
     Part,
     Transfer,
     WeightGradients,
-    chunk_layers,
-    chunk_parts,
     forward_only,
     schedule,
     with_transfers,
 )
 from moescope.trainer.balance import Balancer, forced_expert_ids
-from moescope.trainer.data.loader import Batch, Loader
+from moescope.trainer.data.loader import Batch, Loader, rank_positions, rank_sequences
 from moescope.trainer.models.layer import Context, Layer, Model, Routing
 from moescope.trainer.models.linear import WeightGradJob, delay_weight_grads, row_alignment
 from moescope.trainer.operators.dispatch import ExpertLayout, expert_layout
@@ -51,6 +48,8 @@ from moescope.trainer.parallel.segment import AutogradSegment, Sum
 from moescope.trainer.parallel.sharding import Sharding
 from moescope.trainer.parallel.stream import comm_stream
 from moescope.trainer.stages import Stages
+
+Mode = Literal["training", "evaluating", "warming"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +68,7 @@ class Saved:
     segments: list[AutogradSegment | Sum] = field(default_factory=list)
     exchange: Exchange | None = None
     loss_gradients: tuple[Tensor, ...] = ()  # For the outputs of the first segment that end in a loss.
+    balance_loss: Callable[[], tuple[Tensor, Tensor]] | None = None  # One more such loss, with its gradient.
     delayed: list[tuple[str, list[WeightGradJob]]] = field(default_factory=list)  # Still to do, by stage.
 
     def segment(self) -> AutogradSegment:
@@ -84,13 +84,12 @@ class Executor:
         self.config, self.model, self.sharding, self.balancer = config, model, sharding, balancer
         self.loader, self.groups, self.recorder = loader, groups, recorder
         arch, train, mesh, kind = config.model, config.train, config.mesh, config.schedule
-        self.chunks = chunk_parts(kind, mesh.pp, arch.num_layers, groups.at.pp)
+        self.chunks = config.parts(groups.at.pp)
         actions = schedule(kind, mesh.pp, config.microbatches)
         self.program = with_transfers(kind, actions)[groups.at.pp]
         self.forward_program = with_transfers(kind, forward_only(actions))[groups.at.pp]
 
-        blocks = zigzag(groups.at.cp, mesh.cp, train.seq_len) if mesh.cp > 1 else (range(train.seq_len),)
-        self.positions = torch.tensor([position for block in blocks for position in block])
+        self.positions = rank_positions(config, groups.rank)
         positions = self.positions.to(groups.device)
         self.rotary = model.rotary(positions)
         self.ring = Ring(groups.cp.group_name, groups.at.cp, mesh.cp) if groups.cp else None
@@ -99,7 +98,7 @@ class Executor:
 
         self.stream = comm_stream(groups.device)
         shape = (train.micro_batch, len(self.positions), arch.stream_width)
-        self.pipe = Pipe(groups, recorder, chunk_layers(kind, mesh.pp, arch.num_layers), shape, sharding.dtype)
+        self.pipe = Pipe(groups, recorder, config.chunks, shape, sharding.dtype)
         self.layouts: dict[int, ExpertLayout] = {}
         for layer in balancer.routers:
             placed = placement.experts(layer, arch.num_experts)
@@ -109,8 +108,8 @@ class Executor:
         delay_weight_grads(model, self.backlog)
         self.one = torch.ones((), device=groups.device)
 
-        # The pass in progress. Counting routes the whole batch ahead of training, for `balance.scope = "global"`.
-        self.mode: Literal["training", "counting", "evaluating"] = "training"
+        # The pass in progress.
+        self.mode: Mode = "training"
         self.microbatches: list[Microbatch] = []
         self.saved: dict[tuple[Part, int], Saved] = {}
         self.finished: Counter[Part] = Counter()
@@ -122,11 +121,8 @@ class Executor:
         with self.recorder.stage("data"):
             batches = partial(self.loader.batch, step)
             self.microbatches = [self.load(batches, index) for index in range(self.config.microbatches)]
-        if self.balancer.needs_counting_pass:
-            self._run_program(self.forward_program, "counting")
-            self.balancer.close_count()
         self._run_program(self.program, "training")
-        self.balancer.close_count()
+        self.balancer.end_step()
         return torch.stack([self._take_sum(self.losses) / self._step_tokens, self._take_sum(self.aux_losses)])
 
     def evaluate(self, batches: Callable[[range], Batch]) -> Tensor:
@@ -136,9 +132,29 @@ class Executor:
         self.sharding.reshard()
         return self._take_sum(self.losses)
 
+    def warm_up(self, step: int) -> None:
+        """Pass a microbatch through this rank's own chunks, with noise for what its neighbours would send.
+
+        All stages then compile at once. In a real step each would wait for all before it. No state changes.
+        """
+        self.microbatches = [self.load(partial(self.loader.batch, step), 0)]
+        forwards = [Forward(chunk, 0) for chunk in self.chunks]
+        backwards = [Backward(chunk, 0) for chunk in reversed(self.chunks)]
+        passes: dict[Mode, Sequence[Forward | Backward]] = {"warming": [*forwards, *backwards]}
+        if self.config.train.eval_every:
+            passes["evaluating"] = forwards
+        for mode, program in passes.items():
+            for work in program:
+                self.pipe.put(work, torch.randn(self.pipe.shape, dtype=self.pipe.dtype, device=self.groups.device))
+            self._run_program(program, mode)
+            self.sharding.reshard()
+            self.pipe.clear()
+        self.losses.clear()
+        self.aux_losses.clear()
+
     def load(self, batches: Callable[[range], Batch], index: int) -> Microbatch:
         device = self.groups.device
-        batch = batches(self.config.mesh.rows(self.groups.rank, index, self.config.train.micro_batch))
+        batch = batches(rank_sequences(self.config, self.groups.rank, index))
         tokens, targets = (
             ids[:, self.positions].to(device, non_blocking=True) for ids in (batch.tokens, batch.targets)
         )
@@ -159,13 +175,11 @@ class Executor:
         losses.clear()
         return summed
 
-    def _run_program(
-        self, program: Sequence[Action | Transfer], mode: Literal["training", "counting", "evaluating"]
-    ) -> None:
+    def _run_program(self, program: Sequence[Action | Transfer], mode: Mode) -> None:
         self.mode = mode
         self.finished.clear()
         # Autograd would hand each stage's backward to the device's thread and back, for nothing: this one only waits.
-        with torch.set_grad_enabled(mode == "training"), torch.autograd.set_multithreading_enabled(False):
+        with torch.set_grad_enabled(mode != "evaluating"), torch.autograd.set_multithreading_enabled(False):
             for action in program:
                 for _ in zip_longest(*self._begin(action)):
                     pass
@@ -193,14 +207,14 @@ class Executor:
         for part in parts:
             self.sharding.gather(part, self.recorder, for_training=self.mode != "evaluating")
             saved = Saved()
-            if self.mode == "training":
+            if self.mode != "evaluating":
                 self.saved[part, micro.index] = saved
             if isinstance(part, int):
                 hidden = yield from self._layer_forward(part, hidden, micro, saved)
             elif part == "embed":
                 with self._stage(part, part, micro.index, "f"):
                     (hidden,) = saved.segment().leave(self.model.embed(hidden))
-            elif self.mode != "counting":
+            else:
                 with self._stage(part, part, micro.index, "f"):
                     self._head(hidden, micro, saved)
         if parts[-1] != "head":
@@ -226,8 +240,8 @@ class Executor:
         if self.mode == "evaluating":
             loss = cross_entropy(features, weight, targets)
         else:
-            assert weight.grad is not None
-            loss, gradient = cross_entropy_with_gradients(features, weight, targets, 1 / self._step_tokens, weight.grad)
+            main_grad = weight.main_grad  # type: ignore[attr-defined]
+            loss, gradient = cross_entropy_with_gradients(features, weight, targets, 1 / self._step_tokens, main_grad)
             saved.loss_gradients = (gradient,)
         self.losses.append(loss)
 
@@ -237,16 +251,21 @@ class Executor:
         layer = self.model.layer(index)
         with self._stage("attention", index, micro.index, "f"):
             segment = saved.segment()
-            aux_loss = self.balancer.losses.get(index) if self.mode == "training" else None
+            aux_loss = self.balancer.losses.get(index) if self.mode != "evaluating" else None
             (hidden,) = segment.enter(hidden)
-            residual, tokens, routing, aux = self.stages.attention(index, layer, hidden, micro.context, aux_loss)
+            residual, tokens, routing, balanced = self.stages.attention(index, layer, hidden, micro.context, aux_loss)
             if routing is None or tokens is None:
                 return segment.leave(residual)[0]
             residual, tokens, weights = segment.leave(residual, tokens, routing.weights)
-            if aux is not None:
+            if balanced.loss is not None:
                 saved.loss_gradients = (self.one,)
-                self.aux_losses += segment.leave(aux)
-            self._route(index, tokens, weights, routing, micro)
+                self.aux_losses += segment.leave(balanced.loss)
+            if balanced.probabilities is not None and balanced.counts is not None:
+                (probabilities,) = segment.leave(balanced.probabilities)
+                saved.balance_loss = self.balancer.running_loss(index, micro.index, balanced.counts, probabilities)
+            if self.mode == "training":
+                self.balancer.count(index, balanced.counts)
+                self._route(index, tokens, weights, routing, micro)
 
         stage = self._stage("dispatch", index, micro.index, "f")
         if self.groups.ep is None:
@@ -296,14 +315,11 @@ class Executor:
 
     def _route(self, index: int, tokens: Tensor, weights: Tensor, routing: Routing, micro: Microbatch) -> None:
         """All that happens once for each routing decision, and so stays outside what is compiled or recomputed."""
-        if self.mode != "evaluating":
-            self.balancer.count(index, routing)
-        if self.mode == "training":
-            self.balancer.routers[index].observe(tokens, routing)
-            self.recorder.route(
-                index, routing.expert_ids, weights, microbatch=micro.index, samples=micro.batch.samples,
-                positions=self.positions, token_ids=micro.tokens, domains=micro.batch.domains,
-            )  # fmt: skip
+        self.balancer.routers[index].observe(tokens, routing)
+        self.recorder.route(
+            index, routing.expert_ids, weights, microbatch=micro.index, samples=micro.batch.samples,
+            positions=self.positions, token_ids=micro.tokens, domains=micro.batch.domains,
+        )  # fmt: skip
 
     def _all_to_all(
         self, stage: Span, transfer: Callable[..., Any] | None, tensors: list[Tensor],
@@ -330,6 +346,10 @@ class Executor:
             segment = saved.segments.pop()
             if not saved.segments:
                 gradients, saved.loss_gradients = (*gradients, *saved.loss_gradients), ()
+                if saved.balance_loss is not None:
+                    loss, gradient = saved.balance_loss()
+                    self.aux_losses.append(loss)
+                    gradients += (gradient,)
             inputs = segment.backward(*gradients)
             if self.backlog and (delay or work.delay):
                 saved.delayed.append((name, self.backlog.copy()))
@@ -351,7 +371,7 @@ class Executor:
         self._weight_gradients(part, microbatch)
         del self.saved[part, microbatch]
         self.finished[part] += 1
-        if self.finished[part] == len(self.microbatches):
+        if self.mode == "training" and self.finished[part] == len(self.microbatches):
             self.sharding.reduce(part, self.recorder)
 
     def _stage(self, name: str, part: Part, microbatch: int, phase: str) -> Span:

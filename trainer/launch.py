@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -24,8 +25,9 @@ from torch.distributed.elastic.multiprocessing.errors import record
 from moescope.instrumentation import torch_private
 from moescope.instrumentation.liveness import note_first_exit
 from moescope.instrumentation.schema import RecordingError, locked, read_run, write_run
+from moescope.planning.counts import parameters
 from moescope.planning.errors import InputError
-from moescope.planning.memory import stage_peak
+from moescope.planning.memory import MAX_LAYERS, stage_peak
 from moescope.trainer import hangs, network
 from moescope.trainer.job import Job, under_torchrun
 from moescope.trainer.log import say
@@ -49,7 +51,9 @@ class RankLost(TrainingFailed):
 
 def launch(job: Job, explain: hangs.Explain | None = None) -> int:
     """Run a job. Returns the exit status: 0, or 128 plus the signal that stopped it early, with a checkpoint."""
-    device = _device_type(job)
+    device, train = _device_type(job), job.config.train
+    if train.compile == "auto":
+        job = replace(job, config=replace(job.config, train=replace(train, compile=device == "cuda")))
     with _stop_signals() as received:
         if under_torchrun():
             finished = _join_torchrun(job, device, received, explain)
@@ -94,7 +98,10 @@ def _device_type(job: Job) -> str:
 def _require_host_memory(job: Job) -> None:
     """A CPU job that is too large would not fail: it would bring the machine down."""
     mesh, memory = job.config.mesh, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    needed = sum(stage_peak(job.config, stage, imbalance=1.0) for stage in range(mesh.pp)) * mesh.stage_size
+    config = replace(job.config, train=replace(job.config.train, device="cpu"))
+    needed = 16 * parameters(config.model)  # The weights with their gradients and two moments.
+    if config.model.num_layers <= MAX_LAYERS:
+        needed = sum(stage_peak(config, stage, imbalance=1.0) for stage in range(mesh.pp)) * mesh.stage_size
     if needed > memory and not under_torchrun():
         raise InputError(
             f"on a CPU the job needs about {needed / 1e9:,.0f} GB of memory, and this machine has {memory / 1e9:,.0f}. "
@@ -125,6 +132,8 @@ def _run_rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store
     tune_process(kind)
     if kind == "cuda":
         torch.cuda.set_device(device)
+        if job.config.train.precision != "fp32":  # The routers compute in fp32, which only TF32 gives tensor cores.
+            torch.set_float32_matmul_precision("high")
     timeout = timedelta(seconds=job.config.parallel.timeout_s)
     if store is None:
         store = dist.PrefixStore("moescope", next(dist.rendezvous("env://", timeout=timeout))[0])
@@ -134,7 +143,8 @@ def _run_rank(job: Job, kind: str, rank: int, local_rank: int, store: dist.Store
     backend = "nccl" if kind == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=job.config.mesh.size, timeout=timeout)
     try:
-        groups = join_groups(job.config.mesh, device, timeout, job.config.tied_ends)
+        groups = join_groups(job.config.mesh, device, timeout, job.config.tied_ends, job.config.parallel.nccl_max_sms)
+        groups.connect()
         finished = pretrain(job, groups, partial(_told_to_stop, received))
     except BaseException as error:
         if job.config.mesh.size == 1:  # With peers, closing the connections would let their errors come first.

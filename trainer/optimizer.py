@@ -1,96 +1,103 @@
-"""AdamW and Muon on a rank's shards, and the learning rate's schedules."""
+"""Gradient clipping, AdamW and Muon on a rank's shards, and the learning rate's schedules."""
 
 import math
 from dataclasses import replace
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim.adamw import adamw
 
-from moescope.instrumentation import torch_private
-from moescope.planning.config import OptimizerConfig
-from moescope.trainer.parallel.groups import Groups
-from moescope.trainer.parallel.sharding import Shard
+from moescope.planning.config import Config
+from moescope.trainer.parallel.shard import Shard
 
 
-def learning_rate(settings: OptimizerConfig, step: int, steps: int) -> float:
+def learning_rate(config: Config, step: int) -> float:
     """A linear warm-up, and then the schedule down to `min_lr_ratio` at the last step. Steps count from 1."""
-    if step <= settings.warmup_steps:
-        return settings.lr * step / settings.warmup_steps
-    match settings.schedule:
+    optimizer, steps = config.optimizer, config.train.steps
+    if step <= optimizer.warmup_steps:
+        return optimizer.lr * step / optimizer.warmup_steps
+    match optimizer.schedule:
         case "cosine":
-            height = (1 + math.cos(math.pi * (step - settings.warmup_steps) / (steps - settings.warmup_steps))) / 2
+            height = (1 + math.cos(math.pi * (step - optimizer.warmup_steps) / (steps - optimizer.warmup_steps))) / 2
         case "wsd":
-            height = min(1.0, (steps - step) / (settings.decay_fraction * steps)) if settings.decay_fraction else 1.0
+            height = min(1.0, (steps - step) / (optimizer.decay_fraction * steps)) if optimizer.decay_fraction else 1.0
         case "constant":
             height = 1.0
-    return settings.lr * (settings.min_lr_ratio + (1 - settings.min_lr_ratio) * height)
+    return optimizer.lr * (optimizer.min_lr_ratio + (1 - optimizer.min_lr_ratio) * height)
 
 
-def squared_norm(gradients: dict[str, Tensor], replicas: int = 1) -> Tensor:
-    """This rank's part of the squared global norm. Each element is on one rank of each replica, so the parts add up."""
-    return torch.stack(list(torch_private.foreach_norm(list(gradients.values())))).double().square().sum() / replicas
+def squared_grad_norm(shards: list[Shard]) -> Tensor:
+    """This rank's part of the squared global norm. Of shards that several ranks hold, only one rank's count."""
+    return get_total_norm(_gradients([shard for shard in shards if not shard.replica])).double().square()
 
 
 class Optimizer:
-    """Muon takes the layers' projections if it is chosen, and AdamW all the rest. Only matrices decay."""
+    """Muon takes the layers' projections if it is chosen, and AdamW all the rest. Only matrices decay.
 
-    def __init__(
-        self, settings: OptimizerConfig, parameters: dict[str, Shard], projections: set[str], groups: Groups
-    ) -> None:
-        self.settings, self.parameters, self.groups = settings, parameters, groups
-        self.muon = [name for name in parameters if name in projections and settings.name == "muon"]
+    It is no torch.optim.Optimizer because its state is shards too, which a checkpoint loads into any mesh.
+    """
+
+    def __init__(self, config: Config, parameters: dict[str, Shard], projections: set[str]) -> None:
+        self.config, self.parameters = config, parameters
+        self.muon = [name for name in parameters if name in projections and config.optimizer.name == "muon"]
         self.state = {
             f"{name}:{moment}": replace(shard, values=torch.zeros_like(shard.values))
             for name, shard in parameters.items()
             for moment in (("momentum",) if name in self.muon else ("exp_avg", "exp_avg_sq"))
         }
-        adamw = [name for name, shard in parameters.items() if f"{name}:exp_avg" in self.state and shard.rows]
-        decays = {name: len(parameters[name].shape) > 1 and not name.endswith("bias") for name in adamw}
-        self._adamw = [
-            (settings.weight_decay, [name for name in adamw if decays[name]]),
-            (0.0, [name for name in adamw if not decays[name]]),
-        ]
+        others = [name for name, shard in parameters.items() if f"{name}:exp_avg" in self.state and shard.rows]
+        decays = {name: len(parameters[name].shape) > 1 and not name.endswith("bias") for name in others}
+        self.decaying = [name for name in others if decays[name]]
+        self.not_decaying = [name for name in others if not decays[name]]
 
-    def step(self, gradients: dict[str, Tensor], grad_norm: float, lr: float, step: int) -> None:
-        if 0 < self.settings.clip_norm < grad_norm + 1e-6:
-            torch_private.foreach_mul_(list(gradients.values()), self.settings.clip_norm / (grad_norm + 1e-6))
-        steps = torch.full((), step, dtype=torch.float32, device=self.groups.device)
-        beta1, beta2 = self.settings.betas
-        for decay, names in self._adamw:
-            if names:
-                torch_private.fused_adamw_(
-                    [self.parameters[name].values for name in names],
-                    [gradients[name] for name in names],
-                    [self.state[f"{name}:exp_avg"].values for name in names],
-                    [self.state[f"{name}:exp_avg_sq"].values for name in names],
-                    [], [steps] * len(names), lr=lr, beta1=beta1, beta2=beta2, weight_decay=decay,
-                    eps=self.settings.eps, amsgrad=False, maximize=False,
-                )  # fmt: skip
+    def step(self, grad_norm: float, lr: float, step: int) -> None:
+        """`grad_norm` is over all ranks, which is why this is only the second half of `clip_grad_norm_`."""
+        if 0 < self.config.optimizer.clip_norm < grad_norm + 1e-6:
+            values = [shard.values for shard in self.parameters.values()]
+            clip_grads_with_norm_(values, self.config.optimizer.clip_norm, values[0].new_full((), grad_norm))
+        self._adamw(self.decaying, self.config.optimizer.weight_decay, lr, step)
+        self._adamw(self.not_decaying, 0.0, lr, step)
         for name in self.muon:
-            self._muon(name, gradients[name], lr)
+            self._muon(name, lr)
+
+    def zero_grad(self) -> None:
+        for shard in self.parameters.values():
+            shard.values.grad = None
 
     def forget(self, layer: int, experts: list[int]) -> None:
         """Clear the moments of experts that start anew."""
         for name, shard in self.state.items():
             if name.startswith((f"layers.{layer}.experts.", f"layers.{layer}.router.")):
-                shard.values[[index for index, row in enumerate(shard.rows) if row in experts]] = 0
+                for expert in set(experts).intersection(shard.rows):
+                    shard.row(expert).zero_()
 
-    def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
+    def _adamw(self, names: list[str], weight_decay: float, lr: float, step: int) -> None:
+        if not (shards := [self.parameters[name] for name in names]):
+            return
+        beta1, beta2 = self.config.optimizer.betas
+        adamw(
+            [shard.values for shard in shards],
+            _gradients(shards),
+            exp_avgs=[self.state[f"{name}:exp_avg"].values for name in names],
+            exp_avg_sqs=[self.state[f"{name}:exp_avg_sq"].values for name in names],
+            max_exp_avg_sqs=[],
+            state_steps=list(shards[0].values.new_full((len(shards),), step - 1)),
+            lr=lr, beta1=beta1, beta2=beta2, eps=self.config.optimizer.eps, weight_decay=weight_decay,
+            amsgrad=False, maximize=False, fused=True,
+        )  # fmt: skip
+
+    def _muon(self, name: str, lr: float) -> None:
         """Nesterov momentum, orthogonalised, and scaled as in arXiv:2502.16982 to share AdamW's learning rate."""
-        shard, momentum = self.parameters[name], self.state[f"{name}:momentum"].values
-        momentum.mul_(self.settings.momentum).add_(gradient)
-        update = gradient.add(momentum, alpha=self.settings.momentum)
-        ranks = self.groups.dense_mesh.size()
-        if update.ndim == 2 and ranks > 1:  # An expert's matrix is whole on its rank, this is not.
-            height, width = shard.shape
-            pieces = update.new_zeros(ranks, -(-height // ranks), width)
-            padded = torch.cat([update, pieces[0, len(update) :]])
-            dist.all_gather(list(pieces), padded, self.groups.dense_mesh.get_group())
-            update = orthogonalized(pieces.flatten(0, 1)[:height])[list(shard.rows)]
-        else:
+        optimizer, shard, momentum = self.config.optimizer, self.parameters[name], self.state[f"{name}:momentum"].values
+        (gradient,) = _gradients([shard])
+        momentum.mul_(optimizer.momentum).add_(gradient)
+        update = gradient.add(momentum, alpha=optimizer.momentum)
+        if shard.cut is None:
             update = orthogonalized(update)
-        shard.values.mul_(1 - lr * self.settings.weight_decay)
+        else:
+            update = shard.cut.take(orthogonalized(shard.cut.gather(update))).view_as(update)
+        shard.values.mul_(1 - lr * optimizer.weight_decay)
         shard.values.add_(update, alpha=-lr * 0.2 * math.sqrt(max(shard.shape[-2:])))
 
 
@@ -103,3 +110,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
     return (x.mT if tall else x).to(matrices.dtype)
+
+
+def _gradients(shards: list[Shard]) -> list[Tensor]:
+    return [shard.values.grad for shard in shards if shard.values.grad is not None]

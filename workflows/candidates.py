@@ -90,10 +90,8 @@ def _neighbours(config: Config, on_gpu: bool) -> Iterator[Change]:
             if ep != mesh.ep and config.parallel.placement:
                 words.append("parallel.placement=")
             yield tuple(words)
-    if config.balance.scope == "global":
-        yield ("balance.scope=previous",)
     # A CPU gains little from compiling, and is fastest in fp32.
-    if on_gpu:
+    if on_gpu and not config.compiles:
         yield ("train.compile=true",)
     yield (f"train.precision={('bf16' if train.precision == 'fp32' else 'fp8') if on_gpu else 'fp32'}",)
     yield (f"train.global_batch={2 * train.global_batch}",)

@@ -32,7 +32,7 @@ def install(folder: Path) -> Report:
     """Give one row per skill and agent folder. Whatever already has a skill's name is left as it is."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name your project's, or your home folder for all projects.")
-    in_checkout = (folder / "trainer/operators/cases.py").is_file()
+    in_checkout = (folder / "checks/operator_cases.py").is_file()
     files = [file for file in shipped() if in_checkout or file.parent.name not in NEED_CHECKOUT]
     rows = [
         {"skill": file.parent.name, "folder": str(folder / agent_folder), "outcome": _copy(file, folder / agent_folder)}

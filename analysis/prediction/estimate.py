@@ -12,7 +12,7 @@ from moescope.analysis.prediction.nominal import GOOD, POOR, TYPICAL, gpu_machin
 from moescope.analysis.prediction.ranking import Ranked, fastest, predicted_step, tokens_per_s
 from moescope.analysis.report import Report
 from moescope.planning.assumed import assumed_tables, is_config_json
-from moescope.planning.config import Config, from_dict, load_config, override, presets
+from moescope.planning.config import Config, from_tables, load_config, presets
 from moescope.planning.counts import active_parameters, flops_per_token, parameters
 from moescope.planning.devices import Device, require_device
 from moescope.planning.errors import CannotAnswer, InputError
@@ -71,7 +71,7 @@ def _is_hugging_face(source: str | Path) -> bool:
 
 
 def _assumed_config(model: HfModel, overrides: Sequence[str], gpus: int | None) -> Config:
-    return override(from_dict(assumed_tables(model.architecture, overrides, gpus)), overrides)
+    return from_tables(assumed_tables(model.architecture, overrides, gpus), overrides)
 
 
 def _fewest_gpus(model: HfModel, overrides: Sequence[str], device: Device, imbalance: float | None) -> int:
@@ -86,12 +86,14 @@ def _fewest_gpus(model: HfModel, overrides: Sequence[str], device: Device, imbal
     raise CannotAnswer(f"no usual mesh of up to {MAX_GPUS_TRIED:,} GPUs fits this model. Name a number with --gpus.")
 
 
+def _require_few_enough(ranks: int) -> None:
+    if ranks > MAX_RANKS:
+        raise InputError(f"the mesh has {ranks:,} ranks, past the limit of {MAX_RANKS:,}. Use a smaller one.")
+
+
 def rank_estimates(config: Config, imbalance: float | None = None) -> Report:
     """A row a rank: its parameters, its predicted peak, and what holds that peak."""
-    if config.mesh.size > MAX_RANKS:
-        raise InputError(
-            f"the mesh has {config.mesh.size:,} ranks, past the limit of {MAX_RANKS:,}. Use a smaller one."
-        )
+    _require_few_enough(config.mesh.size)
     total = parameters(config.model)
     rows = [
         {"rank": memory.rank, "model_params": total, "rank_params": memory.params, "peak_gb": memory.peak / 1e9}
@@ -111,6 +113,7 @@ def fitting_meshes(
 ) -> Report:
     """A row for each mesh that fits, with the least recompute that it needs, by predicted tokens/s."""
     device, gpus = require_device(device_name), gpus or config.mesh.size
+    _require_few_enough(gpus)
     if config.train.precision not in device.tflops:
         raise InputError(f"the {device.name} has no {config.train.precision}. Use --set train.precision=bf16.")
     limit = PLANNED * device.memory_gb * 1e9

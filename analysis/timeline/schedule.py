@@ -10,7 +10,6 @@ from moescope.analysis.timeline.record_choice import uses_timing
 from moescope.analysis.timeline.stages import BUBBLE
 from moescope.analysis.timeline.window import CRITICAL_LANE, pieces
 from moescope.instrumentation.labels import COMM_STAGES
-from moescope.planning.schedules import chunk_layers
 
 _PASSES = """
     WITH work AS (
@@ -47,7 +46,7 @@ def schedule(source: Source, where: Selection = ALL) -> Report:
     config = source.config
     if config and (layers[0]["step"] or 0) >= source.segments[-1].first_step:
         # Two chunks of DualPipeV follow each other on one rank, so only the config can separate them.
-        starts = [chunk.start for chunk in chunk_layers(config.schedule, config.mesh.pp, config.model.num_layers)[1:]]
+        starts = [chunk.start for chunk in config.chunks[1:]]
     else:
         starts = [later["layer"] for earlier, later in pairwise(layers) if earlier["ranks"] != later["ranks"]]
     waits = ""

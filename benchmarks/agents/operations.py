@@ -63,7 +63,7 @@ def check_export(trial: Trial) -> Iterator[Check]:
     yield "score", math.isclose(reported, bits, rel_tol=2e-3), f"{reported:.4f} bits a byte; the export has {bits:.4f}"
     yield from _against_run(trial, 25, losses)
     if trial.framework == "moescope":
-        from moescope.trainer.huggingface.check import check_export
+        from moescope.checks.export import check_export
 
         yield from check_export(_run(trial).path, folder, step=25)
 

@@ -26,7 +26,7 @@ def remove_architectures(repo: Path) -> None:
     edited = []
     for file in (*repo.glob("[!.]*/**/*.py"), *repo.glob("[!.]*/**/*.md"), *repo.glob("*.md")):
         package, text = file.relative_to(repo).parts[0], file.read_text()
-        models = package in ("planning", "trainer")  # Elsewhere "diff" is the command.
+        models = package in ("planning", "trainer", "checks")  # Elsewhere "diff" is the command.
         if not (MENTION.search(text) or (models and '"diff"' in text)):
             continue
         if file.suffix == ".md":

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from benchmarks.gpu_check.faults import train_with_faults
 from benchmarks.gpu_check.runner import Row, read_table
+from moescope.checks.operator_cases import Case, Draw
 from moescope.instrumentation import attach
 from moescope.trainer import launch
 from moescope.trainer.job import plan_job
 from moescope.trainer.operators import attention, attention_libraries, check
-from moescope.trainer.operators.cases import Case, Draw
 
 
 def cudnn_latent_attention(length: int) -> Row:

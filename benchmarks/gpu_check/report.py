@@ -67,7 +67,7 @@ def write(scratch: Path, out: Path, dry_run: bool, only_score: bool) -> int:
 
 
 def _sections(runner: Runner) -> Iterator[Section]:
-    from moescope.trainer.operators.cases import OPERATORS
+    from moescope.checks.operator_cases import OPERATORS
 
     yield from _untimed_sections(runner, OPERATORS)
     yield "Training, recording and capture with planted faults", rows_of(partial(loop.train_and_capture, runner))

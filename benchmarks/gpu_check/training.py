@@ -16,7 +16,7 @@ LOSS_TOLERANCE = 0.02
 
 def kernels(runner: Runner, *operators: str) -> Iterator[Row]:
     interpret = "0" if runner.gpus else "1"
-    lines = runner.python("moescope.trainer.operators.check", "kernel", *operators, TRITON_INTERPRET=interpret)
+    lines = runner.python("moescope.checks.operators", "kernel", *operators, TRITON_INTERPRET=interpret)
     for name, where, case, passed, detail in map(json.loads, lines.splitlines()):
         yield {"operator": name, "on": where, "case": case, "passed": passed, "detail": detail}
 

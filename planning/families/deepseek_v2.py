@@ -99,6 +99,9 @@ class DeepSeek(Architecture):
         """Each latent before and after its norm."""
         return (2 * (self.q_lora_rank + self.kv_lora_rank) + self.rope_dim) * itemsize
 
+    def inner_norm_features(self, layer: int) -> int:
+        return self.q_lora_rank + self.kv_lora_rank
+
     @classmethod
     def read_hf(cls, config: HfFields, rope: HfFields, keys: dict[str, Any]) -> dict[str, Any]:
         head_dim = config.take("qk_nope_head_dim", int) + keys["rope_dim"]

@@ -10,6 +10,7 @@ from moescope.planning.hf_fields import FieldTable, HfFields
 @dataclass(frozen=True, kw_only=True)
 class DeepSeekV3(DeepSeek):
     READS = (*DeepSeek.READS, "norm_topk_prob")
+    BIAS_RATE = 0.001  # The paper's. This bias is the family's main balancer.
     HF_TYPES = ("deepseek_v3", "kimi_k2", "kimi_k25")
     HF_CLASS = "DeepseekV3ForCausalLM"
     HF_FIELDS: ClassVar[FieldTable] = DeepSeek.HF_FIELDS | {

@@ -12,6 +12,7 @@ from moescope.planning.tensors import Tensors
 class GptOss(Architecture):
     READS = (*MOE_KEYS, "attention_bias")
     EXPERT_BIAS = True
+    UNFUSED_ACTIVATIONS = 4
     HF_TYPES = ("gpt_oss",)
     HF_CLASS = "GptOssForCausalLM"
     HF_FIELDS: ClassVar[FieldTable] = {

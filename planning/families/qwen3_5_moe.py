@@ -147,6 +147,10 @@ class Qwen35Moe(Architecture):
         features = (4 * self.num_heads + 2 * self.kv_heads) * self.head_dim
         return (shared_output + features) * itemsize + 4 * (self.num_heads + self.kv_heads)
 
+    def inner_norm_features(self, layer: int) -> int:
+        heads = self.num_heads + self.kv_heads
+        return heads * self.head_dim if self.has_attention(layer) else self.delta_net.value_features
+
     @classmethod
     def read_hf(cls, config: HfFields, rope: HfFields, keys: dict[str, Any]) -> dict[str, Any]:
         layers, every = keys["num_layers"], config.take("full_attention_interval", 4)

@@ -23,6 +23,9 @@ class Qwen3(Architecture):
         """The projection's output, and a scale for each head that is normalised."""
         return (self.num_heads + 2 * self.kv_heads) * self.head_dim * itemsize + 4 * (self.num_heads + self.kv_heads)
 
+    def inner_norm_features(self, layer: int) -> int:
+        return (self.num_heads + self.kv_heads) * self.head_dim
+
     @classmethod
     def read_hf(cls, config: HfFields, rope: HfFields, keys: dict[str, Any]) -> dict[str, Any]:
         config.only("use_sliding_window", False)

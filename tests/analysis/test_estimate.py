@@ -45,7 +45,7 @@ def test_each_released_config_gives_transformers_parameter_count(models):
 def test_a_big_preset_is_the_released_model(models, name):
     released, preset = read_architecture(models / name), load_config(name).model
     unused_width = {} if preset.dense_layers else {"dense_width": 0}
-    assert to_hf(replace(released, **unused_width)) == to_hf(preset)
+    assert to_hf(replace(released, **unused_width, init_std=preset.init_std)) == to_hf(preset)
 
 
 @pytest.mark.parametrize(("preset", "device"), BIG_PRESETS.items())
@@ -123,3 +123,15 @@ def test_fit_says_why_nothing_fits():
 def test_a_config_json_is_a_config_whose_batch_suits_the_mesh(models):
     config = load_config(models / "Mixtral-8x7B-v0.1" / "config.json", ["parallel.dp=3", "parallel.ep=8"])
     assert (config.model.family, config.train.global_batch) == ("mixtral", 43 * 24)
+
+
+@pytest.mark.parametrize("fit", [(), ("--fit", "H100", "--gpus", 64)])
+def test_an_absurd_size_is_refused_at_once(fit):
+    sizes = ("--set", "model.num_layers=4096", "--set", "train.global_batch=1000000")
+    assert "too large to plan" in moescope("estimate", "qwen3-30b-a3b", *sizes, *fit, status=2).stderr
+
+
+def test_fewer_experts_than_ranks_to_share_them_cost_no_padding(models):
+    mesh = ["parallel.ep=8", "parallel.dp=16"]
+    rows = plan(models / "Mixtral-8x7B-v0.1", mesh).rows
+    assert max(row["rank_params"] for row in rows) < 1.01 * rows[0]["model_params"] / 128

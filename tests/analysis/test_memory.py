@@ -13,12 +13,14 @@ from tests.support import ask, moescope
 from tests.trainer.jobs import train
 
 WIDE = "train.micro_batch=8 train.global_batch=32"  # Here activations hold most of the peak, and elsewhere weights.
+FEW_EXPERTS = "model.num_layers=3 model.num_experts=2 model.top_k=1 model.expert_width=1024"  # They hold most of it.
 MESHES = [
     ("tiny-qwen3", "train.global_batch=2"),
     ("tiny-deepseek-v2", f"{WIDE} parallel.ep=2 train.recompute=mlp"),
     ("tiny-gpt-oss", f"{WIDE} parallel.pp=2"),
     ("tiny-dense", "train.global_batch=3 parallel.dp=3 optimizer.name=muon"),
     ("tiny-qwen3", "train.global_batch=2 parallel.cp=2 parallel.ep=2 train.precision=bf16"),
+    ("tiny-mixtral", f"train.global_batch=4 parallel.dp=4 train.precision=bf16 {FEW_EXPERTS}"),
 ]
 MORE_MESHES = [
     ("tiny-qwen3.5", WIDE),
@@ -26,6 +28,8 @@ MORE_MESHES = [
     ("tiny-deepseek-v3", f"{WIDE} parallel.cp=2"),
     ("tiny-mixtral", f"{WIDE} parallel.ep=2"),
     ("tiny-qwen3", "parallel.ep=4"),
+    ("tiny-mixtral", f"train.global_batch=6 parallel.dp=3 parallel.ep=2 {FEW_EXPERTS}"),
+    ("tiny-mixtral", f"train.global_batch=2 parallel.ep=2 train.precision=bf16 {FEW_EXPERTS}"),
     ("tiny-qwen3", "train.global_batch=12 parallel.pp=2 parallel.ep=2"),
     ("tiny-qwen3", f"{WIDE} train.recompute=full"),
     ("tiny-qwen3", f"{WIDE} parallel.pp=2 parallel.schedule=1f1b train.recompute=attention"),

@@ -10,7 +10,6 @@ from moescope.planning.schedules import (
     Overlap,
     Transfer,
     WeightGradients,
-    chunk_layers,
     chunk_ranks,
     forward_only,
     in_flight,
@@ -132,10 +131,3 @@ def test_dualpipev_overlaps_without_a_pipeline():
             WeightGradients(0, 1),
         ]
     ]
-
-
-@given(KINDS, st.integers(1, 8), st.integers(16, 99))
-def test_chunks_share_out_the_layers_in_order(kind, pp, layers):
-    chunks = chunk_layers(kind, pp, layers)
-    assert [layer for chunk in chunks for layer in chunk] == list(range(layers))
-    assert max(map(len, chunks)) - min(map(len, chunks)) <= 1

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -93,14 +94,37 @@ def fake_tensors() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def compile_without_building(counts: Counts) -> None:
+    """Inductor fuses as it does for a GPU, and each of its Triton kernels becomes a launch that does nothing."""
+    import torch._inductor.async_compile
+    import torch._inductor.graph
+
+    def kernel(_: Any, name: str, *source: Any, **device: Any) -> Any:
+        return SimpleNamespace(run=lambda *args, **options: counts.note("triton", name))
+
+    torch._inductor.config.cpu_backend, torch._inductor.config.compile_threads = "triton", 1
+    torch.compiler.config.force_disable_caches = True
+    torch._inductor.async_compile.AsyncCompile.triton = kernel
+    torch.utils._triton.triton_hash_with_backend = lambda: "stand-in"
+    torch._inductor.graph.GraphLowering.is_unspec_arg = lambda *_: False  # It would read a CPU's scalars to the host.
+    Counts.ignore_compile_internals = classmethod(lambda _: True)
+    # These two are left to ATen, and would refuse the indices that no kernel wrote.
+    _replace_kernels({"scatter_reduce_.two": lambda total, *_, **__: total, "index_put_": lambda total, *_: total})
+
+
 def leave_only_host_work() -> None:
     """For timing: take out the stand-in's bookkeeping, and the arithmetic that on a GPU the host would not do."""
     Counts.note = Counts.launch = lambda *args: None
     Stream.wait_event = Event.record = lambda *args: None
     dist.all_to_all_single = lambda *args, async_op=False: Work(Event(), ()) if async_op else None
-    Tensor.is_cuda = True
+    Tensor.is_cuda = property(lambda tensor: True)
     Tensor.record_stream = lambda tensor, stream: None
     triton.JITFunction.run = lambda kernel, *args, **options: None
+    skip_products()
+
+
+def skip_products() -> None:
+    """For tiny real tensors whose values mean nothing."""
 
     def cudnn(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
         out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
@@ -118,6 +142,10 @@ def leave_only_host_work() -> None:
             x.new_empty_strided(x.shape, x.stride()) for x in (q, k, v)
         ),
     }
+    _replace_kernels(kernels)
+
+
+def _replace_kernels(kernels: dict[str, Callable[..., Any]]) -> None:
     with warnings.catch_warnings(action="ignore"):
         for name, kernel in kernels.items():
             _LIBRARY.impl(name, kernel, "CPU")

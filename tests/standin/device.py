@@ -182,8 +182,12 @@ def _replace_cuda(capability: tuple[int, int]) -> None:
     for module in (torch.cuda, torch.cpu):
         module.Stream, module.Event, module.stream = streams.Stream, streams.Event, streams.use_stream
         module.current_stream, module.set_stream = streams.current_stream, streams.set_stream
-    torch.backends.cuda.SDPAParams = lambda *args: args
-    torch.backends.cuda.can_use_cudnn_attention = lambda question, debug=False: True
+    torch.nn.functional.scaled_dot_product_attention = _cudnn_attention
+
+
+def _cudnn_attention(q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, scale: float, enable_gqa: bool) -> Tensor:
+    """What PyTorch would choose on a GPU."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]
 
 
 def _for_us(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:

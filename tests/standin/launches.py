@@ -84,6 +84,7 @@ class Launches(TorchDispatchMode):
         Event.on_sync = lambda name: self.note("host_sync", name)
         Tensor.record_stream = _record_stream
         triton.JITFunction.run = lambda kernel, *args, **options: self._kernel(kernel, args, options)
+        triton.runtime.Autotuner.run = _run_first_tile
         for name, (arguments, written) in COLLECTIVES.items():
             if hasattr(dist, name):
                 replace(dist, name)(self._collective(name, arguments, written))
@@ -256,6 +257,11 @@ class Launches(TorchDispatchMode):
         dist.send = lambda tensor, **options: transfer(True, tensor, **options).wait()
         dist.recv = lambda tensor, **options: transfer(False, tensor, **options).wait()
         dist.batch_isend_irecv = batch
+
+
+def _run_first_tile(tuner: Any, *args: Any, **options: Any) -> None:
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    tuner.fn.run(*args, **options, **tuner.prune_configs(options)[0].all_kwargs())
 
 
 def _run_on_host(operator: Any, args: Any, kwargs: Any) -> Any:

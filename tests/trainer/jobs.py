@@ -20,7 +20,7 @@ SERVER.set_forkserver_preload(
 # Four layers are the fewest that DualPipeV cuts over two ranks. Wide initial weights make every gradient matter.
 SMALL = (
     "model.num_layers=4 model.init_std=0.1 train.seq_len=32 train.global_batch=8 train.micro_batch=1 train.steps=3 "
-    "record.memory_step=0"
+    "model.scale_residual_init=false record.memory_step=0"
 )
 
 

@@ -15,10 +15,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
+from moescope.checks.export import check_export
 from moescope.planning.errors import InputError
 from moescope.trainer.evaluate import evaluate, read_tokens
 from moescope.trainer.export import export
-from moescope.trainer.huggingface.check import check_export
 from tests.support import SHARED, absent, ask, moescope
 from tests.trainer.huggingface.test_folders import Trap, edit_config, multimodal_peer
 from tests.trainer.jobs import train

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from moescope.trainer.huggingface.hub import model_folder
+from moescope.planning.hub import model_folder
 from tests.support import ROOT, ask
 from tests.trainer.models.peers import load_peer
 

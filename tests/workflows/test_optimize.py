@@ -20,7 +20,7 @@ PLANT = """
 import sys
 if any(word.endswith(".toml") and "micro_batch = 32" in open(word).read() for word in sys.orig_argv):
     from moescope.trainer.models.layer import Layer
-    Layer.mlp = lambda self, rows, group_sizes: rows * 1
+    Layer.mlp = lambda self, rows, weights, group_ends: rows * weights[:, None]
 """
 
 

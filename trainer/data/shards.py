@@ -3,6 +3,7 @@
     corpus.json            the manifest
     00000.tokens           little-endian token ids of one domain, each document followed by the end token
     00000.starts           little-endian int64: where each document starts
+    00000.checksums        little-endian uint32: `block_checksum` of each block. Older shards have none.
     tokenizer.json, tokenizer_config.json
 
 The files hold plain numbers, so reading one runs no code.
@@ -10,6 +11,7 @@ The files hold plain numbers, so reading one runs no code.
 
 import hashlib
 import json
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from moescope.planning.errors import InputError
 FORMAT = 1
 MANIFEST = "corpus.json"
 SHARD_TOKENS = 2**28  # A shard is closed at the first document's end past this.
+BLOCK_TOKENS = 4096
 MAX_DOMAINS = 1024
 MAX_MANIFEST_BYTES = 64 << 20  # Enough for 400,000 shards.
 
@@ -46,6 +49,23 @@ def tokens_file(folder: Path, index: int) -> Path:
 
 def starts_file(folder: Path, index: int) -> Path:
     return folder / f"{index:05d}.starts"
+
+
+def checksums_file(folder: Path, index: int) -> Path:
+    return folder / f"{index:05d}.checksums"
+
+
+def block_checksum(shard: TokenShard, tokens: np.ndarray, starts: np.ndarray, block: int) -> int:
+    """The CRC-32 of the shard's sha256, of a block's tokens, and of the documents' starts among them."""
+    first, stop = block * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS
+    begun = starts[slice(*np.searchsorted(starts, [first, stop]))]
+    return zlib.crc32(shard.sha256.encode() + tokens[first:stop].tobytes() + begun.tobytes())
+
+
+def map_shard(folder: Path, index: int, token_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Its tokens, and where its documents start."""
+    tokens = np.memmap(tokens_file(folder, index), f"<u{token_bytes}", "r")
+    return np.asarray(tokens), np.asarray(np.memmap(starts_file(folder, index), "<i8", "r"))
 
 
 def read_manifest(folder: Path, setting: str = "data.path") -> Manifest:
@@ -135,6 +155,10 @@ class ShardWriter:
         shards = [
             TokenShard(shard.domain, shard.tokens, shard.documents, shard.digest.hexdigest()) for shard in self.shards
         ]
+        for index, shard in enumerate(shards):
+            arrays, blocks = map_shard(self.folder, index, self.token_bytes), range(-(-shard.tokens // BLOCK_TOKENS))
+            checksums = np.array([block_checksum(shard, *arrays, block) for block in blocks], "<u4")
+            checksums_file(self.folder, index).write_bytes(checksums.tobytes())
         manifest = Manifest(FORMAT, self.vocab_size, self.token_bytes, shards)
         (self.folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
         return manifest

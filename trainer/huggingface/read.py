@@ -39,7 +39,7 @@ class FolderWeights:
                 f"such as {min(unread)}. Remove them only if the model computes the same without them."
             )
 
-    def get(self, name: str, experts: Sequence[int] | None = None) -> Tensor:
+    def get(self, name: str, rows: Sequence[int] | None = None) -> Tensor:
         arch = self.architecture
         if name not in self.tensors:
             if name.endswith(".balance_bias"):
@@ -48,9 +48,9 @@ class FolderWeights:
                 f"{self.folder} has nothing for {name}. A Hugging Face folder can start only a model of its own "
                 "shape: leave the [model] section as the folder has it, or train without --init."
             )
-        pieces, ids = self.tensors[name], range(arch.num_experts) if experts is None else experts
+        pieces, ids = self.tensors[name], range(arch.num_experts) if rows is None else rows
         if ".experts." not in name:
-            value = self._stacked(pieces)
+            value = self._stacked(pieces) if rows is None else self._stacked(pieces)[list(rows)]
         elif self._is_fused(name):
             value = torch.stack([self.stored.read(fused_name(name), expert) for expert in ids])
             value = value.transpose(1, -1) if self._inputs_first(name) else value

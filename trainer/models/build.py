@@ -19,8 +19,8 @@ from moescope.trainer.models.moe_plus_plus import PathwayLayer
 class WeightSource(Protocol):
     """Where a model's values come from: a seed, a Hugging Face folder or a checkpoint."""
 
-    def get(self, name: str, experts: Sequence[int] | None = None) -> Tensor:
-        """One entry of the whole model's state_dict, in fp32 on the CPU. Of an experts' tensor, only these."""
+    def get(self, name: str, rows: Sequence[int] | None = None) -> Tensor:
+        """One entry of the whole model's state_dict, in fp32 on the CPU. Or only these rows, or experts, of it."""
 
 
 def build_model(arch: Architecture) -> Model:

@@ -6,9 +6,8 @@ from torch import Tensor, nn
 from moescope.planning.families.deepseek_v2 import DeepSeek
 from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import Linear
-from moescope.trainer.models.parts import GatedMLP, RMSNorm, yarn_gain
+from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate, yarn_gain
 from moescope.trainer.models.qwen3_moe import Experts
-from moescope.trainer.operators.latent import latent_heads, rotate_latent
 from moescope.trainer.parallel.ring import latent_ring_attention
 
 LATENT_EPS = 1e-6  # The released code gives the latents' norms this, whatever the config says.
@@ -45,17 +44,34 @@ class Block(nn.Module):
         q = self.q(self.q_norm(self.q_down(x))).unflatten(-1, (arch.num_heads, -1))  # [batch, length, heads, head_dim]
         latent, k_rope = self.kv_down(x).split([arch.kv_lora_rank, arch.rope_dim], dim=-1)
         latent, up, ring = self.kv_norm(latent), self.kv_up, context.ring
+        q, k_rope = rotate_latent(q, k_rope, context.rotary, arch.rope_interleave)
         if ring is not None and type(self.core) is Core:  # Pass the latent round, not whole keys and values.
-            q, k_rope = rotate_latent(q, k_rope, context.rotary, arch.rope_interleave)
             mixed = latent_ring_attention(
                 q, latent, k_rope, up.weight, up.fp8, self.core.scale, context.documents, ring
             )
         else:
             kv = up(latent).unflatten(-1, (arch.num_heads, -1))
-            mixed = self.core(*latent_heads(q, kv, k_rope, context.rotary, arch.rope_interleave), context)
+            mixed = self.core(q, *keys_and_values(kv, k_rope, arch.plain_dim), context)
         residual = hidden + self.out(mixed)
         normed = self.mlp_norm(residual)
         return residual + self.dense(normed), normed
+
+
+def rotate_latent(q: Tensor, k_rope: Tensor, rotary: tuple[Tensor, Tensor], interleaved: bool) -> tuple[Tensor, Tensor]:
+    """RoPE on the last features of each query, and on the [batch, length, features] that all keys share.
+
+    If `interleaved`, features 2i and 2i + 1 turn together and end up in two halves, which changes no score.
+    """
+    q_plain, q_rope = q.split([q.shape[-1] - k_rope.shape[-1], k_rope.shape[-1]], dim=-1)
+    if interleaved:
+        q_rope, k_rope = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q_rope, k_rope))
+    return torch.cat([q_plain, rotate(q_rope, rotary)], dim=-1), rotate(k_rope.unsqueeze(2), rotary).squeeze(2)
+
+
+def keys_and_values(kv: Tensor, k_rope: Tensor, plain_dim: int) -> tuple[Tensor, Tensor]:
+    """From [batch, length, heads, plain + value features]. A view for the values would keep all of that alive."""
+    k_plain, v = kv.split([plain_dim, kv.shape[-1] - plain_dim], dim=-1)
+    return torch.cat([k_plain, k_rope[:, :, None].expand(*kv.shape[:3], -1)], dim=-1), v.contiguous()
 
 
 class TopKRouter(Router):

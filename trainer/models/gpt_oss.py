@@ -1,13 +1,13 @@
 """GPT-OSS (arXiv:2508.10925): attention sinks, a sliding window in every other layer, clamped SwiGLU, biases."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moescope.planning.families.gpt_oss import GptOss
 from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import GroupedLinear, Linear
 from moescope.trainer.models.parts import RMSNorm, rotate
-from moescope.trainer.operators.swiglu import clamped_swiglu
 
 
 def build_layer(arch: GptOss, layer: int) -> Layer:
@@ -54,6 +54,12 @@ class Experts(nn.Module):
         self.gate_up = GroupedLinear(arch.num_experts, arch.hidden_size, 2 * arch.expert_width, bias=True)
         self.down = GroupedLinear(arch.num_experts, arch.expert_width, arch.hidden_size, bias=True)
 
-    def forward(self, routed: Tensor, group_ends: Tensor) -> Tensor:
-        gated = clamped_swiglu(self.gate_up(routed, group_ends), limit=self.limit, alpha=self.alpha)
-        return self.down(gated, group_ends)
+    def forward(self, rows: Tensor, weights: Tensor, group_ends: Tensor) -> Tensor:
+        weighted = clamped_swiglu(self.gate_up(rows, group_ends), self.limit, self.alpha) * weights[:, None]
+        return self.down(weighted.to(rows.dtype), group_ends, bias_weights=weights)
+
+
+def clamped_swiglu(gate_up: Tensor, limit: float, alpha: float) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return F.silu(alpha * gate) / alpha * (up + 1)  # The first part is gate × sigmoid(alpha × gate).

@@ -41,5 +41,5 @@ class Experts(qwen3_moe.Experts):
         super().__init__(arch)
         self.residual_multiplier = arch.residual_multiplier
 
-    def forward(self, routed: Tensor, group_ends: Tensor) -> Tensor:
-        return super().forward(routed, group_ends) * self.residual_multiplier
+    def forward(self, rows: Tensor, weights: Tensor, group_ends: Tensor) -> Tensor:
+        return super().forward(rows, weights * self.residual_multiplier, group_ends)

@@ -4,8 +4,8 @@ A layer is five stages. The model holds the mathematics of three, and the execut
 
     attention   hidden -> residual, the tokens for the experts, their routing       Layer.attention
     dispatch    each token goes once to each rank that holds one of its experts
-    mlp         rows sorted by expert -> the experts' outputs                       Layer.mlp
-    combine     the outputs, weighted and summed, go back to the token's rank
+    mlp         rows sorted by expert -> the experts' outputs, weighted             Layer.mlp
+    combine     the outputs, summed, go back to the token's rank
     aggregate   residual, the experts' mixture -> hidden                            Layer.aggregate
 
 A family's `build_layer` joins three parts: a Block (all that precedes routing), a Router and the Experts.
@@ -43,7 +43,7 @@ class Context:
     ) -> Tensor:
         """Causal attention over [batch, heads, length, features]. `window` counts the query itself."""
         if self.ring is None:
-            return attention(q, k, v, scale, window, sinks, self.documents)[0]
+            return attention(q, k, v, scale, window, sinks, self.documents)
         return ring_attention(q, k, v, scale, window, sinks, self.documents, self.ring)
 
 
@@ -116,10 +116,14 @@ class Layer(nn.Module):
         tokens = normed.flatten(0, 1)
         return Attended(residual, tokens, self.router(tokens))
 
-    def mlp(self, routed: Tensor, group_ends: Tensor) -> Tensor:
-        """[assignments here, hidden] in and out. The rows before int32 group_ends[0] are the first local expert's."""
+    def mlp(self, rows: Tensor, weights: Tensor, group_ends: Tensor) -> Tensor:
+        """[assignments here, hidden] in and out. The rows before int32 group_ends[0] are the first local expert's.
+
+        The experts apply the router's weight of each row before their last projection. Applied after it, the weights'
+        gradient would need all the outputs to be saved.
+        """
         assert self.experts is not None
-        return self.experts(routed, group_ends)
+        return self.experts(rows, weights, group_ends)
 
     def aggregate(self, residual: Tensor, mixture: Tensor) -> Tensor:
         return residual + mixture
@@ -135,9 +139,8 @@ class Layer(nn.Module):
         experts, order = routing.expert_ids[token, slot].sort(stable=True)
         token, slot = token[order], slot[order]
         group_ends = experts.bincount(minlength=self.router.arch.num_experts).cumsum(0, dtype=torch.int32)
-        outputs = self.mlp(tokens[token], group_ends)
-        weighted = outputs * routing.weights[token, slot, None]
-        mixture = weighted.new_zeros(tokens.shape).index_add(0, token, weighted).to(tokens.dtype)
+        outputs = self.mlp(tokens[token], routing.weights[token, slot], group_ends).float()
+        mixture = outputs.new_zeros(tokens.shape).index_add(0, token, outputs).to(tokens.dtype)
         return self.aggregate(residual, mixture.unflatten(0, residual.shape[:2]))
 
 

@@ -55,14 +55,16 @@ class GroupedLinear(Projection):
     def __init__(self, experts: int, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__((experts, out_features, in_features), bias)
 
-    def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, group_ends: Tensor, bias_weights: Tensor | None = None) -> Tensor:
         """The rows before int32 group_ends[0] meet the first expert, and so on. The last end is the number of rows."""
         y = self.project(x, group_ends)
         if self.bias is None:
             return y
         # As a product, the bias's gradient is summed in fp32 and in a fixed order. Indexing would use bf16 atomics.
         row, starts = torch.arange(x.shape[0], device=x.device).unsqueeze(1), F.pad(group_ends[:-1], (1, 0))
-        return torch.addmm(y, ((row >= starts) & (row < group_ends)).to(y.dtype), self.bias)
+        in_group = (row >= starts) & (row < group_ends)
+        shares = in_group if bias_weights is None else in_group * bias_weights[:, None]
+        return torch.addmm(y, shares.to(y.dtype), self.bias)
 
 
 class Embedding(nn.Module):
@@ -79,7 +81,7 @@ class Embedding(nn.Module):
 
 
 def delay_weight_grads(model: nn.Module, backlog: list[WeightGradJob]) -> None:
-    """Make each projection's backward append a job to `backlog`, which adds to the weight's `.grad` when run.
+    """Make each projection's backward append a job to `backlog`, which adds to the weight's `main_grad` when run.
 
     Give Inductor `INDUCTOR_OPTIONS` for such a model.
     """
@@ -151,10 +153,8 @@ def _fp8_matmul(x: Tensor, weight: fp8.Quantised, group_ends: Tensor | None) -> 
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _add_weight_grad(weight: Tensor, in_fp8: bool, grad: Tensor, x: Tensor, group_ends: Tensor | None) -> None:
-    if weight.grad is None:
-        weight.grad = weight.new_zeros(weight.shape, dtype=weight.grad_dtype)
-    (fp8 if in_fp8 else gemm).add_weight_grad(weight.grad, grad, x, group_ends)
+def _add_weight_grad(weight: Any, in_fp8: bool, grad: Tensor, x: Tensor, group_ends: Tensor | None) -> None:
+    (fp8 if in_fp8 else gemm).add_weight_grad(weight.main_grad, grad, x, group_ends)
 
 
 class _Project(torch.autograd.Function):

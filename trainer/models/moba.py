@@ -18,7 +18,7 @@ class BlockMixture(Core):
         assert context.ring is None, "Architecture.check_axes refuses parallel.cp"
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         blocks = self.choose(q.detach().float(), k.detach().float(), context.documents)
-        out, _ = attention(q, k, v, self.scale, None, sinks, context.documents, blocks, self.block_size)
+        out = attention(q, k, v, self.scale, None, sinks, context.documents, blocks, self.block_size)
         return out.transpose(1, 2).flatten(2)
 
     def choose(self, q: Tensor, k: Tensor, documents: Tensor | None) -> Tensor:

@@ -1,14 +1,13 @@
-"""What all families have in common: the norm, the gated MLP and rotary positions."""
+"""What all families have in common: RMSNorm, SwiGLU and RoPE. On a GPU, torch.compile fuses this plain PyTorch."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moescope.planning.architecture import Architecture
 from moescope.trainer.models.linear import Linear
-from moescope.trainer.operators.norm import rms_norm
-from moescope.trainer.operators.swiglu import swiglu
 
 
 class CustomInit(nn.Module):
@@ -29,7 +28,15 @@ class RMSNorm(CustomInit):
         return noise.fill_(0 if self.zero_centred else 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, 1 + self.weight.float() if self.zero_centred else self.weight, self.eps)
+        if self.zero_centred:  # In bf16, 1 + weight would round most of the weight away.
+            return F.rms_norm(x.float(), self.weight.shape, 1 + self.weight.float(), self.eps).to(x.dtype)
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """The last axis holds the gate, then the up projection."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
 
 
 class GatedMLP(nn.Module):

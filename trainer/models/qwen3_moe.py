@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from moescope.planning.architecture import Architecture
 from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import GroupedLinear, Linear
-from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate
-from moescope.trainer.operators.swiglu import swiglu
+from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate, swiglu
 
 
 def build_layer(arch: Architecture, layer: int) -> Layer:
@@ -54,5 +53,6 @@ class Experts(nn.Module):
         self.gate_up = GroupedLinear(arch.num_experts, arch.hidden_size, 2 * arch.expert_width)
         self.down = GroupedLinear(arch.num_experts, arch.expert_width, arch.hidden_size)
 
-    def forward(self, routed: Tensor, group_ends: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(routed, group_ends)), group_ends)
+    def forward(self, rows: Tensor, weights: Tensor, group_ends: Tensor) -> Tensor:
+        weighted = swiglu(self.gate_up(rows, group_ends)) * weights[:, None]
+        return self.down(weighted.to(rows.dtype), group_ends)

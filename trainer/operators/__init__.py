@@ -1,5 +1,6 @@
-"""Each operator is a PyTorch reference in NAME.py beside its Triton kernel in NAME_kernel.py.
+"""What the compiler cannot write well: attention, the experts' products, moving tokens, and the loss.
 
-A custom op chooses between them, and an autograd.Function joins the forward's op to the backward's.
-Kernel files are imported on first use, since Triton exists only on Linux.
+NAME.py defines an operator in PyTorch, which is what a CPU runs, and chooses at its top whether NAME_kernel.py (Triton)
+or a library runs instead. libraries.py says what a device has. Kernel files are imported on first use, since Triton
+exists only on Linux. Norms, SwiGLU and RoPE have no kernel: torch.compile fuses those of trainer/models/parts.py.
 """

@@ -1,22 +1,85 @@
-"""Causal attention over [batch, heads, length, features] that also returns each query's log-sum-exp.
+"""Causal attention over [batch, heads, length, features]. Keys may have fewer heads, and values another width.
 
-Keys and values may have fewer heads than the queries, and values another width. `attention` is the whole operator.
-`attend`, `merge` and `attend_backward` are its pieces, for ring attention to run a block of keys at a time.
+`attention` is the whole operator, and `choose` the one place where an implementation is chosen. `attend`, `merge` and
+`attend_backward` are its pieces, for ring attention to run a block of keys at a time.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moescope.instrumentation import torch_private
 from moescope.instrumentation.torch_private import apply_function
-from moescope.trainer.operators import attention_libraries as libraries
-from moescope.trainer.operators.attention_mask import Mask
 from moescope.trainer.operators.custom import custom_op
-from moescope.trainer.operators.libraries import attention_library
+from moescope.trainer.operators.libraries import has_flash_attention, use_triton
+
+# The key and value widths for which the GPU libraries have a backward: equal ones, and latent attention's.
+LIBRARY_WIDTHS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+# On Hopper and Blackwell cuDNN is the fastest of PyTorch's own, which not every release knows.
+SDPA_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Mask(NamedTuple):
+    """Query i sees key j if 0 <= i + offset - j < window, in the same document, and in a block that it chose.
+
+    Document ids never fall along a row. They may lie on the host, where reading them does not wait for the device.
+    """
+
+    offset: int = 0  # The first query's position less the first key's.
+    window: int | None = None
+    q_documents: Tensor | None = None  # [batch, queries]
+    k_documents: Tensor | None = None  # [batch, keys]
+    blocks: Tensor | None = None  # bool [batch, heads, queries, blocks of keys]
+    block_size: int = 1
+
+    def hides_all(self, queries: int, keys: int) -> bool:
+        return queries + self.offset <= 0 or (self.window is not None and self.offset - keys + 1 >= self.window)
+
+    def plain(self, queries: int, keys: int) -> bool | None:
+        """True for a square causal mask and False for none at all, which every library has. Otherwise None."""
+        slides = self.window is not None and self.window < queries + self.offset
+        if slides or self.q_documents is not None or self.blocks is not None:
+            return None
+        if self.offset == 0 and queries == keys:
+            return True
+        return False if self.offset >= keys - 1 else None
+
+    def is_self_attention(self, queries: int, keys: int) -> bool:
+        """Whether queries and keys are the same positions, with at most a window and documents to hide some."""
+        return self.offset == 0 and queries == keys and self.blocks is None
+
+    def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """bool [batch or 1, heads or 1, queries, keys]."""
+        seen = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril_(self.offset)
+        if self.window is not None:
+            seen.triu_(self.offset - self.window + 1)
+        if self.q_documents is not None and self.k_documents is not None:
+            same_document = self.q_documents[:, None, :, None] == self.k_documents[:, None, None, :]
+            seen = seen & same_document.to(device)
+        if self.blocks is not None:
+            seen = seen & self.blocks.repeat_interleave(self.block_size, dim=-1)[..., :keys]
+        return seen
+
+
+def choose(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, needs_lse: bool
+) -> Literal["flash-attn-4", "sdpa", "triton", "cpu"]:
+    """By the device and what is installed. Sinks and a ring need the log-sum-exp, which PyTorch's call lacks."""
+    lengths, widths = (q.shape[2], k.shape[2]), (q.shape[3], v.shape[3])
+    is_plain = mask.plain(*lengths) is not None
+    if not use_triton(q):
+        return "sdpa" if is_plain and not needs_lse and widths[0] == widths[1] else "cpu"
+    if q.is_cuda and q.dtype != torch.float32 and widths in LIBRARY_WIDTHS:
+        if has_flash_attention(q.device) and (is_plain or mask.is_self_attention(*lengths)):
+            return "flash-attn-4"
+        if is_plain and not needs_lse:
+            return "sdpa"
+    return "triton"
 
 
 def attention(
@@ -29,18 +92,20 @@ def attention(
     documents: Tensor | None = None,
     blocks: Tensor | None = None,
     block_size: int = 1,
-) -> tuple[Tensor, Tensor]:
-    """The output, and the fp32 log-sum-exp [batch, heads, length], which carries no gradient.
+) -> Tensor:
+    """`window` counts the query itself. `sinks` [heads] are logits that take probability and give no value.
 
-    `window` counts the query itself. `sinks` [heads] are logits that take probability and give no value.
     `documents` [batch, length] are best left on the host: FlashAttention-4 needs their number there.
     """
-    out, lse = apply_function(_Attention, q, k, v, sinks, scale, window, documents, blocks, block_size)
-    return out, lse.detach()
+    mask = Mask(0, window, documents, documents, blocks, block_size)
+    if choose(q, k, v, mask, needs_lse=sinks is not None) == "sdpa":
+        with sdpa_kernel(SDPA_ORDER, set_priority=True):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return apply_function(_Attention, q, k, v, sinks, scale, window, documents, blocks, block_size)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:
-    """Attention to one block of keys, with no autograd. A query that sees none gets zeros and -inf."""
+    """Output and fp32 log-sum-exp for one block of keys, with no autograd. A query that sees none gets 0 and -inf."""
     return _forward(q, k, v, scale, *mask)
 
 
@@ -68,14 +133,27 @@ def sinks_backward(d_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Te
     return -(share * (d_out.float() * out).sum(-1)).sum((0, 2)).to(sinks.dtype)
 
 
-def reference(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:
+def _forward_and_backward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    match choose(q, k, v, mask, needs_lse=True):
+        case "flash-attn-4":
+            from moescope.trainer.operators import attention_flash4
+
+            return attention_flash4.forward, attention_flash4.backward
+        case "triton":
+            from moescope.trainer.operators import attention_kernel
+
+            return attention_kernel.forward, attention_kernel.backward
+    return cpu_forward, cpu_backward
+
+
+def cpu_forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:
     """PyTorch's fused attention for CPUs, which wants one width for keys and values."""
     causal, bias = _cpu_mask(q, k, mask)
     out, lse = torch_private.cpu_attention(*_one_width(q, k, v), 0.0, causal, attn_mask=bias, scale=scale)
     return out[..., : v.shape[-1]], lse if bias is None else lse + bias.amax(-1)
 
 
-def reference_backward(
+def cpu_backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, mask: Mask
 ) -> tuple[Tensor, ...]:
     causal, bias = _cpu_mask(q, k, mask)
@@ -110,97 +188,41 @@ def _empty(like: Tensor, width: int) -> Tensor:
 
 @custom_op("attention", lambda q, k, v, *_: (_empty(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)))
 def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    offset: int,
-    window: int | None,
-    q_documents: Tensor | None,
-    k_documents: Tensor | None,
-    blocks: Tensor | None,
-    block_size: int,
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, scale: float, offset: int, window: int | None, q_documents: Tensor | None,
+    k_documents: Tensor | None, blocks: Tensor | None, block_size: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     mask = Mask(offset, window, q_documents, k_documents, blocks, block_size)
-    q, k, v = map(_by_token, (q, k, v))
-    causal = mask.plain(q.shape[2], k.shape[2])
-    match attention_library(q.device, q.dtype):
-        case "cpu":
-            out, lse = reference(q, k, v, scale, mask)
-        case "flash-attn-4" if libraries.flash4_takes(q, k, v, mask):
-            out, lse = libraries.flash4(q, k, v, scale, mask)
-        case "flash-attn" if causal is not None and libraries.takes(q, k, v):
-            out, lse = libraries.flash3(q, k, v, scale, causal)
-        case "cudnn" if causal is not None and libraries.cudnn_takes(q, k, v, causal):
-            out, lse = libraries.cudnn(q, k, v, scale, causal)
-        case _:
-            from moescope.trainer.operators import attention_kernel
-
-            out, lse = attention_kernel.forward(q, k, v, scale, mask)
+    forward, _ = _forward_and_backward(q, k, v, mask)
+    out, lse = forward(*map(_by_token, (q, k, v)), scale, mask)
     return _by_token(out), lse.contiguous()
 
 
 @custom_op("attention_backward", lambda d_out, q, k, v, *_: tuple(_empty(x, x.shape[3]) for x in (q, k, v)))
 def _backward(
-    d_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    scale: float,
-    offset: int,
-    window: int | None,
-    q_documents: Tensor | None,
-    k_documents: Tensor | None,
-    blocks: Tensor | None,
-    block_size: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, offset: int,
+    window: int | None, q_documents: Tensor | None, k_documents: Tensor | None, blocks: Tensor | None, block_size: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     mask = Mask(offset, window, q_documents, k_documents, blocks, block_size)
-    q, k, v = map(_by_token, (q, k, v))
-    tensors = (_by_token(d_out), q, k, v, _by_token(out), lse.contiguous())
-    causal = mask.plain(q.shape[2], k.shape[2])
-    match attention_library(q.device, q.dtype):
-        case "cpu":
-            d_q, d_k, d_v = reference_backward(*tensors, scale, mask)
-        case "flash-attn-4" if libraries.flash4_takes(q, k, v, mask):
-            d_q, d_k, d_v = libraries.flash4_backward(*tensors, scale, mask)
-        case "flash-attn" if causal is not None and libraries.takes(q, k, v):
-            d_q, d_k, d_v = libraries.flash3_backward(*tensors, scale, causal)
-        case "cudnn" if causal is not None and libraries.cudnn_takes(q, k, v, causal):
-            d_q, d_k, d_v = libraries.cudnn_backward(*tensors, scale, causal)
-        case _:
-            from moescope.trainer.operators import attention_kernel
-
-            d_q, d_k, d_v = attention_kernel.backward(*tensors, scale, mask)
+    _, backward = _forward_and_backward(q, k, v, mask)
+    d_q, d_k, d_v = backward(*map(_by_token, (d_out, q, k, v, out)), lse.contiguous(), scale, mask)
     return _by_token(d_q), _by_token(d_k), _by_token(d_v)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        scale: float,
-        window: int | None,
-        documents: Tensor | None,
-        blocks: Tensor | None,
-        block_size: int,
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scale: float, window: int | None,
+        documents: Tensor | None, blocks: Tensor | None, block_size: int,
+    ) -> Tensor:  # fmt: skip
         out, lse = attend(q, k, v, scale, Mask(0, window, documents, documents, blocks, block_size))
         if sinks is not None:
             out, lse = add_sinks(out, lse, sinks)
-        if not torch.compiler.is_compiling():  # Or each backward would launch a kernel for the zero gradient of lse.
-            ctx.set_materialize_grads(False)
         ctx.save_for_backward(q, k, v, out, lse, sinks, documents, blocks)
         ctx.scale, ctx.window, ctx.block_size = scale, window, block_size
-        return out, lse
+        return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, sinks, documents, blocks = ctx.saved_tensors
         mask = Mask(0, ctx.window, documents, documents, blocks, ctx.block_size)
         d_sinks = None if sinks is None else sinks_backward(d_out, out, lse, sinks)

@@ -6,8 +6,6 @@ On a GPU flash-linear-attention runs it, if it is installed. Both it and the ref
 run their forward again in the backward.
 """
 
-from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor
 from moescope.instrumentation import torch_private
 from moescope.planning.families.qwen3_5_moe import CHUNK
 from moescope.trainer.operators.custom import custom_op
+from moescope.trainer.operators.libraries import why_no_fla
 
 
 def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, write: Tensor) -> Tensor:
@@ -58,9 +57,8 @@ def _unit_length(x: Tensor) -> Tensor:
     return x.float() * (x.float().square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
 
 
-@cache
 def uses_library(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and find_spec("fla") is not None
+    return device.type == "cuda" and dtype != torch.float32 and why_no_fla(device) is None
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, write: Tensor) -> Tensor:

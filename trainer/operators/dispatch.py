@@ -32,10 +32,6 @@ def expert_layout(placed: list[list[int]], device: torch.device) -> ExpertLayout
 
 def count(ids: Tensor, experts: int, pieces: int = 1) -> Tensor:
     """int32 [pieces, experts]: the assignments of each of `pieces` equal runs of tokens. bincount would sync."""
-    if use_triton(ids) and not torch.compiler.is_compiling():
-        from moescope.trainer.operators import dispatch_kernel
-
-        return dispatch_kernel.count(ids, experts, pieces)
     shifted = ids.reshape(pieces, -1).long() + 1
     counts = shifted.new_zeros(pieces, experts + 1).scatter_add_(1, shifted, torch.ones_like(shifted))
     return counts[:, 1:].int()
@@ -130,8 +126,8 @@ def pack_backward(d_message: Tensor, slots: Tensor, columns: Message) -> tuple[T
         from moescope.trainer.operators import dispatch_kernel
 
         return dispatch_kernel.pack_backward(d_message, slots, columns.width, columns.offset(d_message))
-    d_tokens = permute.reference_gather(columns.tokens(d_message), slots, None)
-    return d_tokens, permute.reference_gather(columns.weights(d_message), slots, None)
+    d_tokens = permute.reference_gather(columns.tokens(d_message), slots)
+    return d_tokens, permute.reference_gather(columns.weights(d_message), slots)
 
 
 def unpack(message: Tensor, columns: Message, order: Permutation) -> tuple[Tensor, Tensor]:

@@ -27,16 +27,6 @@ def _load_places(ids: tl.tensor, expert_to_place: tl.tensor, inside: tl.tensor) 
 
 
 @triton.jit
-def count_expert_assignments(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr) -> None:
-    expert, piece = tl.program_id(0), tl.program_id(1)
-    hits = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, slots, BLOCK):
-        slot = first + tl.arange(0, BLOCK)
-        hits += (tl.load(ids + piece * slots + slot, slot < slots, -1) == expert).to(tl.int32)
-    tl.store(counts + piece * tl.num_programs(0) + expert, tl.sum(hits))
-
-
-@triton.jit
 def count_experts_by_rank(
     ids: tl.tensor,
     expert_to_place: tl.tensor,
@@ -189,12 +179,6 @@ def gather_messages(
         weights_total += tl.load(start.to(tl.pointer_type(tl.float32)) + OFFSET + slot, (row >= 0) & has_weights, 0.0)
     tl.store(d_tokens + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))
     tl.store(d_weights + token * K + slot, weights_total, (token < tokens) & has_weights)
-
-
-def count(ids: Tensor, experts: int, pieces: int) -> Tensor:
-    counts = ids.new_empty(pieces, experts, dtype=torch.int32)
-    count_expert_assignments[experts, pieces](ids.contiguous(), counts, ids.numel() // pieces, SCANNED_SLOTS)
-    return counts
 
 
 def count_by_rank(ids: Tensor, ranks: int, per_rank: int, expert_to_place: Tensor | None, counts: Tensor) -> None:

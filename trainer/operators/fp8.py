@@ -4,13 +4,24 @@ Tensor cores want both operands dense along the axis that is summed, and scales 
 So each product is a @ b.mT, and an operand that is needed transposed is quantised again that way.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moescope.trainer.operators import fp8_deep_gemm
-from moescope.trainer.operators.fp8_format import BLOCK, E4M3_MAX, LEAST_AMAX, Quantised
 from moescope.trainer.operators.libraries import fp8_library, power_of_two_scales, use_triton
+
+BLOCK = 128
+E4M3_MAX = 448.0
+# A block of zeros needs some scale. Gradients of a mean over millions of tokens stay far above this one.
+LEAST_AMAX = 1e-30
+
+
+class Quantised(NamedTuple):
+    values: Tensor  # [..., rows, columns], contiguous unless column-major was asked for.
+    scales: Tensor  # fp32 [..., rows / block_rows, columns / 128], rounded up. A value times its scale is the number.
+    block_rows: int
 
 
 def quantise(x: Tensor, block_rows: int = 1, power_of_two: bool = False, column_major: bool = False) -> Quantised:
@@ -26,6 +37,8 @@ def quantise(x: Tensor, block_rows: int = 1, power_of_two: bool = False, column_
 
 def matmul(x: Tensor, weight: Quantised, group_ends: Tensor | None = None) -> Tensor:
     """Like gemm.matmul. On a GPU each group must be a multiple of 128 rows, so that no tile spans two."""
+    from moescope.trainer.operators import fp8_deep_gemm
+
     rows = quantise(x)
     match fp8_library(x.device):
         case "reference":
@@ -40,6 +53,8 @@ def matmul(x: Tensor, weight: Quantised, group_ends: Tensor | None = None) -> Te
 
 def add_weight_grad(total: Tensor, grad: Tensor, x: Tensor, group_ends: Tensor | None = None) -> None:
     """Like gemm.add_weight_grad. The sum is over tokens, so here a block is 128 tokens of one feature."""
+    from moescope.trainer.operators import fp8_deep_gemm
+
     match fp8_library(x.device):
         case "reference":
             reference_add_weight_grad(total, quantise(grad.T), quantise(x.T), group_ends)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moescope.trainer.operators import libraries
-from moescope.trainer.operators.fp8_format import BLOCK, Quantised
+from moescope.trainer.operators.fp8 import BLOCK, Quantised
 
 # The block of one scale, as (rows of a, rows of b, summed axis). The default, (1, 128, 128), suits the other products.
 WEIGHT_GRAD_RECIPE = (1, 1, BLOCK)

@@ -4,18 +4,20 @@ The tensor cores sum one block of 128 at a time. Each partial sum is scaled and 
 accumulator keeps only about 14 bits.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moescope.trainer.operators import fp8_format, libraries
-from moescope.trainer.operators.fp8_format import Quantised
+from moescope.trainer.operators import fp8, libraries
+from moescope.trainer.operators.fp8 import Quantised
+from moescope.trainer.operators.grids import autotune, cdiv
 
-BLOCK = tl.constexpr(fp8_format.BLOCK)
-LEAST_AMAX = tl.constexpr(fp8_format.LEAST_AMAX)
-E4M3_MAX = tl.constexpr(fp8_format.E4M3_MAX)
-LAUNCH = {"num_warps": 8, "num_stages": 4}
+BLOCK = tl.constexpr(fp8.BLOCK)
+LEAST_AMAX = tl.constexpr(fp8.LEAST_AMAX)
+E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
 
 
 @triton.jit
@@ -68,6 +70,7 @@ def _tile(tile: tl.tensor, height: tl.tensor, width: tl.tensor, ACROSS: tl.const
     return down, across, (row % height).to(tl.int64), (column % width).to(tl.int64)
 
 
+@autotune(*(triton.Config({}, num_warps=8, num_stages=stages) for stages in (4, 3)))  # A tile is a block of scales.
 @triton.jit
 def fp8_gemm(
     x: tl.tensor,
@@ -101,6 +104,18 @@ def fp8_gemm(
     tl.store(y + row * OUT + column, total, (row < rows) & (column < OUT))
 
 
+def _without_spills(tiles: list[triton.Config], arguments: dict[str, Any], **_: Any) -> list[triton.Config]:
+    """On Blackwell a thread holds a whole row of the tile and each column's scale, which at 128 columns would spill."""
+    is_blackwell = libraries.generation(arguments["d_weight"].device) >= 10
+    return [tile for tile in tiles if not is_blackwell or tile.kwargs["ACROSS"] == 64]
+
+
+@autotune(
+    triton.Config({"ACROSS": 128}, num_warps=8, num_stages=4),
+    triton.Config({"ACROSS": 64}, num_warps=8, num_stages=4),
+    restore_value=["d_weight"],
+    prune_configs_by={"early_config_prune": _without_spills},
+)
 @triton.jit
 def fp8_weight_grad(
     grad_t: tl.tensor,
@@ -132,12 +147,12 @@ def quantise(x: Tensor, block_rows: int, power_of_two: bool, column_major: bool 
     """The scales of 1×128 blocks are stored column by column, the order in which a product reads them."""
     stack, square = x if x.dim() == 3 else x[None], block_rows > 1
     groups, rows, columns = stack.shape
-    shape = groups, triton.cdiv(rows, block_rows), triton.cdiv(columns, fp8_format.BLOCK)
+    shape = groups, cdiv(rows, block_rows), cdiv(columns, fp8.BLOCK)
     layout = (0, 2, 1) if column_major else (0, 1, 2)
     values = torch.empty_permuted(stack.shape, layout, dtype=torch.float8_e4m3fn, device=x.device)
     scales = torch.empty_permuted(shape, (0, 1, 2) if square else (0, 2, 1), dtype=torch.float32, device=x.device)
-    tile = fp8_format.BLOCK if square else 64
-    fp8_quantise[triton.cdiv(rows, tile), shape[2], groups](
+    tile = fp8.BLOCK if square else 64
+    fp8_quantise[cdiv(rows, tile), shape[2], groups](
         stack,
         stack.stride(),
         values,
@@ -160,8 +175,8 @@ def matmul(x: Quantised, weight: Quantised, group_ends: Tensor | None, dtype: to
     rows, (out, depth) = len(x.values), weight.values.shape[-2:]
     y, groups = x.values.new_empty(rows, out, dtype=dtype), 1 if group_ends is None else len(group_ends)
     operands = x.values, x.scales.T.contiguous(), weight.values, weight.scales
-    fp8_gemm[triton.cdiv(rows, fp8_format.BLOCK) * triton.cdiv(out, fp8_format.BLOCK),](
-        *operands, y, group_ends, rows, out, depth, groups, triton.next_power_of_2(groups), **LAUNCH
+    fp8_gemm[cdiv(rows, fp8.BLOCK) * cdiv(out, fp8.BLOCK),](
+        *operands, y, group_ends, rows, out, depth, groups, triton.next_power_of_2(groups)
     )
     return y
 
@@ -169,15 +184,6 @@ def matmul(x: Quantised, weight: Quantised, group_ends: Tensor | None, dtype: to
 def add_weight_grad(total: Tensor, grad_t: Quantised, x_t: Quantised, group_ends: Tensor | None) -> None:
     (out, width), groups = total.shape[-2:], 1 if group_ends is None else len(group_ends)
     operands = grad_t.values, grad_t.scales.T.contiguous(), x_t.values, x_t.scales.T.contiguous()
-    # On Blackwell a thread holds a whole row of the tile and each column's scale, which at 128 columns would spill.
-    across = 64 if libraries.generation(total.device) >= 10 else 128
-    fp8_weight_grad[triton.cdiv(out, fp8_format.BLOCK) * triton.cdiv(width, across), groups](
-        *operands,
-        total.view(-1),
-        group_ends,
-        x_t.values.shape[1],
-        out,
-        width,
-        across,
-        **LAUNCH,
+    fp8_weight_grad[lambda tile: (cdiv(out, fp8.BLOCK) * cdiv(width, tile["ACROSS"]), groups)](
+        *operands, total.view(-1), group_ends, x_t.values.shape[1], out, width
     )

@@ -7,11 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moescope.trainer.operators.grids import cdiv
-
-DOWN, ACROSS, DEPTH = 128, 128, 64
+from moescope.trainer.operators.grids import autotune, cdiv
 
 
+@autotune(
+    triton.Config({"DOWN": 128, "ACROSS": 128, "DEPTH": 64}, num_warps=8, num_stages=3),
+    triton.Config({"DOWN": 128, "ACROSS": 128, "DEPTH": 128}, num_warps=8, num_stages=3),
+    triton.Config({"DOWN": 64, "ACROSS": 128, "DEPTH": 64}, num_warps=4, num_stages=4),
+    restore_value=["total"],  # Or each trial would add to the gradient.
+)
 @triton.jit
 def grouped_gemm_weight_grad(
     total: tl.tensor,
@@ -42,6 +46,6 @@ def grouped_gemm_weight_grad(
 def add_weight_grad(total: Tensor, grad: Tensor, x: Tensor, group_ends: Tensor) -> None:
     assert total.is_contiguous()
     groups, out, width = total.shape
-    grouped_gemm_weight_grad[cdiv(width, ACROSS), cdiv(out, DOWN), groups](
-        total, grad.contiguous(), x.contiguous(), group_ends, out, width, DOWN, ACROSS, DEPTH, num_warps=8, num_stages=3
+    grouped_gemm_weight_grad[lambda tile: (cdiv(width, tile["ACROSS"]), cdiv(out, tile["DOWN"]), groups)](
+        total, grad.contiguous(), x.contiguous(), group_ends, out, width
     )

@@ -6,6 +6,7 @@ There is no autograd here. The gradients are taken with the loss, which spares a
 import torch
 from torch import Tensor
 
+from moescope.planning.activations import loss_chunk_rows
 from moescope.trainer.operators import gemm
 from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import use_triton
@@ -26,11 +27,6 @@ def cross_entropy_with_gradients(
     The products apply the scale, in fp32. Rounded to bf16, 1 / tokens would be up to 0.4% off in every gradient alike.
     """
     return _cross_entropy(hidden, weight, targets, scale, d_weight)
-
-
-def chunk_rows(vocab: int, is_cuda: bool) -> int:
-    """Enough rows to keep the products efficient, and on a CPU few enough that the logits stay in cache."""
-    return max(1, (1 << 27 if is_cuda else 1 << 22) // vocab // 256) * 256
 
 
 def reference(logits: Tensor, targets: Tensor) -> Tensor:
@@ -59,7 +55,7 @@ def _cross_entropy(
         from moescope.trainer.operators.loss_kernel import forward as row_losses
 
     loss, d_hidden = _allocate(hidden, weight, targets, scale, d_weight)
-    step = chunk_rows(len(weight), hidden.is_cuda)
+    step = loss_chunk_rows(len(hidden), len(weight), hidden.is_cuda)
     for start in range(0, len(hidden), step):
         rows = slice(start, start + step)
         logits = gemm.matmul(hidden[rows], weight)

@@ -25,9 +25,9 @@ def scatter(tokens: Tensor, weights: Tensor, order: Permutation) -> tuple[Tensor
     return apply_function(_Scatter, tokens, weights, *order)
 
 
-def gather(rows: Tensor, row_weights: Tensor, order: Permutation) -> Tensor:
-    """[rows, width] to [tokens, width]: the weighted sum of each token's rows."""
-    return apply_function(_Gather, rows, row_weights, *order)
+def gather(rows: Tensor, order: Permutation) -> Tensor:
+    """[rows, width] to [tokens, width]: the sum of each token's rows. The experts have applied the weights."""
+    return apply_function(_Gather, rows, *order)
 
 
 def reference_scatter(tokens: Tensor, sources: Tensor, k: int) -> Tensor:
@@ -37,11 +37,10 @@ def reference_scatter(tokens: Tensor, sources: Tensor, k: int) -> Tensor:
     return rows.index_fill_(0, (sources < 0).nonzero().squeeze(1), 0)
 
 
-def reference_gather(rows: Tensor, slots: Tensor, row_weights: Tensor | None) -> Tensor:
+def reference_gather(rows: Tensor, slots: Tensor) -> Tensor:
     filled = slots >= 0
     indices, starts = slots[filled], F.pad(filled.sum(1).cumsum(0), (1, 0))[:-1]
-    scales = None if row_weights is None else row_weights[indices].float()
-    return F.embedding_bag(indices, rows.float(), starts, mode="sum", per_sample_weights=scales).to(rows.dtype)
+    return F.embedding_bag(indices, rows.float(), starts, mode="sum").to(rows.dtype)
 
 
 def _take_or_zero(values: Tensor, indices: Tensor) -> Tensor:
@@ -59,14 +58,14 @@ def scatter_tokens(tokens: Tensor, sources: Tensor, k: int) -> Tensor:
     return reference_scatter(tokens, sources, k)
 
 
-@custom_op("gather_tokens", lambda rows, slots, _: rows.new_empty(slots.shape[0], rows.shape[1]))
-def gather_tokens(rows: Tensor, slots: Tensor, row_weights: Tensor | None) -> Tensor:
-    """`gather` with no autograd. Without weights it is the gradient of `scatter_tokens`."""
+@custom_op("gather_tokens", lambda rows, slots: rows.new_empty(slots.shape[0], rows.shape[1]))
+def gather_tokens(rows: Tensor, slots: Tensor) -> Tensor:
+    """`gather` with no autograd. It and `scatter_tokens` are each other's gradient."""
     if use_triton(rows):
         from moescope.trainer.operators import permute_kernel
 
-        return permute_kernel.gather(rows, slots, row_weights)
-    return reference_gather(rows, slots, row_weights)
+        return permute_kernel.gather(rows, slots)
+    return reference_gather(rows, slots)
 
 
 @custom_op(
@@ -92,22 +91,8 @@ def scatter_backward(d_rows: Tensor, d_row_weights: Tensor, slots: Tensor, d_tok
 
         permute_kernel.scatter_backward(d_rows, d_row_weights, slots, d_tokens, d_weights)
     else:
-        d_tokens.copy_(reference_gather(d_rows, slots, None))
+        d_tokens.copy_(reference_gather(d_rows, slots))
         d_weights.copy_(_take_or_zero(d_row_weights, slots))
-
-
-@custom_op(
-    "gather_tokens_backward",
-    lambda grad, rows, row_weights, *_: (rows.new_empty(rows.shape), row_weights.new_empty(row_weights.shape)),
-)
-def _gather_backward(grad: Tensor, rows: Tensor, row_weights: Tensor, sources: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    if use_triton(rows):
-        from moescope.trainer.operators import permute_kernel
-
-        return permute_kernel.gather_backward(grad, rows, row_weights, sources, k)
-    spread = reference_scatter(grad.float(), sources, k)
-    d_row_weights = (spread * rows).sum(1).to(row_weights.dtype)
-    return spread.mul_(row_weights.unsqueeze(1)).to(rows.dtype), d_row_weights
 
 
 class _Scatter(torch.autograd.Function):
@@ -126,12 +111,11 @@ class _Scatter(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, row_weights: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, row_weights, sources)
+    def forward(ctx: Any, rows: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
+        ctx.save_for_backward(sources)
         ctx.k = slots.shape[1]
-        return gather_tokens(rows, slots, row_weights)
+        return gather_tokens(rows, slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, row_weights, sources = ctx.saved_tensors
-        return *_gather_backward(grad, rows, row_weights, sources, ctx.k), None, None
+        return scatter_tokens(grad, ctx.saved_tensors[0], ctx.k), None, None

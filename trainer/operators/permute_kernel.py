@@ -67,48 +67,18 @@ def gather_tokens(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With `slot_values` this is the scatter's backward: `row_weights` weigh nothing, and are copied to their slots."""
+    """With `slot_values` this is the scatter's backward, which also copies `row_weights` to their slots."""
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for j in range(K):
         row = tl.load(slots + token * K + j, token < num_tokens, -1)
-        values = tl.load(rows + row * WIDTH + column, (row >= 0) & (column < WIDTH), 0.0).to(tl.float32)
-        if row_weights is not None:
+        total += tl.load(rows + row * WIDTH + column, (row >= 0) & (column < WIDTH), 0.0).to(tl.float32)
+        if slot_values is not None:
             weight = tl.load(row_weights + row, row >= 0, 0.0)
-            if slot_values is None:
-                values *= weight.to(tl.float32)
-            elif tl.program_id(1) == 0:
+            if tl.program_id(1) == 0:
                 tl.store(slot_values + token * VALUES_STRIDE + j, weight, token < num_tokens)
-        total += values
     tl.store(tokens + token * STRIDE + column, total, (token < num_tokens) & (column < WIDTH))
-
-
-@triton.jit
-def gather_tokens_backward(
-    grad: tl.tensor,
-    rows: tl.tensor,
-    row_weights: tl.tensor,
-    sources: tl.tensor,
-    d_rows: tl.tensor,
-    d_row_weights: tl.tensor,
-    num_rows: tl.tensor,
-    K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    source = tl.load(sources + row, row < num_rows, -1)
-    weight = tl.load(row_weights + row, source >= 0, 0.0).to(tl.float32)
-    products = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, WIDTH, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        filled = (source >= 0) & (column < WIDTH)
-        values = tl.load(grad + source // K * WIDTH + column, filled, 0.0).to(tl.float32)
-        products += values * tl.load(rows + row * WIDTH + column, filled, 0.0).to(tl.float32)
-        tl.store(d_rows + row * WIDTH + column, values * weight, (row < num_rows) & (column < WIDTH))
-    tl.store(d_row_weights + row, tl.sum(products, 1, keep_dims=True), row < num_rows)
 
 
 def scatter(tokens: Tensor, sources: Tensor, k: int) -> Tensor:
@@ -124,19 +94,10 @@ def scatter_backward(d_rows: Tensor, d_row_weights: Tensor, slots: Tensor, d_tok
     _gather(d_rows, slots, d_row_weights, d_tokens, d_weights, d_weights.stride(0))
 
 
-def gather(rows: Tensor, slots: Tensor, row_weights: Tensor | None) -> Tensor:
+def gather(rows: Tensor, slots: Tensor) -> Tensor:
     tokens = rows.new_empty(slots.shape[0], rows.shape[1])
-    _gather(rows, slots, row_weights, tokens, None, 0)
+    _gather(rows, slots, None, tokens, None, 0)
     return tokens
-
-
-def gather_backward(grad: Tensor, rows: Tensor, row_weights: Tensor, sources: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    num_rows, width = rows.shape
-    d_rows, d_row_weights, block = rows.new_empty(num_rows, width), row_weights.new_empty(num_rows), tile(width)
-    gather_tokens_backward[cdiv(num_rows, block[0]),](
-        grad.contiguous(), rows.contiguous(), row_weights, sources, d_rows, d_row_weights, num_rows, k, width, *block
-    )
-    return d_rows, d_row_weights
 
 
 @cache

@@ -64,7 +64,7 @@ class Exchange:
 
     def combine(self, outputs: Tensor) -> Tensor:
         """From a row for each token that came to a row for each of this rank's: the sum over the ranks it went to."""
-        return permute.gather_tokens(self._from_experts(outputs), self.by_rank.slots, None)
+        return permute.gather_tokens(self._from_experts(outputs), self.by_rank.slots)
 
     def combine_backward(self, gradient: Tensor) -> Tensor:
         return self._to_experts(permute.scatter_tokens(gradient, self.by_rank.sources, self.columns.k))

@@ -1,6 +1,7 @@
 """What passes between the chunks of a pipeline: activations one way, and their gradients the other."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ class Pipe:
     """Holds each piece of work's input, from when a neighbouring chunk makes it until that work takes it."""
 
     def __init__(
-        self, groups: Groups, recorder: Recorder, layers: list[range], shape: tuple[int, ...], dtype: torch.dtype
+        self, groups: Groups, recorder: Recorder, layers: Sequence[range], shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
         self.groups, self.recorder, self.layers, self.shape, self.dtype = groups, recorder, layers, shape, dtype
         self._streams: dict[tuple[int, bool], CommStream] = defaultdict(lambda: comm_stream(groups.device))
@@ -59,6 +60,9 @@ class Pipe:
     def drain(self) -> None:
         while self._sends:
             self._sends.pop()()
+
+    def clear(self) -> None:
+        self._local.clear()
 
     def close(self) -> None:
         for stream in self._streams.values():

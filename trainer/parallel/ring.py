@@ -16,10 +16,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moescope.instrumentation.torch_private import group_by_name
-from moescope.planning.mesh import zigzag
+from moescope.trainer.data.loader import zigzag
 from moescope.trainer.operators import fp8, gemm
-from moescope.trainer.operators.attention import add_sinks, attend, attend_backward, merge, sinks_backward
-from moescope.trainer.operators.attention_mask import Mask
+from moescope.trainer.operators.attention import Mask, add_sinks, attend, attend_backward, merge, sinks_backward
 
 
 @dataclass(frozen=True, slots=True)

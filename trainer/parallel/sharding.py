@@ -1,38 +1,29 @@
-"""Which rows of which tensors a rank holds, and FSDP2, which gathers them for a step and reduces their gradients.
+"""Data parallelism: FSDP2 gathers each layer's parameters for a step, and reduces their gradients.
 
-Every parameter is cut on its first axis, so that each element lives on exactly one rank of a replica: a dense one over
-the ranks of its pipeline stage, an expert's over the ranks that hold that expert. Gradients are only ever summed, first
-into the shards and then over the replicas. The loss is divided by the step's tokens, so no factor depends on the mesh.
+Each element lives on exactly one rank of a replica. A dense parameter is cut on its first axis over all the ranks of
+its pipeline stage. A layer's experts are a unit of their own, over fewer ranks: see expert_sharding.py. Gradients are
+only ever summed, and the loss is divided by the step's tokens, so no factor depends on the mesh.
 
 The executor calls a layer stage by stage, out of step with FSDP's forward hooks. So the units are wrappers that are
 never called, and are driven by hand as torch.distributed.pipelining does: one gather and one reduce in each step.
+In between, microbatches accumulate their gradients in each parameter's fp32 `main_grad`, as in Megatron.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from moescope.instrumentation import Recorder, torch_private
 from moescope.planning.placement import Placement
 from moescope.planning.schedules import Part
 from moescope.trainer.models.layer import Model
+from moescope.trainer.parallel.expert_sharding import ExpertSharding
 from moescope.trainer.parallel.groups import Groups, rank_in
+from moescope.trainer.parallel.shard import Cut, Shard
 from moescope.trainer.parallel.spares import Spares
-
-
-@dataclass(frozen=True, slots=True)
-class Shard:
-    """This rank's share of a tensor of the whole model."""
-
-    values: Tensor
-    rows: Sequence[int]  # On the whole tensor's first axis: for experts, the model's own ids.
-    shape: tuple[int, ...]  # The whole tensor's shape.
-    replica: bool = False  # Another rank holds the same, and saves it.
 
 
 class Sharding:
@@ -41,113 +32,166 @@ class Sharding:
         spares: Spares | None = None,
     ) -> None:  # fmt: skip
         """Take the `parts` of a model on the meta device, and give this rank's share of them memory, not yet filled."""
-        self.groups, self.dtype, self.spares = groups, dtype, spares
+        self.model, self.groups, self.dtype, self.spares = model, groups, dtype, spares
         self.parameters: dict[str, Shard] = {}
         self.buffers: dict[str, Shard] = {}
-        self._masters: dict[str, nn.Parameter] = {}
-        self._modules: dict[Part, list[nn.Module]] = {}
+        self._modules = {part: _modules_of(model, part, parts) for part in parts}
+        self._masters: dict[str, nn.Parameter] = {}  # The dense ones.
         self._units: dict[Part, list[Any]] = {}
-        self._expert_units: dict[Part, list[Any]] = {}
-        self._prefetched: dict[Part, list[Any]] = {}
-        self._gathered: set[Part] = set()
-        self._next_part = dict(pairwise(parts))
-        self._dense_mesh = groups.fsdp_mesh(groups.dense_mesh)
-        self._expert_mesh = groups.fsdp_mesh(groups.expert_mesh)
-        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        experts = {part: self._shard_part(model, part, parts, placement) for part in parts}
-        self._root = self._make_root()
+        self._experts: dict[Part, ExpertSharding] = {}
+        self._mesh = groups.fsdp_mesh()
         for part in parts:
-            for prefix, module in _modules_of(model, part, parts).items():
-                for name, parameter in module.named_parameters(prefix):
-                    sharded = groups.expert_mesh if ".experts." in name else groups.dense_mesh
-                    rows = experts[part] if ".experts." in name else range(shapes[name][0])
-                    per_rank = -(-len(rows) // sharded.size())
-                    rank_rows = rows[sharded.get_local_rank() * per_rank :][:per_rank]
-                    self._masters[name] = parameter
-                    replica = rank_in(groups.replicas) > 0 or (part == "head" and prefix == "embedding")
-                    self.parameters[name] = Shard(_local(parameter), rank_rows, shapes[name], replica)
-                for name, buffer in module.named_buffers(prefix):
-                    replica = rank_in(groups.stage) > 0
-                    self.buffers[name] = Shard(buffer, range(len(buffer)), shapes[name], replica)
+            self._shard(part, placement)
+        self._root = self._make_root()
+
+        # The step in progress.
+        self._next_part = dict(pairwise(parts))
+        self._fetching: dict[Part, list[Any]] = {}
+        self._gathered: set[Part] = set()
+        self._hooks: dict[Part, list[Any]] = {}
+        self._reducing: ExpertSharding | None = None
 
     def gather(self, part: Part, recorder: Recorder, for_training: bool = True) -> None:
         """Before a part's first use in a step, make its parameters whole and start to fetch the next part's."""
         if part in self._gathered:
             return
         self._gathered.add(part)
-        if self._units[part]:
+        if self._root is None:
+            self._start_gather(part)
+        else:
             with recorder.stage("gather_params", layer=part if isinstance(part, int) else None):
-                for handle in self._prefetched.pop(part, None) or self._fetch(part):
+                for handle in self._fetching.pop(part, None) or self._start_gather(part):
                     handle.wait()
-                if self.spares and part in self.spares.layers:
-                    self.spares.add_copies(int(part), self._expert_units[part])
+                if self.spares and part in self._experts:
+                    self.spares.fetch_copies(int(part))
                 if (next_part := self._next_part.get(part)) is not None and next_part not in self._gathered:
-                    self._prefetched[next_part] = self._fetch(next_part)
-        if not for_training:
-            return
-        # Microbatches add up in fp32. Zeros also stand for an expert that no token reaches, so all ranks reduce alike.
-        # `main_grad` tells an operator that it may add to the gradient itself, with no rounding to the weight's dtype.
-        for parameter in self._parameters_of(part):
-            parameter.grad_dtype = torch.float32
-            parameter.grad = parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+                    self._fetching[next_part] = self._start_gather(next_part)
+        if for_training:
+            self._add_main_grads(part)
 
     def reduce(self, part: Part, recorder: Recorder) -> None:
         """After a part's last backward in a step, sum its gradients into shards and free its whole parameters."""
-        for parameter in self._parameters_of(part):
-            del parameter.main_grad
-        if self._units[part]:
+        for parameter in self._dense_parameters(part):
+            parameter.grad_dtype = torch.float32
+            parameter.grad = parameter.main_grad
+        if self._root is None:
+            self._start_reduce(part)
+        else:
             with recorder.stage("reduce_grads", layer=part if isinstance(part, int) else None):
-                if self.spares and part in self.spares.layers:
-                    self.spares.return_gradients(int(part))
-                for unit in self._units[part]:
-                    torch_private.fsdp_reduce_gradients(unit)
+                self._start_reduce(part)
 
-    def gradients(self, recorder: Recorder) -> dict[str, Tensor]:
-        """End the step, and hand over the gradient of each of `parameters`."""
+    def finish_reduce(self, recorder: Recorder) -> None:
+        """End the step's backward. The values of each of `parameters` then have their `.grad`."""
         if self._root is not None:
             with recorder.stage("reduce_grads"):
                 torch_private.fsdp_finish_backward(self._root)
+                self._finish_experts_reduce()
+                for experts in self._experts.values():
+                    experts.wait()
         self._gathered.clear()
-        gradients = {}
         for name, master in self._masters.items():
-            assert master.grad is not None
-            gradients[name], master.grad = _local(master.grad), None
-        return gradients
+            self.parameters[name].values.grad, master.grad = _local(master.grad), None
 
     def reshard(self) -> None:
-        """End a pass that took no gradients, and free the whole parameters."""
+        """End a pass whose gradients are not wanted, and free the whole parameters."""
         for part in self._gathered:
-            if self.spares and part in self.spares.layers:
-                self.spares.drop_copies(int(part))
+            self._drop_main_grads(part)
             for unit in self._units[part]:
                 unit.reshard()
+            if part in self._experts:
+                self._experts[part].free()
         self._gathered.clear()
 
-    def _parameters_of(self, part: Part) -> list[Any]:
-        return [parameter for module in self._modules[part] for parameter in module.parameters()]
+    def _start_gather(self, part: Part) -> list[Any]:
+        """Returns what to `wait` for."""
+        handles = [unit.unshard(async_op=True) for unit in self._units[part]]
+        if part in self._experts:
+            self._experts[part].start_gather()
+            handles.append(self._experts[part])
+        return handles
 
-    def _fetch(self, part: Part) -> list[Any]:
-        return [unit.unshard(async_op=True) for unit in self._units[part]]
+    def _start_reduce(self, part: Part) -> None:
+        if self.spares and part in self._experts:
+            self.spares.return_gradients(int(part))
+        self._drop_main_grads(part)
+        if part in self._experts:
+            self._finish_experts_reduce()  # One at a time, since each keeps a layer's whole gradients alive.
+            self._reducing = self._experts[part]
+            self._reducing.start_reduce()
+        for unit in self._units[part]:
+            torch_private.fsdp_reduce_gradients(unit)
 
-    def _shard_part(self, model: Model, part: Part, parts: list[Part], placement: Placement) -> list[int]:
-        """Shard one part, and return the experts that this rank serves in it."""
-        modules = self._modules[part] = list(_modules_of(model, part, parts).values())
-        router, experts, rank_experts = getattr(modules[0], "router", None), getattr(modules[0], "experts", None), []
+    def _finish_experts_reduce(self) -> None:
+        experts, self._reducing = self._reducing, None
         if experts is not None:
-            rank_experts = placement.experts(int(part), model.arch.num_experts)[self.groups.at.ep]
-            for module in experts.modules():
-                for name, whole in list(module.named_parameters(recurse=False)):
-                    setattr(module, name, nn.Parameter(torch.empty(len(rank_experts), *whole.shape[1:], device="meta")))
-        for module in modules:
-            _allocate(module, self.groups.device)
-        separate = [(experts, self._expert_mesh, self.dtype)] if experts is not None else []
-        if router is not None and self.dtype != torch.float32:
-            separate.append((router, self._dense_mesh, torch.float32))
-        units = [unit for module, mesh, dtype in separate for unit in _shard([module], mesh, dtype, set())]
-        self._expert_units[part] = [unit for unit in units if unit[0] is experts]
-        ignored = {parameter for module, _, _ in separate for parameter in module.parameters()}
-        self._units[part] = [*_shard(modules, self._dense_mesh, self.dtype, ignored), *units]
-        return rank_experts
+            experts.wait()
+            experts.start_replica_sum()
+
+    def _add_main_grads(self, part: Part) -> None:
+        """Zeros also stand for an expert that no token reaches, so all ranks reduce alike."""
+        for parameter in self._dense_parameters(part):
+            parameter.grad_dtype = parameter.dtype
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+        if part in self._experts:
+            self._experts[part].add_main_grads()
+        parameters = [parameter for module in self._modules[part].values() for parameter in module.parameters()]
+        self._hooks[part] = [
+            parameter.register_post_accumulate_grad_hook(_move_to_main_grad) for parameter in parameters
+        ]
+
+    def _drop_main_grads(self, part: Part) -> None:
+        if (hooks := self._hooks.pop(part, None)) is not None:
+            for hook in hooks:
+                hook.remove()
+            for parameter in self._dense_parameters(part):
+                del parameter.main_grad
+
+    def _dense_parameters(self, part: Part) -> list[Any]:
+        named = (named for prefix, module in self._modules[part].items() for named in module.named_parameters(prefix))
+        return [parameter for name, parameter in named if ".experts." not in name]
+
+    def _shard(self, part: Part, placement: Placement) -> None:
+        groups, modules = self.groups, dict(self._modules[part])
+        if isinstance(part, int) and (experts := self.model.layer(part).experts) is not None:
+            ids = placement.experts(part, self.model.arch.num_experts)[groups.at.ep]
+            spare = self.spares.spare if self.spares else 0
+            self._experts[part] = ExpertSharding(experts, f"layers.{part}.experts", ids, spare, groups, self.dtype)
+            self.parameters |= self._experts[part].shards
+            del modules[f"layers.{part}.experts"]
+        for module in modules.values():
+            _allocate(module, groups.device)
+        # Routers compute in fp32, so in lower precisions they are a unit of their own.
+        apart = [name for name in modules if name.endswith(".router") and self.dtype != torch.float32]
+        self._units[part] = self._fully_shard([modules[name] for name in modules if name not in apart], self.dtype)
+        for name in apart:
+            self._units[part] += self._fully_shard([modules[name]], torch.float32)
+
+        for prefix, module in modules.items():
+            replica = rank_in(groups.replicas) > 0 or (part, prefix) == ("head", "embedding")
+            for name, parameter in module.named_parameters(prefix):
+                self._masters[name] = parameter
+                self.parameters[name] = self._dense_shard(parameter, replica)
+            for name, buffer in module.named_buffers(prefix):
+                self.buffers[name] = Shard(buffer, range(len(buffer)), tuple(buffer.shape), rank_in(groups.stage) > 0)
+
+    def _fully_shard(self, modules: list[nn.Module], dtype: torch.dtype) -> list[Any]:
+        """An FSDP unit for these modules, or none if there is nothing to gather and nothing to cast."""
+        if self._mesh.size() == 1 and dtype == torch.float32:
+            return []
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        unit = fully_shard(nn.Sequential(*modules), mesh=self._mesh, mp_policy=policy)
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        return [unit]
+
+    def _dense_shard(self, parameter: nn.Parameter, replica: bool) -> Shard:
+        group, shape = self.groups.dense, tuple(parameter.shape)
+        per_rank = -(-shape[0] // group.size())
+        rows = range(shape[0])[group.rank() * per_rank :][:per_rank]
+        cut = Cut(shape, group, per_rank * prod(shape[1:])) if group.size() > 1 else None
+        return Shard(_local(parameter), rows, shape, replica, cut=cut)
 
     def _make_root(self) -> Any:
         """Put all units under one root, so that they share FSDP's streams."""
@@ -156,7 +200,7 @@ class Sharding:
         from torch.distributed.fsdp import fully_shard
 
         root = nn.Sequential(*units)
-        fully_shard(root, mesh=self._dense_mesh, ignored_params=set(root.parameters()))
+        fully_shard(root, mesh=self._mesh, ignored_params=set(root.parameters()))
         torch_private.fsdp_initialize(root)
         return root
 
@@ -170,26 +214,20 @@ def _modules_of(model: Model, part: Part, parts: list[Part]) -> dict[str, nn.Mod
         case "head":  # A tied head borrows the embedding of its own stage, or else holds a copy.
             return {"norm": model.norm} if "embed" in parts else {"norm": model.norm, "embedding": model.embedding}
         case _:
-            return {f"layers.{part}": model.layer(int(part))}
+            return {f"layers.{part}.{name}": module for name, module in model.layer(int(part)).named_children()}
+
+
+def _move_to_main_grad(parameter: Any) -> None:
+    """For a gradient that autograd has made, such as a norm's. Projections add to `main_grad` themselves."""
+    if parameter.grad is not None:
+        parameter.main_grad += parameter.grad
+        parameter.grad = None
 
 
 def _allocate(module: nn.Module, device: torch.device) -> None:
     """Like `to_empty`, which on the meta device takes a second to import the compiler."""
     tensors = {name: torch.empty(t.shape, dtype=t.dtype, device=device) for name, t in module.state_dict().items()}
     module.load_state_dict(tensors, assign=True)
-
-
-def _shard(modules: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, ignored: set[nn.Parameter]) -> Iterator[Any]:
-    """An FSDP unit for these modules, or none if there is nothing to gather and nothing to cast."""
-    if mesh.size() == 1 and dtype == torch.float32:
-        return
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    unit = fully_shard(nn.Sequential(*modules), mesh=mesh, mp_policy=policy, ignored_params=ignored)
-    unit.set_gradient_divide_factor(1.0)
-    unit.set_force_sum_reduction_for_comms(True)
-    yield unit
 
 
 def _local(tensor: Any) -> Tensor:

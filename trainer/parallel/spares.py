@@ -1,9 +1,8 @@
 """Spare experts: each rank of an ep group also serves copies of other ranks' experts, and takes load off them.
 
-A copy is no parameter of the model. While a layer is gathered, its experts' parameters are replaced by longer ones,
-whose last rows are the copies, sent by their homes. Before the layer's gradients are reduced, those rows' gradients are
-sent back and added to their experts'. So shards, optimizers and checkpoints never see a copy, and choosing other
-copies for the next step moves nothing.
+A copy is no parameter of the model. While a layer is gathered, the last rows of its experts' parameters are the copies,
+sent by their homes. Before the layer's gradients are reduced, those rows' gradients are sent back and added to their
+experts'. So shards, optimizers and checkpoints never see a copy, and choosing others for the next step moves nothing.
 """
 
 import os
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from moescope.instrumentation import Recorder
 from moescope.planning.config import Config
@@ -23,11 +22,12 @@ from moescope.planning.copies import choose_copies, forecast, ring
 from moescope.planning.placement import Placement
 from moescope.planning.schedules import Part
 from moescope.trainer.models.layer import Model
-from moescope.trainer.operators.dispatch import ExpertLayout, count
+from moescope.trainer.operators.dispatch import ExpertLayout, count_by_rank
 from moescope.trainer.operators.permute import Permutation
 from moescope.trainer.operators.split import make_slots, split_assignments
 from moescope.trainer.parallel.exchange import Exchange
 from moescope.trainer.parallel.groups import Groups
+from moescope.trainer.parallel.shard import all_gather
 
 RECENT_BATCHES = 128  # Copies are chosen from the loads of this many recent batches.
 
@@ -39,16 +39,6 @@ class _Transfer:
     row: int
     peer: int  # Its rank in the ep group.
     turn: int  # The round in which the gradient is sent.
-
-
-@dataclass(frozen=True, slots=True)
-class _Replaced:
-    """A parameter that a longer one stands in for."""
-
-    module: nn.Module
-    name: str
-    gathered: nn.Parameter  # What FSDP takes the gradient from.
-    sharded: nn.Parameter  # What the module holds between steps.
 
 
 class Spares:
@@ -75,47 +65,34 @@ class Spares:
         self._recent: deque[Tensor] = deque(maxlen=-(-RECENT_BATCHES // config.microbatches))
         self._splits = Counter[int]()
         self._steps = 0
-        self._replaced: dict[int, list[_Replaced]] = {}
 
     def dispatch(
         self, layer: int, exchange: Exchange, tokens: Tensor, weights: Tensor, expert_ids: Tensor
     ) -> tuple[Tensor, Permutation, Tensor]:
         """`exchange.dispatch`, to homes and copies. That takes four more launches, and no more host syncs."""
-        counts = count(expert_ids, self.num_experts)
+        counts = expert_ids.new_empty(1, self.num_experts + 1, dtype=torch.int32)
+        count_by_rank(expert_ids, ExpertLayout(1, self.num_experts), counts)
         all_counts = counts.new_empty(self.ranks * self.num_experts)
-        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed after torch 2.11.
-        all_gather(all_counts, counts.view(-1), exchange.group)
-        # Microbatches pass a layer in order. A pass that only counts is overwritten by the one that trains.
+        all_gather(all_counts, counts[0, :-1], exchange.group)
+        # Microbatches pass a layer in order.
         seen = self._seen_rows[layer][self._splits[layer] % self._seen.shape[1]]
         self._splits[layer] += 1
         places = split_assignments(expert_ids, all_counts.view(self.ranks, -1), self.slots[layer], self.rank, seen)
         return exchange.dispatch(tokens, weights, places)
 
-    @torch.no_grad()
-    def add_copies(self, layer: int, fsdp_units: list[Any]) -> None:
-        """Lengthen the experts' gathered parameters by this rank's copies, and have FSDP free the shorter ones."""
-        experts = self.model.layer(layer).experts
-        assert experts is not None
+    def fetch_copies(self, layer: int) -> None:
+        """Fill the last rows of the experts' gathered parameters."""
         self._splits[layer] = 0
+        weights = [parameter.detach() for parameter in self._parameters(layer)]
         outgoing, incoming = self._transfers(layer)
-        found = [(module, *named) for module in experts.modules() for named in module.named_parameters(recurse=False)]
-        longer = [gathered.new_empty(len(gathered) + self.spare, *gathered.shape[1:]) for _, _, gathered in found]
-        for tensor, (_, _, gathered) in zip(longer, found, strict=True):
-            tensor[: self.homes_per_rank] = gathered
         self._exchange(
-            [(tensor[transfer.row], transfer.peer) for transfer in outgoing for tensor in longer],
-            [(tensor[transfer.row], transfer.peer) for transfer in incoming for tensor in longer],
+            [(weight[transfer.row], transfer.peer) for transfer in outgoing for weight in weights],
+            [(weight[transfer.row], transfer.peer) for transfer in incoming for weight in weights],
         )
-        for unit in fsdp_units:
-            unit.reshard()
-        self._replaced[layer] = [_Replaced(module, name, old, getattr(module, name)) for module, name, old in found]
-        for tensor, (module, name, _) in zip(longer, found, strict=True):
-            setattr(module, name, nn.Parameter(tensor))
 
-    @torch.no_grad()
     def return_gradients(self, layer: int) -> None:
-        """Add each copy's gradient to its expert's, and give the sums to the model's own parameters."""
-        gradients = [getattr(replaced.module, replaced.name).grad for replaced in self._replaced[layer]]
+        """Add each copy's gradient to its expert's."""
+        gradients = [parameter.main_grad for parameter in self._parameters(layer)]
         outgoing, incoming = self._transfers(layer)
         for turn in sorted({transfer.turn for transfer in outgoing + incoming}):
             sends = [(grad[copy.row], copy.peer) for copy in incoming if copy.turn == turn for grad in gradients]
@@ -124,14 +101,6 @@ class Spares:
             self._exchange(sends, receives)
             for (total, _), (received, _) in zip(sums, receives, strict=True):
                 total += received
-        for replaced, gradient in zip(self._replaced[layer], gradients, strict=True):
-            replaced.gathered.grad_dtype = gradient.dtype
-            replaced.gathered.grad = gradient[: self.homes_per_rank]
-        self.drop_copies(layer)
-
-    def drop_copies(self, layer: int) -> None:
-        for replaced in self._replaced.pop(layer):
-            setattr(replaced.module, replaced.name, replaced.sharded)
 
     def end_step(self, recorder: Recorder) -> None:
         """Record what the copies served, and choose again if that is due: often at first, when routers move most."""
@@ -150,17 +119,23 @@ class Spares:
         """The ranks share the layers out. That is quicker, and they cannot come to differ by a rounding."""
         recent = torch.stack(list(self._recent), 1).cpu().numpy()  # [layers, steps, microbatches, experts]
         recency = np.arange(1.0, recent.shape[1] + 1).repeat(recent.shape[2]) ** 2
+        has_groups = self.model.arch.top_groups < self.model.arch.expert_groups  # They keep tokens to a few nodes.
         chosen = np.zeros((len(self.layers), self.ranks, self.spare), np.int64)
         for index in range(self.rank, len(self.layers), self.ranks):
             homes, current = np.hsplit(self.slots[self.layers[index]].held, [self.homes_per_rank])
             scenarios = forecast(recent[index].reshape(-1, self.num_experts), recency)
-            chosen[index] = choose_copies(scenarios, homes, self.spare, self.nodes, current)
+            chosen[index] = choose_copies(scenarios, homes, self.spare, self.nodes, current, within_nodes=has_groups)
         shared = torch.tensor(chosen, device=self.device)
         dist.all_reduce(shared, group=self.group)
         for layer, copies in zip(self.layers, shared.cpu().numpy(), strict=True):
             homes, current = np.hsplit(self.slots[layer].held, [self.homes_per_rank])
             if not np.array_equal(copies, current):
                 self.slots[layer] = make_slots(np.hstack([homes, copies]), self.spare, self.device)
+
+    def _parameters(self, layer: int) -> list[Any]:
+        experts = self.model.layer(layer).experts
+        assert experts is not None
+        return list(experts.parameters())
 
     def _first_choice(self, placement: Placement, layer: int) -> np.ndarray:
         """The placement's copies, if it has enough, and otherwise a ring."""

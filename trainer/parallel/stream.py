@@ -40,9 +40,13 @@ class CudaStream:
 
     def __init__(self, device: torch.device) -> None:
         self._compute, self._comm = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
-        self._held_back: Callable[[], None] | None = None
+        self._held_back: list[Callable[[], None]] = []
 
     def start(self, stage: Span, job: Callable[..., Any], *inputs: Any, syncs: bool = False) -> Pending:
+        """A job that stops the host is held back until its result is wanted, and so is any job behind it.
+
+        By then the other microbatch's experts and their weight gradients are launched, for the GPU to do meanwhile.
+        """
         ready = self._compute.record_event()
         issued: list[tuple[Any, torch.cuda.Event]] = []
 
@@ -54,20 +58,17 @@ class CudaStream:
                 self._compute.wait_event(done)
             return outputs
 
-        # A job that stops the host is held back until the next call, so that the GPU has the compute in between to do.
-        self._issue_held_back()
-        self._held_back = lambda: issued.append(self._issue(stage, job, inputs, ready))
-        if not syncs:
+        self._held_back.append(lambda: issued.append(self._issue(stage, job, inputs, ready)))
+        if not syncs and len(self._held_back) == 1:
             self._issue_held_back()
         return wait
 
     def close(self) -> None:
-        self._held_back = None
+        self._held_back.clear()
 
     def _issue_held_back(self) -> None:
-        issue, self._held_back = self._held_back, None
-        if issue is not None:
-            issue()
+        while self._held_back:
+            self._held_back.pop(0)()
 
     def _issue(
         self, stage: Span, job: Callable[..., Any], inputs: tuple[Any, ...], ready: torch.cuda.Event

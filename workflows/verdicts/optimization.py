@@ -7,7 +7,8 @@ from pathlib import Path
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff
 from moescope.analysis.training.validate import validate
-from moescope.planning.config import load_config, to_dict
+from moescope.planning.config import from_dict, to_dict
+from moescope.planning.config_values import read_toml
 from moescope.planning.errors import InputError
 from moescope.workflows.verdicts import Check, listed
 
@@ -24,8 +25,14 @@ def check_optimization(folder: Path, min_gain_pct: float = 0) -> Iterator[Check]
         raise InputError(f"{folder}/report.json cannot be read: {error}. Name the --out of `optimize`.") from None
     baseline, best = map(Source, paths)
     tried = best.config
-    written, trained = to_dict(load_config(folder / "best.toml")), to_dict(tried) if tried else {}
-    keys = [f"{name}.{k}" for name, table in written.items() for k in table if trained.get(name, {}).get(k) != table[k]]
+    # It lists every key that its release had, as a run's config does. A run has settled what it left at auto.
+    written, trained = to_dict(from_dict(read_toml(folder / "best.toml"))), to_dict(tried) if tried else {}
+    keys = [
+        f"{section}.{key}"
+        for section, table in written.items()
+        for key, value in table.items()
+        if value not in ("auto", trained.get(section, {}).get(key))
+    ]
     differing = [key for key in keys if not key.startswith(_TRIAL_ONLY_KEYS)]
     yield "config", not differing, f"settings of best.toml that {best.path} did not train with: {listed(differing)}"
     if paths[0] == paths[1]:

@@ -4,7 +4,9 @@ import shutil
 from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,9 +14,10 @@ from hypothesis import strategies as st
 
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
+from moescope.trainer.data import order as order_module
 from moescope.trainer.data.corpus import Corpus, open_corpus
-from moescope.trainer.data.loader import IGNORED, Loader, ValidationSet, open_loader
-from moescope.trainer.data.order import Order, shuffled
+from moescope.trainer.data.loader import IGNORED, Loader, ValidationSet, open_loader, rank_sequences, zigzag
+from moescope.trainer.data.order import Mixture, Order, shuffled
 from moescope.trainer.data.shards import TokenShard
 
 # Written in format 1 from "abcdefg" and "hijk" in the domain letters, and "0123456789" in digits. Never write it again.
@@ -61,9 +64,31 @@ def test_the_order_depends_on_the_seed_and_not_on_who_asks_for_which_rows():
     assert not torch.equal(Loader(corpus, 2, 8, 16).batch(5, range(8)).tokens, whole.tokens)
 
 
+SIZES = st.integers(1, 4)
+
+
+@given(SIZES, SIZES, st.sampled_from([1, 2, 4]), st.sampled_from([1, 2, 4]), SIZES)
+def test_each_sequence_goes_to_one_data_rank_with_the_same_neighbours(pp, dp, cp, ep, micro_batch):
+    sizes = f"parallel.pp={pp} parallel.dp={dp} parallel.cp={cp} parallel.ep={ep} train.micro_batch={micro_batch}"
+    config, holders = load_config("tiny-qwen3", [*sizes.split(), f"train.global_batch={3 * dp * ep * micro_batch}"]), {}
+    for rank in range(config.mesh.size):
+        for microbatch in range(3):
+            at = config.mesh.position(rank)
+            holders.setdefault(rank_sequences(config, rank, microbatch), set()).add((at.dp, at.ep))
+    assert holders.keys() == {range(n * micro_batch, (n + 1) * micro_batch) for n in range(3 * dp * ep)}
+    assert all(len(ranks) == 1 for ranks in holders.values())
+
+
+@given(st.integers(1, 8), SIZES)
+def test_zigzag_gives_every_rank_the_same_causal_work(cp, block):
+    held = [[position for part in zigzag(index, cp, 2 * cp * block) for position in part] for index in range(cp)]
+    assert sorted(position for positions in held for position in positions) == list(range(2 * cp * block))
+    assert len({sum(positions) for positions in held}) == 1
+
+
 @given(st.integers(1, 300), st.text(max_size=3))
 def test_the_shuffle_is_a_permutation(size, key):
-    assert sorted(shuffled(index, size, key) for index in range(size)) == list(range(size))
+    assert sorted(shuffled(np.arange(size), size, key)) == list(range(size))
 
 
 def corpus_of(**sequences):
@@ -94,6 +119,37 @@ def test_weights_set_each_steps_mixture_and_a_domain_repeats_only_when_it_is_use
         size = 2 * {"web": 40, "code": 3, "books": 10}[domain]
         assert len(set(drawn)) == min(size, len(drawn))
         assert max(Counter(drawn).values(), default=0) == -(-len(drawn) // size)
+
+
+WEIGHTS = st.dictionaries(st.sampled_from(["web", "code", "books"]), st.integers(1, 5))
+
+
+@given(st.lists(st.tuples(WEIGHTS, st.integers(1, 12)), min_size=2, max_size=4), st.sampled_from([0, 6]))
+def test_after_any_change_of_weights_no_sequence_repeats_until_its_domain_is_used_up(phases, held_out):
+    corpus, earlier, locations, step = corpus_of(web=20, code=4, books=9), [], [], 0
+    with mock.patch.object(order_module, "BLOCK", 7):
+        for weights, steps in phases:
+            order = Order(corpus, 0, 5, 4, weights, held_out, tuple(earlier))
+            locations += [order.locate(step + 1 + done, row) for done in range(steps) for row in range(5)]
+            earlier.append(Mixture(step := step + steps, weights))
+            assert order.held_out == Order(corpus, 0, 5, 4, phases[0][0], held_out).held_out
+            visits = Counter(locations)
+            for domain in corpus.domains:
+                every = {
+                    (shard, at)
+                    for shard in corpus.shards_of(domain)
+                    for at in range(0, corpus.shards[shard].tokens - 1, 4)
+                }
+                times = [visits[location] for location in every - set(order.held_out)]
+                assert max(times) - min(times) <= 1
+    assert not set(locations) & set(order.held_out)
+
+
+def test_a_weighted_order_is_that_of_the_release():
+    """The expected tokens were read with the release before weights could change."""
+    loader = Loader(open_corpus(str(FORMAT_1), 264), 3, 5, 4, {"letters": 2, "digits": 1}, held_out=2)
+    released = ["0123 hijk abcd hijk abcd", "4567 abcd hijk hijk 0123"]
+    assert [" ".join(map(text, loader.batch(step, range(5)).tokens)) for step in (1, 2)] == released
 
 
 def test_a_weighted_order_follows_from_the_seed_and_no_row_keeps_one_domain():

@@ -118,17 +118,21 @@ def test_every_rank_times_every_stage_and_an_overlap_alternates(trained):
     assert any((row["stage"], row["phase"]) == ("attention", "w") for row in timing)
 
 
-def test_on_a_gpu_a_job_that_syncs_is_issued_after_the_next_compute_but_before_the_next_job(monkeypatch):
+def test_on_a_gpu_a_job_that_syncs_waits_for_the_experts_weight_gradients_and_keeps_its_place(monkeypatch):
     """CUDA is a stand-in here, so this checks the order of the calls and no more."""
     cuda, order = MagicMock(), []
     monkeypatch.setattr(torch, "cuda", cuda)
     stream = CudaStream(torch.device("cuda"))
-    first = stream.start(MagicMock(), lambda: order.append("dispatch") or 1, syncs=True)
-    order.append("compute")
-    second = stream.start(MagicMock(), lambda: order.append("combine") or 2)
-    assert order == ["compute", "dispatch", "combine"]
-    assert (first(), second(), stream.start(MagicMock(), lambda: 3, syncs=True)()) == (1, 2, 3)
-    assert cuda.current_stream().wait_event.call_count == cuda.Stream().wait_event.call_count == 3
+    earlier = stream.start(MagicMock(), lambda: order.append("combine b") or 0)
+    first = stream.start(MagicMock(), lambda: order.append("dispatch f") or 1, syncs=True)
+    assert earlier() == 0
+    order.append("mlp b")
+    second = stream.start(MagicMock(), lambda: order.append("dispatch b") or 2)
+    order.append("mlp w")
+    assert first() == 1
+    assert order == ["combine b", "mlp b", "mlp w", "dispatch f", "dispatch b"]
+    assert (second(), stream.start(MagicMock(), lambda: 3, syncs=True)()) == (2, 3)
+    assert cuda.current_stream().wait_event.call_count == cuda.Stream().wait_event.call_count == 4
 
 
 def placed(folder, layers):

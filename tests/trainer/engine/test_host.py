@@ -9,9 +9,9 @@ from benchmarks import host
 from tests.trainer.jobs import SERVER, wrap
 
 
-def counted(plant=None):
+def counted(plant=None, compiled=False):
     with ProcessPoolExecutor(1, SERVER, initializer=plant) as pool:
-        return pool.submit(host.count_calls).result()
+        return pool.submit(host.count_calls, compiled=compiled).result()
 
 
 def totals(calls, layer, stage=None):
@@ -24,8 +24,8 @@ def calls():
     return counted()
 
 
-def test_an_moe_layer_takes_at_most_100_launches_and_one_host_sync(calls):
-    layer = totals(calls, host.LAYER)
+def test_an_moe_layer_takes_at_most_100_launches_and_one_host_sync():
+    layer = totals(counted(compiled=True), host.LAYER)
     assert 50 < layer["launches"] <= 100
     assert layer["host_syncs"] == 1
     assert layer["nccl"] == 5  # The counts, then tokens and outputs, and the gradients of both.
@@ -47,16 +47,15 @@ def test_the_head_and_the_embedding_make_no_gradient_of_their_own_tables(calls):
     for (microbatch, _, stage, phase), made in calls.items():
         if microbatch == host.MICROBATCH and stage in ("embed", "head"):
             names.update({(stage, phase, name): times for (_, name), times in made.items()})
-    assert {name for stage, phase, name in names if phase == "b"} == {
-        "rms_norm_backward", "rms_norm_weight_grad", "_to_copy", "index_put_"
-    }  # fmt: skip
-    assert names["head", "f", "addmm"] == names["head", "f", "cross_entropy_rows"]  # Into fp32, once for each chunk.
+    assert {name for stage, phase, name in names if (stage, phase) == ("embed", "b")} == {"_to_copy", "index_put_"}
+    assert not {"mm", "addmm"} & {name for stage, phase, name in names if (stage, phase) == ("head", "b")}
+    assert names["head", "f", "addmm"] == names["head", "f", "cross_entropy_rows"] == 1  # Into fp32, in one chunk.
 
 
 def read_a_value_in_the_experts():
     from moescope.trainer.models.layer import Layer
 
-    wrap(Layer, "mlp")(lambda mlp, layer, rows, group_ends: group_ends.tolist() and mlp(layer, rows, group_ends))
+    wrap(Layer, "mlp")(lambda mlp, *args: args[-1].tolist() and mlp(*args))
 
 
 @pytest.mark.exhaustive

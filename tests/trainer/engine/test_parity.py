@@ -53,7 +53,7 @@ def test_a_mesh_gives_the_losses_gradients_and_counts_of_one_process(trained, pr
         ("", mesh("schedule=dualpipev") + " train.recompute=[none,mlp,attention,full]"),
         ("train.global_batch=2", mesh("pp=2 ep=2")),  # One microbatch: fewer than the pipeline needs to fill.
         ("train.global_batch=6", mesh("dp=3")),  # Shards of unequal size.
-        ("model.num_experts=2 model.top_k=1 model.norm_topk_prob=false", mesh("dp=2 ep=2")),  # Empty shards.
+        ("model.num_experts=2 model.top_k=1 model.norm_topk_prob=false", mesh("dp=2 ep=2")),  # Half an expert each.
         ("data.mask_documents=true train.seq_len=512 train.steps=1 model.num_layers=1 train.global_batch=32 "
          "train.micro_batch=8", mesh("cp=2") + " train.recompute=attention"),
         pytest.param("model.num_layers=9", mesh("pp=4"), marks=pytest.mark.exhaustive),
@@ -98,6 +98,17 @@ def test_one_replica_saves_the_state_and_a_resume_may_change_their_number(traine
     assert [size > 100 for size in sizes] == [True, True, False, False]
 
 
+def test_experts_that_are_cut_between_ranks_are_updated_saved_and_loaded_whole(trained, tmp_path):
+    """Three ranks share out two experts, and none of their sizes is a multiple of three."""
+    shared = "model.num_experts=2 model.top_k=1 train.global_batch=6 optimizer.name=muon optimizer.eps=1e-4"
+    once = f"{shared} train.checkpoint_every=1"
+    for until, axes in enumerate(("dp=3", "dp=1", "dp=3"), start=1):
+        run = train(tmp_path / "run", f"{once} {mesh(axes)}", "tiny-gpt-oss", options=["--resume", "--until", until])
+    reference = trained(shared, "tiny-gpt-oss")
+    assert run.metric("loss") == pytest.approx(reference.metric("loss"), rel=1e-5)
+    assert worst(run.tensors(), reference.tensors())[0] < 1e-3
+
+
 def test_forced_balance_is_even_in_any_mesh_and_is_labelled(trained):
     forced = f"{SETTINGS} balance.forced=true"
     run = trained(f"{forced} {mesh('cp=2 ep=2')}")
@@ -112,7 +123,7 @@ def test_forced_balance_is_even_in_any_mesh_and_is_labelled(trained):
 @pytest.mark.parametrize("scope", ["sequence", "global", "previous"])
 def test_balance_over_a_sequence_or_the_batch_depends_on_neither_mesh_nor_microbatch(trained, scope):
     shared = f"{SETTINGS} balance.scope={scope} balance.weight=1 balance.bias_rate=0.01"
-    axes = {"sequence": "cp=2", "global": "pp=2 ep=2", "previous": "dp=2"}[scope]
+    axes = {"sequence": "cp=2", "global": "dp=2 cp=2 ep=2", "previous": "dp=2"}[scope]
     run, reference = trained(f"{shared} {mesh(axes)} train.micro_batch=2"), trained(shared)
     assert_alike(run, reference)
     bias = "layers.3.router.balance_bias"
@@ -142,9 +153,11 @@ def test_bf16_follows_fp32_closely_but_not_exactly(trained, axes):
 def scale_expert_gradients():
     from moescope.trainer.parallel.sharding import Sharding
 
-    @wrap(Sharding, "gradients")
-    def _(gradients, *args):
-        return {name: grad * 2 if ".experts." in name else grad for name, grad in gradients(*args).items()}
+    @wrap(Sharding, "finish_reduce")
+    def _(finish, sharding, recorder):
+        finish(sharding, recorder)
+        for name, shard in sharding.parameters.items():
+            shard.values.grad *= 2 if ".experts." in name else 1
 
 
 def test_expert_gradients_times_ep_fail_the_check_although_adam_hides_them_from_the_loss(trained, tmp_path):

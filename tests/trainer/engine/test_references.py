@@ -1,19 +1,18 @@
 """One process against what it did not write: transformers, torch.optim, and the definitions worked by hand."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from moescope.planning.config import OptimizerConfig, from_dict
+from moescope.planning.config import from_dict, load_config
 from moescope.trainer.data.corpus import open_corpus
 from moescope.trainer.data.loader import Loader
 from moescope.trainer.models.build import load_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.optimizer import Optimizer, learning_rate
-from moescope.trainer.parallel.sharding import Shard
+from moescope.trainer.parallel.shard import Shard
 from tests.trainer.jobs import batch_of, start, train, worst
 from tests.trainer.models.peers import peer
 
@@ -65,7 +64,7 @@ def test_200_steps_track_a_plain_transformers_loop(tmp_path, case):
     assert losses[-1] < 0.7 * losses[0]
 
 
-@pytest.mark.parametrize(("scope", "sequences"), [("sequence", 1), ("microbatch", 2), ("global", 8)])
+@pytest.mark.parametrize(("scope", "sequences"), [("sequence", 1), ("microbatch", 2), ("global", 1)])
 def test_auxiliary_losses_and_their_gradients_are_those_of_the_definitions(tmp_path, scope, sequences):
     settings = f"balance.scope={scope} balance.weight=0.5 balance.z_loss=0.1 train.micro_batch=2 train.steps=1"
     run = train(tmp_path / "run", f"{settings} optimizer.betas=[0,0.95] optimizer.clip_norm=0")
@@ -78,6 +77,8 @@ def test_auxiliary_losses_and_their_gradients_are_those_of_the_definitions(tmp_p
     aux = 0
     for routing in routings:
         share = F.one_hot(routing.expert_ids, 8).float().view(-1, sequences * 32 * 2, 8).mean(1)
+        if scope == "global":  # Each sequence meets the shares of the step up to and including itself.
+            share = torch.stack([share[: sequence + 1].mean(0) for sequence in range(8)])
         probability = routing.logits.softmax(-1).view(-1, sequences * 32, 8).mean(1)
         aux += 0.5 * 8 * (share * probability).sum(-1).mean() + 0.1 * routing.logits.logsumexp(-1).square().mean()
     (loss + aux).backward()
@@ -85,7 +86,7 @@ def test_auxiliary_losses_and_their_gradients_are_those_of_the_definitions(tmp_p
     assert run.metric("loss") + run.metric("aux_loss") == pytest.approx([loss.item(), aux.item()], rel=1e-5)
     assert worst(run.tensors(1, ":exp_avg"), {name: p.grad for name, p in model.named_parameters()})[0] < 1e-4
     counts = [count for routing in routings for count in routing.expert_ids.flatten().bincount(minlength=8).tolist()]
-    assert [row["assignments"] for row in run.load()] == counts  # Once, although "global" routes each token twice.
+    assert [row["assignments"] for row in run.load()] == counts
 
 
 def test_the_bias_moves_against_each_steps_load(trained):
@@ -105,22 +106,25 @@ def test_the_bias_moves_against_each_steps_load(trained):
     ],
 )
 def test_learning_rates_worked_by_hand(schedule, rates):
-    settings = OptimizerConfig(lr=1.0, schedule=schedule, warmup_steps=2, decay_fraction=0.4, min_lr_ratio=0.1)
-    assert {step: learning_rate(settings, step, 10) for step in rates} == pytest.approx(rates)
+    settings = f"optimizer.lr=1 optimizer.schedule={schedule} optimizer.decay_fraction=0.4 train.steps=10"
+    config = load_config("tiny-qwen3", settings.split())
+    assert {step: learning_rate(config, step) for step in rates} == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (3, 16, 24)])
 def test_muon_is_torchs_muon_on_each_matrix(shape):
     first, *gradients = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
-    alone = SimpleNamespace(device=torch.device("cpu"), stage=None, dense_mesh=SimpleNamespace(size=lambda: 1))
     shard = Shard(first.clone(), range(shape[0]), shape)
-    ours = Optimizer(OptimizerConfig(name="muon", clip_norm=0), {"weight": shard}, {"weight"}, alone)
+    ours = Optimizer(
+        load_config("tiny-qwen3", ["optimizer.name=muon", "optimizer.clip_norm=0"]), {"weight": shard}, {"weight"}
+    )
     matrices = [torch.nn.Parameter(matrix.clone()) for matrix in first.view(-1, *shape[-2:])]
     theirs = torch.optim.Muon(matrices, lr=0.02, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for step, gradient in enumerate(gradients, 1):
         for matrix, matrix_gradient in zip(matrices, gradient.view(-1, *shape[-2:]), strict=True):
             matrix.grad = matrix_gradient.clone()
         theirs.step()
-        ours.step({"weight": gradient.clone()}, 1.0, 0.02, step)
+        shard.values.grad = gradient.clone()
+        ours.step(1.0, 0.02, step)
     moved = torch.stack(matrices).detach().view(shape) - first
     assert (shard.values - first - moved).norm() / moved.norm() < 2e-2  # torch orthogonalises in bf16.

@@ -11,6 +11,7 @@ from collections import Counter
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -113,7 +114,7 @@ def test_a_kill_before_the_first_checkpoint_resumes_from_the_start(trained, tmp_
     run = train(tmp_path / "run", BASE, plant=partial(kill_in_write, ".safetensors", 1), status=-signal.SIGKILL)
     assert run.metric("step")[:2] == [1, 2]
     run = train(run.path, BASE, options=RESUME)
-    assert "resuming after step 0" in run.output
+    assert "has no usable checkpoint, so training starts again from step 1" in run.output
     assert_same(run, trained(BASE))
 
 
@@ -174,7 +175,7 @@ def test_a_resume_falls_back_from_a_damaged_checkpoint_and_is_not_moved_by_evalu
 
 def test_a_checkpoint_of_a_later_format_is_refused_and_not_passed_over(copy):
     index = copy / "checkpoints/step-00000006/rank-00000.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 2}))
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 3}))
     assert "Upgrade moescope" in train(copy, BASE, options=RESUME, status=2).output
 
 
@@ -200,21 +201,41 @@ def fill_the_disk_after_step_2():
         fsync(descriptor)
 
 
-def test_a_full_disk_on_one_rank_leaves_the_last_good_checkpoint(trained, tmp_path):
-    settings = f"{BASE} {mesh('ep=2')}"
+def test_a_full_disk_on_one_rank_stops_the_job_and_leaves_the_last_good_checkpoint(trained, tmp_path):
+    settings = f"{BASE} {mesh('ep=2')} train.steps=8"
     run = train(tmp_path / "run", f"{settings} train.keep_checkpoints=1", plant=fill_the_disk_after_step_2, status=1)
-    assert "No space left on device" in run.output
+    assert "error: rank 1 could not save" in run.output and "No space left on device" in run.output
     assert "Traceback" not in run.output
-    assert (len(run.metric("loss")), steps(run.path)) == (6, [2])
+    assert (run.info["status"], steps(run.path)) == ("failed", [2])
+    assert len(run.metric("loss")) in (5, 6)  # As soon as the write has failed, and at the latest at the next one.
     assert_same(train(run.path, settings, options=RESUME), trained(settings))
+
+
+def test_a_job_without_checkpoint_every_saves_by_the_clock_at_the_same_step_on_every_rank(trained, tmp_path):
+    settings = f"{BASE} {mesh('ep=2')} train.checkpoint_every=0 train.keep_checkpoints=0"
+    run = train(tmp_path / "run", settings, plant=half_an_hour_passes_on_rank_1_in_step_3)
+    assert steps(run.path) == [3, 6]
+    assert worst(run.tensors(3), trained(f"{settings} train.checkpoint_every=3").tensors(3))[0] == 0
+
+
+def half_an_hour_passes_on_rank_1_in_step_3():
+    from moescope.trainer import checkpoint, executor
+
+    now = [0.0]
+    checkpoint.time = SimpleNamespace(monotonic=lambda: now[0])
+
+    @wrap(executor.Executor, "run")
+    def _(run, self, step):
+        now[0] += 1800 if (self.groups.rank, step) == (1, 3) else 1
+        return run(self, step)
 
 
 def poison_the_weights_in_step(poisoned):
     from moescope.trainer.optimizer import Optimizer
 
     @wrap(Optimizer, "step")
-    def _(update, optimizer, gradients, norm, lr, step):
-        update(optimizer, gradients, norm, lr, step)
+    def _(update, optimizer, norm, lr, step):
+        update(optimizer, norm, lr, step)
         if step == poisoned:
             optimizer.parameters["norm.weight"].values.fill_(float("nan"))
 

@@ -89,8 +89,8 @@ def lose_a_gradient():
 
     @wrap(Spares, "return_gradients")
     def _(return_gradients, spares, layer):
-        for replaced in spares._replaced[layer] if (layer, spares.rank) == (2, 1) else []:
-            getattr(replaced.module, replaced.name).grad[-1] = 0
+        for parameter in spares._parameters(layer) if (layer, spares.rank) == (2, 1) else []:
+            parameter.main_grad[-1] = 0
         return_gradients(spares, layer)
 
 

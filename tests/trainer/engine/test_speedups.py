@@ -88,3 +88,31 @@ def test_twenty_fp8_steps_end_within_two_percent_of_fp32(tmp_path):
     fp32, fp8 = (train(tmp_path / name, f"{settings} train.precision={name}", base="") for name in ("fp32", "fp8"))
     assert fp8.metric("loss")[-1] == pytest.approx(fp32.metric("loss")[-1], rel=0.02)
     assert fp8.metric("loss")[-1] < 0.8 * fp8.metric("loss")[0]
+
+
+def forbid_compiling_in_any_step():
+    import torch
+
+    from moescope.trainer.executor import Executor
+
+    for name in ("run", "evaluate"):
+        wrap(Executor, name)(lambda run, *args: torch.compiler.set_stance("fail_on_recompile")(run)(*args))
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("tiny-qwen3", f"{mesh('pp=2 schedule=1f1b')} {TWO_LAYERS} balance.bias_rate=0.1"),
+        pytest.param(
+            "tiny-granite",
+            f"{mesh('pp=2 ep=2 spare_experts=1')} train.eval_every=2 balance.scope=global train.precision=bf16",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_all_stages_of_a_pipeline_compile_before_the_first_step_which_changes_nothing(tmp_path, preset, settings):
+    compiled = train(tmp_path / "compiled", f"{settings} {TRACED}", preset, plant=forbid_compiling_in_any_step)
+    eager, tolerance = train(tmp_path / "eager", settings, preset), 2e-2 if "precision" in settings else 1e-4
+    for name in ("loss", "aux_loss", "grad_norm"):
+        assert compiled.metric(name) == pytest.approx(eager.metric(name), rel=tolerance)
+    assert "precision" in settings or compiled.load() == eager.load()

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from moescope.checks.model import check_statically
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.planning.families import Qwen35Moe
-from moescope.trainer.check_model import check_statically
 from moescope.trainer.huggingface.read import FolderWeights
 from moescope.trainer.huggingface.write import write_model
 from moescope.trainer.models.build import build_model, load_model
@@ -55,8 +55,8 @@ def test_an_imported_model_has_transformers_logits_loss_and_gradients(case, tmp_
 class Shaken(InitialWeights):
     """Fresh values with no bias at zero and no norm at one."""
 
-    def get(self, name, experts=None):
-        value = super().get(name, experts)
+    def get(self, name, rows=None):
+        value = super().get(name, rows)
         noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(len(name)))
         return value if name.endswith("balance_bias") and not self.arch.HF_BALANCE_BIAS else value + 0.1 * noise
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from moescope.checks.model import check_statically
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.planning.hf_config import to_hf
-from moescope.trainer.check_model import check_statically
 from moescope.trainer.models.build import load_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.layer import Context

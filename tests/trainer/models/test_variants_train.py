@@ -5,9 +5,9 @@ import torch
 
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.sources.source import Source
-from moescope.planning.config import load_config
+from moescope.checks import model as check_model
+from moescope.planning.config import from_dict, load_config
 from moescope.planning.errors import InputError
-from moescope.trainer import check_model
 from moescope.trainer.data.corpus import open_corpus
 from moescope.trainer.data.loader import Loader
 from moescope.trainer.models import layer, qwen3_moe
@@ -86,7 +86,7 @@ def test_routing_tables_stay_right_when_a_tokens_number_of_experts_varies(alone,
 def test_the_moe_plus_plus_balance_loss_weighs_light_experts_by_tau(tmp_path):
     settings = "model.router=moe++ model.moepp_tau=0.25 balance.weight=1 train.micro_batch=8 train.steps=1"
     run = train(tmp_path / "run", settings)
-    arch = load_config("tiny-qwen3", [*settings.split(), "model.num_layers=4", "model.init_std=0.1"]).model
+    arch = from_dict(run.info["config"]).model
     tokens, expected = Loader(open_corpus("", 264), 0, 8, 32).batch(1, range(8)).tokens, []
 
     def paper(_, routing):

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moescope.checks import operators as check
+from moescope.checks.operator_cases import Case, Draw, cases
 from moescope.trainer.operators import attention as operator
-from moescope.trainer.operators import attention_libraries, check
 from moescope.trainer.operators.attention import Mask, attend, attend_backward, merge
-from moescope.trainer.operators.cases import Case, Draw, cases
 
 
 def ring_matches_whole(window, masked):
@@ -54,38 +54,29 @@ def test_a_masks_shortcuts_agree_with_its_definition(offset, window, queries, ke
         assert torch.equal(seen, torch.ones_like(seen).tril() if causal else torch.ones_like(seen))
 
 
-def test_flash_attention_gets_its_own_layout_and_gives_back_ours(monkeypatch):
-    """The stand-in has FlashAttention-3's argument names and its [batch, length, heads, features] layout."""
-    calls = []
-
-    def forward(q, k, v, *, softmax_scale, causal):
-        calls.append("forward")
-        out, lse = operator.reference(
-            *(x.transpose(1, 2) for x in (q, k, v)), softmax_scale, Mask(0 if causal else 999)
-        )
-        return out.transpose(1, 2), lse, None, None
-
-    def backward(dout, q, k, v, out, softmax_lse, *, dq, dk, dv, softmax_scale, is_causal):
-        calls.append("backward")
-        tensors = (x.transpose(1, 2) for x in (dout, q, k, v, out))
-        grads = operator.reference_backward(*tensors, softmax_lse, softmax_scale, Mask(0 if is_causal else 999))
-        for result, grad in zip((dq, dk, dv), grads, strict=True):
-            result.copy_(grad.transpose(1, 2))
-
-    library = SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
-    monkeypatch.setattr(operator, "attention_library", lambda *_: "flash-attn")
-    case = next(cases("attention", Draw(check.CPU, torch.float32, tokens=64)))
-    assert check.error(case, case.operator) < 1e-5
-    assert calls == ["forward", "backward"]
+def on_gpu(*shape, dtype=torch.bfloat16):
+    return SimpleNamespace(shape=shape, dtype=dtype, is_cuda=True, device=None)
 
 
-def test_the_cudnn_calls_fit_pytorchs_schemas():
-    q, k, v = (torch.empty(2, 4, 64, width, device="meta", dtype=torch.bfloat16) for width in (192, 192, 128))
-    out, lse = attention_libraries.cudnn(q, k, v, 0.1, True)
-    assert (out.shape, lse.shape, lse.dtype) == (v.shape, (2, 4, 64), torch.float32)
-    grads = attention_libraries.cudnn_backward(out, q, k, v, out, lse, 0.1, True)
-    assert [grad.shape for grad in grads] == [q.shape, k.shape, v.shape]
+@pytest.mark.parametrize(
+    ("mask", "widths", "needs_lse", "without_library", "with_library"),
+    [
+        (Mask(), (128, 128), False, "sdpa", "flash-attn-4"),
+        (Mask(), (192, 128), False, "sdpa", "flash-attn-4"),
+        (Mask(), (64, 64), True, "triton", "flash-attn-4"),
+        (Mask(0, window=9), (64, 64), False, "triton", "flash-attn-4"),
+        (Mask(3, window=9), (64, 64), True, "triton", "triton"),  # A ring's hop with a window.
+        (Mask(), (16, 16), False, "triton", "triton"),
+    ],
+)
+def test_a_gpu_takes_the_first_library_that_has_the_mask(
+    monkeypatch, mask, widths, needs_lse, without_library, with_library
+):
+    q, v = on_gpu(1, 2, 64, widths[0]), on_gpu(1, 2, 64, widths[1])
+    for installed, expected in ((False, without_library), (True, with_library)):
+        monkeypatch.setattr(operator, "has_flash_attention", lambda _, installed=installed: installed)
+        assert operator.choose(q, q, v, mask, needs_lse) == expected
+        assert operator.choose(on_gpu(*q.shape, dtype=torch.float32), q, v, mask, needs_lse) == "triton"
 
 
 class FlashAttention4:
@@ -137,7 +128,7 @@ class FlashAttention4:
 @pytest.fixture
 def flash_attention_4(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", library := FlashAttention4())
-    monkeypatch.setattr(operator, "attention_library", lambda *_: "flash-attn-4")
+    monkeypatch.setattr(operator, "choose", lambda *_, **__: "flash-attn-4")
     return library
 
 
@@ -158,8 +149,7 @@ def test_flash_attention_4_keeps_rows_apart_under_all_three_masks_at_once(flash_
     assert flash_attention_4.calls == ["forward", "backward"]
 
 
-def test_flash_attention_4_takes_a_rings_unmasked_hop_and_leaves_a_shifted_window(flash_attention_4):
+def test_flash_attention_4_takes_a_rings_unmasked_hop(flash_attention_4):
     q, k, v = (torch.randn(1, 2, length, 64) for length in (6, 3, 3))
     torch.testing.assert_close(attend(q, k, v, 0.1, Mask(3))[0], F.scaled_dot_product_attention(q, k, v, scale=0.1))
     assert flash_attention_4.calls == ["forward"]
-    assert not attention_libraries.flash4_takes(k, k, v, Mask(3, window=4))

@@ -30,6 +30,8 @@ class Two(nn.Module):
 
 def gradients(model, forward, loads, backlog=()):
     model.zero_grad()
+    for projection in (model.experts, model.dense):
+        projection.weight.main_grad = torch.zeros_like(projection.weight)
     inputs = [torch.linspace(-9, 9, sum(load) * 201).view(-1, 201).requires_grad_() for load in loads]
     for x, load in zip(inputs, loads, strict=True):
         torch._dynamo.maybe_mark_dynamic(x, 0)
@@ -38,7 +40,7 @@ def gradients(model, forward, loads, backlog=()):
         assert model.experts.weight.grad is None and model.dense.weight.grad is None
     while backlog:
         backlog.pop()()
-    return [x.grad for x in (*inputs, *model.parameters())]
+    return [x.main_grad if x.grad is None else x.grad for x in (*inputs, *model.parameters())]
 
 
 LOADS = [[300, 0, 7], [0, 2, 150], [5, 5, 5]]
@@ -83,7 +85,12 @@ def test_the_loss_sums_over_chunks_and_never_holds_all_logits(monkeypatch):
     d_weight, mean = torch.zeros_like(weight), F.cross_entropy(hidden @ weight.T, targets)
     summed, d_hidden = loss.cross_entropy_with_gradients(hidden, weight, targets, 1 / 600, d_weight)
     assert_same([summed / 600, d_hidden, d_weight], [mean, *torch.autograd.grad(mean, (hidden, weight))])
-    assert shapes == [256, 256, 88]
+    assert shapes == [200, 200, 200]
+
+
+def test_on_a_gpu_the_loss_takes_a_microbatch_of_any_released_vocabulary_at_once():
+    assert [loss.loss_chunk_rows(4096, vocab, on_gpu=True) for vocab in (102400, 151936, 248320)] == [4096] * 3
+    assert loss.loss_chunk_rows(8192, 248320, on_gpu=True) == 4096
 
 
 def test_the_mean_over_tokens_is_not_rounded_to_bf16():

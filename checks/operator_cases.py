@@ -9,25 +9,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.checks.case import Case, Draw
+from moescope.checks.routing_cases import dispatch_cases, permute_cases, split_cases
 from moescope.planning.errors import InputError
+from moescope.trainer.models.deepseek_v2 import keys_and_values, rotate_latent
+from moescope.trainer.models.gpt_oss import clamped_swiglu
+from moescope.trainer.models.parts import RMSNorm, swiglu
 from moescope.trainer.operators import fp8, gemm, libraries
 from moescope.trainer.operators.attention import attention
-from moescope.trainer.operators.case import Case, Draw
-from moescope.trainer.operators.latent import latent_heads
 from moescope.trainer.operators.loss import cross_entropy_with_gradients
-from moescope.trainer.operators.norm import rms_norm
-from moescope.trainer.operators.routing_cases import dispatch_cases, permute_cases, split_cases
-from moescope.trainer.operators.swiglu import clamped_swiglu, swiglu
 
+FUSED = ("rms-norm", "swiglu", "latent-heads")  # These have no kernel of ours: torch.compile writes one.
 OPERATORS = (
-    "rms-norm",
-    "swiglu",
+    *FUSED,
     "cross-entropy",
     "dispatch",
     "permute",
     "split",
     "grouped-gemm",
-    "latent-heads",
     "fp8-quantise",
     "fp8-gemm",
     "attention",
@@ -59,10 +58,15 @@ def cases(name: str, draw: Draw) -> Iterator[Case]:
             return _fp8_gemm(draw)
         case "attention":
             return _attention(draw)
-    raise InputError(f"{name} is not an operator. Use {', '.join(OPERATORS)}, or add it to trainer/operators/cases.py.")
+    raise InputError(f"{name} is not an operator. Use {', '.join(OPERATORS)}, or add it to checks/operator_cases.py.")
 
 
 def _rms_norm(draw: Draw) -> Iterator[Case]:
+    norm = RMSNorm(1, eps=0.01)
+
+    def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return torch.func.functional_call(norm, {"weight": weight}, x)
+
     def definition(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
@@ -113,7 +117,8 @@ def _latent_heads(draw: Draw) -> Iterator[Case]:
     def operator(q: Tensor, kv: Tensor, down: Tensor, angles: tuple[Tensor], interleaved: bool) -> Tensor:
         cos, sin = angles[0].cos(), angles[0].sin()
         rotary = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        return torch.cat(latent_heads(q, kv, down[..., -2 * cos.shape[-1] :], rotary, interleaved), -1)
+        q, k_rope = rotate_latent(q, down[..., -2 * cos.shape[-1] :], rotary, interleaved)
+        return torch.cat([q, *keys_and_values(kv, k_rope, q.shape[-1] - k_rope.shape[-1])], -1)
 
     def definition(q: Tensor, kv: Tensor, down: Tensor, angles: tuple[Tensor], interleaved: bool) -> Tensor:
         def turned(x: Tensor) -> Tensor:
@@ -208,7 +213,7 @@ def _attention(draw: Draw) -> Iterator[Case]:
         documents: Tensor | None,
         blocks: Tensor | None,
         block_size: int,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         at = torch.arange(q.shape[2], device=q.device)
         seen = (at <= at[:, None]) & (at > at[:, None] - (window or len(at)))
@@ -219,7 +224,7 @@ def _attention(draw: Draw) -> Iterator[Case]:
         scores = (q @ k.mT * scale).masked_fill(~seen, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
-        return scores.softmax(-1)[..., : len(at)] @ v, scores.logsumexp(-1).detach()
+        return scores.softmax(-1)[..., : len(at)] @ v
 
     batch, length, block_size = (1, draw.tokens, 128) if draw.tokens else (2, 75, 32)
     # Query heads, key heads, key width, value width: Qwen3, DeepSeek-V2 and GPT-OSS, or none at all.

@@ -18,10 +18,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from moescope.checks.case import Case, Draw
+from moescope.checks.operator_cases import FUSED, cases
 from moescope.planning.errors import CannotAnswer
 from moescope.trainer.operators import libraries
-from moescope.trainer.operators.case import Case, Draw
-from moescope.trainer.operators.cases import cases
 
 # The limit on ‖result − definition‖ / ‖definition‖: a few roundings to the inputs' dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -84,15 +84,15 @@ def error(case: Case, operator: Callable[..., Any]) -> float:
     return max(errors)
 
 
-def parity(name: str, check: str, draw: Draw, compiled: bool = False) -> Iterator[CheckResult]:
+def parity(name: str, check: str, draw: Draw, compiler: str | None = None) -> Iterator[CheckResult]:
     for case in cases(name, draw):
-        if compiled and not case.inputs[0].requires_grad:
+        if compiler and not case.inputs[0].requires_grad:
             return  # Such an operator has no autograd of its own, and runs inside another's custom op.
-        operator = torch.compile(case.operator, fullgraph=True, backend="aot_eager") if compiled else case.operator
+        operator = torch.compile(case.operator, fullgraph=True, backend=compiler) if compiler else case.operator
         worst, limit = error(case, operator), 0 if case.exact else max(case.tolerance, TOLERANCE[draw.dtype])
         label = f"{case.label}, {str(case.inputs[0].dtype).removeprefix('torch.')}"
         yield CheckResult(name, check, label, worst <= limit, f"error {worst:.1e}, limit {limit:.1e}")
-        if compiled:
+        if compiler:
             return
 
 
@@ -101,6 +101,8 @@ def compile_for(name: str, target: str, draw: Draw) -> Iterator[CheckResult]:
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from moescope.trainer.operators import grids  # noqa: F401  It must see that this is no interpreter, to offer all tiles.
+
     capability, run = int(target.removeprefix("sm_")), triton.JITFunction.run
     kernels: dict[Any, Any] = {}
 
@@ -108,10 +110,18 @@ def compile_for(name: str, target: str, draw: Draw) -> Iterator[CheckResult]:
         kernel = run(function, *args, **options | {"warmup": True})
         kernels.setdefault(kernel.hash, (f"{kernel.name}: {case.label}", kernel))
 
+    def compile_each_tile(tuner: Any, *args: Any, **options: Any) -> None:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        for tile in tuner.prune_configs(options):
+            tuner.fn.run(*args, **options, **tile.all_kwargs())
+
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
     triton.runtime.driver.set_active(driver)
-    as_on_gpu = mock.patch.multiple(libraries, INTERPRETED=True, generation=lambda _: capability // 10)
-    with mock.patch.object(triton.JITFunction, "run", compile_only), as_on_gpu:
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(triton.runtime.Autotuner, "run", compile_each_tile),
+        mock.patch.multiple(libraries, INTERPRETED=True, generation=lambda _: capability // 10),
+    ):
         for case in cases(name, draw):
             evaluate(case.operator, case.inputs)
     if not kernels:
@@ -135,7 +145,11 @@ def _run(part: str, name: str) -> Iterator[CheckResult]:
         case "reference":
             for dtype in (torch.float32, torch.bfloat16):
                 yield from parity(name, part, Draw(CPU, dtype))
-            yield from parity(name, "torch.compile", Draw(CPU, torch.float32), compiled=True)
+            yield from parity(name, "torch.compile", Draw(CPU, torch.float32), "aot_eager")
+        case "kernel" if name in FUSED and not libraries.INTERPRETED:
+            yield from parity(name, "gpu, compiled", Draw(torch.device("cuda"), torch.bfloat16), "inductor")
+        case _ if name in FUSED:
+            return
         case "kernel" if libraries.INTERPRETED:
             # The interpreter's arithmetic on bf16 is wrong, so fp16 stands in for it.
             for dtype in (torch.float32, torch.float16):

@@ -44,14 +44,16 @@ def flops(model: Model, layer_inputs: LayerInputs) -> tuple[bool, str]:
             rows = torch.zeros(arch.num_experts, arch.hidden_size)  # One for each expert.
             group_ends = torch.arange(1, len(rows) + 1, dtype=torch.int32)
             planned = counts.mlp_work(arch, len(rows), len(rows)).flops
-            errors[f"layer {index}'s experts"] = planned / _count_flops(experts, rows, group_ends) - 1
+            errors[f"layer {index}'s experts"] = (
+                planned / _count_flops(experts, rows, torch.ones(len(rows)), group_ends) - 1
+            )
     return _worst(errors, FLOPS_TOLERANCE, "FLOPs", "PyTorch's flop counter")
 
 
 def saved_bytes(model: Model, layer_inputs: LayerInputs) -> tuple[bool, str]:
     errors = {}
     for index, (layer, hidden, context) in enumerate(layer_inputs):
-        planned = hidden.shape[0] * hidden.shape[1] * block_bytes(model.arch, index, hidden.itemsize)
+        planned = hidden.shape[0] * hidden.shape[1] * block_bytes(model.arch, index, hidden.itemsize, compiled=False)
         errors[f"layer {index}'s attention stage"] = planned / _measure_saved(layer, hidden, context) - 1
     return _worst(errors, SAVED_TOLERANCE, "bytes", "what autograd saves")
 
@@ -90,6 +92,9 @@ class _InsideOperators(torch_private.TorchDispatchMode):
             q, k, v, _, *mask = args
             visible = Mask(*mask).visible(q.shape[2], k.shape[2], q.device).expand(*q.shape[:3], -1)
             self.attention_flops += 2 * int(visible.sum()) * (q.shape[3] + v.shape[3])
+        elif "scaled_dot_product" in func.name():
+            (batch, heads, length, width), value_width = args[0].shape, args[2].shape[3]
+            self.attention_flops += batch * heads * length * (length + 1) * (width + value_width)
         elif func.namespace == "moescope":
             with self:
                 return torch_private.run_operator_body(func, *args, **kwargs or {})

@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.checks import counts as check_counts
 from moescope.planning.config import Config, load_config
 from moescope.planning.counts import parameters
 from moescope.planning.errors import InputError
 from moescope.planning.memory import estimate
-from moescope.trainer import check_counts
 from moescope.trainer.models.build import load_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.layer import Context, Layer, Model

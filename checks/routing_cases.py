@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moescope.checks.case import Case, Draw
 from moescope.planning.split import best_split
 from moescope.trainer.operators import dispatch, permute
-from moescope.trainer.operators.case import Case, Draw
 from moescope.trainer.operators.dispatch import ExpertLayout, Message
 from moescope.trainer.operators.permute import Permutation
 from moescope.trainer.operators.split import Slots, make_slots, split_assignments
@@ -33,14 +33,14 @@ def permute_cases(draw: Draw) -> Iterator[Case]:
 
     def operator(x: Tensor, weights: Tensor, ids: Tensor, order: Permutation, factors: Tensor) -> Tensor:
         rows, row_weights = permute.scatter(x, weights, order)
-        return permute.gather(rows * factors, row_weights, order)
+        return permute.gather(rows * factors * row_weights[:, None], order)
 
     def definition(x: Tensor, weights: Tensor, ids: Tensor, order: Permutation, factors: Tensor) -> Tensor:
         return x * (weights * (ids + 1)).sum(1, keepdim=True)
 
     def unweighted(x: Tensor, ids: Tensor, order: Permutation, factors: Tensor) -> Tensor:
         rows = permute.scatter_tokens(x, order.sources, ids.shape[1])
-        return permute.gather_tokens(rows * factors, order.slots, None)
+        return permute.gather_tokens(rows * factors, order.slots)
 
     def unweighted_definition(x: Tensor, ids: Tensor, order: Permutation, factors: Tensor) -> Tensor:
         return x * (ids + 1).sum(1, keepdim=True)

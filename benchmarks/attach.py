@@ -17,7 +17,7 @@ import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from benchmarks.recording import drain
-from moescope.instrumentation import attach, interception, optimizer_hooks, stage_tracker
+from moescope.instrumentation import attach, interception
 
 # The options, and the most that the mode may cost. Per-token routing has the target of benchmarks.recording.
 MODES: dict[str, tuple[dict[str, Any], float]] = {
@@ -25,7 +25,7 @@ MODES: dict[str, tuple[dict[str, Any], float]] = {
     "and every stage's time (a sampled step)": ({"timing_every": 1, "routing_tokens": 0}, 0.01),
     "and per-token routing (the first steps)": ({"timing_every": 1, "routing_every": 1}, 0.03),
 }
-WARM_UP = 2  # The writer gets a step when the next begins.
+WARM_UP = 2
 # The sizes of benchmarks/configs/cpu.toml.
 SIZES = {"vocab_size": 8192, "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "head_dim": 64}
 SIZES |= {"num_key_value_heads": 2, "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
@@ -36,21 +36,19 @@ class HookClock:
     """Adds up the training thread's CPU time inside every function through which the model reaches the recorder."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
-        for kind in (interception._Observer, interception._EagerHook, stage_tracker._BackwardHook):
-            self._watch(kind, "__call__")
-        for name in ("_on_clipping", "_on_begin", "_on_end"):
-            self._watch(optimizer_hooks.OptimizerHooks, name)
+        self.seconds, self._depth = 0.0, 0
+        guard = interception.Interceptor.guard
+        interception.Interceptor.guard = lambda interceptor, function: self._timed(guard(interceptor, function))
 
-    def _watch(self, kind: type, name: str) -> None:
-        original: Callable[..., None] = getattr(kind, name)
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            began, self._depth = time.thread_time(), self._depth + 1
+            result = function(*args)
+            self._depth -= 1
+            self.seconds += 0 if self._depth else time.thread_time() - began
+            return result
 
-        def timed(*args: Any) -> None:
-            began = time.thread_time()
-            original(*args)
-            self.seconds += time.thread_time() - began
-
-        setattr(kind, name, timed)
+        return timed
 
 
 def other_threads_s() -> float:

@@ -127,7 +127,6 @@ def write_beats(run: Path, ranks: int, absent: int | None) -> None:
         beat = Beat(
             rank=rank, time=time.time(), interval_s=ranks / 512, process=Process("elsewhere", 1, 1), moved=time.time(),
             position=Position(step=300, in_step=True, state="in", stage="mlp"), stall_after_s=50, device_memory=0.8,
-            compute_ms=dict.fromkeys((3, 4, 5, 6, 100, 200), 5000.0 + rank % 7),
         )  # fmt: skip
         if absent is not None:
             first, is_near = rank // 64 * 64, rank // 64 == absent // 64

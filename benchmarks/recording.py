@@ -1,7 +1,7 @@
 """What recording adds to a training step: python -m benchmarks.recording [CONFIG] [--rounds N] [--set KEY=VALUE]
 
 One trainer takes real steps under each mode in turn. Steps differ from each other by ten times what is sought, so the
-cost is not a difference of steps. It is the time inside every call to the recorder, plus the CPU time of the writer's
+cost is not a difference of steps. It is the time inside every call to the recorder, plus the CPU time of the background
 thread until it has dealt with the step and that of the heartbeat's, so that nothing hides on a second core.
 """
 
@@ -67,14 +67,14 @@ def cpu_s(thread: threading.Thread) -> float:
     return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
 
 
-def writer_s(recorder: Recorder) -> float:
-    return cpu_s(recorder._writer._thread)
+def background_s(recorder: Recorder) -> float:
+    return cpu_s(recorder.background._thread)
 
 
 def drain(recorder: Recorder) -> None:
-    """Wait for the writer, without making it write sooner than it would, as `flush` does."""
+    """Wait for the background thread, without making it write sooner than it would, as `flush` does."""
     reached = threading.Event()
-    recorder._writer.submit(0, lambda: reached.set() or {})
+    recorder.background._put(reached.set)
     reached.wait()
 
 
@@ -105,14 +105,14 @@ def main() -> None:
     for turn in range(1, options.rounds + 2):
         for name, clock in clocks.items():
             delay_weight_grads(trainer.model, executors[name].backlog)  # The executors share one model.
-            clock.seconds, began, before = 0.0, time.perf_counter(), writer_s(clock.recorder)
+            clock.seconds, began, before = 0.0, time.perf_counter(), background_s(clock.recorder)
             with clock.within(clock.recorder.step):
-                metrics, _ = trainer.step(turn, executors[name], lambda: False)
+                metrics, _ = trainer.step(turn, executors[name])
                 clock.call(clock.recorder.metrics, **metrics)
             training = time.perf_counter() - began - clock.seconds
             drain(clock.recorder)
             if turn > 1:
-                samples[name].append((clock.seconds + writer_s(clock.recorder) - before, training))
+                samples[name].append((clock.seconds + background_s(clock.recorder) - before, training))
 
     heartbeat_share = (cpu_s(heartbeat) - heartbeat_before) / (time.perf_counter() - started)
     print(f"{' '.join([options.config, *options.set])} on one CPU core, {options.rounds} steps a mode")

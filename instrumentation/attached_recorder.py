@@ -1,220 +1,337 @@
 """A recorder that finds the steps of someone else's loop by itself.
 
-A step ends with the optimizer's, and the next begins at once. That is the one moment which every rank of a pipeline
-reaches without waiting for another's forward pass, so the recorder's own collectives cannot deadlock there.
+A step is open from the end of the one before, so that a CUDA graph's replay always has one to count for. What ends it
+is the first of these that the job has: its own `recorder.step()`, a trainer that was found, the model's optimizers.
 """
 
+import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from moescope.instrumentation import ranges, schema
-from moescope.instrumentation.clocks import Mark
-from moescope.instrumentation.frameworks.layout import Loss
-from moescope.instrumentation.interception import Interceptor
-from moescope.instrumentation.labels import LAYER_STAGES
+from moescope.instrumentation import torch_private
+from moescope.instrumentation.frameworks.layout import Loss, ModelLayout
+from moescope.instrumentation.interception import Call, Interceptor
+from moescope.instrumentation.labels import LAYER_STAGES, StageLabels
 from moescope.instrumentation.recorder import Recorder
-from moescope.instrumentation.stage_tracker import StageTracker
-from moescope.instrumentation.timing import Span
+from moescope.instrumentation.rollouts import Rollout
+from moescope.instrumentation.root import Facts
+from moescope.instrumentation.stage_tracker import Interruption, StageTracker
+from moescope.instrumentation.step_tables import StepRecord
+from moescope.instrumentation.timing import ASIDES, Bookmark, Span
 
-MAX_NOTES = 20
+COMPARED_STEPS = 8  # After a rollout, training passes are held against it for this many steps.
+LOSS_EXPECTED_BY = 200  # Steps. A loop may give its loss only as often as it logs.
+
+Number = float | Tensor
+LabelsOf = Callable[[Call], StageLabels | None]
 
 
 @dataclass(slots=True)
 class StepState:
     """What the hooks have seen in the step in progress."""
 
+    is_working: bool = False
     passes: Counter[object] = field(default_factory=Counter)  # Of each chunk, or of a layer that is called alone.
-    losses: list[Loss] = field(default_factory=list)
-    grad_norms: dict[int, Tensor] = field(default_factory=dict)  # By the first of the parameters that were clipped.
-    metrics: dict[str, float | Tensor] = field(default_factory=dict)
-    optimizer: object = None  # The one that is stepping. It may step others.
-    idle_until: Mark = None  # The end of an evaluation that came before the step's first pass.
-    is_over: bool = False  # It ends as the next pass begins.
-
-
-class _NeverTrained(BaseException):
-    """Drops the step that began after the last optimizer step."""
+    awaits_backward: bool = False  # Whether the last training pass has had none yet.
+    has_backward: bool = False
+    optimizers: set[int] = field(default_factory=set)  # The ids of those that have stepped.
+    found: dict[str, Number] = field(default_factory=dict)  # Metrics, of which the ranks' mean is taken.
+    over_at: Bookmark | None = None  # Where it ended, unless another of the model's optimizers follows.
 
 
 class AttachedRecorder(Recorder):
-    def __init__(self, run: str | Path, *, evaluation: bool, gathers_tokens: bool, **options: Any) -> None:
+    is_attached = True
+
+    def __init__(self, run: str | Path, layout: ModelLayout, *, evaluation: bool, **options: Any) -> None:
         super().__init__(run, **options)
-        self.job, self.evaluation = self._job, evaluation
+        self.layout, self.evaluation = layout, evaluation
+        self.driver: Literal["loop", "trainer", "optimizer"] = "optimizer"
         self.state = StepState()
-        self.can_time = True
+        self.labelled_domains: str | Sequence[str] | None = None
+        self.thread = threading.get_ident()  # That of the last pass.
+        self.on_first_pass: list[Callable[[], None]] = []
+        self.interceptor = Interceptor(self.on_close, self.note_fault, layout.refuses_hooks)
+        self.stages = StageTracker(self, layout.gathers_tokens or self.job.mesh["ep"] > 1, self.interceptor.guard)
+        self.stages.on_backward = self.note_backward
+        self.graphs.before_replay = self.begin_work
+
         self.router_calls = self.uncounted_passes = 0
-        self._notes: list[str] = []
-        self._open_step: AbstractContextManager[None] | None = None
-        self._loop_marks_steps = False
-        self._step_number = 0
-        self._finished: tuple[Any, ...] | None = None  # The last step, held back so that the loop can add metrics.
-        self._job_has_losses: tuple[bool, bool] | None = None
-        self.on_close.callback(self._finish_run)
-        self.interceptor = Interceptor(self.on_close, self.job.device, self.note)
-        self.stages = StageTracker(self, gathers_tokens or self.job.mesh["ep"] > 1, self.interceptor.guard)
+        self.model_gives_loss = self.has_loss = self.has_aux_loss = self.has_trained = self.loss_is_watched = False
+        self.loss_is_objective = False  # Whether backward has come through the model's own loss.
+        with torch.inference_mode(
+            False
+        ):  # The loss's total and weight, and the auxiliary loss's. Graphs add to it too.
+            self._loss_sums = torch.zeros(2, 2, device=self.job.device)
+        self._compared_until = 0
+        self._evaluation_began: Bookmark | None = None  # Of passes in eval mode with no training between them.
+        self.attempt(self._begin_step, None)
 
-    @property
-    def is_between_steps(self) -> bool:
-        """Whether an optimizer step has ended, and no pass has followed it yet."""
-        return self._finished is not None
-
-    def note(self, message: str) -> None:
-        """Warn once, and keep the message in run.json, for every answer about the run to repeat."""
-        if message not in self._notes and len(self._notes) < MAX_NOTES:
-            self._notes.append(message)
-            schema.warn(message)
-            self.update(recording_notes=self._notes)
-
-    def stop_timing(self, reason: str) -> None:
-        self.can_time = False
-        self.stages.discard()
-        self.note(reason)
-
-    def begin_pass(self, training: bool) -> bool:
-        """Make sure of a step for a forward pass, and say whether the pass counts."""
-        if not (training or self.evaluation):
-            self.uncounted_passes += 1
-            return False
-        if self.state.is_over:
-            self._end_step()
-        self.begin_step()
-        if not self.in_step:
-            return False
-        if not self.state.passes:
-            self._submit_held_step()
-            self._timeline.position.mark_step(self._step_number, in_step=True)
-            self.state.is_over = self._open_step is not None and not training
-        self.stages.is_detailed = self._timeline.spans is not None or bool(self._timeline.memory) or ranges.listening()
-        return True
-
-    def number_samples(self, numbered: int, count: int) -> range:
-        return self.job.sample_numbers(self._first_step, numbered, count)
-
-    def end_uncounted_pass(self) -> None:
-        if self._open_step and not self.state.passes:
-            self.state.idle_until = self._timeline.clock.mark()
-
-    def begin_step(self) -> None:
-        if not (self.in_step or self._loop_marks_steps):
-            step = super().step()
-            step.__enter__()
-            self._open_step, self._step_number, self.state = step, self.last_step + 1, StepState()
-            self.end_of_work()  # Until the first pass, the loop may save a checkpoint or evaluate.
-
-    def after_optimizer(self, in_backward: bool) -> None:
-        if self._open_step is None or not self.state.passes:
-            return
-        if in_backward:  # An optimizer for each parameter, run as its gradient arrives.
-            self.state.is_over = True
-            return
-        self._end_step()
-        self.begin_step()
+    # For the loop
 
     @contextmanager
     def step(self, number: int | None = None, *args: Any, **kwargs: Any) -> Iterator[None]:
         """From the loop's first call on, it marks all the steps."""
-        self._loop_marks_steps = True
-        self._end_step()
-        self._submit_held_step()
+        if self.driver != "loop":
+            self.attempt(self._end_or_drop_step)
+            self.driver = "loop"
         with super().step(number, *args, **kwargs):
-            self.state, self._step_number = StepState(), number or self.last_step + 1
-            try:
-                yield
-            finally:
-                self.stages.reset()
-            self.interceptor.guard(self._add_metrics)()
-        self._submit_held_step()
+            self.attempt(self.begin_work)
+            yield
 
     def stage(
         self, name: str, layer: int | None = None, phase: str | None = None, microbatch: int | None = None
     ) -> Span:
         """A stage that the loop times is no longer timed by the hooks."""
+        self.attempt(self.settle)
         self.stages.timed_by_loop.add(name)
-        if name in LAYER_STAGES and self.can_time:
+        if name in LAYER_STAGES and not self.stages.is_off:
             self.stop_timing("The loop times its layers' stages itself, so attach does not.")
         return super().stage(name, layer, phase, microbatch)
 
-    def metrics(self, **values: float | Tensor | None) -> None:
-        """Given between an optimizer step and the next pass, they belong to the step that has just ended."""
-        if self._finished is None:
+    def metrics(self, **values: Number | None) -> None:
+        """Given between a step's end and the next pass, they belong to the step that has just ended."""
+        self.has_loss |= values.get("loss") is not None
+        if self.state.is_working or not self._steps:
             super().metrics(**values)
-            return
-        current, self._metrics = self._metrics, self._finished[2]
-        try:
-            super().metrics(**values)
-        finally:
-            self._metrics = current
+        else:
+            self._handover.add(StepRecord(self._last_number, self._steps, given=self._numbers(values)))
+
+    def domains(self, names: str | Sequence[str] | None) -> None:
+        """Label the passes that follow: one name for all their sequences, or a name for each."""
+        self.labelled_domains = names
 
     def flush(self) -> bool:
-        self._submit_held_step()
+        self.attempt(self.settle)
         return super().flush()
 
-    def _submit(self, step: int, marks: tuple[Mark, Mark], *rows: Any) -> None:
-        self._submit_held_step()
-        self._finished = (step, (self.state.idle_until or marks[0], marks[1]), *rows)
+    def close(self, status: str | None = None) -> None:
+        if status is not None and self.is_open:
+            self.attempt(self._finish_run, status)
+        super().close(status)
 
-    def _submit_held_step(self) -> None:
-        finished, self._finished = self._finished, None
-        if finished:
-            super()._submit(*finished)
+    def close_at_exit(self, error: BaseException | None) -> None:
+        """`raise SystemExit` leaves no trace, but a job that has finished is not in the middle of a step."""
+        if error is None and self._steps and self.state.awaits_backward and self.state.over_at is None:
+            self.close("stopped")
+        super().close_at_exit(error)
 
-    def _end_step(self) -> None:
-        step, self._open_step = self._open_step, None
-        if step is None:
+    # For the hooks
+
+    @property
+    def has_cross_entropy(self) -> bool:
+        """Whether the model returns a loss, and the loop has not been seen to minimise something else."""
+        is_passed_by = self.loss_is_watched and (self.has_trained or self.state.has_backward)
+        return self.model_gives_loss and (self.loss_is_objective or not is_passed_by)
+
+    def begin_work(self) -> None:
+        """A pass that counts begins, or a trainer's step."""
+        self.settle()
+        self._evaluation_began = None
+        if self.in_step and not self.state.is_working:
+            self.state.is_working = True
+            self._heartbeat.begin_step(self._step_number())
+
+    def begin_pass(self, training: bool) -> bool:
+        """Whether a forward pass counts."""
+        self.thread = threading.get_ident()
+        while self.on_first_pass:
+            self.attempt(self.on_first_pass.pop())
+        if self.timeline.clock.is_capturing():
+            return training
+        self._handover.poll()
+        if self.stages.held or self.timeline.part in ASIDES or not (training or self.evaluation):
+            self.uncounted_passes += 1
+            return False
+        self.begin_work()
+        self.state.awaits_backward = training
+        return self.in_step
+
+    def begin_trainer_step(self, number: int | None) -> None:
+        if self.driver == "loop":
             return
-        self.stages.reset()
-        if not self.state.passes:
-            step.__exit__(_NeverTrained, _NeverTrained(), None)
+        self.driver, self.state.over_at = "trainer", None
+        if not self._steps or self.state.is_working:  # Passes before it warm up a graph, or were of a step that raised.
+            self._begin_step(self._record.number if self._record else None)
+        if number is not None:
+            self.number_step(number)
+        self.begin_work()
+
+    def number_step(self, number: int) -> None:
+        """A trainer that starts again from an earlier step, under one recorder, has its steps counted on."""
+        is_later = number > (self.last_step if self._steps else self._last_number or 0)
+        if self.driver != "loop" and self._record and self._record.number != number and is_later:
+            self._begin_step(number)
+
+    def note_backward(self) -> None:
+        self.state.has_backward, self.state.awaits_backward = True, False
+
+    def end_trainer_step(self, error: BaseException | None = None) -> None:
+        if self.driver == "trainer" and error is None:
+            self.end_step()
+        elif self.driver == "trainer":
+            self._abandon_step(error)
+            self._begin_step(None)
+
+    def end_step(self, at: Bookmark | None = None) -> None:
+        if graph := self.graphs.capturing:
+            graph.after_replay.append(partial(self._end_replayed_step, self.state.found.copy()))
             return
-        if not self._error_outside:
-            self.interceptor.guard(self._add_metrics)()
-        step.__exit__(None, None, None)
+        self.attempt(self._end_step, at)
+        self._begin_step(None)
+
+    def may_end_step(self) -> None:
+        """The step is over here, unless an optimizer of the model steps before anything else happens."""
+        if self.driver == "optimizer" and not self.timeline.clock.is_capturing():
+            self.state.over_at = self.timeline.bookmark()
+
+    def settle(self) -> None:
+        if self.state.over_at and not torch_private.in_backward() and not self.timeline.clock.is_capturing():
+            self.end_step(self.state.over_at)
+
+    def add_loss(self, loss: Loss) -> None:
+        self.model_gives_loss, self.has_aux_loss = True, loss.aux_loss is not None
+        assert loss.total is not None and loss.weight is not None
+        has_aux_loss = torch.full_like(loss.total, loss.aux_loss is not None)
+        values = [loss.total, loss.weight, has_aux_loss if loss.aux_loss is None else loss.aux_loss, has_aux_loss]
+        self._loss_sums += torch.stack(values).view(2, 2).to(self._loss_sums)
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        if self._record:
+            self._record.rollouts.append(rollout)
+            self._compared_until, self.routing.by_token = self._record.index + COMPARED_STEPS, True
+
+    def describe(self, key: str, value: Any) -> None:
+        """Add to run.json, from any rank."""
+        self.background.tell(Facts({key: value}))
+
+    def stop_timing(self, reason: str) -> None:
+        self.stages.is_off = True
+        self.stages.discard()
+        self.note(reason)
+
+    def interrupt(self, labels: StageLabels | None) -> Interruption | None:
+        """Begin a stage around the model's, if the training thread runs it. Nothing is timed inside an aside."""
+        is_ours = threading.get_ident() == self.thread or torch_private.in_backward()
+        if labels is None or not is_ours or self.timeline.part in ASIDES:
+            return None
+        _, _, stage, _ = labels
+        if stage in (*ASIDES, "data"):
+            self.settle()
+        if self.evaluation and stage in ("eval", "rollout"):
+            return None
+        if stage != "data":
+            self._evaluation_began = self._evaluation_began if stage == "eval" else None
+        return self.stages.interrupt(labels, hold=stage in (*ASIDES, "no_grad", "compile"))
+
+    def time(self, owner: Any, name: str, stage: str | LabelsOf) -> None:
+        """Make a function's calls a stage."""
+        labels_of = (lambda call: (None, None, stage, None)) if isinstance(stage, str) else stage
+        self.interceptor.follow(
+            owner,
+            name,
+            lambda call: self.interrupt(labels_of(call)),
+            lambda call: self.stages.resume(call.state, call.error),
+        )
+
+    def begin_uncounted_pass(self, is_evaluation: bool) -> Interruption | None:
+        """What lies between two passes in eval mode, such as loading their data, is evaluation too."""
+        began = self._evaluation_began
+        if is_evaluation and began and not self.stages.held and self.timeline.part not in ASIDES:
+            self.timeline.relabel(began, "eval")
+        return self.interrupt((None, None, "eval" if is_evaluation else "no_grad", None))
+
+    def end_uncounted_pass(self, interruption: Interruption | None, error: BaseException | None) -> None:
+        was_evaluation = interruption is not None and self.stages.held == "eval"
+        self.stages.resume(interruption, error)
+        if was_evaluation:
+            self._evaluation_began = self.timeline.bookmark()
+
+    # Steps
+
+    def _begin_step(self, number: int | None) -> None:
+        super()._begin_step(number)
+        self.state, self._evaluation_began = StepState(), None
+        self.routing.by_token |= self._steps < self._compared_until
+        self._loss_sums.zero_()
+
+    def _end_step(self, at: Bookmark | None = None) -> None:
+        self.attempt(self.stages.reset)
+        self.attempt(self._add_found_metrics)
+        super()._end_step(at)
         self.state = StepState()
+        if self._steps == LOSS_EXPECTED_BY:
+            self._explain_missing_loss()
 
-    def _add_metrics(self) -> None:
-        """What the hooks saw, unless the loop has given a metric of that name. Every rank calls this."""
-        found = self.state.metrics | self._mean_losses()
-        if norms := list({id(norm): norm for norm in self.state.grad_norms.values()}.values()):
-            found.setdefault("grad_norm", norms[0] if len(norms) == 1 else torch.stack(norms).norm())
-        self.metrics(**{name: value for name, value in found.items() if name not in (self._metrics or {})})
+    def _end_replayed_step(self, found: Mapping[str, Number]) -> None:
+        """The graph's tensors, such as its gradient norm, now hold this replay's values."""
+        if self.driver == "optimizer":
+            self.state.found = {**found, **self.state.found}
+            self.end_step()
 
-    def _mean_losses(self) -> dict[str, float | Tensor]:
-        """Over the step's passes on all ranks. In a pipeline only the last stage has any."""
-        losses = self.state.losses
-        aux_losses = [loss.aux_loss for loss in losses if loss.aux_loss is not None]
-        if self._job_has_losses is None or self.job.size == 1:
-            any_loss, any_aux_loss = map(any, zip(*self.job.gather((bool(losses), bool(aux_losses))), strict=True))
-            self._job_has_losses = (any_loss, any_aux_loss)
-        has_loss, has_aux_loss = self._job_has_losses
-        if not has_loss:
-            return {}
-        zero = torch.zeros((), device=self.job.device)
-        columns = ([loss.total for loss in losses], [loss.weight for loss in losses], aux_losses)
-        sums = [sum((value.to(zero) for value in column if value is not None), zero) for column in columns]
-        total, weight, aux_total, aux_count = self.job.sum(torch.stack([*sums, zero + len(aux_losses)]))
-        return {"loss": total / weight} | ({"aux_loss": aux_total / aux_count} if has_aux_loss else {})
+    def _end_or_drop_step(self) -> None:
+        """The step that is open after the last may have done no work."""
+        if self.state.over_at or (self.state.is_working and self.driver == "optimizer"):
+            self._end_step(self.state.over_at)
+        else:
+            self._abandon_step(None)
 
-    def _finish_run(self) -> None:
-        self.interceptor.guard(self._end_step)()
-        self._submit_held_step()
-        if self._error_outside or (self.last_step >= self._first_step and self.router_calls):
+    def _abandon_step(self, error: BaseException | None) -> None:
+        if self.state.over_at:
+            self._end_step(self.state.over_at)
+        self.stages.fail()
+        self.state = StepState()
+        super()._abandon_step(error)
+
+    def _add_found_metrics(self) -> None:
+        if (record := self._record) is None:
             return
-        if self.last_step >= self._first_step:
-            if self.job.mesh["pp"] == 1:
+        self.has_trained |= self.state.has_backward
+        record.means = {name: [value, 1] for name, value in self._numbers(self.state.found).items()}
+        if self.has_cross_entropy:
+            means = self.routing.to_host(
+                torch.stack([self._loss_sums[:, 0] / self._loss_sums[:, 1], self._loss_sums[:, 1]])
+            )
+            record.means.setdefault("loss", [means[0, 0], means[1, 0]])
+            record.means.setdefault("aux_loss", [means[0, 1], means[1, 1]])
+        self.has_loss |= "loss" in record.means
+
+    def _explain_missing_loss(self) -> None:
+        if self.has_loss or not self.has_trained or not any(chunk.has_head for chunk in self.layout.chunks):
+            return
+        reason = "the model's own is not what the loop minimises" if self.model_gives_loss else "the model returns none"
+        self.note(
+            f"No loss was recorded: {reason}. Give attach the Trainer in the model's place, or call "
+            "recorder.metrics(loss=...)."
+        )
+
+    def _finish_run(self, status: str) -> None:
+        if status == "finished":
+            self._end_or_drop_step()
+        else:
+            self._abandon_step(None)
+        self._explain_missing_loss()
+        if status != "finished" or (self._steps and self.router_calls):
+            return
+        if self._steps:
+            if any(chunk.routers for chunk in self.layout.chunks):
                 self.note(
                     "No routing was recorded: the model ran, but not its routers. A fused kernel may replace them."
                 )
         elif self.uncounted_passes:
+            passes = (
+                "its one forward pass" if self.uncounted_passes == 1 else f"all {self.uncounted_passes} forward passes"
+            )
             self.note(
-                f"Nothing was recorded: all {self.uncounted_passes} forward pass(es) ran in eval mode or without "
-                "gradients. Call model.train(), or give attach evaluation=True to record such passes, as of generate()."
+                f"Nothing was recorded: {passes} ran in eval mode or without gradients. Call model.train(), or give "
+                "attach evaluation=True to record such passes, as of generate()."
             )
         else:
             self.note(

@@ -1,135 +1,157 @@
-"""Claiming a run folder for one job, anew or from a checkpoint, and keeping its run.json."""
+"""Claiming a run folder for one job, and keeping its run.json. Only the background thread uses this."""
 
+import fcntl
+import os
 import platform
-import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
+import psutil
 
-from moescope.instrumentation import liveness, schema
-from moescope.instrumentation.job import RankGroup
+from moescope.instrumentation import earlier_jobs, schema
+from moescope.instrumentation.job import Job
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.writer import write_part
 
-ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of the number that rank 0 sends before each step.
+ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of what the trigger files ask for.
+LOCK_WAIT_S = 2  # A reader takes the lock for a moment, and the last job's ranks may still be closing.
+MAX_NOTES = 20
 
 
-class RunFolder:
-    """Every rank holds the lock, so that not even the survivors of a killed job can share a run with the next."""
+class FolderLock:
+    """Every rank holds it, so that not even the survivors of a killed job can share a run with the next."""
 
-    def __init__(
-        self, run: Path, job: RankGroup, info: dict[str, Any], placement: Any, resume_after: int | None
-    ) -> None:
-        self.run, self._rank = run, job.rank
-        self._held = ExitStack()
-        self._info: dict[str, Any] = {}
-        problem = None
-        try:
-            if job.rank == 0:
-                self._claim(job, info, placement, resume_after)
-        except RecordingError as error:
-            problem = str(error)
-        except OSError as error:
-            problem = f"{run} cannot be written: {error.strerror}. Name a folder that is writable and has free space."
-        if problem := job.gather(problem)[0]:
-            raise RecordingError(problem)
+    def __init__(self, run: Path) -> None:
         run.mkdir(parents=True, exist_ok=True)  # Nodes need not share a disk.
-        self._held.enter_context(schema.locked(run, shared=True))
+        self._path = run / schema.LOCK_FILE
+        self._file = open(self._path, "a+b")  # noqa: SIM115 It is held until the job ends.
 
-    def update(self, **info: Any) -> None:
-        if self._rank:
-            return
-        self._info |= info
+    def take(self, exclusive: bool) -> None:
+        deadline = time.monotonic() + LOCK_WAIT_S
+        while True:
+            try:
+                return fcntl.flock(self._file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise RecordingError(
+                        f"{self._path.parent} is being written by another job. Stop that job, or name another run."
+                    ) from None
+                time.sleep(0.05)
+            except OSError:  # Some network file systems are mounted without locks.
+                return None
+
+    def is_intact(self) -> bool:
+        """False once the folder was removed, also if another run now stands in its place."""
         try:
-            schema.write_run(self.run, self._info)
-        except OSError as error:
-            schema.warn(f"{self.run / schema.RUN_FILE} was not updated: {error.strerror}.")
-
-    def take_triggers(self) -> int:
-        """What the trigger files ask for, as bits. The files are removed."""
-        asked = 0
-        for bit, name in ((ROUTING_ASKED, schema.TRIGGER_ROUTING), (PROFILE_ASKED, schema.TRIGGER_PROFILE)):
-            with suppress(OSError):
-                (self.run / name).unlink()
-                asked |= bit
-        return asked
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return False
 
     def release(self) -> None:
-        self._held.close()
-
-    def _claim(self, job: RankGroup, info: dict[str, Any], placement: Any, resume_after: int | None) -> None:
-        if resume_after is None:
-            schema.require_unused(self.run)
-        self.run.mkdir(parents=True, exist_ok=True)
-        with schema.locked(self.run):
-            if resume_after is None:
-                schema.require_unused(self.run)  # Again: another job may have begun since.
-            before = schema.read_run(self.run) if schema.is_run(self.run) else {}
-            kept = resume_after or 0
-            _supersede(self.run, kept)
-            _set_aside_heartbeats(self.run)
-            segments = [
-                segment | {"last_step": min(segment["last_step"] or kept, kept)}
-                for segment in before.get("segments", [])
-                if segment["first_step"] <= kept
-            ]
-            segments.append({"first_step": kept + 1, "last_step": None, "mesh": job.mesh, "placement": placement})
-            self._info = before | info
-            self._info |= {
-                "status": "running",
-                "started": before.get("started") or datetime.now(UTC).isoformat(timespec="seconds"),
-                "device": job.devices[0]["name"],
-                "devices": job.devices,
-                "versions": _versions(),
-                "git_commit": _git_commit(),
-                "segments": segments,
-            }
-            schema.write_run(self.run, self._info)
+        self._file.close()
 
 
-def _set_aside_heartbeats(run: Path) -> None:
-    """A job that is queued again starts before anyone has looked at why the last one ended."""
-    live, previous = run / liveness.FOLDER, run / liveness.PREVIOUS_FOLDER
-    if live.is_dir():
-        shutil.rmtree(previous, ignore_errors=True)
-        live.rename(previous)
-    live.mkdir()
+class RunFile:
+    """Rank 0's run.json. A folder that holds a run is continued: after `resume_after`, or else after its last step."""
+
+    def __init__(self, run: Path, job: Job, info: dict[str, Any], placement: Any, resume_after: int | None) -> None:
+        self._run, self._job, self._placement = run, job, placement
+        self._devices: list[dict[str, Any]] = [{"rank": rank} for rank in range(job.size)]
+        self._hosts = [""] * job.size
+        before = schema.read_run(run) if schema.is_run(run) else {}
+        self._segments = [{"job": number} | part for number, part in enumerate(before.get("segments", []), 1)]
+        self._jobs = before.get("jobs", [])
+        self.number = max((entry["job"] for entry in self._jobs + self._segments), default=0) + 1
+        if self._jobs and self._jobs[-1]["ended"] is None:
+            self._jobs[-1] |= earlier_jobs.last_seen(run, self._jobs[-1])
+        earlier_jobs.set_aside_heartbeats(run, self.number - 1)
+        self.origin = earlier_jobs.last_step(run) if resume_after is None else resume_after  # Steps count on from it.
+        self._entry: dict[str, Any] = {
+            "job": self.number, "first_step": None, "last_step": None, "ranks": job.size,
+            "process_started": psutil.Process().create_time(), "started": None, "ended": None, "status": "running",
+        }  # fmt: skip
+        self._segment: dict[str, Any] = {}
+        self.info: dict[str, Any] = (
+            before | info | {"format": schema.FORMAT, "status": "running", "git_commit": _git_commit()}
+        )
+        self.info |= {"started": before.get("started") or datetime.now(UTC).isoformat(timespec="seconds")}
+        self.info |= {"versions": _versions(), "recording_notes": before.get("recording_notes", [])}
+        self.is_saved = False
+        if resume_after is not None:
+            self._keep_through(resume_after)
+
+    def begin(self, first_step: int, may_supersede: bool) -> None:
+        """The job's first step has ended, so its number is known."""
+        self._entry["first_step"] = first_step
+        if may_supersede:
+            self._keep_through(first_step - 1)
+        self.is_saved = False
+
+    def update(self, info: dict[str, Any]) -> None:
+        self.info |= info
+        self.is_saved = False
+
+    def update_job(self, **entry: Any) -> None:
+        self._entry |= entry
+        self.is_saved = False
+
+    def add_note(self, note: str) -> None:
+        notes = self.info["recording_notes"]
+        if note not in notes:
+            self.update({"recording_notes": [*notes, note][-MAX_NOTES:]})
+
+    def add_device(self, rank: int, host: str, device: dict[str, Any]) -> None:
+        self._hosts[rank], self._devices[rank] = host, device
+        self.is_saved = False
+
+    def note_absent(self, rank: int, step: int) -> bool:
+        """Keep the first step that a rank recorded nothing of. Returns whether that is news."""
+        absent = self._segment.setdefault("absent_from", {})
+        if is_news := str(rank) not in absent:
+            absent[str(rank)], self.is_saved = step, False
+        return is_news
+
+    @property
+    def hosts(self) -> list[str]:
+        return self._hosts.copy()
+
+    def save(self) -> None:
+        nodes = {host: node for node, host in enumerate(dict.fromkeys(filter(None, self._hosts)))}
+        devices = [
+            {"rank": rank, "node": nodes.get(host)} | device
+            for rank, (host, device) in enumerate(zip(self._hosts, self._devices, strict=True))
+        ]
+        first_step = self._segment.get("first_step", self.origin + 1)
+        segment = {"first_step": first_step, "last_step": None, "mesh": self._job.mesh, "placement": self._placement}
+        segments = [*_cut(self._segments, first_step - 1), segment | {"job": self.number} | self._segment]
+        about = {"device": devices[0].get("name"), "devices": devices}
+        schema.write_run(self._run, self.info | about | {"segments": segments, "jobs": [*self._jobs, self._entry]})
+        self.is_saved = True
+
+    def _keep_through(self, step: int) -> None:
+        if self.number > 1:
+            earlier_jobs.supersede(self._run, step, self._segments, self.number - 1)
+        self._segment["first_step"] = step + 1
 
 
-def _supersede(run: Path, last_kept: int) -> None:
-    """Remove the rows of steps that are about to be trained again. A kill half way leaves that to the next resume."""
-    for table in schema.TABLES:
-        for draft in (run / table).glob(".*.tmp"):
-            draft.unlink()
-        settled = set()  # A rank's parts follow one another, so only one of them can straddle the checkpoint.
-        for part in reversed(schema.parts(run, table)):
-            first_step, rank = schema.part_origin(part) or (0, None)
-            blocks = run / schema.BLOCKS / part.name
-            if first_step > last_kept:
-                if table == "load":
-                    blocks.unlink(missing_ok=True)
-                part.unlink()
-            elif rank is not None and rank not in settled:
-                settled.add(rank)
-                try:
-                    rows = pq.ParquetFile(part).read()
-                except pa.ArrowException as error:
-                    raise RecordingError(f"{part} is damaged ({error}). Remove it, and resume again.") from None
-                if len(kept := rows.filter(pc.field("step") <= last_kept)) < len(rows):
-                    if table == "load":
-                        blocks.unlink(missing_ok=True)
-                    write_part(kept, part)
-    for capture in (run / schema.PROFILES).glob("step*-rank*.json.gz"):
-        if (step := capture.name[4:].partition("-")[0]).isdigit() and int(step) > last_kept:
-            capture.unlink()
+def take_triggers(run: Path) -> int:
+    """What the trigger files ask for, as bits. The files are removed."""
+    asked = 0
+    for bit, name in ((ROUTING_ASKED, schema.TRIGGER_ROUTING), (PROFILE_ASKED, schema.TRIGGER_PROFILE)):
+        with suppress(OSError):
+            (run / name).unlink()
+            asked |= bit
+    return asked
+
+
+def _cut(segments: list[dict[str, Any]], last_step: int) -> list[dict[str, Any]]:
+    kept = (segment for segment in segments if segment["first_step"] <= last_step)
+    return [segment | {"last_step": min(segment.get("last_step") or last_step, last_step)} for segment in kept]
 
 
 def _versions() -> dict[str, str]:

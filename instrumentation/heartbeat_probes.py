@@ -7,15 +7,15 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from moescope.instrumentation import flight_recorder, schema, torch_private
+from moescope.instrumentation import flight_recorder, torch_private
 from moescope.instrumentation.flight_recorder import Collectives, Operation
 from moescope.instrumentation.liveness import ErrorKind
+from moescope.instrumentation.redaction import without_secrets
 
 MAX_MESSAGE_CHARS = 2000
 
@@ -30,7 +30,12 @@ _COMPILING = re.compile(
 _SAVING = re.compile(r"torch/serialization|torch/distributed/checkpoint/|safetensors/|dist_checkpointing/")
 _SAVING_FUNCTION = re.compile(r"_?save_(checkpoint|pretrained|model|state)")
 _EVALUATING_FUNCTION = re.compile(r"_?(evaluate|evaluation_loop|validate)($|_and_)")
+_GENERATING_FUNCTION = re.compile(r"rollout|^_?generate($|_)")
 _COLLECTIVE_ERROR = re.compile(r"gloo|nccl|c10d|pair closure|closed by peer", re.IGNORECASE)
+# DeepEP gives up on a peer by itself, long before NCCL would.
+_DEEP_EP_TIMEOUT = re.compile(
+    r"(deep|hybrid)[_ -]?ep.*time(d |)out|(dispatch|combine) cpu wait|cpu recv timeout", re.I | re.S
+)
 _PEER_IS_GONE = re.compile(
     r"connection (closed|reset)|broken pipe|remote process exited|communicator was aborted|ncclRemoteError"
     r"|socket closed|read error",
@@ -104,53 +109,17 @@ def distributed_call(stack: Stack) -> str | None:
 
 
 def long_activity(all_stacks: dict[int, Stack], training_thread: int) -> str | None:
-    """What the stacks show of a checkpoint, evaluation or compilation that no stage marks."""
+    """What the stacks show of a checkpoint, evaluation, rollout or compilation that no stage marks."""
     for file, _, function in all_stacks.get(training_thread, ()):
         if _SAVING.search(file) or _SAVING_FUNCTION.match(function):
             return "checkpoint"
         if _EVALUATING_FUNCTION.match(function):
             return "evaluation"
+        if _GENERATING_FUNCTION.search(function):
+            return "rollout"
     # Backward is compiled on autograd's thread.
     files = (file for stack in all_stacks.values() for file, _, _ in stack)
     return "compilation" if any(map(_COMPILING.search, files)) else None
-
-
-def starved_s(native_thread: int) -> float:
-    """The total time that a thread has spent runnable, waiting for a core."""
-    try:
-        return int(Path(f"/proc/self/task/{native_thread}/schedstat").read_text().split()[1]) / 1e9
-    except (OSError, IndexError):
-        return 0.0
-
-
-def host_memory_share() -> float | None:
-    """The used share of the node's memory or of a cgroup's limit, whichever is fuller, without the page cache."""
-    try:
-        node = _counters(Path("/proc/meminfo"))
-        shares = [1 - node["MemAvailable:"] / node["MemTotal:"]]
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                shares += _cgroup_shares(Path("/sys/fs/cgroup", controllers), Path(name.lstrip("/")))
-    except (OSError, KeyError, ValueError):
-        return None
-    return round(max(shares), 4)
-
-
-def _cgroup_shares(root: Path, group: Path) -> list[float]:
-    """A scheduler sets the limit on the job, which is an ancestor of the rank's own cgroup."""
-    shares = []
-    versions = (("memory.max", "anon", "shmem"), ("memory.limit_in_bytes", "total_rss", "total_shmem"))
-    for folder in (root / level for level in (group, *group.parents)):
-        for limit, private, shared in versions:
-            with suppress(OSError, KeyError, ValueError, ZeroDivisionError):  # No limit is the word "max".
-                size, used = int((folder / limit).read_text()), _counters(folder / "memory.stat")
-                shares.append((used[private] + used[shared]) / size)
-    return shares
-
-
-def _counters(file: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, file.read_text().splitlines())}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -167,6 +136,8 @@ def classify(error: BaseException) -> ErrorKind:
         text = str(link)
         if is_out_of_memory(link):
             return "out_of_memory"
+        if _DEEP_EP_TIMEOUT.search(text):
+            return "timeout"
         if _COLLECTIVE_ERROR.search(text) or type(link).__module__ == "torch.distributed":
             if re.search(r"timed out|(operation|application) timeout", text, re.IGNORECASE):
                 return "timeout"
@@ -181,4 +152,4 @@ def shareable(text: str) -> str:
     """Remove this host's name, IP addresses and the credentials in URLs, since reports quote errors."""
     host = socket.gethostname()
     names = "|".join(re.escape(name) for name in (host, host.partition(".")[0]) if name)
-    return re.sub(rf"\b(?:{names}|\d{{1,3}}(?:\.\d{{1,3}}){{3}})\b", "(host)", schema.without_secrets(text))
+    return re.sub(rf"\b(?:{names}|\d{{1,3}}(?:\.\d{{1,3}}){{3}})\b", "(host)", without_secrets(text))

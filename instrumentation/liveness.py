@@ -20,6 +20,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from moescope.instrumentation.flight_recorder import Collectives
 from moescope.instrumentation.labels import Label
 
@@ -43,9 +45,8 @@ ProcessState = Literal["alive", "stopped", "dead"]
 # An `echo` is the failure of a collective because a peer is gone, and a `timeout` because a peer did not come.
 ErrorKind = Literal["out_of_memory", "non_finite", "timeout", "echo", "error"]
 
-_LONG_STAGE = re.compile(r"checkpoint|ckpt|save|eval|validat|compil|warm")
+_LONG_STAGE = re.compile(r"checkpoint|ckpt|save|eval|validat|compil|warm|rollout|generat|capture")
 _LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "tmpfs", "overlay")
-_EXITING = 0x4  # PF_EXITING, among the flags in /proc/PID/stat.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +101,7 @@ class Beat:
     process: Process
     on_gpu: bool = False
     position: Position
+    position_file: str | None = None  # By which the node's other ranks can map its position.
     call: str | None = None  # The function of torch.distributed that the training thread is in.
     frame: str | None = None  # The program's line that the training thread is on.
     moved: float  # When its position last changed, or it issued a collective.
@@ -111,7 +113,6 @@ class Beat:
     device_memory: float | None = None  # The allocator's peak, as a share of the device's memory.
     host_memory: float | None = None  # What is in use, as a share of the node's or the cgroup's limit.
     metrics: dict[str, float | str] = field(default_factory=dict)  # Rank 0's last row. NaN is stored as text.
-    compute_ms: dict[int, float] = field(default_factory=dict)  # In each of the last sampled steps.
     # These three are set only while it makes no progress, or when it fails.
     collectives: Collectives | None = None
     trail: list[str] = field(default_factory=list)  # Labels of the last stages that it entered.
@@ -164,42 +165,42 @@ def this_machine() -> str | None:
 
 
 def this_process() -> Process:
-    fields = _stat_fields(os.getpid())
-    return Process(this_machine() if fields else None, os.getpid(), int(fields[19]) if fields else 0)
+    return Process(this_machine(), os.getpid(), _started(psutil.Process()))
 
 
 def process_state(process: Process) -> ProcessState | None:
     """None if this machine cannot tell."""
     if process.machine is None or process.machine != this_machine() or not 0 < process.pid < 2**31:
         return None
-    if fields := _stat_fields(process.pid):
-        if int(fields[19]) != process.started or fields[0] in "ZX" or int(fields[6]) & _EXITING:
+    try:
+        found = psutil.Process(process.pid)
+        status = found.status()
+        # A process that is exiting gives up its memory first, and may take seconds to close its GPU.
+        if _started(found) != process.started or status == psutil.STATUS_ZOMBIE or not found.memory_info().vms:
             return "dead"
-        return "stopped" if fields[0] in "Tt" else "alive"
-    try:
-        os.kill(process.pid, 0)  # Sends nothing. /proc may hide the processes of other users.
-    except ProcessLookupError:
+        return "stopped" if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) else "alive"
+    except psutil.ZombieProcess:
         return "dead"
-    except PermissionError:
-        pass
-    return None
+    except psutil.Error:
+        return "dead" if _is_gone(process.pid) else None
 
 
-def _stat_fields(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat, from the state on."""
+def _started(process: psutil.Process) -> int:
+    return round((process.create_time() - psutil.boot_time()) * os.sysconf("SC_CLK_TCK"))
+
+
+def _is_gone(pid: int) -> bool:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
+        os.kill(pid, 0)  # Sends nothing. /proc may hide the processes of other users.
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def on_local_disk(path: Path) -> bool:
     """Whether the path is on a local file system, where locks and memory maps are safe."""
-    try:
-        mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text().splitlines()]
-    except OSError:
-        return False
     resolved = path.resolve()
-    holding = [(point, kind) for point, kind in mounts if resolved.is_relative_to(point.replace("\\040", " "))]
-    return bool(holding) and max(reversed(holding), key=lambda mount: len(mount[0]))[1] in _LOCAL_FILE_SYSTEMS
+    holding = [mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)]
+    return (
+        bool(holding) and max(reversed(holding), key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_FILE_SYSTEMS
+    )

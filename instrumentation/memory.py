@@ -4,18 +4,17 @@ import gc
 import pickle
 import time
 import weakref
-from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import pyarrow as pa
 import torch
 
 from moescope.instrumentation import schema, torch_private
+from moescope.instrumentation.job import Job
 from moescope.instrumentation.labels import Label, StageLabels
-
-Holders = dict[str, tuple[int, int]]  # For each holder, its tensors and their bytes.
+from moescope.instrumentation.snapshot import Holders, replay
+from moescope.instrumentation.writer import Writer
 
 BEFORE = "before the step"
 BETWEEN = "between stages"
@@ -23,11 +22,34 @@ HISTORY_ENTRIES = 200_000
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class MemoryTracker:
-    """Follows one step from its construction to `finish`. With a `snapshot` path, CUDA's allocator is saved there."""
+class MemoryReport(NamedTuple):
+    rows: list[tuple[Any, ...]]
+    holders: Holders
+    snapshot: dict[str, Any] | None  # Of CUDA's allocator.
+    out_of_memory: bool
 
-    def __init__(self, device: torch.device, snapshot: Path | None) -> None:
-        self._meter = _Allocator(device, snapshot) if device.type == "cuda" else _LiveTensors()
+    def write(self, run: Path, step: int, job: Job, writer: Writer) -> None:
+        holders = self.holders
+        if self.snapshot:
+            history: dict = {"device_traces": []} if self.out_of_memory else {}  # Then what is live counts.
+            holders = replay(self.snapshot | history, job.device.index).holders
+        rows = [(step, job.rank, *labels, end_ns + job.clock_offset, *sizes) for labels, end_ns, sizes in self.rows]
+        held = [(step, job.rank, holder, tensors, size) for holder, (tensors, size) in holders.items() if size]
+        for table, table_rows in (("memory", rows), ("memory_holders", held)):
+            if table_rows:
+                writer.add(table, step, schema.from_columns(table, zip(*table_rows, strict=True)))
+        if self.snapshot:  # In the format of PyTorch's viewer. Its settings quote the environment.
+            shareable = {key: value for key, value in self.snapshot.items() if key != "allocator_settings"}
+            with schema.whole_file(run / schema.SNAPSHOTS / f"step{step}-rank{job.rank}.pickle") as draft:
+                draft.write_bytes(pickle.dumps(shareable))
+
+
+class MemoryTracker:
+    """Follows one step from its construction to `finish`."""
+
+    def __init__(self, device: torch.device, takes_snapshot: bool) -> None:
+        self._meter = _Allocator(device) if device.type == "cuda" else _LiveTensors()
+        self._takes_snapshot = takes_snapshot
         self._rows: list[tuple[Any, ...]] = []
 
     def begin(self) -> None:
@@ -42,24 +64,21 @@ class MemoryTracker:
         self._rows.append((labels, time.monotonic_ns(), self._meter.read()))
         self._meter.holder = BETWEEN
 
-    def finish(self, step: int, rank: int, offset_ns: int, out_of_memory: bool) -> dict[str, pa.Table]:
-        self.leave((None, None, "out_of_memory" if out_of_memory else "end", None))
-        holders = self._meter.finish(out_of_memory)
-        rows = [(step, rank, *labels, end_ns + offset_ns, *sizes) for labels, end_ns, sizes in self._rows]
-        held = [(step, rank, holder, tensors, size) for holder, (tensors, size) in holders.items() if size]
-        return {
-            table: schema.from_columns(table, zip(*table_rows, strict=True))
-            for table, table_rows in (("memory", rows), ("memory_holders", held))
-            if table_rows
-        }
+    def finish(self, out_of_memory: bool) -> MemoryReport:
+        try:
+            self.leave((None, None, "out_of_memory" if out_of_memory else "end", None))
+        finally:
+            holders = self._meter.finish()
+        snapshot = torch_private.memory_snapshot() if self._takes_snapshot else None
+        return MemoryReport(self._rows, holders, snapshot, out_of_memory)
 
 
-def peak_share(device: torch.device, memory_bytes: int | None) -> float | None:
-    """The allocator's peak, as a share of the GPU's memory. Reading it needs no device sync."""
-    if device.type != "cuda" or not memory_bytes:
-        return None
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    return round(stats["allocated_bytes"]["all"]["peak"] / memory_bytes, 4) if stats else None
+def allocator_figures(device: torch.device) -> dict[str, int]:
+    """For `rank_steps`. The peak is not reset, since the job may log it itself."""
+    if not (stats := torch.cuda.memory_stats_as_nested_dict(device)):
+        return {}
+    allocated = stats["allocated_bytes"]["all"]
+    return {"allocated_bytes": allocated["current"], "peak_bytes": allocated["peak"]}
 
 
 def keep_allocator_history() -> None:
@@ -67,9 +86,8 @@ def keep_allocator_history() -> None:
 
 
 class _Allocator:
-    def __init__(self, device: torch.device, snapshot: Path | None) -> None:
-        self.holder = BETWEEN
-        self._device, self._snapshot = device, snapshot
+    def __init__(self, device: torch.device) -> None:
+        self.holder, self._device = BETWEEN, device
 
     def begin(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._device)
@@ -81,50 +99,8 @@ class _Allocator:
         allocated = stats["allocated_bytes"]["all"]
         return allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["current"]
 
-    def finish(self, out_of_memory: bool) -> Holders:
-        if self._snapshot is None:
-            return {}
-        snapshot = torch_private.memory_snapshot()
-        snapshot.pop("allocator_settings", None)  # It quotes the environment.
-        try:
-            with schema.whole_file(self._snapshot) as draft:
-                draft.write_bytes(pickle.dumps(snapshot))  # The format of PyTorch's viewer. moescope never loads it.
-        except OSError as error:
-            schema.warn(f"{self._snapshot} cannot be written: {error.strerror}.")
-        return holders_at_peak(snapshot, self._device.index, out_of_memory)
-
-
-def holders_at_peak(snapshot: dict[str, Any], device: int, out_of_memory: bool) -> Holders:
-    """Undo the allocator's history, from the blocks that are live now back to the peak."""
-    live = {
-        block["address"]: (block["requested_size"], block.get("frames", []))
-        for segment in snapshot["segments"]
-        if segment["device"] == device
-        for block in segment["blocks"]
-        if block["state"] == "active_allocated"
-    }
-    history = [] if out_of_memory else snapshot["device_traces"][device]
-    history = [event for event in history if event["action"] in ("alloc", "free_requested")]
-    level = highest = peak = 0
-    for index, event in enumerate(history, 1):
-        level += event["size"] if event["action"] == "alloc" else -event["size"]
-        if level >= highest:
-            highest, peak = level, index
-    origins = {event["addr"]: event.get("frames", []) for event in history[:peak] if event["action"] == "alloc"}
-    for event in reversed(history[peak:]):
-        if event["action"] == "alloc":
-            live.pop(event["addr"], None)
-        else:
-            live[event["addr"]] = (event["size"], origins.get(event["addr"], []))
-    tensors, sizes = Counter[str](), Counter[str]()
-    for size, frames in live.values():
-        program = (frame for frame in frames if "/torch/" not in frame["filename"])
-        line = next(
-            (f"{Path(frame['filename']).name}:{frame['line']} {frame['name']}" for frame in program), "no frame"
-        )
-        tensors[line] += 1
-        sizes[line] += size
-    return {line: (tensors[line], sizes[line]) for line in sizes}
+    def finish(self) -> Holders:
+        return {}
 
 
 class _LiveTensors(torch_private.TorchDispatchMode):
@@ -159,7 +135,7 @@ class _LiveTensors(torch_private.TorchDispatchMode):
         peak, self._recent_peak = self._recent_peak, self._total
         return self._total, peak, None
 
-    def finish(self, out_of_memory: bool) -> Holders:
+    def finish(self) -> Holders:
         if self._watching:
             self.__exit__(None, None, None)
         self._storages.clear()

@@ -1,50 +1,55 @@
 """The one object through which a training loop writes a run."""
 
-import atexit
 import gc
-import os
+import logging
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from moescope.instrumentation import schema, torch_private
-from moescope.instrumentation.capture import captured
-from moescope.instrumentation.clocks import CudaClock, HostClock, Mark
-from moescope.instrumentation.copies import Copies, with_copies
-from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED, RunFolder
+from moescope.instrumentation import process_end, schema, torch_private
+from moescope.instrumentation.background import STUCK_AFTER_S, Background
+from moescope.instrumentation.capture import StepCapture
+from moescope.instrumentation.clocks import CudaClock, HostClock
+from moescope.instrumentation.graphs import GraphWatcher
+from moescope.instrumentation.handover import Handover
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.heartbeat_probes import is_out_of_memory
-from moescope.instrumentation.job import RankGroup
-from moescope.instrumentation.memory import MemoryTracker, keep_allocator_history, peak_share
-from moescope.instrumentation.nsys import STEP_VARIABLE
+from moescope.instrumentation.job import Job
+from moescope.instrumentation.memory import MemoryTracker, allocator_figures, keep_allocator_history
 from moescope.instrumentation.position import PositionTracker
 from moescope.instrumentation.ranges import Range, listening
-from moescope.instrumentation.routing import RouterCall, StepRouting, TokenBudget, to_host
+from moescope.instrumentation.redaction import as_fields, without_secrets
+from moescope.instrumentation.root import Facts, RunSettings
+from moescope.instrumentation.routing import Batch, Copies, StepRouting, TokenCall, check_sizes
+from moescope.instrumentation.sampling import Sampler, StepPlan
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.timing import Span, StageTimeline, compute_ms, timing_rows
-from moescope.instrumentation.trackers import Trackers, require_installed
-from moescope.instrumentation.writer import Rows, Writer
+from moescope.instrumentation.step_tables import StepRecord, StepTables
+from moescope.instrumentation.timing import ASIDES, Bookmark, Span, TimedSpan, Timeline
+from moescope.instrumentation.tokens import TokenBudget, TokenRows
+from moescope.instrumentation.trackers import require_installed
 
-# How many of a job's first steps are sampled. On a CPU that is all of a short run. On a GPU a sampled step records
-# two events for each stage, which holds the host back, so there it is the warm-up and four steady steps.
-EARLY_STEPS_CPU, EARLY_STEPS_GPU = 100, 6
+DEVICE_WAIT_S = 120  # How long `flush` and `close` wait for the device to run the steps that the host has ended.
+# In all, checkpoints wait for their rows for at most this long and this share of the job's age.
+CHECKPOINT_WAIT_S, CHECKPOINT_WAIT_SHARE = 2, 0.01
 
 Afterwards = Callable[[], Mapping[str, float]]
 
 
 class Recorder:
-    """Records a run. In a distributed job every rank makes one, after `init_process_group`, and takes the same steps.
+    """Records a run. In a distributed job every rank makes one, after `init_process_group`.
 
     docs/recording.md describes the arguments.
     """
+
+    is_attached = False
 
     def __init__(
         self,
@@ -53,14 +58,16 @@ class Recorder:
         num_layers: int = 0,
         num_experts: int = 0,
         top_k: int = 0,
+        expert_groups: int = 1,
         device: torch.device | str | None = None,
         mesh: Mapping[str, int] | None = None,
         placement: Mapping[int, list[list[int]]] | None = None,
         batch_shape: tuple[int, int] | None = None,
-        info: Mapping[str, Any] | None = None,
+        info: Any = None,
         resume_after: int | None = None,
         routing_tokens: int = 65536,
         routing_every: int = 0,
+        token_ids: bool = False,
         timing_every: int = 100,
         capture_step: int | None = None,
         memory_step: int | None = None,
@@ -79,76 +86,99 @@ class Recorder:
             raise RecordingError(f"stall_after_s = {stall_after_s} is no length of time. Give seconds, such as 60.")
         schema.require_path(run)
         require_installed(tensorboard, wandb_project)
-        device = torch.device(device or ("cuda" if torch.cuda.is_initialized() else "cpu"))
-        cuda = device.type == "cuda"
-        if cuda and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        self.run = Path(run).absolute()
-        self.last_step = resume_after or 0
-        self._first_step = self.last_step + 1
-        self._early_steps = EARLY_STEPS_GPU if cuda else EARLY_STEPS_CPU
-        self._num_layers, self._num_experts, self._batch_shape = num_layers, num_experts, batch_shape
-        self._routing_every, self._timing_every = routing_every, timing_every
-        self._capture_step = capture_step or int(os.environ.get(STEP_VARIABLE, 0))
-        self._memory_step, self._snapshots = memory_step, memory_snapshot and cuda
+        self.run, self.job = Path(run).absolute(), Job(device, mesh, alone)
+        process_end.end_earlier(self.run, even_if_open=self.is_attached)
+        job, position = self.job, PositionTracker(resume_after or 0)
+        self.timeline = Timeline(CudaClock(job.device) if job.on_gpu else HostClock(), position)
+        self.routing = StepRouting(job.device, num_layers, num_experts)
+        self.on_close = ExitStack()  # Undoes what was hooked into the process or into a model.
+        self._num_layers, self._num_experts = num_layers, num_experts
+        self._snapshots = memory_snapshot and job.on_gpu
 
-        self._job = RankGroup(device, mesh, alone)
-        sizes = {"num_layers": num_layers, "num_experts": num_experts, "top_k": top_k}
+        budget = TokenBudget(routing_tokens if batch_shape or not resume_after else 0, job, batch_shape)
+        self._sampler = Sampler(job, budget, routing_every, timing_every, capture_step, memory_step)
+        sizes = {"num_layers": num_layers, "num_experts": num_experts, "top_k": top_k, "expert_groups": expert_groups}
         record = {"routing_tokens": routing_tokens, "routing_every": routing_every, "timing_every": timing_every}
-        about = {**(info or {}), "routing": sizes, "record": record | {"memory_step": memory_step}}
-        self._folder = RunFolder(self.run, self._job, about, dict(placement) if placement else None, resume_after)
-        self._writer = Writer(self.run, self._job.rank)
-        position = PositionTracker(self.last_step)
-        self._timeline = StageTimeline(CudaClock(device) if cuda else HostClock(), position)
-        self._heartbeat = Heartbeat(self.run, self._job, position, stall_after_s)
-        wanted = (tensorboard, wandb_project) if self._job.rank == 0 else (False, None)
-        self._trackers = Trackers(self.run, self._first_step, about.get("config"), *wanted)
-        self._budget = TokenBudget(routing_tokens if batch_shape or not resume_after else 0, self._job, batch_shape)
-        self._routing_metadata = schema.routing_metadata(num_experts, top_k)
+        record |= {"memory_step": memory_step, "token_ids": token_ids}  # type: ignore[dict-item]
+        settings = RunSettings(
+            info=as_fields(info) | {"routing": sizes, "record": record},
+            placement=dict(placement) if placement else None,
+            resume_after=resume_after,
+            step_tokens=batch_shape[0] * batch_shape[1] if batch_shape else None,
+            tensorboard=tensorboard,
+            wandb_project=wandb_project,
+            raises=not self.is_attached,
+        )
+        rows = TokenRows(job, schema.routing_metadata(num_experts, top_k), token_ids)
+        self._device = _describe(job.device)
+        self._heartbeat = Heartbeat(self.run, job, self.timeline, stall_after_s)
+        tables = StepTables(job, rows, budget, self.is_attached)
+        self.background = Background(self.run, job, settings, tables, self._heartbeat, dict(self._device))
+        if job.rank == 0 and self.background.started.wait(STUCK_AFTER_S) and self.background.error:
+            self.background.end()
+            raise self.background.error
+        self.background.tell(Facts(routing=sizes))
+
+        self._last_number = resume_after  # None while nobody has numbered a step.
+        self._steps = 0  # That this job has ended.
+        self._started = time.monotonic()
+        self._handover = Handover(self.timeline.clock, self.background.submit)
+        self._checkpoint_waits_s = 0.0
         self._sequences = Counter[int]()  # Seen by each layer, to number the samples that come without numbers.
+        self._notes: set[str] = set()
+        self._closed = False
 
         # The step in progress.
-        self._metrics: dict[str, float | Tensor] | None = None
-        self._routing: StepRouting | None = None
-        self._copies: Copies | None = None
+        self._record: StepRecord | None = None
+        self._in_progress = ExitStack()  # Its ranges.
+        self._capture: StepCapture | None = None
         self._calls = Counter[int]()
+        self._batches: dict[tuple[Any, ...], tuple[int, object]] = {}
         self._microbatch: int | None = None
-        self._error_outside: BaseException | None = None  # One that ended the job without passing through `step`.
 
-        self.on_close = ExitStack()  # Undoes what was hooked into the process or into a model.
-        self._closed = False
-        gc.callbacks.append(self._timeline.on_gc)
-        self.on_close.callback(gc.callbacks.remove, self._timeline.on_gc)
-        atexit.register(self._close_at_exit)
+        gc.callbacks.append(self.timeline.on_gc)
+        self.on_close.callback(gc.callbacks.remove, self.timeline.on_gc)
+        self.graphs = GraphWatcher(self)
+        process_end.follow(self)
         if self._snapshots:
             keep_allocator_history()
 
     @property
+    def last_step(self) -> int:
+        return self.background.notice.origin + self._steps if self._last_number is None else self._last_number
+
+    @property
+    def steps_ended(self) -> int:
+        """By this job."""
+        return self._steps
+
+    @property
     def in_step(self) -> bool:
-        return self._metrics is not None
+        return self._record is not None
 
     @contextmanager
     def step(self, number: int | None = None, afterwards: Afterwards | None = None) -> Iterator[None]:
-        """One optimizer step: the next, unless numbered. One that raises leaves no rows but those of its memory.
+        """One iteration of the loop: the next, unless numbered. One that raises leaves only its memory and faults.
 
-        `afterwards` is called once the step's clock has stopped, as for an evaluation, and returns more metrics.
+        `afterwards` is called as an evaluation, outside the step's time, and returns more metrics.
         """
-        step = self.last_step + 1 if number is None else number
-        if self._closed or self.in_step or step <= self.last_step:
+        is_past = number is not None and number <= (self.last_step if self._steps else self._last_number or 0)
+        if self.in_step or is_past or (self._closed and process_end.is_followed(self)):
             state = "is closed" if self._closed else "is in a step" if self.in_step else f"is past {self.last_step}"
-            raise RecordingError(f"step {step} cannot begin: the recorder {state}. Steps count up from 1, one by one.")
-        if self._writer.data_error:
-            raise self._writer.data_error
-        began = time.monotonic()
-        self._heartbeat.begin_step(step)
-        with self._noting_failure():
-            yield from self._record_step(step, afterwards)
-        if self.last_step == step:
-            self._heartbeat.end_step(step, time.monotonic() - began)
-
-    def end_of_work(self) -> None:
-        """For hooks that keep a step open until the next begins: what follows may be a checkpoint, and is no stall."""
-        self._timeline.position.mark_step(self.last_step, in_step=False)
+            raise RecordingError(f"step {number or self.last_step + 1} cannot begin: the recorder {state}.")
+        if self.background.error and self.background.notice.job and not self.is_attached:
+            raise self.background.error
+        self.attempt(self._begin_step, number)
+        try:
+            yield
+            if afterwards:
+                self.attempt(self._stop_following)
+                with Recorder.stage(self, "eval"):
+                    self.metrics(**afterwards())
+        except BaseException as error:
+            self.attempt(self._abandon_step, error)
+            raise
+        self.attempt(self._end_step)
 
     @contextmanager
     def microbatch(self, index: int) -> Iterator[None]:
@@ -164,12 +194,15 @@ class Recorder:
     def stage(
         self, name: str, layer: int | None = None, phase: str | None = None, microbatch: int | None = None
     ) -> Span:
-        """A context manager around one stage. Stages do not nest."""
-        timeline = self._timeline
+        """A context manager around one stage. Those inside a checkpoint, an evaluation or a rollout are not timed."""
+        timeline = self.timeline
         labels = (self._microbatch if microbatch is None else microbatch, layer, name, phase)
-        if timeline.spans is None and timeline.memory is None and not listening():
-            return timeline.untimed(labels)
-        return Span(timeline, labels)
+        span = timeline.quick_span(labels)
+        if layer is None:
+            self.attempt(self._handover.poll)
+            if span.part == "checkpoint" and timeline.part != "checkpoint":
+                return _Checkpoint(self, labels)
+        return TimedSpan(timeline, labels) if timeline.is_detailed or listening() else span
 
     def route(
         self,
@@ -183,225 +216,313 @@ class Recorder:
         positions: Tensor | None = None,
         token_ids: Tensor | None = None,
         domains: Sequence[str] | None = None,
+        scores: Tensor | None = None,
     ) -> None:
         """One router's decision: ids and weights as [tokens, k] or [sequences, length, k]. An id of -1 is no expert.
 
         A call outside a step is evaluation, and one during backward is recomputation. Neither is counted.
         """
-        if (routing := self._routing) is None or torch_private.in_backward():
-            return
         if not (self._num_experts and 0 <= layer < self._num_layers):
             raise RecordingError(
                 f"layer {layer} is not among num_layers = {self._num_layers} with num_experts = {self._num_experts}. "
                 "Give the recorder the whole model's sizes."
             )
-        if expert_ids.dim() < 2 or expert_ids.is_floating_point() or expert_ids.dtype == torch.bool:
+        if expert_ids.dtype not in _INTEGERS or expert_ids.dim() < 2:
             raise RecordingError(
                 f"layer {layer}: expert_ids is {expert_ids.dtype} {list(expert_ids.shape)}. "
                 "Give integers as [tokens, k]; of a [tokens, experts] map, give its top-k indices."
             )
-        if microbatch is None:
-            microbatch = self._calls[layer] if self._microbatch is None else self._microbatch
-            self._calls[layer] += 1
-        ids = expert_ids if expert_ids.dim() == 2 else expert_ids.flatten(0, -2)
-        if samples is None:
-            shaped = (tensor for tensor in (token_ids, mask) if tensor is not None and tensor.dim() == 2)
-            sequences = len(expert_ids) if expert_ids.dim() > 2 else len(next(shaped, domains or [""]))
-            samples = self._number(layer, sequences)
-        if routing.by_token:
-            routing.add(RouterCall(layer, microbatch, domains, ids, mask, weights, samples, positions, token_ids))
-        else:
-            routing.add(RouterCall(layer, microbatch, None, ids, mask, None, None, None, None))
+        if self.timeline.part in ASIDES:
+            return
+        microbatch = self._microbatch if microbatch is None else microbatch
+        routing = self.routing
+        batch = None
+        if routing.by_token or mask is not None or samples is None:
+            batch = _describe_batch(expert_ids, mask, samples, positions, token_ids, domains)
+            check_sizes(layer, expert_ids, weights, batch)
+        modes = torch_private.leave_checkpoint_modes()
+        try:
+            if torch_private.in_backward():
+                routing.check_recomputed(layer, microbatch, expert_ids)
+                return
+            if microbatch is None:
+                microbatch = self._calls[layer]
+                self._calls[layer] += 1
+            # A call outside a step is counted too, as it may be part of a graph. The next step begins with zeros.
+            in_graph = self.timeline.clock.is_capturing()
+            tally = routing.count(layer, microbatch, expert_ids, mask, in_graph)
+            if weights is not None:
+                tally.watch(layer, weights, in_graph)
+            if batch and self._record and not in_graph and (index := self._keep_batch(layer, batch)) is not None:
+                choice = routing.copy_choice(expert_ids, weights, scores)
+                routing.calls.append(TokenCall(layer, microbatch, index, *choice))
+        except Exception as error:
+            self.note_fault(error)
+        finally:
+            if modes:
+                torch_private.enter_modes(modes)
 
     def copies(self, experts: Mapping[int, Sequence[int]], assignments: Tensor) -> None:
         """What this rank's spare slots held in each layer of the step, and served: [layers, microbatches, slots]."""
-        self._copies = Copies(experts, assignments)
+        if self.routing.is_sampled or self.routing.by_token:
+            self.routing.copies = Copies(experts, self.routing.to_host(assignments, torch.int32))
 
     def metrics(self, **values: float | Tensor | None) -> None:
-        """Numbers for this step's row of `metrics`. Tensors are read after the step. Rank 0's values are written."""
-        if self._metrics is None:
+        """Numbers for this step's row of `metrics`. Tensors are read later. The lowest rank that gives one counts."""
+        if self._record is None:
             raise RecordingError("metrics were given outside a step. Give them inside `with recorder.step():`.")
-        for name, value in values.items():
-            if name == "step" or (isinstance(value, Tensor) and value.numel() != 1):
-                raise RecordingError(f"the metric {name} cannot be stored. Give one number, and leave out the step.")
-            if value is not None and self._job.rank == 0:
-                self._metrics[name] = (
-                    to_host(value, torch.float64, self._job) if isinstance(value, Tensor) else float(value)
-                )
+        self._record.given |= self._numbers(values)
 
     def update(self, **info: Any) -> None:
         """Add to run.json."""
-        self._folder.update(**info)
+        if self.job.rank == 0:
+            self.background.tell(Facts(without_secrets(info)))
 
     def flush(self) -> bool:
-        """Wait for the finished steps' rows, as before a checkpoint, and say whether they are all on the disk."""
-        return self._writer.flush()
+        """Wait for the finished steps' rows, and say whether they are all on the disk."""
+        self.attempt(self._handover.poll, DEVICE_WAIT_S)
+        flush = self.background.request_flush()
+        return self.background.wait(flush.done) and flush.is_saved
 
     def close(self, status: str | None = None) -> None:
         """With no status the run has finished, unless an error is on its way out, as in a `finally` clause."""
-        if self._closed:
-            return
         if status is None:
-            self._close_after(None if isinstance(error := sys.exception(), StopIteration) else error)
-            return
-        self.on_close.close()
-        self._closed = True
-        atexit.unregister(self._close_at_exit)
-        self._writer.close(failed=status == "failed")
-        data_error = self._writer.data_error
-        ended = "failed" if data_error else status
-        if data_error and status != "failed":
-            self._heartbeat.note_failure(data_error)
-        self._folder.update(status=ended, last_step=self.last_step)
-        self._heartbeat.close(ended)
-        self._trackers.close(failed=ended == "failed")
-        self._folder.release()
-        if data_error and status != "failed":
-            raise data_error
+            self.close_after(None if isinstance(error := sys.exception(), StopIteration) else error)
+        elif not self._closed:
+            self._closed = True
+            self.attempt(self.on_close.close)
+            self.attempt(self._amend_last_step)
+            self.attempt(self._handover.poll, DEVICE_WAIT_S if status == "finished" else 2)  # It may hang.
+            self._heartbeat.release_signals()
+            self.background.close(status)
+            if self.background.error and self.background.notice.job and status != "failed" and not self.is_attached:
+                raise self.background.error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close_after(error)
+        self.close_after(error)
 
-    def _close_after(self, error: BaseException | None) -> None:
-        status = _status_after(error)
-        if error is not None and status == "failed" and not self._closed:
-            self._heartbeat.note_failure(error)
-            self._error_outside = error if self._timeline.position.read().in_step else None
-        self.close(status)
+    # For the rest of this package
 
-    def _close_at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)
+    def attempt(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call a part of the recorder. Whatever goes wrong in it, the job goes on."""
+        try:
+            function(*arguments)
+        except Exception as error:
+            self.note_fault(error)
+
+    def note_fault(self, error: Exception) -> None:
+        logging.getLogger("moescope").debug("recording failed", exc_info=error)
+        self.note(f"Part of a step was not recorded, and training goes on: {type(error).__name__}: {error}")
+
+    def note(self, message: str) -> None:
+        if message not in self._notes and len(self._notes) < 100:
+            self._notes.add(message)
+            self.background.note(without_secrets(message))
+
+    def close_after(self, error: BaseException | None) -> None:
+        if not self._closed:
+            if error is not None:
+                self.attempt(self._abandon_step, error)
+            self.close(process_end.status_after(error))
+
+    def close_at_exit(self, error: BaseException | None) -> None:
         if error is None and self._heartbeat.has_failed:  # A launcher caught it, as torch.multiprocessing does.
             self.close("failed")
-        self._close_after(error)
+        self.close_after(error)
 
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            # The data has ended. On its way through a generator, that becomes the cause of a RuntimeError.
-            if not isinstance(error.__cause__ or error, StopIteration):
-                self._heartbeat.note_failure(error)
-            raise
+    def close_in_forked_child(self) -> None:
+        """The run is the parent's. Here steps and stages do nothing that anyone sees."""
+        self._closed = True
+        self.timeline.position.unshare()
+        self.background.close_in_forked_child()
 
-    def _record_step(self, step: int, afterwards: Afterwards | None) -> Iterator[None]:
-        job, clock = self._job, self._timeline.clock
-        asked = job.broadcast(self._folder.take_triggers() if job.rank == 0 else 0)
-        all_tokens = bool(asked & ROUTING_ASKED) or _due(step, self._routing_every)
-        capture = bool(asked & PROFILE_ASKED) or step == self._capture_step
-        early = self._timing_every > 0 and step < self._first_step + self._early_steps
-        sampled = bool(asked) or capture or early or _due(step, self._timing_every)
-        if sampled and not early:
-            job.align_clocks()
-        self._heartbeat.capturing = capture
-        with ExitStack() as stack:
-            if capture:
-                stack.enter_context(captured(self.run / schema.PROFILES / f"step{step}-rank{job.rank}.json.gz", job))
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
+
+    @property
+    def has_ended(self) -> bool:
+        return self._closed and self.background.has_ended
+
+    # Steps
+
+    def _begin_step(self, number: int | None) -> None:
+        """Also for a step that has begun and done no work, once its number is known."""
+        self._stop_following(is_whole=False)
+        self._handover.poll()
+        step = self.last_step + 1 if number is None else number
+        if number is None and self._last_number is not None:
+            number = step
+        self._record = record = StepRecord(number, self._steps + 1)
+        plan = self._sampler.plan(step, record.index, self.background.notice)
+        record.is_sampled, record.keeps_tokens = plan.is_sampled, plan.keeps_tokens
+        timeline = self.timeline
+        self._calls.clear()
+        self._batches.clear()
+        if not self.is_attached:  # There a step is open from the end of the last, and its work begins later.
+            self._heartbeat.begin_step(step)
+        self.routing.begin(plan.is_sampled, plan.keeps_tokens is not None)
+        self.graphs.begin_step()
+        timeline.compute_stream = None if self.is_attached else timeline.clock.current_stream()
+        timeline.follow(plan.is_sampled, None, None)
+        timeline.leave_all()
+        self._follow(step, plan)
+
+    def _follow(self, step: int, plan: StepPlan) -> None:
+        job, timeline, stack = self.job, self.timeline, self._in_progress
+        if plan.is_captured:
+            self._capture = StepCapture(self.run, step, job, self.background)
+            with Recorder.stage(self, "capture"):
+                self._capture.start()
+        if listening():
             stack.callback(Range(job.label).close)
             stack.callback(Range(f"step={step}").close)
-            stack.enter_context(self._watch_memory(step, step == self._memory_step and not capture))
-            stack.enter_context(self._noting_failure())  # Before the above, which take seconds to finish.
-            metrics: dict[str, float | Tensor] = {}
-            self._metrics = metrics
-            by_token = all_tokens or self._budget.has_tokens_left(step)
-            self._routing = routing = StepRouting(job, self._num_layers, self._num_experts, by_token)
-            self._calls.clear()
-            self._timeline.begin(sampled)
-            began = clock.mark()
-            try:
-                yield
-            finally:
-                self._metrics = self._routing = None
-                spans = self._timeline.end()
-            if self._error_outside:  # The hooks are closing a step that failed, so it is dropped.
-                return
-            ended = clock.mark()
-        self.last_step = step
-        self._heartbeat.device_memory = peak_share(job.device, job.devices[job.rank]["memory_bytes"])
-        routing_rows: Rows = dict  # A dense model has no routing tables.
-        if self._num_experts:
-            routing_rows = routing.end(step, sampled, None if all_tokens else self._budget)
-        copies, self._copies = self._copies, None
-        if copies and (sampled or by_token):
-            routing_rows = with_copies(routing_rows, copies, step, job)
-        if afterwards:
-            self.end_of_work()
-            metrics |= {name: float(value) for name, value in afterwards().items()}
-        self._submit(step, (began, ended), metrics, spans, routing_rows)
+        if plan.follows_memory:
+            timeline.follow(plan.is_sampled, MemoryTracker(job.device, self._snapshots), None)
+            assert timeline.memory is not None
+            timeline.memory.begin()
 
-    def _number(self, layer: int, sequences: int) -> range:
-        numbered = self._sequences[layer]
-        self._sequences[layer] += sequences
-        return self._job.sample_numbers(self._first_step, numbered, sequences)
+    def _stop_following(self, is_whole: bool = True, out_of_memory: bool = False) -> None:
+        """End the step's capture and its memory's. Running out of memory is recorded in any step."""
+        timeline, step = self.timeline, self._step_number()
+        memory = timeline.memory or (MemoryTracker(self.job.device, self._snapshots) if out_of_memory else None)
+        timeline.follow(timeline.is_sampled, None, None)
+        if memory:
+            report = memory.finish(out_of_memory)
+            if is_whole or out_of_memory:
+                self.background.write(step, partial(report.write, self.run, step, self.job))
+        self._in_progress.close()
+        capture, self._capture = self._capture, None
+        if capture:
+            with Recorder.stage(self, "capture"):
+                capture.stop(is_whole)
 
-    @contextmanager
-    def _watch_memory(self, step: int, throughout: bool) -> Iterator[None]:
-        """Follow memory through the step if asked, and in any step say what was held when it ran out."""
-        job, out_of_memory = self._job, False
-        snapshot = self.run / schema.SNAPSHOTS / f"step{step}-rank{job.rank}.pickle" if self._snapshots else None
-        if throughout:
-            self._timeline.memory = MemoryTracker(job.device, snapshot)
-            self._timeline.memory.begin()
-        try:
-            yield
-            out_of_memory = self._error_outside is not None and is_out_of_memory(self._error_outside)
-        except (RuntimeError, MemoryError) as error:
-            out_of_memory = is_out_of_memory(error)
-            raise
-        finally:
-            memory, self._timeline.memory = self._timeline.memory, None
-            if memory or out_of_memory:
-                tables = (memory or MemoryTracker(job.device, snapshot)).finish(
-                    step, job.rank, job.clock_offset, out_of_memory
-                )
-                self._writer.submit(step, lambda: tables)
+    def _step_number(self) -> int:
+        return (self._record and self._record.number) or self.last_step + 1
 
-    def _submit(
-        self,
-        step: int,
-        marks: tuple[Mark, Mark],
-        metrics: dict[str, float | Tensor],
-        spans: list[Span],
-        routing_rows: Rows,
-    ) -> None:
-        job, clock, offset_ns = self._job, self._timeline.clock, self._job.clock_offset
-        copied = clock.mark()
+    def _end_step(self, at: Bookmark | None = None) -> None:
+        """`at` is its end, if that has only now turned out to be it."""
+        if (record := self._record) is None:
+            return
+        timeline, step = self.timeline, self._step_number()
+        self.attempt(self._stop_following)
+        self._record, self._steps, self._last_number = None, record.index, record.number
+        self._heartbeat.end_step(step)
+        record.routing = self.routing.end()
+        record.stamps = self.graphs.copy_stamps() if record.is_sampled else None
+        window = timeline.cut(at or timeline.bookmark())
+        if self.job.on_gpu:
+            record.device_memory = allocator_figures(self.job.device)
+            peak = record.device_memory.get("peak_bytes")
+            self._heartbeat.device_memory = peak and round(peak / self._device["memory_bytes"], 4)
+        timeline.follow(self._sampler.is_due(step + 1, record.index + 1), None, None)
+        self._handover.add(record, window)
 
-        def rows() -> dict[str, pa.Table]:
-            read = clock.reader(copied)
-            tables = routing_rows()
-            if spans:
-                tables["timing"] = timing_rows(spans, step, job.rank, read, offset_ns)
-                self._heartbeat.note_compute(step, compute_ms(tables["timing"]))
-            if "routing" in tables:
-                tables["routing"] = tables["routing"].replace_schema_metadata(self._routing_metadata)
-            if job.rank == 0:
-                row: dict[str, Any] = dict.fromkeys(schema.TABLES["metrics"])
-                row |= {"step": step, "step_time_s": (read(marks[1]) - read(marks[0])) / 1e9}
-                row |= {name: float(value) for name, value in metrics.items()}
-                if row["tokens_per_s"] is None and row["step_time_s"]:
-                    routed = tables["load"]["tokens"][:1].to_pylist() if "load" in tables else []
-                    seen = [self._batch_shape[0] * self._batch_shape[1]] if self._batch_shape else routed
-                    row["tokens_per_s"] = seen[0] / row["step_time_s"] if seen else None
-                kinds = {name: pa.int32() if name == "step" else pa.float64() for name in row}
-                tables["metrics"] = pa.table({name: pa.array([row[name]], kinds[name]) for name in row})
-                self._heartbeat.note_metrics(row)
-                self._trackers.log(row, tables.get("load"))
-            return tables
+    def _abandon_step(self, error: BaseException | None) -> None:
+        """Its time counts for the next step, if the loop goes on."""
+        is_failure = error is not None and process_end.status_after(error) == "failed"
+        # The data has ended. On its way through a generator, that becomes the cause of a RuntimeError.
+        if error is not None and is_failure and not isinstance(error.__cause__ or error, StopIteration):
+            self._heartbeat.note_failure(error)
+        if (record := self._record) is None:
+            return
+        step = self._step_number()
+        self.attempt(self._stop_following, False, error is not None and is_out_of_memory(error))
+        self._record = None
+        self.timeline.spans = []
+        if is_failure:
+            routing = self.routing.end()._replace(batches=[], calls=[])
+            self._handover.add(StepRecord(step, record.index, routing=routing))
 
-        self._writer.submit(step, rows)
+    def _amend_last_step(self) -> None:
+        """A checkpoint or an evaluation after the last step has no next step to belong to."""
+        if self._steps and not self.in_step:
+            tail = self.timeline.cut(self.timeline.bookmark())
+            self._handover.add(StepRecord(self._last_number, self._steps), tail, is_tail=True)
+
+    def save_rows(self) -> Callable[[], None]:
+        """Have the finished steps saved beside a checkpoint. Returns what to call once that is written."""
+        self._handover.poll(DEVICE_WAIT_S)  # Saving weights waits for the device anyway.
+        flush = self.background.request_flush()
+
+        def await_rows() -> None:
+            began = time.monotonic()
+            allowed_s = CHECKPOINT_WAIT_S + CHECKPOINT_WAIT_SHARE * (began - self._started) - self._checkpoint_waits_s
+            flush.done.wait(min(max(allowed_s, 0), CHECKPOINT_WAIT_S))
+            self._checkpoint_waits_s += time.monotonic() - began
+
+        return await_rows
+
+    def _numbers(self, values: Mapping[str, float | Tensor | None]) -> dict[str, float | Tensor]:
+        numbers: dict[str, float | Tensor] = {}
+        for name, value in values.items():
+            if name == "step" or (isinstance(value, Tensor) and value.numel() != 1):
+                raise RecordingError(f"the metric {name} cannot be stored. Give one number, and leave out the step.")
+            if isinstance(value, Tensor):
+                numbers[name] = self.routing.to_host(value.reshape(()), torch.float64)
+            elif value is not None:
+                numbers[name] = float(value)
+        return numbers
+
+    def _keep_batch(self, layer: int, batch: Batch) -> int | None:
+        """Its index, on a step that is kept by token. Layers that are given the same one share it."""
+        if batch.samples is None:
+            batch = batch._replace(samples=self._sequences[layer])
+            self._sequences[layer] += batch.sequences
+        if not (self.routing.by_token and batch.length):
+            return None
+        key = tuple(map(_identity, batch))
+        if key not in self._batches:
+            self._batches[key] = (self.routing.add_batch(batch), batch)  # It is held, so that no id is used again.
+        return self._batches[key][0]
 
 
-def _status_after(error: BaseException | None) -> str:
-    if isinstance(error, SystemExit):  # From 128 on, an exit status stands for a signal.
-        failed = error.code not in (None, 0) and not (isinstance(error.code, int) and error.code >= 128)
-        return "failed" if failed else "stopped"
-    return "finished" if error is None else "failed" if isinstance(error, Exception) else "stopped"
+_INTEGERS = frozenset((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
 
 
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+class _Checkpoint(TimedSpan):
+    """A job that is killed right after a checkpoint must not have lost the rows before it."""
+
+    __slots__ = ("_await_rows", "_recorder")
+
+    def __init__(self, recorder: Recorder, labels: Any) -> None:
+        super().__init__(recorder.timeline, labels)
+        self._recorder, self._await_rows = recorder, lambda: None
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._recorder.attempt(lambda: setattr(self, "_await_rows", self._recorder.save_rows()))
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._await_rows()
+        super().__exit__(kind, error, traceback)
+
+
+def _describe_batch(
+    ids: Tensor, mask: Tensor | None, samples: Any, positions: Tensor | None, token_ids: Tensor | None, domains: Any
+) -> Batch:
+    if samples is None:
+        shaped = (tensor for tensor in (token_ids, mask) if tensor is not None and tensor.dim() == 2)
+        sequences = len(ids) if ids.dim() > 2 else len(next(shaped, domains or [""]))
+    else:
+        sequences, samples = len(samples), samples if isinstance(samples, Tensor) else tuple(samples)
+    length = ids.numel() // ids.shape[-1] // max(sequences, 1)
+    return Batch(sequences, length, samples, mask, token_ids, positions, domains=tuple(domains) if domains else None)
+
+
+def _identity(value: Any) -> Any:
+    """The loop may refill its tensors."""
+    if not isinstance(value, Tensor):
+        return value
+    return object() if value.is_inference() else (id(value), torch_private.tensor_version(value))
+
+
+def _describe(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {"name": device.type, "memory_bytes": None}
+    properties = torch.cuda.get_device_properties(device)
+    return {"name": properties.name, "memory_bytes": properties.total_memory, "uuid": getattr(properties, "uuid", None)}

@@ -16,11 +16,13 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moescope.instrumentation.redaction import without_secrets
+
 if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
-FORMAT = 1  # The run folder's version.
+FORMAT = 2  # The run folder's version. Version 1 had fewer tables, columns and keys.
 ROUTING_FORMAT = 1  # A routing file's version. Such a file can also be read by itself.
 ROUTING_KEY = b"moescope"  # In a routing file's Parquet metadata.
 
@@ -37,13 +39,6 @@ TRIGGER_PROFILE = "trigger-profile"
 MAX_RUN_FILE_BYTES = 256 << 20  # Each resume under a new placement adds well under 1 MB.
 MAX_EXPERTS = 32767  # Ids are stored in 16 bits.
 MIN_DIGEST_TOKENS = 8  # A shorter sequence could be found from its digest by trying them all.
-
-_SECRET = re.compile(
-    r"(api|access|private|wandb)_?key|secret|passw(or)?d|credential|^(token|env|environ|environment)$"
-    r"|(hf|hub|api|auth|access|session)_?token$",
-    re.IGNORECASE,
-)
-_URL_SECRETS = re.compile(r"(\b[a-z][a-z0-9+]{0,15}://)(?:[^/@\s]*@)?([^?\s]*)(?:\?\S*)?")  # user:password@ and ?query
 
 # The parts of a rank's step, which add up to its wall clock. `rank_steps` has a column of seconds for each.
 STEP_PARTS = ("data", "compute", "comm", "optimizer", "checkpoint", "eval", "rollout", "untimed")
@@ -218,19 +213,6 @@ def read_run(run: Path) -> dict[str, Any]:
 def write_run(run: Path, info: dict[str, Any]) -> None:
     with whole_file(run / RUN_FILE) as draft:
         draft.write_text(json.dumps(without_secrets({"format": FORMAT} | info), indent=2) + "\n")
-
-
-def without_secrets(value: Any) -> Any:
-    """Run folders get shared, and people keep keys in their configs."""
-    match value:
-        case dict():
-            return {str(k): "(removed)" if _SECRET.search(str(k)) else without_secrets(v) for k, v in value.items()}
-        case list() | tuple():
-            return [without_secrets(item) for item in value]
-        case None | bool() | int() | float():
-            return value
-        case _:
-            return _URL_SECRETS.sub(r"\1\2", str(value))
 
 
 def require_path(run: str | Path) -> None:

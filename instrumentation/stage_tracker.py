@@ -6,38 +6,52 @@ Nothing is added to the graph, and no gradient changes.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from moescope.instrumentation import torch_private
+from moescope.instrumentation import ranges, torch_private
 from moescope.instrumentation.labels import STAGE, StageLabels
 from moescope.instrumentation.recorder import Recorder
-from moescope.instrumentation.timing import Span
+from moescope.instrumentation.timing import Span, TimedSpan
 
-WHOLE_LAYER = "layer"  # On a step that is not timed, backward shows only its layer, for the heartbeat.
+WHOLE_LAYER = "layer"  # On a GPU's step that is not timed, backward shows only its layer, for the heartbeat.
 _CLAIMED = "moescope"  # In a node's metadata: an earlier stage made it.
 _BEFORE_EXPERTS = {"f": "dispatch", "b": "combine"}  # The exchange on each side of `mlp`, by phase.
 _AFTER_EXPERTS = {"f": "combine", "b": "dispatch"}
 
 
+class Interruption(NamedTuple):
+    interrupted: StageLabels | None
+    held: Span | None  # The stage, if nothing inside it is timed.
+
+
 class StageTracker:
     def __init__(self, recorder: Recorder, has_exchange: bool, guard: Callable[..., Callable[..., None]]) -> None:
-        self.is_detailed = False  # Whether this step is timed, or a profiler listens.
         self.timed_by_loop: set[str] = set()  # Stages that would otherwise be counted twice.
+        self.is_off = False
         self.labels: StageLabels | None = None
+        self.held: str | None = None  # A stage inside which no other is timed.
         self.backward_microbatch: int | None = None  # Labels what the running backward pass recomputes.
-        self._recorder, self._has_exchange = recorder, has_exchange
+        self.backward_nodes = 0  # Counts those of the model that backward has reached.
+        self.after_backward: StageLabels | None = None  # The stage from its last node until it returns.
+        self._recorder, self._timeline, self._has_exchange = recorder, recorder.timeline, has_exchange
+        self.on_backward: Callable[[], None] = lambda: None
         self._span: Span | None = None
-        self._enter_backward, self._leave_backward = guard(self._on_node), guard(self.reset)
+        self._enter_backward, self._leave_backward = guard(self.enter_backward), guard(self._end_backward)
         self._awaits_end = False
+
+    @property
+    def is_detailed(self) -> bool:
+        """Whether backward is split into stages. On a CPU that costs next to nothing."""
+        return self._timeline.is_detailed or not self._recorder.job.on_gpu or ranges.listening()
 
     def switch(self, labels: StageLabels | None) -> None:
         """End the current stage, and begin the one with these labels."""
         if labels and not self._has_exchange and labels[STAGE] in ("dispatch", "combine"):
             microbatch, layer, _, phase = labels
             labels = (microbatch, layer, "mlp", phase)  # Sorting tokens on one rank counts as the experts' work.
-        if labels and labels[STAGE] in self.timed_by_loop:
+        if labels and self._is_left_out(labels):
             labels = None
         if labels == self.labels:
             return
@@ -47,14 +61,40 @@ class StageTracker:
             self._mark_empty_exchange(previous, _AFTER_EXPERTS)
         if labels:
             self._mark_empty_exchange(labels, _BEFORE_EXPERTS)
-            microbatch, layer, stage, phase = labels
-            self._span = Recorder.stage(self._recorder, stage, layer, phase, microbatch).__enter__()
+            self._span = self.open(labels)
+
+    def open(self, labels: StageLabels) -> Span:
+        microbatch, layer, stage, phase = labels
+        return Recorder.stage(self._recorder, stage, layer, phase, microbatch).__enter__()
+
+    def interrupt(self, labels: StageLabels, hold: bool = False) -> Interruption | None:
+        """Begin a stage inside the current one, which goes on at `resume`. None if it is not timed."""
+        if self.held or labels[STAGE] in self.timed_by_loop:
+            return None
+        interrupted = self.labels
+        self.switch(None if hold else labels)
+        self.held = labels[STAGE] if hold else None
+        return Interruption(interrupted, self.open(labels) if hold else None)
+
+    def resume(self, interruption: Interruption | None, error: BaseException | None = None) -> None:
+        if interruption is None:
+            return
+        if interruption.held:
+            self.switch(None)
+            self.held = None
+            interruption.held.__exit__(None, error, None)
+        if error is not None and not isinstance(error, StopIteration):
+            self.fail()
+        elif interruption.interrupted:
+            self.switch(interruption.interrupted)
+        else:
+            self.rest()
 
     def discard(self) -> None:
         """End the current stage without a row."""
-        if self._span:
+        if isinstance(self._span, TimedSpan):
             self._span.start = None
-        self.reset()
+        self.rest()
 
     def fail(self) -> None:
         """End the current stage as one that raised, so that a crash is reported in it."""
@@ -62,9 +102,13 @@ class StageTracker:
         if span:
             span.__exit__(Exception, Exception(), None)
 
+    def rest(self) -> None:
+        self.switch(None)
+        self._timeline.rest()
+
     def reset(self) -> None:
         self._awaits_end = False
-        self.switch(None)
+        self.rest()
 
     def claim(self, values: Any, microbatch: int | None, layer: int | None, stage: str | None) -> None:
         """Have backward enter a stage when it reaches what made these tensors, unless an earlier stage made them."""
@@ -74,21 +118,31 @@ class StageTracker:
                 node.metadata[_CLAIMED] = True
                 node.register_prehook(_BackwardHook(self._enter_backward, microbatch, layer, stage))
 
-    def _on_node(self, microbatch: int | None, layer: int | None, stage: str | None, phase: str) -> None:
+    def enter_backward(self, microbatch: int | None, layer: int | None, stage: str | None, phase: str) -> None:
         if not self._recorder.in_step:
             return
         if not self._awaits_end:
             self._awaits_end = True
             torch_private.after_backward(self._leave_backward)
         self.backward_microbatch = microbatch
+        self.backward_nodes += 1
+        self.on_backward()
         self.switch(None if stage is None else (microbatch, layer, stage, phase))
+
+    def _end_backward(self) -> None:
+        self.reset()
+        self.switch(self.after_backward)
+
+    def _is_left_out(self, labels: StageLabels) -> bool:
+        is_held = self.held is not None and not self._timeline.clock.in_graph  # A graph's stages are timed in replays.
+        return is_held or labels[STAGE] in self.timed_by_loop or (self.is_off and labels[3] is not None)
 
     def _mark_empty_exchange(self, labels: StageLabels, exchange_by_phase: dict[str, str]) -> None:
         """As in moescope's trainer, a rank that holds all the experts has an empty dispatch and combine."""
         microbatch, layer, stage, phase = labels
-        if stage == "mlp" and self.is_detailed and not self._has_exchange and phase in exchange_by_phase:
-            with Recorder.stage(self._recorder, exchange_by_phase[phase], layer, phase, microbatch):
-                pass
+        is_wanted = self._timeline.is_detailed or ranges.listening()
+        if stage == "mlp" and is_wanted and not self._has_exchange and phase in exchange_by_phase:
+            self.open((microbatch, layer, exchange_by_phase[phase], phase)).__exit__(None, None, None)
 
 
 class _BackwardHook:

@@ -4,13 +4,14 @@ They may change in any release. tests/instrumentation/test_torch_private.py name
 used outside this file. Each is looked up when it is called, so that the loss of one breaks only its own feature.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Tensors and autograd
@@ -46,6 +47,34 @@ def after_backward(callback: Callable[[], None]) -> None:
 def gradient_clippers() -> list[tuple[object, str]]:
     """Both names of the function that scales gradients by their norm. `clip_grad_norm_` calls the private one."""
     return [(torch.nn.utils, "clip_grads_with_norm_"), (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")]
+
+
+def gradient_norm_functions() -> list[tuple[object, str]]:
+    return [(torch.nn.utils, "get_total_norm"), (torch.nn.utils.clip_grad, "_get_total_norm")]
+
+
+def leave_checkpoint_modes() -> list[Any]:
+    """Step out of selective checkpointing, which fails if a recomputation runs other operators than its forward did."""
+    modes: list[Any] = []
+    while torch._C._len_torch_dispatch_stack():
+        if type(_python_dispatch._get_current_dispatch_mode()).__module__ != "torch.utils.checkpoint":
+            break
+        modes.append(_python_dispatch._pop_mode())
+    return modes
+
+
+def enter_modes(modes: list[Any]) -> None:
+    for mode in reversed(modes):
+        _python_dispatch._push_mode(mode)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """A DTensor's shard on this rank, with nothing added to autograd's graph. Any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def loader_iterator() -> type:
+    return torch.utils.data.dataloader._BaseDataLoaderIter
 
 
 def tensor_version(tensor: Tensor) -> int:
@@ -117,6 +146,10 @@ def group_by_name(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
 def process_groups() -> dict[dist.ProcessGroup, str]:
     """Every group that this rank is in, with its name."""
     return dict(dist.distributed_c10d._world.pg_names)
@@ -132,6 +165,23 @@ def flight_recorder_dumps() -> dict[str, bytes]:
     if dist.is_nccl_available():
         dumps["nccl"] = torch._C._distributed_c10d._dump_nccl_trace_json(True, False)  # type: ignore[attr-defined]
     return dumps
+
+
+def fsdp_reductions() -> list[tuple[type, str]]:
+    """The methods in which FSDP2 reduces a unit's gradients, and waits for all of them."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
+
+    return [
+        (_fsdp_param_group.FSDPParamGroup, "post_backward"),
+        (_fsdp_state.FSDPState, "_root_post_backward_final_callback"),
+    ]
+
+
+def pipeline_internals() -> tuple[type, type, Any]:
+    """The base classes of torch.distributed.pipelining's stages and schedules, and the latter's module."""
+    from torch.distributed.pipelining import schedules, stage
+
+    return stage._PipelineStageBase, schedules._PipelineSchedule, schedules
 
 
 def fsdp_initialize(root: Any) -> None:
@@ -152,19 +202,6 @@ def fsdp_finish_backward(root: Any) -> None:
 # Operators
 
 
-def fused_adamw_(*tensor_lists: Sequence[Tensor], **settings: Any) -> None:
-    """The kernel of torch.optim.AdamW(fused=True), whose class would take a second to import the compiler."""
-    torch._fused_adamw_(*tensor_lists, **settings)  # type: ignore[call-overload]
-
-
-def foreach_mul_(tensors: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def foreach_norm(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(tensors)
-
-
 # The public scaled_dot_product_attention neither returns the log-sum-exp nor takes it back, and a ring needs both.
 
 
@@ -174,11 +211,3 @@ def cpu_attention(*args: Any, **options: Any) -> Any:
 
 def cpu_attention_backward(*args: Any, **options: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **options)
-
-
-def cudnn_attention(*args: Any, **options: Any) -> Any:
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(*args, **options)
-
-
-def cudnn_attention_backward(*args: Any, **options: Any) -> Any:
-    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*args, **options)

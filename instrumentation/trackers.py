@@ -85,7 +85,7 @@ def _start_wandb(run: Path, project: str, config: Any) -> Any:
         id=id_file.read_text(),
         resume="allow",
         reinit="create_new",  # The program may have a W&B run of its own, whose steps this must not move.
-        config=schema.without_secrets(config) if isinstance(config, dict) else None,
+        config=config if isinstance(config, dict) else None,
         allow_val_change=True,
     )
     # W&B drops a row whose own step is below one that it has, as are those that a resume trains again. So the training

@@ -1,181 +1,138 @@
-"""The background thread that turns finished steps into Parquet parts. Nothing that fails here stops training."""
+"""Parquet parts, from rows that come step by step. Only the background thread uses this."""
 
-import queue
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moescope.instrumentation import schema
 
-QUEUED_STEPS = 16
-# A dead peer or a lost device fails the writer too. It waits this long, so that the job's own error comes first.
-WARNING_DELAY_S = 10
-DISK_TIMEOUT_S = 120  # How long a step waits for the queue, if the disk hangs, before its rows are dropped.
 PART_BYTES = 64 << 20  # The most that a part holds, in memory.
-WRITE_AMPLIFICATION = 3  # A rank writes at most this many times the bytes that it leaves on the disk.
+REWRITE_BYTES = 64 << 20  # A part is sealed once its saves together have written this much.
 # A reader lags by at most a tenth of the job's age, and never by more than this. Fewer saves make fewer, longer parts.
-MAX_LAG_S, MAX_METRICS_LAG_S = 120, 30
+MAX_LAG_S, MAX_STEPS_LAG_S = 120, 30
+_STEP_TABLES = ("metrics", "rank_steps", "faults", "machine")
 ROW_GROUP_ROWS = 1 << 17
 
-Rows = Callable[[], dict[str, pa.Table]]  # Waits for one step's data to reach the host, and makes tables of it.
+Rows: TypeAlias = pa.Table | list[dict[str, Any]]
 
 
-def write_part(rows: pa.Table, path: Path) -> None:
-    with schema.whole_file(path) as draft, open(draft, "wb") as file:
-        clocks = [name for name in ("start_ns", "end_ns") if name in rows.column_names]
-        pq.write_table(
-            rows,
-            file,
-            row_group_size=ROW_GROUP_ROWS,
-            compression="zstd",
-            write_page_checksum=True,
-            use_dictionary=not clocks or ["stage", "phase", "layer", "microbatch", "step", "rank"],
-            column_encoding=dict.fromkeys(clocks, "DELTA_BINARY_PACKED") or None,
-        )
+def write_part(rows: pa.Table, path: Path) -> int:
+    """Returns its bytes. They are made in memory, so that a disk that hangs holds no thread inside Arrow."""
+    clocks = [name for name in ("start_ns", "end_ns") if name in rows.column_names]
+    seconds = [field.name for field in rows.schema if field.type == pa.float32()]
+    encodings = dict.fromkeys(clocks, "DELTA_BINARY_PACKED") | dict.fromkeys(seconds, "BYTE_STREAM_SPLIT")
+    # Parquet knows a list's values by their path.
+    paths = [f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name for field in rows.schema]
+    encoded = pa.BufferOutputStream()
+    pq.write_table(
+        rows,
+        encoded,
+        row_group_size=ROW_GROUP_ROWS,
+        compression="zstd",
+        write_page_checksum=True,
+        use_dictionary=[name for name in paths if name not in encodings],
+        column_encoding=encodings or None,
+    )
+    with schema.whole_file(path) as draft:
+        return draft.write_bytes(encoded.getvalue())
 
 
 def write_blocks(load: pa.Table, part: Path) -> None:
     """Sum a sealed part of `load` by blocks of steps, so that no reader has to go through all of a long run."""
+    counts = [name for name in ("assignments", "tokens", "padding", "padding_tokens") if name in load.column_names]
     blocks = load.append_column("block", [(load["step"].to_numpy() - 1) // schema.BLOCK_STEPS])
-    figures = [("step", "min"), ("step", "max"), ("assignments", "sum"), ("tokens", "sum")]
+    figures = [("step", "min"), ("step", "max"), *((name, "sum") for name in counts)]
     sums = blocks.group_by(["block", "layer", "expert"], use_threads=False).aggregate(figures)
     names = {"step_min": "step", "step_max": "last_step", "layer": "layer", "expert": "expert"}
-    names |= {"assignments_sum": "assignments", "tokens_sum": "tokens"}
+    names |= {f"{name}_sum": name for name in counts}
     write_part(sums.select(list(names)).rename_columns(names), part.parent.with_name(schema.BLOCKS) / part.name)
 
 
 @dataclass(slots=True)
 class _Part:
-    """A table's newest part, which is written again as it grows, until it is sealed."""
+    """A table's newest part, which is written again as it grows. It is sealed only when a later step comes."""
 
     path: Path
-    pieces: list[pa.Table] = field(default_factory=list)
+    first_step: int
+    last_step: int
+    earlier: list[Rows] = field(default_factory=list)
+    newest: list[Rows] = field(default_factory=list)  # The rows of the last step, which may yet be amended.
     size: int = 0  # In memory.
     written_bytes: int = 0  # By all its saves together.
     saved: bool = False
 
 
 class Writer:
-    def __init__(self, run: Path, rank: int) -> None:
-        self.data_error: schema.RecordingError | None = None  # Bad data, for the training thread to raise.
-        self._run, self._rank = run, rank
+    """`may_write` is asked before each save."""
+
+    def __init__(self, run: Path, rank: int, may_write: Callable[[], bool], warn: Callable[[str, str], object]) -> None:
+        self._run, self._rank, self._may_write, self._warn = run, rank, may_write, warn
         self._parts: dict[str, _Part] = {}
         self._started = time.monotonic()
         self._save_due: dict[str, float] = {}
-        self._unspent_bytes = 0  # What the sealed parts left of their allowance.
-        self._warned: set[str] = set()
-        self._queue: queue.Queue[tuple[int, Rows] | threading.Event | None] = queue.Queue(QUEUED_STEPS)
-        self._stalled = False
-        self._lost: tuple[float, Exception] | None = None
-        self._thread = threading.Thread(target=self._work, name="moescope-writer", daemon=True)
-        self._thread.start()
 
-    def submit(self, step: int, rows: Rows) -> None:
-        try:
-            self._queue.put((step, rows), timeout=0 if self._stalled else DISK_TIMEOUT_S)
-            self._stalled = False
-        except queue.Full:
-            self._stalled = True
-            self._warn(
-                "stalled", f"{self._run}: the disk does not answer. Steps from {step} go unrecorded till it does."
-            )
+    def add(self, table: str, step: int, rows: Rows, replace: bool = False) -> None:
+        """With `replace`, these take the place of the step's rows so far."""
+        part = self._parts.get(table)
+        if not len(rows) or (part and step < part.first_step):
+            return
+        if part and step > part.last_step and (part.size >= PART_BYTES or part.written_bytes >= REWRITE_BYTES):
+            self._seal(table, part)
+        if (part := self._parts.get(table)) is None:
+            part = self._parts[table] = _Part(self._run / table / schema.part_name(step, self._rank), step, step)
+        if step > part.last_step:
+            part.earlier, part.newest, part.last_step = part.earlier + part.newest, [], step
+        elif replace:
+            part.newest = []
+        (part.newest if step == part.last_step else part.earlier).append(rows)
+        part.size += rows.get_total_buffer_size() if isinstance(rows, pa.Table) else 8 * len(rows) * len(rows[0])
+        part.saved = False
 
-    def flush(self, timeout_s: float = DISK_TIMEOUT_S) -> bool:
-        """Wait for all that was submitted, and say whether it is on the disk."""
-        done = threading.Event()
-        with suppress(queue.Full):
-            self._queue.put(done, timeout=timeout_s)
-            return done.wait(timeout_s) and all(part.saved for part in list(self._parts.values()))
-        return False
+    def save(self, everything: bool = False) -> bool:
+        """Save the parts that are due, and say whether all rows are on the disk."""
+        for table, part in self._parts.items():
+            if not part.saved and (everything or time.monotonic() >= self._save_due.get(table, 0)):
+                self._save(table, part)
+        return all(part.saved for part in self._parts.values())
 
-    def close(self, failed: bool = False) -> None:
-        self.flush(5 if failed else DISK_TIMEOUT_S)  # After a failure it may wait for a dead peer.
-        with suppress(queue.Full):
-            self._queue.put_nowait(None)
-            self._thread.join(1)
-        if not failed:
-            self._warn_of_lost_step()
-
-    def _work(self) -> None:
-        while True:
-            request = None
-            with suppress(queue.Empty):
-                if (request := self._queue.get(timeout=1)) is None:
-                    return
-            try:
-                if isinstance(request, tuple):
-                    self._add(*request)
-                flushing = isinstance(request, threading.Event)
-                for table, part in list(self._parts.items()):
-                    due = time.monotonic() >= self._save_due.get(table, 0)
-                    if not part.saved and (flushing or due or part.size >= PART_BYTES):
-                        self._save(table, part)
-            except schema.RecordingError as error:
-                self.data_error = self.data_error or error
-            except Exception as error:
-                self._lost = self._lost or (time.monotonic(), error)
-            if self._lost and time.monotonic() > self._lost[0] + WARNING_DELAY_S:
-                self._warn_of_lost_step()
-            if isinstance(request, threading.Event):
-                request.set()
-
-    def _add(self, step: int, rows: Rows) -> None:
-        for table, piece in rows().items():
-            if len(piece):
-                if table not in self._parts:
-                    self._parts[table] = _Part(self._run / table / schema.part_name(step, self._rank))
-                part = self._parts[table]
-                part.pieces.append(piece)
-                part.size += piece.get_total_buffer_size()
-                part.saved = False
+    def close(self) -> None:
+        if (part := self._parts.get("load")) and part.last_step - part.first_step >= schema.BLOCK_STEPS:
+            self._seal("load", part)
 
     def _save(self, table: str, part: _Part) -> None:
         now = time.monotonic()
-        max_lag_s = MAX_METRICS_LAG_S if table == "metrics" else MAX_LAG_S
+        max_lag_s = MAX_STEPS_LAG_S if table in _STEP_TABLES else MAX_LAG_S
         self._save_due[table] = now + min(max((now - self._started) / 10, 1), max_lag_s)
-        # A job may log a new metric at any step.
-        part.pieces = [pa.concat_tables(part.pieces, promote_options="default").combine_chunks()]
+        part.earlier = [_joined(table, part.earlier)] if part.earlier else []
         try:
-            write_part(part.pieces[0], part.path)
-            part.saved = True
-            self._seal_if_spent(table, part)
+            if self._may_write():
+                part.written_bytes += write_part(_joined(table, part.earlier + part.newest), part.path)
+                part.saved = True
         except OSError as error:
             self._warn(
                 f"disk {error.errno}",
                 f"{part.path} cannot be written: {error.strerror or error}. Training goes on. Rows wait in memory for "
                 f"space, up to {PART_BYTES >> 20} MB per table, and are lost beyond that.",
             )
-            if part.size >= PART_BYTES:
-                self._parts.pop(table, None)
 
-    def _seal_if_spent(self, table: str, part: _Part) -> None:
-        """Start a new part once this one is full, or one more save could exceed WRITE_AMPLIFICATION."""
-        file_bytes = part.path.stat().st_size
-        part.written_bytes += file_bytes
-        allowance = WRITE_AMPLIFICATION * file_bytes - part.written_bytes
-        # `metrics` is small and is read whole, so it spends what the others left and stays in few files.
-        borrowed = self._unspent_bytes if table == "metrics" else 0
-        if part.size < PART_BYTES and allowance + borrowed >= file_bytes:
-            return
-        self._unspent_bytes += allowance
-        del self._parts[table]
-        if table == "load":
-            steps = part.pieces[0]["step"]
-            if part.size >= PART_BYTES or steps[-1].as_py() - steps[0].as_py() >= schema.BLOCK_STEPS:
-                write_blocks(part.pieces[0], part.path)
+    def _seal(self, table: str, part: _Part) -> None:
+        if not part.saved:
+            self._save(table, part)
+        if part.saved or part.size >= PART_BYTES:
+            del self._parts[table]
+        if part.saved and table == "load" and self._may_write():
+            write_blocks(_joined(table, part.earlier + part.newest), part.path)
 
-    def _warn_of_lost_step(self) -> None:
-        lost, self._lost = self._lost, None
-        if lost:
-            self._warn(type(lost[1]).__name__, f"{self._run}: a step was not recorded: {lost[1]}")
 
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            schema.warn(message)
+def _joined(table: str, pieces: list[Rows]) -> pa.Table:
+    tables = [piece for piece in pieces if isinstance(piece, pa.Table)]
+    if rows := [row for piece in pieces if isinstance(piece, list) for row in piece]:
+        known = schema.arrow_schema(table)
+        added = {name: pa.float64() for row in rows for name in row.keys() - schema.TABLES[table].keys()}
+        tables.append(pa.Table.from_pylist(rows, pa.schema([*known, *sorted(added.items())])))
+    return pa.concat_tables(tables, promote_options="default").combine_chunks()  # A loop may add a metric at any step.

@@ -71,6 +71,8 @@ def status_of(source: "Source") -> RunStatus | None:
 
 def unhealthy(source: "Source") -> str | None:
     """A sentence if the source is a run that has failed, been killed or stalled. No verdict may then pass it whole."""
+    if source.log and source.log.status in ("failed", "killed", "stalled"):
+        return f"{source.path} is not healthy: its status is {source.log.status}. `diagnose` says more."
     status = status_of(source)
     if status is None or status.healthy:
         return None

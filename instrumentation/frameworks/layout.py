@@ -2,19 +2,34 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+EXPERT_ORDER_KEY = "moescope_expert_order"  # In the config.json of a model whose experts were renumbered.
 
 
 class RouterChoice(NamedTuple):
-    """One router call. Ids and weights are [tokens, k] or [sequences, length, k], and an id of -1 is no expert."""
+    """One router call. Ids and weights are [tokens, k] or [sequences, length, k], and an id of -1 is no expert.
+
+    Or both have a column for each expert, and the ids are a map of which experts get the token.
+    """
 
     expert_ids: Tensor
     weights: Tensor | None = None
     mask: Tensor | None = None  # False for padding.
+    chosen: Tensor | None = None  # The part of a map that is the router's, where the rest fills experts to capacity.
+
+    def as_ids(self, top_k: int) -> tuple[Tensor, Tensor | None]:
+        if self.expert_ids.dtype != torch.bool or self.weights is None:
+            return self.expert_ids, self.weights
+        chosen = self.expert_ids if self.chosen is None else self.chosen
+        weights, ids = torch.where(chosen, self.weights.detach(), -1).topk(top_k)
+        return torch.where(weights < 0, -1, ids), weights
 
 
 class Tokens(NamedTuple):
@@ -24,6 +39,8 @@ class Tokens(NamedTuple):
     token_ids: Tensor | None = None
     mask: Tensor | None = None  # False for padding.
     cached: Tensor | None = None  # How many earlier tokens of these sequences a cache holds.
+    positions: Tensor | None = None
+    labels: Tensor | None = None  # -100 where no loss is taken.
 
 
 class Loss(NamedTuple):
@@ -43,6 +60,9 @@ class ObservedRouter:
     layer: int
     module: nn.Module  # The module to hook: its arguments or output hold the routing.
     read: Callable[[Arguments, Any], RouterChoice]
+    when: Literal["before", "after"] = "after"  # A recomputation may stop inside the experts, so they are read before.
+    scorer: nn.Module | None = None  # The module from whose output `read_scores` takes what the top-k ranks.
+    read_scores: Callable[[Any], Tensor | None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +94,10 @@ class Chunk:
 
     entries: list[EntryPoint]  # From the outermost inwards.
     layers: list[int]  # Global numbers, dense layers included.
+    has_embedding: bool = True
+    has_head: bool = True
+    head: nn.Module | None = None  # Its last product, which a loss may call by itself.
+    moe_modules: dict[int, Any] = field(default_factory=dict)  # By layer.
     routers: list[ObservedRouter] = field(default_factory=list)
     boundaries: list[StageBoundary] = field(default_factory=list)
 
@@ -86,13 +110,28 @@ class ModelLayout:
     chunks: list[Chunk] = field(default_factory=list)
     num_experts: int = 0
     top_k: int = 0
-    mesh: dict[str, int] = field(default_factory=dict)  # The experts' ep, tp and cp. pp and dp are inferred.
+    expert_groups: int = 1
+    # The experts' ep, tp and cp, and pp once it is known. None if the loop has stated the mesh.
+    mesh: dict[str, int] | None = field(default_factory=dict)
+    pp_rank: int | None = None
     ep_ranks: list[int] | None = None  # This rank's all-to-all group, if the framework says.
     gathers_tokens: bool = False  # Whether the ranks of `tp` exchange tokens too.
     token_replicas: int = 1  # How many neighbouring ranks route the same tokens.
-    optimizer_classes: list[type] = field(default_factory=list)  # Whose `step` returns (success, grad_norm, ...).
-    logger_classes: list[type] = field(default_factory=list)  # Whose `log(step, loss, ...)` follows a step.
+    refuses_hooks: bool = False
+    read_sizes: Callable[[int], dict[str, Any]] = lambda length: {}  # For run.json, given the sequences' length.
+    info: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+
+def mesh_of(ranks: int, axes: Mapping[str, int]) -> dict[str, int]:
+    """What the other axes leave of the ranks is `dp`."""
+    return {**axes, "dp": ranks // prod(axes.values())}
+
+
+def first_tensor(values: Any) -> Tensor | None:
+    """The activations among a call's arguments or outputs."""
+    value = values[0] if isinstance(values, tuple | list) and len(values) else values
+    return value if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
 def is_a(module: object, *class_names: str) -> bool:

@@ -1,10 +1,8 @@
 """TorchTitan: a model is a list of parts, whose `layers` keep their global numbers as keys."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -28,16 +26,16 @@ from moescope.instrumentation.frameworks.layout import (
 
 
 def describe(parts: Sequence[nn.Module]) -> ModelLayout:
-    # The loss is computed outside the model, and passes through the trainer's logger.
-    loaded = (sys.modules.get(f"torchtitan.{package}.metrics") for package in ("observability", "components"))
-    loggers = [module.MetricsProcessor for module in loaded if module and hasattr(module, "MetricsProcessor")]
-    layout = ModelLayout("TorchTitan", logger_classes=loggers[:1])
+    layout = ModelLayout("TorchTitan")
     layout.chunks = [_describe_part(part, layout) for part in parts]
     return layout
 
 
 def _describe_part(model: nn.Module, layout: ModelLayout) -> Chunk:
-    chunk = Chunk([EntryPoint(model, _read_tokens)], [])
+    head = getattr(model, "lm_head", None) or getattr(model, "output", None)
+    has_embedding = getattr(model, "tok_embeddings", model) is not None
+    has_head = head is not None or not (hasattr(model, "lm_head") or hasattr(model, "output"))
+    chunk = Chunk([EntryPoint(model, _read_tokens)], [], has_embedding, has_head, head)
     routers: dict[str, Any] = {
         path: module for path, module in model.named_modules() if is_a(module, "TokenChoiceTopKRouter")
     }
@@ -56,6 +54,8 @@ def _describe_part(model: nn.Module, layout: ModelLayout) -> Chunk:
         number = location[1] if location else len(chunk.routers)
         layers.setdefault(number, moe)
         layout.num_experts, layout.top_k = router.num_experts, router.top_k
+        groups = getattr(router, "num_expert_groups", None) or 1
+        layout.expert_groups = groups if groups > (getattr(router, "num_limited_groups", None) or groups) else 1
         chunk.routers.append(ObservedRouter(number, router, _read_choice))
         chunk.boundaries += _moe_boundaries(number, moe, layout)
 
@@ -70,14 +70,14 @@ def _moe_boundaries(layer: int, moe: Any, layout: ModelLayout) -> list[StageBoun
     experts = getattr(moe, "routed_experts", None) or getattr(moe, "experts", None)
     if not isinstance(experts, nn.Module):
         return []
-    layout.mesh = _expert_mesh(experts, layout.num_experts)
+    layout.mesh = mesh = _expert_mesh(experts, layout.num_experts)
     if dispatcher := getattr(experts, "token_dispatcher", None):
         return [
             StageBoundary(layer, experts, None, "attention", "dispatch", "combine", "aggregate"),
             StageBoundary(layer, dispatcher, "dispatch", "attention", "dispatch", "dispatch", "mlp"),
             StageBoundary(layer, dispatcher, "combine", "mlp", "combine", "combine", "combine"),
         ]
-    if layout.mesh["ep"] == 1:
+    if mesh["ep"] == 1:
         return [experts_boundary(layer, experts)]
     if hasattr(moe, "routed_experts"):
         layout.notes.append("These experts fuse their exchange with their products, so `mlp` includes the exchange.")
@@ -104,7 +104,7 @@ def _read_choice(arguments: Arguments, output: Any) -> RouterChoice:
     placements = zip(ids.placements, ids.device_mesh.get_coordinate() or (), strict=False)
     is_copy = any(placement.is_replicate() and index > 0 for placement, index in placements)
     ids, weights = ids.to_local(), weights.detach().to_local()
-    return RouterChoice(ids, weights, torch.zeros_like(ids[..., 0], dtype=torch.bool) if is_copy else mask)
+    return RouterChoice(ids[:0], weights[:0]) if is_copy else RouterChoice(ids, weights, mask)
 
 
 def _read_tokens(arguments: Arguments) -> Tokens:
@@ -113,4 +113,7 @@ def _read_tokens(arguments: Arguments) -> Tokens:
     if type(tokens) is not Tensor or tokens.is_floating_point():
         return Tokens()
     tokens = tokens.reshape(-1, tokens.shape[-1])
-    return Tokens(tokens, tokens)
+    positions = arguments.get("positions")
+    return Tokens(
+        tokens, tokens, positions=positions.reshape(-1, tokens.shape[1]) if type(positions) is Tensor else None
+    )

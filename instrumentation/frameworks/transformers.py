@@ -4,7 +4,8 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moescope.instrumentation.frameworks.layout import (
+    EXPERT_ORDER_KEY,
     Arguments,
     Chunk,
     EntryPoint,
@@ -22,6 +24,7 @@ from moescope.instrumentation.frameworks.layout import (
     Tokens,
     exchange_boundaries,
     experts_boundary,
+    first_tensor,
     is_a,
     layer_boundaries,
     numbered_children,
@@ -30,6 +33,7 @@ from moescope.instrumentation.frameworks.layout import (
 )
 from moescope.instrumentation.frameworks.transformers_blocks import MoeBlock, find_block
 from moescope.instrumentation.frameworks.transformers_masks import real_tokens
+from moescope.instrumentation.frameworks.transformers_sizes import model_sizes
 from moescope.instrumentation.schema import RecordingError
 
 
@@ -49,10 +53,15 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
     stack, layers = parent_of(model, path), numbered_children(model.get_submodule(path))
     _read_mesh(model, layout)
 
-    chunk = Chunk(_entries(model, stack), sorted(layers))
+    config = getattr(stack, "config", None)
+    last_layer = getattr(config, "num_hidden_layers", 0) - 1
+    chunk = Chunk(_entries(model, stack), sorted(layers), 0 in layers, max(layers) >= last_layer, _head(model))
+    layout.info = {"expert_order": getattr(getattr(model, "config", config), EXPERT_ORDER_KEY, {})}
+    if (groups := getattr(config, "n_group", None) or 1) > (getattr(config, "topk_group", None) or groups):
+        layout.expert_groups = groups if getattr(config, "topk_method", None) != "greedy" else 1
     for number, (block, *others) in stacks[path].items():
         layout.num_experts, layout.top_k = block.num_experts, block.top_k
-        chunk.routers.append(ObservedRouter(number, block.observed_module, block.read))
+        chunk.routers.append(_observed(number, block, layers[number], layout.expert_groups > 1))
         chunk.boundaries += _expert_boundaries(number, block)
         if block.note:
             layout.notes.append(block.note)
@@ -60,8 +69,31 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
             layout.notes.append(f"A layer of {name} has {1 + len(others)} sets of experts. The first is recorded.")
     for number, layer in layers.items():
         chunk.boundaries += layer_boundaries(number, layer, number in stacks[path])
+    if chunk.has_embedding and chunk.has_head:
+        layout.read_sizes = partial(model_sizes, model, layout.top_k / layout.num_experts)
     layout.chunks = [chunk]
     return layout
+
+
+def _observed(layer: int, block: MoeBlock, module: nn.Module, is_grouped: bool) -> ObservedRouter:
+    """Where groups are chosen first, the experts' scores do not show how near a tie was."""
+    is_in_arguments = block.observed_module is block.experts
+    router = ObservedRouter(layer, block.observed_module, block.read, "before" if is_in_arguments else "after")
+    if block.router is None or is_grouped:
+        return router
+    biased = next((one for one in module.modules() if getattr(one, "e_score_correction_bias", None) is not None), None)
+    return replace(router, scorer=block.router, read_scores=partial(_read_scores, block.num_experts, biased))
+
+
+def _read_scores(num_experts: int, biased: Any, output: Any) -> Tensor | None:
+    scores = first_tensor(output)
+    if scores is None or scores.shape[-1] != num_experts:
+        return None
+    return scores.detach() if biased is None else scores.detach().sigmoid() + biased.e_score_correction_bias.detach()
+
+
+def _head(model: nn.Module) -> nn.Module | None:
+    return next((module for path, module in model.named_modules() if path.endswith("lm_head")), None)
 
 
 def _find_blocks(model: nn.Module) -> dict[str, dict[int, list[MoeBlock]]]:
@@ -107,7 +139,7 @@ def _read_mesh(model: nn.Module, layout: ModelLayout) -> None:
 
 def _read_token_ids(arguments: Arguments) -> Tokens:
     """A multimodal model hands its stack only embeddings."""
-    return Tokens(token_ids=arguments.get("input_ids"))
+    return Tokens(token_ids=arguments.get("input_ids"), labels=arguments.get("labels"))
 
 
 def _read_tokens(arguments: Arguments) -> Tokens:
@@ -119,7 +151,10 @@ def _read_tokens(arguments: Arguments) -> Tokens:
     cache = arguments.get("past_key_values") if cache is None else cache
     cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
     mask = real_tokens(arguments.get("attention_mask"), grid.shape[0], grid.shape[1], cached)
-    return Tokens(grid, token_ids, mask, None if cache is None else torch.as_tensor(cached))
+    held = (
+        None if cache is None else cached.clone() if isinstance(cached, Tensor) else torch.tensor(cached, device="cpu")
+    )
+    return Tokens(grid, token_ids, mask, held, arguments.get("position_ids"), arguments.get("labels"))
 
 
 @dataclass(frozen=True)
@@ -135,9 +170,10 @@ class _LossReader:
         if aux_loss is not None:
             loss = loss - aux_loss
         items, labels = arguments.get("num_items_in_batch"), arguments.get("labels")
-        if items is None or labels is None:
+        if labels is None:
             return Loss(loss, torch.ones_like(loss), aux_loss)
-        # The Trainer gives the token count of the step, on one rank or on all, and each pass returns its share.
         shifted = arguments.get("shift_labels")
-        predicted = labels[..., 1:] if shifted is None else shifted
-        return Loss(loss * items, (predicted != -100).sum().to(loss), aux_loss)
+        predicted = labels[..., 1:] if shifted is None and labels.dim() > 1 else labels if shifted is None else shifted
+        tokens = (predicted != -100).sum().to(loss)
+        # The Trainer gives the token count of the step, on one rank or on all, and each pass returns its share.
+        return Loss(torch.where(tokens > 0, loss * (tokens if items is None else items), 0), tokens, aux_loss)

@@ -22,6 +22,7 @@ class MoeBlock:
     read: Callable[[Arguments, Any], RouterChoice]
     experts: nn.Module | None  # The module whose call is the stage `mlp`.
     note: str | None = None
+    router: Any = None  # The module that returns the scores first.
 
 
 def find_block(block: Any) -> MoeBlock | None:
@@ -43,14 +44,16 @@ def find_block(block: Any) -> MoeBlock | None:
     router = next((child for child in block.children() if _is_router(child)), None)
     if experts is not None and (top_k := _top_k(block)) and (count := _count_experts(experts)):
         skips = is_a(router, "ZayaRouter")
-        return MoeBlock(count, top_k, experts, _read_skipping_experts if skips else _read_experts, experts)
+        return MoeBlock(
+            count, top_k, experts, _read_skipping_experts if skips else _read_experts, experts, None, router
+        )
     if router is not None and (count := _count_experts(router)):
         experts = getattr(block, "experts", None)
         is_called = isinstance(experts, nn.Module) and not isinstance(experts, nn.ModuleList | nn.ModuleDict)
         note = (
             None if is_called else f"{type(block).__name__} has no one module for its experts, so `mlp` is not timed."
         )
-        return MoeBlock(count, router.top_k, router, _read_router, experts if is_called else None, note)
+        return MoeBlock(count, router.top_k, router, _read_router, experts if is_called else None, note, router)
     return None
 
 
@@ -86,7 +89,7 @@ def _read_experts(arguments: Arguments, output: Any) -> RouterChoice:
 
 def _read_skipping_experts(arguments: Arguments, output: Any) -> RouterChoice:
     """A token that skips the experts is sent to expert 0 with no weight."""
-    ids, weights, _ = _read_experts(arguments, output)
+    ids, weights, *_ = _read_experts(arguments, output)
     return RouterChoice(ids if weights is None else torch.where(weights == 0, -1, ids), weights)
 
 

@@ -86,7 +86,7 @@ def test_any_program_is_captured_whole_and_its_status_and_output_passed_on(tmp_p
     program("nsys")
     assert profile_command(["sh", "-c", "echo hello; exit 7"], tmp_path / "shell") == 7
     assert capfd.readouterr().out.split() == ["hello"]
-    assert schema.read_run(tmp_path / "shell") == {"format": 1, "status": "failed", "program": "sh"}
+    assert schema.read_run(tmp_path / "shell") == {"format": 2, "status": "failed", "program": "sh"}
     with pytest.raises(RecordingError, match="never overwritten"):
         profile_command(["true"], tmp_path / "shell")
     shutil.rmtree(tmp_path / "shell")

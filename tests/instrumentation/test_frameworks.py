@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -83,7 +82,7 @@ def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework,
     for step, row in enumerate(metrics):
         losses = [loss for rank in ranks for loss in rank["plain"][step]["losses"]]
         loss = sum(losses) / len(losses) if framework == "megatron" else losses[0]
-        assert row["loss"] == (None if case == "overlapped" else pytest.approx(loss))
+        assert row["loss"] == pytest.approx(loss)
 
     described = json.loads((run / "run.json").read_text())
     sizes = {"pp": settings.get("pp"), "ep": settings.get("ep"), "tp": settings.get("expert_tp")}
@@ -123,12 +122,6 @@ def test_megatrons_tokens_are_put_in_sequence_order_without_padding_or_dropped_c
         router(torch.tensor([first, second]).transpose(0, 1), torch.tensor([[False, False], [False, True]]))
     found = [(row["layer"], row["sample"], row["position"], row["expert_ids"]) for row in rows(tmp_path, "routing")]
     assert found == [(5, 0, 0, [1, 2]), (5, 0, 1, [0]), (5, 1, 0, [3, 2])]
-
-
-def test_cuda_graphs_are_refused_when_attaching(tmp_path):
-    (router := TopKRouter()).config = SimpleNamespace(cuda_graph_impl="local")
-    with pytest.raises(RecordingError, match="--cuda-graph-impl none"):
-        attach([router], tmp_path)
 
 
 def test_a_mesh_may_have_tp_and_must_match_the_job(tmp_path):

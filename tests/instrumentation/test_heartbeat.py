@@ -9,14 +9,14 @@ import sys
 import pytest
 import torch
 
-from moescope.instrumentation import Recorder, RecordingError, heartbeat, heartbeat_probes, schema
+from moescope.instrumentation import Recorder, RecordingError, heartbeat, schema
 from tests.analysis.live.support import wait_for
 
 
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
     monkeypatch.setattr(heartbeat, "TICK_S", 0.02)
-    monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: 0)  # Whatever this machine's load.
+    monkeypatch.setattr(heartbeat, "cpu_wait_s", lambda thread: 0)  # Whatever this machine's load.
 
 
 def beat(run):
@@ -69,11 +69,11 @@ def test_a_compilation_or_evaluation_that_no_stage_marks_is_seen_in_the_stack(tm
 
 def test_time_spent_waiting_for_a_core_is_not_standing_still(tmp_path, monkeypatch):
     starved_s = itertools.count(1)  # A second more at each tick, which is longer than a tick can count for.
-    monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: next(starved_s))
+    monkeypatch.setattr(heartbeat, "cpu_wait_s", lambda thread: next(starved_s))
     with Recorder(tmp_path) as recorder, recorder.step():
         starved = wait_for(lambda: (now := beat(tmp_path))["time"] > now["moved"] + 1 and now)
         assert starved["still_s"] == 0
-        monkeypatch.setattr(heartbeat_probes, "starved_s", lambda thread: 0)
+        monkeypatch.setattr(heartbeat, "cpu_wait_s", lambda thread: 0)
         wait_for(lambda: beat(tmp_path)["still_s"] > 0.5)
 
 
@@ -88,6 +88,8 @@ def test_time_spent_waiting_for_a_core_is_not_standing_still(tmp_path, monkeypat
         (RuntimeError("Application timeout caused pair closure"), "timeout"),
         (TimeoutError("DataLoader timed out after 60 seconds"), "error"),
         (ConnectionResetError("Connection reset by peer"), "error"),  # Of the data's server, not of a collective.
+        (RuntimeError("DeepEP error: CPU recv timeout"), "timeout"),
+        (RuntimeError("DeepEP error: timeout (dispatch CPU)"), "timeout"),
         (KeyError("info"), "error"),
     ],
 )
@@ -127,7 +129,7 @@ def test_a_recorder_without_a_with_block_knows_that_it_failed(tmp_path, error, s
         finally:
             if closed == "in a finally clause":
                 recorder.close()
-    recorder._close_at_exit()
+    recorder.close_at_exit(None)
     assert schema.read_run(tmp_path)["status"] == status
 
 

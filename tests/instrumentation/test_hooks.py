@@ -57,7 +57,7 @@ def test_counts_equal_the_routers_outputs_with_padding_and_checkpointing(tmp_pat
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     expected, listed, losses = Counter(), [], []
-    with attach(model, tmp_path):
+    with attach(model, tmp_path, token_ids=True):
         for step in (1, 2):
             for _ in range(2):
                 tokens = torch.randint(50, MASK.shape)
@@ -190,7 +190,7 @@ def test_a_captured_step_names_the_stages_for_the_profiler(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scope", ["model", "layers"])
-def test_a_model_that_is_already_compiled_whole_is_still_counted(tmp_path, scope):
+def test_a_model_that_is_already_compiled_whole_is_still_counted_and_timed(tmp_path, scope):
     def make():
         model = build("mixtral").bfloat16()
         model.config.use_cache = False
@@ -212,7 +212,16 @@ def test_a_model_that_is_already_compiled_whole_is_still_counted(tmp_path, scope
             assert train(model, attention_mask=MASK)[0][0] == pytest.approx(expected[0][0])
     first_step = [{key: n for key, n in loads(tmp_path / run).items() if key[0] == 1} for run in ("compiled", "eager")]
     assert first_step[0] == first_step[1] and len(rows(tmp_path / "compiled", "metrics")) == 2
-    assert "compiled" in notes(tmp_path / "compiled") and "not recorded" not in notes(tmp_path / "compiled")
+    assert not notes(tmp_path / "compiled")
+    timed = [
+        [
+            (row["microbatch"], row["layer"], row["stage"], row["phase"])
+            for row in rows(tmp_path / run, "timing")
+            if row["layer"] is not None
+        ]
+        for run in ("compiled", "eager")
+    ]
+    assert timed[0] == timed[1] != []
 
 
 @pytest.mark.parametrize("form", ["bool", "additive", "sees itself", "sees everything"])
@@ -243,20 +252,20 @@ def test_a_generated_sequence_keeps_one_sample(tmp_path, cache):
         for _ in range(2):
             model.generate(mask + 5, attention_mask=mask, max_new_tokens=3, min_new_tokens=3, use_cache=cache)
     places = sorted((row["sample"], row["position"]) for row in rows(tmp_path, "routing") if row["layer"] == 0)
-    assert places == [(sample, position) for sample in range(4) for position in range(sample % 2, 5)]
+    assert places == [(sample, position) for sample in range(4) for position in range(5 - sample % 2)]
 
 
 def test_a_run_that_recorded_nothing_says_why(tmp_path, caplog):
     with attach(model := build("mixtral").eval(), tmp_path):
         model.generate(MASK, attention_mask=MASK, max_new_tokens=2, min_new_tokens=2)
     assert "evaluation=True" in caplog.text
-    assert "2 forward pass(es) ran in eval mode" in moescope("experts", tmp_path, status=3).stderr
+    assert "2 forward passes ran in eval mode" in moescope("experts", tmp_path, status=3).stderr
 
 
 def test_a_fault_in_recording_does_not_end_the_job(tmp_path, monkeypatch):
     expected = train(build("mixtral"))
     with attach(model := build("mixtral"), tmp_path) as recorder:
-        monkeypatch.setattr(recorder, "route", lambda *args, **kwargs: 1 / 0)
+        monkeypatch.setattr(recorder.routing, "count", lambda *args, **kwargs: 1 / 0)
         assert train(model) == expected
     assert "ZeroDivisionError" in notes(tmp_path) and len(rows(tmp_path, "metrics")) == 2
 

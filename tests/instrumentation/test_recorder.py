@@ -4,10 +4,16 @@ import errno
 import gc
 import gzip
 import json
+import struct
 import threading
 import time
+from argparse import Namespace
 from collections import Counter
 from concurrent.futures import Future
+from contextlib import nullcontext
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,13 +21,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from moescope.analysis.routing import layout
+from moescope.analysis.explore.sql import run_sql
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation import Recorder, RecordingError, capture, labels, schema, timing, writer
-from moescope.instrumentation.clocks import CudaClock
-from moescope.instrumentation.memory import holders_at_peak
+from moescope.instrumentation import Recorder, RecordingError, background, capture, labels, schema, timing, writer
+from moescope.instrumentation.clocks import CudaClock, HostClock
+from moescope.instrumentation.sampling import sample_interval
 
 SIZES = {"num_layers": 2, "num_experts": 4, "top_k": 2}
 IDS = torch.tensor([[0, 1], [0, 2], [0, 1], [3, 0]])
@@ -40,8 +47,8 @@ def train(recorder, steps):
             recorder.metrics(loss=torch.tensor(1.0 * step))
 
 
-def test_padding_empty_slots_evaluation_and_recomputation_are_not_counted(tmp_path):
-    with Recorder(tmp_path, **SIZES) as recorder:
+def test_padding_is_counted_apart_and_empty_slots_evaluation_and_recomputation_not_at_all(tmp_path):
+    with Recorder(tmp_path, **SIZES, token_ids=True) as recorder:
 
         def layer(hidden):
             ids = torch.tensor([[[0, 1], [2, -1]], [[-1, -1], [3, 3]]])
@@ -55,6 +62,8 @@ def test_padding_empty_slots_evaluation_and_recomputation_are_not_counted(tmp_pa
     counted = [(1, 0, 1, 3), (1, 1, 1, 3), (1, 2, 1, 3), (1, 3, 0, 3)]
     for table in ("load", "dispatch"):
         assert read(tmp_path, table, "layer", "expert", "assignments", "tokens") == counted
+        assert read(tmp_path, table, "padding", "padding_tokens") == [(0, 1), (0, 1), (0, 1), (2, 1)]
+    assert read(tmp_path, "padding_routing", "sample", "position", "expert_ids") == [(20, 1, [3, 3])]
     assert read(tmp_path, "routing", "sample", "position", "token_id", "domain", "expert_ids", "weights") == [
         (10, 0, 5, "a", [0, 1], [0, 0.25]),
         (10, 1, 6, "a", [2], [0.5]),
@@ -88,35 +97,33 @@ def test_routing_is_kept_for_the_first_tokens_and_then_now_and_then(tmp_path, ba
     assert read(tmp_path, "metrics", "loss") == list(range(1, 206))
 
 
-@pytest.mark.parametrize("tokens", [4, 4000])
-def test_a_rank_writes_at_most_three_times_what_it_keeps_and_each_step_can_be_read(tmp_path, monkeypatch, tokens):
-    written, write_part = Counter(), writer.write_part
-
-    def counted(rows, path):
-        write_part(rows, path)
-        written[path.parent.name] += path.stat().st_size
-
-    monkeypatch.setattr(writer, "write_part", counted)
-    generator = torch.Generator().manual_seed(0)
-    with Recorder(tmp_path, **SIZES, routing_every=1) as recorder:
+def test_a_part_grows_until_its_saves_have_cost_enough_and_each_step_can_be_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "REWRITE_BYTES", 20_000)
+    with Recorder(tmp_path) as recorder:
         for step in range(1, 25):
             with recorder.step(), recorder.stage("attention", 1, "f", 0):
-                recorder.route(1, IDS.repeat(tokens // 4, 1), torch.rand(tokens, 2, generator=generator))
+                pass
             assert recorder.flush()
-            kept = {table: sum(part.stat().st_size for part in schema.parts(tmp_path, table)) for table in written}
-            assert written.total() <= 3 * sum(kept.values()) and written["timing"] <= 3 * kept["timing"]
-            assert sorted(set(read(tmp_path, "timing", "step"))) == list(range(1, step + 1))
-    assert read(tmp_path, "metrics", "step") == list(range(1, 25))
-    assert len(schema.parts(tmp_path, "timing")) <= 12  # Not a file for each step.
-    assert tokens == 4 or len(schema.parts(tmp_path, "metrics")) <= 2
+            assert read(tmp_path, "metrics", "step") == list(range(1, step + 1))
+    assert 2 <= len(schema.parts(tmp_path, "metrics")) <= 8  # Neither one that grows for ever, nor one for each step.
+
+
+def test_a_long_wide_run_takes_fewer_samples_and_a_narrow_one_all():
+    def samples(ranks):
+        return [step for step in range(100, 500_001, 100) if step % sample_interval(step, 100, ranks) == 0]
+
+    assert len(samples(8)) == 5000 and samples(1024)[:60] == samples(8)[:60]
+    assert len(samples(1024)) < 300 and samples(1024)[-1] > 480_000
 
 
 def test_trigger_files_record_tokens_and_capture_the_next_step(tmp_path):
     with Recorder(tmp_path, **SIZES, routing_tokens=0, timing_every=0) as recorder:
         train(recorder, [1])
         (tmp_path / "trigger-routing").touch()
+        recorder.flush()  # The background thread looks for it now and then, and at a flush.
         train(recorder, [2, 3])
         (tmp_path / "trigger-profile").touch()
+        recorder.flush()
         train(recorder, [4, 5])
     assert set(read(tmp_path, "routing", "step")) == {2} and set(read(tmp_path, "timing", "step")) == {2, 4}
     (trace,) = (tmp_path / "profiles").iterdir()
@@ -129,13 +136,13 @@ def test_trigger_files_record_tokens_and_capture_the_next_step(tmp_path):
 @pytest.mark.parametrize(("starved_s", "warns"), [(0, False), (10**6, True)])
 def test_a_cpu_capture_says_when_it_had_to_wait_for_a_core(tmp_path, monkeypatch, caplog, starved_s, warns):
     readings = iter([5, 5 + starved_s])
-    monkeypatch.setattr(capture, "starved_s", lambda thread: next(readings))
+    monkeypatch.setattr(capture, "cpu_wait_s", lambda thread: next(readings))
     with Recorder(tmp_path, **SIZES, capture_step=1) as recorder:
         train(recorder, [1])
     assert ("this machine is busy" in caplog.text) == warns
 
 
-def test_a_resume_supersedes_the_rows_after_its_checkpoint(tmp_path, monkeypatch):
+def test_a_resume_sets_aside_the_rows_after_its_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PART_BYTES", 300)
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, range(1, 21))
@@ -154,36 +161,63 @@ def test_a_resume_supersedes_the_rows_after_its_checkpoint(tmp_path, monkeypatch
     assert expert_load(Source(tmp_path), Selection(step="1-100"), "expert").rows[0]["assignments"] == 4 * 14
     Recorder(tmp_path, **SIZES, resume_after=0).close()
     assert not read(tmp_path, "load", "step") and len(schema.read_run(tmp_path)["segments"]) == 1
+    for table in ("metrics", "load", "timing", "rank_steps"):  # Nothing was deleted.
+        kept = run_sql(Source(tmp_path), f"SELECT DISTINCT job, step FROM superseded_{table} ORDER BY ALL").rows
+        assert [tuple(row.values()) for row in kept] == [(1, n) for n in range(1, 21)] + [(2, n) for n in range(11, 15)]
+    jobs = run_sql(Source(tmp_path), "SELECT job, first_step, last_step, started < ended FROM jobs").rows
+    assert [tuple(row.values()) for row in jobs] == [(1, 1, 20, True), (2, 11, 14, True), (3, None, 0, True)]
 
 
-def test_what_comes_after_a_step_joins_its_metrics_and_not_its_time_or_load(tmp_path):
+def test_steps_add_up_to_the_wall_clock_and_their_parts_to_each_step(tmp_path, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(HostClock, "mark", staticmethod(lambda: now[0]))
+
+    def spend(seconds, stage=None, layer=None):
+        with recorder.stage(stage, layer) if stage else nullcontext():
+            now[0] += seconds * 10**9
+
     def evaluate():
-        with recorder.stage("eval"):
-            next(now)
-            recorder.route(1, IDS)
+        spend(16, "mlp", 1)
+        recorder.route(1, IDS)
         return {"val_loss": 2.5}
 
     with Recorder(tmp_path, **SIZES, timing_every=0) as recorder:
-        now = iter(range(0, 10**12, 10**9))
-        recorder._timeline.clock.mark = lambda: next(now)
-        train(recorder, [1])
-        recorder.flush()
-        with recorder.step(2, afterwards=evaluate):
-            pass
-    rows = Source(tmp_path).query("metrics", "SELECT step_time_s, val_loss FROM metrics ORDER BY step").to_pylist()
-    assert rows == [{"step_time_s": 1, "val_loss": None}, {"step_time_s": 1, "val_loss": 2.5}]
+        spend(1, "data")
+        with recorder.step():
+            spend(2, "mlp", 1)
+            spend(4, "combine", 1)
+            recorder.route(1, IDS)
+        spend(8, "checkpoint")
+        spend(64)
+        with recorder.step(afterwards=evaluate):
+            spend(32, "optimizer")
+        spend(128, "checkpoint")
+        spend(256)  # Shutting down.
+    figures = ("wall_s", "step_time_s", "checkpoint_s", "eval_s", "val_loss")
+    assert read(tmp_path, "metrics", *figures) == [(7, 7, 0, 0, None), (248, 96, 136, 16, 2.5)]
+    parts = read(tmp_path, "rank_steps", *(f"{part}_s" for part in schema.STEP_PARTS))
+    assert parts == [(1, 2, 4, 0, 0, 0, 0, 0), (0, 0, 0, 32, 136, 16, 0, 64)]
     assert set(read(tmp_path, "load", "step")) == {1}
 
 
-def test_a_run_is_neither_overwritten_nor_shared(tmp_path):
+def test_a_run_is_not_shared_with_a_living_job(tmp_path):
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, [1])
         recorder.flush()
         with pytest.raises(RecordingError, match="another job"):
             Recorder(tmp_path, **SIZES, resume_after=0)
-    with pytest.raises(RecordingError, match="never overwritten"):
-        Recorder(tmp_path, **SIZES)
     assert read(tmp_path, "metrics", "step") == [1]
+
+
+def test_a_restart_continues_the_run_from_its_own_step_or_else_from_the_last(tmp_path):
+    for steps in ([1, 2, 3], [3, 4], [None, None]):
+        with Recorder(tmp_path, **SIZES) as recorder:
+            for step in steps:
+                with recorder.step(step):
+                    recorder.metrics(loss=len(steps) + (step is None))
+    assert read(tmp_path, "metrics", "step", "loss") == [(1, 3), (2, 3), (3, 2), (4, 2), (5, 3), (6, 3)]
+    answer = run_sql(Source(tmp_path), "SELECT job, step FROM superseded_metrics")
+    assert answer.rows == [{"job": 1, "step": 3}] and "counts on from 4" in answer.notes[0]
 
 
 def test_a_run_can_be_asked_while_it_grows(tmp_path):
@@ -198,15 +232,15 @@ def test_a_run_can_be_asked_while_it_grows(tmp_path):
 
 
 def test_a_full_disk_warns_once_stops_nothing_and_loses_nothing_if_space_is_freed(tmp_path, monkeypatch, caplog):
-    def no_space(rows, file, **options):
-        file.write(b"PAR1")
+    def no_space(file, content):
+        file.write_text("PAR1")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, [1])
         assert recorder.flush()
         with monkeypatch.context() as patch:
-            patch.setattr(pq, "write_table", no_space)
+            patch.setattr(Path, "write_bytes", no_space)
             train(recorder, range(2, 40))
             assert not recorder.flush()
             assert not list(tmp_path.rglob("*.tmp")) and read(tmp_path, "metrics", "step") == [1]
@@ -220,17 +254,16 @@ def test_a_disk_that_hangs_holds_a_bounded_queue_and_training_goes_on(tmp_path, 
     def hanging_write(*arguments):
         hangs.set()
         answers.wait()
-        write(*arguments)
+        return write(*arguments)
 
-    monkeypatch.setattr(writer, "DISK_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(background, "QUEUE_BYTES", 20_000)
     monkeypatch.setattr(writer, "write_part", hanging_write)
     with Recorder(tmp_path, **SIZES) as recorder:
         train(recorder, [1])
         assert hangs.wait(120)
         train(recorder, range(2, 60))
         answers.set()
-        monkeypatch.undo()  # Closing may take longer than that.
-    assert "does not answer" in caplog.text and len(read(tmp_path, "metrics", "step")) == writer.QUEUED_STEPS + 1
+    assert "does not answer" in caplog.text and 5 < len(read(tmp_path, "metrics", "step")) < 15
 
 
 def test_a_step_that_fails_leaves_no_rows_and_the_run_says_so(tmp_path):
@@ -254,31 +287,80 @@ def test_wrong_routing_is_refused_with_its_place(tmp_path):
     assert not schema.parts(tmp_path, "routing")
 
 
-def test_no_environment_value_or_credential_reaches_the_run(tmp_path, monkeypatch):
+def test_no_secret_and_no_text_reaches_the_run(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "planted-secret")
     config = {"wandb": {"api_key": "planted-secret"}, "data": ["s3://me:planted-secret@bucket/x?sig=planted-secret"]}
+    text = torch.arange(50_000, 50_016).view(2, 8)
     with Recorder(tmp_path, **SIZES, info={"config": config | {"routing_tokens": 5}}, capture_step=1) as recorder:
-        train(recorder, [1])
+        with recorder.step():
+            recorder.route(1, IDS.repeat(4, 1), token_ids=text)
+        recorder.update(note="the key is planted-secret")
     kept = {"wandb": {"api_key": "(removed)"}, "data": ["s3://bucket/x"], "routing_tokens": 5}
     assert schema.read_run(tmp_path)["config"] == kept
     for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         assert "planted-secret" not in str(pq.read_table(file).to_pylist() if file.suffix == ".parquet" else content)
+    digests = [int.from_bytes(blake2b(struct.pack("<8i", *ids), digest_size=5).digest()) for ids in text.tolist()]
+    rows = read(tmp_path, "routing", "token_id", "digest", "prefix_digest")  # Seven tokens are too few for one.
+    assert rows == [(None, digest, None) for digest in digests for _ in range(8)]
+
+
+SECRET = "s3cr3t" + "value"
+
+
+@dataclass
+class Settings:
+    hub_token: str = SECRET
+    lr: float = 0.25
+
+
+class Opaque:
+    def __repr__(self):
+        return f"Opaque(lr=0.25, wandbApiKey='{SECRET}')"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Namespace(hub_token=SECRET, lr=0.25),
+        Settings(),
+        [Settings()],
+        Opaque(),
+        ["train.py", "--comet-api-key", SECRET, "--lr", "0.25"],
+        ["train.py", f"--hf_token={SECRET}", "lr=0.25", f"logger.password={SECRET}"],
+        f"WANDB_API_KEY={SECRET} python train.py --access-token '{SECRET}' --lr 0.25",
+        {"comet-api-key": SECRET, "neptune": {"apiToken": SECRET}, "lr": 0.25},
+        {"headers": [("Authorization", f"Bearer {SECRET}")], "lr": 0.25},
+        json.dumps({"aws_secret_access_key": SECRET, "lr": 0.25}),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_secret_in_info_of_any_shape_is_removed_and_the_rest_kept(tmp_path, value):
+    plain = {"text_key": "text", "eos_token": "</s>", "max_tokens": 7, "tokenizer": "gpt2", "use_auth": True}
+    for name, info in {"within": {"args": value} | plain, "whole": value}.items():
+        Recorder(tmp_path / name, info=info).close()
+        stored = (tmp_path / name / "run.json").read_text()
+        assert SECRET not in stored and "0.25" in stored
+    assert plain.items() <= schema.read_run(tmp_path / "within").items()
 
 
 def test_timing_runs_from_issue_to_completion_and_only_waiting_is_blocked(tmp_path):
     with Recorder(tmp_path) as recorder:
-        now = iter(range(0, 1000, 10))
-        recorder._timeline.clock.mark = lambda: next(now)
+        now = [time.monotonic_ns()]
+        recorder.timeline.clock.mark = lambda: now[0]
+
+        def spend(context):
+            now[0] += 10
+            with context as entered:
+                now[0] += 10
+            return entered
+
         with recorder.step():
-            with recorder.stage("dispatch", 0, "f") as sent:  # 10 to 20
-                sent.until(Future())
-            with recorder.stage("mlp", 0, "b"):  # 30 to 40
-                pass
-            with sent.waiting():  # 50 to 60
-                pass
-            hidden = recorder.stage("combine", 0, "f")  # 70 to 80, on a thread that compute does not wait for.
-            helper = threading.Thread(target=lambda: hidden.__enter__().__exit__(None, None, None))
+            (sent := spend(recorder.stage("dispatch", 0, "f"))).until(Future())  # 10 to 20
+            spend(recorder.stage("mlp", 0, "b"))  # 30 to 40
+            spend(sent.waiting())  # 50 to 60
+            # 70 to 80, on a thread that compute does not wait for.
+            helper = threading.Thread(target=spend, args=[recorder.stage("combine", 0, "f")])
             helper.start()
             helper.join()
     rows = [row for row in read(tmp_path, "timing", "stage", "start_ns", "end_ns", "blocked_ns") if row[0] != "gc"]
@@ -288,6 +370,7 @@ def test_timing_runs_from_issue_to_completion_and_only_waiting_is_blocked(tmp_pa
         ("mlp", 30, 40, 0),
         ("combine", 70, 80, 0),
     ]
+    assert read(tmp_path, "rank_steps", "comm_s", "compute_s") == [pytest.approx((20e-9, 10e-9))]
 
 
 def test_work_that_completes_early_ends_then_and_a_collection_is_a_stage(tmp_path, monkeypatch, request):
@@ -305,37 +388,33 @@ def test_work_that_completes_early_ends_then_and_a_collection_is_a_stage(tmp_pat
             pass
     at = {stage: (start, end) for stage, start, end in read(tmp_path, "timing", "stage", "start_ns", "end_ns")}
     assert before < at["dispatch"][1] < at["mlp"][0] < at["gc"][0] < at["gc"][1] < at["mlp"][1] < time.time_ns()
-    assert not [callback for callback in gc.callbacks if "StageTimeline" in repr(callback)]
+    assert not [callback for callback in gc.callbacks if "Timeline" in repr(callback)]
 
 
-def test_cuda_events_are_put_on_the_hosts_clock_by_the_reader_alone(monkeypatch):
+def test_cuda_events_are_put_on_the_hosts_clock_by_the_one_that_found_the_device_idle(monkeypatch):
     """A stand-in for CUDA, whose clock is 5 s ahead of the host's."""
-    host, waits = [10**9], []
+    host, lags = [10**9], iter([3_000_000, 0, 7_000_000, 9_000_000])
 
     class Event:
         def __init__(self, **options):
             pass
 
         def record(self, stream):
-            self.at = host[0] + 5 * 10**9 + (0 if stream == "idle" else 3_000_000)  # Work runs 3 ms after its launch.
-
-        def synchronize(self):
-            waits.append(self)
+            self.at = host[0] + 5 * 10**9 + next(lags)
 
         def elapsed_time(self, later):
             return (later.at - self.at) / 1e6
 
-    stand_ins = {"Stream": lambda *a, **k: "idle", "current_stream": lambda device: "busy", "set_device": id}
-    for name, value in (stand_ins | {"Event": Event}).items():
+    stand_ins = {"current_stream": lambda device: "busy", "is_current_stream_capturing": bool, "Event": Event}
+    for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(time, "monotonic_ns", lambda: host[0])
-    clock = CudaClock(torch.device("cuda", 0))
-    first = clock.mark()
-    host[0] += 1_000_000
-    last = clock.mark()
-    assert not waits
-    host[0] += 50_000_000
-    assert list(map(clock.reader(last), (first, last))) == [10**9 + 3_000_000, 10**9 + 4_000_000]
+    clock, marks = CudaClock(torch.device("cuda", 0)), []
+    for _ in range(4):
+        marks.append(clock.mark())
+        host[0] += 10_000_000
+    assert [clock_ns - 10**9 for clock_ns in map(clock.reader(marks[:3]), marks[:3])] == [3e6, 10e6, 27e6]
+    assert clock.reader(marks[3:])(marks[3]) - 10**9 == pytest.approx(39e6, abs=1000)  # It was never idle since.
 
 
 def test_memory_follows_live_tensors_through_the_stages(tmp_path):
@@ -368,20 +447,3 @@ def test_running_out_of_memory_is_recorded_in_any_step(tmp_path):
         torch.empty(1 << 60, dtype=torch.uint8)
     ((step, stage, allocated),) = read(tmp_path, "memory", "step", "stage", "allocated_bytes")
     assert (step, stage) == (5, "out_of_memory") and allocated >= held.nbytes
-
-
-def test_the_allocators_history_is_undone_to_its_peak():
-    def frames(line):
-        return [{"filename": f"/x/{folder}/f.py", "line": line, "name": "f"} for folder in ("torch", "mine")]
-
-    def event(action, address, size):
-        return {"action": action, "addr": address, "size": size, "frames": frames(size)}
-
-    blocks = [
-        {"address": address, "requested_size": size, "state": "active_allocated", "frames": frames(size)}
-        for address, size in ((1, 100), (2, 7))
-    ]
-    history = [event("alloc", 2, 50), event("free_requested", 2, 50), event("alloc", 2, 7)]
-    snapshot = {"segments": [{"device": 0, "blocks": blocks}], "device_traces": [history]}
-    assert holders_at_peak(snapshot, 0, False) == {"f.py:100 f": (1, 100), "f.py:50 f": (1, 50)}
-    assert holders_at_peak(snapshot, 0, True) == {"f.py:100 f": (1, 100), "f.py:7 f": (1, 7)}

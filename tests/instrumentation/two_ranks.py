@@ -38,8 +38,12 @@ with Recorder(run, num_layers=1, num_experts=4, top_k=1, mesh={"ep": 2}, routing
                 if rank == 0 and step == 4:
                     waiting.touch()
                 work.wait()
-            if step == 2 and rank == 0:
+            if step == 1:
+                time.sleep(0.3)  # Quick steps would leave the other rank too little time to hear of a trigger.
+        if step == 1:
+            if rank == 0:
                 (run / "trigger-routing").touch()
+            recorder.flush()
 dist.destroy_process_group()
 if child:
     sys.exit(child.wait())

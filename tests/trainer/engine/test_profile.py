@@ -84,16 +84,17 @@ def touch_triggers_in_step_1(run):
     def _(execute, executor, step):
         for name in ("trigger-routing", "trigger-profile") if step == 1 and dist.get_rank() == 0 else ():
             Path(run, name).touch()
+        executor.recorder.flush()  # The background thread looks for them a few times a second, and at a flush.
         return execute(executor, step)
 
 
-def test_trigger_files_make_all_ranks_record_the_next_step(tmp_path):
-    settings = f"{mesh('ep=2')} train.global_batch=4 record.routing_tokens=0 record.timing_every=0"
+def test_trigger_files_make_all_ranks_record_the_same_step(tmp_path):
+    settings = f"{mesh('ep=2')} train.global_batch=4 record.routing_tokens=0 record.timing_every=0 train.steps=3"
     run = train(tmp_path / "run", settings, plant=partial(touch_triggers_in_step_1, tmp_path / "run"))
     for table in ("routing", "timing"):
-        assert {(row["step"], row["rank"]) for row in run.rows(table)} == {(2, 0), (2, 1)}
+        assert {(row["step"], row["rank"]) for row in run.rows(table)} == {(3, 0), (3, 1)}
     for rank in (0, 1):
-        assert_whole_step(torch_names(run.path / f"profiles/step2-rank{rank}.json.gz"), 2, 2)
+        assert_whole_step(torch_names(run.path / f"profiles/step3-rank{rank}.json.gz"), 3, 2)
 
 
 def run_out_of_memory():

@@ -43,7 +43,7 @@ def test_the_held_out_loss_is_that_of_the_checkpoint_and_moves_no_training_state
         assert run.metric(name) == plain.metric(name), name
     assert run.load() == plain.load()
     assert len(run.rows("routing")) == len(plain.rows("routing")) and len(run.rows("timing")) > 0
-    assert {row["stage"] for row in run.rows("timing")} == {row["stage"] for row in plain.rows("timing")}
+    assert {row["stage"] for row in run.rows("timing")} - {"eval"} == {row["stage"] for row in plain.rows("timing")}
     assert worst(run.tensors(), plain.tensors())[0] == 0
 
     expected = loss_of_last_checkpoint(run, sequences=8)

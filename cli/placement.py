@@ -43,6 +43,7 @@ def placement(
     """Assign experts and their copies to ranks so that batches wait less, and say whether that is worth applying."""
     from moescope.analysis.routing.placement import propose
     from moescope.analysis.sources import layout
+    from moescope.planning.hub import model_folder
     from moescope.planning.placement import write_placement
     from moescope.planning.sglang import write_for_sglang
     from moescope.workflows.model_folder import ModelFolder
@@ -51,7 +52,7 @@ def placement(
     if target == "huggingface":
         if spare or not model:
             raise InputError("--for huggingface renumbers a model. Name its folder with --model, and give no --spare.")
-        folder = ModelFolder(Path(model))
+        folder = ModelFolder(model_folder(model))
         if to:
             require_room(folder, to)
         proposal, order = fit_order(source, where, folder, ep, pool, effort, ranks_per_node)

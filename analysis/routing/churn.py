@@ -34,7 +34,7 @@ _COMPARED = f"""
                 ELSE len(list_intersect(a.expert_ids, b.expert_ids)) END AS kept,
            greatest(len(a.expert_ids), len(b.expert_ids)) AS slots, kept < slots AS changed,
            a.first_choice != b.first_choice AS top_changed,
-           coalesce(a.position >= a.prompt_tokens, b.position >= b.prompt_tokens) AS is_response,
+           coalesce(a.position - a_start >= a.prompt_tokens, b.position - b_start >= b.prompt_tokens) AS is_response,
            CASE WHEN coalesce(a.margin, b.margin) IS NOT NULL THEN greatest(a.margin, b.margin) < {NEAR_TIE_MARGIN}
                 WHEN a.last_weight + b.last_weight > 0
                 THEN kept = slots - 1 AND abs(a.last_weight / b.last_weight - 1) < {NEAR_TIE_WEIGHT}
@@ -73,25 +73,18 @@ def churn(
 ) -> Report:
     """Without B, A's rollout against its training. `other_step` selects B's steps, where they are not A's."""
     is_alone, b = b is None, b or a
-    is_own_rollout = a.path.resolve() == b.path.resolve() and other_step is None and a.has("rollout")
-    is_own_rollout = is_own_rollout and _table(a) == "routing"
+    is_own_rollout = a.path.resolve() == b.path.resolve() and other_step is None and _has_rollout_and_training(a)
     if is_alone and other_step is None and not is_own_rollout:
         hint = "`attach` to a loop that calls generate() and trains on it, or name a second source"
         raise a.lacks("rollout and training of the same sequences", hint)
     _require_one_model(a, b)
     # Which rank routed a token depends on the mesh, so --rank narrows A alone. Layers are selected once paired.
-    selections = replace(where, layer=None), Selection(where.step if other_step is None else other_step)
-    tables = ("rollout", "routing") if is_own_rollout else (_table(a), _table(b))
+    rows_a = _rows(a, replace(where, layer=None), is_own_rollout)
+    rows_b = _rows(b, Selection(where.step if other_step is None else other_step))
+    if (renumbered := layout.expert_id_sql(b, a, "id")) != "id":
+        rows_b = f"SELECT * REPLACE (list_transform(expert_ids, lambda id: {renumbered}) AS expert_ids) FROM ({rows_b})"
     names = ("the rollout", "training") if is_own_rollout else (a.path.name, b.path.name)
-    for source, table, selection in zip((a, b), tables, selections, strict=True):
-        source.query(table, f"SELECT 1 FROM {table} LIMIT 1", selection)  # Refuses a selection that it lacks.
     with a.open([]) as db:
-        renumbered = layout.expert_id_sql(b, a, "id")
-        ids = "expert_ids" if renumbered == "id" else f"list_transform(expert_ids, lambda id: {renumbered})"
-        rows_a = f"FROM ({a.definition(tables[0])}) WHERE {selections[0].condition()}"
-        rows_b = (
-            f"SELECT * REPLACE ({ids} AS expert_ids) FROM ({b.definition(tables[1])}) WHERE {selections[1].condition()}"
-        )
         first, second = _read_side(db, "a", names[0], rows_a), _read_side(db, "b", names[1], rows_b)
         slots = max(layout.sizes(a).top_k, layout.sizes(b).top_k)
         tried = [
@@ -109,8 +102,13 @@ def churn(
         if not layers:
             raise CannotAnswer(f"{a.path}: {where} selects nothing. Both hold layers {spans_text(model_layers)}.")
         pairs = {"token": in_a}
-        for side, rows in ((first, in_a), (second, matcher.partner[in_a])):
+        for source, side, sequences, rows in (
+            (a, first, matcher.a, in_a),
+            (b, second, matcher.b, matcher.partner[in_a]),
+        ):
             pairs |= {f"{side.view}_{key}": side.tokens[key].take(rows) for key in ("step", "sample", "position")}
+            # A run's positions may count left padding. An engine's count from the prompt's first token.
+            pairs[f"{side.view}_start"] = sequences.low[sequences.of_token[rows]] * bool(source.run)
         db.register("pairs", pa.table(pairs))
         db.register("layers", pa.table(list(map(list, zip(*layers, strict=True))), ["layer", "a_layer", "b_layer"]))
         db.execute(_COMPARED)
@@ -129,13 +127,20 @@ def churn(
     return a.answer(table, [*notes, *b.contents.notes], headline=_headline(figures, parts.to_pylist()))
 
 
-def _table(source: Source) -> str:
-    """A run that only generated has its sequences whole in `rollout`, and pass by pass in `routing`."""
-    with_digests = "SELECT 1 FROM routing WHERE digest IS NOT NULL LIMIT 1"
-    if source.has("rollout") and not (source.has("routing") and source.query("routing", with_digests).num_rows):
-        return "rollout"
-    layout.require_tokens(source, ALL)
-    return "routing"
+def _has_rollout_and_training(source: Source) -> bool:
+    """Under evaluation, generate()'s passes are in `routing` too, but without digests."""
+    trained = "SELECT 1 FROM routing WHERE digest IS NOT NULL LIMIT 1"
+    return source.has("rollout") and source.has("routing") and len(source.query("routing", trained)) > 0
+
+
+def _rows(source: Source, where: Selection, of_rollout: bool = False) -> str:
+    """The selected rows of a source's training, or of its rollout if that is asked for or is all that it has."""
+    has_both = _has_rollout_and_training(source)
+    table = "rollout" if of_rollout or (source.has("rollout") and not has_both) else "routing"
+    source.require(table, layout.PER_TOKEN)
+    source.query(table, f"SELECT 1 FROM {table} LIMIT 1", where)  # Refuses a selection that it lacks.
+    trained = " AND digest IS NOT NULL" if has_both and table == "routing" else ""
+    return f"FROM ({source.definition(table)}) WHERE {where.condition()}{trained}"
 
 
 def _require_one_model(a: Source, b: Source) -> None:

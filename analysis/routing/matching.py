@@ -41,7 +41,6 @@ class _Sequences:
         self.low, self.high = tokens.position[self.first], tokens.position[self.stop - 1]
         self.step, self.sample = tokens.step[self.first], tokens.sample[self.first]
         self.digest, self.prefix_digest = tokens.digest[self.first], tokens.prefix_digest[self.first]
-        self.origin = np.where(self.digest >= 0, 0, self.low)  # The position of the digest's first token.
         for index in np.flatnonzero(self.digest < 0) if self.has_ids else ():
             ids = tokens.token_id[self.first[index] : self.stop[index]]
             self.digest[index], self.prefix_digest[index] = sequence_digest(ids) or -1, sequence_digest(ids[:-1]) or -1
@@ -84,7 +83,7 @@ class Matcher:
         for same_step, (of_a, of_b) in product((True, False), digests):
             for first, second in self._with_equal(of_a, of_b, same_step):
                 if of_a[first] >= 0:
-                    self._take(*self._overlap(first, second, b.origin[second] - a.origin[first]))
+                    self._take(*self._overlap(first, second, b.low[second] - a.low[first]))
 
     def _same_labels(self) -> set[tuple[int, int, int]]:
         pairs = (self._with_equal(self.a.sample, self.b.sample, same_step) for same_step in (True, False))

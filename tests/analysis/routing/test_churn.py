@@ -6,15 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
+from torch.nn.utils.rnn import pad_sequence
 
 from moescope.analysis.routing.churn import churn
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation import schema
+from moescope.instrumentation import attach, schema
 from moescope.planning.errors import CannotAnswer
+from tests.instrumentation.families import build
 from tests.routing_files import column, write_run
 
 EXPERTS, TOP_K, MOE_LAYERS, PROMPT = 16, 2, [1, 2, 3], 12
@@ -99,8 +102,8 @@ def test_planted_flips_are_found_exactly(
     layers = [0, 1, 2] if is_shifted else MOE_LAYERS
     a = as_file(folder / "engine.parquet", rows_of(engine, identities[0], layers, prompt_tokens=PROMPT))
     shuffled = [sequences[index] for index in random.permutation(len(sequences))]
-    layout = {} if identities[1] == "digests" else {"pack": pack, "random": random}  # A run's recorder undoes those.
-    b = as_file(folder / "trainer.parquet", rows_of(shuffled, identities[1], step=5, **layout))
+    pack = 1 if identities[1] == "digests" else pack  # A run's recorder splits a packed row.
+    b = as_file(folder / "trainer.parquet", rows_of(shuffled, identities[1], pack=pack, random=random, step=5))
 
     flips, is_response = np.concatenate(planted), np.concatenate([np.arange(len(f)) >= PROMPT for f in planted])
     report = churn(a, b)
@@ -173,3 +176,45 @@ def test_runs_of_a_renumbered_model_and_its_original_compare_under_one_numbering
     assert column(churn(before, after), "changed_pct") == column(churn(after, before), "changed_pct") == [0] * 3
     unknown = as_run(tmp_path / "unknown", routing=rows_of(renumbered, "digests"))
     assert "a renumbered one" in json.dumps(churn(before, unknown).notes)
+
+
+@pytest.mark.parametrize("side", ["left", "right", "packed"])
+def test_under_attach_an_rl_loops_flips_are_those_of_a_direct_count(tmp_path, side):
+    """The weights move between generating and training, which takes the sequences in another order and layout."""
+    model, chosen = build("qwen3_moe"), []
+    for layer in model.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1].sort().values))
+    lengths, new, order = [9, 6, 8], 7, [2, 0, 1]
+    mask = (torch.arange(9) >= 9 - torch.tensor(lengths)[:, None]).long()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with attach(model, tmp_path):
+        prompts = torch.randint(2, 64, mask.shape)
+        ids = model.eval().generate(
+            prompts, attention_mask=mask, min_new_tokens=new, max_new_tokens=new, use_cache=True
+        )
+        generated = torch.stack([torch.cat([c.view(3, -1, 2) for c in chosen[n::4]], 1) for n in range(4)])
+        model.model.layers[1].mlp.gate.weight.data += 0.004 * torch.randn(EXPERTS, 32)
+        rows = [ids[row, 9 - lengths[row] :] for row in order]
+        if side == "packed":
+            batch = {
+                "input_ids": torch.cat(rows)[None],
+                "position_ids": torch.cat([torch.arange(len(r)) for r in rows])[None],
+            }
+        else:
+            padded = pad_sequence(rows, True, 0, side)
+            batch = {
+                "input_ids": padded,
+                "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), True, 0, side),
+            }
+        model.train()(**batch, labels=batch["input_ids"]).loss.backward()
+        optimizer.step()
+    is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).flatten().bool()
+    trained = torch.stack(chosen[-4:])[:, is_real].split([len(row) for row in rows], 1)
+    flips = [
+        (generated[:, row, 9 - lengths[row] :] != own[:, :-1]).any(2) for row, own in zip(order, trained, strict=True)
+    ]
+    responses = 100 * torch.cat([own[:, 1 - new :] for own in flips], 1).any(0).double().mean().item()
+    run = Source(tmp_path)
+    assert column(churn(run), "changed_pct") == approx((100 * torch.cat(flips, 1).double().mean(1)).tolist())
+    assert churn(run, by="part").rows[1]["any_layer_pct"] == approx(responses) and responses > 0
+    assert run.query("metrics", "SELECT rollout_changed_pct FROM metrics")[0][0].as_py() == approx(responses)

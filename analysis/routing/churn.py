@@ -60,6 +60,7 @@ _FIGURES = """
 class _Side:
     view: str
     name: str
+    source: Source
     tokens: pa.Table  # A row for each, in order of sample, step and position.
     layers: list[int]
 
@@ -85,31 +86,13 @@ def churn(
         rows_b = f"SELECT * REPLACE (list_transform(expert_ids, lambda id: {renumbered}) AS expert_ids) FROM ({rows_b})"
     names = ("the rollout", "training") if is_own_rollout else (a.path.name, b.path.name)
     with a.open([]) as db:
-        first, second = _read_side(db, "a", names[0], rows_a), _read_side(db, "b", names[1], rows_b)
-        slots = max(layout.sizes(a).top_k, layout.sizes(b).top_k)
-        tried = [
-            (Matcher(_tokens(db, first, pairs[0], slots), _tokens(db, second, pairs[1], slots)), pairs)
-            for pairs in _layer_pairings(first.layers, second.layers, may_shift=not (a.run and b.run))
-        ]
-        matcher, (layers_a, layers_b) = max(tried, key=lambda pair: _above_chance(pair[0]), default=(None, ([], [])))
-        if matcher is None or not len(in_a := np.flatnonzero(matcher.partner >= 0)):
-            raise CannotAnswer(
-                f"{a.path} and {b.path} share no token for certain: they hold different tokens or layers, or have no "
-                "token ids and too little routing in common to tell. Record both on the same sequences."
-            )
+        first, second = _read_side(db, "a", names[0], a, rows_a), _read_side(db, "b", names[1], b, rows_b)
+        matcher, layers_a, layers_b = _match(db, first, second)
         model_layers = layers_b if (bool(b.run), layers_b) > (bool(a.run), layers_a) else layers_a
         layers = [row for row in zip(model_layers, layers_a, layers_b, strict=True) if where.holds("layer", row[0])]
         if not layers:
             raise CannotAnswer(f"{a.path}: {where} selects nothing. Both hold layers {spans_text(model_layers)}.")
-        pairs = {"token": in_a}
-        for source, side, sequences, rows in (
-            (a, first, matcher.a, in_a),
-            (b, second, matcher.b, matcher.partner[in_a]),
-        ):
-            pairs |= {f"{side.view}_{key}": side.tokens[key].take(rows) for key in ("step", "sample", "position")}
-            # A run's positions may count left padding. An engine's count from the prompt's first token.
-            pairs[f"{side.view}_start"] = sequences.low[sequences.of_token[rows]] * bool(source.run)
-        db.register("pairs", pa.table(pairs))
+        db.register("pairs", _pairs(first, second, matcher))
         db.register("layers", pa.table(list(map(list, zip(*layers, strict=True))), ["layer", "a_layer", "b_layer"]))
         db.execute(_COMPARED)
         table, parts, whole = (
@@ -150,7 +133,7 @@ def _require_one_model(a: Source, b: Source) -> None:
         raise CannotAnswer(f"{fewer.path} has {counts[0]} experts and {more.path} {counts[1]}. Compare one model's.")
 
 
-def _read_side(db: duckdb.DuckDBPyConnection, view: str, name: str, rows: str) -> _Side:
+def _read_side(db: duckdb.DuckDBPyConnection, view: str, name: str, source: Source, rows: str) -> _Side:
     db.execute(f"CREATE TEMP VIEW {view} AS {rows}")
     tokens = db.sql(
         f"""SELECT step, sample, position, max(token_id) AS token_id, max(digest) AS digest,
@@ -162,14 +145,43 @@ def _read_side(db: duckdb.DuckDBPyConnection, view: str, name: str, rows: str) -
             f"{name} holds position {token['position']} of sample {token['sample']} twice in step {token['step']}. "
             "Give each sequence a sample number of its own."
         )
-    return _Side(view, name, tokens, [n for (n,) in db.sql(f"SELECT DISTINCT layer FROM {view} ORDER BY 1").fetchall()])
+    layers = [layer for (layer,) in db.sql(f"SELECT DISTINCT layer FROM {view} ORDER BY 1").fetchall()]
+    return _Side(view, name, source, tokens, layers)
 
 
-def _layer_pairings(first: list[int], second: list[int], may_shift: bool) -> list[tuple[list[int], list[int]]]:
-    """By number, or in order: a run has the model's numbers, but an engine may count only the layers with experts."""
-    shared, count = sorted({*first} & {*second}), min(len(first), len(second))
+def _match(db: duckdb.DuckDBPyConnection, first: _Side, second: _Side) -> tuple[Matcher, list[int], list[int]]:
+    """The matched tokens, and the layers of each side that are the same ones.
+
+    A run has the model's numbers, but an engine may count only the layers with experts. So layers are paired by number
+    or in order, whichever agrees better.
+    """
+    a, b = first.source, second.source
+    shared, count = sorted({*first.layers} & {*second.layers}), min(len(first.layers), len(second.layers))
     pairings = [(shared, shared)] if shared else []
-    return [*pairings, (first[:count], second[:count])] if may_shift and first[:count] != second[:count] else pairings
+    if not (a.run and b.run) and first.layers[:count] != second.layers[:count]:
+        pairings.append((first.layers[:count], second.layers[:count]))
+    slots = max(layout.sizes(a).top_k, layout.sizes(b).top_k)
+    tried = []
+    for layers_a, layers_b in pairings:
+        matcher = Matcher(_tokens(db, first, layers_a, slots), _tokens(db, second, layers_b, slots))
+        tried += [] if matcher.a.free.all() else [(matcher, layers_a, layers_b)]
+    if not tried:
+        raise CannotAnswer(
+            f"{a.path} and {b.path} share no token for certain: they hold different tokens or layers, or have no "
+            "token ids and too little routing in common to tell. Record both on the same sequences."
+        )
+    return max(tried, key=lambda match: _above_chance(match[0]))
+
+
+def _pairs(first: _Side, second: _Side, matcher: Matcher) -> pa.Table:
+    """A row for each matched token: its place on each side, and the position at which its prompt starts there."""
+    in_a = np.flatnonzero(matcher.partner >= 0)
+    columns = {"token": in_a}
+    for side, sequences, rows in ((first, matcher.a, in_a), (second, matcher.b, matcher.partner[in_a])):
+        columns |= {f"{side.view}_{key}": side.tokens[key].take(rows) for key in ("step", "sample", "position")}
+        # A run's positions may count left padding. An engine's count from the prompt's first token.
+        columns[f"{side.view}_start"] = sequences.low[sequences.of_token[rows]] * bool(side.source.run)
+    return pa.table(columns)
 
 
 def _tokens(db: duckdb.DuckDBPyConnection, side: _Side, layers: list[int], slots: int) -> Tokens:

@@ -23,7 +23,7 @@ BUCKETS = 100  # To look for a collapse, a run is cut into this many buckets of 
 COLLAPSED_BUCKETS = 3  # How long a layer must stay collapsed, so that one odd last batch does not count.
 MIN_ASSIGNMENTS_PER_EXPERT = 4  # With fewer, chance alone leaves many unused.
 
-_FILLER = " That looks like padding, which hides whether the layers collapsed. Give the model or the recorder a mask."
+_FILLER = "Padding looks like that, so give the model or the recorder a mask."
 
 _WEIGHTS = """
     SELECT step, layer, count(top) AS tokens, sum(top) AS top, sum(top / total) AS share
@@ -113,11 +113,7 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
         "Spread is 1 when experts share the load evenly, and 0 when all tokens take the same ones. "
         f"A layer has collapsed if it ends below {COLLAPSED}."
     )
-    unsure = (
-        [filler.description + (_FILLER if filler.is_isolated else " Padding would look like that too.")]
-        if filler
-        else []
-    )
+    unsure = [f"{filler.description} {_FILLER}"] if filler else []
     return source.answer(table, [*unsure, note], headline=_collapse_headline(table.to_pylist()))
 
 

@@ -53,8 +53,7 @@ def traffic(
             pieces = receivers.route_to_copies(source, where, steps, sender, placed, recorded_copies)
         else:
             pieces = receivers.route_to_homes(source, where, steps, sender, placed)
-        for sent in pieces:
-            crossings += _add(sent, node, assignments, tokens)
+        crossings += sum(_add(piece, node, assignments, tokens) for piece in pieces)
 
     from_rank, to_rank = np.indices((group, group)).reshape(2, -1)
     same_rank, same_node = from_rank == to_rank, from_rank // node == to_rank // node
@@ -63,36 +62,26 @@ def traffic(
     columns |= {"assignments": assignments.ravel(), "tokens": tokens.ravel()}
     if by == "link":
         kinds = np.unique(link)
-        sums = {
-            name: np.array([columns[name][link == kind].sum() for kind in kinds]) for name in ("assignments", "tokens")
-        }
-        columns = {"link": LINKS[kinds], **sums}
-        columns["node_tokens"] = pa.array(
-            [crossings if LINKS[kind] == "inter_node" else None for kind in kinds], pa.int64()
-        )
+        sums = {name: np.bincount(link, columns[name])[kinds].astype(int) for name in ("assignments", "tokens")}
+        node_tokens = pa.array(np.full(len(kinds), crossings), mask=LINKS[kinds] != "inter_node")
+        columns = {"link": LINKS[kinds], **sums, "node_tokens": node_tokens}
     for name in ("assignments", "tokens"):
         unknown = pa.nulls(len(columns[name]), pa.float64())
         columns[f"{name}_mb"] = columns[name] * token_bytes / 1e6 if token_bytes else unknown
-    supposed = (
-        ""
-        if spans == recorded
-        else "Under that placement, "
-        if same_mesh
-        else f"On {group} ranks, which is not how it ran, "
-    )
-    headline = _headline(tokens, token_bytes, supposed)
-    return source.answer(pa.table(columns), [*notes, *layout.token_notes(source)], headline=headline)
+    subject = "Dispatch sent" if spans == recorded else "Under that placement, dispatch would send"
+    if not same_mesh:
+        subject = f"On {group} ranks, which is not how it ran, dispatch would send"
+    scope = " for the tokens recorded one by one" if source.run else ""
+    sent = tokens * (1 - np.eye(group, dtype=int))
+    headline = f"{subject} {_amount(sent.sum(), token_bytes)} between ranks{scope}"
+    if sent.any():
+        busiest = "rank {} to {}".format(*divmod(sent.argmax(), group))
+        headline += f"; the busiest link, from {busiest}, has {_amount(sent.max(), token_bytes)}"
+    return source.answer(pa.table(columns), notes, headline=f"{headline}.")
 
 
-def _headline(tokens: np.ndarray, token_bytes: int | None, supposed: str) -> str:
-    sent = tokens * (1 - np.eye(len(tokens), dtype=int))
-    sender, receiver = divmod(int(sent.argmax()), len(sent))
-    total, most = (
-        f"{n * token_bytes / 1e6:,.1f} MB" if token_bytes else counted(n, "token") for n in (sent.sum(), sent.max())
-    )
-    subject = f"{supposed}dispatch would send" if supposed else "Dispatch sent"
-    busiest = f"; the busiest link, with {most}, is from rank {sender} to {receiver}" if sent.any() else ""
-    return f"{subject} {total} between ranks{busiest}."
+def _amount(tokens: int, token_bytes: int | None) -> str:
+    return f"{tokens * token_bytes / 1e6:,.1f} MB" if token_bytes else counted(tokens, "token")
 
 
 def _add(sent: receivers.RoutedTokens, node: int, assignments: np.ndarray, tokens: np.ndarray) -> int:

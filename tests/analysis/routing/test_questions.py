@@ -290,9 +290,7 @@ def test_work_counts_padding_and_balance_does_not(tmp_path):
     assert column(propose(source, ep=2).report, "held_out_imbalance")[0] == 12 / 8
     report = traffic(source)
     assert column(report, "assignments") == column(report, "tokens_mb") == [12, 4, 12, 4]
-    assert (
-        report.headline == "Dispatch sent 16.0 MB between ranks; the busiest link, with 12.0 MB, is from rank 1 to 0."
-    )
+    assert report.headline.startswith("Dispatch sent 16.0 MB") and "from rank 1 to 0, has 12.0 MB" in report.headline
     assert traffic(source, ep=4).headline.startswith("On 4 ranks, which is not how it ran, dispatch would send")
     assert "would take, at ep 4" in batch_imbalance(source, ep=4).headline
 

@@ -54,7 +54,7 @@ def saved_bytes(model: Model, layer_inputs: LayerInputs) -> tuple[bool, str]:
     errors = {}
     for index, (layer, hidden, context) in enumerate(layer_inputs):
         planned = hidden.shape[0] * hidden.shape[1] * block_bytes(model.arch, index, hidden.itemsize, compiled=False)
-        errors[f"layer {index}'s attention stage"] = planned / _measure_saved(layer, hidden, context) - 1
+        errors[f"layer {index}'s attention stage"] = planned / measure_saved(layer, hidden, context) - 1
     return _worst(errors, SAVED_TOLERANCE, "bytes", "what autograd saves")
 
 
@@ -63,7 +63,7 @@ def _worst(errors: dict[str, float], tolerance: float, unit: str, reference: str
     return abs(errors[place]) <= tolerance, f"the {unit} planned for {place} are {errors[place]:+.1%} from {reference}"
 
 
-def _measure_saved(layer: Layer, hidden: Tensor, context: Context) -> int:
+def measure_saved(layer: Layer, hidden: Tensor, context: Context) -> int:
     saved: list[Tensor] = []
 
     def keep(tensor: Tensor) -> None:

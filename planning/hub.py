@@ -11,13 +11,13 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.md", "
 _OTHER_COPIES = ["original/*", "metal/*", "consolidated*"]  # The same weights, for other programs.
 
 
-def model_folder(name: str | Path) -> Path:
+def model_folder(name: str | Path, trainable: bool = True) -> Path:
     """`OWNER/MODEL` is downloaded to the Hub's usual cache, unless there is a folder OWNER here."""
     path = Path(name).expanduser()
     if not _HUB_NAME.fullmatch(str(name)) or path.parent.exists():
         return path
-    # The settings come first, so that a model that cannot be read is refused before its weights are fetched.
-    read_model(_download(str(name), ["config.json"])).require_readable()
+    if trainable:  # The settings come first, so that a model is refused before its weights are fetched.
+        read_model(_download(str(name), ["config.json"])).require_readable()
     return _download(str(name), [*_SMALL_FILES, "*.safetensors"])
 
 

@@ -90,7 +90,7 @@ def evaluate(
                 info = {"model": asdict(arch), "precision": precision, "expert_order": opened.expert_order}
                 recorder = Recorder(
                     record, num_layers=arch.num_layers, num_experts=arch.num_experts, top_k=arch.slots, device=device,
-                    routing_every=1, info=info,
+                    expert_groups=arch.expert_groups, routing_every=1, token_ids=True, info=info,
                 )  # fmt: skip
                 stack.enter_context(recorder)
                 keep_tokenizer(tokenizer_folder or opened.tokenizer_folder, record)
@@ -106,7 +106,7 @@ def _score(model: Model, batches: list[LazyBatch], mask_documents: bool, recorde
         if recorder is not None:
             recorder.route(
                 layer, routing.expert_ids, routing.weights, samples=batch.samples, token_ids=ids,
-                domains=batch.domains or None,
+                domains=batch.domains or None, scores=routing.scores,
             )  # fmt: skip
 
     device, sequences = model.head_weight.device, 0

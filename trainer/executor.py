@@ -253,7 +253,10 @@ class Executor:
             segment = saved.segment()
             aux_loss = self.balancer.losses.get(index) if self.mode != "evaluating" else None
             (hidden,) = segment.enter(hidden)
-            residual, tokens, routing, balanced = self.stages.attention(index, layer, hidden, micro.context, aux_loss)
+            rerouted = partial(self._check_route, index, micro.index)
+            residual, tokens, routing, balanced = self.stages.attention(
+                index, layer, hidden, micro.context, aux_loss, rerouted
+            )
             if routing is None or tokens is None:
                 return segment.leave(residual)[0]
             residual, tokens, weights = segment.leave(residual, tokens, routing.weights)
@@ -318,8 +321,13 @@ class Executor:
         self.balancer.routers[index].observe(tokens, routing)
         self.recorder.route(
             index, routing.expert_ids, weights, microbatch=micro.index, samples=micro.batch.samples,
-            positions=self.positions, token_ids=micro.tokens, domains=micro.batch.domains,
+            positions=self.positions, token_ids=micro.tokens, domains=micro.batch.domains, scores=routing.scores,
         )  # fmt: skip
+
+    def _check_route(self, index: int, microbatch: int, expert_ids: Tensor) -> None:
+        """During a backward the recorder counts nothing, and notes a choice that differs from the forward's."""
+        if self.mode == "training":
+            self.recorder.route(index, expert_ids, microbatch=microbatch)
 
     def _all_to_all(
         self, stage: Span, transfer: Callable[..., Any] | None, tensors: list[Tensor],

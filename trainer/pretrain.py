@@ -92,9 +92,9 @@ def pretrain(job: Job, groups: Groups, told_to_stop: Callable[[], bool]) -> bool
                     )
                 by_steps = step == train.steps or (train.checkpoint_every and step % train.checkpoint_every == 0)
                 if by_steps or any(votes):
-                    recorder.flush()  # A resume sets aside rows after its checkpoint, and must find all before it.
                     with recorder.stage("checkpoint"):
                         _require_saved(saver, recorder)
+                        recorder.flush()  # A resume from this checkpoint must find the rows of all steps before it.
                         saver.save(step)
         _require_saved(saver, recorder)
         recorder.close("finished" if step >= job.last_step else "stopped")
@@ -155,11 +155,9 @@ class Trainer:
 
     def validate(self, executor: Executor, validation: ValidationSet, metrics: dict[str, float]) -> dict[str, float]:
         """A step's metrics, with the held-out loss added to them. Nothing that training depends on changes."""
-        with executor.recorder.stage("eval"):
-            losses = [executor.evaluate(partial(validation.batch, index)) for index in range(validation.batches)]
-            summed_loss = total(torch.stack(losses).sum(), self.groups.world)
+        losses = [executor.evaluate(partial(validation.batch, index)) for index in range(validation.batches)]
         forget_fp8_weights(self.model)
-        metrics["val_loss"] = summed_loss.item() / validation.tokens
+        metrics["val_loss"] = total(torch.stack(losses).sum(), self.groups.world).item() / validation.tokens
         return metrics
 
     def _sum_over_ranks(
@@ -246,13 +244,14 @@ def _recorder(job: Job, trainer: Trainer, loader: Loader, step: int) -> Recorder
     }
     # On a CPU memory is followed operator by operator, which a compiled stage does not allow.
     memory_step = None if config.compiles and device.type == "cpu" else config.record.memory_step or None
+    token_ids = not config.data.path if config.record.token_ids == "auto" else config.record.token_ids
     homes = job.placement.without_copies(arch.num_experts)
     return Recorder(
         job.run, num_layers=arch.num_layers, num_experts=arch.num_experts, top_k=arch.slots, device=device,
-        batch_shape=(config.train.global_batch, config.train.seq_len),
+        expert_groups=arch.expert_groups, batch_shape=(config.train.global_batch, config.train.seq_len),
         mesh={"pp": mesh.pp, "dp": mesh.dp, "cp": mesh.cp, "ep": mesh.ep}, placement=homes.layers or None,
         info=info, resume_after=step if job.resume else None, routing_tokens=config.record.routing_tokens,
-        routing_every=config.record.routing_every, timing_every=config.record.timing_every,
+        routing_every=config.record.routing_every, timing_every=config.record.timing_every, token_ids=token_ids,
         capture_step=job.capture_step, memory_step=memory_step, memory_snapshot=config.record.memory_snapshot,
         tensorboard=config.log.tensorboard, wandb_project=config.log.wandb_project or None,
     )  # fmt: skip

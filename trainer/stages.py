@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from moescope.instrumentation import torch_private
 from moescope.planning.config import Config
@@ -40,11 +40,21 @@ class Stages:
         self._attention, self._mlp, self.aggregate = bodies
 
     def attention(
-        self, index: int, layer: Layer, hidden: Tensor, context: Context, aux_loss: AuxiliaryLoss | None
-    ) -> AttentionOutputs:
-        if self.config.recompute(index) in ("attention", "full"):
-            return _recomputed(self._attention, layer, hidden, context, aux_loss, self.forced_ids)
-        return self._attention(layer, hidden, context, aux_loss, self.forced_ids)
+        self, index: int, layer: Layer, hidden: Tensor, context: Context, aux_loss: AuxiliaryLoss | None,
+        rerouted: Callable[[Tensor], None],
+    ) -> AttentionOutputs:  # fmt: skip
+        """`rerouted` is shown the experts that a recomputed pass chooses, which must be those of the first."""
+        if self.config.recompute(index) not in ("attention", "full"):
+            return self._attention(layer, hidden, context, aux_loss, self.forced_ids)
+
+        def attention(hidden: Tensor) -> AttentionOutputs:
+            outputs = self._attention(layer, hidden, context, aux_loss, self.forced_ids)
+            if outputs.routing is not None and torch_private.in_backward():
+                rerouted(outputs.routing.expert_ids)
+            return outputs
+
+        with set_checkpoint_early_stop(False):
+            return _recomputed(attention, hidden)
 
     def experts(
         self, index: int, layer: Layer, inputs: tuple[Tensor, ...], order: Permutation, group_ends: Tensor
@@ -73,12 +83,13 @@ def _attention(
     residual, tokens, routing = layer.attention(hidden, context)
     if routing is None:
         return AttentionOutputs(residual)
-    expert_ids = routing.expert_ids if forced_ids is None else forced_ids
-    balanced = Balanced()
-    if aux_loss is not None:
-        balanced = aux_loss(Routing(routing.logits, expert_ids, routing.weights, routing.balanced, routing.loss))
+    if forced_ids is not None:
+        routing = Routing(routing.logits, forced_ids, routing.weights)
+    balanced = Balanced() if aux_loss is None else aux_loss(routing)
     # Only the weights and the losses carry gradients on. A compiled backward would add zeros for any other output.
-    routing = Routing(routing.logits.detach(), expert_ids, routing.weights, routing.balanced)
+    routing = Routing(
+        routing.logits.detach(), routing.expert_ids, routing.weights, routing.balanced, None, routing.scores
+    )
     return AttentionOutputs(residual, tokens, routing, balanced)
 
 

@@ -83,7 +83,7 @@ class TopKRouter(Router):
             grouped = choice.unflatten(-1, (arch.expert_groups, -1))
             choice = within_best_groups(grouped, grouped.amax(dim=-1), arch.top_groups)
         expert_ids = choice.topk(arch.top_k).indices
-        return Routing(logits, expert_ids, scores.gather(-1, expert_ids) * arch.routed_scaling_factor)
+        return Routing(logits, expert_ids, scores.gather(-1, expert_ids) * arch.routed_scaling_factor, scores=choice)
 
 
 def within_best_groups(grouped: Tensor, group_scores: Tensor, top_groups: int) -> Tensor:

@@ -29,4 +29,4 @@ class SigmoidRouter(Router):
         if arch.norm_topk_prob:
             weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
         # The softmax of these is each score over their sum, which is what the paper's balance loss averages.
-        return Routing(F.logsigmoid(logits), expert_ids, weights * arch.routed_scaling_factor)
+        return Routing(F.logsigmoid(logits), expert_ids, weights * arch.routed_scaling_factor, scores=choice)

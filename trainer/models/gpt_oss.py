@@ -43,8 +43,9 @@ class TopKRouter(Router):
 
     def forward(self, tokens: Tensor) -> Routing:
         logits = self.logits(tokens)
-        expert_ids = (logits.detach() + self.balance_bias).topk(self.arch.top_k).indices
-        return Routing(logits, expert_ids, logits.gather(-1, expert_ids).softmax(dim=-1))
+        choice = logits.detach() + self.balance_bias
+        expert_ids = choice.topk(self.arch.top_k).indices
+        return Routing(logits, expert_ids, logits.gather(-1, expert_ids).softmax(dim=-1), scores=choice)
 
 
 class Experts(nn.Module):

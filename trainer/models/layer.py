@@ -55,6 +55,7 @@ class Routing(NamedTuple):
     weights: Tensor  # [tokens, slots], as they multiply the experts' outputs.
     balanced: Tensor | None = None  # [tokens, choices]: what the balance loss counts, if not expert_ids once each.
     loss: Tensor | None = None  # The router's own auxiliary loss, weighted.
+    scores: Tensor | None = None  # [tokens, experts], as a top-k ranked them. The recorder keeps each choice's margin.
 
 
 class Attended(NamedTuple):

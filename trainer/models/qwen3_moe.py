@@ -40,11 +40,12 @@ class TopKRouter(Router):
     def forward(self, tokens: Tensor) -> Routing:
         logits = self.logits(tokens)
         scores = logits.softmax(dim=-1)
-        expert_ids = (scores.detach() + self.balance_bias).topk(self.arch.top_k).indices
+        choice = scores.detach() + self.balance_bias
+        expert_ids = choice.topk(self.arch.top_k).indices
         weights = scores.gather(-1, expert_ids)
         if self.arch.norm_topk_prob:
             weights = weights / weights.sum(dim=-1, keepdim=True)
-        return Routing(logits, expert_ids, weights)
+        return Routing(logits, expert_ids, weights, scores=choice)
 
 
 class Experts(nn.Module):

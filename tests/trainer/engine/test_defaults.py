@@ -17,7 +17,7 @@ from moescope.trainer.huggingface.write import write_model
 from moescope.trainer.job import plan_job
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.tokenize import tokenize
-from tests.trainer.jobs import mesh, train
+from tests.trainer.jobs import mesh, train, wrap
 
 ONE_LAYER = "model.num_layers=1 train.global_batch=4 train.steps=2"
 TEXT = topics["assignment"]
@@ -132,3 +132,31 @@ def test_each_resume_with_other_weights_goes_on_where_each_domain_had_come_to(tm
         run = train(tmp_path / "run", f"{shared} {weights}", options=["--resume", "--until", until])
     first_bytes = [row["token_id"] for row in run.rows("routing") if row["position"] == 0]
     assert len(first_bytes) == len(set(first_bytes)) == 24
+
+
+def test_token_ids_are_stored_only_of_the_built_in_corpus_or_when_asked(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    tokenize([str(tmp_path / "a.txt")], tmp_path / "shards", load_vocabulary("bytes"))
+    own = f"data.path={tmp_path / 'shards'}"
+    for index, (settings, stored) in enumerate([(own, False), ("", True), ("record.token_ids=false", False)]):
+        rows = train(tmp_path / str(index), f"{ONE_LAYER} train.steps=1 {settings}").rows("routing")
+        assert {row.get("token_id") is not None for row in rows} == {stored}, settings
+        assert all(row["digest"] is not None and row["margin"] >= 0 for row in rows)
+
+
+def route_otherwise_when_recomputing_layer_1():
+    from moescope.instrumentation.torch_private import in_backward
+    from moescope.trainer.executor import Executor
+    from moescope.trainer.models.layer import Router
+
+    now = {}
+    wrap(Executor, "_stage")(
+        lambda stage, self, name, part, *rest: now.update(part=part) or stage(self, name, part, *rest)
+    )
+    wrap(Router, "logits")(lambda logits, *args: logits(*args) * (-1 if in_backward() and now["part"] == 1 else 1))
+
+
+def test_a_recomputed_pass_that_routes_otherwise_is_recorded_as_a_fault(tmp_path):
+    settings = f"{ONE_LAYER} model.num_layers=2 train.recompute=full"
+    faults = train(tmp_path / "run", settings, plant=route_otherwise_when_recomputing_layer_1).rows("faults")
+    assert {(row["step"], row["layer"], row["kind"]) for row in faults} == {(n, 1, "routing_mismatch") for n in (1, 2)}

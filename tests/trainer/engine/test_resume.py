@@ -7,9 +7,10 @@ import random
 import shutil
 import signal
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
-from itertools import count
+from itertools import count, product
+from math import prod
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +18,9 @@ import pytest
 
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
-from moescope.planning.errors import InputError
+from moescope.planning.errors import CannotAnswer, InputError
 from moescope.trainer.checkpoint import CheckpointWeights, steps
+from tests.support import ask
 from tests.trainer.jobs import mesh, start, train, worst, wrap
 
 # All that a resume could forget is in play: moments, the bias, the last step's counts, the place in the data.
@@ -92,14 +94,64 @@ def test_a_killed_job_resumes_to_the_unbroken_runs_losses_and_load(trained, tmp_
 
 
 def assert_opens(killed):
-    """No part is damaged. Ranks write at their own pace, so a step that only some of them wrote is left out."""
-    source = Source(killed.path)
-    assert all("lacks rank" in fault for fault in source.faults)
-    for table in (table for table in schema.TABLES if schema.parts(killed.path, table)):
-        written = Counter(row["step"] for row in killed.rows(table))
-        if not source.faults:
-            read = Counter(source.query(table, f"SELECT step FROM {table}")["step"].to_pylist())
-            assert read == {step: rows for step, rows in written.items() if step <= max(read, default=step)}, table
+    """No part is damaged, and every row is read, but for those of a sampled step that some rank had not written."""
+    source, mesh_sizes = Source(killed.path), killed.info["segments"][-1]["mesh"]
+    assert not any("damaged" in fault for fault in source.faults)
+    written = {table: killed.rows(table) for table in schema.TABLES if schema.parts(killed.path, table)}
+    expected, everyone, ep = dict(written), set(range(prod(mesh_sizes.values()))), mesh_sizes["ep"]
+    for table in written.keys() & {"timing", "dispatch"}:
+        ranks = defaultdict(set)
+        for row in written[table]:
+            ranks[row["step"]] |= set() if row.get("stage") == "gc" else {row["rank"]}
+        if whole := {step for step in ranks if ranks[step] == everyone}:
+            expected[table] = [row for row in written[table] if row["step"] in whole]
+        elif table == "dispatch":  # With no whole step, a group's counts stand if all its ranks wrote.
+            missing = set().union(*(everyone - present for present in ranks.values()))
+            routed = {row["rank"] for row in written.get("routing", ())}
+            for counted in written.keys() & ({"dispatch"} if missing <= routed else {"dispatch", "routing"}):
+                expected[counted] = [
+                    row for row in written[counted] if row["ep_group"] not in {n // ep for n in missing}
+                ]
+    for table, rows in expected.items():
+        assert Counter(map(str, read_rows(source, table, written[table][0]))) == Counter(map(str, rows)), table
+    return expected
+
+
+def read_rows(source, table, columns):
+    try:
+        return source.query(table, f"FROM {table}").select(list(columns)).to_pylist()
+    except CannotAnswer:
+        return []
+
+
+def rank_1_writes_nothing_after_step_2_and_the_job_dies_after_step_4():
+    from moescope.instrumentation import Recorder
+    from moescope.trainer.executor import Executor
+
+    now = {}
+    wrap(Executor, "run")(lambda run, self, step: now.update(rank=self.groups.rank, step=step) or run(self, step))
+
+    @wrap(os, "fsync")
+    def _(fsync, descriptor):
+        if now.get("rank") == 1 and now["step"] > 2 and ".parquet" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            threading.Event().wait()
+        fsync(descriptor)
+
+    @wrap(Recorder, "stage")
+    def _(stage, recorder, name, *labels, **named):
+        if name == "checkpoint":
+            recorder.flush()
+            if now == {"rank": 0, "step": 4}:
+                kill_job()
+        return stage(recorder, name, *labels, **named)
+
+
+def test_of_a_killed_job_whose_ranks_wrote_unequal_parts_exactly_the_whole_steps_are_read(tmp_path):
+    plant = rank_1_writes_nothing_after_step_2_and_the_job_dies_after_step_4
+    killed = train(tmp_path / "run", f"{BASE} {mesh('ep=2')}", plant=plant, status=-signal.SIGKILL)
+    killed.wait_until(lambda: is_idle(killed.path))
+    assert {(row["rank"], row["step"]) for row in killed.rows("timing") if row["step"] > 2} == {(0, 3), (0, 4)}
+    assert {(row["rank"], row["step"]) for row in assert_opens(killed)["timing"]} == set(product((0, 1), (1, 2)))
 
 
 def is_idle(run):
@@ -115,6 +167,7 @@ def test_a_kill_before_the_first_checkpoint_resumes_from_the_start(trained, tmp_
     assert run.metric("step")[:2] == [1, 2]
     run = train(run.path, BASE, options=RESUME)
     assert "has no usable checkpoint, so training starts again from step 1" in run.output
+    assert [row["step"] for row in ask("sql", run.path, "FROM superseded_metrics ORDER BY step")["rows"]][:2] == [1, 2]
     assert_same(run, trained(BASE))
 
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from moescope.checks.counts import measure_saved
 from moescope.checks.model import check_statically
+from moescope.planning.activations import block_bytes
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.planning.families import Qwen35Moe
@@ -13,6 +15,7 @@ from moescope.trainer.huggingface.read import FolderWeights
 from moescope.trainer.huggingface.write import write_model
 from moescope.trainer.models.build import build_model, load_model
 from moescope.trainer.models.initial import InitialWeights
+from moescope.trainer.models.layer import Context
 from tests.trainer.models.peers import CASES, distance, load_peer, peer, some_tokens
 
 TINY = [
@@ -154,3 +157,16 @@ def test_deepseek_v3s_balance_loss_sees_each_sigmoid_score_over_their_sum():
 def test_gated_deltanet_refuses_more_cp_ranks_than_it_has_heads_for():
     with pytest.raises(InputError, match=r"parallel\.cp = 8 does not divide model\.delta_key_heads = 4"):
         load_config("tiny-qwen3.5", ["parallel.cp=8"])
+
+
+@pytest.mark.parametrize(
+    "preset", ["tiny-qwen3", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in TINY[1:])]
+)
+def test_the_bytes_planned_for_a_compiled_layer_are_what_the_compiler_saves(preset):
+    arch = load_config(preset, ["model.num_layers=4"]).model
+    model = load_model(arch, InitialWeights(arch, 0), dtype=torch.bfloat16)
+    layer, context = model.layer(3), Context(model.rotary(torch.arange(64)))
+    hidden = torch.randn(2, 64, arch.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    torch.compiler.reset()
+    layer.attention = torch.compile(layer.attention, fullgraph=True, backend="aot_eager_decomp_partition")
+    assert 128 * block_bytes(arch, 3, 2, compiled=True) == pytest.approx(measure_saved(layer, hidden, context), rel=0.1)

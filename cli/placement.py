@@ -34,7 +34,7 @@ def placement(
     to: Annotated[Path | None, typer.Option(metavar="PATH", help="Write the placement or the model here.")] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="CONFIG", help="A Hugging Face folder, or for sizes alone a preset or TOML."),
+        typer.Option(metavar="CONFIG", help="A Hugging Face model, or for sizes alone a preset or TOML."),
     ] = None,
     ranks_per_node: NodeOption = None,
     pool: PoolOption = 1,
@@ -52,7 +52,7 @@ def placement(
     if target == "huggingface":
         if spare or not model:
             raise InputError("--for huggingface renumbers a model. Name its folder with --model, and give no --spare.")
-        folder = ModelFolder(model_folder(model))
+        folder = ModelFolder(model_folder(model, trainable=False))
         if to:
             require_room(folder, to)
         proposal, order = fit_order(source, where, folder, ep, pool, effort, ranks_per_node)

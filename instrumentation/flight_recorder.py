@@ -32,6 +32,7 @@ class Operation:
     peer: int | None = None  # The global rank at the other end of a send or receive.
     input_elements: int = 0
     output_elements: int = 0
+    row_elements: int = 1  # Of the first input, past its first axis.
     dtype: str = ""
     issued_ns: int = 0
     out_of_order: bool = False  # The operation before it has always been followed by another.
@@ -94,6 +95,7 @@ def _operation(entry: Mapping[str, Any], key: str, title: str, group: Group, pen
         peer=group.members[int(peers[2])] if peers and int(peers[2]) < len(group.members) else None,
         input_elements=sum(prod(shape) for shape in entry.get("input_sizes") or ()),
         output_elements=sum(prod(shape) for shape in entry.get("output_sizes") or ()),
+        row_elements=prod((entry.get("input_sizes") or [[]])[0][1:]),
         dtype=str((entry.get("input_dtypes") or [""])[0]),
         issued_ns=int(entry.get("time_created_ns") or 0),
         frame=program_line([(f["filename"], f["line"], f["name"]) for f in entry.get("frames") or ()]),

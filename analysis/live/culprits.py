@@ -16,6 +16,7 @@ Reason = Literal[
     "no_record",  # Every other member arrived, and it left no record.
     "device",  # It issued collectives that its peers have finished and it has not.
     "mismatch",  # It issued another collective, or one of another size.
+    "sizes",  # The members of an all-to-all send other sizes than they expect. It is the one that sticks, if one does.
     "order",  # It waits in a later collective, without having issued an earlier one.
     "undecided",  # It is one of two sides that disagree, and nothing shows which is right.
     "transfer",  # No rank: all members arrived, and the collective does not finish.
@@ -36,7 +37,11 @@ def find_culprits(graph: WaitGraph) -> list[Culprit]:
     """Evidence against a rank by itself comes first. Only where there is none must a cycle be broken."""
     views = graph.views
     found = [_culprit(graph, rank, "frozen") for rank, view in views.items() if view.frozen]
-    found += _behind_on_device(graph, by=2) + _mismatched(graph)
+    if any(view.blocked == Blocked.UNRECORDED for view in views.values()):
+        outside = (rank for rank, view in views.items() if view.blocked == Blocked.NO and graph.pending.get(rank) == [])
+        return found + [_culprit(graph, rank, "absent") for rank in outside if not views[rank].frozen]
+    found += _wrong_sizes(graph) or _behind_on_device(graph, by=2)
+    found += _mismatched(graph)
     idle = [rank for rank, pending in graph.pending.items() if not pending and rank in graph.awaiting]
     # One that stands in communication may wait in a way that is not recorded, as in DeepEP or a gloo receive.
     least = Blocked.NO if found else min((views[rank].blocked or Blocked.NO for rank in idle), default=Blocked.NO)
@@ -72,6 +77,14 @@ def _behind_on_device(graph: WaitGraph, by: int) -> list[Culprit]:
         if max(graph.finished(rank, operation.group) for rank in wait.finished) >= operation.seq + by - 1:
             found += [Culprit(rank, "device", wait) for rank in wait.waiting]
     return found
+
+
+def _wrong_sizes(graph: WaitGraph) -> list[Culprit]:
+    """Only the earliest counts: the all-to-all that sends the tokens back takes its sizes from it."""
+    for wait in sorted(graph.waits, key=lambda wait: wait.operation.issued_ns):
+        if (sizes := graph.exchanged(wait)) and sizes[0] != sizes[1]:
+            return [Culprit(wait.waiting[0] if len(wait.waiting) == 1 else None, "sizes", wait)]
+    return []
 
 
 def _mismatched(graph: WaitGraph) -> list[Culprit]:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from moescope.analysis.live.wait_graph import RankView, WaitGraph
+from moescope.analysis.report import counted
 from moescope.analysis.sources.readers.pickled import load_pickle
 from moescope.instrumentation.flight_recorder import GLOO_SUFFIX, Collectives, summarise
 from moescope.planning.errors import InputError
@@ -42,7 +43,7 @@ def read_dumps(files: Sequence[Path]) -> tuple[WaitGraph, list[str]]:
     dumps = {rank: found for rank, found in dumps.items() if found}
     if not dumps:
         raise errors[0]
-    notes += [f"Left out {len(errors)} dump(s). {errors[0]}"] if errors else []
+    notes += [f"Left out {counted(len(errors), 'dump')}. {errors[0]}"] if errors else []
     _count_unlisted_groups(dumps)
     views = {rank: RankView(collectives=_merged(rank, found)) for rank, found in dumps.items()}
     listed = {group.ranges for found in dumps.values() for group in found[0].collectives.groups.values()}
@@ -50,7 +51,9 @@ def read_dumps(files: Sequence[Path]) -> tuple[WaitGraph, list[str]]:
     if last_rank >= MAX_RANKS:
         raise InputError(f"{files[0].parent}: the dumps speak of rank {last_rank}. End each file's name in its rank.")
     if absent := [rank for rank in range(last_rank + 1) if rank not in views]:
-        notes.append(f"{len(absent)} of {last_rank + 1} rank(s) have no dump, such as rank {absent[0]}.")
+        notes.append(
+            f"There is no dump of {len(absent)} of {counted(last_rank + 1, 'rank')}, such as rank {absent[0]}."
+        )
     return WaitGraph({rank: views.get(rank, RankView()) for rank in range(last_rank + 1)}), notes
 
 

@@ -1,5 +1,6 @@
 """Each rank of a run's newest job as it is now: its last heartbeat, and what else is known of it."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ class RankState:
     process: ProcessState | None  # As this machine or a neighbour sees it.
     last_seen_as: ProcessState | None  # By a neighbour, after its own last beat.
     lived_until: float  # The last time at which its process is known to have existed.
+    dead_by: float  # If it has died, when a neighbour saw that, or else when its next beat was due.
 
 
 def read_beats(run: Path) -> list[Beat]:
@@ -128,7 +130,8 @@ def _rank_state(run: Path, beat: Beat, now: float, seen_at: float, sighting: Sig
         position, exact = (last, True) if last else (position, beat.still_s > 0)
     life = _life(beat, position, process, silent_s)
     lived_until = seen_at if seen_as in ("alive", "stopped") else beat.time
-    return RankState(beat.rank, life, beat, position, exact, silent_s, process, seen_as, lived_until)
+    dead_by = min(seen_at if seen_as == "dead" else math.inf, lived_until + beat.interval_s)
+    return RankState(beat.rank, life, beat, position, exact, silent_s, process, seen_as, lived_until, dead_by)
 
 
 def _life(beat: Beat, position: Position, process: ProcessState | None, silent_s: float) -> Life:

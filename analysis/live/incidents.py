@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from moescope.analysis.live.culprits import Culprit, first_difference, skipped_before_abort
-from moescope.analysis.live.endings import Death
+from moescope.analysis.live.endings import Death, died_together
 from moescope.analysis.live.heartbeats import RankState
 from moescope.analysis.live.hosts import rank_on_host, read_hosts
 from moescope.analysis.live.status import RunStatus, duration, run_status
 from moescope.analysis.live.wait_graph import Wait, WaitGraph
+from moescope.analysis.report import counted
 from moescope.analysis.sources.run_file import Run
 from moescope.instrumentation import labels, liveness
 from moescope.instrumentation.flight_recorder import Operation
@@ -53,7 +54,7 @@ def incidents(status: RunStatus, name_hosts: bool = True) -> list[Incident]:
     if graph and (skipped := skipped_before_abort(graph, ending.deaths)):
         return [writer.skipped_collective(*skipped)]
     if ending.deaths:
-        return [writer.death(death) for death in ending.deaths]
+        return [writer.death(death, ending.deaths) for death in ending.deaths]
     after = " The job then timed out." if ending.timed_out else ""
     after = f" {status.reason}" if status.status == "stalled" else after
     hangs = [writer.hang(graph, culprit, after) for culprit in status.culprits] if graph else []
@@ -88,7 +89,7 @@ def explain_failure(run: Path) -> str | None:
     if first.rank is not None and first.rank < len(hosts):
         lines[0] += f" Rank {first.rank}'s host is {hosts[first.rank]}."
     if len(found) > 1:
-        lines.append(f"{len(found) - 1} more rank(s) are at fault: see `moescope diagnose {run}`.")
+        lines.append(f"{counted(len(found), 'rank')} are at fault: see `moescope diagnose {run}`.")
     return "\n".join([*lines, first.action])
 
 
@@ -107,7 +108,7 @@ class _IncidentWriter:
     def failure(self, state: RankState, failure: Failure, others: int) -> Incident:
         position, kind = failure.position, failure.kind
         details = f"{_place(position)}: {' '.join(failure.message.split()).rstrip('.')}."
-        details += f" {others} more rank(s) then failed with an error of their own." if others else ""
+        details += f" {counted(others, 'more rank')} then failed with another error." if others else ""
         if kind == "error" and any(state.beat.metrics.get("loss") in ("nan", "inf") for state in self._states.values()):
             kind, details = "non_finite", f"{details} The last loss was not finite."
         if kind == "out_of_memory":
@@ -123,11 +124,15 @@ class _IncidentWriter:
         rank = None if kind == "non_finite" and not position.in_step else state.rank
         return self._incident("crash", kind, rank, position, evidence, f"{action} {self._resume}")
 
-    def death(self, death: Death) -> Incident:
+    def death(self, death: Death, deaths: Sequence[Death]) -> Incident:
         state = death.state
         how = death.how or "was killed"
         evidence = f"{self._who(state.rank)} {how} {self._where(state)}, and left no error."
-        if death.how is None or "SIGKILL" in death.how:
+        others = [other.state.rank for other in deaths if other is not death and died_together([death, other])]
+        if others and death.from_outside:
+            evidence += f" So {'were' if len(others) > 1 else 'was'} {_ranks(others)}, at the same moment."
+            action = f"Look at what they share: the scheduler's log, and their node. {_CHECK_THE_NODE}"
+        elif death.how is None or "SIGKILL" in death.how:
             action = f"The system kills a process when its node runs out of memory. {_CHECK_THE_NODE}"
             if (share := state.beat.host_memory or 0) > 0.9:
                 evidence += f" Its node's memory was {share:.0%} full."
@@ -159,6 +164,8 @@ class _IncidentWriter:
 
     def hang(self, graph: WaitGraph, culprit: Culprit, after: str) -> Incident:
         rank, wait = culprit.rank, culprit.wait
+        if wait and culprit.reason == "sizes":
+            return self._wrong_sizes(graph, rank, wait, after)
         if rank is None:
             evidence, action = self._no_culprit(culprit)
             position = next(iter(self._states.values())).position if self._states else None
@@ -173,8 +180,21 @@ class _IncidentWriter:
             position = _position_of(label)
             evidence += f" Rank {rank} left out the collective that its peers issued {_place(position)}."
         if (held := len(graph.held_up_by([rank]))) > (len(wait.issued) if wait else 0):
-            evidence += f" In all, {held} rank(s) wait for rank {rank}, directly or through others."
+            evidence += f" Rank {rank} holds up {counted(held, 'rank')} in all, directly or through others."
         return self._incident("hang", culprit.reason, rank, position, evidence + after, f"{action} {self._resume}")
+
+    def _wrong_sizes(self, graph: WaitGraph, rank: int | None, wait: Wait, after: str) -> Incident:
+        sent, expected = graph.exchanged(wait) or (0, 0)
+        width = wait.operation.row_elements
+        is_rows = width > 1 and sent % width == expected % width == 0
+        sent, expected, unit = (sent // width, expected // width, "rows") if is_rows else (sent, expected, "elements")
+        evidence = (
+            f"{_waiters(wait)} Its members disagree on its size: they send {sent:,} {unit}, and expect {expected:,}."
+        )
+        evidence += f" {_capitalised(_ranks(wait.finished))} got what they expected." if wait.finished else ""
+        action = "Check how the ranks work out and exchange the split sizes. The program is at fault, not a node."
+        state = self._states.get(wait.waiting[0])
+        return self._incident("hang", "sizes", rank, state.position if state else None, evidence + after, action)
 
     def _fault(self, graph: WaitGraph, culprit: Culprit, rank: int, state: RankState | None) -> tuple[str, str]:
         who, wait = self._who(rank), culprit.wait
@@ -234,11 +254,6 @@ class _IncidentWriter:
             )
         if culprit.reason == "unknown":
             return f"{_waiters(wait)} Too few ranks left a record to say for whom.", "Give the dumps of all ranks."
-        sent = sum(operation.input_elements for operation in wait.issued.values())
-        received = sum(operation.output_elements for operation in wait.issued.values())
-        if wait.operation.name.startswith("all_to_all") and sent != received:
-            evidence = f"They disagree on its size: in all they send {sent:,} elements, and expect {received:,}."
-            return f"{_waiters(wait)} {evidence}", "Check how the ranks work out and exchange the split sizes."
         return (
             f"{_waiters(wait)} No rank is missing, and they agree on it.",
             "Suspect the network between these ranks: run nccl-tests on them, and the job with NCCL_DEBUG=INFO.",

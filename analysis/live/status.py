@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 from moescope.analysis.live.culprits import Culprit, find_culprits
-from moescope.analysis.live.endings import Ending, failure_of, find_ending
+from moescope.analysis.live.endings import Ending, failure_of, find_ending, is_in_collective
 from moescope.analysis.live.heartbeats import RankState, job_time, rank_states, read_beats, silence_limit_s
 from moescope.analysis.live.wait_graph import Blocked, RankView, WaitGraph
+from moescope.analysis.report import counted
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.instrumentation import liveness, schema
 from moescope.instrumentation.labels import COMM_STAGES
@@ -108,11 +109,15 @@ def _is_in_training(state: RankState, run: Run) -> bool:
 def _unended(run: Run, ranks: Sequence[RankState]) -> RunStatus:
     working = [state for state in ranks if state.life != "ended"]
     if dead := [state for state in working if state.life == "dead"]:
-        return _ended_badly("killed", f"{len(dead)} of its {len(ranks)} process(es) died without an error.", run, ranks)
+        return _ended_badly(
+            "killed", f"{len(dead)} of its {counted(len(ranks), 'rank')} died without an error.", run, ranks
+        )
     if all(state.life == "silent" and state.process is None for state in working):
         silent_s = min(state.silent_s for state in working)
         return _ended_badly("killed", f"No rank has sent a heartbeat for {duration(silent_s)}.", run, ranks)
-    frozen = [state for state in working if state.life in ("silent", "stopped")]
+    unheard = _waiting_unheard(ranks)
+    frozen = [state for state in working if state.life in ("silent", "stopped") and state.rank not in unheard]
+    working = [state for state in working if state.rank not in unheard]
     if not frozen and not _all_stand_still(working):
         step = max(state.position.step for state in ranks)
         return RunStatus("running", f"It is at step {step}.", run, ranks)
@@ -133,9 +138,12 @@ def _ended_badly(status: Status, reason: str, run: Run, ranks: Sequence[RankStat
     graph = wait_graph(run, ranks)
     if ending.deaths and ending.deaths[0].from_outside:
         return RunStatus("killed", f"Rank {ending.deaths[0].state.rank} was killed.", run, ranks, ending, graph)
+    if ending.all_killed:
+        status, reason = "killed", f"Its {len(ranks)} ranks died within a second of each other."
     if ending.failures or ending.deaths:
         return RunStatus(status, reason, run, ranks, ending, graph)
-    moving = [state for state in ranks if state.life != "ended" and not graph.views[state.rank].frozen]
+    heard = [state for state in ranks if graph.views[state.rank].blocked != Blocked.UNRECORDED]
+    moving = [state for state in heard if state.life != "ended" and not graph.views[state.rank].frozen]
     if not ending.timed_out and not (moving and _all_stand_still(moving)):
         return RunStatus(status, reason, run, ranks, ending)
     culprits = find_culprits(graph)
@@ -154,7 +162,7 @@ def _all_stand_still(ranks: Sequence[RankState]) -> bool:
 
 def _excuse(ranks: Sequence[RankState], culprits: Sequence[Culprit]) -> str | None:
     """Why the job may stand still, if a rank that it waits for is at work on something long. A deadlock has none."""
-    if any(culprit.reason in ("frozen", "mismatch", "order", "undecided", "device") for culprit in culprits):
+    if any(culprit.reason in ("frozen", "mismatch", "sizes", "order", "undecided", "device") for culprit in culprits):
         return None
     named = {culprit.rank for culprit in culprits}
     for state in (state for state in ranks if state.rank in named or None in named or not named):
@@ -163,25 +171,51 @@ def _excuse(ranks: Sequence[RankState], culprits: Sequence[Culprit]) -> str | No
     return None
 
 
+def _waiting_unheard(ranks: Sequence[RankState]) -> set[int]:
+    """DeepEP holds the GIL while it waits, which stops the heartbeat too. So where a rank stands still outside all
+    communication, those that fell silent before it were waiting for it.
+    """
+    outside = [state for state in ranks if state.beat.still_s and _blocked(state) == Blocked.NO]
+    outside = [state for state in outside if state.beat.collectives and not is_in_collective(state)]
+    if not outside:
+        return set()
+    heard_until = max(state.beat.time for state in outside)
+    unheard = set()
+    for state in ranks:
+        is_silent = heard_until - state.beat.time > 2 * state.beat.interval_s and state.life != "ended"
+        existed = "stopped" not in (state.process, state.last_seen_as) and state.last_seen_as != "dead"
+        may_exchange = state.position.stage in COMM_STAGES or (state.beat.on_gpu and not state.exact)
+        if is_silent and existed and may_exchange:
+            unheard.add(state.rank)
+    return unheard
+
+
+def _blocked(state: RankState) -> Blocked:
+    beat, position = state.beat, state.position
+    if beat.call or position.state == "waiting" or (beat.failure and beat.failure.kind in ("echo", "timeout")):
+        return Blocked.IN_CALL
+    return Blocked.IN_COMM_STAGE if position.state == "in" and position.stage in COMM_STAGES else Blocked.NO
+
+
 def wait_graph(run: Run, ranks: Sequence[RankState]) -> WaitGraph:
     """Who waits for whom, as of each rank's last heartbeat."""
     newest = max(state.beat.time for state in ranks)
     views = dict.fromkeys(range(run.segments[-1].ranks or 0), RankView())
-    any_alive = any(state.life == "alive" for state in ranks)
+    any_alive, unheard = any(state.life == "alive" for state in ranks), _waiting_unheard(ranks)
     for state in ranks:
         beat, position = state.beat, state.position
         frozen = False
+        if state.rank in unheard:
+            views[state.rank] = RankView(blocked=Blocked.UNRECORDED)
+            continue
         if state.life not in ("alive", "ended"):  # What counts is whether it ceased to run before the rest did.
             silent_first = newest - beat.time > silence_limit_s(beat)
             frozen = silent_first or "stopped" in (state.process, state.last_seen_as)
             frozen |= state.life == "silent" and (any_alive or state.process == "alive")
-        blocked = Blocked.IN_COMM_STAGE if position.state == "in" and position.stage in COMM_STAGES else Blocked.NO
-        if beat.call or position.state == "waiting" or (beat.failure and beat.failure.kind in ("echo", "timeout")):
-            blocked = Blocked.IN_CALL
         views[state.rank] = RankView(
             collectives=None if frozen else beat.collectives,
             frozen=frozen,
-            blocked=blocked,
+            blocked=_blocked(state),
             on_gpu=beat.on_gpu,
             step=position.step,
             trail=tuple(beat.trail),

@@ -17,6 +17,7 @@ class Blocked(IntEnum):
     NO = 0
     IN_COMM_STAGE = 1
     IN_CALL = 2
+    UNRECORDED = 3  # In an exchange outside torch.distributed, such as DeepEP's.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,6 +90,17 @@ class WaitGraph:
     def finished(self, rank: int, group: str) -> int:
         pending = (op.seq for op in self.pending[rank] if op.group == group and not op.is_p2p)
         return min(pending, default=self.issued(rank, group) + 1) - 1
+
+    def exchanged(self, wait: Wait) -> tuple[int, int] | None:
+        """The elements that an all-to-all's members send and expect, if every member's call is known."""
+        first = wait.operation
+        calls = list(wait.issued.values())
+        for rank in wait.finished:
+            calls += [op for op in self._recorded[rank].operations if (op.group, op.seq) == (first.group, first.seq)]
+        is_whole = len(calls) == len(self._members.get(first.group, ())) and len(set(map(signature, calls))) == 1
+        if not (is_whole and first.name.startswith(("all_to_all", "alltoall"))):
+            return None
+        return sum(call.input_elements for call in calls), sum(call.output_elements for call in calls)
 
     def held_up_by(self, ranks: Iterable[int]) -> set[int]:
         """All that wait for these ranks, directly or through others."""

@@ -1,5 +1,6 @@
 """Which of a run's rows can be trusted: the one place that finds missing, doubled, damaged and cut-off parts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -138,7 +139,7 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
 
 def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, VerifiedTable]) -> set[int]:
     segment = run.segment_at(step)
-    everyone = set(range(segment.ranks or 0))
+    everyone = {rank for rank in range(segment.ranks or 0) if step < segment.absent_from.get(rank, math.inf)}
     if name == "timing":
         return everyone
     # A pipeline stage with only dense layers routes nothing. One that left no timing either is missing.

@@ -83,6 +83,7 @@ class Segment(msgspec.Struct, frozen=True):
     last_step: _Step | None = None  # None for the newest.
     placement: dict[str, Any] | None = None
     job: int | None = None  # None in version 1.
+    absent_from: dict[int, _Step] = {}  # By rank, the first step that it recorded nothing of, as after DDP's join.
 
     @property
     def ranks(self) -> int | None:
@@ -157,7 +158,7 @@ def load_run(folder: Path) -> Run:
 
     def field(key: str, kind: Any, default: Any = None) -> Any:
         try:
-            return default if info.get(key) is None else msgspec.convert(info[key], kind)
+            return default if info.get(key) is None else msgspec.convert(info[key], kind, str_keys=True)
         except msgspec.ValidationError as error:
             raise InputError(f"{folder / schema.RUN_FILE}: `{key}` is damaged ({error}). Copy the run again.") from None
 

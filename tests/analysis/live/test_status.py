@@ -32,6 +32,7 @@ WAITS = {
 IDLE = {"collectives": {"groups": {"0": {"ranges": [[0, 2, 1]], "issued": 4}}}}
 SAVING = {"stage": "checkpoint", "excuse": "checkpoint", "excused_s": 1800}
 FAILED = {"kind": "error", "message": "KeyError", "time": 1, "position": {"step": 9, "in_step": True}}
+GAVE_UP = FAILED | {"kind": "timeout", "message": "RuntimeError: DeepEP error: CPU recv timeout"}
 
 # Rank 0's and rank 1's heartbeat, the status, and the ranks that are named.
 CASES = {
@@ -47,6 +48,11 @@ CASES = {
     "all fall silent": ({"age_s": 17}, {"age_s": 17}, "killed", [None]),
     "a wide job beats slowly": ({"age_s": 17, "interval_s": 8}, {"age_s": 17, "interval_s": 8}, "running", []),
     "fails while its peer waits": (WAITS, {"ended": "failed", "failure": FAILED}, "failed", [1]),
+    "waits in DeepEP, which holds the GIL": (IDLE | {"still_s": 40}, {"age_s": 40, "stage": "dispatch"}, "stalled", [0]),
+    "so does a GPU whose last beat came earlier": (IDLE | {"still_s": 40}, {"age_s": 40, "on_gpu": True}, "stalled", [0]),
+    "DeepEP waits for a checkpoint": (IDLE | SAVING | {"still_s": 40}, {"age_s": 40, "stage": "combine"}, "running", []),
+    "its node is lost in an exchange": (WAITS | {"still_s": 40}, {"age_s": 40, "stage": "dispatch"}, "stalled", [1]),
+    "DeepEP gives up": (IDLE | {"still_s": 99}, {"ended": "failed", "failure": GAVE_UP, "stage": "dispatch"}, "failed", [0]),
     "catches its error": ({}, {"failure": FAILED}, "running", []),
 }  # fmt: skip
 
@@ -74,6 +80,21 @@ def test_the_rank_that_got_no_sigterm_died_first_and_nccls_abort_blames_no_waite
     (tmp_path / "live/rank00000.signal.txt").write_text("Fatal Python error: Aborted\n")
     (tmp_path / "live/rank00001.signal.txt").write_text("Thread 0x1 (most recent call first):\n")
     assert [(found.cause, found.rank) for found in incidents(run_status(tmp_path))] == [("hang", 1)]
+
+
+@pytest.mark.parametrize(("later_s", "named"), [(0.6, [None]), (5, [1])])
+@pytest.mark.parametrize("signal", ["", "Thread 0x1 (most recent call first):\n"])
+def test_ranks_that_are_killed_within_a_second_were_killed_together(tmp_path, later_s, named, signal):
+    """Rank 0 had the time to see that rank 1 was gone."""
+    make_run(tmp_path)
+    echo = FAILED | {"kind": "echo", "time": time.time() - 99.9}
+    seen = [{"rank": 1, "process": "dead", "position": None}]
+    write_beat(tmp_path, 0, age_s=100 - later_s, failure=echo, sightings=seen)
+    write_beat(tmp_path, 1, age_s=100.5)
+    for rank in (0, 1):
+        (tmp_path / f"live/rank{rank:05d}.signal.txt").write_text(signal)
+    found = run_status(tmp_path)
+    assert (found.status, [incident.rank for incident in incidents(found)]) == ("killed", named)
 
 
 def test_a_rank_that_was_alive_when_the_connections_closed_did_not_close_them(tmp_path):

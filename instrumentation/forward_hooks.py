@@ -1,6 +1,5 @@
 """Follow an attached model's forward passes: their tokens, each router's choice, their stages and their loss."""
 
-import inspect
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,7 +24,7 @@ from moescope.instrumentation.frameworks.layout import (
 from moescope.instrumentation.generation import Generation
 from moescope.instrumentation.interception import Tensors
 from moescope.instrumentation.labels import StageLabels
-from moescope.instrumentation.patching import loaded
+from moescope.instrumentation.patching import called_from
 from moescope.instrumentation.routing import Batch, TokenCall
 from moescope.instrumentation.stage_tracker import WHOLE_LAYER, Interruption
 
@@ -100,7 +99,8 @@ class ForwardHooks:
     def new_pass(self, key: object, training: bool, depth: int = 0) -> Pass:
         """Every schedule takes a chunk's microbatches in order."""
         recorder = self._recorder
-        is_inferring_shapes = not recorder.state.passes[key] and _pipeline_is_inferring_shapes()
+        # Before its first microbatch, a stage of torch.distributed.pipelining runs the model on made-up inputs.
+        is_inferring_shapes = not recorder.state.passes[key] and called_from("inference", "pipelining")
         if is_inferring_shapes or not recorder.begin_pass(training):
             return Pass(depth, None)
         recorder.state.passes[key] += 1
@@ -349,11 +349,3 @@ def _read_tokens(entry: EntryPoint, arguments: Arguments, output: object) -> Tok
 
 def _read_loss(entry: EntryPoint, arguments: Arguments, output: object) -> Loss:
     return entry.read_loss(arguments, output) if entry.read_loss else Loss()
-
-
-def _pipeline_is_inferring_shapes() -> bool:
-    """Before its first microbatch, a stage of torch.distributed.pipelining runs the model once, on made-up inputs."""
-    frame = inspect.currentframe() if loaded("torch.distributed.pipelining") else None
-    while frame and not ("inference" in frame.f_code.co_name and "pipelining" in frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame is not None

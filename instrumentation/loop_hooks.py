@@ -53,7 +53,7 @@ class _Backward:
         outer, began = stages.labels, recorder.timeline.bookmark()
         if outer is None:
             stages.after_backward = (None, None, "reduce_grads", None) if recorder.job.size > 1 else None
-        if (recorder.layout.chunks[-1].has_head and recorder.job.mesh["pp"] == 1) or outer:
+        if (recorder.job.mesh["pp"] == 1) or outer:
             stages.switch((stages.backward_microbatch, None, "head", "b"))
         return outer, began, stages.backward_nodes
 

@@ -14,6 +14,7 @@ from moescope.instrumentation import torch_private
 from moescope.instrumentation.attached_recorder import AttachedRecorder
 from moescope.instrumentation.frameworks.layout import all_modules, is_a
 from moescope.instrumentation.interception import Call
+from moescope.instrumentation.patching import called_from
 from moescope.instrumentation.shares import SQUARED_NORM
 
 OPTIMIZER = (None, None, "optimizer", None)
@@ -98,7 +99,7 @@ class OptimizerHooks:
     # torch.optim
 
     def _begin_plain(self, optimizer: torch.optim.Optimizer) -> None:
-        if not (self._stepping or self._owns(optimizer)):
+        if not (self._stepping or self._owns(optimizer)) or self._only_makes_state():
             return
         self._has_updated, state = True, self._recorder.state
         is_outermost = self.begin(optimizer)
@@ -110,8 +111,13 @@ class OptimizerHooks:
             self._measure_gradients()
 
     def _end_plain(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._owns(optimizer) and optimizer is not self._scaled:
+        if self._owns(optimizer) and optimizer is not self._scaled and not self._only_makes_state():
             self.end(optimizer, self._completes_the_model(optimizer))
+
+    def _only_makes_state(self) -> bool:
+        """Checkpointing steps an optimizer to give it a state. Any other step without a pass follows a replay."""
+        recorder = self._recorder
+        return not recorder.state.is_working and (not recorder.router_calls or called_from("init_optim", "checkpoint"))
 
     def _begin_scaled(self, call: Call) -> None:
         optimizer = call.args[1] if len(call.args) > 1 else call.kwargs["optimizer"]

@@ -44,6 +44,14 @@ def loaded(module: str, name: str | None = None) -> Any:
     return found if found is None or name is None else vars(found).get(name)
 
 
+def called_from(function: str, file: str) -> bool:
+    """Whether a function whose name and file hold these words is on this thread's stack."""
+    frame = inspect.currentframe()
+    while frame and not (function in frame.f_code.co_name and file in frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None
+
+
 def defining(base: type | None, method: str) -> list[type]:
     """The class and those of its subclasses that have the method as their own."""
     classes: list[Any] = [base] if base else []

@@ -140,6 +140,8 @@ def _ended_badly(status: Status, reason: str, run: Run, ranks: Sequence[RankStat
         return RunStatus("killed", f"Rank {ending.deaths[0].state.rank} was killed.", run, ranks, ending, graph)
     if ending.all_killed:
         status, reason = "killed", f"Its {len(ranks)} ranks died within a second of each other."
+    if ending.deaths:  # It aborted, or crashed.
+        status, reason = "failed", f"Rank {ending.deaths[0].state.rank} {ending.deaths[0].how}."
     if ending.failures or ending.deaths:
         return RunStatus(status, reason, run, ranks, ending, graph)
     heard = [state for state in ranks if graph.views[state.rank].blocked != Blocked.UNRECORDED]

@@ -38,15 +38,21 @@ from moescope.instrumentation.schema import RecordingError
 
 
 def describe(parts: Sequence[nn.Module]) -> ModelLayout:
-    model = parts[0]
+    layout = ModelLayout("transformers")
+    for part in parts:
+        _describe_part(part, layout)
+    layers = [layer for chunk in layout.chunks for layer in chunk.layers]
+    if len(layers) > len(set(layers)):
+        raise RecordingError(f"These {len(parts)} modules are not the chunks of one model. Give one module.")
+    return layout
+
+
+def _describe_part(model: nn.Module, layout: ModelLayout) -> None:
     name = type(model).__name__
-    if len(parts) > 1:
-        raise RecordingError(f"These {len(parts)} modules are no Megatron or TorchTitan model. Give one module.")
     if any(is_a(module, "SwitchTransformersSparseMLP", "NllbMoeSparseMLP") for module in model.modules()):
         raise RecordingError(f"{name} routes both an encoder's and a decoder's tokens, and a run holds one stream.")
-    layout = ModelLayout("transformers")
     if not (stacks := _find_blocks(model)):
-        return layout
+        return
     path = max(stacks, key=lambda path: (not re.search("vis(ion|ual)|audio", path), len(stacks[path])))
     if len(stacks) > 1:
         layout.notes.append(f"{name} has routers in {' and '.join(stacks)}. Only those in {path} are recorded.")
@@ -71,8 +77,7 @@ def describe(parts: Sequence[nn.Module]) -> ModelLayout:
         chunk.boundaries += layer_boundaries(number, layer, number in stacks[path])
     if chunk.has_embedding and chunk.has_head:
         layout.read_sizes = partial(model_sizes, model, layout.top_k / layout.num_experts)
-    layout.chunks = [chunk]
-    return layout
+    layout.chunks.append(chunk)
 
 
 def _observed(layer: int, block: MoeBlock, module: nn.Module, is_grouped: bool) -> ObservedRouter:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pyarrow.parquet as pq
 import torch
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from moescope.instrumentation import schema
 
@@ -12,8 +13,6 @@ VOCAB, EXPERTS = 64, 8
 
 
 def qwen(seed=0, **settings):
-    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
-
     torch.manual_seed(seed)
     sizes = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16}
     sizes |= {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}

@@ -7,11 +7,11 @@ import subprocess
 import sys
 from collections import Counter
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 
 from moescope.instrumentation import Recorder, RecordingError, attach
+from tests.instrumentation.small import column, loads, rows
 from tests.support import ROOT, absent, ask
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -23,6 +23,9 @@ CASES = {
         "recomputed": {"ep": 2} | FULL_RECOMPUTE,
         "overlapped": {"ep": 2, "overlap": True},
         "pipelined": {"pp": 2, "vpp": 2},
+        "resumed": {"pp": 2, "resumed_at": 100, "pipeline_model_parallel_layout": "Etttt|L"},
+        "shared_overlap": {"ep": 2, "moe_shared_expert_intermediate_size": 16, "moe_shared_expert_overlap": True},
+        "padded": {"ep": 2, "moe_expert_capacity_factor": 1.5, "moe_pad_expert_input_to_capacity": True},
         "split_experts": {"expert_tp": 2},
         "plain": {"ep": 2},
     },
@@ -54,10 +57,6 @@ def trained(tmp_path_factory):
     return train
 
 
-def rows(run, table):
-    return pq.read_table(run / table).to_pylist()
-
-
 @pytest.mark.parametrize(("framework", "case"), COMPARED)
 def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework, case):
     run, settings = trained(framework) / case, CASES[framework][case]
@@ -66,16 +65,17 @@ def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework,
 
     expected = Counter()
     for rank, seen in enumerate(ranks):
-        for step, result in enumerate(seen["plain"], 1):
+        for step, result in enumerate(seen["plain"], 1 + settings.get("resumed_at", 0)):
             for layer, counts in result["counts"].items():
                 expected.update({(rank, step, int(layer), expert): count for expert, count in enumerate(counts)})
     found, load = Counter(), Counter()
     for row in rows(run, "dispatch"):
-        found[row["rank"], row["step"], row["layer"], row["expert"]] += row["assignments"]
+        work = row["assignments"] + row["padding"] * (case == "padded")  # Megatron counts what fills its capacity.
+        found[row["rank"], row["step"], row["layer"], row["expert"]] += work
     for key, count in expected.items():
         load[key[1:]] += count
     assert found == expected and expected.total() > 0
-    assert {(row["step"], row["layer"], row["expert"]): row["assignments"] for row in rows(run, "load")} == load
+    assert loads(run) + (loads(run, "padding") if case == "padded" else Counter()) == +load
 
     metrics = rows(run, "metrics")
     assert [row["grad_norm"] for row in metrics] == pytest.approx([step["grad_norm"] for step in ranks[0]["plain"]])
@@ -91,6 +91,40 @@ def test_a_job_is_unchanged_and_recorded_as_it_counts_itself(trained, framework,
     timed = {(r["rank"], r["step"], r["layer"], r["microbatch"], r["stage"], r["phase"]) for r in rows(run, "timing")}
     stages = [(stage, phase) for stage in ("attention", "dispatch", "mlp", "combine") for phase in "fb"]
     assert {(*key[:3], microbatch, *stage) for key in expected for microbatch in (0, 1) for stage in stages} <= timed
+
+
+def stages_of(run, rank):
+    return {(row["stage"], row["phase"]) for row in rows(run, "timing") if row["rank"] == rank and row["stage"] != "gc"}
+
+
+def test_megatrons_loop_gives_its_validation_and_a_chunk_of_only_the_loss_is_the_head(trained):
+    run = trained("megatron") / "resumed"
+    assert column(run, "metrics", "val_loss") == [None, 2.5] and all(column(run, "metrics", "checkpoint_s")[1:])
+    assert json.loads((run / "run.json").read_text())["sizes"]["flops_per_token"] == 1000
+    unphased = {(stage, None) for stage in ("pipeline", "reduce_grads", "optimizer", "checkpoint")}
+    assert stages_of(run, 1) == {("head", "f"), ("head", "b")} | unphased and unphased < stages_of(run, 0)
+
+
+def test_under_megatrons_overlap_an_exchange_that_no_compute_covers_is_exposed(trained):
+    run = trained("megatron") / "overlapped"  # On a CPU nothing overlaps.
+    exchanges = [row for row in rows(run, "timing") if row["stage"] in ("dispatch", "combine")]
+    assert all(row["blocked_ns"] == row["end_ns"] - row["start_ns"] > 0 for row in exchanges)
+    assert {(stage, phase) for stage in ("embed", "head") for phase in "fb"} <= stages_of(run, 0)
+
+
+def test_shared_experts_that_run_beside_the_exchange_are_timed(trained):
+    beside, plain = (
+        Counter((row["stage"], row["phase"]) for row in rows(trained("megatron") / case, "timing") if row["phase"])
+        for case in ("shared_overlap", "plain")
+    )
+    products = 2 * 2 * 2 * 4 * 2  # In each of the ranks, steps, microbatches and layers.
+    assert [(beside - plain)["aggregate", phase] for phase in "fb"] == [products, products]
+
+
+def test_experts_that_are_padded_to_capacity_have_even_work_and_uneven_load(trained):
+    dispatch = rows(trained("megatron") / "padded", "dispatch")
+    assert {row["assignments"] + row["padding"] for row in dispatch} == {1.5 * 32 * 2 / 8}
+    assert len({row["assignments"] for row in dispatch}) > 3 and {row["tokens"] for row in dispatch} == {32}
 
 
 @pytest.mark.parametrize("framework", CASES)
@@ -148,6 +182,11 @@ def test_a_transformers_model_counts_the_same_in_every_mesh(tmp_path):
     done = subprocess.run([*TORCHRUN, *program], cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "not recorded" not in done.stderr, done.stderr[-4000:]
     losses = [row["loss"] for row in rows(tmp_path / "alone", "metrics")]
+    delayed = [row for row in rows(tmp_path / "zero-bubble", "timing") if (row["rank"], row["phase"]) == (1, "w")]
+    assert {(row["layer"], row["stage"]) for row in delayed} >= {(n, s) for n in (1, 3) for s in ("attention", "mlp")}
+    assert ("pipeline", None) in stages_of(tmp_path / "pp", 1)
+    norms = [column(tmp_path / run, "metrics", "grad_norm") for run in ("fsdp", "alone")]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
     for axis in ("dp", "pp", "ep", "tp"):
         run = tmp_path / axis
         assert json.loads((run / "run.json").read_text())["segments"][0]["mesh"][axis] == 2

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 VOCAB, EXPERTS = 64, 8
 
 
-def patch_for_cpu():
+def patch_for_cpu(keeps_log=False):
     import torch.distributed.pipelining as pipelining
     import torchtitan.tools.utils
 
@@ -24,7 +24,8 @@ def patch_for_cpu():
     from torchtitan.models.common import attention
     from torchtitan.observability import metrics
 
-    metrics.MetricsProcessor.log = lambda *args: None  # It reads the GPU's memory.
+    if not keeps_log:
+        metrics.MetricsProcessor.log = lambda *args: None  # It reads the GPU's memory.
     torch._C._set_storage_data_ptr_access_error_msg = lambda *args: None  # Only words an error.
     dist.all_to_all = _all_to_all
     policy = fsdp.MixedPrecisionPolicy

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleavedZeroBubble
 from transformers.distributed import DistributedConfig
 
 from moescope.instrumentation import attach
@@ -20,6 +21,8 @@ def train(model, run, tokens, **options):
     with attach(model, run, **options):
         for _ in range(2):
             model.train()(tokens, labels=tokens).loss.backward()
+            if run.name == "fsdp":
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9)
             optimizer.step()
             if run.name == "dp" and dist.get_rank() == 0:  # An evaluation that the other rank does not take.
                 model.module.eval()(tokens)
@@ -34,20 +37,30 @@ class Stage(torch.nn.Module):
         return self.model(**{"inputs_embeds" if given.is_floating_point() else "input_ids": given})[0]
 
 
-def train_in_a_pipeline(run, rank):
+class Skipped(torch.nn.Module):
+    def forward(self, hidden, *args, **kwargs):
+        return hidden
+
+
+def stage_of(layers, index, count):
     model = build("qwen3_moe").model
-
-    class Skipped(torch.nn.Module):
-        def forward(self, hidden, *args, **kwargs):
-            return hidden
-
-    for layer in (2, 3) if rank == 0 else (0, 1):
+    for layer in set(range(4)) - set(layers):
         model.layers[layer] = Skipped()
-    model.norm = model.norm if rank else torch.nn.Identity()
-    part = Stage(model)
-    schedule = Schedule1F1B(PipelineStage(part, rank, 2, torch.device("cpu")), 2, lambda output, _: output.sum())
-    optimizer = torch.optim.SGD(part.parameters(), lr=0)
-    with attach([part], run, capture_step=2):  # A capture has barriers, which a pipeline must not wait for in turn.
+    model.norm = model.norm if 3 in layers else torch.nn.Identity()
+    model.embed_tokens.requires_grad_(0 in layers)
+    return PipelineStage(Stage(model), index, count, torch.device("cpu"))
+
+
+def train_in_a_pipeline(run, rank):
+    if run.name == "zero-bubble":
+        stages = [stage_of([index], index, 4) for index in (rank, rank + 2)]
+        schedule = ScheduleInterleavedZeroBubble(stages, 2, lambda output, _: output.sum())
+    else:
+        stages = [stage_of([2 * rank, 2 * rank + 1], rank, 2)]
+        schedule = Schedule1F1B(stages[0], 2, lambda output, _: output.sum())
+    parts = [stage.submod for stage in stages]
+    optimizer = torch.optim.SGD([weight for part in parts for weight in part.parameters()], lr=0)
+    with attach(parts, run, capture_step=2):  # The ranks meet for a capture, which a pipeline must not do in turn.
         for _ in range(2):
             schedule.step(TOKENS) if rank == 0 else schedule.step(target=TOKENS)
             optimizer.step()
@@ -62,7 +75,9 @@ def main(folder):
         train(build("qwen3_moe"), folder / "alone", TOKENS, alone=True)
     dist.barrier()
     train(torch.nn.parallel.DistributedDataParallel(build("qwen3_moe")), folder / "dp", TOKENS.chunk(2)[rank])
-    train_in_a_pipeline(folder / "pp", rank)
+    train(fully_shard(build("qwen3_moe")), folder / "fsdp", TOKENS.chunk(2)[rank])
+    for name in ("pp", "zero-bubble"):
+        train_in_a_pipeline(folder / name, rank)
     for axis, sizes in {"ep": {"tp_size": 2, "ep_size": 2}, "tp": {"tp_size": 2}}.items():
         config = DistributedConfig(**sizes)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", distributed_config=config)

@@ -106,6 +106,13 @@ WORKED = {
     ),
     "the network": (4 * [[entry(0, 5)]], [None], "No rank is missing"),
     "split sizes": ([[entry(0, 5, "all_to_all", out=8 + rank)] for rank in range(4)], [None], "send 32 elements"),
+    "split sizes, where only the receiver sticks": (
+        [
+            [entry(0, 5, "all_to_all", done=rows == 8, out=rows), entry(0, 6, "all_to_all", rows, out=8)]
+            for rows in (8, 8, 11, 8)
+        ],
+        [2], "send 32 elements, and expect 35",
+    ),
     # A batch's members are never marked as finished. Rank 3's is, so it waits for nothing.
     "a finished batch": (
         3 * [[entry(0, 5)]]

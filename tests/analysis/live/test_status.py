@@ -48,11 +48,11 @@ CASES = {
     "all fall silent": ({"age_s": 17}, {"age_s": 17}, "killed", [None]),
     "a wide job beats slowly": ({"age_s": 17, "interval_s": 8}, {"age_s": 17, "interval_s": 8}, "running", []),
     "fails while its peer waits": (WAITS, {"ended": "failed", "failure": FAILED}, "failed", [1]),
-    "waits in DeepEP, which holds the GIL": (IDLE | {"still_s": 40}, {"age_s": 40, "stage": "dispatch"}, "stalled", [0]),
-    "so does a GPU whose last beat came earlier": (IDLE | {"still_s": 40}, {"age_s": 40, "on_gpu": True}, "stalled", [0]),
-    "DeepEP waits for a checkpoint": (IDLE | SAVING | {"still_s": 40}, {"age_s": 40, "stage": "combine"}, "running", []),
+    "DeepEP holds the GIL": (IDLE | {"still_s": 40}, {"age_s": 40, "stage": "dispatch"}, "stalled", [0]),
+    "so it may on any GPU": (IDLE | {"still_s": 40}, {"age_s": 40, "on_gpu": True}, "stalled", [0]),
+    "DeepEP awaits a save": (IDLE | SAVING | {"still_s": 40}, {"age_s": 40, "stage": "combine"}, "running", []),
     "its node is lost in an exchange": (WAITS | {"still_s": 40}, {"age_s": 40, "stage": "dispatch"}, "stalled", [1]),
-    "DeepEP gives up": (IDLE | {"still_s": 99}, {"ended": "failed", "failure": GAVE_UP, "stage": "dispatch"}, "failed", [0]),
+    "DeepEP gives up": (IDLE | {"still_s": 99}, {"ended": "failed", "failure": GAVE_UP}, "failed", [0]),
     "catches its error": ({}, {"failure": FAILED}, "running", []),
 }  # fmt: skip
 

@@ -63,14 +63,11 @@ def write_run(run: Path, seconds: np.ndarray) -> Path:
     return run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    random, noises = np.random.default_rng(options.seed), {name: real_noise(name) for name in REAL}
-    outcomes: dict[str, list[tuple[bool, bool]]] = defaultdict(list)  # Found, and named.
-    for index in range(options.runs):
+def simulate(runs: int, seed: int) -> dict[str, list[tuple[bool, bool]]]:
+    """By kind, whether each run had a finding, and whether that named the kind. Prints those that went wrong."""
+    random, noises = np.random.default_rng(seed), {name: real_noise(name) for name in REAL}
+    outcomes = defaultdict(list)
+    for index in range(runs):
         kind = [*WORDS, *["healthy"] * len(WORDS)][index % (2 * len(WORDS))]
         job, steps = random.choice(REAL), int(200 * 25 ** random.random())
         cost = 0 if kind == "healthy" else 0.03 * (0.5 / 0.03) ** random.random()
@@ -83,6 +80,14 @@ def main() -> None:
         if bool(rows) if kind == "healthy" else not is_named:
             said = rows[0]["evidence"].partition(" See: ")[0] if rows else "No finding."
             print(f"{kind}, {cost:.1%} of {steps} steps, noise of {job}: {said}")
+    return outcomes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    outcomes = simulate(**vars(parser.parse_args()))
     healthy = outcomes.pop("healthy")
     outcomes["all faults"] = [outcome for of_kind in outcomes.values() for outcome in of_kind]
     for kind, of_kind in outcomes.items():

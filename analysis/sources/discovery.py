@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from moescope.analysis.report import counted
 from moescope.analysis.sources.cache import NAMES_FILE
 from moescope.analysis.sources.readers.dumps import DumpKind, dump_kind
 from moescope.analysis.sources.readers.flight import is_flight_dump
@@ -71,10 +72,14 @@ def discover(path: Path) -> Contents:
             )
         return contents
     if runs := sorted(marker.parent for marker in path.glob("*/run.json")):
-        raise InputError(f"{path}: this folder holds {len(runs)} run(s). Name one of them, such as {runs[-1]}.")
+        raise InputError(
+            f"{path}: this folder holds {counted(len(runs), 'run')}. Name one of them, such as {runs[-1]}."
+        )
     kinds = {file: kind_of(file) for file in _files(path)}
     kinds = {file: None if kind == "sqlite" and _other_database(file) else kind for file, kind in kinds.items()}
     contents = _group_by_kind({file: kind for file, kind in kinds.items() if kind})
+    # The folders beneath may hold the dumps of earlier hangs.
+    contents.flight_dumps = [file for file in contents.flight_dumps if file.parent == path] or contents.flight_dumps
     stray = [file for file, kind in kinds.items() if _is_stray(file, kind)]
     shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
     if not any(kinds.values()):

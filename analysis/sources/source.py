@@ -139,7 +139,7 @@ class Source:
         if table in snapshot.TABLES and self.snapshots:
             return snapshot.table(self.contents.snapshots, table)
         if table == "jobs":
-            return run._jobs_table(self.jobs)
+            return run.jobs_table(self.jobs)
         return (self.log and self.log.table(table)) or run.table(self.contents, table)
 
     def has(self, table: str) -> bool:

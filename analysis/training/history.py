@@ -55,7 +55,8 @@ class History:
     def best_seconds(self) -> np.ndarray:
         """Each row's step time at the steady best pace. A row that is not steady takes that of the next that is."""
         if not self.stretches:
-            return np.full(len(self.step), np.nan_to_num(self.seconds[-1]))
+            busy_s = self.wall_s - self.checkpoint_s - self.eval_s - self.rollout_s
+            return np.full(len(self.step), np.median(busy_s / self.steps))
         rows = np.concatenate([stretch.rows for stretch in self.stretches])
         best = np.concatenate([stretch.pace.best_yet[-1] * stretch.work for stretch in self.stretches])
         following = np.searchsorted(rows, np.arange(len(self.step)))

@@ -19,7 +19,7 @@ LEAST_GROWTH = {"device": 0.01, "host": 0.1}
 _FLOORS = """
     SELECT rank, list(step ORDER BY block) AS steps, list(bytes ORDER BY block) AS floors, max(peak) AS peak
     FROM (SELECT rank, (step - {first}) * {blocks} // {span} AS block, arg_min(step, bytes) AS step,
-                 min(bytes) AS bytes, max(peak) AS peak
+                 min(bytes) AS bytes, max(greatest(peak, bytes)) AS peak
           FROM ({rows}) WHERE step IN {steps} AND bytes > 0 GROUP BY ALL)
     GROUP BY rank HAVING count(*) = {blocks}"""
 
@@ -44,7 +44,7 @@ def find_leaks(source: Source, where: Selection) -> list[Leak] | None:
         table, known = "rank_steps", "true"
         forms = {
             "device": "SELECT step, rank, allocated_bytes AS bytes, peak_bytes AS peak",
-            "host": "SELECT step, rank, rss_bytes AS bytes, greatest(peak_rss_bytes, rss_bytes) AS peak",
+            "host": "SELECT step, rank, rss_bytes AS bytes, peak_rss_bytes AS peak",
         }
     else:
         return None
@@ -64,7 +64,7 @@ def find_leaks(source: Source, where: Selection) -> list[Leak] | None:
         by_rank = source.query(table, sql).to_pylist()
         rates = {row["rank"]: rate for row in by_rank if (rate := _rate(row, LEAST_GROWTH[memory]))}
         if rates:
-            peaks = {row["rank"]: row["peak"] or row["floors"][-1] for row in by_rank}
+            peaks = {row["rank"]: row["peak"] for row in by_rank}
             limit, steps_left = _room(source, memory, rates, peaks)
             ranks, runs_out = sorted(rates, key=lambda rank: -rates[rank]), steps_left and steps[-1] + steps_left
             leaks.append(Leak(memory, ranks, int(steps[0]), int(steps[-1]), rates[ranks[0]], limit, runs_out))  # type: ignore[arg-type]

@@ -32,7 +32,8 @@ _HOLDERS = r"""
 """
 _TIME = """
     SELECT step, rank, (end_ns - min(end_ns) OVER (PARTITION BY step)) / 1e6 AS time_ms, microbatch, layer, stage,
-           phase, allocated_bytes / 1e9 AS allocated_gb, peak_bytes / 1e9 AS peak_gb
+           phase, allocated_bytes / 1e9 AS allocated_gb, peak_bytes / 1e9 AS peak_gb,
+           reserved_bytes / 1e9 AS reserved_gb
     FROM memory ORDER BY step, rank, end_ns
 """
 _PEAKS = """

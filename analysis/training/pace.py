@@ -65,7 +65,7 @@ def _rolling(values: np.ndarray, size: int, reduce: Callable[..., np.ndarray], b
 
 
 def _period(excess: np.ndarray) -> tuple[int, np.ndarray]:
-    """The lag at which the excess repeats itself best, and the rows that keep it. None do unless most of them are high.
+    """The lag at which the excess repeats itself best, and the rows that keep it, if any do.
 
     That they recur makes even small stalls certain.
     """
@@ -77,13 +77,15 @@ def _period(excess: np.ndarray) -> tuple[int, np.ndarray]:
     period = 2 + int((repeats >= 0.8 * repeats.max()).argmax())  # Its multiples do as well.
     phase = int(np.bincount(np.arange(count) % period, clipped).argmax())
     others = np.delete(excess, slice(phase, None, period))
-    least = np.median(others) + max(DEVIATIONS / 3 * spread(others), LEAST_CHANGE)
-    hits = phase + period * np.flatnonzero(excess[phase::period] > least)
-    is_due = np.zeros(count, bool)
-    if len(hits) >= fewest:
-        is_due[hits[0] : hits[-1] + 1 : period] = True
-    by_chance = np.mean(others > least)
-    return period, is_due & (len(hits) > (1 + by_chance) / 2 * is_due.sum() + 1)
+    least = np.median(others) + max(DEVIATIONS / 3 * spread(others), LEAST_CHANGE, clipped.max() / 4)
+    # The stalls may have begun or ended on the way: take the stretch in which high rows most outnumber the others.
+    lead = np.cumsum(np.append(0, np.where(excess[phase::period] > least, 1, -1)))
+    end = (lead - np.minimum.accumulate(lead)).argmax()
+    start = end - lead[end::-1].argmin()
+    is_due, majority = np.zeros(count, bool), lead[end] - lead[start]
+    if majority >= fewest and np.mean(others > least) ** majority * count < 0.01:  # Chance would not do that.
+        is_due[phase + start * period : phase + end * period : period] = True
+    return period, is_due
 
 
 def _level(seconds: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, bool]:

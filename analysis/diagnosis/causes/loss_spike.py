@@ -17,7 +17,7 @@ HINT = "give the recorder each step's loss"
 _LOSSES = """
     SELECT step, loss, coalesce(grad_norm, 0), coalesce(step_time_s, 0) * 1e3 FROM metrics
     WHERE loss IS NOT NULL AND step <= {last_step} ORDER BY step"""
-_FIRST_NON_FINITE = "FROM faults WHERE kind = 'non_finite' AND {} ORDER BY step, layer, stage = 'mlp', rank LIMIT 1"
+_FIRST_NON_FINITE = "FROM faults WHERE kind = 'non_finite' AND {} ORDER BY step, layer, rank LIMIT 1"
 
 
 def find(case: Case) -> list[Finding]:
@@ -57,7 +57,7 @@ def find(case: Case) -> list[Finding]:
     if traced and rise.kind == "non_finite":
         evidence = f"{traced.evidence} {finding.evidence}"
         finding = replace(finding, step=traced.step, rank=traced.rank, layer=traced.layer, evidence=evidence)
-        finding = replace(finding, action=traced.action, stage=traced.stage)
+        finding = replace(finding, action=traced.action)
     if lost_ms:
         finding = replace(finding, evidence=f"{finding.evidence} Its cost is the time spent above the usual loss.")
     return [finding]
@@ -76,17 +76,10 @@ def _traced(source: Source, where: Selection) -> Finding | None:
     if source.definition("faults") is None:
         return None
     for row in source.query("faults", _FIRST_NON_FINITE.format(where.condition(["step"]))).to_pylist():
-        layer, expert = row["layer"], row["expert"]
-        match row["stage"]:
-            case "mlp":
-                place = f"in the output of {'the experts' if expert is None else f'expert {expert}'} of layer {layer}"
-                suspect = "those experts' weights and their optimizer state"
-            case "attention":
-                place = f"in layer {layer}, before its router"
-                suspect = "that layer's attention and norms"
-            case _:
-                place = f"at the router of layer {layer}"
-                suspect = "what runs between that router and the one before it"
+        layer = row["layer"]
+        place, suspect = f"at the router of layer {layer}", "what runs between that router and the one before it"
+        if row["stage"] == "output":
+            place, suspect = f"in the output of layer {layer}", "that layer's weights, its experts' above all"
         query = f"FROM faults WHERE kind = 'non_finite' AND step >= {row['step']} ORDER BY step, layer LIMIT 20"
         return Finding(
             cause="loss_spike",
@@ -94,7 +87,6 @@ def _traced(source: Source, where: Selection) -> Finding | None:
             step=row["step"],
             rank=row["rank"] if source.run and source.run.ranks > 1 else None,
             layer=layer,
-            stage=row["stage"],
             evidence=f"Values that are not finite first show in step {row['step']}, {place}.",
             action=f"Look at {suspect}, and resume from a checkpoint before step {row['step']}.",
             ask=Ask("sql", options={"query": query}),

@@ -81,7 +81,7 @@ _FIGURES = {
 }
 TABLE = f"""
     CREATE TABLE lines (position BIGINT, kind VARCHAR, time DOUBLE, rank INTEGER, detail VARCHAR,
-                        wall_s DOUBLE, tokens DOUBLE,
+                        has_milliseconds BOOLEAN, wall_s DOUBLE, tokens DOUBLE,
                         {", ".join(f"{name} DOUBLE" for name in _FIGURES)})"""
 
 # A progress bar ends its lines in a carriage return. DuckDB takes only valid text, and no figure needs more than ASCII.
@@ -89,8 +89,8 @@ _PLAIN = bytes.maketrans(b"\r\0" + bytes(range(128, 256)), b"\n " + b"?" * 128)
 
 
 def is_log(file: Path, most_mb: int | None = None) -> bool:
-    for index, block in enumerate(islice(TextFile(file, BLOCK_BYTES), most_mb)):
-        if index == 0 and b"\0" in block[:1024]:
+    for block in islice(TextFile(file, BLOCK_BYTES), most_mb):
+        if block[:1024].decode(errors="replace").count("\ufffd") > 256:  # Weights, or other binary data.
             return False
         if any(re.search(sign.encode(), block) for sign in _SIGNS):
             return True
@@ -158,6 +158,7 @@ def _parse() -> str:
     stamps.append(f"try_strptime({group(_COMPACT_STAMP)}, '%Y%m%d %H:%M:%S')")
     return f"""
         SELECT position, kind, epoch(coalesce({", ".join(stamps)})) AS time, {figures},
+               is_titan AND contains(line, ' - INFO - ') AS has_milliseconds,
                CASE WHEN kind <> 'step' THEN coalesce({", ".join(map(number, _RANKS))}) END AS rank,
                CASE WHEN kind <> 'step' THEN CASE kind {details} END END AS detail
         FROM (SELECT *, CASE WHEN is_megatron OR is_titan THEN 'step'

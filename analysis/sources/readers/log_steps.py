@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # The kinds of line that belong to the step before them.
 FOLLOWING = ("validation", "eval_ms", "checkpoint", "checkpoint_ms", "checkpoint_s", "memory_mb", "mean_step_s")
 
+_HAS_WHOLE_SECONDS = "SELECT coalesce(bool_and(time = round(time) AND NOT has_milliseconds), false) FROM step_lines"
 # Every rank may print a step. In TorchTitan the ranks outside the last pipeline stage print a loss of -1 or less.
 _STEPS = """
     CREATE TABLE steps AS
@@ -98,6 +99,6 @@ def write_metrics(db: duckdb.DuckDBPyConnection, jobs: list[PrintedJob], job_of_
         db.execute(f"INSERT INTO jobs VALUES ({values})")
     db.execute(_STEPS.format(job=job_of_line))
     db.execute(_AFTER_STEPS.format(job=job_of_line, kinds=FOLLOWING))
-    has_whole_seconds = scalar(db, "SELECT coalesce(bool_and(time = round(time)), false) FROM steps")
+    has_whole_seconds = scalar(db, _HAS_WHOLE_SECONDS)
     db.execute(f"DROP VIEW step_lines; DROP TABLE lines; {_INTERVALS}; DROP TABLE steps")
     db.execute(f"COPY ({_METRICS.format(tick_s=int(has_whole_seconds))}) TO {literal(file)} (FORMAT parquet)")

@@ -16,6 +16,8 @@ from moescope.instrumentation import schema
 SUPERSEDED = "superseded_"  # Before a table's name: its rows of steps that were trained again.
 TABLES = (*schema.TABLES, "placement", "jobs", schema.ENDINGS, *(SUPERSEDED + name for name in schema.TABLES))
 
+# Parquet's statistics leave NaN out. Trusting them, DuckDB would skip the very rows in which a loss is NaN.
+_NAN = "can_have_nan = true"
 _JOB_COLUMNS = {
     "job": "INTEGER", "first_step": "INTEGER", "last_step": "INTEGER", "ranks": "INTEGER", "process_started": "DOUBLE",
     "started": "DOUBLE", "ended": "DOUBLE", "status": "VARCHAR",
@@ -33,8 +35,6 @@ def table(contents: Contents, name: str) -> str | None:
     if name == "placement":
         size = sizes(contents)
         return size and placement_table(contents.run.placements, size)
-    if name == "jobs":
-        return _jobs_table(contents.run.jobs)
     if name == schema.ENDINGS:
         files = schema.parts(contents.run.folder, name)
         return f"FROM {parquet(files)}" if files else None
@@ -45,7 +45,7 @@ def table(contents: Contents, name: str) -> str | None:
         alike[verified.columns[file]].append(readable)  # DuckDB's `union_by_name` would open every part.
     if not alike:
         return None
-    return _with_all_columns(name, [f"FROM {parquet(files)}" for files in alike.values()], verified.condition)
+    return _with_all_columns(name, [f"FROM {parquet(files, _NAN)}" for files in alike.values()], verified.condition)
 
 
 def _with_all_columns(name: str, queries: list[str], condition: str = "true") -> str:
@@ -61,11 +61,13 @@ def _superseded_table(folder: Path, name: str) -> str | None:
     queries = []
     for job in sorted((folder / schema.SUPERSEDED).glob("job" + "[0-9]" * 5)):
         if files := schema.parts(job, name):
-            queries.append(f"SELECT *, {int(job.name[3:])} AS job FROM {parquet(files, 'union_by_name = true')}")
+            queries.append(
+                f"SELECT *, {int(job.name[3:])} AS job FROM {parquet(files, f'union_by_name = true, {_NAN}')}"
+            )
     return _with_all_columns(name, queries) if queries else None
 
 
-def _jobs_table(jobs: Sequence[Job]) -> str | None:
+def jobs_table(jobs: Sequence[Job]) -> str | None:
     rows = [
         ", ".join(f"{literal(getattr(job, column))}::{kind} AS {column}" for column, kind in _JOB_COLUMNS.items())
         for job in jobs

@@ -31,6 +31,7 @@ _BY_CAUSE = {
     "hang": ("runs", None),
     "crash": ("runs", None),
 }
+_CURVES = {"slow_steps": "step_time_s", "memory_pressure": "memory_gb"}  # Beside those that are always drawn.
 _KEYS = {column: f"evidence_{column}" for column in url.SELECTION}
 
 
@@ -39,6 +40,8 @@ def link(finding: Finding) -> dict[str, object]:
     ask = finding.ask
     page, tab = _BY_CAUSE.get(finding.cause) or _VIEWS.get(ask.question, ("timeline", None))
     place: dict[str, object] = {"page": page, "tab": tab, "top": ask.options.get("top"), "ep": ask.options.get("ep")}
+    if page == "training":
+        place["metrics"] = _CURVES.get(finding.cause)
     if page == "sql":
         place["evidence_query"] = ask.options.get("query")
     return place | {key: getattr(ask.where, column) for column, key in _KEYS.items()}

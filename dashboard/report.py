@@ -124,13 +124,15 @@ def _panels(diagnosed: DiagnosisViews, runs: dict[str, Source], brief: bool) -> 
     if where.rank is None and len(timed_ranks(source)) > READABLE_RANKS:
         with suppress(CannotAnswer):
             few_ranks = replace(where, rank=spans_text(ranks_that_matter(diagnosed.ranks())))
+    if source.has("metrics"):
+        yield training.wall_clock(source)
     if source.on_gpu:
         yield step.breakdown(source, few_ranks)
     yield kernels.ranking(source, where, top=15)
     yield step.stragglers(source, recent)
     if not brief:
         one_step = findings.typical(few_ranks, steps[-1:])
-        yield training.training(runs, where)
+        yield training.training(runs, where, (*training.MAIN, "step_time_s"))
         yield timeline.timeline(source, one_step)
         yield timeline.schedule(source, one_step)
         yield step.overlap(source, recent)
@@ -140,6 +142,7 @@ def _panels(diagnosed: DiagnosisViews, runs: dict[str, Source], brief: bool) -> 
     if not brief:
         yield experts.health(source, where)
         yield routing_cost.by_layer(source, recent)
+    if not brief or source.snapshots:
         yield memory.peaks(source, where)
 
 

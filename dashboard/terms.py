@@ -15,6 +15,8 @@ TERMS = {
     "exposed_comm_ms": "Communication beside which no compute runs.",
     "exposed_ms": "The part of the communication for which compute stood waiting.",
     "flop_per_byte": "Arithmetic intensity: operations for each byte of memory moved.",
+    "fragmented_gb": "Free memory that the allocator cannot give back, since live blocks lie in between.",
+    "goodput_pct": "The steps that count, at the run's steady best pace, over its whole wall clock.",
     "held_out_imbalance": "The busiest rank's load over the mean rank's, on unseen batches. 1 is even.",
     "hidden_ms": "The part of the communication that ran under compute.",
     "hot_experts": "Experts with more than twice the mean load.",

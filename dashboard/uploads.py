@@ -28,7 +28,7 @@ def upload_button(uploads: Path) -> None:
     # Under a new key the box is closed and empty, which frees the last upload's memory and uncovers the page.
     key = st.session_state.setdefault("uploader", uuid.uuid4().hex)
     with st.popover("Upload", icon=":material/upload:", width="stretch", key=f"box-{key}"):
-        title = "A capture or a routing file, or several files that belong together"
+        title = "A capture, a log, a memory snapshot or a routing file, or several files that belong together"
         st.file_uploader(title, accept_multiple_files=True, key=key, on_change=_receive, args=(key, uploads))
         st.html(markup.notes(["Uploads are removed when the dashboard stops."]))
 

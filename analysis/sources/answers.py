@@ -79,7 +79,11 @@ def _decode_report(stored: bytes) -> Report:
 
 
 def _unfinished_run(source: Path) -> bool:
-    """Whether such a run has stalled or died depends on the clock, not on its files alone."""
+    """Whether such a run or a fresh log has stalled depends on the clock, not on its files alone."""
+    if source.is_file():
+        from moescope.analysis.sources.discovery import kind_of
+
+        return time.time() - source.stat().st_mtime < 24 * 3600 and kind_of(source) in ("log", "state")
     try:
         return schema.is_run(source) and schema.read_run(source).get("status") == "running"
     except schema.RecordingError:

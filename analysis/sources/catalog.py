@@ -37,7 +37,7 @@ def _sources(path: Path, root: Path, depth: int, budget: Iterator[int]) -> list[
         if next(budget, None) is None or not path.resolve().is_relative_to(root):
             return []
         if not path.is_dir():
-            return [path] if path.is_file() and _kind(path, path.stat().st_mtime_ns) else []
+            return [path] if _file_kind(path) else []
         children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
         if run := is_run(path):
             children = [child for child in children if is_run(child)]
@@ -46,8 +46,26 @@ def _sources(path: Path, root: Path, depth: int, budget: Iterator[int]) -> list[
         inside = [source for child in children for source in _sources(child, root, depth + 1, budget)]
         # Files side by side may be the ranks of one capture, or the steps of one export.
         together = len(inside) > 1 and all(source.parent == path and source.is_file() for source in inside)
+        dumps = [source for source in inside if source.parent == path and _file_kind(source) == "flight"]
+        if dumps and not any(map(is_run, inside)):  # One rank's dump alone would blame whoever it waits for.
+            return [path, *(source for source in inside if source not in dumps)]
         return [path, *inside] if run or together else inside
     return []
+
+
+def is_job(source: Path) -> bool:
+    """Whether a source is a run, or the flight-recorder dumps of a job that has no run."""
+    return is_run(source) or (source.is_dir() and any(_file_kind(file) == "flight" for file in source.iterdir()))
+
+
+def has_steps(source: Path) -> bool:
+    return is_run(source) or _file_kind(source) in ("log", "state")
+
+
+def _file_kind(path: Path) -> str | None:
+    with suppress(OSError, InputError):
+        return _kind(path, path.stat().st_mtime_ns) if path.is_file() else None
+    return None
 
 
 @lru_cache(maxsize=4 * MAX_ENTRIES)

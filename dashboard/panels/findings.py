@@ -40,14 +40,17 @@ def verdict(outline: Outline | Refusal) -> tuple[Tone, str, str]:
 def tiles(outline: Outline) -> list[Tile]:
     if (row := outline.headline) is None:
         return []
-    ranks, steps = counted(row["ranks"], "rank"), row["steps"] and counted(row["steps"], "step")
+    ranks, steps = (
+        counted(row["ranks"], "rank") if row["ranks"] else "–",
+        row["steps"] and counted(row["steps"], "step"),
+    )
     axes = " × ".join(axis.replace("=", " ") for axis in (row["mesh"] or "").split() if not axis.endswith("=1"))
     if outline.steps:
         timed = Tile("Step time", number(row["step_ms"]), "ms", f"mean of {steps_in_words(outline.steps)}")
     elif outline.measured_ms:
         timed = Tile("Length", number(row["step_ms"]), "ms", "the capture marks no steps")
     else:
-        meaning = "median of the steady steps" if row["step_ms"] else "no step is marked or finished"
+        meaning = "median of the steady steps" if row["step_ms"] else "no step is timed"
         timed = Tile("Step time", number(row["step_ms"]), "ms", meaning)
     shown = [
         Tile("Device", row["device"], "", " · ".join(filter(None, [steps, row["status"]]))),
@@ -58,6 +61,8 @@ def tiles(outline: Outline) -> list[Tile]:
         shown.append(Tile("Throughput", number(row["tokens_per_s"]), "tokens/s", "all ranks, in the same steps"))
     if row["mfu_pct"]:
         shown.append(Tile("MFU", f"{row['mfu_pct']:.1f}", "%", "model FLOPs over the peak"))
+    if row["goodput_pct"] is not None:
+        shown.append(Tile("Goodput", f"{row['goodput_pct']:.0f}", "%", "of the whole run's wall clock"))
     return shown
 
 
@@ -88,4 +93,5 @@ def _cost(finding: Finding, outline: Outline) -> str:
     if finding.cost_ms is None:
         return "not priced" if finding.step is None else f"from step {finding.step}"
     share = f", {finding.share_pct:.0f}% of it" if finding.share_pct else ""
-    return f"{number(finding.cost_ms)} ms {'per step' if outline.steps else 'of the capture'}{share}"
+    period = "of the capture" if outline.measured_ms and not outline.steps else "per step"
+    return f"{number(finding.cost_ms)} ms {period}{share}"

@@ -44,7 +44,7 @@ def _holder(row: Row) -> tuple[str, str]:
 def peaks(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         fullest = sorted(report.rows, key=lambda row: -row["peak_gb"])[:FULLEST]
-        rows, unit = _in_unit(sorted(fullest, key=lambda row: (row["step"], row["rank"])), "peak_gb")
+        rows, unit = _in_unit(sorted(fullest, key=lambda row: (row["step"] or 0, row["rank"])), "peak_gb")
         several_steps = len({row["step"] for row in rows}) > 1
         names = [f"rank {row['rank']}" + (f", step {row['step']}" if several_steps else "") for row in rows]
         kinds = {"peak": ("measured", charts.BLUE), "estimate": ("estimated before launch", charts.PALE)}
@@ -60,9 +60,9 @@ def peaks(source: Source, where: Selection) -> Panel:
                 hoverinfo="text",
             )
             for column, (kind, colour) in kinds.items()
-            if any(row[f"{column}_{unit}"] for row in rows)
+            if any(row.get(f"{column}_{unit}") for row in rows)
         ]
-        height = charts.rows_height(len(rows), 40)
+        height = charts.rows_height(len(rows), 40, 80)
         axis = f"Peak tensor memory ({unit.upper()})"
         return charts.figure(traces, axis, height=height, yaxis=charts.rows_axis(names), bargap=0.3, showlegend=True)
 
@@ -71,11 +71,16 @@ def peaks(source: Source, where: Selection) -> Panel:
         estimate = f"The estimate was {_size(row['estimate_gb'])}." if row["estimate_gb"] else "There is no estimate."
         return f"Rank {row['rank']} peaks highest, at {_size(row['peak_gb'])} in step {row['step']}. {estimate}"
 
+    if source.snapshots:
+        about = "The most that tensors held at once, beside what the allocator had taken from the device."
+        return Panel("Peak memory", about, ask("memory", memory, source, where), draw, lambda report: report.headline)
     about = f"The most that each of the {FULLEST} fullest ranks held at once, beside the estimate from the config."
     return Panel("Peak against estimate", about, ask("memory", memory, source, where), draw, state)
 
 
 def over_time(source: Source, where: Selection) -> Panel:
+    span = "history" if source.snapshots else "step"
+
     def draw(report: Report) -> go.Figure:
         rows, unit = _in_unit(report.rows, "peak_gb")
         # Downsample to about one point per pixel, keeping the highest of each stretch.
@@ -105,15 +110,22 @@ def over_time(source: Source, where: Selection) -> Panel:
                     "hoverinfo": "text",
                 }
                 traces.append(charts.line(x, y, stage, colour, **dots))
-        return charts.figure(traces, "Time in the step (ms)", f"Tensor memory ({unit.upper()})", 320)
+        if source.snapshots:
+            reserved = [row[f"reserved_{unit}"] for row in rows]
+            traces = [
+                charts.line(times, sizes, "tensors", charts.BLUE),
+                charts.line(times, reserved, "reserved", charts.SKY),
+            ]
+        return charts.figure(traces, f"Time in the {span} (ms)", f"Tensor memory ({unit.upper()})", 320)
 
     def state(report: Report) -> str:
         row = highest(report, "peak_gb")
-        return f"The peak of {_size(row['peak_gb'])} comes {number(row['time_ms'])} ms into the step."
+        return f"The peak of {_size(row['peak_gb'])} comes {number(row['time_ms'])} ms into the {span}."
 
-    about = "The highest point within each stage. Forward passes pile up activations, and backward passes free them."
+    about = "" if source.snapshots else "The highest point within each stage. "
+    about += "Forward passes pile up activations, and backward passes free them."
     return Panel(
-        f"Through the step, on rank {where.rank}", about, ask("memory", memory, source, where, by="time"), draw, state
+        f"Through the {span}, on rank {where.rank}", about, ask("memory", memory, source, where, by="time"), draw, state
     )
 
 
@@ -145,9 +157,9 @@ def holders(source: Source, where: Selection) -> Panel:
 
     def state(report: Report) -> str:
         row = highest(report, "size_gb")
-        return f"Most is from {_holder(row)[0]}: {_size(row['size_gb'])}."
+        return f"The largest share is from {_holder(row)[0]}: {_size(row['size_gb'])}, or {row['share_pct']:.0f}%."
 
-    about = "What was alive at the peak. Parameters and optimizer state are under “before the step”."
+    about = "What was alive at the peak, by the stage or the line that allocated it."
     return Panel(
         f"What holds rank {where.rank}'s peak", about, ask("memory", memory, source, where, by="holder"), draw, state
     )

@@ -58,10 +58,10 @@ def _part_names(rows: Sequence[Row]) -> list[str]:
 
 
 def gains(outline: Outline) -> dict[str, float]:
-    """By cause, in the order of removal, what the step gains. A loss spike wastes steps, and shortens none."""
+    """By cause, in the order of removal, what the step gains. A loss spike and slow steps lie outside the replay."""
     by_cause: dict[str, float] = defaultdict(float)
     for finding in outline.findings if outline.measured_ms else ():
-        if finding.cost_ms and finding.cause != "loss_spike":
+        if finding.cost_ms and finding.cause not in ("loss_spike", "slow_steps"):
             by_cause[finding.cause] += finding.cost_ms
     return dict(by_cause)
 

@@ -1,4 +1,4 @@
-"""Training curves."""
+"""Training curves, and where the run's wall clock went."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.curves import SPIKY, curves
+from moescope.analysis.training.goodput import PARTS, goodput
 from moescope.dashboard import charts, text
 from moescope.dashboard.panel import Panel, Question, command
 
@@ -21,6 +22,7 @@ AXES = {
     "tokens_per_s": "Throughput (tokens/s)",
     "step_time_s": "Step time (s)",
     "aux_loss": "Auxiliary loss",
+    "memory_gb": "GPU memory (GB)",
 }
 HELD_OUT = "val_loss"  # Drawn beside the loss.
 MAIN = ("loss", "grad_norm", "lr", "tokens_per_s")
@@ -44,9 +46,32 @@ def training(runs: Mapping[str, Source], where: Selection, metrics: tuple[str, .
     about += "Where steps are pooled, a band shows their lowest and highest."
     names = {str(source.path): name for name, source in runs.items()}
     draw, state = partial(_draw, names, metrics, log), partial(_state, names)
+    if metrics == ("step_time_s",):
+        about = "Without checkpoints and evaluation. Where steps are pooled, a band shows their lowest and highest."
+        return Panel("Step time", about, question(runs, where), draw)
     if metrics == ("loss",):
         return Panel("Loss", "The cross-entropy alone.", question(runs, where), draw, state)
     return Panel("Training curves", about, question(runs, where), draw, state)
+
+
+def wall_clock(source: Source) -> Panel:
+    def draw(report: Report) -> go.Figure:
+        hours = sum(report.table["hours"].to_pylist())
+        unit, per_hour = ("hours", 1) if hours > 2 else ("minutes", 60) if hours > 0.05 else ("seconds", 3600)
+        rows = [row | {unit: row["hours"] * per_hour} for row in report.rows if row["share_pct"] >= 0.05]
+        groups = ["counts" if row["part"] == "training" else "lost" for row in rows]
+        names, colours = [PARTS[row["part"]] for row in rows], {"counts": charts.GREEN, "lost": charts.ORANGE}
+        axis = f"Wall clock ({unit})"
+        if (gpu_hours := report.table["gpu_hours"]).null_count == 0 and source.device != "CPU":
+            axis += f", of {text.number(sum(gpu_hours.to_pylist()))} GPU-hours in all"
+            names = [
+                f"{name}: {text.number(row['gpu_hours'])} GPU-hours" for name, row in zip(names, rows, strict=True)
+            ]
+        return charts.ranking(rows, names, unit, axis, groups, colours, width=64).update_layout(showlegend=False)
+
+    about = "From the run's first start to its last end. Training is the steps that count, at the steady best pace."
+    asked = Question(command("diagnose", source, by="time"), (source,), lambda: goodput(source))
+    return Panel("Where the wall clock goes", about, asked, draw, lambda report: report.headline)
 
 
 def _state(names: Mapping[str, str], report: Report) -> str:
@@ -104,7 +129,7 @@ def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report:
             "anchor": on["xaxis"],
             "title": {"text": AXES.get(metric) or charts.label(metric), "standoff": 16},
             "type": "log" if log and metric in SPIKY else "linear",
-            "rangemode": "normal" if metric in SPIKY else "tozero",
+            "rangemode": "normal" if metric in ("loss", "grad_norm") else "tozero",
             "exponentformat": "e" if metric == "lr" else "SI",
         }
     return drawn

@@ -25,7 +25,7 @@ _UNCHANGED: dict[str, Any] = {"default": None, "index": None, "placeholder": "as
 
 
 def page(view: View) -> None:
-    if not (view.source.run or view.source.contents.traces):
+    if not (view.source.run or view.source.log or view.source.contents.traces):
         first = "placement"
     else:
         first = "compare" if len(view.sources) > 1 else "whatif"

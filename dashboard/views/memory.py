@@ -14,7 +14,5 @@ def page(view: View) -> None:
     step = max((row for row in rows if row["rank"] == rank), key=lambda row: row["peak_gb"])["step"]
     where = view.narrowed(step=step, rank=rank)
     view.show(memory.over_time(view.source, where))
-    view.side_by_side(
-        memory.by_stage(view.source, where),
-        memory.holders(view.source, view.narrowed(step=step, rank=rank, layer=None)),
-    )
+    holders = memory.holders(view.source, view.narrowed(step=step, rank=rank, layer=None))
+    view.side_by_side(*([] if view.source.snapshots else [memory.by_stage(view.source, where)]), holders)

@@ -7,7 +7,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.timeline.stages import has_stages
 from moescope.dashboard import evidence, markup, url
 from moescope.dashboard.panel import Panel
-from moescope.dashboard.panels import experts, findings, kernels, replay, step, training
+from moescope.dashboard.panels import experts, findings, kernels, memory, replay, step, training
 from moescope.dashboard.table import footer
 from moescope.dashboard.view import View
 from moescope.dashboard.views.experts import group_size
@@ -40,6 +40,8 @@ def page(view: View) -> None:
             _replayed_figures(view, diagnosed, outline)
         elif panels := _untimed_figures(view):
             view.side_by_side(*panels)
+        if outline.headline and (outline.headline["goodput_pct"] or 100) < 99.5:
+            view.show(training.wall_clock(source))
 
 
 def _replayed_figures(view: View, diagnosed: DiagnosisViews, outline: Outline) -> None:
@@ -76,6 +78,10 @@ def _untimed_figures(view: View) -> list[Panel]:
         panels.append(step.stages(source, where))
     if source.has("metrics"):
         panels.append(training.training({view.name: source}, where, ("loss",)))
+    if source.log and source.has("metrics") and source.log.jobs[-1].ended:
+        panels.append(training.training({view.name: source}, where, ("step_time_s",)))
+    if source.snapshots:
+        panels.append(memory.peaks(source, where))
     if source.has("load"):
         panels += [experts.load(source, where), experts.balance(source, where)]
     elif source.contents.traces:

@@ -2,8 +2,8 @@
 
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.routing_cost import routing_cost
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.explore.sql import run_sql
-from moescope.analysis.prediction.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection

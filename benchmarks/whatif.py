@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.turns import Trainee, take_turns
-from moescope.analysis.prediction.whatif import whatif
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.steps import step_times

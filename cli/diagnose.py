@@ -22,7 +22,7 @@ SHOWN_IN_FULL = 3  # Findings per cause that get a paragraph. The table lists th
 
 def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:
     """The answer in a sentence comes first. Sentences do not fit a table's cells, so the evidence follows the table."""
-    from moescope.analysis.diagnosis.result import DiagnosisReport
+    from moescope.analysis.diagnosis.diagnose import DiagnosisReport
 
     if format != Format.table or not isinstance(diagnosed := report, DiagnosisReport):
         emit(report, format, out)

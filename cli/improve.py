@@ -32,7 +32,7 @@ def whatif(
     ] = None,
 ) -> Report:
     """Predict the step under a change, by replaying what was measured."""
-    from moescope.analysis.prediction.whatif import whatif
+    from moescope.analysis.diagnosis.whatif import whatif
 
     return whatif(source, where, changes or ())
 

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 FORMULA = re.compile(r"(?!-inf\Z)[=+\-@\t\r]")
 
 
-def open_source(path: Path, names: Path | None = None) -> Source:
+def open_source(path: Path, names: Path | None = None, capture: int | None = None) -> Source:
     from moescope.analysis.sources.source import Source
 
-    return Source(path, progress=say, names=names)
+    return Source(path, progress=say, names=names, capture=capture)
 
 
 def selection(step: str | None = None, rank: str | None = None, layer: str | None = None) -> Selection:

@@ -26,6 +26,10 @@ NamesOption = Annotated[
         "--names", metavar="FILE", exists=True, dir_okay=False, help="A TOML file that maps range names to stages."
     ),
 ]
+CaptureOption = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Of several captures in one folder, the N-th in time; by default the last."),
+]
 _SELECTORS = {"step": StepOption, "rank": RankOption, "layer": LayerOption}
 
 Printer = Callable[[Report, Format, Path | None], None]
@@ -37,7 +41,8 @@ def question(
     """Make a command from a function that returns a Report. It gains --format and --out.
 
     A parameter of type Source is given as a path, and `where` as the options in `select`. A question that reads
-    `captures` also takes --names. With `keep`, the answer follows from the files and options alone, and is cached.
+    `captures` also takes --names and --capture. With `keep`, the answer follows from the files and options alone,
+    and is cached.
     """
 
     def decorate(ask: Callable[..., Report]) -> Callable[..., None]:
@@ -49,22 +54,24 @@ def question(
             parameters[name] = parameters[name].replace(annotation=Annotated[Path, argument])
         shared = [_option(name, _SELECTORS[name]) for name in selectors]
         if captures:
-            shared.append(_option("names", NamesOption))
+            shared += [_option("names", NamesOption), _option("capture", CaptureOption)]
         shared += [_option("format", FormatOption, Format.table), _option("out", OutOption)]
 
         @functools.wraps(ask)
-        def command(format: Format, out: Path | None, names: Path | None = None, **options: Any) -> None:
+        def command(
+            format: Format, out: Path | None, names: Path | None = None, capture: int | None = None, **options: Any
+        ) -> None:
             if selectors:
                 options["where"] = Selection(**{name: options.pop(name) for name in selectors})
 
             def answer() -> Report:
-                return ask(**options | {name: open_source(options[name], names) for name in sources})
+                return ask(**options | {name: open_source(options[name], names, capture) for name in sources})
 
             if keep:
                 from moescope.analysis.sources.answers import cached_report
 
                 files = [options[name] for name in sources] + ([names] if names else [])
-                show(cached_report(files, (ask.__name__, options), answer, slow_s=0), format, out)
+                show(cached_report(files, (ask.__name__, options, capture), answer, slow_s=0), format, out)
             else:
                 show(answer(), format, out)
 

@@ -47,7 +47,7 @@ def ranges(
 def breakdown(
     source: OpenSource,
     where: Selection,
-    by: Annotated[Literal["rank", "step", "collective"], typer.Option(help="What a row is.")] = "rank",
+    by: Annotated[Literal["rank", "step", "collective", "host"], typer.Option(help="What a row is.")] = "rank",
 ) -> Report:
     """Compute, exposed communication and idle time, each split by cause."""
     from moescope.analysis.timeline.breakdown import breakdown

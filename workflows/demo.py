@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from moescope.analysis.diagnosis.diagnose import diagnosis
-from moescope.analysis.prediction.whatif import whatif
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import ALL

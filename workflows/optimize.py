@@ -12,11 +12,11 @@ from typing import Any
 import pyarrow as pa
 
 from moescope.analysis.diagnosis.finding import Change
-from moescope.analysis.prediction.whatif import whatif
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.times import WARM_UP_STEPS
 from moescope.analysis.timeline.diff import FEWEST_STEPS, diff
-from moescope.analysis.timeline.record_choice import WARM_UP_STEPS
 from moescope.analysis.timeline.steps import step_times
 from moescope.analysis.training.validate import TOLERANCE, validate
 from moescope.planning.config import Config, load_config, override, to_dict

@@ -1,7 +1,31 @@
 """The one list of causes. Each is a module in `causes/`, and is looked for in this order."""
 
 from moescope.analysis.diagnosis.cause import Cause
-from moescope.analysis.diagnosis.causes import crash, hang, loss_spike, memory_pressure, routing_mismatch, slow_steps
+from moescope.analysis.diagnosis.causes import (
+    bad_capture,
+    copy_bound,
+    crash,
+    expert_imbalance,
+    exposed_comm,
+    fp32_compute,
+    gc_pause,
+    hang,
+    host_stall,
+    host_sync,
+    input_stall,
+    launch_bound,
+    loss_spike,
+    memory_pressure,
+    pipeline_bubble,
+    router_collapse,
+    routing_mismatch,
+    slow_rank,
+    slow_steps,
+    small_gemms,
+    uneven_batches,
+    uneven_stages,
+    unexplained,
+)
 from moescope.analysis.diagnosis.log_endings import log_crash, log_hang
 
 CAUSES = (
@@ -19,8 +43,26 @@ CAUSES = (
         find=lambda case: log_hang(case.source.log) if case.source.log else hang.find(case.source),
         is_urgent=True,
     ),
+    router_collapse.CAUSE,
+    expert_imbalance.CAUSE,
+    slow_rank.CAUSE,
+    uneven_batches.CAUSE,
+    uneven_stages.CAUSE,
+    pipeline_bubble.CAUSE,
+    exposed_comm.CAUSE,
+    input_stall.CAUSE,
+    gc_pause.CAUSE,
+    launch_bound.CAUSE,
+    host_stall.CAUSE,
+    host_sync.CAUSE,
+    copy_bound.CAUSE,
+    small_gemms.CAUSE,
+    fp32_compute.CAUSE,
+    unexplained.CAUSE,
     slow_steps.CAUSE,
     memory_pressure.CAUSE,
     loss_spike.CAUSE,
     routing_mismatch.CAUSE,
+    bad_capture.CAUSE,
 )
+MEANINGS = {cause.name: cause.meaning for cause in CAUSES}

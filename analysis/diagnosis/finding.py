@@ -1,4 +1,4 @@
-"""The Finding record, each cause's description, and helpers that build valid `--set` suggestions."""
+"""The Finding record, and helpers that build valid `--set` suggestions."""
 
 import shlex
 from collections.abc import Mapping
@@ -8,29 +8,6 @@ from pathlib import Path
 from moescope.analysis.selection import ALL, Selection
 from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import InputError
-
-MEANINGS = {
-    "crash": "A rank failed or was killed, which ended the job.",
-    "hang": "The job stands still, and the other ranks wait for this one.",
-    "expert_imbalance": "Ranks wait for the one whose experts got the most tokens.",
-    "slow_rank": "One rank takes longer than its peers over the same work, and they wait for it.",
-    "exposed_comm": "Compute stands still while data travels, with all peers present.",
-    "pipeline_bubble": "Pipeline stages stand idle while the pipeline fills and drains.",
-    "uneven_stages": "One pipeline stage has more work than the others, which wait for it.",
-    "uneven_batches": "The work of microbatches varies, so ranks take turns at being late.",
-    "launch_bound": "The GPU runs out of work because the host launches kernels too slowly.",
-    "host_sync": "The host waits for the GPU, whose queue is then empty.",
-    "copy_bound": "Memory copies run with no kernel beside them.",
-    "input_stall": "The step waits for its batch.",
-    "gc_pause": "Python's garbage collector stops a rank, and with it the others.",
-    "small_gemms": "Matrix products are too small to fill the GPU.",
-    "memory_pressure": "Memory leaks, is full or fragmented, or the allocator keeps going back to the driver.",
-    "router_collapse": "A router sends nearly all tokens to the same few experts.",
-    "slow_steps": "Steps stall or have become slower, or a rollout takes most of each.",
-    "routing_mismatch": "A recomputed pass routes tokens to other experts than its forward did.",
-    "loss_spike": "The loss jumped or climbed far beyond its noise, or stopped being finite.",
-    "bad_capture": "The capture is incomplete, so its figures may mislead.",
-}
 
 Change = tuple[str, ...]  # `--set` overrides that go together, each KEY=VALUE.
 
@@ -52,6 +29,11 @@ class Ask:
     where: Selection = ALL
     options: Mapping[str, object] = field(default_factory=dict)
     figure: Figure | None = None  # The finding's own, as that answer gives it.
+
+    @property
+    def value(self) -> float:
+        assert self.figure
+        return self.figure.value
 
     def command(self, source: Path) -> str:
         words = ["moescope", self.question, str(source), *str(self.where).split()]
@@ -82,8 +64,10 @@ class Finding:
         return [" ".join(f"--set {setting}" for setting in change) for change in self.changes]
 
 
-def valid_changes(config: Config, *changes: Mapping[str, object]) -> tuple[Change, ...]:
+def valid_changes(config: Config | None, *changes: Mapping[str, object]) -> tuple[Change, ...]:
     """Those of the changes that alter the config, and leave one that the trainer accepts."""
+    if config is None:  # Another trainer has none of these settings.
+        return ()
     found = []
     for change in changes:
         settings = tuple(f"{key}={'true' if value is True else value}" for key, value in change.items())

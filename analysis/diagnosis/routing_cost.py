@@ -1,27 +1,24 @@
 """What routing costs: expert time fitted against assignments, and what the replayed step gains with even routing."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
+from moescope.analysis.costs.experts import ExpertFit
+from moescope.analysis.costs.model import CostModel
 from moescope.analysis.prediction import loads
-from moescope.analysis.prediction.expert_fit import ExpertFit, counted_steps, fit_experts
-from moescope.analysis.prediction.fixes import Fixes, shared_fixes
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.arrays import group_ids, group_max
-from moescope.analysis.step.build import require_selected, step_graph
-from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.step.pieces import Role
-from moescope.analysis.step.sample import step_condition, times_stages
+from moescope.analysis.step.pieces import query
+from moescope.analysis.step.step import MOST_ROWS, Step
+from moescope.analysis.step.timing_rows import step_condition
 from moescope.planning.errors import CannotAnswer
 
-HINT = "wrap each layer's stages in `Recorder.stage`, as moescope's trainer does (docs/recording.md)"
-REPLAYED_PIECES = 20_000_000  # For pricing layer after layer. Past it, layers share the total by their waiting.
-
+HINT = "record it with `attach`, or wrap each layer's stages in `Recorder.stage` (docs/recording.md)"
 _COLUMNS = pa.schema(
     {
         "layer": pa.int64(), "cost_ms": pa.float64(), "wait_ms": pa.float64(), "rank": pa.int64(),
@@ -30,171 +27,141 @@ _COLUMNS = pa.schema(
         "slowest_extra_ms": pa.float64(),
     }
 )  # fmt: skip
+_LAYERS = """
+    WITH by_rank AS (
+        SELECT layer, rank, sum(assignments - mean) FILTER (assignments = most) AS above,
+               sum(time_ms - fitted_ms) / (SELECT count(DISTINCT step) FROM points) AS extra_ms
+        FROM points GROUP BY layer, rank),
+    ranks AS (
+        SELECT layer, count(*) AS ranks, arg_max(rank, (coalesce(above, 0), -rank)) AS rank,
+               CASE WHEN ranks > 1 THEN arg_max(rank, (extra_ms, -rank)) END AS slowest_rank,
+               max(extra_ms) * ranks / nullif(ranks - 1, 0) AS slowest_extra_ms
+        FROM by_rank GROUP BY layer),
+    fits AS (
+        SELECT layer, coalesce(sum(slope_ms * (most - mean)), 0) / count(DISTINCT step) AS waited_ms,
+               sum(most) / greatest(sum(mean), 1) AS rank_imbalance, 1e3 * any_value(slope_ms) AS us_per_assignment,
+               avg(fitted_ms - slope_ms * assignments) AS fixed_ms, count(DISTINCT batch) AS batches,
+               CASE WHEN us_per_assignment IS NOT NULL AND var_pop(time_ms) > 0
+                    THEN greatest(1 - var_pop(time_ms - fitted_ms) / var_pop(time_ms), 0) END AS r2
+        FROM points GROUP BY layer)
+    SELECT *, waited_ms / ranks AS wait_ms FROM fits JOIN ranks USING (layer) WHERE layer IN {layers} ORDER BY layer"""
 _LOADS = """
-    SELECT layer, expert, sum(assignments)::DOUBLE AS assignments FROM {table} WHERE {steps} AND layer IN {layers}
-    GROUP BY ALL"""
+    SELECT layer, expert, sum(assignments + padding)::DOUBLE AS assignments FROM {table}
+    WHERE {steps} AND layer IN {layers} GROUP BY ALL"""
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingCosts(Report):
+    total_ms: float = 0.0  # Per step, of all layers.
 
 
 def routing_cost(
     source: Source, where: Selection = ALL, by: Literal["layer", "batch"] = "layer", ep: int | None = None
-) -> Report:
+) -> RoutingCosts:
     """A row for each layer: the milliseconds per step that even routing would save, who causes them, and the fit.
 
     With `ep`, for a run in which each rank holds all experts: what it would cost if so many ranks shared them.
     """
     layout.sizes(source)
     if not source.run:
-        raise source.lacks("times", f"train with moescope, or {HINT}. `batches --ep N` shows imbalance without them")
-    source.require("dispatch", "set record.timing_every above 0")
-    graph = _graph(source, where)
-    require_selected(source, where, graph)
-    fixes = shared_fixes(source, graph)
-    work = graph.durations.without(*graph.stalls.values()).work
-    fit = fixes.fit or fit_experts(graph, work, loads.served(source, counted_steps(source, graph)))
-    if fit is None:
-        raise source.lacks("stages named mlp with the layers that were routed", HINT)
+        raise source.lacks("times", f"{HINT}. `batches --ep N` shows imbalance without them")
+    source.require("dispatch", HINT)
+    step = Step.of(source, where).require(where)
+    if step.derived(CostModel).experts is None and source.on_gpu:
+        step = Step.of(source, where, "capture")
+    if (fit := step.derived(CostModel).experts) is None:
+        raise source.lacks("times of the layers that were routed", HINT)
 
-    notes, run_ep = (
-        [" ".join(graph.notes), graph.fidelity.note()],
-        source.run.segment_at(graph.steps[-1]).mesh.get("ep", 1),
-    )
-    if by == "batch":
-        table = _points(fit)
-    elif ep not in (None, run_ep):
-        rows, total = _predicted(source, graph, fit, ep, run_ep)
-        table, notes = pa.Table.from_pylist(rows, _COLUMNS), [total, *notes]
+    run_ep, notes = source.run.segment_at(step.steps[-1]).mesh.get("ep", 1), step.replay_notes
+    if ep not in (None, run_ep):
+        rows, total_ms = _predicted(step, fit, ep)
+        headline = (
+            f"A prediction: with the experts on {ep} ranks, uneven routing would cost {total_ms:,.3f} ms per step."
+        )
+        notes.insert(
+            0, "Each rank is taken to route batches like these, at their time per assignment, with no overlap."
+        )
+    elif run_ep == 1:
+        rows, total_ms = [row | {"cost_ms": 0.0, "rank": None, "experts": None} for row in layer_rows(step, fit)], 0.0
+        headline = "Each rank holds all experts, so none waits for another's."
+        notes.insert(0, Note("Its ep is 1.", "ep", "Predict a larger one with {}."))
     else:
-        rows, total = _measured(source, fixes, fit, run_ep)
-        table, notes = pa.Table.from_pylist(rows, _COLUMNS), [total, *notes]
-    with source.open([]) as db:
-        db.register("answer", table)
-        order = "layer" if by == "layer" else "step, microbatch, layer, rank"
-        table = db.sql(f"FROM answer WHERE {where.condition(['rank', 'layer'])} ORDER BY {order}").to_arrow_table()
+        rows, total_ms = _measured(step, fit)
+        headline = f"Even routing would save {total_ms:,.3f} ms per step."
+    table, order = pa.Table.from_pylist(rows, _COLUMNS), "layer"
+    if by == "batch":
+        table, order = _points(fit).select(range(7)), "step, microbatch, layer, rank"
+    table = query(f"FROM answer WHERE {where.condition(['rank', 'layer'])} ORDER BY {order}", answer=table)
     if not table.num_rows:
         raise CannotAnswer(f"{source.path}: {where} selects none of its MoE layers. Leave out --layer and --rank.")
-    return source.answer(table, notes)
+    return RoutingCosts(table, source.answer(table, notes).notes, None, headline, total_ms)
 
 
-def layer_row(source: Source, graph: StepGraph, fit: ExpertFit, layer: int) -> dict[str, Any]:
-    """One layer's row, without its cost."""
-    (row,) = _fitted_rows(graph, fit, [layer])
-    _name_experts(source, graph, [row], None)
-    return row
+def layer_rows(step: Step, fit: ExpertFit, layers: list[int] | None = None) -> list[dict[str, Any]]:
+    """These layers' rows, or all, without their costs."""
+    chosen = (*(layers or np.unique(fit.layer).tolist()), -1)
+    return _with_experts(step, query(_LAYERS.format(layers=chosen), points=_points(fit)).to_pylist(), None)
 
 
-def _graph(source: Source, where: Selection) -> StepGraph:
-    graph = step_graph(source, where, "timing") if times_stages(source) else None
-    if (graph is None or not (graph.pieces.role == Role.EXPERTS).any()) and source.on_gpu:
-        graph = step_graph(source, where, "capture")
-    if graph is None or not graph.steps or not (graph.pieces.role == Role.EXPERTS).any():
-        raise source.lacks("times of the experts", HINT)
-    return graph
-
-
-def _measured(source: Source, fixes: Fixes, fit: ExpertFit, ep: int) -> tuple[list[dict[str, Any]], str]:
-    graph = fixes.graph
-    rows = _fitted_rows(graph, fit, np.unique(fit.layer).tolist())
-    if ep == 1:
-        rows = [row | {"cost_ms": 0.0, "rank": None} for row in rows]
-        return rows, "Each rank holds all experts (ep = 1), so none waits for another's. --ep N predicts a larger ep."
-    _name_experts(source, graph, rows, None)
-    if "expert_imbalance" not in fixes.shares:
-        raise source.lacks("all-to-all that two of its ranks are seen to share", "record or capture every rank")
-    surplus, waits = fixes.shares["expert_imbalance"], np.array([row["wait_ms"] for row in rows])
-    total = max(graph.replayed_ms - graph.step_ms(graph.durations.without(surplus)), 0)
-    note = f"Even routing would save {total:,.3f} ms per step."
-    if len(rows) * len(graph.pieces) > REPLAYED_PIECES:
-        costs, note = waits, f"{note} The layers share that in proportion to wait_ms."
-    else:
+def _measured(step: Step, fit: ExpertFit) -> tuple[list[dict[str, Any]], float]:
+    graph, rows, surplus = step.graph, layer_rows(step, fit), step.derived(CostModel).imbalance
+    if surplus is None:
+        raise step.source.lacks("all-to-all that two of its ranks are seen to share", "record or capture every rank")
+    total_ms = max(step.measured_ms - step.replayed_ms(graph.durations.without(surplus)), 0)
+    costs = waits = np.array([row["wait_ms"] for row in rows])
+    if len(rows) * len(graph.pieces) <= 6 * MOST_ROWS:  # Otherwise the layers share the total by their waiting.
         # The layer with the most waiting is evened first, and each later one is priced without those before it.
-        costs, durations, step_ms = np.zeros(len(rows)), graph.durations, graph.replayed_ms
+        costs, durations, step_ms = np.zeros(len(rows)), graph.durations, step.measured_ms
         for index in np.argsort(-waits, kind="stable")[: (waits > 0).sum()]:
             durations = durations.without(surplus.only(graph.pieces.layer[surplus.pieces] == rows[index]["layer"]))
-            shorter = graph.step_ms(durations)
-            costs[index], step_ms = max(step_ms - shorter, 0), shorter
-        note += " cost_ms is each layer's part of that, and wait_ms the waiting before overlap hides any."
+            shorter_ms = step.replayed_ms(durations)
+            costs[index], step_ms = max(step_ms - shorter_ms, 0), shorter_ms
     shares = costs / costs.sum() if costs.sum() else costs
-    return [row | {"cost_ms": total * share} for row, share in zip(rows, shares, strict=True)], note
+    return [row | {"cost_ms": total_ms * share} for row, share in zip(rows, shares, strict=True)], total_ms
 
 
-def _predicted(
-    source: Source, graph: StepGraph, fit: ExpertFit, ep: int, run_ep: int
-) -> tuple[list[dict[str, Any]], str]:
+def _predicted(step: Step, fit: ExpertFit, ep: int) -> tuple[list[dict[str, Any]], float]:
     """Each of the `ep` ranks routes a batch like a recorded one, so the mean rank serves what one recorded rank did."""
-    placement = layout.placements(source, ep)[-1][2]
-    served = loads.served(source, counted_steps(source, graph), placement)
-    counts, rows = served.assignments.astype(float), _fitted_rows(graph, fit, np.unique(fit.layer).tolist())
+    source, rows, steps = step.source, layer_rows(step, fit), np.unique(fit.step).tolist()
+    batches, served = loads.served(source, steps, layout.placements(source, ep)[-1][2])
+    stage_ms = np.zeros(step.graph.layout.pp_stage.max() + 1)
     for row in rows:
-        here, batches = fit.layer == row["layer"], counts[served.keys["layer"] == row["layer"]]
-        above = batches.max(axis=1) / np.maximum(batches.mean(axis=1), 1e-9)
-        # With all experts on a rank its load never varies, so the fixed part of its time cannot be told apart.
-        slope_us = row["us_per_assignment"] if run_ep > 1 else None
-        slope_us = slope_us or 1e3 * fit.time_ms[here].sum() / fit.assignments[here].sum()
-        per_step = fit.assignments[here].sum() / len(np.unique(fit.rank[here])) / len(np.unique(fit.step))
-        imbalance = float(np.average(above, weights=batches.sum(axis=1) + 1e-9))
-        wait_ms = (imbalance - 1) * per_step * slope_us / 1e3
-        busiest = int(np.bincount(batches.argmax(axis=1)).argmax())
-        row |= {"cost_ms": wait_ms, "wait_ms": wait_ms, "rank": busiest, "rank_imbalance": imbalance}
-        row |= {"us_per_assignment": slope_us, "slowest_rank": None, "slowest_extra_ms": None}
-    _name_experts(source, graph, rows, ep)
-    stage = graph.layout.pp_stage[group_max(group_ids(fit.layer), fit.rank)]
-    total = np.bincount(stage, [row["cost_ms"] for row in rows]).max()
-    return rows, (
-        f"A prediction: with the experts on {ep} ranks, uneven routing would cost {total:,.3f} ms per step. Each rank "
-        "is taken to route batches like the recorded ones, at the measured time per assignment, with no overlap."
-    )
+        here, by_rank = fit.layer == row["layer"], served[batches.keys["layer"] == row["layer"]].astype(float)
+        above = by_rank.max(axis=1) / np.maximum(by_rank.mean(axis=1), 1e-9) - 1
+        # With all experts on a rank its load hardly varies, so the fixed part of its time cannot be told apart.
+        slope_us = 1e3 * fit.time_ms[here].sum() / max(fit.assignments[here].sum(), 1)
+        if (step.graph.layout.ep_group >= 0).any() and row["us_per_assignment"]:
+            slope_us = row["us_per_assignment"]
+        wait_ms = slope_us / 1e3 * fit.assignments[here].sum() / row["ranks"] / len(steps) * above.mean()
+        busiest = np.bincount(by_rank.argmax(axis=1), by_rank.max(axis=1) - by_rank.mean(axis=1)).argmax()
+        row |= {"cost_ms": wait_ms, "wait_ms": wait_ms, "rank": int(busiest), "us_per_assignment": slope_us}
+        row |= {"rank_imbalance": by_rank.max(axis=1).sum() / max(by_rank.mean(axis=1).sum(), 1)}
+        row |= {"slowest_rank": None, "slowest_extra_ms": None}
+        stage_ms[step.graph.layout.pp_stage[fit.rank[here][0]]] += wait_ms
+    return _with_experts(step, rows, ep), float(stage_ms.max())
 
 
-def _fitted_rows(graph: StepGraph, fit: ExpertFit, layers: list[int]) -> list[dict[str, Any]]:
-    slope, steps, rows = np.nan_to_num(fit.slope_ms), len(np.unique(fit.step)), []
-    fixed = fit.fixed_ms
-    for layer in layers:
-        here = np.flatnonzero(fit.layer == layer)
-        count, most, time = fit.assignments[here], fit.most_assignments[here], fit.time_ms[here]
-        ranks, of_rank = np.unique(fit.rank[here], return_inverse=True)
-        residual = time - fixed[here] - slope[here] * count
-        above = (count - fit.mean_assignments[here]) * (count == most)
-        unexplained = np.bincount(of_rank, residual) / steps
-        known, variance = not np.isnan(fit.slope_ms[here[0]]), np.var(time)
-        rows.append(
-            {
-                "layer": layer,
-                "wait_ms": (slope[here] * (most - fit.mean_assignments[here])).sum() / len(ranks) / steps,
-                "rank": int(ranks[np.bincount(of_rank, above).argmax()]),
-                "rank_imbalance": most.sum() / max(fit.mean_assignments[here].sum(), 1),
-                "experts": None,
-                "us_per_assignment": 1e3 * slope[here[0]] if known else None,
-                "fixed_ms": fixed[here[0]] if known else None,
-                "r2": max(1 - np.var(residual) / variance, 0.0) if known and variance else None,
-                "batches": len(np.unique(fit.batch[here])),
-                "slowest_rank": int(ranks[unexplained.argmax()]) if len(ranks) > 1 else None,
-                "slowest_extra_ms": unexplained.max() * len(ranks) / (len(ranks) - 1) if len(ranks) > 1 else None,
-            }
-        )
-    return rows
-
-
-def _name_experts(source: Source, graph: StepGraph, rows: list[dict[str, Any]], ep: int | None) -> None:
+def _with_experts(step: Step, rows: list[dict[str, Any]], ep: int | None) -> list[dict[str, Any]]:
     """Fill in the busiest experts of each row's rank, with their loads against the mean."""
-    experts, layers = layout.sizes(source).experts, (*(row["layer"] for row in rows), -1)
-    table = "load" if source.has("load") else "dispatch"
-    found = source.query(table, _LOADS.format(table=table, steps=step_condition(graph.steps), layers=layers))
+    source, layers = step.source, (*(row["layer"] for row in rows), -1)
+    experts, table = layout.sizes(source).experts, "load" if source.has("load") else "dispatch"
+    found = source.query(table, _LOADS.format(table=table, steps=step_condition(step.steps), layers=layers))
     layer, expert, assignments = (column.to_numpy() for column in found.columns)
     spans = layout.placements(source, ep)
-    placement = next((placed for first, _, placed in reversed(spans) if first <= graph.steps[-1]), spans[0][2])
+    placement = next((placed for first, _, placed in reversed(spans) if first <= step.steps[-1]), spans[0][2])
     for row in rows:
         here = (layer == row["layer"]) & (expert < experts)
         load = np.bincount(expert[here], assignments[here], experts)
         ratio = load / max(load.mean(), 1e-9)
-        ep_rank = row["rank"] if ep else row["rank"] // graph.layout.tp % placement.ep
+        ep_rank = row["rank"] if ep else row["rank"] // step.graph.layout.tp % placement.ep
         held = np.flatnonzero((np.array(placement.ranks(row["layer"], experts)) == ep_rank) & (ratio > 1))
         busiest = held[np.argsort(-ratio[held], kind="stable")[:4]]
         row["experts"] = ", ".join(f"{index} ({ratio[index]:.1f}×)" for index in busiest) or None
+    return rows
 
 
 def _points(fit: ExpertFit) -> pa.Table:
     labels = {"step": fit.step, "microbatch": np.maximum(fit.microbatch, 0), "layer": fit.layer, "rank": fit.rank}
-    fitted_ms = fit.fixed_ms + np.nan_to_num(fit.slope_ms) * fit.assignments
-    return pa.table(
-        labels | {"assignments": fit.assignments.astype(np.int64), "time_ms": fit.time_ms, "fitted_ms": fitted_ms}
-    )
+    shown = {"assignments": fit.assignments.astype(np.int64), "time_ms": fit.time_ms, "fitted_ms": fit.fitted_ms}
+    of_batch = {"mean": fit.mean_assignments, "most": fit.most_assignments, "batch": fit.batch}
+    return pa.table(labels | shown | of_batch | {"slope_ms": pa.array(fit.slope_ms, mask=np.isnan(fit.slope_ms))})

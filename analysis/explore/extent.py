@@ -4,7 +4,7 @@ from typing import Literal
 
 from moescope.analysis.selection import ALL
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.sample import sample_steps, times_stages
+from moescope.analysis.step.step import Step, choose_record
 from moescope.planning.config import presets
 from moescope.planning.devices import DEVICES
 
@@ -33,4 +33,4 @@ def timed_ranks(source: Source) -> list[int]:
 
 def typical_steps(source: Source) -> list[int]:
     """The steps of a run that `diagnose` replays. None where there is a GPU's capture, which is the finer record."""
-    return [] if source.on_gpu or not times_stages(source) else sample_steps(source, ALL).steps
+    return Step.of(source).steps if choose_record(source, ALL, finest=True) == "timing" else []

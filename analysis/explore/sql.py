@@ -9,9 +9,11 @@ import duckdb
 import pyarrow as pa
 
 from moescope.analysis.report import Report
+from moescope.analysis.selection import ALL
 from moescope.analysis.sources import cache, capture
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.source import TABLES, Source
+from moescope.analysis.step.step import Step, choose_record
 from moescope.planning.errors import InputError
 
 _CATALOG = re.compile(r"\b(show\s+(all\s+)?tables|information_schema|duckdb_(views|columns))\b", re.IGNORECASE)
@@ -22,6 +24,8 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
     words = set(re.findall(r"\w+", query.lower()))
     named = [table for table in TABLES if (table in words or _CATALOG.search(query)) and source.definition(table)]
     with source.open(named, private=True) as db:
+        if "critical_path" in words and choose_record(source, ALL):
+            db.register("critical_path", _critical_path(source))
         stated = " ".join(source.definition(table) or "" for table in named)
         files = [name.replace("''", "'") for name in re.findall(r"'((?:[^']|'')*\.parquet)'", stated)]
         files += [re.sub(r"\[([\[*?])\]", r"\1", name) for name in files]
@@ -59,6 +63,10 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
             done.set()
     cut = limit is not None and table.num_rows > limit
     return source.answer(table.slice(0, limit), [f"Only the first {limit:,} rows are shown."] if cut else [])
+
+
+def _critical_path(source: Source) -> pa.Table:
+    return Step.of(source, record=choose_record(source, ALL, finest=True)).critical_path.drop_columns("usual_ns")
 
 
 def _interrupt_after(db: duckdb.DuckDBPyConnection, timeout_s: float, done: threading.Event) -> None:

@@ -1,19 +1,12 @@
 """The changes that `whatif` takes, each written KEY=VALUE."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moescope.analysis.sources.database import literal
-from moescope.planning.errors import CannotAnswer, InputError
+from moescope.planning.errors import InputError
 
-CAUSES = (
-    "slow_rank", "expert_imbalance", "router_collapse", "uneven_batches", "uneven_stages", "pipeline_bubble",
-    "exposed_comm", "input_stall", "gc_pause", "launch_bound", "host_sync", "copy_bound", "small_gemms",
-    "memory_pressure",
-)  # fmt: skip
-_NOT_IN_A_STEP = ("hang", "crash", "loss_spike", "bad_capture")
 _KEYS = (
     "Use a setting such as parallel.pp, or fix=CAUSE, balance=perfect, faster.link, faster.host, faster.stage.NAME, "
     "faster.kernel.TEXT, faster.rank.N, assume.node_gpus or assume.network_gb_s."
@@ -61,7 +54,7 @@ def parse(words: Sequence[str]) -> Changes:
             case ["balance"] if value.lower() == "perfect":
                 changes.perfect_balance = True
             case ["fix"]:
-                changes.fixes += [_cause(word, cause.strip()) for cause in value.split(",")]
+                changes.fixes += [cause.strip() for cause in value.split(",")]
             case ["faster", "link"]:
                 changes.link = _positive(word, value)
             case ["faster", "host"]:
@@ -79,14 +72,6 @@ def parse(words: Sequence[str]) -> Changes:
             case _:
                 changes.settings.append(word)
     return changes
-
-
-def _cause(word: str, cause: str) -> str:
-    if cause in CAUSES or re.fullmatch(r"slow_rank\.[0-9]{1,9}", cause):
-        return cause
-    if cause in _NOT_IN_A_STEP:
-        raise CannotAnswer(f"--set {word}: {cause} is no part of a step's time, so no replay can remove it.")
-    raise InputError(f"--set {word} names no cause. Use one of {', '.join(CAUSES)}.")
 
 
 def _positive(word: str, value: str) -> float:

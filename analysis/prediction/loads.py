@@ -1,10 +1,8 @@
 """How many assignments each rank would serve, if the measured routing met another mesh or placement."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from moescope.analysis.selection import Selection
+from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import dispatch, layout
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import Config
@@ -18,35 +16,29 @@ ENOUGH = 0.75  # The share of the imbalance that the advised copies should remov
 LAYERS_TRIED = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Served:
-    """Dispatch batches, sorted by layer, step, microbatch and ep group."""
+def served(
+    source: Source, steps: list[int], placement: Placement | None, spare: int | None = None
+) -> tuple[dispatch.Batches, np.ndarray]:
+    """The batches of one job's steps, and [batches, ep] what each rank would serve.
 
-    keys: dict[str, np.ndarray]  # Those four, [batches] each.
-    assignments: np.ndarray  # [batches, ep]: what each rank of the batch's ep group serves.
-
-
-def served(source: Source, steps: list[int], placement: Placement | None = None, spare: int | None = None) -> Served:
-    """As run, or under another placement, or with so many spare experts chosen as the trainer would choose them.
-
-    The steps are of one segment. `spare` defaults to the placement's.
+    That is under a placement, by default the run's, with so many spare experts chosen as the trainer would choose them.
     """
-    batches = dispatch.read_batches(source, Selection(step=",".join(map(str, steps))), every_step=True)
-    if placement is None:
-        spans = layout.placements(source, None)
-        in_force = next((placed for first, last, placed in spans if first <= steps[0] <= last), None)
-        if in_force is None:
-            raise CannotAnswer(f"{source.path} does not say which rank held which expert.")
-        if spare is None:
-            return Served(batches.keys, dispatch.served(batches, spans, as_run=True)[:, : in_force.ep])
-        placement = in_force
-    first = dispatch.starts(batches.keys["layer"])
+    batches = dispatch.read_batches(source, Selection(step=spans_text(steps)), every_step=True)
+    placement = placement or _in_force(source, steps[0])
     spare, node = placement.spare if spare is None else spare, layout.ranks_per_node(source, None)
+    first = dispatch.starts(batches.keys["layer"])
     by_layer = [
         _with_copies(loads, placement, layer, spare, node)
         for layer, loads in zip(batches.keys["layer"][first].tolist(), np.split(batches.loads, first[1:]), strict=True)
     ]
-    return Served(batches.keys, np.concatenate(by_layer))
+    return batches, np.concatenate(by_layer)
+
+
+def _in_force(source: Source, step: int) -> Placement:
+    for first, last, placement in layout.placements(source, None):
+        if first <= step <= last:
+            return placement
+    raise CannotAnswer(f"{source.path} does not say which rank held which expert.")
 
 
 def fewest_spares(source: Source, steps: list[int]) -> tuple[int, float]:
@@ -60,7 +52,7 @@ def fewest_spares(source: Source, steps: list[int]) -> tuple[int, float]:
     layers = config.model.moe_layers[:: -(-len(config.model.moe_layers) // LAYERS_TRIED)]
     where = Selection(step=",".join(map(str, steps)), layer=",".join(map(str, layers)))
     batches, spans = dispatch.read_batches(source, where, every_step=True), layout.placements(source, None)
-    placement = next(placed for first, last, placed in spans if first <= steps[0] <= last)
+    placement = _in_force(source, steps[0])
     as_run = dispatch.served(batches, spans, as_run=True)
     even = as_run.sum() / placement.ep
     excess, best = as_run.max(1).sum() - even, (0, 0.0)

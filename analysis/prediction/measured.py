@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.sources.source import Source
-from moescope.analysis.step.arrays import group_ids, last_row, occurrence, order_by
-from moescope.analysis.step.graph import Durations, StepGraph
+from moescope.analysis.sources.grouping import GroupBy, join, order_by
+from moescope.analysis.step.graph import Durations
 from moescope.analysis.step.pieces import PHASES
+from moescope.analysis.step.step import Step
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer
 from moescope.planning.tasks import Task, TaskKind
@@ -23,20 +23,20 @@ class Measured:
     times: dict[TaskKind, np.ndarray]
 
 
-def measure(source: Source, graph: StepGraph, durations: Durations, tasks: list[Task], most_steps: int) -> Measured:
-    config, pieces, steps = source.config, graph.pieces, graph.steps[-most_steps:]
+def measure(step: Step, durations: Durations, tasks: list[Task], most_steps: int) -> Measured:
+    source, graph = step.source, step.graph
+    config, pieces, steps = source.config, graph.pieces, step.steps[-most_steps:]
     assert config
     stage_size = config.mesh.stage_size
     rows = np.flatnonzero((pieces.step >= steps[0]) & (pieces.rank < config.mesh.size))
     rows = rows[order_by(pieces.start[rows])]
     recorded = [pieces.rank[rows] // stage_size]
     recorded += [label[rows] for label in (pieces.stage, pieces.layer, pieces.phase, pieces.microbatch)]
-    recorded.append(occurrence(group_ids(graph.windows.slot[rows], *recorded)))
+    recorded.append(GroupBy(graph.rank_steps.ids[rows], *recorded).row_number())
 
     stage_codes = {name: code for code, name in enumerate(graph.stages)}
     planned = np.array([_key(task, stage_codes) for task in tasks]).T
-    ids = group_ids(*(np.concatenate(pair) for pair in zip(planned, recorded, strict=True)))
-    task_of_row = last_row(ids[: len(tasks)], int(ids.max()) + 1)[ids[len(tasks) :]]
+    task_of_row = join(list(planned), recorded)
     rows, task_of_row = rows[task_of_row >= 0], task_of_row[task_of_row >= 0]
     by_task = np.zeros((len(tasks), len(steps), stage_size))
     place = task_of_row, np.searchsorted(steps, pieces.step[rows]), pieces.rank[rows] % stage_size

@@ -6,47 +6,45 @@ from typing import Any
 
 import numpy as np
 
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import ORDINARY_PCT
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.changes import Changes
 from moescope.analysis.prediction.measured import measure
 from moescope.analysis.prediction.nominal import machine
 from moescope.analysis.prediction.task_durations import TaskDurations
-from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import POOR_ERROR_PCT, Durations, StepGraph
+from moescope.analysis.report import counted
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.step.graph import Durations
 from moescope.analysis.step.planned import PlannedGraph, PlannedStep
+from moescope.analysis.step.step import MOST_ROWS, Step
 from moescope.planning.config import Config
 from moescope.planning.devices import find_device
-from moescope.planning.errors import InputError
+from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
 from moescope.planning.tasks import step_layout
 
-CELLS = 30_000_000  # Steps × microbatches of all ranks × layers × experts that are held. Fewer steps are taken to fit.
-MOST_STEPS = 32
-MOST_NODES = 6_000_000  # Of a planned graph. Past it, fewer expert groups stand for all of a pipeline stage.
 MAX_LAYER_PASSES = 100_000  # Microbatches × layers. The largest published jobs have a tenth of it.
-MAX_RANK_PASSES = 20_000_000
 TRANSFERS = {"dispatch", "combine", "pipeline", "gather_params", "reduce_grads"}
 
 
 def replan(
-    source: Source, graph: StepGraph, durations: Durations, config: Config, changes: Changes, placement: Placement
+    step: Step, durations: Durations, config: Config, changes: Changes, placement: Placement
 ) -> tuple[dict[str, Any], list[str]]:
     """Columns of `whatif`'s row, and notes. `durations` have any fixes and faster kernels in them already."""
-    before = source.config
+    source, graph, before = step.source, step.graph, step.source.config
     assert before and source.run
     passes = [(job.microbatches * job.model.num_layers, job.mesh.stage_size) for job in (before, config)]
-    if any(count > MAX_LAYER_PASSES or count * ranks > MAX_RANK_PASSES for count, ranks in passes):
+    if any(count > MAX_LAYER_PASSES or count * ranks > 6 * MOST_ROWS for count, ranks in passes):
         raise InputError(
             f"a step of {config.microbatches:,} microbatches on each of {config.mesh.size:,} ranks is too large to "
             "replay. Lower train.global_batch: past the pipeline's depth, the step grows in proportion."
         )
     cells = max(count * ranks for count, ranks in passes) * max(config.model.num_experts, 32)
-    most_steps = min(max(CELLS // cells, 1), MOST_STEPS)
+    most_steps = min(max(10 * MOST_ROWS // cells, 1), 32)  # As many as memory and a few seconds allow.
     old_graph, new_graph = _planned_graph(before), _planned_graph(config)
-    as_run = measure(source, graph, graph.durations, old_graph.tasks, most_steps)
-    measured = (
-        as_run if durations is graph.durations else measure(source, graph, durations, old_graph.tasks, most_steps)
-    )
+    as_run = measure(step, graph.durations, old_graph.tasks, most_steps)
+    measured = as_run if durations is graph.durations else measure(step, durations, old_graph.tasks, most_steps)
 
     surpluses = None
     if max(before.mesh.ep, config.mesh.ep) > 1 and "expert_imbalance" not in changes.fixes:
@@ -57,29 +55,51 @@ def replan(
             cache(partial(loads.surplus, after, before, config, placement)),
         )
     costs = TaskDurations(
-        measured, config, new_graph.tasks, machine(source.device, before, changes.assumed), changes, surpluses
+        measured,
+        config,
+        new_graph.tasks,
+        machine(source.device, before, changes.assumed),
+        changes,
+        surpluses,
+        _by_tokens(step),
     )
     unchanged = _replay(old_graph, [as_run.times[task.kind][task.microbatch] for task in old_graph.tasks])
     changed = _replay(new_graph, [costs.time(task) for task in new_graph.tasks])
 
-    # What the plan leaves out of the recorded step, and any step that was not held, is taken to scale with the rest.
-    outside_ms = graph.per_step_ms(graph.windows.outside_ns.sum())
-    scale = (graph.replayed_ms - outside_ms) / unchanged.step_ms if unchanged.step_ms else 1.0
+    outside_ms = step.outside_ms
+    ends = GroupBy(graph.window).max(graph.rank_ends(graph.durations))
+    planned_pct = 100 * unchanged.step_ms / (ends[-len(as_run.steps) :].mean() / 1e6)
+    if abs(planned_pct - 100) > ORDINARY_PCT:
+        raise CannotAnswer(
+            f"{source.path}: a plan of the run's own config takes {planned_pct:.0f}% of its measured step, so a plan "
+            "of another would mean nothing. Only fix=CAUSE, faster.* and another placement can be predicted."
+        )
+    # The little that the plan leaves out, and any step that was not held, is taken to scale with the rest.
+    scale = (step.measured_ms - outside_ms) / unchanged.step_ms
     row = {
         "predicted_ms": changed.step_ms * scale + outside_ms,
         "bubble_ms": changed.bubble_ms * scale,
         "exposed_comm_ms": changed.exposed_comm_ms * scale,
         "extrapolated": config.mesh.size > before.mesh.size or bool(costs.unmeasured),
     }
-    notes = [f"It is replayed through the {config.schedule} schedule with {config.microbatches} microbatch(es)."]
-    if abs(scale - 1) > 2 * POOR_ERROR_PCT / 100:
-        notes.append(f"Warning: the run's own config, planned, takes {1 / scale:.2f} of its recorded step's replay.")
+    microbatches = counted(config.microbatches, "microbatch", "microbatches")
+    notes = [f"It is replayed through the {config.schedule} schedule with {microbatches}."]
     return row, [*notes, *_assumptions(costs, source.device)]
 
 
+def _by_tokens(step: Step) -> dict[int, float]:
+    model = step.derived(CostModel)
+    if (fit := model.experts) is None or model.imbalance is None:
+        return {}
+    layers = GroupBy(fit.layer)
+    shares = layers.sum(fit.slope_ms * fit.assignments) / layers.sum(fit.time_ms)
+    return {layer: share for layer, share in zip(fit.layer[layers.first].tolist(), shares, strict=True) if share >= 0}
+
+
 def _planned_graph(config: Config) -> PlannedGraph:
+    """Of a very wide job, fewer expert groups stand for all of a pipeline stage."""
     mesh = config.mesh
-    groups = max(MOST_NODES // (15 * config.microbatches * config.model.num_layers * mesh.ep), 1)
+    groups = max(MOST_ROWS // (8 * config.microbatches * config.model.num_layers * mesh.ep), 1)
     return PlannedGraph(step_layout(config), min(mesh.stage_size, groups * mesh.ep), mesh.ep)
 
 
@@ -93,8 +113,9 @@ def _assumptions(costs: TaskDurations, device: str) -> Iterator[str]:
     before, config, on = costs.measured.config, costs.config, costs.machine
     if config.mesh.size > before.mesh.size:
         yield (
-            f"Extrapolation from {before.mesh.size} rank(s) to {config.mesh.size:,}: each new rank is taken to have a "
-            "device of its own, as fast and as uneven as the measured ones, and the network to have no congestion."
+            f"Extrapolation from {counted(before.mesh.size, 'rank')} to {config.mesh.size:,}: each new rank is taken "
+            "to have a device of its own, as fast and as uneven as the measured ones, and the network to have no "
+            "congestion."
         )
     if config.mesh != before.mesh:
         links = f"{on.link_gb_s:g} GB/s"

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from moescope.analysis.costs.experts import ExpertFit, served_by
 from moescope.analysis.prediction import loads
-from moescope.analysis.prediction.expert_fit import ExpertFit, served_by
 from moescope.analysis.prediction.nominal import Machine, machine
-from moescope.analysis.sources.source import Source
-from moescope.analysis.step.arrays import group_ids, group_mean
+from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.step.graph import Share, StepGraph
-from moescope.analysis.step.pieces import BACKWARD, WEIGHTS, Role
+from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.step import Step
 from moescope.planning.config import Config
 from moescope.planning.copies import copy_bytes
 from moescope.planning.placement import Placement
@@ -16,15 +16,13 @@ from moescope.planning.placement import Placement
 SPLIT_LAUNCHES = 4
 
 
-def rerouted(
-    source: Source, graph: StepGraph, fit: ExpertFit, placement: Placement | None, spares: int | None
-) -> list[Share]:
+def rerouted(step: Step, fit: ExpertFit, placement: Placement | None, spares: int | None) -> list[Share]:
     """The time that is saved. Tokens choose the experts that they did, and a rank's time follows its load."""
-    counted = np.unique(fit.step).tolist()
-    served = loads.served(source, counted, placement, spares)
-    assignments = served_by(graph, served, fit.step, fit.microbatch, fit.layer, fit.rank)[0]
-    shares = [fit.spread(np.nan_to_num(fit.slope_ms) * (fit.assignments - assignments))]
-    if len(counted) < len(graph.steps):
+    source, graph, counted = step.source, step.graph, np.unique(fit.step).tolist()
+    entries = {"step": fit.step, "microbatch": fit.microbatch, "layer": fit.layer, "rank": fit.rank}
+    served = served_by(entries, *loads.served(source, counted, placement, spares), graph.layout.tp)
+    shares = [fit.time_of(fit.assignments - served["assignments"].to_numpy())]
+    if len(counted) < len(step.steps):
         shares = [_in_every_step(graph, shares[0], counted[-1])]
     if (config := source.config) is None or spares is None:
         return shares
@@ -32,7 +30,7 @@ def rerouted(
     before, after = (_copy_costs_ms(on, config, count) for count in (config.parallel.spare_experts, spares))
     for stage in before.keys() & graph.stages:
         chosen = (pieces.stage == graph.stages.index(stage)) & np.isin(pieces.layer, config.model.moe_layers)
-        rows = np.flatnonzero(chosen & ~np.isin(pieces.phase, (BACKWARD, WEIGHTS)))
+        rows = np.flatnonzero(chosen & ~pieces.is_backward)
         shares.append(Share(rows, np.full(len(rows), 1e6 * (before[stage] - after[stage]))))
     return shares
 
@@ -57,9 +55,10 @@ def _copy_costs_ms(on: Machine, config: Config, spares: int) -> dict[str, float]
 def _in_every_step(graph: StepGraph, saved: Share, last_step: int) -> Share:
     """In steps whose tokens were not read, each rank's experts in a layer save what they do on average in the last."""
     pieces = graph.pieces
-    rows = np.flatnonzero(pieces.role == Role.EXPERTS)
-    kind, at = group_ids(pieces.rank[rows], pieces.layer[rows], pieces.phase[rows]), np.searchsorted(rows, saved.pieces)
-    in_last = pieces.step[saved.pieces] == last_step
-    work = group_mean(kind[at[in_last]], saved.work[in_last], len(rows))[kind]
+    rows = np.union1d(np.flatnonzero(pieces.role == Role.EXPERTS), saved.pieces)
+    alike, at = GroupBy(*pieces.columns(rows, "rank", "layer", "phase").values()), np.searchsorted(rows, saved.pieces)
+    work, in_last = np.zeros(len(rows)), pieces.step[rows] == last_step
     work[at] = saved.work
-    return Share(rows, work)
+    on_average = (alike.sum(work * in_last) / np.maximum(alike.sum(in_last), 1))[alike.ids]
+    on_average[at] = saved.work
+    return Share(rows, on_average)

@@ -13,9 +13,8 @@ from moescope.analysis.prediction.measured import Measured
 from moescope.analysis.prediction.nominal import Machine, mlp_ms, nominal_ms, weights_share
 from moescope.instrumentation.labels import COMM_STAGES
 from moescope.planning.config import Config
-from moescope.planning.tasks import COUNTING, Task, TaskKind
+from moescope.planning.tasks import Task, TaskKind
 
-FIT_ERROR = 0.1  # A fitted cost of an assignment is used if it is known this closely.
 Surplus = Callable[[int], np.ndarray]  # For a layer: what each rank serves above the mean, shaped as its times.
 
 
@@ -27,6 +26,7 @@ class TaskDurations:
     machine: Machine
     changes: Changes
     surpluses: tuple[Surplus, Surplus] | None  # As measured and as changed, if the experts' loads change.
+    by_tokens: dict[int, float]  # For each layer that the cost model has a slope for: that part of the experts' time.
     unmeasured: set[str] = field(default_factory=set)  # Stages that had to be given their nominal time.
     _times: dict[TaskKind, np.ndarray] = field(default_factory=dict)
     _split: dict[TaskKind, list[int]] = field(default_factory=dict)
@@ -79,8 +79,6 @@ class TaskDurations:
         times, measured = self.measured.times, self.measured.config
         if kind.name in ("data", "flush", "norm", "close", "optimizer"):
             kind = kind._replace(part=int(kind.part) * measured.mesh.pp // self.config.mesh.pp)
-        elif kind.phase == COUNTING and kind not in times:
-            kind = kind._replace(phase="f")
         elif kind.name == "pipeline" and measured.mesh.pp > 1:
             cut_alike = (measured.schedule, measured.mesh.pp) == (self.config.schedule, self.config.mesh.pp)
             transfers = [times_ms for other, times_ms in times.items() if other.name == "pipeline"]
@@ -101,20 +99,16 @@ class TaskDurations:
             times = self._resampled(times, once=kind.phase is None)
             return np.where(times > 0, times * ratio, times)
         before, after = (surplus(int(kind.part)) for surplus in self.surpluses)
-        slope = self._slope(times, before)
+        slope = self._slope(kind, times)
         even = self._resampled(times - slope * before) * ratio
         return np.maximum(even + slope * after, 0)
 
-    def _slope(self, times: np.ndarray, surplus: np.ndarray) -> float:
-        """What one more assignment costs. Loads that hardly vary cannot tell, and then the nominal share serves."""
+    def _slope(self, kind: TaskKind, times: np.ndarray) -> float:
+        """What one more assignment adds to these tasks. Where loads never varied, the nominal share serves."""
         config = self.measured.config
         mean = config.train.micro_batch * config.train.seq_len / config.mesh.cp * config.model.experts_per_token
-        most = times.mean() / mean
-        if spread := float((surplus**2).sum()):
-            fitted = (surplus * times).sum() / spread
-            if (times - fitted * surplus).std() / spread**0.5 <= FIT_ERROR * fitted:
-                return min(fitted, most)
-        return most * (1 - mlp_ms(config, self.machine, 0) / mlp_ms(config, self.machine, mean))
+        nominal = 1 - mlp_ms(config, self.machine, 0) / mlp_ms(config, self.machine, mean)
+        return times.mean() / mean * self.by_tokens.get(int(kind.part), nominal)
 
     def _resampled(self, times: np.ndarray, once: bool = False) -> np.ndarray:
         """Deal the measured microbatches out to the new ones. The first, which also sets gradients up, stays first."""

@@ -13,21 +13,23 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from moescope.analysis.report import Note, counted
 from moescope.analysis.sources import cache, workers
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
-from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks
+from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures
 from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.trace import Trace, convert
 from moescope.analysis.sources.workers import Progress
 from moescope.instrumentation.labels import ALL_AXES
+from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
     from moescope.analysis.sources.derived.shards import ShardProcess
 
 TABLES = (
     "kernel_times", "kernels", "activity", "waits", "ranges", "operators", "calls", "steps", "ranks", "clocks",
-    "collectives", "critical_path", "range_totals",
+    "collectives", "range_totals",
 )  # fmt: skip
 UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
 MANY = 32  # From this many files or processes on, the fixed cost of each matters more than its size.
@@ -40,7 +42,10 @@ _COMPRESSION_RATIO = 15
 
 
 class Capture:
-    """`names` is the user's TOML file of names. Without it, one that lies beside the traces is used."""
+    """`names` is the user's TOML file of names. Without it, one that lies beside the traces is used.
+
+    `chosen` counts from 1 among the separate captures that the files may hold.
+    """
 
     def __init__(
         self,
@@ -48,8 +53,9 @@ class Capture:
         db: duckdb.DuckDBPyConnection,
         progress: Progress,
         names: Path | None = None,
+        chosen: int | None = None,
     ) -> None:
-        self.db, self.progress = db, progress
+        self.db, self.progress, self._chosen = db, progress, chosen
         beside = (file.parent / cache.NAMES_FILE for file, _ in files[:1])
         self._files, self._names = files, names or next((file for file in beside if file.is_file()), None)
         self._notes: list[str] = []
@@ -67,8 +73,35 @@ class Capture:
                 self._notes.append(f"Left out {trace.file.name}, which holds the same capture as {first.file.name}.")
         traces = list(distinct.values())
         if any(trace.kind == "kineto" for trace in traces):
-            return [trace for trace in traces if trace.kind == "kineto" or trace.rows("kernels")]
-        return traces
+            traces = [trace for trace in traces if trace.kind == "kineto" or trace.rows("kernels")]
+        return self._one_capture(traces) if traces[1:] or self._chosen else traces
+
+    def _one_capture(self, traces: list[Trace]) -> list[Trace]:
+        """Of several, the last or the chosen one. Those of different steps stay together: `--step` tells them apart."""
+        captures = separate_captures(traces)
+        chosen = self._chosen or len(captures)
+        if chosen > len(captures):
+            raise InputError(f"--capture {chosen} selects nothing: the files hold {counted(len(captures), 'capture')}.")
+        if len(captures) == 1:
+            return traces
+        steps = [self._steps_of(files[0]) for files in captures]
+        if not self._chosen and all(steps) and len(set().union(*steps)) == sum(map(len, steps)):
+            return traces
+        first = captures[chosen - 1][0].file
+        fact = (
+            f"The files hold {len(captures)} captures, of separate runs or profiler cycles. This is number {chosen} in "
+            f"order of time, which has {first.parent.name}/{first.name}."
+        )
+        self._notes.insert(0, Note(fact, "capture", "Choose another with {} N."))
+        return captures[chosen - 1]
+
+    def _steps_of(self, trace: Trace) -> set[int]:
+        with cursor(self.db) as db:
+            parts = trace.parts("ranges")
+            names = (
+                [name for (name,) in db.sql(f"SELECT DISTINCT name FROM {parquet(parts)}").fetchall()] if parts else []
+            )
+        return {meaning.step for meaning in self._user_vocabulary.meanings(names) if meaning.step is not None}
 
     @property
     def notes(self) -> list[str]:
@@ -78,7 +111,7 @@ class Capture:
             for note in trace.notes:
                 files_by_note[note].append(trace.file.name)
         of_files = [
-            f"{names[0]}{f' and {len(names) - 1:,} more file(s)' if names[1:] else ''}: {note}."
+            f"{names[0]}{f' and {len(names) - 1:,} more' if names[1:] else ''}: {note}."
             for note, names in files_by_note.items()
         ]
         if len(of_files) > 10:
@@ -108,7 +141,7 @@ class Capture:
             case "activity" | "waits" | "calls":
                 return f"FROM {parquet(self._parts(name))}"
             case "ranges":
-                return f"FROM {parquet(self._parts('ranges'))} WHERE annotation"
+                return f"{self.host_ranges()} WHERE annotation"
             case "range_totals":
                 return self._range_totals()
             case "steps":
@@ -125,10 +158,11 @@ class Capture:
                 folder = self._derived("matched", self._derive_collectives)
                 self._notes += json.loads((folder / "notes.json").read_text())
                 return f"FROM {parquet([folder / f'{name}.parquet'])}"
-            case "critical_path":
-                file = f"path-{cache.code_digest('analysis/step')}.parquet"
-                return f"FROM {parquet([self._derived(file, self._derive_path)])}"
         raise KeyError(name)
+
+    def host_ranges(self) -> str:
+        """The query that yields all ranges, with the operators that are no annotations."""
+        return f"FROM {parquet(self._parts('ranges'))}"
 
     def _convert_new_files(self) -> None:
         """Convert on several cores. A few Nsight exports are left to be converted a table at a time."""
@@ -225,7 +259,7 @@ class Capture:
         tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, self._plan, strict=True)]
         if not all(folder.exists() for folder in folders):
             matching = "kernels to their launches" if "activity" in tables else "ranges to their kernels"
-            self.progress(f"Matching {matching} in {units:,} process(es)")
+            self.progress(f"Matching {matching} in {counted(units, 'process', 'processes')}")
             if units >= WORTH_WORKERS_PROCESSES:
                 sizes = [sum(unit.rows + 5000 for unit in shard) for shard in self._plan]
                 workers.in_processes(tasks, sizes, CORES, self.db, self.progress)
@@ -281,13 +315,6 @@ class Capture:
         self._view(db, "activity")
         collectives.derive(db, self.traces, self._members, folder)
 
-    def _derive_path(self, db: duckdb.DuckDBPyConnection, file: Path) -> None:
-        from moescope.analysis.step import path  # The one table that a higher layer makes: a walk over the step graph.
-
-        self._view(db, "activity", "clocks", "collectives", "waits", "ranks")
-        self.progress("Tracing the critical path")
-        path.write_path(db, file)
-
 
 def _is_converted(file: Path, kind: FileKind) -> bool:
     """Does not read the file, so that the workers share the hashing too."""
@@ -308,7 +335,7 @@ def _notes_on(counts: Counter[str]) -> list[str]:
             "launched before the capture began. They are unattributed: in no range or step."
         )
     if counts["cut"]:
-        notes.append(f"{counts['cut']:,} range(s) were still open when the capture ended, and are cut off there.")
+        notes.append(f"The capture's end cuts off {counted(counts['cut'], 'open range')}.")
     if counts["inferred"]:
         notes.append(
             f"The stage or layer of {counts['inferred']:,} kernels and copies is inferred from the classes of kernels "

@@ -33,17 +33,6 @@ def fetch(db: duckdb.DuckDBPyConnection, sql: str) -> pa.Table:
     return concat(list(batches(db, sql)))
 
 
-def times_by_rank(db: duckdb.DuckDBPyConnection, condition: str, ranks: np.ndarray) -> dict[int, np.ndarray]:
-    """For each of these ranks, the starts and the ends of its rows of `activity` that meet the condition."""
-    pieces = {rank: [np.empty((2, 0), np.int64)] for rank in ranks.tolist()}
-    chosen = f"list_contains({list(pieces)}::INTEGER[], rank) AND {condition}"
-    for batch in batches(db, f"SELECT rank, start_ns, end_ns FROM activity WHERE {chosen}"):
-        owners, times = numbers(batch, "rank"), np.array([numbers(batch, "start_ns"), numbers(batch, "end_ns")])
-        for rank in np.unique(owners).tolist():
-            pieces[rank].append(times[:, owners == rank])
-    return {rank: np.concatenate(pieces.pop(rank), axis=1) for rank in list(pieces)}
-
-
 def read_parquet(file: Path, names: list[str] | None = None) -> Iterator[pa.Table]:
     """These columns of one of the cache's files, a row group at a time."""
     with file.open("rb") as stream:

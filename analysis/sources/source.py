@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import duckdb
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import capture
 from moescope.analysis.sources.database import connect, cursor, literal, scalar
@@ -50,7 +50,8 @@ class Source:
     """The input of every question. `progress` is called with a message as each conversion starts.
 
     `names` is a TOML file that maps a capture's range names to stages. By default it is the one beside the traces.
-    Without `name_hosts`, no answer names a machine, so that it can be shared.
+    Without `name_hosts`, no answer names a machine, so that it can be shared. `capture` counts from 1 among several in
+    one folder, of which by default the last is read.
     """
 
     def __init__(
@@ -59,10 +60,12 @@ class Source:
         progress: Callable[[str], object] = lambda message: None,
         names: str | Path | None = None,
         name_hosts: bool = True,
+        capture: int | None = None,
     ) -> None:
         self.path = Path(path)
         self.progress = progress
         self.name_hosts = name_hosts
+        self.chosen_capture = capture
         self.names = Path(names) if names else None
         self.contents = discover(self.path)
         self.held: dict[object, object] = {}  # What a higher layer has built from it, and keeps for the next question.
@@ -106,7 +109,7 @@ class Source:
 
     @cached_property
     def capture(self) -> capture.Capture:
-        return capture.Capture(self.contents.traces, self._database, self.progress, self.names)
+        return capture.Capture(self.contents.traces, self._database, self.progress, self.names, self.chosen_capture)
 
     @cached_property
     def _database(self) -> duckdb.DuckDBPyConnection:
@@ -216,7 +219,9 @@ class Source:
         """A report that also says what was left out or repaired in reading the source."""
         read_traces = any(name in capture.TABLES for name in self._definitions)
         reading = self.capture.notes if read_traces else []
-        all_notes = dict.fromkeys([*self.faults, *notes, *self.contents.notes, *reading])
+        # Which of several captures this is matters most.
+        chosen = [note for note in reading if isinstance(note, Note)]
+        all_notes = dict.fromkeys([*chosen, *self.faults, *notes, *self.contents.notes, *reading])
         return Report(table, tuple(all_notes), passed, headline)
 
     def _check_selection(

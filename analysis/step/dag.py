@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from moescope.analysis.step.arrays import last_row, order_by, ranges
+from moescope.analysis.sources.grouping import GroupBy, order_by
 
 NodeTimes = Callable[[np.ndarray], np.ndarray]
 _WINDOW_CELLS = 4096  # How many nodes one round of `_sweep` looks at, over all lanes.
@@ -60,8 +60,7 @@ class Dag:
     def longest_paths(self, durations: np.ndarray, nodes: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """For the node that ends last in each group of these, the chain that sets its end. The chains are joined."""
         sums, delays = self._delays(durations, None)
-        by_end = np.argsort(self._ends(sums, delays, nodes), kind="stable")
-        last_nodes = nodes[by_end[last_row(groups[by_end])]]
+        last_nodes = nodes[GroupBy(groups).argmax(self._ends(sums, delays, nodes))]
         raises = np.append(True, delays[1:-1] != delays[:-2])
         raises[self._bounds[:-1]] = True
         binding = np.maximum.accumulate(np.where(raises, np.arange(len(raises), dtype=np.int32), 0))
@@ -72,7 +71,7 @@ class Dag:
                 stretches.append((self._targets[edge], node))
                 node = self._sources[edge]
         firsts, lasts = np.array(stretches[::-1], np.int64).reshape(-1, 2).T
-        return ranges(firsts, lasts - firsts + 1)
+        return _ranges(firsts, lasts - firsts + 1)
 
     def _ends(self, sums: np.ndarray, delays: np.ndarray, nodes: np.ndarray | slice) -> np.ndarray:
         edges = self._last_edge[nodes]
@@ -124,7 +123,7 @@ def _sweep(
         following = active + length
         is_next[following[continues[following]]] = True
         first = first_follower[active]
-        reached = followers[ranges(first, first_follower[following] - first)]
+        reached = followers[_ranges(first, first_follower[following] - first)]
         np.subtract.at(missing, reached, one)
         reached = reached[missing[reached] == 0]
         free[reached] = continues[reached]
@@ -136,3 +135,9 @@ def _sweep(
         active = np.concatenate([active[:1], active[1:][active[1:] != active[:-1]]])
     widths = np.array([len(level) for level in starts[1:]], np.int64)
     return np.concatenate(starts), np.concatenate(lengths), widths
+
+
+def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, joined."""
+    ends = lengths.cumsum()
+    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)

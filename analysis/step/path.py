@@ -1,61 +1,81 @@
-"""The longest chain of a step graph, as rows on the recorded clock."""
+"""The longest chain of a step graph as rows on the recorded clock, and the ranks that it runs through."""
 
-from pathlib import Path
-
-import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from moescope.analysis.sources.columns import nullable
-from moescope.analysis.step.capture import capture_graph
+from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.step.pieces import PHASES, Role, text_column
+from moescope.analysis.step.pieces import Role, query, text_column
+from moescope.analysis.step.times import StepTimes
 
-_KINDS = ("kernel", "communication", "copy", "launch", "wait", "stage")
-_KIND_OF_ROLE = {Role.COMPUTE: 0, Role.EXPERTS: 0, Role.DATA: 0, Role.COPY: 2, Role.LAUNCH: 3, Role.UNTRACED_WAIT: 4}
-_COLUMNS = pa.schema(
-    dict.fromkeys(("rank", "step", "microbatch"), pa.int32())
-    | {"stream": pa.int64(), "layer": pa.int32()}
-    | dict.fromkeys(("stage", "phase", "name", "kind"), pa.string())
-    | dict.fromkeys(("start_ns", "end_ns"), pa.int64())
-)
+_KINDS = ("kernel", "stage", "communication", "copy", "launch", "wait")
+KERNEL, STAGE, COMMUNICATION, COPY, LAUNCH, WAIT = range(6)
+_DELAYS = """
+    WITH parts AS (
+        SELECT rank, kind, coalesce(stage, name) AS part, sum(end_ns - start_ns) / 1e6 AS ms,
+               sum(usual_ns) / 1e6 AS usual_ms
+        FROM path WHERE coalesce(step, $step) = $step AND rank IS NOT NULL GROUP BY ALL)
+    SELECT rank, sum(ms) AS path_ms, 100 * path_ms / sum(path_ms) OVER () AS share_pct,
+           sum(ms - usual_ms) AS above_usual_ms, arg_max(kind, (ms - usual_ms, ms)) AS kind,
+           arg_max(part, (ms - usual_ms, ms)) AS longest_over_usual
+    FROM parts GROUP BY rank ORDER BY path_ms DESC, rank"""
 
 
-def path_table(graph: StepGraph) -> pa.Table:
-    """Of the last window. Each piece gives up to two rows: the wait until it began, and its run."""
-    pieces, windows = graph.pieces, graph.windows
-    path, by_its_start = graph.critical_path
-    last = windows.window_of_slot[windows.slot[path]] == len(windows.measured_ns) - 1
-    path, by_its_start = path[last], by_its_start[last]
-    role, arrives_only = pieces.role[path], by_its_start & (graph.wiring.group[path] >= 0)
-    begun = np.where(by_its_start & (role != Role.LAUNCH), pieces.start[path], pieces.start.min())
-    ended = np.where(arrives_only, pieces.start[path], pieces.end[path])
-    origin = windows.begin[windows.slot[path[0]]]
-    times = np.maximum.accumulate(np.append(origin, np.column_stack((begun, ended)).ravel()))
-    run_kind = np.array([_KIND_OF_ROLE.get(listed, 1) for listed in Role])[role]
-    if graph.record == "timing":
-        run_kind[run_kind == 0] = _KINDS.index("stage")
-    kinds = np.column_stack((np.full(len(path), _KINDS.index("wait")), run_kind)).ravel()
-    kept = np.flatnonzero(np.diff(times) > 0)
-    rows = np.repeat(path, 2)[kept]
-    streams = np.full(len(pieces), -1)
-    if graph.record == "capture":
-        streams = np.append(graph.marks["stream"], graph.marks["stream"][graph.marks["launched_piece"]])
-    columns = {name: nullable(getattr(pieces, name)[rows]) for name in ("rank", "step", "microbatch", "layer")}
-    columns |= {
-        "stream": nullable(streams[rows]),
-        "stage": text_column(graph.stages, pieces.stage[rows]),
-        "phase": text_column(PHASES, pieces.phase[rows]),
-        "name": text_column(graph.names, pieces.name[rows]),
+def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
+    """Each piece on the chain gives up to two rows: the wait until it began, and its run."""
+    pieces, (gap, work) = graph.pieces, graph.durations
+    chain, by_its_start = graph.longest_chain(graph.durations)
+    arrives_only = by_its_start & (graph.wiring.group[chain] >= 0)
+    wait_ns = np.where(by_its_start, gap[chain], 0)
+    run_ns = np.where(arrives_only, 0, work[chain])
+    rows = chain.repeat(2)
+    lengths = np.column_stack((wait_ns, run_ns)).ravel().astype(np.int64)
+    kinds = np.column_stack((np.full(len(chain), WAIT), _kinds(graph, chain))).ravel()
+
+    # The chain is laid out from its window's beginning. What came before that is cut off.
+    windows = GroupBy(graph.window[graph.rank_steps.ids[rows]])
+    total = np.cumsum(lengths)
+    reached = total - (total - lengths)[windows.first][windows.ids]
+    origin = graph.begin[graph.rank_steps.ids[rows[windows.first]]]
+    measured = np.rint(1e6 * (times.ms if windows.size == len(times.ms) else times.ms.sum(keepdims=True)))
+    length = np.maximum(reached[np.append(windows.first[1:], len(rows)) - 1], 0)
+    outside = measured.astype(np.int64) - length
+    cut_off = np.maximum(-outside, 0)[windows.ids]
+    start = np.maximum(reached - lengths, cut_off)
+    end = np.maximum(reached, cut_off)
+    kept = np.flatnonzero(end > start)
+
+    operations = GroupBy(pieces.name, pieces.role, pieces.phase)
+    usual = np.where(kinds == WAIT, 0, operations.mean(work)[operations.ids[rows]])
+    columns = graph.labels(rows[kept], names=True) | {
+        "stream": nullable(pieces.stream[rows[kept]]),
         "kind": text_column(_KINDS, kinds[kept]),
-        "start_ns": times[kept],
-        "end_ns": times[kept + 1],
+        "start_ns": (origin[windows.ids] + start)[kept],
+        "end_ns": (origin[windows.ids] + end)[kept],
+        "usual_ns": usual[kept],
     }
-    return pa.table(columns).select(_COLUMNS.names).cast(_COLUMNS)
+    untraced = {
+        "step": nullable(times.step[-windows.size :].astype(np.int32)),
+        "kind": ["wait"] * windows.size,
+        "start_ns": origin + length,
+        "end_ns": origin + length + outside,
+    }
+    both = [pa.table(columns), pa.table(untraced).filter(outside > 0)]
+    return pa.concat_tables(both, promote_options="default").sort_by("start_ns")
 
 
-def write_path(db: duckdb.DuckDBPyConnection, file: Path) -> None:
-    """A whole capture's `critical_path` table, from views of `capture.TABLES`."""
-    graph = capture_graph(db, with_host=False)
-    pq.write_table(path_table(graph) if graph else _COLUMNS.empty_table(), file)
+def _kinds(graph: StepGraph, rows: np.ndarray) -> np.ndarray:
+    role = graph.pieces.role[rows]
+    choices = {
+        COPY: role == Role.COPY,
+        LAUNCH: role == Role.LAUNCH,
+        WAIT: role == Role.WAIT,
+        COMMUNICATION: role >= Role.EXCHANGE,
+    }
+    return np.select(list(choices.values()), list(choices), KERNEL if graph.kernel_classes else STAGE)
+
+
+def delays(graph: StepGraph, path: pa.Table, step: int) -> pa.Table:
+    """`above_usual_ms` is how much longer a rank's pieces on the path took than such pieces do on average."""
+    return query(_DELAYS.replace("$step", str(step)), path=path)

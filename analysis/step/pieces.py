@@ -1,33 +1,38 @@
 """The pieces of work and the transfers that a step graph is made of, as one array for each column."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.step.arrays import find_row, group_ids
+from moescope.analysis.sources.database import cursor
+from moescope.analysis.sources.grouping import asof_join, shared_keys
 
 PHASES = (None, "f", "b", "w", "c")  # `c` is a forward pass that belongs to no microbatch's own work.
 NO_PHASE, FORWARD, BACKWARD, WEIGHTS, COUNTING = range(5)
+PHASE_SQL = "(CASE phase WHEN 'f' THEN 1 WHEN 'b' THEN 2 WHEN 'w' THEN 3 ELSE 0 END)::TINYINT"
+SLIVER = 50  # Clocks are read a little apart, so neighbours may seem to overlap by one part in so many.
 
 # Names that other trainers give to stages and ranges.
 LOADER_NAMES = r"(?i)dataloader|data.?(load|fetch|wait)|(get|next|load|fetch).?(batch|data)|batch.?generator|^data$"
-GC_NAMES = r"(?i)^(python[ _]|stage=)?gc\b|garbage.?collect"
 
 
 class Role(IntEnum):
     COMPUTE = 0
     EXPERTS = 1  # Compute whose time follows the tokens that were routed to the rank.
     DATA = 2
-    COPY = 3
-    LAUNCH = 4  # The host's time from one launch to the next.
-    EXCHANGE = 5  # The all-to-all of expert parallelism.
-    COLLECTIVE = 6
-    PIPELINE = 7
-    UNTRACED_WAIT = 8  # Shown only by a gap, at whose end several ranks go on together.
+    ROLLOUT = 3
+    APART = 4  # Evaluation and checkpoints, which are no part of a step's time.
+    COPY = 5
+    LAUNCH = 6  # The host's time from one launch call to the next.
+    EXCHANGE = 7  # The all-to-all of expert parallelism.
+    COLLECTIVE = 8
+    PIPELINE = 9
+    WAIT = 10  # Compute stood still, and no other rank is seen to take part.
 
 
 @dataclass(slots=True)
@@ -42,8 +47,10 @@ class Pieces:
     phase: np.ndarray
     name: np.ndarray  # Of a kernel, or for a launch of its caller. In a `timing` table, the stage again.
     role: np.ndarray
+    stream: np.ndarray
     start: np.ndarray  # Nanoseconds.
     end: np.ndarray
+    blocked: np.ndarray  # How long compute stood waiting for it, where the record says so.
 
     def __len__(self) -> int:
         return len(self.start)
@@ -55,6 +62,10 @@ class Pieces:
     @property
     def communicates(self) -> np.ndarray:
         return self.role >= Role.EXCHANGE
+
+    @property
+    def is_backward(self) -> np.ndarray:
+        return (self.phase == BACKWARD) | (self.phase == WEIGHTS)
 
     def take(self, rows: np.ndarray, **changed: Any) -> "Pieces":
         """A copy of these rows, with some columns set anew."""
@@ -69,6 +80,18 @@ class Pieces:
             columns = [getattr(pieces, field.name) for pieces in (self, *added)]
             setattr(self, field.name, (np.concatenate(columns) if added else columns[0])[order])
 
+    def columns(self, rows: np.ndarray, *names: str) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name)[rows] for name in names}
+
+    def next_user(self, transfers: np.ndarray, users: np.ndarray, keys: Sequence[np.ndarray]) -> np.ndarray:
+        """For each transfer, the first of `users` with the same keys to be under way after it has ended, or -1."""
+        if not len(transfers):
+            return transfers
+        of_user, of_transfer = shared_keys([key[users] for key in keys], [key[transfers] for key in keys])
+        under_way = self.start[users] + (self.end[users] - self.start[users]) // SLIVER
+        found = asof_join(of_user, under_way, of_transfer, self.end[transfers], later=True)
+        return np.append(users, -1)[found]
+
 
 class Names:
     """Numbers texts as they come, batch by batch."""
@@ -76,29 +99,36 @@ class Names:
     def __init__(self) -> None:
         self.codes: dict[str, int] = {}
 
-    def code(self, text: str) -> int:
-        return self.codes.setdefault(text, len(self.codes))
-
     def encode(self, column: pa.ChunkedArray) -> np.ndarray:
         """The codes of a dictionary-encoded column, with -1 for null."""
         texts = column.combine_chunks()
-        codes = np.array([*map(self.code, texts.dictionary.to_pylist()), -1], np.int32)
-        return codes[texts.indices.fill_null(-1).to_numpy()]
+        codes = [self.codes.setdefault(text, len(self.codes)) for text in texts.dictionary.to_pylist()]
+        return np.array([*codes, -1], np.int32)[texts.indices.fill_null(-1).to_numpy()]
 
 
-def next_user(pieces: Pieces, transfers: np.ndarray, users: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
-    """For each transfer, the first of `users` with the same labels to be under way after it has ended, or -1."""
-    if not len(transfers):
-        return transfers
-    keys = group_ids(*(label[np.concatenate([users, transfers])] for label in labels))
-    under_way = pieces.start[users] + (pieces.end[users] - pieces.start[users]) // 50
-    found = find_row(keys[: len(users)], under_way, keys[len(users) :], pieces.end[transfers], later=True)
-    return np.append(users, -1)[found]
-
-
-def integers(table: pa.Table, column: str, dtype: type, missing: int = -1) -> np.ndarray:
-    return table[column].fill_null(missing).to_numpy().astype(dtype)
+def read_columns(
+    batches: Iterable[pa.Table], texts: Mapping[str, Names], missing: Mapping[str, int] = {}
+) -> dict[str, np.ndarray]:
+    """Arrow batches as numpy columns. Text is numbered by its `Names`, and null is -1 unless `missing` says."""
+    parts: dict[str, list[np.ndarray]] = {}
+    for batch in batches:
+        for name, column in zip(batch.column_names, batch.columns, strict=True):
+            values = texts[name].encode(column) if name in texts else column.fill_null(missing.get(name, -1)).to_numpy()
+            parts.setdefault(name, []).append(values)
+    return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
 
 
 def text_column(names: Sequence[str | None], codes: np.ndarray) -> pa.Array:
     return pa.array([*names, None], pa.string()).take(np.where(codes < 0, len(names), codes))
+
+
+def query(sql: str, **tables: Mapping[str, Any] | pa.Table) -> pa.Table:
+    """Run SQL over tables in memory, each named by its keyword."""
+    with cursor(None) as db:
+        for name, columns in tables.items():
+            db.register(name, pa.table(columns))
+        return db.sql(sql).to_arrow_table()
+
+
+def arrays(table: pa.Table) -> SimpleNamespace:
+    return SimpleNamespace(**{name: table[name].to_numpy() for name in table.column_names})

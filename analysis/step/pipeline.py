@@ -3,18 +3,17 @@
 No schedule is assumed. A microbatch goes through the layers in order and back, and each rank's order is as recorded.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from moescope.analysis.step.arrays import find_row, first_row, group_ids, group_max, group_min, last_row, occurrence
+from moescope.analysis.sources.columns import take
+from moescope.analysis.sources.grouping import GroupBy, asof_join, join, shared_keys
 from moescope.analysis.step.pieces import BACKWARD, COUNTING, FORWARD, WEIGHTS, Pieces, Role
+from moescope.analysis.step.timing_rows import COMPUTE_STREAM
 
-_SIGNATURE = 64  # How many transfers' times tell a rank's neighbour from its neighbour's peers.
 
-
-@dataclass(slots=True)
-class Handovers:
+class Handovers(NamedTuple):
     """For each activation or gradient that crosses ranks, four rows. A send or a receive that was not traced is -1."""
 
     producer: np.ndarray
@@ -23,138 +22,143 @@ class Handovers:
     consumer: np.ndarray
 
 
-def pipeline_stages(pieces: Pieces, pp: int, stage_size: int) -> np.ndarray:
-    """Each rank's stage: by the layers that it holds, or where those do not differ, by the mesh."""
-    ranks = int(pieces.rank.max()) + 1
-    present = np.bincount(pieces.rank, minlength=ranks) > 0
-    layered = np.flatnonzero(pieces.computes & (pieces.layer >= 0))
-    first_layers = group_min(pieces.rank[layered], pieces.layer[layered], ranks)
-    stages = np.full(ranks, -1)
-    stages[present] = np.unique(first_layers[present], return_inverse=True)[1]
-    if stages.max() == 0 and pp > 1:
-        stages[present] = np.flatnonzero(present) // stage_size
-    return stages
+class _Passes(NamedTuple):
+    """A pass is one microbatch's way through one chunk of layers, forward or backward."""
+
+    first: np.ndarray  # Rows.
+    last: np.ndarray
+    makes: np.ndarray  # A number that its output shares with the next chunk's input, in every pipeline.
+    needs: np.ndarray
 
 
-def pipelines_by_mesh(stages: np.ndarray, stage_size: int) -> np.ndarray:
-    """Each rank's place among those of its stage."""
-    ranks, places = np.flatnonzero(stages >= 0), np.full(len(stages), -1)
-    blocks = group_ids(ranks // stage_size, stages[ranks])
-    in_blocks = blocks.max() == len(np.unique(stages[ranks])) - 1 == len(np.unique(ranks // stage_size)) - 1
-    places[ranks] = ranks % stage_size if in_blocks else occurrence(stages[ranks])
-    return places
+def pipeline_stages(pieces: Pieces, pp: int, stage_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each rank's stage, by the layers that it holds or else by the mesh, and its place among that stage's ranks."""
+    by_rank = GroupBy(pieces.rank)
+    ranks, has_layer = pieces.rank[by_rank.first], pieces.computes & (pieces.layer >= 0)
+    stage = GroupBy(by_rank.min(np.where(has_layer, pieces.layer, np.iinfo(pieces.layer.dtype).max))).ids
+    if stage.max() == 0 and pp > 1:
+        stage = ranks // stage_size
+    in_blocks = GroupBy(ranks // stage_size, stage).size == GroupBy(stage).size == GroupBy(ranks // stage_size).size
+    stages, places = np.full((2, ranks[-1] + 1), -1)
+    stages[ranks] = stage
+    places[ranks] = ranks % stage_size if in_blocks else GroupBy(stage).row_number()
+    return stages, places
 
 
 def find_handovers(
-    pieces: Pieces, slot: np.ndarray, on_compute: np.ndarray, stages: np.ndarray, pipelines: np.ndarray
+    pieces: Pieces, rank_step: np.ndarray, stages: np.ndarray, pipelines: np.ndarray
 ) -> tuple[Handovers, np.ndarray]:
-    """The pieces stand slot by slot in order of time. Also returns `pipelines`, corrected if the times disprove it."""
-    in_pass = pieces.computes | (on_compute & (pieces.role == Role.EXCHANGE))
+    """The pieces stand by step and rank in order of time. Also returns `pipelines`, corrected if times disprove it."""
+    passes = _passes(pieces, rank_step, stages)
+    _recognise_transfers(pieces, rank_step, passes.first[np.isin(passes.needs, passes.makes)])
+    send, receive = _transfer_rows(pieces, rank_step, passes)
+    pipelines = _by_times(pieces, stages, pipelines, passes, send, receive)
+
+    rank = pieces.rank[passes.first]
+    taker = join([passes.needs, pipelines[rank]], [passes.makes, pipelines[rank]])
+    giver = np.flatnonzero((taker >= 0) & (rank[taker] != rank))
+    send, receive = send[giver], receive[taker[giver]]
+    # A row can be one end of only one transfer.
+    uses = np.bincount(np.append(send, receive) + 1, minlength=len(pieces) + 1)
+    send = np.where(uses[send + 1] > 1, -1, send)
+    receive = np.where(GroupBy(receive).row_number() > 0, -1, receive)
+    return Handovers(passes.last[giver], send, receive, passes.first[taker[giver]]), pipelines
+
+
+def _passes(pieces: Pieces, rank_step: np.ndarray, stages: np.ndarray) -> _Passes:
+    in_pass = pieces.computes | ((pieces.stream == COMPUTE_STREAM) & (pieces.role == Role.EXCHANGE))
     in_pass &= (pieces.microbatch >= 0) & (pieces.phase > 0) & (pieces.phase != WEIGHTS)
     rows, chunk = _chunks(pieces, stages, in_pass)
-    passes = group_ids(slot[rows], pieces.microbatch[rows], pieces.phase[rows], chunk)
     # A forward that is run again during the backward sends nothing.
-    backward = np.flatnonzero(pieces.phase[rows] == BACKWARD)
-    visit = group_ids(slot[rows], pieces.microbatch[rows], chunk)
-    backward_from = group_min(visit[backward], rows[backward], len(rows))
-    original = np.flatnonzero((pieces.phase[rows] != FORWARD) | (rows < backward_from[visit]))
-    rows, chunk, passes = rows[original], chunk[original], group_ids(passes[original])
-    first, last, chunk = rows[first_row(passes)], rows[last_row(passes)], chunk[first_row(passes)]
-    send, receive = _transfer_rows(pieces, slot, first, last)
-
-    # A pass and the pass that takes its output share a key, but for the pipeline that they belong to.
-    direction = np.where(pieces.phase[first] == BACKWARD, -1, 1)
-    labels = (np.tile(label[first], 2) for label in (pieces.step, pieces.microbatch, pieces.phase))
-    message = group_ids(*labels, np.concatenate([chunk + direction, chunk]))
-    rank = pieces.rank[first]
-
-    def linked(pipelines: np.ndarray) -> Handovers:
-        sent, taken = group_ids(message, np.tile(pipelines[rank], 2)).reshape(2, -1)
-        taker = last_row(taken, 2 * len(taken))[sent]
-        giver = np.flatnonzero((taker >= 0) & (rank[taker] != rank))
-        return Handovers(last[giver], send[giver], receive[taker[giver]], first[taker[giver]])
-
-    pipelines = _by_times(pieces, stages, pipelines, rank, message.reshape(2, -1), send, receive)
-    found = linked(pipelines)
-    # A row can be one end of only one transfer.
-    used = np.bincount(np.concatenate([found.send, found.receive]) + 1, minlength=len(pieces) + 1)
-    found.send[used[found.send + 1] > 1] = -1
-    found.receive[np.flatnonzero(occurrence(found.receive + 1) > 0)] = -1
-    return found, pipelines
+    visits = GroupBy(rank_step[rows], pieces.microbatch[rows], chunk)
+    backward_from = visits.min(np.where(pieces.phase[rows] == BACKWARD, rows, len(pieces)))[visits.ids]
+    is_original = (pieces.phase[rows] != FORWARD) | (rows < backward_from)
+    rows, chunk = rows[is_original], chunk[is_original]
+    passes = GroupBy(visits.ids[is_original], pieces.phase[rows])
+    first, chunk = rows[passes.first], chunk[passes.first]
+    next_chunk = chunk + np.where(pieces.phase[first] == BACKWARD, -1, 1)
+    labels = pieces.columns(first, "step", "microbatch", "phase").values()
+    return _Passes(first, passes.max(rows), *shared_keys([*labels, next_chunk], [*labels, chunk]))
 
 
 def _chunks(pieces: Pieces, stages: np.ndarray, in_pass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows that have a place in the model, and their chunk: a stretch of layers that one stage holds."""
     layered = np.flatnonzero(in_pass & (pieces.layer >= 0))
-    layer, stage = pieces.layer[layered], stages[pieces.rank[layered]]
-    holder, last_holder = group_min(layer, stage), group_max(layer, stage)
-    held = np.flatnonzero(last_holder >= 0)
-    if not len(held) or (holder[held] != last_holder[held]).any():  # Each stage counts its own layers, or none does.
+    layers, stage = GroupBy(pieces.layer[layered]), stages[pieces.rank[layered]]
+    holder = layers.min(stage)
+    if not layers.size or (holder != layers.max(stage)).any():  # Each stage counts its own layers, or none does.
         rows = np.flatnonzero(in_pass)
         return rows, stages[pieces.rank[rows]]
-    chunk_of_layer = np.zeros(len(holder), np.int32)
-    chunk_of_layer[held[1:]] = np.cumsum(np.diff(holder[held]) != 0)
-    head_only = ~np.isin(stages, holder[held])
-    rows = np.flatnonzero(in_pass & ((pieces.layer >= 0) | head_only[pieces.rank]))
-    return rows, np.append(chunk_of_layer, chunk_of_layer.max() + 1)[pieces.layer[rows]]
+    chunk_of_layer = np.zeros(int(pieces.layer.max()) + 1, np.int32)
+    chunk_of_layer[pieces.layer[layered[layers.first]]] = np.cumsum(np.diff(holder, prepend=holder[0]) != 0)
+    holds_only_the_head = ~np.isin(stages, holder)
+    rows = np.flatnonzero(in_pass & ((pieces.layer >= 0) | holds_only_the_head[pieces.rank]))
+    return rows, take(chunk_of_layer, pieces.layer[rows], chunk_of_layer.max() + 1)
 
 
-def _transfer_rows(pieces: Pieces, slot: np.ndarray, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each pass, the `pipeline` row that sent its output, and the one that received its input."""
-    rows = np.flatnonzero(pieces.role == Role.PIPELINE)
-    labelled = rows[pieces.microbatch[rows] >= 0]
-    asking = np.concatenate([labelled, first])
-    phase = np.where(pieces.phase[asking] == COUNTING, FORWARD, pieces.phase[asking])
-    if len(labelled) and not pieces.phase[labelled].any():
-        phase = np.zeros_like(phase)
-    keys = group_ids(slot[asking], pieces.microbatch[asking], phase)
-    row_keys, pass_keys = keys[: len(labelled)], keys[len(labelled) :]
+def _recognise_transfers(pieces: Pieces, rank_step: np.ndarray, consumers: np.ndarray) -> None:
+    """Whatever it is called, a stage is the pipeline's if compute waits in it just before passes that need an input."""
+    waits = np.flatnonzero(pieces.communicates & (pieces.blocked > 0))
+    work = np.flatnonzero(pieces.computes)
+    following = take(work, np.minimum(np.searchsorted(work, waits), len(work) - 1))
+    is_before_consumer = np.isin(following, consumers) & (rank_step[following] == rank_step[waits])
+    is_frequent = pieces.microbatch[waits] >= 0
+    for stage in np.unique(pieces.stage[waits[is_before_consumer]]):
+        of_stage = pieces.stage[waits] == stage
+        counted = of_stage & is_frequent if (of_stage & is_frequent).any() else of_stage
+        preceded = len(np.unique(following[of_stage & is_before_consumer]))
+        waited = pieces.blocked[waits] * counted
+        is_named = (pieces.role[waits[of_stage]] == Role.EXCHANGE).any()
+        if not is_named and 2 * preceded >= len(consumers) and 2 * waited[is_before_consumer].sum() > waited.sum():
+            pieces.role[pieces.stage == stage] = Role.PIPELINE
+
+
+def _transfer_rows(pieces: Pieces, rank_step: np.ndarray, passes: _Passes) -> tuple[np.ndarray, np.ndarray]:
+    """For each pass, the row that sent its output, and the one that received its input."""
+    first, last = passes.first, passes.last
+    rows = np.flatnonzero((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
+    has_phases = pieces.phase[rows].any()
+    keys = [rank_step, pieces.microbatch, np.where(pieces.phase == COUNTING, FORWARD, pieces.phase) * has_phases]
+    of_row, of_pass = shared_keys([key[rows] for key in keys], [key[first] for key in keys])
     # Our recorder's convention: a receive names the layer that waits for it, and a send names none.
-    has_layer = pieces.layer[labelled] >= 0
-    sends, receives = (~has_layer, has_layer) if has_layer.any() else (~has_layer, ~has_layer)
-    if has_layer.all() or not (pieces.phase[labelled].any()):
-        sends = receives = np.ones(len(labelled), bool)
+    has_layer = pieces.layer[rows] >= 0
+    follows_convention = has_phases and has_layer.any() and not has_layer.all()
+    sends, receives = (~has_layer, has_layer) if follows_convention else (slice(None), slice(None))
     middle_of_last, middle_of_first = ((pieces.start[at] + pieces.end[at]) // 2 for at in (last, first))
-    send = find_row(row_keys[sends], pieces.start[labelled[sends]], pass_keys, middle_of_last, later=True)
-    receive = find_row(row_keys[receives], pieces.end[labelled[receives]], pass_keys, middle_of_first)
-    send, receive = np.append(labelled[sends], -1)[send], np.append(labelled[receives], -1)[receive]
+    send = take(rows[sends], asof_join(of_row[sends], pieces.start[rows[sends]], of_pass, middle_of_last, later=True))
+    receive = take(rows[receives], asof_join(of_row[receives], pieces.end[rows[receives]], of_pass, middle_of_first))
     # A row with no labels that stands just before a pass is its receive.
     before = np.maximum(first - 1, 0)
-    bare = (pieces.role[before] == Role.PIPELINE) & (pieces.microbatch[before] < 0) & (slot[before] == slot[first])
-    return send, np.where((receive < 0) & bare, before, receive)
+    is_bare = (pieces.role[before] == Role.PIPELINE) & (pieces.microbatch[before] < 0)
+    return send, np.where((receive < 0) & is_bare & (rank_step[before] == rank_step[first]), before, receive)
 
 
 def _by_times(
-    pieces: Pieces, stages: np.ndarray, pipelines: np.ndarray, rank: np.ndarray, message: np.ndarray,
-    send: np.ndarray, receive: np.ndarray,
-) -> np.ndarray:  # fmt: skip
+    pieces: Pieces, stages: np.ndarray, pipelines: np.ndarray, passes: _Passes, send: np.ndarray, receive: np.ndarray
+) -> np.ndarray:
     """A send and its receive end together. Where other pairs of ranks fit that far better, ranks were renumbered."""
-    pipelines = pipelines.copy()
-    stage, count = stages[rank], int(message.max(initial=0)) + 1
-    for upper in range(int(stages.max())):
-        ranks = [np.flatnonzero(stages == upper + side) for side in (0, 1)]
-        if not 1 < len(ranks[0]) == len(ranks[1]):
+    pipelines, rank = pipelines.copy(), pieces.rank[passes.first]
+    for stage in range(int(stages.max())):
+        senders, receivers = np.flatnonzero(stages == stage), np.flatnonzero(stages == stage + 1)
+        sent = np.flatnonzero((stages[rank] == stage) & (send >= 0))
+        received = np.flatnonzero((stages[rank] == stage + 1) & (receive >= 0))
+        messages = np.intersect1d(passes.makes[sent], passes.needs[received])
+        if len(messages) < 4 or not 1 < len(senders) == len(receivers):
             continue
-        sides = []
-        for side in (0, 1):
-            sent, taken = (np.flatnonzero((stage == upper + side) & (rows >= 0)) for rows in (send, receive))
-            keys = np.concatenate([2 * message[0, sent] + side, 2 * message[1, taken] + 1 - side])
-            owners = np.searchsorted(ranks[side], rank[np.concatenate([sent, taken])])
-            sides.append((keys, owners, pieces.end[np.concatenate([send[sent], receive[taken]])]))
-        complete = [np.bincount(keys, minlength=2 * count) == len(ranks[0]) for keys, _, _ in sides]
-        shared = np.flatnonzero(complete[0] & complete[1])
-        shared = shared[:: max(len(shared) // _SIGNATURE, 1)]
-        if len(shared) < 4:
+        ends = np.full((2, len(senders), len(messages)), np.nan)
+        sides = (senders, sent, passes.makes, send), (receivers, received, passes.needs, receive)
+        for of_side, (ranks, chosen, message, rows) in zip(ends, sides, strict=True):
+            chosen = chosen[np.isin(message[chosen], messages)]
+            places = np.searchsorted(ranks, rank[chosen]), np.searchsorted(messages, message[chosen])
+            of_side[places] = pieces.end[rows[chosen]] - pieces.start[0]
+        ends = ends[:, :, ~np.isnan(ends).any(axis=(0, 1))]
+        if not ends.size:
             continue
-        times = np.zeros((2, len(ranks[0]), len(shared)))
-        for side, (keys, owners, ends) in enumerate(sides):
-            kept = np.flatnonzero(np.isin(keys, shared))
-            times[side, owners[kept], np.searchsorted(shared, keys[kept])] = ends[kept] - pieces.start[0]
-        times -= times.mean(axis=(0, 1), keepdims=True)
-        times -= times.mean(axis=2, keepdims=True)  # Which takes out each rank's clock.
-        squares = (times**2).sum(axis=2)
-        misfit = np.maximum(squares[0][:, None] + squares[1] - 2 * times[0] @ times[1].T, 0)
-        best, assumed = misfit.argmin(axis=0), pipelines[ranks[0]][:, None] == pipelines[ranks[1]]
-        if len(set(best.tolist())) == len(best) and 16 * misfit.min(axis=0).sum() < misfit[assumed].sum():
-            pipelines[ranks[1]] = pipelines[ranks[0]][best]
+        ends -= ends.mean(axis=(0, 1))
+        ends -= ends.mean(axis=2, keepdims=True)  # Which takes out each rank's clock.
+        squares = (ends**2).sum(axis=2)
+        misfit = np.maximum(squares[0][:, None] + squares[1] - 2 * ends[0] @ ends[1].T, 0)
+        best, assumed = misfit.argmin(axis=0), pipelines[senders][:, None] == pipelines[receivers]
+        if len(np.unique(best)) == len(best) and 16 * misfit.min(axis=0).sum() < misfit[assumed].sum():
+            pipelines[receivers] = pipelines[senders][best]
     return pipelines

@@ -14,8 +14,8 @@ from moescope.planning.tasks import StepLayout, TaskKind, step_layout, step_task
 
 class PlannedStep(NamedTuple):
     step_ms: float
-    bubble_ms: float  # What the mean rank stands waiting for the pipeline.
-    exposed_comm_ms: float  # And for other communication.
+    bubble_ms: float  # What even the busiest stage stands waiting for the pipeline.
+    exposed_comm_ms: float  # What the mean rank stands waiting for other communication.
 
 
 class PlannedGraph:
@@ -57,6 +57,7 @@ class PlannedGraph:
         self._is_collective = np.array([task.group is not None for task in tasks])
         self._after_pipeline = is_pipeline.copy()
         self._after_pipeline[needing[is_pipeline[needed]]] = True
+        self._pp_rank = np.array([task.pp_rank for task in tasks])
         self._counted, self._pp = on_compute & follows, layout.pp
 
     def replay(self, ms: np.ndarray) -> PlannedStep:
@@ -65,9 +66,9 @@ class PlannedGraph:
         by_rank = durations[: self.stage_size * self._rank_nodes].reshape(self.stage_size, -1)
         by_rank[:, self._last_nodes] = np.rint(ms * 1e6)
         ends = self._dag.ends(durations)[: by_rank.size].reshape(by_rank.shape)[:, self._last_nodes] / 1e6
-        stood = (np.diff(ends, axis=1, prepend=0) - np.where(self._is_collective, 0, ms)).mean(axis=0) / self._pp
-        bubble = stood[self._counted & self._after_pipeline].sum()
-        exposed = stood[self._counted & ~self._after_pipeline].sum()
+        stood = (np.diff(ends, axis=1, prepend=0) - np.where(self._is_collective, 0, ms)).mean(axis=0)
+        bubble = np.bincount(self._pp_rank, stood * (self._counted & self._after_pipeline)).min()
+        exposed = stood[self._counted & ~self._after_pipeline].sum() / self._pp
         return PlannedStep(float(ends.max()), max(float(bubble), 0.0), max(float(exposed), 0.0))
 
 

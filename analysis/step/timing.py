@@ -4,334 +4,245 @@ from math import prod
 
 import numpy as np
 
+from moescope.analysis.report import counted
+from moescope.analysis.sources.columns import take
+from moescope.analysis.sources.derived import clocks
+from moescope.analysis.sources.grouping import GroupBy, changes, join, order_by
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step import clocks, sync_points
-from moescope.analysis.step.arrays import (
-    find_row,
-    first_row,
-    group_count,
-    group_ids,
-    group_max,
-    group_min,
-    group_quantile,
-    last_row,
-)
-from moescope.analysis.step.graph import RankLayout, Share, StepGraph, Windows, Wiring, slot_begins
-from moescope.analysis.step.pieces import Pieces, Role, next_user
-from moescope.analysis.step.pipeline import Handovers, find_handovers, pipeline_stages, pipelines_by_mesh
-from moescope.analysis.step.sample import Sample
-from moescope.analysis.step.timing_rows import WHOLE_STEP, rank_times, read_timing
+from moescope.analysis.step.gaps import find_gap_waits
+from moescope.analysis.step.graph import Edges, Link, RankLayout, Spans, StepGraph, Wiring, started_ahead
+from moescope.analysis.step.meetings import DATA, EP, WORLD, Meetings
+from moescope.analysis.step.pieces import SLIVER, Role
+from moescope.analysis.step.pipeline import Handovers, find_handovers, pipeline_stages
+from moescope.analysis.step.times import StepTimes
+from moescope.analysis.step.timing_rows import COMPUTE_STREAM, on_one_axis, read_timing
 
 UNTRACED_WAIT = "untraced wait"
-_CLOCK_SAMPLES = 32  # All-to-alls of each rank and step that its clock is set by.
-_COMPUTE_LANE, _EXCHANGE_LANE, _COLLECTIVE_LANE, _NO_LANE = range(4)
 
 
-def timing_graph(source: Source, sample: Sample) -> StepGraph:
-    builder = _Builder(source, sample)
+def timing_graph(source: Source, times: StepTimes) -> StepGraph:
+    builder = _Builder(source, times)
     builder.align_clocks()
+    builder.fill_gaps()
     builder.join_collectives()
+    builder.join_coupled_stages()
     builder.join_side_streams()
     builder.join_pipeline()
-    builder.join_untraced_waits()
     return builder.finish()
 
 
 class _Builder:
-    """Adds one kind of dependency after another. Rows keep their numbers until `finish` puts them lane by lane."""
+    """Adds one kind of dependency after another. Rows stand by step and rank until `finish` puts them lane by lane."""
 
-    def __init__(self, source: Source, sample: Sample) -> None:
-        self.source, self.sample, mesh = source, sample, sample.segment.mesh
-        self.pieces, self.blocked, self.on_compute, self.pauses, self.stages = read_timing(source, sample)
-        pieces = self.pieces
-        self.devices = source.run.devices if source.run else ()
-        self.slot = group_ids(pieces.step, pieces.rank)
-        self.slot_rows = first_row(self.slot)
-        self.window_of_slot = group_ids(pieces.step[self.slot_rows])
-        self.notes = [f"Measured on {source.device}, from the run's `timing` table.", *sample.notes]
+    def __init__(self, source: Source, times: StepTimes) -> None:
+        assert source.run
+        self.source, self.times, self.devices = source, times, source.run.devices
+        self.segment = source.run.segment_at(int(times.step[-1]))
+        self.pieces, self.pauses, self.stages = read_timing(source, times.step.tolist())
+        pieces, mesh = self.pieces, self.segment.mesh
+        self.rank_steps = GroupBy(pieces.step, pieces.rank)
 
         stage_size = prod(size for axis, size in mesh.items() if axis != "pp")
-        self.pp_stage = pipeline_stages(pieces, mesh.get("pp", 1), stage_size)
-        self.pipelines = places = pipelines_by_mesh(self.pp_stage, stage_size)
-        self.handovers = Handovers(*[np.arange(0)] * 4)
+        self.pp_stage, places = pipeline_stages(pieces, mesh.get("pp", 1), stage_size)
+        self.handovers, self.pipelines = Handovers(*[np.arange(0)] * 4), places
         if self.pp_stage.max() > 0:
-            self.handovers, self.pipelines = find_handovers(pieces, self.slot, self.on_compute, self.pp_stage, places)
-        self.process_groups = sync_points.ProcessGroups(mesh, self.pp_stage, places)
-        unpaired = pieces.communicates & ~((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
-        unpaired[self.handovers.receive[self.handovers.receive >= 0]] = False
-        self.collectives = np.flatnonzero(unpaired)
-        self.collective = sync_points.collective_groups(
-            pieces, self.slot, self.collectives, self.stages, self.process_groups
-        )
+            self.handovers, self.pipelines = find_handovers(pieces, self.rank_steps.ids, self.pp_stage, places)
+        if mesh.get("ep", 1) == 1 and source.config:  # Our trainer then marks its all-to-alls, and sends nothing.
+            pieces.role[pieces.role == Role.EXCHANGE] = Role.COMPUTE
+        self.meetings = Meetings(pieces, mesh, self.pp_stage, places)
+        is_collective = pieces.communicates & ~((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
+        is_collective[self.handovers.receive[self.handovers.receive >= 0]] = False
+        self.collectives = np.flatnonzero(is_collective)
 
-        self.offsets = np.zeros(len(self.slot_rows), np.int64)
+        self.offsets = np.zeros(self.rank_steps.size, np.int64)
         self.group = np.full(len(pieces), -1, np.int32)
-        self.edges: list[tuple[np.ndarray, np.ndarray]] = [(np.arange(0), np.arange(0))]
-        self.added: list[tuple[Pieces, np.ndarray, np.ndarray, int]] = []  # With their groups, places and lane.
-        self.group_total = 0
-        self.ready = pieces.start
-        self.receives = np.arange(0)
-        self.prefetches = np.arange(0), np.arange(0)
+        self.buffered_sends = np.arange(0)
+        self.edges: list[Edges] = []
+        self.notes: list[str] = []
 
     def align_clocks(self) -> None:
+        """Hosts' clocks drift, so each step is aligned by itself."""
         if self.source.device == "CPU" and not any(device.node for device in self.devices):
             return  # One machine's processes share a clock.
-        pieces, slot, rows, handovers = self.pieces, self.slot, self.collectives, self.handovers
-        least_ns = 0.001 * self._typical_step_ns()
+        pieces, clock, handovers = self.pieces, self.rank_steps.ids, self.handovers
+        rows = self.collectives[pieces.microbatch[self.collectives] <= 0]
+        # Of the rows that end a pipeline's step, only the last is sure to hold all ranks.
+        is_last = np.roll(changes(clock[rows]), -1)
+        rows = rows[is_last | (pieces.role[rows] != Role.PIPELINE)]
+        groups = self.meetings.along(rows, self.meetings.likely_axis(rows))
+        is_traced = (handovers.send >= 0) & (handovers.receive >= 0)
+        earlier, later = np.sort([handovers.send[is_traced], handovers.receive[is_traced]], axis=0)
+        first, second = np.append(rows[groups.first][groups.ids], earlier), np.append(rows, later)
+        # A stage that nothing shows to be a transfer may well end apart, as a slow loader does.
+        is_reading = (first != second) & ((pieces.role[first] != Role.WAIT) | (pieces.microbatch[first] < 0))
+        first, second = first[is_reading], second[is_reading]
+        by_ends = clocks.ending_together(clock[first], clock[second], pieces.end[second] - pieces.end[first], None)
 
-        def ties(members: np.ndarray, group: np.ndarray, least_ns: float, fewest: int) -> clocks.Ties:
-            return clocks.ending_together(slot[members], pieces.end[members], group, least_ns, fewest)
-
-        frequent = pieces.microbatch[rows] >= 0
-        stride = int(frequent.sum()) // (_CLOCK_SAMPLES * len(self.slot_rows)) | 1
-        frequent &= self.collective % stride == 0
-        by_exchanges = ties(rows[frequent], self.collective[frequent], 0, clocks.FEWEST_SAMPLES)
-
-        traced = (handovers.send >= 0) & (handovers.receive >= 0)
-        pairs = np.sort([handovers.send[traced], handovers.receive[traced]], axis=0)
-        by_pairs = ties(pairs.ravel(), np.tile(np.arange(pairs.shape[1]), 2), 0, clocks.FEWEST_SAMPLES)
-        # A buffered send ends at no steady time before its receive. That must not keep other evidence from counting.
-        by_pairs = clocks.Ties(*(column[by_pairs.ahead_ns != 0] for column in by_pairs))
-
-        # A collective that was started early shows only a wait. A step's last one never is, so it aligns clocks.
-        closing = last_row(slot[rows])
-        closing = closing[closing >= 0]
-        by_closing = ties(rows[closing], self.collective[closing], least_ns, 1)
-
-        arrived = np.where(handovers.receive >= 0, pieces.end[handovers.receive], pieces.start[handovers.consumer])
-        delay = arrived - pieces.end[handovers.producer]
-        by_causality = clocks.arriving_after(slot[handovers.producer], slot[handovers.consumer], delay)
-        evidence = [by_exchanges, by_pairs, by_closing, by_causality]
-        self.offsets = clocks.clock_offsets(pieces, slot, self.window_of_slot, evidence)
-        pieces.start += self.offsets[slot]
-        pieces.end += self.offsets[slot]
-        if (largest := int(np.abs(self.offsets).max())) > least_ns:
+        self.offsets = clocks.align(self.rank_steps.size, [by_ends, self._by_causality()]).offset_ns
+        pieces.start = pieces.start + self.offsets[clock]
+        pieces.end = pieces.end + self.offsets[clock]
+        if (largest := int(np.abs(self.offsets).max())) > 1e6 * self.times.ms.mean() / SLIVER:
             self.notes.append(f"The ranks' clocks were aligned by their transfers, by up to {largest / 1e6:,.3f} ms.")
 
+    def _by_causality(self) -> clocks.Ties:
+        """No message arrives before it is sent. Where one seems to, the quickest each way are taken to be as quick."""
+        pieces, clock, (producer, _, receive, consumer) = self.pieces, self.rank_steps.ids, self.handovers
+        delay = np.where(receive >= 0, pieces.end[receive], pieces.start[consumer]) - pieces.end[producer]
+        routes = GroupBy(clock[producer], clock[consumer])
+        sender, receiver, there = clock[producer[routes.first]], clock[consumer[routes.first]], routes.min(delay)
+        opposite = join([sender, receiver], [receiver, sender])
+        back = np.where(opposite >= 0, there[opposite], -np.minimum(there, 0))
+        ahead = np.where(np.minimum(there, back) < 0, (there - back) // 2, 0)
+        return clocks.Ties(sender, receiver, ahead, np.zeros(routes.size), np.abs(there + back) / 2 + clocks.SLACK_NS)
+
+    def fill_gaps(self) -> None:
+        """Give each wait that shows only as a gap a row of its own."""
+        pieces, found = self.pieces, self.handovers
+        is_possible = (pieces.start[found.producer] + pieces.end[found.producer]) // 2 <= pieces.start[found.consumer]
+        if not is_possible.all():
+            self.notes.append(
+                f"{(~is_possible).sum():,} of {len(is_possible):,} pipeline transfers would arrive before they were "
+                "sent, and are left out. Check the run's mesh, and the labels of layers and microbatches."
+            )
+        self.handovers = found = Handovers(*(rows[is_possible] for rows in found))
+        waits = find_gap_waits(pieces, self.rank_steps.ids, found, self.meetings, 1e6 * self.times.ms.mean())
+        if not len(waits.before):
+            return
+        self.notes.append("Gaps that end just as another rank gets there count as waits for it.")
+        self.stages += [stage for stage in ("pipeline", UNTRACED_WAIT) if stage not in self.stages]
+        is_receive = np.arange(len(waits.before)) < (found.receive < 0).sum()
+        stage = np.where(is_receive, self.stages.index("pipeline"), self.stages.index(UNTRACED_WAIT))
+        labels = {"stage": stage, "name": stage, "role": np.where(is_receive, Role.PIPELINE, Role.COLLECTIVE)}
+        added = pieces.take(waits.before, start=waits.start, end=waits.end, blocked=waits.end - waits.start, **labels)
+
+        count = len(pieces)
+        order = np.argsort(np.append(2 * np.arange(count) + 1, 2 * waits.before), kind="stable")
+        pieces.rearrange(order, [added])
+        new_row = np.append(np.argsort(order), -1)
+        added_rows = new_row[count:-1]
+        self.rank_steps = GroupBy(pieces.step, pieces.rank)
+        self.collectives, self.group = new_row[self.collectives], np.full(len(pieces), -1, np.int32)
+        self.handovers = Handovers(*(new_row[rows][found.receive >= 0] for rows in found))
+        self._meet(added_rows, waits.group)
+        for link, chosen in ((Link.PIPELINE, is_receive), (Link.SEEN, ~is_receive)):
+            self.edges.append(Edges.of(new_row[waits.awaited[chosen]], added_rows[chosen], link))
+
     def join_collectives(self) -> None:
+        pieces, rows, meetings = self.pieces, self.collectives, self.meetings
+        start, end, axis = pieces.start[rows], pieces.end[rows], meetings.likely_axis(rows)
+        unsure = np.flatnonzero((axis != EP) & (axis != WORLD))
+        axes = [WORLD] * int(self.pp_stage.max() > 0) + [DATA, *meetings.inner_axes]
+        shown = meetings.shown_axis(rows[unsure], start[unsure], end[unsure], axes)
+        axis[unsure] = np.where(shown >= 0, shown, axis[unsure])
+        self._meet(rows, meetings.groups(rows, axis, start, end))
+
+        # A wait of no known name is a collective if its ranks leave it together.
+        unnamed = rows[(pieces.role[rows] == Role.WAIT) & (self.group[rows] >= 0)]
+        groups, stages = GroupBy(self.group[unnamed]), GroupBy(pieces.stage[unnamed])
+        left_apart = stages.sum(groups.max(pieces.end[unnamed])[groups.ids] - pieces.end[unnamed])
+        is_collective = (left_apart < stages.sum(pieces.end[unnamed] - pieces.start[unnamed]) / 4)[stages.ids]
+        pieces.role[np.isin(pieces.stage, pieces.stage[unnamed[is_collective]])] = Role.COLLECTIVE
+        self.group[pieces.role == Role.WAIT] = -1
+
+    def join_coupled_stages(self) -> None:
+        """Compute stages that hold a collective, as ring attention does."""
         pieces = self.pieces
-        coupled = sync_points.coupled_compute(pieces, self.slot, self.process_groups)
-        for rows, group in ((self.collectives, self.collective), coupled):
-            self.group[rows] = self._new_groups(sync_points.split_by_time(pieces.start[rows], pieces.end[rows], group))
-        gathers = self._named("gather", self.collectives) & (pieces.microbatch[self.collectives] < 0)
-        self.prefetches = sync_points.prefetches(pieces, self.slot, self.collectives[gathers], self.collective[gathers])
-        del self.collectives, self.collective
+        rows = np.flatnonzero(pieces.computes | (pieces.role == Role.APART))
+        axis = self.meetings.shown_axis(rows, pieces.start[rows], pieces.end[rows], [DATA, *self.meetings.inner_axes])
+        rows, axis = rows[axis >= 0], axis[axis >= 0]
+        self._meet(rows, self.meetings.groups(rows, axis, pieces.start[rows], pieces.end[rows]))
 
     def join_side_streams(self) -> None:
         """A transfer beside compute follows what ended last before it, and is needed by the next stage of its pass."""
-        pieces, slot = self.pieces, self.slot
-        main, side = np.flatnonzero(self.on_compute), np.flatnonzero(~self.on_compute)
-        start, end = rank_times(pieces)
-        sliver = (end[main] - start[main]) // 50
-        before = np.append(main, -1)[
-            np.searchsorted(np.maximum.accumulate(end[main] - sliver), start[side], "right") - 1
-        ]
-        self._add_edges(before, side, slot[before] == slot[side])
+        pieces, rank_step = self.pieces, self.rank_steps.ids
+        main, side = np.flatnonzero(pieces.stream == COMPUTE_STREAM), np.flatnonzero(pieces.stream != COMPUTE_STREAM)
+        start, end = on_one_axis(pieces)
+        sliver = (end[main] - start[main]) // SLIVER
+        before = take(main, np.searchsorted(np.maximum.accumulate(end[main] - sliver), start[side], "right") - 1)
+        self.edges.append(Edges.of(np.where(rank_step[before] == rank_step[side], before, -1), side))
 
         following = np.searchsorted(np.maximum.accumulate(start[main] + sliver), end[side])
-        after, previous = np.append(main, -1)[following], np.append(main, -1)[following - 1]
-        # Compute stood idle when the transfer ended, and either was blocked or did nothing at all during it.
-        stood = (end[previous] <= end[side]) | (previous < 0)
-        stood &= (self.blocked[side] > 0) | ((previous == before) & (pieces.role[side] != Role.PIPELINE))
-        self._add_edges(side, after, stood & (slot[after] == slot[side]))
+        after, previous = take(main, following), take(main, following - 1)
+        was_idle = (end[previous] <= end[side]) | (previous < 0)
+        did_nothing_meanwhile = (previous == before) & (pieces.role[side] != Role.PIPELINE)
+        stood = was_idle & ((pieces.blocked[side] > 0) | did_nothing_meanwhile) & (rank_step[after] == rank_step[side])
+        self.edges.append(Edges.of(side[stood], after[stood]))
 
-        work = main[pieces.computes[main]]
-        transfers = side[pieces.role[side] != Role.PIPELINE]
-        gathers = self._named("gather", transfers) & (pieces.layer[transfers] >= 0)
-        reduces = self._named("grad", transfers)
-        for rows, labels in (
-            (transfers[gathers], [pieces.layer]),
-            (transfers[reduces & ~gathers], []),
-            (transfers[~gathers & ~reduces], [pieces.microbatch, pieces.phase]),
+        work, transfers = np.flatnonzero(pieces.computes), side[pieces.role[side] != Role.PIPELINE]
+        of_gradients = np.array(["grad" in stage for stage in self.stages])[pieces.stage[transfers]]
+        of_a_pass = ~of_gradients & (pieces.microbatch[transfers] >= 0)
+        for rows, users, keys in (
+            (transfers[of_a_pass], work, [pieces.microbatch, pieces.phase]),
+            (transfers[~of_a_pass & ~of_gradients], work, [pieces.layer]),
+            (transfers[of_gradients], work[pieces.microbatch[work] < 0], []),
         ):
-            users = work if labels else work[pieces.microbatch[work] < 0]
-            self._add_edges(rows, next_user(pieces, rows, users, [slot, *labels]))
-
-        # When each piece on the compute stream could have begun, by what the table shows on its own rank.
-        self.ready = pieces.start.copy()
-        continues = slot[main[1:]] == slot[main[:-1]]
-        self.ready[main[1:][continues]] = pieces.end[main[:-1][continues]]
-        for awaited, waiting in self.edges[2:]:
-            np.maximum.at(self.ready, waiting, pieces.end[awaited])
+            self.edges.append(Edges.of(rows, pieces.next_user(rows, users, [rank_step, *keys])))
 
     def join_pipeline(self) -> None:
-        """Pair each send with its receive. Where the table has no row for one, it is added where the gap shows it."""
-        pieces, found = self.pieces, self.handovers
-        produced, began = pieces.end[found.producer], pieces.start[found.consumer]
-        possible = (pieces.start[found.producer] + produced) // 2 <= began
-        if not possible.all():
-            self.notes.append(
-                f"{(~possible).sum():,} of {len(possible):,} pipeline transfers would arrive before they were sent, "
-                "and are left out. Check the run's mesh, and the labels of layers and microbatches."
-            )
-        producer, send, receive, consumer = (
-            rows[possible] for rows in (found.producer, found.send, found.receive, found.consumer)
-        )
-        produced, began, group = produced[possible], began[possible], self._new_groups(np.arange(int(possible.sum())))
-        posted = np.minimum(self.ready[consumer], began)
-        arrived = np.where(receive >= 0, pieces.end[receive], np.clip(produced, posted, began))
-        self.group[send[send >= 0]], self.group[receive[receive >= 0]] = group[send >= 0], group[receive >= 0]
-        self._add_edges(receive, consumer, ~self.on_compute[receive])
-        self.receives = receive[receive >= 0]
-
-        labels = {"stage": self._stage("pipeline"), "name": self._stage("pipeline"), "role": Role.PIPELINE}
-        lacking = np.flatnonzero(send < 0)
-        sends = pieces.take(producer[lacking], start=produced[lacking], layer=-1, **labels)
-        self._add_edges(producer[lacking], self._add(sends, group[lacking], producer[lacking], _NO_LANE))
-        lacking = np.flatnonzero(receive < 0)
-        receives = pieces.take(consumer[lacking], start=posted[lacking], end=arrived[lacking], **labels)
-        self.receives = np.append(self.receives, self._add(receives, group[lacking], consumer[lacking], _COMPUTE_LANE))
-        self.ready[consumer] = np.maximum(self.ready[consumer], arrived)
-        if len(lacking):
-            self.notes.append(
-                "Waits for the pipeline that have no `pipeline` row were inferred from the layers' order."
-            )
-
-    def join_untraced_waits(self) -> None:
-        pieces, main = self.pieces, np.flatnonzero(self.on_compute)
-        continues = self.slot[main[1:]] == self.slot[main[:-1]]
-        rows, before = main[1:][continues], main[:-1][continues]
-        met, group, until = sync_points.untraced_waits(pieces, self.slot, rows, self.ready[rows], self.process_groups)
-        if len(met):
-            stage = self._stage(UNTRACED_WAIT)
-            waits = pieces.take(met, start=self.ready[met], end=until, stage=stage, name=stage, role=Role.UNTRACED_WAIT)
-            added = self._add(waits, self._new_groups(group), met, _COMPUTE_LANE)
-            renumbered = np.arange(added[-1] + 1, dtype=np.int32)
-            renumbered[met] = added  # What the piece waited for on its own rank comes before the wait for the others.
-            self.edges = [(awaited, renumbered[waiting]) for awaited, waiting in self.edges]
-            self.ready[met] = until
-        least_ns = sync_points.WORTH_A_LOOK * self._typical_step_ns()
-        awaited, waiting = sync_points.awaited_elsewhere(pieces, self.slot, rows, before, self.ready[rows], least_ns)
-        self._add_edges(awaited, waiting)
-        if stages := [self.stages[stage] for stage in np.unique(pieces.stage[np.append(met, waiting)])]:
-            self.notes.append(
-                f"Gaps before {', '.join(stages)} end when another rank gets there, and count as waits for it."
-            )
+        """A send meets its receive. Where it has no row, the receive waits for the pass that would have sent."""
+        pieces, (producer, send, receive, consumer) = self.pieces, self.handovers
+        self.edges.append(Edges.of(np.where(send < 0, producer, -1), receive, Link.PIPELINE))
+        self.edges.append(Edges.of(np.where(pieces.stream[receive] != COMPUTE_STREAM, receive, -1), consumer))
+        send, receive = send[send >= 0], receive[send >= 0]
+        self._meet(np.append(send, receive), np.tile(np.arange(len(send)), 2))
+        self.buffered_sends = send[pieces.end[send] <= pieces.start[receive]]
 
     def finish(self) -> StepGraph:
-        pieces, count = self.pieces, len(self.pieces)
-        self._add_edges(*self.prefetches)  # Only now, since until here an edge stands for a wait before a piece.
-        lanes = {Role.EXCHANGE: _EXCHANGE_LANE, Role.COLLECTIVE: _COLLECTIVE_LANE}
-        side_lane = np.array([lanes.get(role, _NO_LANE) for role in Role], np.int8)[pieces.role]
-        lane = [np.where(self.on_compute, np.int8(_COMPUTE_LANE), side_lane)]
-        lane += [np.full(len(added), its_lane, np.int8) for added, _, _, its_lane in self.added]
-        # An added piece stands before the row that it was made for, and behind those that were added earlier.
-        place = [np.arange(count) * 4 + 3, *(rows * 4 + turn for turn, (_, _, rows, _) in enumerate(self.added))]
-        order = np.argsort(np.concatenate(lane).astype(np.int64) * (4 * count) + np.concatenate(place), kind="stable")
-        del place, self.ready
-        lanes_in_order = np.concatenate(lane)[order]
-        slot = np.concatenate([self.slot, *(self.slot[rows] for _, _, rows, _ in self.added)])[order]
-        group = np.concatenate([self.group, *(group for _, group, _, _ in self.added)], dtype=np.int32)[order]
-        pieces.rearrange(order, [added for added, _, _, _ in self.added])
+        pieces, rank_steps = self.pieces, self.rank_steps
+        is_once_a_step = pieces.microbatch[self.collectives] < 0
+        is_gather = np.array(["gather" in stage for stage in self.stages])[pieces.stage[self.collectives]]
+        gathers = self.collectives[is_gather & is_once_a_step]
+        edges = Edges.joined(*self.edges, started_ahead(pieces, gathers, self.meetings.along(gathers, DATA)))
+        rank, step = pieces.rank[rank_steps.first], pieces.step[rank_steps.first]
+        windows = GroupBy(step)
+        begin = self._begin(windows, np.searchsorted(self.times.step, step))
+        pause_offsets = take(self.offsets, join([rank, step], [self.pauses.rank, self.pauses.step]), 0)
+        pauses = Spans(
+            self.pauses.rank, self.pauses.start + pause_offsets, self.pauses.end + pause_offsets, self.pauses.step
+        )
+
+        order = order_by(pieces.stream)
+        pieces.rearrange(order)
         new_row = np.empty(len(order), np.int32)
-        new_row[order] = np.arange(len(order), dtype=np.int32)
-        del order
-        awaited, waiting = (new_row[np.concatenate(side)] for side in zip(*self.edges, strict=True))
+        new_row[order] = np.arange(len(order))
+        rank_steps = GroupBy(rank_steps.ids[order])
+        # A pipeline's sends and receives stand open side by side, and so may other transfers.
+        in_turn = (np.roll(pieces.end, 1) <= pieces.end) & (pieces.role != Role.PIPELINE)
+        chained = ~changes(rank_steps.ids) & ~changes(pieces.stream) & ((pieces.stream == COMPUTE_STREAM) | in_turn)
+        edges = Edges(new_row[edges.awaited], new_row[edges.waiting], edges.link)
+        leaves_early = np.zeros(len(order), bool)
+        leaves_early[new_row[self.buffered_sends]] = True
+        wiring = Wiring(chained, edges, self.group[order], leaves_early)
 
-        chained = np.append(False, (slot[1:] == slot[:-1]) & (lanes_in_order[1:] == lanes_in_order[:-1]))
-        in_turn = np.append(False, pieces.end[:-1] <= pieces.end[1:]) & (lanes_in_order != _NO_LANE)
-        chained &= (lanes_in_order == _COMPUTE_LANE) | in_turn
-        leaves_early = np.zeros(len(pieces), bool)
-        paired = np.flatnonzero((group >= 0) & (pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
-        pair = group_ids(group[paired])
-        # An added send, or one that was buffered, ends without waiting for its receive.
-        leaves_early[paired] = pieces.end[paired] <= group_max(pair, pieces.start[paired])[pair]
-        leaves_early[new_row[self.receives]] = False
-        wiring = Wiring(chained, group, leaves_early, awaited, waiting, np.zeros(len(waiting), bool))
+        present, expected = len(np.unique(rank)), self.segment.ranks or 0
+        if present < expected:
+            self.notes.append(f"It has {present:,} of {counted(expected, 'rank')}, so some waits have no known cause.")
+        lacks_peers = pieces.communicates & (present < expected)
+        layout, stages = self._layout(rank), self.stages
+        return StepGraph(
+            pieces, wiring, rank_steps, windows.ids, begin, layout, stages, stages, lacks_peers, self.notes, pauses
+        )
 
-        steps = np.unique(pieces.step[first_row(slot)]).tolist()
-        graph = StepGraph(
-            "timing", pieces, wiring, self._windows(slot, steps), self._layout(), self.stages, self.stages, steps,
-            self.source.device == "CPU", self.notes,
-        )  # fmt: skip
-        graph.marks["clock_offset"] = group_quantile(pieces.rank[first_row(slot)], self.offsets)
-        graph.stalls["gc"] = self._pauses(graph)
-        graph.derive_waits()
-        self._say_what_is_missing(graph)
-        return graph
+    def _begin(self, windows: GroupBy, step_index: np.ndarray) -> np.ndarray:
+        """Each rank's step begins with the first rank's, unless it ends a whole step later than that.
 
-    def _windows(self, slot: np.ndarray, steps: list[int]) -> Windows:
-        window, pieces = self.window_of_slot, self.pieces
-        first, last = group_min(slot, pieces.start), group_max(slot, pieces.end)
-        longest, wall = group_max(window, last - first), group_max(window, last) - group_min(window, first)
-        stated = np.array([round(self.sample.step_ms.get(step, 0) * 1e6) for step in steps])
-        # `metrics` has one rank's time, which is short by as much as that rank began the step late.
-        measured = np.where(stated > 0, np.maximum(stated, longest), wall)
-        traced = np.minimum(wall, measured)
-        return Windows(slot, window, slot_begins(slot, window, pieces, traced), measured, measured - traced, len(steps))
+        So a rank that begins late because it ended the step before late is not also given a gap for it.
+        """
+        pieces, rank_steps = self.pieces, self.rank_steps
+        first, last = rank_steps.min(pieces.start), rank_steps.max(pieces.end)
+        apart_ns = rank_steps.sum((pieces.end - pieces.start) * (pieces.role == Role.APART))
+        length = 1e6 * self.times.ms[step_index] + windows.max(apart_ns)[windows.ids]
+        return np.clip(last - length.astype(np.int64), windows.min(first)[windows.ids], first)
 
-    def _layout(self) -> RankLayout:
+    def _layout(self, rank: np.ndarray) -> RankLayout:
         node = np.full(len(self.pp_stage), -1)
         for device in self.devices:
             if device.node is not None and device.rank is not None and 0 <= device.rank < len(node):
                 node[device.rank] = device.node
-        has_exchanges = self.process_groups.sizes["ep"] > 1
-        ep_group = self.process_groups.along("ep") if has_exchanges else np.full(len(node), -1)
-        return RankLayout(self.pp_stage, self.pipelines, ep_group, node, self.process_groups.sizes["tp"])
+        ep_group = self.meetings.peers[EP] if EP in self.meetings.inner_axes else np.full(len(node), -1)
+        offsets = np.zeros(len(node), np.int64)
+        offsets[rank] = self.offsets
+        return RankLayout(self.pp_stage, self.pipelines, ep_group, node, offsets, self.meetings.sizes["tp"])
 
-    def _say_what_is_missing(self, graph: StepGraph) -> None:
-        present, expected = len(graph.ranks), self.sample.segment.ranks or 0
-        graph.lacks_ranks = present < expected and WHOLE_STEP not in self.stages
-        if graph.lacks_ranks:
-            graph.notes.append(
-                f"It has {present:,} of {expected:,} ranks, and cannot tell a wait for the others from a transfer."
-            )
-        if (outside_ms := graph.per_step_ms(graph.windows.outside_ns.sum())) > 0.05 * graph.measured_ms:
-            graph.notes.append(
-                f"{outside_ms:,.1f} ms of a step lie before its first stage or after its last, where loading data and "
-                "logging usually are. A stage named `data` would tell them apart."
-            )
-
-    def _pauses(self, graph: StepGraph) -> Share:
-        """The time that the garbage collector took of each piece."""
-        pauses, pieces = self.pauses, graph.pieces
-        if not len(pauses):
-            return Share(np.arange(0), np.zeros(0))
-        rows = first_row(graph.windows.slot)
-        slots = find_row(pieces.rank[rows], pieces.step[rows], pauses.rank, pauses.step)
-        offsets = np.append(self.offsets, 0)[slots]
-        lost = graph.overlap(pauses.rank, pauses.start + offsets, pauses.end + offsets, np.arange(len(pieces)))
-        if not len(lost.pieces):
-            return lost
-        work, gap = np.zeros((2, len(pieces)))
-        work[lost.pieces], gap[lost.pieces] = lost.work, lost.gap
-        # A member that pauses during a transfer holds up all of them.
-        members = np.flatnonzero((graph.wiring.group >= 0) & pieces.communicates)
-        group = graph.wiring.group[members]
-        work[members] = np.minimum(group_max(group, work[members])[group], graph.durations.work[members])
-        if not graph.on_cpu and WHOLE_STEP not in graph.stages:
-            # A GPU works through its queue while the host is paused, so a pause counts only as far as a piece ran long.
-            kind, struck = group_ids(pieces.rank, pieces.layer, pieces.stage, pieces.phase), np.flatnonzero(work)
-            spared = work == 0
-            usual = np.bincount(kind, graph.durations.work * spared) / np.maximum(np.bincount(kind, spared), 1)
-            work[struck] = np.clip(graph.durations.work[struck] - usual[kind[struck]], 0, work[struck])
-        struck = np.flatnonzero(work + gap)
-        return Share(struck, work[struck], gap[struck])
-
-    def _named(self, word: str, rows: np.ndarray) -> np.ndarray:
-        """Whether each row's stage has this word in its name."""
-        return np.array([word in stage for stage in self.stages], bool)[self.pieces.stage[rows]]
-
-    def _typical_step_ns(self) -> float:
-        return float(np.median(group_max(self.slot, self.pieces.end) - self.pieces.start[self.slot_rows]))
-
-    def _stage(self, name: str) -> int:
-        if name not in self.stages:
-            self.stages.insert(len(self.stages), name)
-        return self.stages.index(name)
-
-    def _new_groups(self, group: np.ndarray) -> np.ndarray:
-        numbered = np.full(len(group), -1, np.int32)
-        numbered[group >= 0] = self.group_total + group_ids(group[group >= 0])
-        self.group_total = max(self.group_total, group_count(numbered))
-        return numbered
-
-    def _add(self, pieces: Pieces, group: np.ndarray, rows: np.ndarray, lane: int) -> np.ndarray:
-        """Add pieces that the table has no rows for, and return their numbers."""
-        first = len(self.pieces) + sum(len(added) for added, _, _, _ in self.added)
-        self.added.append((pieces, group, rows, lane))
-        return first + np.arange(len(pieces))
-
-    def _add_edges(self, awaited: np.ndarray, waiting: np.ndarray, kept: np.ndarray | bool = True) -> None:
-        kept = kept & (awaited >= 0) & (waiting >= 0)
-        self.edges.append((awaited[kept].astype(np.int32), waiting[kept].astype(np.int32)))
+    def _meet(self, rows: np.ndarray, group: np.ndarray) -> None:
+        self.group[rows] = np.where(group >= 0, self.group.max() + 1 + group, -1)

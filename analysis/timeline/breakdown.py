@@ -1,13 +1,20 @@
 """Where a rank's time goes: compute, communication that nothing hides, and standing idle."""
 
+from dataclasses import replace
 from typing import Literal
 
-from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.record_choice import device_note, require_gpu
+import numpy as np
+import pyarrow as pa
 
-By = Literal["rank", "step", "collective"]
+from moescope.analysis.costs.host import idle_ns
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.report import Report, counted
+from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.sources.source import Source
+from moescope.analysis.step.step import Step, times_stages
+from moescope.analysis.step.times import CAPTURE_HINT, capture_times
+
+By = Literal["rank", "step", "collective", "host"]
 
 # A row adds to the union of intervals (`added_ns`) what lies past the latest end of the rows that started before it.
 # `activity` holds that for whole processes. A selection, single steps, or a rank of several captures need a new sort.
@@ -62,11 +69,24 @@ _BY_COLLECTIVE = f"""
 
 def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     """Split each rank's span. Idle time is split by its cause, and so is exposed communication."""
-    require_gpu(source)
-    notes = [device_note(source)]
+    if not source.on_gpu:
+        instead = ". For this run, ask `stages` or `stragglers`, which need no GPU" if times_stages(source) else ""
+        raise source.lacks("GPU kernels", CAPTURE_HINT + instead)
+    if by == "host":
+        return host_breakdown(Step.of(source, where, "capture").require(where), where)
+    notes = [f"Measured on {source.device}."]
+    if where.step is None and by != "step" and source.has("steps"):
+        times = capture_times(source)
+        if times.is_steady.any() and (times.step[1:] - times.step[:-1] > 1).any():  # The time between is not idle.
+            where, notes = (
+                replace(where, step=spans_text(times.judged().step.tolist())),
+                [*times.judged().notes, *notes],
+            )
     if by == "collective":
         source.require("collectives", "capture a job that runs on several GPUs")
         table = source.query("collectives", _BY_COLLECTIVE, where)
+        first = table.slice(0, 1).to_pylist()[0]
+        headline = f"Most exposed is {first['collective'][:70]}: {first['exposed_comm_ms']:,.1f} ms over all ranks."
     else:
         keys = ["rank", "step"] if by == "step" else ["rank"]
         recompute = (
@@ -87,7 +107,27 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
         if any(table["idle_unknown_ms"].to_pylist()):
             outside = ", or spent on work outside the selection" if where or by == "step" else ""
             notes.append(f"idle_unknown_ms is idle time before work that has no launch record{outside}.")
-    return source.answer(table, notes + peer_notes(source, where))
+        total = {name: sum(table[f"{name}_ms"].to_pylist()) for name in ("span", "compute", "exposed_comm", "idle")}
+        compute, exposed, idle = (total[name] / (total["span"] or 1) for name in list(total)[1:])
+        headline = f"The GPU computes {compute:.0%} of the time, only communicates {exposed:.0%}, and idles {idle:.0%}."
+    return source.answer(table, peer_notes(source, where) + notes, headline=headline)
+
+
+def host_breakdown(step: Step, where: Selection) -> Report:
+    """What the time of the mean selected rank's host went to, apart from its waits for the GPU."""
+    graph, rows = step.graph, []
+    ranks = [rank for rank in graph.ranks.tolist() if where.holds("rank", rank)]
+    for doing, share in step.derived(CostModel).host._asdict().items():
+        if share is not None:
+            share = share.only(np.isin(graph.pieces.rank[share.pieces], ranks) & (share.total > 0))
+            sums = np.array([share.total.sum(), idle_ns(step, share).sum()])
+            rows.append((doing, *step.per_step_ms(sums) / len(ranks), len(share.pieces)))
+    if not rows:
+        raise step.source.lacks("launch records", CAPTURE_HINT)
+    rows.sort(key=lambda row: row[1], reverse=True)
+    table = pa.table(list(zip(*rows, strict=True)), names=["doing", "per_step_ms", "gpu_idle_ms", "instances"])
+    headline = f"The largest part of the host's time is {rows[0][0]}: {rows[0][1]:,.1f} ms {step.period}."
+    return step.source.answer(table, step.notes, headline=headline)
 
 
 def peer_notes(source: Source, where: Selection) -> list[str]:
@@ -101,7 +141,7 @@ def peer_notes(source: Source, where: Selection) -> list[str]:
     notes = []
     if missing:
         notes.append(
-            f"{missing:,} communication kernel(s) have peers that are not in the capture. What is not seen to be a "
+            f"There are peers that are not in the capture, for {counted(missing, 'kernel')}. What is not seen to be a "
             "wait for a late peer is unknown, and counts in the bandwidth. Capture every rank to tell them apart."
         )
     if guessed:

@@ -1,14 +1,16 @@
 """What got faster or slower between two sources, and whether by more than noise."""
 
 from dataclasses import replace
+from typing import Any
 
 from moescope.analysis.live.status import unhealthy
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.database import connect, literal
+from moescope.analysis.sources.database import connect
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline import diff_samples
 from moescope.analysis.timeline.diff_samples import By
+from moescope.analysis.timeline.machine import unlike_conditions
 from moescope.planning.errors import CannotAnswer
 
 _PARTS: tuple[By, ...] = ("stage", "range", "kernel")
@@ -38,14 +40,20 @@ _COMPARE = f"""
                a.instances AS a_instances, b.instances AS b_instances, place, per,
                CASE per WHEN 'call' THEN least(a.count, b.count) ELSE 1 END AS calls
         FROM (FROM sides WHERE side = 'a') a FULL JOIN (FROM sides WHERE side = 'b') b USING (place, kind, per, name))
-    SELECT * EXCLUDE (dof, place, per, calls),
-           CASE WHEN per = 'capture' AND NOT $equal_work THEN NULL
+    SELECT * EXCLUDE (dof, per),
+           CASE WHEN per = 'capture' AND NOT {{equal_work}} OR NOT {{is_fair}} THEN NULL
                 WHEN a_ms IS NULL THEN 'appeared' WHEN b_ms IS NULL THEN 'vanished'
                 WHEN abs(change_ms) < 1e-6 THEN 'same' WHEN abs(change_ms) <= noise_ms THEN 'noise'
                 WHEN change_ms > 0 THEN 'slower' ELSE 'faster' END AS verdict, per
-    FROM paired
-    QUALIFY $top = 0 OR row_number() OVER (PARTITION BY kind ORDER BY {_LARGEST}) <= $top
+    FROM paired"""
+_LARGEST_ROWS = f"""
+    SELECT * EXCLUDE (place, calls) FROM compared WHERE kind <> 'idle' OR a_ms > 0 OR b_ms > 0
+    QUALIFY {{top}} = 0 OR row_number() OVER (PARTITION BY kind ORDER BY {_LARGEST}) <= {{top}}
     ORDER BY place, {_LARGEST}"""
+# Stages add up to all but the idle time, and so nearly do kernels.
+_EXPLAINED = """
+    SELECT sum(change_ms) FROM compared WHERE kind IN ('stage', 'kernel') AND per <> 'call'
+    GROUP BY place ORDER BY place LIMIT 1"""
 
 
 def diff(
@@ -60,7 +68,7 @@ def diff(
     """Compare equal work on the mean rank. `fail_above` judges the first row: the step, or what stands for it."""
     marked = [diff_samples.marks_steps(source) for source in (a, b)]
     _refuse_unlike(a, b, unlike := _unlike(a, b, marked), force)
-    kinds = [kind for kind in _PARTS if by in (None, kind)]
+    kinds: list[By] = [kind for kind in ("idle", *_PARTS) if by in (None, kind)]
     measured = (diff_samples.by_step if all(marked) else diff_samples.without_steps)(a, b, where, kinds)
     sides = [{part.kind: part for part in side} for side in (measured.a, measured.b)]
     shared = [kind for kind in sides[0] if kind in sides[1]]
@@ -68,6 +76,13 @@ def diff(
         raise CannotAnswer(f"{a.path} and {b.path} do not both have times of equal work by {by}. Leave out --by.")
     if "kernel" in shared and set.isdisjoint(*(set(side["kernel"].table["name"].to_pylist()) for side in sides)):
         _refuse_unlike(a, b, unlike := [*unlike, "they share no kernel"], force)
+
+    conditions = ""
+    if measured.steps:
+        a_ms, b_ms = (
+            side[0].table["ms"][0].as_py() / side[0].table["count"][0].as_py() for side in (measured.a, measured.b)
+        )
+        conditions = unlike_conditions(list(zip((a, b), measured.steps, strict=True)), a_ms, b_ms - a_ms)
 
     with connect() as db:
         parts = []
@@ -77,8 +92,10 @@ def diff(
                 stated = f"'{side}' AS side, {place} AS place, '{kind}' AS kind, '{held[kind].per}' AS per"
                 parts.append(f"SELECT {stated}, name, count, ms, squares, instances FROM {side}_{place}")
         db.execute(f"CREATE VIEW samples AS {' UNION ALL '.join(parts)}")
-        sql = _COMPARE.replace("$top", literal(top)).replace("$equal_work", literal(measured.equal_work))
-        table = db.sql(sql).to_arrow_table()
+        sql = _COMPARE.format(equal_work=measured.equal_work, is_fair=not conditions)
+        db.execute(f"CREATE TABLE compared AS {sql}")
+        table = db.sql(_LARGEST_ROWS.format(top=top)).to_arrow_table()
+        explained = db.sql(_EXPLAINED).fetchall()
 
     problems = [f"{source.path}: {problem}" for source in (a, b) if (problem := unhealthy(source))]
     notes = [*problems, *measured.notes, *(f"They are unlike: {difference}." for difference in unlike)]
@@ -86,13 +103,31 @@ def diff(
     fewest = min(side[0].table["count"][0].as_py() for side in (measured.a, measured.b))
     if fewest < 2 and measured.equal_work:
         notes.append(f"With one {measured.a[0].per} on a side, noise cannot be told from change.")
-    report = Report(table, tuple(dict.fromkeys(notes)))
+    whole = table.slice(0, 1).to_pylist()[0]
+    headline = _headline(whole, conditions, explained[0][0] if explained else None)
+    report = Report(table, tuple(dict.fromkeys(notes)), headline=headline)
     if fail_above is None:
         return report
+    if conditions:
+        raise CannotAnswer(f"{a.path} and {b.path}: {headline} Run both again under the same conditions.")
     if problems and where.step is None:
         advice = "To judge only some of its steps, name them with --step."
         return replace(report, notes=(*report.notes, advice), passed=False)
     return _judge(report, (a, b), fewest, fail_above)
+
+
+def _headline(whole: dict[str, Any], conditions: str, explained_ms: float | None) -> str:
+    times = f"a {whole['per']} takes {whole['a_ms']:,.3f} ms in A and {whole['b_ms']:,.3f} in B"
+    if conditions:
+        return f"No verdict, since the conditions differ: {conditions}. Under them, {times}."
+    if whole["verdict"] is None:
+        return "No verdict, since they hold no equal work."
+    if whole["verdict"] in ("noise", "same"):
+        return f"No change beyond noise: {times}."
+    headline = f"B is {whole['verdict']}: {times} ({whole['change_pct'] or 0:+.1f}%)."
+    if explained_ms is not None and abs(whole["change_ms"] - explained_ms) > abs(whole["change_ms"]) / 2:
+        headline += f" Most of that is unexplained: the timed work changed by {explained_ms:+,.3f} ms."
+    return headline
 
 
 def _refuse_unlike(a: Source, b: Source, differences: list[str], force: bool) -> None:
@@ -120,7 +155,7 @@ def _unlike(a: Source, b: Source, marked: list[bool]) -> list[str]:
     elif a.contents.traces and b.contents.traces:
         first, second = (source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows for source in (a, b))
         if first != second:
-            found.append(f"A has {first} rank(s) and B has {second}")
+            found.append(f"A has {counted(first, 'rank')} and B has {second}")
     return found
 
 

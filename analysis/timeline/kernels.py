@@ -5,7 +5,7 @@ from typing import Literal
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source, Subquery
-from moescope.analysis.timeline.record_choice import CAPTURE_HINT, device_note
+from moescope.analysis.step.times import CAPTURE_HINT
 
 By = Literal["kernel", "class", "stage", "layer", "rank", "stream"]
 
@@ -44,7 +44,9 @@ def heavy_kernels(
         if unlabelled == table.num_rows and top != 1:
             raise source.lacks(f"{by} labels", "wrap the stages in the ranges of `moescope.instrumentation`")
         notes.append(f"The row with no {by} holds what was launched outside any range that states one.")
-    return source.answer(table, notes)
+    name, total_ms = table[0][0].as_py(), table["total_time_ms"][0].as_py()
+    what = str(name)[:70] if by in (None, "kernel") else f"{by} {'none' if name is None else name}"
+    return source.answer(table, notes, headline=f"The heaviest is {what}: {total_ms:,.3f} ms over all selected ranks.")
 
 
 def kernel_spread(source: Source, name: str, where: Selection = ALL, bins: int = 40) -> Report:
@@ -80,7 +82,7 @@ def _timed(source: Source, labelled: bool) -> tuple[Subquery, list[str]]:
             rows = Subquery(["kernels"], "SELECT *, end_ns - start_ns AS duration_ns FROM kernels")
         else:
             rows = Subquery(["kernel_times"], "FROM kernel_times")
-        return rows, [device_note(source)]
+        return rows, [f"Measured on {source.device}."]
     if not source.on_gpu and any(trace.kind == "kineto" for trace in source.capture.traces) and source.has("operators"):
         sql = "SELECT *, self_ns AS duration_ns, thread AS stream, NULL AS operator FROM operators"
         return Subquery(["operators"], sql), [CPU_NOTE]

@@ -3,7 +3,6 @@
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.timeline.record_choice import device_note
 
 UNATTRIBUTED = "(unattributed)"
 HINT = "trace NVTX with `nsys profile --trace=cuda,nvtx`, or use torch.profiler.record_function"
@@ -28,7 +27,7 @@ def range_times(source: Source, where: Selection = ALL, top: int = 20, operators
             totals += _UNATTRIBUTED
             tables.append("kernels")
     if gpu:
-        notes = [device_note(source), "Ranges nest, and a kernel counts in each one open at its launch."]
+        notes = [f"Measured on {source.device}.", "Ranges nest, and a kernel counts in each one open at its launch."]
     else:
         notes = ["This capture has no GPU kernels, so ranges are ranked by their time on the host."]
     return source.report(

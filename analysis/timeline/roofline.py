@@ -10,8 +10,8 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.derived import shapes
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.pieces import query
 from moescope.analysis.timeline.kernels import CPU_NOTE
-from moescope.analysis.timeline.record_choice import device_note, mesh_by_step
 from moescope.analysis.timeline.stages import has_stages, stage_work
 from moescope.analysis.timeline.steps import summary
 from moescope.planning import counts
@@ -67,11 +67,14 @@ def roofline(
     rows = rows[: top or None]
     if over := [row for row in rows if row["over_peak"]]:
         notes.append(
-            f"{len(over)} row(s), first {over[0]['name']}, pass the peak, so their work is miscounted or the peak is "
-            "not theirs, and they get no `bound`. Inputs may be padded, broadcast or in the GPU's cache, the "
+            f"{len(over)} of the rows, first {over[0]['name']}, pass the peak, so their work is miscounted or the peak "
+            "is not theirs, and they get no `bound`. Inputs may be padded, broadcast or in the GPU's cache, the "
             "arithmetic may be narrower than their type, or some of a call's kernels may lie outside the capture."
         )
-    return source.answer(pa.Table.from_pylist(rows), notes)
+    first = rows[0]
+    of_peak = "" if first["compute_pct"] is None else f", {first['compute_pct']:.0f}% of the peak"
+    headline = f"The longest, {first['name']}, reaches {first['tflop_s']:,.3g} TFLOP/s{of_peak}."
+    return source.answer(pa.Table.from_pylist(rows), notes, headline=headline)
 
 
 def _peak(tflops: dict[str, float], precision: str | None) -> float:
@@ -105,7 +108,7 @@ def _row(entry: _TimedWork, peak: float | None, bandwidth: float | None) -> dict
 
 def _operators(source: Source, where: Selection) -> tuple[list[_TimedWork], list[str]]:
     if source.on_gpu:
-        notes = [device_note(source)]
+        notes = [f"Measured on {source.device}."]
         sql = """
             SELECT operator AS name, shapes, dtypes, scalars, sum(end_ns - start_ns)::BIGINT AS time_ns,
                    count(DISTINCT (rank, thread, operator_start_ns)) AS calls,
@@ -159,15 +162,14 @@ def _operators(source: Source, where: Selection) -> tuple[list[_TimedWork], list
 def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_TimedWork], list[str]]:
     work, notes = stage_work(source, where)
     model, train = config.model, config.train
-    timed = source.query(
-        work.tables,
-        f"""
-        SELECT stage, layer, cp, ep, sum(time_ns)::BIGINT AS time_ns,
+    sql = """
+        SELECT stage, layer, sum(time_ns)::BIGINT AS time_ns, max(step) AS step,
                count(DISTINCT (step, rank, microbatch)) FILTER (microbatch IS NOT NULL) AS calls
-        FROM ({work}) ASOF JOIN ({mesh_by_step(source)}) mesh ON step >= first_step
-        WHERE stage IN ('attention', 'mlp', 'head') AND hidden_ns IS NULL GROUP BY ALL""",
-        where,
-    ).to_pylist()
+        FROM work WHERE kind = 'compute' GROUP BY ALL"""
+    computed = query(sql, work=work).to_pylist()
+    timed = [row for row in computed if row["stage"] in ("attention", "mlp", "head")]
+    assert source.run
+    mesh = source.run.segment_at(max((row["step"] or 0 for row in timed), default=0)).mesh
     experts_per_token = {}  # Experts per token, by layer, where the router decides how many.
     if model.router != "topk" and source.has("load"):
         means = "SELECT layer, sum(assignments) / sum(tokens) * count(DISTINCT expert) AS k FROM load GROUP BY layer"
@@ -177,12 +179,12 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Tim
     itemsize = 4 if train.precision == "fp32" else 2
     entries: dict[str, _TimedWork] = {}
     for row in timed:
-        tokens, stage = train.micro_batch * train.seq_len / row["cp"], row["stage"]
+        tokens, stage = train.micro_batch * train.seq_len / mesh.get("cp", 1), row["stage"]
         if stage == "attention":
             forward = counts.attention_work(model, row["layer"], tokens, train.seq_len, itemsize)
         elif stage == "mlp":
             assignments = tokens * (experts_per_token.get(row["layer"]) or model.experts_per_token)
-            forward = counts.mlp_work(model, assignments, model.num_experts / row["ep"], itemsize)
+            forward = counts.mlp_work(model, assignments, model.num_experts / mesh.get("ep", 1), itemsize)
         else:
             forward = counts.head_work(model, tokens, itemsize)
         precision = "bf16" if train.precision == "fp8" and stage == "head" else train.precision
@@ -198,9 +200,8 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Tim
         flops = counts.flops_per_token(model, train.seq_len) * train.global_batch * train.seq_len / whole["ranks"]
         precision = "fp32" if train.precision == "fp32" else "bf16"
         ranked.insert(0, _TimedWork("step", None, precision, 1, whole["step_ms"] * 1e6, flops, None))
-        notes.append("The row `step` is a rank's share of the median step. Its compute_pct is the run's MFU.")
-    every = f"SELECT sum(time_ns) AS ns FROM ({work}) WHERE hidden_ns IS NULL AND stage IS DISTINCT FROM 'bubble'"
-    if all_ns := source.query(work.tables, every, where)["ns"][0].as_py():
+        notes.append("The row `step` is a rank's share of the mean step. Its compute_pct is the run's MFU.")
+    if all_ns := sum(row["time_ns"] for row in computed):
         covered = sum(entry.time_ns for entry in entries.values()) / float(all_ns)
         notes.append(f"These stages hold {covered:.0%} of the compute time.")
     notes.append("Work is counted from the config and the mean rank's tokens, without recompute.")

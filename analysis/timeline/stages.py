@@ -1,131 +1,193 @@
 """Time by layer, stage and phase: how much communication is hidden, and how large the pipeline's bubble is."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.database import literal
-from moescope.analysis.sources.source import Source, Subquery
-from moescope.analysis.step.bubble import pipeline_waits
-from moescope.analysis.timeline.record_choice import device_note, times_stages, timing_note, uses_timing
-from moescope.instrumentation.labels import COMM_STAGES, LAYER_STAGES, PHASES
-from moescope.planning.errors import InputError
+from moescope.analysis.sources.derived.intervals import Cover, end_to_end, exposure
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.sources.source import Source
+from moescope.analysis.step.pieces import Role, query
+from moescope.analysis.step.step import Step, choose_record, times_stages
+from moescope.instrumentation.labels import LAYER_STAGES, PHASES
+from moescope.planning.errors import CannotAnswer, InputError
 
 KEYS = ("step", "rank", "microbatch", "layer", "stage", "phase")
 BUBBLE, UNLABELLED = "bubble", "unlabelled"
-WAITING = (*COMM_STAGES, BUBBLE, "data")  # The rows whose part of a step is compute standing still.
 _ORDER = ["data", "embed", *LAYER_STAGES, "head"]
-
-# One row per piece of work: its time, for communication the part hidden, and what it adds to its rank's step.
-# Waiting in the pipeline adds to the step as a row of its own, the bubble.
-_LABELS = "step, rank, microbatch, layer"
-_FROM_TIMING = f"""
-    SELECT {_LABELS}, stage, phase, end_ns - start_ns AS time_ns,
-           CASE WHEN stage IN {COMM_STAGES} THEN greatest(time_ns - blocked_ns, 0) END AS hidden_ns,
-           CASE WHEN stage IN {COMM_STAGES} THEN time_ns - hidden_ns END AS exposed_ns,
-           CASE WHEN stage IN ('pipeline', 'gc') THEN NULL WHEN stage IN {COMM_STAGES} THEN blocked_ns
-                ELSE time_ns END AS adds_ns
-    FROM timing"""
-_FROM_KERNELS = f"""
-    SELECT {_LABELS}, stage, phase, end_ns - start_ns AS time_ns, NULL::BIGINT AS hidden_ns, NULL::BIGINT AS exposed_ns,
-           time_ns AS adds_ns
-    FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph')
-    UNION ALL SELECT {_LABELS}, CASE WHEN pipeline THEN 'pipeline' ELSE stage END, phase, end_ns - start_ns, hidden_ns,
-           end_ns - start_ns - hidden_ns, CASE WHEN NOT pipeline THEN exposed_ns END
-    FROM collectives"""
-_WITH_BUBBLE = f"""
-    {{work}}
-    UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, end_ns - start_ns, NULL, NULL, end_ns - start_ns
-    FROM ({{waits}})"""
-_FROM_RANGES = f"""
-    SELECT {_LABELS}, stage, phase, (end_ns - start_ns) * (marks = 'stage')::INTEGER AS time_ns,
-           NULL::BIGINT AS hidden_ns, CASE WHEN marks = 'wait' THEN end_ns - start_ns END AS exposed_ns,
-           CASE WHEN stage NOT IN ('pipeline', 'gc') AND on_main_thread THEN end_ns - start_ns END AS adds_ns
-    FROM staged
-    UNION ALL SELECT step, rank, microbatch, NULL, '{BUBBLE}', NULL, end_ns - start_ns, NULL, NULL, end_ns - start_ns
-    FROM staged WHERE stage = 'pipeline' AND on_main_thread"""
-_STAGED = """
+_KINDS = {
+    Role.PIPELINE: "waiting",
+    Role.DATA: "waiting",
+    Role.ROLLOUT: "rollout",
+    Role.APART: "apart",
+    Role.COPY: "copy",
+    Role.WAIT: "waiting",
+}
+_ON_HOST = f"""
     WITH staged AS (
         SELECT *, (rank, thread) IN (SELECT (rank, thread) FROM ranges WHERE stage = 'attention') AS on_main_thread
-        FROM ranges WHERE marks IN ('stage', 'wait'))"""
+        FROM ranges WHERE marks IN ('stage', 'wait'))
+    SELECT step, rank, microbatch, layer, stage, phase, start_ns, end_ns,
+           CASE WHEN marks = 'wait' OR stage IN ('pipeline', 'data', 'gc') THEN 'waiting' ELSE 'compute' END AS kind,
+           (end_ns - start_ns) * (marks = 'stage')::INTEGER AS time_ns, NULL::BIGINT AS hidden_ns,
+           CASE WHEN marks = 'wait' THEN end_ns - start_ns END AS exposed_ns,
+           CASE WHEN stage NOT IN ('pipeline', 'gc') AND on_main_thread THEN end_ns - start_ns END AS adds_ns
+    FROM staged
+    UNION ALL BY NAME
+    SELECT step, rank, microbatch, '{BUBBLE}' AS stage, start_ns, end_ns, 'waiting' AS kind,
+           end_ns - start_ns AS time_ns, time_ns AS adds_ns
+    FROM staged WHERE stage = 'pipeline' AND on_main_thread"""
 
 
 def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("layer", "stage", "phase")) -> Report:
     """Sum the stages' times over all that `by` leaves out. `per_step_ms` is what a row adds to a mean rank's step."""
-    by = list(dict.fromkeys(by))
     if not by or any(key not in KEYS for key in by):
         raise InputError(f"--by {','.join(by)} is not a grouping of stages. Choose among {', '.join(KEYS)}.")
-    if "stage" not in by:  # A sum over stages would count the pipeline's waits twice.
-        by.append("stage")
+    if not has_stages(source):
+        raise source.lacks(
+            "stage labels",
+            "record it with `moescope.instrumentation.attach`, or map the names that `ranges` shows with --names",
+        )
+    return grouped_stages(source, where, by)
+
+
+def grouped_stages(source: Source, where: Selection, by: Sequence[str]) -> Report:
+    """The same for any record. Work that no stage holds is one row."""
     work, notes = stage_work(source, where)
-    if where.step is None and source.has("metrics") and uses_timing(source, where):
-        notes.append("Warm-up and profiled steps are among these, and are slower. --step leaves them out.")
-    if not uses_timing(source, where) and not source.has("steps"):
-        notes.append("It has no step markers, so per_step_ms is for the whole capture.")
-    notes.append(
-        "time_ms, hidden_ms and exposed_ms are totals over a row's steps and ranks, and per_step_ms is for one "
-        "step of the mean rank. Exposed communication includes waiting for a late peer: `stragglers` and `diagnose` "
-        "tell that from transfer."
+    table = _grouped(work, list(dict.fromkeys([*by, "stage"])))
+    parts = _grouped(work, ["stage"]).to_pylist() if list(by) != ["stage"] else table.to_pylist()
+    largest = max(parts, key=lambda row: row["per_step_ms"] or 0)
+    headline = (
+        f"The largest part of the mean rank's time is {largest['stage']}: "
+        f"{largest['per_step_ms'] or 0:,.1f} ms, or {largest['share_pct'] or 0:.0f}%."
     )
-    within = "".join(f"{key}, " for key in by if key in ("step", "rank"))
-    order = {
-        "stage": f"list_position({literal(_ORDER)}, stage), stage",
-        "phase": f"list_position({list(PHASES)}, phase)",
-    }
-    return source.report(
-        work.tables,
+    return source.answer(table, notes, headline=headline)
+
+
+def _grouped(work: pa.Table, by: list[str]) -> pa.Table:
+    within = [key for key in by if key in ("step", "rank")]
+    order = {"stage": f"list_position({literal(_ORDER)}, stage), stage", "phase": f"list_position({[*PHASES]}, phase)"}
+    return query(
         f"""
-        WITH work AS (SELECT * REPLACE (coalesce(stage, '{UNLABELLED}') AS stage) FROM ({work})),
-             rank_steps AS (SELECT {within} greatest(count(DISTINCT (rank, step)) FILTER (step IS NOT NULL),
-                                                     count(DISTINCT rank), 1) AS rank_steps
-                            FROM work GROUP BY ALL)
-        SELECT {", ".join(f"work.{key}" for key in by)}, sum(time_ns) / 1e6 AS time_ms,
-               sum(hidden_ns) / 1e6 AS hidden_ms, sum(exposed_ns) / 1e6 AS exposed_ms,
+        WITH sums AS (
+            SELECT {", ".join(by)}, mode(kind) AS kind, sum(time_ns) AS time_ns, sum(hidden_ns) AS hidden_ns,
+                   sum(exposed_ns) AS exposed_ns, sum(adds_ns) AS adds_ns
+            FROM work GROUP BY ALL HAVING any_value(kind) <> 'untimed' OR sum(adds_ns) >= 1000),
+        rank_steps AS (
+            SELECT {"".join(f"{key} AS of_{key}, " for key in within)}
+                   greatest(count(*) FILTER (step IS NOT NULL), count(DISTINCT rank)) AS rank_steps
+            FROM (SELECT DISTINCT rank, step FROM work) GROUP BY ALL)
+        SELECT {", ".join(by)}, time_ns / 1e6 AS time_ms, hidden_ns / 1e6 AS hidden_ms, exposed_ns / 1e6 AS exposed_ms,
                100 * hidden_ms / nullif(hidden_ms + exposed_ms, 0) AS hidden_pct,
-               sum(adds_ns) / any_value(rank_steps) / 1e6 AS per_step_ms,
-               100 * sum(adds_ns) / nullif(sum(sum(adds_ns)) OVER ({_partition(by)}), 0) AS share_pct
-        FROM work JOIN rank_steps ON {_same(by)} GROUP BY {", ".join(f"work.{key}" for key in by)}
-        ORDER BY {", ".join(order.get(key, f"work.{key}") for key in by)}""",
-        where,
-        notes,
+               adds_ns / rank_steps / 1e6 AS per_step_ms,
+               100 * adds_ns / nullif(sum(adds_ns) OVER (PARTITION BY {", ".join(within) or "true"}), 0) AS share_pct,
+               kind
+        FROM sums JOIN rank_steps ON {" AND ".join(f"{key} IS NOT DISTINCT FROM of_{key}" for key in within) or "true"}
+        ORDER BY {", ".join(order.get(key, key) for key in by)}""",
+        work=work,
     )
 
 
-def stage_work(source: Source, where: Selection) -> tuple[Subquery, list[str]]:
-    """A query with a row for each piece of work, from the best record that the source has, and notes on that record."""
-    if uses_timing(source, where):
-        work = _WITH_BUBBLE.format(work=_FROM_TIMING, waits=pipeline_waits(source, where, "timing"))
-        return Subquery(["timing"], work), [timing_note(source)]
-    if has_stages(source):
-        if source.on_gpu:
-            work = _WITH_BUBBLE.format(work=_FROM_KERNELS, waits=pipeline_waits(source, where, "capture"))
-            return Subquery(["activity", "collectives"], work), [device_note(source)]
-        return Subquery(["ranges"], _STAGED + _FROM_RANGES), [
-            "This capture has no GPU kernels, so these are the ranges' times on the host. "
-            "How much communication is hidden is in the run's `timing` table: ask the run folder."
-        ]
-    raise source.lacks(
-        "stage labels",
-        "record it with `moescope.instrumentation.attach`, or map the names that `ranges` shows to stages with --names",
-    )
+def stage_work(source: Source, where: Selection) -> tuple[pa.Table, list[str]]:
+    """A row for each selected piece of work, with what it adds to its rank's step, and notes on the record."""
+    if choose_record(source, where) is None:
+        note = "This capture has no GPU kernels, so these are its ranges' times on the host, and none counts as hidden."
+        return source.query("ranges", _ON_HOST, where), [note]
+    step = Step.of(source, where).require(where)
+    work = step.derived(_work)
+    if where.rank is not None or where.layer is not None:
+        work = query(f"FROM work WHERE {where.condition(['rank', 'layer'])}", work=work)
+    if not work.num_rows:
+        raise CannotAnswer(f"{source.path}: {where} selects nothing.")
+    return work, step.notes
 
 
 def has_stages(source: Source) -> bool:
-    if times_stages(source):
-        return True
-    if not source.contents.traces:
-        return False
-    signs = (
-        {"activity": "stage IS NOT NULL", "collectives": "pipeline"} if source.on_gpu else {"ranges": "marks = 'stage'"}
-    )
-    return any(source.query(table, f"FROM {table} WHERE {sign} LIMIT 1").num_rows for table, sign in signs.items())
+    signs = {"activity": "stage IS NOT NULL"} if source.on_gpu else {"ranges": "marks = 'stage'"}
+    with suppress(CannotAnswer):
+        return times_stages(source) or any(
+            source.query(table, f"FROM {table} WHERE {sign} LIMIT 1").num_rows for table, sign in signs.items()
+        )
+    return False
 
 
-def _partition(by: list[str]) -> str:
-    keys = [f"work.{key}" for key in by if key in ("step", "rank")]
-    return f"PARTITION BY {', '.join(keys)}" if keys else ""
+def _work(step: Step) -> pa.Table:
+    """The rows' `adds_ns` add up to each rank's steps, but for evaluation and checkpoints, which come on top."""
+    graph, pieces, waits = step.graph, step.graph.pieces, step.waits
+    rows = np.flatnonzero(pieces.role != Role.LAUNCH)
+    adds_ns, in_bubble = _adds_ns(step), _bubble_ns(step)
+    time_ns = pieces.end - pieces.start
+    exposed_ns = np.full(len(pieces), -1)
+    exposed_ns[waits.pieces] = np.minimum(waits.exposed_ns, time_ns[waits.pieces])
+    adds_ns[waits.pieces] = waits.exposed_ns - in_bubble
+    kinds = [_KINDS.get(role, "communication" if role >= Role.EXCHANGE else "compute") for role in Role]
+    timed = graph.labels(rows) | {
+        "kind": pa.array(kinds).take(pieces.role[rows]),
+        "start_ns": pieces.start[rows],
+        "end_ns": pieces.end[rows],
+        "time_ns": time_ns[rows],
+        "hidden_ns": nullable((time_ns - exposed_ns)[rows], exposed_ns[rows] < 0),
+        "exposed_ns": nullable(exposed_ns[rows]),
+        "adds_ns": adds_ns[rows],
+    }
+    stages, stage = [*graph.stages, "copies", "communication", UNLABELLED], pieces.stage[rows]
+    choices = [pieces.role[rows] == Role.COPY, (stage < 0) & pieces.communicates[rows], stage < 0]
+    timed["stage"] = pa.array(stages).take(np.select(choices, len(graph.stages) + np.arange(3), stage))
+
+    waited, bubble_ns = waits.pieces[in_bubble > 0], in_bubble[in_bubble > 0]
+    bubble = {name: label for name, label in graph.labels(waited).items() if name in ("step", "rank", "microbatch")}
+    bubble |= {"start_ns": pieces.end[waited] - bubble_ns, "end_ns": pieces.end[waited], "time_ns": bubble_ns}
+    parts = [pa.table(timed), pa.table(bubble | {"adds_ns": bubble_ns} | _named(BUBBLE, "waiting", len(waited)))]
+    if graph.pauses:
+        paused = {"rank": graph.pauses.rank, "time_ns": graph.pauses.end - graph.pauses.start}
+        parts.append(pa.table({"step": graph.pauses.step} | paused | _named("gc", "waiting", len(graph.pauses.rank))))
+
+    adds_ns[pieces.role == Role.APART] = 0
+    adds_ns[waits.pieces] = waits.exposed_ns
+    steps, size = step.times.step, len(graph.layout.node)
+    turn = np.minimum(np.searchsorted(steps, pieces.step), len(steps) - 1)
+    timed_ns = np.bincount(turn * size + pieces.rank, adds_ns, len(steps) * size).reshape(-1, size)[:, graph.ranks]
+    rest_ns = (1e6 * step.times.ms[:, None] - timed_ns).ravel().astype(np.int64)
+    rest = {"step": nullable(steps.repeat(len(graph.ranks))), "rank": np.tile(graph.ranks, len(steps))}
+    rest |= _named("untimed" if step.record == "timing" else "idle", "untimed", len(rest_ns))
+    parts.append(pa.table(rest | {"time_ns": rest_ns, "adds_ns": rest_ns}))
+    return pa.concat_tables(parts, promote_options="permissive")
 
 
-def _same(by: list[str]) -> str:
-    tests = [f"work.{key} IS NOT DISTINCT FROM rank_steps.{key}" for key in by if key in ("step", "rank")]
-    return " AND ".join(tests) or "true"
+def _named(stage: str, kind: str, rows: int) -> dict[str, pa.Array]:
+    return {"stage": pa.repeat(stage, rows), "kind": pa.repeat(kind, rows)}
+
+
+def _adds_ns(step: Step) -> np.ndarray:
+    """For work, what nothing that started earlier covers. Copies count where no kernel runs beside them."""
+    graph, pieces = step.graph, step.graph.pieces
+    shift = end_to_end(graph.rank_steps, pieces.start, pieces.end)[graph.rank_steps.ids]
+    start, end, adds_ns = pieces.start + shift, pieces.end + shift, np.zeros(len(pieces), np.int64)
+    is_kernel = (pieces.role != Role.COPY) & (pieces.role != Role.LAUNCH)
+    for chosen, above in ((pieces.role < Role.COPY, np.arange(0)), (pieces.role == Role.COPY, is_kernel)):
+        rows = np.flatnonzero(chosen)
+        if len(rows):
+            times = start[rows], end[rows], start[rows], np.zeros(len(rows), bool)
+            adds_ns[rows] = exposure(Cover(start[above], end[above]), *times)[0]
+    return adds_ns
+
+
+def _bubble_ns(step: Step) -> np.ndarray:
+    """Each wait's part of the bubble. Beyond that, a rank waits for a slower stage or a late microbatch."""
+    waits = step.waits
+    waited = waits.exposed_ns * waits.in_pipeline
+    if not waited.any():
+        return waited
+    ranks = GroupBy(step.graph.pieces.rank[waits.pieces])
+    of_rank = ranks.sum(waited)
+    # All ranks have the same bubble, as far as they wait that long.
+    levels = np.append(0, np.sort(of_rank))
+    totals = np.cumsum(levels) + levels * np.arange(len(levels))[::-1]
+    level = np.interp(1e6 * step.bubble_ms() * len(step.times.step) * len(step.graph.ranks), totals, levels)
+    return np.rint(waited * np.minimum(level / np.maximum(of_rank, 1), 1)[ranks.ids]).astype(np.int64)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.sample import WARM_UP_STEPS, slowed_steps
+from moescope.analysis.step.times import WARM_UP_STEPS, profiled_steps
 from moescope.analysis.training.pace import Pace, fit_pace, spread
 
 HINT = "record the job, or give its printed log. transformers times its steps only with include_num_input_tokens_seen"
@@ -47,7 +47,7 @@ class History:
         self.ranks = np.repeat([ranks.get(job) or np.nan for job in self.job[job_starts]], job_rows)
         steps_before = self.step - self.steps - np.repeat((self.step - self.steps)[job_starts], job_rows)
         self.is_warm_up = steps_before < WARM_UP_STEPS
-        self.is_profiled = np.isin(self.step, slowed_steps(source) if source.run else []) & ~self.is_warm_up
+        self.is_profiled = np.isin(self.step, profiled_steps(source) if source.run else []) & ~self.is_warm_up
         self.stretches = self._fit()
         if self._extend_warm_up(job_starts):
             self.stretches = self._fit()

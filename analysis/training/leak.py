@@ -8,7 +8,7 @@ import numpy as np
 
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.sample import WARM_UP_STEPS
+from moescope.analysis.step.times import WARM_UP_STEPS
 
 BLOCKS, STEPS_IN_A_BLOCK = 6, 16  # The job's steps are cut into blocks, and this many of each are read.
 LEAST_BYTES = 50e6

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
-from moescope.analysis.prediction.whatif import whatif
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from moescope.analysis.diagnosis.finding import MEANINGS, Finding
+from moescope.analysis.diagnosis.catalog import MEANINGS
+from moescope.analysis.diagnosis.finding import Finding
 from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
 from moescope.analysis.selection import Selection, spans_text
 from moescope.dashboard.markup import Tile, Tone

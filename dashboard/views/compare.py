@@ -5,8 +5,7 @@ from typing import Any
 
 import streamlit as st
 
-from moescope.analysis.prediction.changes import CAUSES
-from moescope.analysis.prediction.whatif import replays_schedule
+from moescope.analysis.diagnosis.whatif import FIXABLE, replays_schedule
 from moescope.analysis.report import Report
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import Selection
@@ -74,7 +73,7 @@ def _whatif(view: View) -> None:
     source, config = view.source, view.source.config
     settings: dict[str, object] = {}
     cause = url.select(
-        "Remove a cause", "fix", CAUSES, None, index=None, placeholder="none", format_func=findings.title, width=220
+        "Remove a cause", "fix", FIXABLE, None, index=None, placeholder="none", format_func=findings.title, width=220
     )
     if config and view.cached_call(replays_schedule):
         with st.container(horizontal=True):

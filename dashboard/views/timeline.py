@@ -10,8 +10,8 @@ from moescope.analysis.explore.extent import timed_steps
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.step import choose_record
 from moescope.analysis.timeline.perfetto import export_perfetto
-from moescope.analysis.timeline.record_choice import uses_timing
 from moescope.dashboard import url
 from moescope.dashboard.panel import command
 from moescope.dashboard.panels import timeline
@@ -25,7 +25,7 @@ def page(view: View) -> None:
     controls = st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall")
     with controls:
         where = one_step(view)
-        captured = source.on_gpu and not uses_timing(source, where)
+        captured = choose_record(source, where, finest=True) == "capture"
         by_class = captured and url.select("Colour by", "colour", ["stage", "class"], "stage", width=120) == "class"
     around = url.get_number("around")
     where = view.readable(where, None if around is None else int(around))

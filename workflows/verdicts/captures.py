@@ -7,10 +7,11 @@ from pathlib import Path
 
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.step import choose_record
+from moescope.analysis.step.times import CAPTURE_HINT
 from moescope.analysis.timeline.breakdown import breakdown
 from moescope.analysis.timeline.kernels import heavy_kernels
-from moescope.analysis.timeline.record_choice import CAPTURE_HINT, uses_timing
-from moescope.analysis.timeline.stages import WAITING, stage_times
+from moescope.analysis.timeline.stages import stage_times
 from moescope.workflows.verdicts import Check, listed
 from moescope.workflows.verdicts.runs import world_size
 
@@ -63,13 +64,12 @@ def check_timeline(source: Source, where: Selection = ALL, max_waiting_pct: floa
     """The record explains most of the time, so that conclusions from it hold; and ranks wait no more than allowed."""
     if source.contents.traces:
         yield _whole_files(source)
-    if uses_timing(source, where):
-        stages = stage_times(source, where, ["stage"]).rows
-        spans = "SELECT max(end_ns) - min(start_ns) AS span FROM timing GROUP BY step, rank"
-        total_ms = source.query("timing", f"SELECT avg(span) / 1e6 AS ms FROM ({spans})", where)["ms"][0].as_py()
-        explained = 100 * sum(row["per_step_ms"] or 0 for row in stages) / total_ms
+    if choose_record(source, where, finest=True) == "timing":
+        stages = [row for row in stage_times(source, where, ["stage"]).rows if row["kind"] != "apart"]
+        total_ms = sum(row["per_step_ms"] or 0 for row in stages)
+        explained = 100 * (1 - sum(row["per_step_ms"] for row in stages if row["kind"] == "untimed") / total_ms)
         measure = "of a step lies in a stage"
-        waiting = sum(row["per_step_ms"] or 0 for row in stages if row["stage"] in WAITING)
+        waiting = sum(row["per_step_ms"] or 0 for row in stages if row["kind"] in ("communication", "waiting"))
     else:
         ranks = breakdown(source, where).rows
         launched = "SELECT 100 * avg((launch IS NOT NULL)::INTEGER) AS pct FROM activity"

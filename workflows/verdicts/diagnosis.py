@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.workflows.verdicts import Check
+from moescope.workflows.verdicts import CannotAnswer, Check
 
 
 def check_diagnosis(source: Source, where: Selection = ALL, max_share_pct: float = 0) -> Iterator[Check]:
-    """`diagnose` finds nothing that costs more than this share of a step. A finding with no cost always fails."""
-    findings = diagnose(source, where).rows
+    """`diagnose` finds nothing that costs more than this share of a step. A finding with no cost always fails.
+
+    A source with no finding that is not known to be healthy gets no verdict.
+    """
+    report = diagnose(source, where)
+    findings = report.rows
+    if report.verdict and report.verdict.tone == "unchecked":
+        raise CannotAnswer(f"{source.path}: {report.headline}")
     if source.contents.traces and source.capture.partial:
         yield "whole", False, "the capture is cut short, so what it lacks could not be checked"
     for row in findings:

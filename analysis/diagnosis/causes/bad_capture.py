@@ -1,55 +1,71 @@
-"""The capture is incomplete, so its figures may mislead."""
+"""The record is incomplete, so its figures may mislead."""
 
+from collections.abc import Iterator
+
+from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Ask, Finding
+from moescope.analysis.report import counted
+from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.source import Source
 
-# A capture that starts in mid-step has no launch for what was already queued, which may be half of its kernels.
-# Beyond this, launches were not traced at all.
-UNATTRIBUTED = 0.9
+_AGAIN = "Capture again with `moescope profile`, which stops every rank after a whole step."
+_RANKS = Ask("sql", options={"query": "FROM ranks"})
 
 
-def find(source: Source) -> Finding | None:
-    faults: list[tuple[str, str, Ask]] = []
-    again = "Capture again with `moescope profile`, which stops every rank after a whole step."
-    rank = None
+def find(case: Case) -> list[Finding]:
+    source = case.source
+    if not source.contents.traces:
+        raise source.lacks("capture", "use `moescope profile`")
+    if not (faults := list(_faults(source))):
+        return []
+    seen, advice, asks, ranks = zip(*faults, strict=True)
+    evidence, action = (" ".join(dict.fromkeys(sentences)) for sentences in (seen, advice))
+    return [Finding(cause="bad_capture", cost_ms=None, rank=ranks[0], evidence=evidence, action=action, ask=asks[0])]
+
+
+def _faults(source: Source) -> Iterator[tuple[str, str, Ask, int | None]]:
+    """What was seen, the advice, the question that shows it, and the rank if it is of one."""
     if cut := [trace.file.name for trace in source.capture.traces if trace.about["partial"]]:
-        faults.append(
-            (
-                f"{', '.join(cut[:3])} is cut short or damaged.",
-                f"Copy it again if it was cut on its way. {again}",
-                Ask("kernels"),
-            )
+        advice = f"Copy it again if it was cut on its way. {_AGAIN}"
+        yield f"{', '.join(cut[:3])} is cut short or damaged.", advice, Ask("kernels"), None
+    sql = "SELECT rank FROM steps GROUP BY rank HAVING NOT bool_or(whole) ORDER BY rank"
+    if broken := source.query("steps", sql)["rank"].to_pylist():
+        ask = Ask("sql", options={"query": "FROM steps ORDER BY rank, step"})
+        yield (
+            f"There is no whole step on rank {spans_text(broken, most=4)}.",
+            _AGAIN,
+            ask,
+            None if broken[1:] else broken[0],
         )
-    if source.has("steps"):
-        sql = "SELECT rank FROM steps GROUP BY rank HAVING NOT bool_or(whole) ORDER BY rank"
-        if broken := source.query("steps", sql)["rank"].to_pylist():
-            rank = broken[0] if len(broken) == 1 else None
-            evidence = f"{len(broken)} rank(s), from rank {broken[0]}, have no whole step."
-            faults.append((evidence, again, Ask("sql", options={"query": "FROM steps ORDER BY rank, step"})))
-    if source.run and (ranks := len(source.run.devices)):
-        seen = source.query("ranks", "SELECT DISTINCT rank FROM ranks").num_rows
-        if seen < ranks and len(source.segments) == 1:
-            evidence = f"It holds {seen} of the run's {ranks} ranks."
-            faults.append(
-                (evidence, "Gather each node's file in profiles/.", Ask("sql", options={"query": "FROM ranks"}))
-            )
+
+    sql = "SELECT count(DISTINCT rank) AS held, max(world_size) AS stated FROM ranks"
+    held, stated = source.query("ranks", sql).to_pylist()[0].values()
+    stated = source.segments[-1].ranks if source.run and len(source.segments) == 1 else stated
+    sql = "SELECT count(*) FILTER (NOT complete AND NOT startup), count(*) FROM collectives"
+    alone, transfers = source.query("collectives", sql).to_pylist()[0].values() if source.on_gpu else (0, 0)
+    is_short = held < (stated or 0)
+    # A few lose their peers at the capture's ends. A rank that was captured alone and waits for nobody lacks nothing.
+    if (is_short and (alone or source.run)) or (held == 1 and 2 * alone > transfers):
+        ranks = f"{held:,} of the job's {stated:,} ranks" if is_short else "one rank of a parallel job"
+        evidence = f"It holds {ranks}, so a wait for the others cannot be told from a transfer, and is no finding."
+        yield evidence, "Capture every rank, and put their files in one folder.", _RANKS, None
+
     if source.on_gpu:
         sql = """SELECT count(*), count(launch_end_ns), count(*) FILTER (kind = 'graph')
                  FROM activity WHERE kind IN ('kernel', 'graph')"""
         kernels, launched, graphs = source.query("activity", sql).to_pylist()[0].values()
         if graphs:
-            evidence = f"{graphs:,} CUDA graph replay(s) hide their kernels."
-            faults.append((evidence, "Give nsys --cuda-graph-trace=node.", Ask("kernels")))
-        if kernels - launched > UNATTRIBUTED * kernels:
+            evidence = f"The kernels of {counted(graphs, 'replay')} of CUDA graphs are hidden."
+            yield evidence, "Give nsys --cuda-graph-trace=node.", Ask("kernels"), None
+        # A capture that starts in mid-step has no launch for what was already queued, which may be half of its kernels.
+        if 10 * launched < kernels:
             evidence = (
                 f"{kernels - launched:,} of {kernels:,} kernels have no launch record, so idle time has no cause."
             )
-            faults.append((evidence, "Trace the host's CUDA calls too.", Ask("breakdown")))
+            yield evidence, "Trace the host's CUDA calls too.", Ask("breakdown"), None
     elif source.run and source.device != "CPU":
         evidence = f"The run trained on {source.device}, but its capture holds no kernel."
-        faults.append((evidence, "Check that CUPTI is allowed: `moescope doctor`.", Ask("ranges")))
-    if not faults:
-        return None
-    evidence = " ".join(dict.fromkeys(seen for seen, _, _ in faults))
-    action = " ".join(dict.fromkeys(advice for _, advice, _ in faults))
-    return Finding(cause="bad_capture", cost_ms=None, rank=rank, evidence=evidence, action=action, ask=faults[0][2])
+        yield evidence, "Check that CUPTI is allowed: `moescope doctor`.", Ask("ranges"), None
+
+
+CAUSE = Cause(name="bad_capture", meaning=__doc__, needs="a capture", find=find)

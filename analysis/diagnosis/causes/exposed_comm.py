@@ -1,47 +1,66 @@
-"""Evidence and advice for when compute stands still while data travels, with all peers present."""
+"""Compute stands still while data travels, with all peers present."""
 
-from moescope.analysis.diagnosis.finding import Ask, Change, Finding, halve_and_double, ms, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
-from moescope.analysis.sources.source import Source
+import numpy as np
 
-# Well overlapped jobs expose a few percent: the first and the last transfer of a step have nothing to hide behind.
-SHARE_PCT = 10
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import in_stages, priced, short_name
+from moescope.analysis.diagnosis.finding import Change, Finding, halve_and_double, ms, valid_changes
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.step.graph import Share
+from moescope.analysis.step.pieces import Role
+from moescope.planning.config import Config
+
+# Between processes on a CPU an exchange takes the cores that compute: threads are woken and bytes are copied. That is
+# no fault of a link, so each is allowed about twice what it takes in healthy runs, and parameters five times that.
+CPU_EXCHANGE_MS = 2
 
 
-def describe(cost: Cost, source: Source) -> Finding:
-    config, graph = source.config, cost.graph
-    stage, most = next(iter(cost.by("stage").items()))
-    what, most = (stage, most) if stage else next(iter(cost.by("name").items()))
-    where, timed = cost.where, cost.graph.record == "timing"
-    beyond = ", beyond what an exchange between CPU processes normally takes" if graph.on_cpu else ""
-    alone = cost.share.only(graph.wiring.group[cost.share.pieces] < 0).work.sum() > 0.1 * cost.share.work.sum()
-    waits = "Waits for a late peer are left out."
-    if alone:
-        waits = "Some peers are not in the record, so a wait for one of them counts as transfer."
-    changes: tuple[Change, ...] = ()
-    if config:
-        larger = {"train.micro_batch": 2 * config.train.micro_batch}
-        match what:
-            case "dispatch" | "combine":
-                changes = valid_changes(
-                    config, {"parallel.schedule": "dualpipev"}, halve_and_double(config, "ep", "dp"), larger
-                )
-            case "pipeline":
-                changes = valid_changes(config, halve_and_double(config, "pp", "dp"), larger)
-            case "attention":
-                changes = valid_changes(config, halve_and_double(config, "cp", "dp"))
-            case _:
-                changes = valid_changes(
-                    config, halve_and_double(config, "dp", "ep"), halve_and_double(config, "dp", "pp")
-                )
-    return Finding(
-        cause="exposed_comm",
-        evidence=f"The mean rank's transfers take {ms(cost.mean_ms)} "
-        f"{cost.graph.period}{beyond}, and the step waits for "
-        f"{ms(cost.cost_ms)}. The largest part is {what[:80]} ({ms(most / len(graph.ranks))}). {waits}",
-        action="Overlap it with compute, send fewer and larger messages, or keep the group within a node. "
-        "If the bandwidth is far below the link's, check the link.",
-        ask=Ask("stages", where, {"by": "stage"}) if timed else Ask("breakdown", where, {"by": "collective"}),
-        changes=changes,
-        **cost.fields(),
+def removes(case: Case, model: CostModel) -> Removal | None:
+    graph, pieces = model.graph, model.graph.pieces
+    share = model.all_of(pieces.communicates & (pieces.role != Role.WAIT) & ~graph.lacks_peers)
+    if not len(share.pieces):
+        return None
+    if model.step.on_cpu:  # A slow link delays every message, and a busy machine only some.
+        alike = GroupBy(*pieces.columns(share.pieces, "rank", "layer", "stage", "phase", "microbatch").values())
+        allowed_ns = 1e6 * CPU_EXCHANGE_MS * np.where(pieces.role[share.pieces] == Role.COLLECTIVE, 5, 1)
+        share = Share(share.pieces, np.clip(alike.quantile(share.work, 0.25)[alike.ids] - allowed_ns, 0, share.work))
+    # The first and the last transfer of a step have nothing to hide behind, however well a job overlaps.
+    return Removal(share, ORDINARY_PCT)
+
+
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    step, config = cost.step, case.source.config
+    stage = next(iter(cost.by("stage")))
+    ask = in_stages(step, None, "exposed_ms", stage=stage or "communication")
+    what = stage or f"transfers, above all {short_name(next(iter(cost.by('name'))))}"
+    beyond = ", beyond what an exchange between CPU processes normally takes" if step.on_cpu else ""
+    still_ms = ask.value / len(step.graph.ranks) / len(step.times.step)
+    evidence = (
+        f"The mean rank stands still for {ms(still_ms)} {step.period} in {what}. The cost is of all transfers{beyond}, "
+        "without their waits for a late peer."
     )
+    action = (
+        "Overlap it with more compute, send fewer and larger messages, or keep the group within a node. If the "
+        "bandwidth is far below the link's, check the link."
+    )
+    return [priced(cost, evidence, action, ask, changes=_changes(config, stage) if config else ())]
+
+
+def _changes(config: Config, stage: str | None) -> tuple[Change, ...]:
+    larger = {"train.micro_batch": 2 * config.train.micro_batch}
+    match stage:
+        case "dispatch" | "combine":
+            return valid_changes(
+                config, {"parallel.schedule": "dualpipev"}, halve_and_double(config, "ep", "dp"), larger
+            )
+        case "pipeline":
+            return valid_changes(config, halve_and_double(config, "pp", "dp"), larger)
+        case "attention":
+            return valid_changes(config, halve_and_double(config, "cp", "dp"))
+    return valid_changes(config, halve_and_double(config, "dp", "ep"), halve_and_double(config, "dp", "pp"))
+
+
+NEEDS = "transfers, timed on every rank"
+CAUSE = Cause(name="exposed_comm", meaning=__doc__, needs=NEEDS, removes=removes, describe=describe)

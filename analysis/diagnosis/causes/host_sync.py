@@ -1,22 +1,37 @@
-"""Evidence and advice for when the host waits for the GPU, whose queue is then empty."""
+"""The host waits for the GPU, whose queue is then empty."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms
-from moescope.analysis.diagnosis.pricing import Cost
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import (
+    GROUPED_GEMM,
+    NEEDS_LAUNCHES,
+    in_host_time,
+    loops_over_experts,
+    priced,
+    rank_words,
+    short_name,
+)
+from moescope.analysis.diagnosis.finding import Finding, ms
+from moescope.analysis.report import counted
 
-# Reading the loss once a step, and the token counts once a layer, leaves the GPU idle for about 1%.
-SHARE_PCT = 5
+
+def removes(case: Case, model: CostModel) -> Removal | None:
+    return None if model.host.syncs is None else Removal(model.host.syncs)
 
 
-def describe(cost: Cost) -> Finding:
-    who, idle_ms = cost.typical_rank()
-    caller = (next(iter(cost.by("name"))) or "a kernel")[:80]
-    return Finding(
-        cause="host_sync",
-        evidence=f"The GPU of {who} stands idle for {ms(idle_ms)} "
-        f"{cost.graph.period} after the host has waited for it. "
-        f"Of {len(cost.share.pieces):,} such gap(s), those before {caller} take longest.",
-        action=f"Find what reads a value back just before {caller}: .item(), .tolist(), .cpu(), nonzero, or a "
-        "branch on a tensor. Keep the value on the device, or read it a step later.",
-        ask=Ask("breakdown", cost.where),
-        **cost.fields(),
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    step, rank, caller = cost.step, cost.main("rank"), short_name(next(iter(cost.by("name"))))
+    ask = in_host_time(step, rank, "syncs")
+    evidence = (
+        f"After it has waited for the GPU, the host of {rank_words(rank)} takes {ms(ask.value)} {step.period} to "
+        f"launch again. Of {counted(len(cost.share.pieces), 'such gap')}, those before {caller} take longest."
     )
+    action = (
+        f"Find what reads a value back just before {caller}: .item(), .tolist(), .cpu(), nonzero, or a branch on a "
+        "tensor. Keep the value on the device, or read it a step later."
+    )
+    return [priced(cost, evidence, f"{GROUPED_GEMM} {action}" if loops_over_experts(step) else action, ask)]
+
+
+CAUSE = Cause(name="host_sync", meaning=__doc__, needs=NEEDS_LAUNCHES, removes=removes, describe=describe)

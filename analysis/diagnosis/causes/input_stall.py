@@ -1,22 +1,28 @@
-"""Evidence and advice for when the step waits for its batch."""
+"""The step waits for its batch."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms
-from moescope.analysis.diagnosis.pricing import Cost
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import in_host_time, in_stages, priced, rank_words
+from moescope.analysis.diagnosis.finding import Finding, ms
 
-# A loader that works ahead hands over a batch in about 1% of a step. The margin is for very short steps.
-SHARE_PCT = 5
+
+def removes(case: Case, model: CostModel) -> Removal | None:
+    return None if model.host.loader is None else Removal(model.host.loader)
 
 
-def describe(cost: Cost) -> Finding:
-    who, lost_ms = cost.typical_rank()
-    timed = cost.graph.record == "timing"
-    alone = cost.main("rank") is not None and len(cost.graph.ranks) > 1
-    storage = f"Look at the storage and the network of {who}'s node. " if alone else ""
-    return Finding(
-        cause="input_stall",
-        evidence=f"{who.capitalize()} waits {ms(lost_ms)} {cost.graph.period} for its batch.",
-        action=storage
-        + "Put tokenized data on a local disk, and load ahead of the step in worker processes, into pinned memory.",
-        ask=Ask("stages", cost.where, {"by": "rank"}) if timed else Ask("ranges", cost.where, {"top": 0}),
-        **cost.fields(),
-    )
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    step, rank = cost.step, cost.main("rank")
+    if step.record == "timing":
+        ask = in_stages(step, rank, stage=next(iter(cost.by("stage"))))
+    else:
+        ask = in_host_time(step, rank, "loader")
+    action = "Put tokenized data on a local disk, and load ahead of the step in more worker processes."
+    if rank is not None and len(step.graph.ranks) > 1:
+        action = f"Look at the storage and the network of rank {rank}'s node. {action}"
+    evidence = f"{rank_words(rank).capitalize()} waits {ms(ask.value)} {step.period} for its batch."
+    return [priced(cost, evidence, action, ask)]
+
+
+NEEDS = "a stage or range named for data loading"
+CAUSE = Cause(name="input_stall", meaning=__doc__, needs=NEEDS, removes=removes, describe=describe)

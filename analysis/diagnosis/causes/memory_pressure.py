@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moescope.analysis.diagnosis.cause import Case, Cause
-from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, halve_and_double, ms, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
+from moescope.analysis.diagnosis.causes import allocator
+from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, halve_and_double, valid_changes
 from moescope.analysis.live.hosts import rank_on_host, read_hosts
 from moescope.analysis.live.status import status_of
 from moescope.analysis.selection import Selection, spans_text
@@ -13,8 +13,6 @@ from moescope.analysis.sources.source import Source
 from moescope.analysis.training.leak import Leak, find_leaks
 from moescope.analysis.training.memory import holders_in_words, size, snapshot_in_words
 
-# In a steady step the caching allocator asks the driver for nothing, so any real share is a symptom.
-SHARE_PCT = 3
 # Routing moves an MoE's peak by several percent from step to step, and NCCL needs room too.
 FULL, HOST_FULL = 0.92, 0.95
 FRAGMENTED = 0.25  # Of what the allocator has reserved.
@@ -25,8 +23,6 @@ _PEAKS = """
     SELECT step, rank, max(peak_bytes) AS peak, arg_max(layer, peak_bytes) AS layer,
            bool_or(stage = 'out_of_memory') AS failed
     FROM memory WHERE {} GROUP BY ALL ORDER BY failed DESC, peak DESC"""
-_STALLS = "SELECT rank, name, count(*) AS calls, sum(end_ns - start_ns) / 1e6 AS time_ms FROM calls "
-_STALLS += "WHERE regexp_matches(name, 'Malloc|Free|Mem(Alloc|Create|Map|Unmap|Release)') GROUP BY ALL ORDER BY 4 DESC"
 
 
 def find(case: Case) -> list[Finding]:
@@ -158,21 +154,11 @@ def _full(source: Source, evidence: str, ask: Ask) -> Finding:
     return finding
 
 
-def describe(cost: Cost) -> Finding:
-    who, lost_ms = cost.typical_rank()
-    return Finding(
-        cause="memory_pressure",
-        evidence=f"The host of {who} waits {ms(lost_ms)} {cost.graph.period} while the driver frees and allocates "
-        "memory. Past the first steps, that happens when the allocator's cache has no block that fits.",
-        action=f"{_EXPAND} {_USE_LESS}",
-        ask=Ask("sql", options={"query": _STALLS}),
-        **cost.fields(),
-    )
-
-
 CAUSE = Cause(
     name="memory_pressure",
     meaning="Memory leaks, is full or fragmented, or the allocator keeps going back to the driver.",
     needs="a recorded run, a memory snapshot or a GPU capture",
+    removes=allocator.removes,
+    describe=allocator.describe,
     find=find,
 )

@@ -1,22 +1,29 @@
-"""Evidence and advice for when pipeline stages stand idle while the pipeline fills and drains."""
+"""Pipeline stages stand idle while the pipeline fills and drains."""
 
 import numpy as np
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
-from moescope.planning.config import Config
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import in_stages, priced
+from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
+from moescope.analysis.report import counted
 
 # Every pipeline has a bubble. With the customary 4 × pp microbatches 1F1B idles for 11% at pp = 2, and 16% at pp = 4.
-SHARE_PCT = 17
+BUBBLE_PCT = 17
 
 
-def describe(cost: Cost, config: Config | None) -> Finding:
-    graph = cost.graph
+def removes(case: Case, model: CostModel) -> Removal | None:
+    return Removal(least_pct=BUBBLE_PCT, fills_bubble=True) if model.step.has_pipeline else None
+
+
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    graph, config, ask = cost.step.graph, case.source.config, in_stages(cost.step, None, stage="bubble")
     stages, microbatches = len(np.unique(graph.layout.pp_stage[graph.ranks])), int(graph.pieces.microbatch.max()) + 1
-    evidence = f"Filling and draining the pipeline takes {ms(cost.cost_ms)} {cost.graph.period}"
-    evidence += f", with {microbatches} microbatch(es) over {stages} stages." if microbatches and stages > 1 else "."
-    if len(cost.share.pieces):
-        evidence += " The other end of some transfers is not in the capture, so all waiting for those counts here."
+    evidence = f"Filling and draining the pipeline takes {ms(ask.value)} {cost.step.period}"
+    evidence += (
+        f", with {counted(microbatches, 'microbatch', 'microbatches')} over {stages} stages." if microbatches else "."
+    )
     changes: list[dict[str, object]] = []
     if config:
         size = config.train.micro_batch
@@ -24,12 +31,8 @@ def describe(cost: Cost, config: Config | None) -> Finding:
         enough = [divisor for divisor in smaller if config.microbatches * size // divisor >= 4 * config.mesh.pp]
         changes += [{"train.micro_batch": divisor} for divisor in (*(enough[:1] or smaller[-1:]), *smaller[:1])]
         changes += [{"parallel.schedule": "dualpipev"}, halve_and_double(config, "pp", "dp")]
-    return Finding(
-        cause="pipeline_bubble",
-        cost_ms=cost.cost_ms,
-        share_pct=cost.share_pct,
-        evidence=evidence,
-        action="Cut the batch into more microbatches, use a schedule that fills the bubble, or use fewer stages.",
-        ask=Ask("stages", cost.where, {"by": "rank"}) if graph.stages else Ask("breakdown", cost.where),
-        changes=valid_changes(config, *changes) if config else (),
-    )
+    action = "Cut the batch into more microbatches, use a schedule that fills the bubble, or use fewer stages."
+    return [priced(cost, evidence, action, ask, changes=valid_changes(config, *changes))]
+
+
+CAUSE = Cause(name="pipeline_bubble", meaning=__doc__, needs="a pipeline's times", removes=removes, describe=describe)

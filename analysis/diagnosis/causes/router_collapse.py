@@ -1,31 +1,47 @@
-"""Evidence and advice for when a router sends nearly all tokens to the same few experts."""
+"""A router sends nearly all tokens to the same few experts."""
 
-from typing import Any
+from dataclasses import replace
 
+import numpy as np
+
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.causes.expert_imbalance import busiest_rank
 from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
-from moescope.analysis.selection import Selection
-from moescope.planning.config import Config
 
 
-def describe(
-    layers: list[dict[str, Any]], cost: Cost | None, where: Selection, config: Config | None
-) -> Finding | None:
-    """`cost` is the imbalance of those layers, whose root cause this is."""
-    if not layers:
+def removes(case: Case, model: CostModel) -> Removal | None:
+    """The imbalance of the collapsed layers, whose root cause this is."""
+    if (imbalance := model.imbalance) is None:
         return None
-    worst = layers[0]
-    others = ", ".join(str(row["layer"]) for row in layers[1:])
-    also = f" Also collapsed: layer(s) {others}." if others else ""
+    return Removal(imbalance.only(np.isin(model.graph.pieces.layer[imbalance.pieces], case.collapsed_layers)), 0)
+
+
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    finding = _finding(case)
+    if not cost.cost_ms:
+        return [finding]
+    return [replace(finding, cost_ms=cost.cost_ms, share_pct=cost.share_pct, rank=busiest_rank(cost, finding.layer))]
+
+
+def find(case: Case) -> list[Finding]:
+    if case.collapsed is None:
+        raise case.source.lacks("experts' loads", "record its routing")
+    is_priced = any(finding.cause == "router_collapse" for finding in case.findings)
+    return [_finding(case)] if case.collapsed and not is_priced else []
+
+
+def _finding(case: Case) -> Finding:
+    assert case.collapsed
+    config, (worst, *others) = case.source.config, case.collapsed
+    also = f" Also collapsed: {', '.join(f'layer {layer}' for layer in case.collapsed_layers[1:])}." if others else ""
     before = "" if worst["spread_before"] is None else f"from {worst['spread_before']:.2f} "
     stronger = [{"balance.weight": max(10 * config.balance.weight, 0.01)}] if config else []
     stronger += [{"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)}] if config else []
-    priced = cost if cost and cost.cost_ms else None
     return Finding(
         cause="router_collapse",
-        cost_ms=priced.cost_ms if priced else None,
-        share_pct=priced.share_pct if priced else None,
-        rank=priced.busiest_rank(worst["layer"]) if priced else None,
+        cost_ms=None,
         layer=worst["layer"],
         step=worst["began_step"],
         evidence=f"Since step {worst['began_step']}, layer {worst['layer']}'s spread has fallen {before}to "
@@ -33,6 +49,11 @@ def describe(
         f"{worst['dead_experts']} get none.{also}",
         action=f"Go back to a checkpoint some steps before step {worst['began_step']}, where it first shows, and "
         "strengthen the balance term.",
-        ask=Ask("collapse", where),
-        changes=valid_changes(config, *stronger) if config else (),
+        ask=Ask("collapse", case.where),
+        changes=valid_changes(config, *stronger),
     )
+
+
+CAUSE = Cause(
+    name="router_collapse", meaning=__doc__, needs="experts' loads", removes=removes, describe=describe, find=find
+)

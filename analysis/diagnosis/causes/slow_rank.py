@@ -1,76 +1,90 @@
-"""Evidence and advice for when a rank steadily takes longer than its peers over the same work."""
+"""One rank takes longer than its peers over the same work, and they wait for it."""
 
 from dataclasses import replace
-from typing import Any
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms
-from moescope.analysis.diagnosis.pricing import Cost
+from moescope.analysis.costs.devices import CPU_TIMES, SLOWER, SlowRank
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import NOTABLE_PCT, Cost, Removal
+from moescope.analysis.costs.ranks import slow_rank_costs
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import priced
+from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, ms
 from moescope.analysis.live.hosts import describe_rank, host_of
-from moescope.analysis.prediction.fixes import Fixes
-from moescope.analysis.prediction.rank_costs import slow_nodes, slow_rank_costs
 from moescope.analysis.selection import spans_text
-from moescope.analysis.sources.source import Source
-from moescope.analysis.step.peers import SlowRank
-
-# The cores of a shared CPU differ by several percent, and so do layers that are only built alike. GPUs that run the
-# very same layers are compared more finely.
-SHARE_PCT, STAGE_PEERS_SHARE_PCT = 8, 3
-FAULTY = 0.15  # A GPU that is this much slower than its twins is named, even where something else hides its cost.
+from moescope.analysis.step.step import Step
+from moescope.analysis.timeline.machine import readings_against_peers
 
 
-def least_pct(fixes: Fixes) -> float:
-    certain = [slow.slower for slow in fixes.slow_ranks if slow.has_stage_peers and not fixes.graph.on_cpu]
-    if not certain:
-        return SHARE_PCT
-    return 0 if max(certain) >= FAULTY else STAGE_PEERS_SHARE_PCT
+def removes(case: Case, model: CostModel) -> Removal | None:
+    devices, step = model.devices, model.step
+    if not devices.were_compared:
+        return None
+    if step.on_cpu or not devices.run_same_layers:  # Cores differ, and so do layers that are only built alike.
+        return Removal(devices.excess, NOTABLE_PCT * CPU_TIMES - 2)
+    # A GPU that is far slower than its twins is faulty, even where something else hides its cost.
+    lost = [(slow.times - 1) * (len(slow.steps) or 1) / len(step.times.step) for slow in devices.slow]
+    return Removal(devices.excess, 0 if max(lost, default=0) >= 3 * SLOWER else NOTABLE_PCT / 2)
 
 
-def describe(cost: Cost, source: Source) -> list[Finding]:
+def describe(case: Case, cost: Cost) -> list[Finding]:
     """A finding for each slow rank."""
-    nodes, found = slow_nodes(cost.fixes), []
-    for together in slow_rank_costs(cost.fixes, cost.after, cost.cost_ms):
-        for slow, cost_ms in together.shares():
-            rank_cost = replace(cost, cost_ms=cost_ms, share=slow.excess)
-            evidence, action = _evidence(rank_cost, slow, source), _action(slow)
-            node = int(cost.graph.layout.node[slow.rank])
-            if node in nodes:
-                mates = spans_text(rank for rank in cost.graph.ranks.tolist() if cost.graph.layout.node[rank] == node)
-                evidence += f" So does every rank of its node, {mates}."
-                action = f"Drain the node of ranks {mates}, and check its cooling, its power supply and its other jobs."
-            if len(together.ranks) > 1:
-                ranks = spans_text((other.rank for other in together.ranks), most=8)
-                evidence += f" Ranks {ranks} hide each other's cost, so they share the {ms(together.cost_ms)} of all."
-            host = host_of(source, slow.rank, next(iter(cost.graph.steps), None))
-            fields: dict[str, Any] = rank_cost.fields() | {"rank": slow.rank, "host": host}
-            found.append(
-                Finding(
-                    cause="slow_rank", evidence=evidence, action=action, ask=Ask("stragglers", cost.where), **fields
-                )
-            )
+    step, slow_ranks = cost.step, cost.model.devices.slow
+    alone = slow_rank_costs(step) if cost.after or slow_ranks[1:] else {slow_ranks[0].rank: cost.cost_ms}
+    costs = slow_rank_costs(step, cost.after) if cost.after else alone
+    owner, nodes = step.graph.pieces.rank[cost.share.pieces], _slow_nodes(step, slow_ranks)
+    findings = []
+    for slow in sorted(slow_ranks, key=lambda slow: -costs[slow.rank]):
+        of_rank = replace(cost, cost_ms=float(costs[slow.rank]), share=cost.share.only(owner == slow.rank))
+        evidence, action = _evidence(of_rank, slow), _action(slow.rank)
+        if mates := nodes.get(step.graph.layout.node[slow.rank]):
+            evidence += f" So does every rank of its node, {mates}."
+            action = f"Drain the node of ranks {mates}, and check its cooling, its power supply and its other jobs."
+        evidence += readings_against_peers(case.source, slow.rank, slow.steps, [other.rank for other in slow_ranks])
+        ask = Ask(
+            "stragglers", step.where, {"top": 0}, Figure("per_step_ms", float(alone[slow.rank]), {"rank": slow.rank})
+        )
+        began = slow.steps[0] if slow.steps != step.steps else None
+        ended = slow.steps[-1] if slow.steps[-1:] != step.steps[-1:] else None
+        host = host_of(case.source, slow.rank, next(iter(step.steps), None))
+        findings.append(priced(of_rank, evidence, action, ask, rank=slow.rank, step=began, last_step=ended, host=host))
+    return findings
+
+
+def _slow_nodes(step: Step, slow_ranks: list[SlowRank]) -> dict[int, str]:
+    """The ranks of each node on which all are slow, and about equally."""
+    node, found = step.graph.layout.node, {}
+    for index in {int(node[slow.rank]) for slow in slow_ranks} - {-1}:
+        slower = {slow.rank: slow.times - 1 for slow in slow_ranks if node[slow.rank] == index}
+        if len(slower) == (node[step.graph.ranks] == index).sum() > 1 and max(slower.values()) <= 4 * min(
+            slower.values()
+        ):
+            found[index] = spans_text(slower)
     return found
 
 
-def _evidence(cost: Cost, slow: SlowRank, source: Source) -> str:
-    name = describe_rank(source, slow.rank, next(iter(cost.graph.steps), None))
-    who, excess = f"R{name[1:]}", ms(cost.graph.per_step_ms(slow.excess.total.sum()))
-    if slow.on_host:
-        return f"{who} stands idle for its host, which takes {excess} more than its peers' hosts {cost.graph.period}."
-    stage, most = next(iter(cost.by("stage").items()), (None, 0.0))
-    layer = cost.main("layer")
-    largest = "" if stage is None else f" The largest part is {stage} ({ms(most)})"
-    largest += "" if stage is None else "." if layer is None else f", nearly all in layer {layer}."
-    work = "the same work" if slow.has_stage_peers else "layers that are built alike"
-    times = f"{1 + slow.slower:.2f}×"
-    return f"{who} steadily takes {times} its peers' time over {work}, {excess} more {cost.graph.period}.{largest}"
+def _evidence(cost: Cost, slow: SlowRank) -> str:
+    step, name = cost.step, describe_rank(cost.step.source, slow.rank, next(iter(cost.step.steps), None))
+    if slow.steps == step.steps:
+        when = "steadily"
+    elif slow.steps == step.steps[-len(slow.steps) :]:
+        when = f"from step {slow.steps[0]} on"
+    else:
+        when = f"in steps {spans_text(slow.steps, most=4)}"
+    work = "the same work" if cost.model.devices.run_same_layers else "layers that are built alike"
+    evidence = f"R{name[1:]} takes {slow.times:.2f}× its peers' time over {work}, {when}."
+    stage, stage_ms = next(iter(cost.by("stage").items()), (None, 0.0))
+    if stage is not None:
+        layer = "" if cost.main("layer") is None else f", nearly all in layer {cost.main('layer')}"
+        evidence += f" The largest part is {stage} ({ms(stage_ms)} {step.period}){layer}."
+    return evidence
 
 
-def _action(slow: SlowRank) -> str:
-    if slow.on_host:
-        return (
-            f"Check rank {slow.rank}'s host: CPU affinity, other processes on its cores, and code that only this rank "
-            "runs, such as logging."
-        )
+def _action(rank: int) -> str:
     return (
-        f"Check rank {slow.rank}'s device and host: clocks, temperature and power cap, other processes on its cores, "
-        "CPU affinity. Move the rank to another device; if it stays slow, the cause is code that only this rank runs."
+        f"Check rank {rank}'s device and host: clocks, temperature and power cap, other processes on its cores, CPU "
+        "affinity. Move the rank to another device; if it stays slow, the cause is code that only this rank runs."
     )
+
+
+NEEDS = "the times of several ranks"
+CAUSE = Cause(name="slow_rank", meaning=__doc__, needs=NEEDS, removes=removes, describe=describe)

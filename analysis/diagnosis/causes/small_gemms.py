@@ -1,25 +1,43 @@
-"""Evidence and advice for when matrix products are too small to fill the GPU."""
+"""Matrix products are too small to fill the GPU."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
-from moescope.analysis.prediction.fixes import SMALL_GEMM_US
-from moescope.planning.config import Config
+import numpy as np
 
-# Routers and low-rank projections are small in any model. Larger products would win back only part of this time.
-SHARE_PCT = 15
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import NOTABLE_PCT, ORDINARY_PCT, Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import GROUPED_GEMM, in_kernels, loops_over_experts, priced, short_name
+from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
+
+# A kernel spends some microseconds starting and draining whatever its size. Under this, they are a large part of it.
+SMALL_US = 20
 
 
-def describe(cost: Cost, config: Config | None) -> Finding:
-    who, lost_ms = cost.typical_rank()
-    larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
-    return Finding(
-        cause="small_gemms",
-        evidence=f"{who.capitalize()} spends {ms(lost_ms)} "
-        f"{cost.graph.period} in matrix products of under {SMALL_GEMM_US} µs "
-        "each. The cost is the gain if they took no time, which is the most that larger products could save.",
-        action="Run a layer's experts as one grouped product, and give each more rows: a larger microbatch, or more "
-        "ranks in an expert group.",
-        ask=Ask("kernels", cost.where, {"by": "kernel"}),
-        changes=valid_changes(config, larger, halve_and_double(config, "dp", "ep")) if config else (),
-        **cost.fields(),
+def is_small_gemm(model: CostModel) -> np.ndarray:
+    pieces = model.graph.pieces
+    is_gemm = np.array([kind in ("gemm", "grouped_gemm") for kind in (*model.graph.kernel_classes, None)])
+    return pieces.computes & is_gemm[pieces.name] & (pieces.end - pieces.start < SMALL_US * 1000)
+
+
+def removes(case: Case, model: CostModel) -> Removal | None:
+    if model.step.record != "capture":
+        return None
+    # Routers and low-rank projections are small in any model, and larger products would win back only part of the time.
+    return Removal(model.all_of(is_small_gemm(model)), NOTABLE_PCT + ORDINARY_PCT, is_upper_bound=True)
+
+
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    config, kernel = case.source.config, next(iter(cost.by("name")))
+    ask = in_kernels(cost.step, kernel)
+    evidence = (
+        f"Matrix products of under {SMALL_US} µs each take so long, first of them {short_name(kernel)} "
+        f"({ms(ask.value)} in all). The cost is the gain if they took no time: the most that larger ones could save."
     )
+    action = "Give each product more rows with a larger batch, and join projections that share an input."
+    action = f"{GROUPED_GEMM} {action}" if loops_over_experts(cost.step) else action
+    if config is None:
+        return [priced(cost, evidence, action, ask)]
+    larger = {"train.micro_batch": 2 * config.train.micro_batch}, halve_and_double(config, "dp", "ep")
+    return [priced(cost, evidence, action, ask, changes=valid_changes(config, *larger))]
+
+
+CAUSE = Cause(name="small_gemms", meaning=__doc__, needs="a GPU capture", removes=removes, describe=describe)

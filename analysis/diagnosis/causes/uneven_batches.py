@@ -1,25 +1,41 @@
-"""Evidence and advice for when the work of microbatches varies, so ranks take turns at being late."""
+"""The work of microbatches varies, so ranks take turns at being late."""
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
-from moescope.planning.config import Config
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import figure_in, priced
+from moescope.analysis.diagnosis.finding import Ask, Finding, ms, valid_changes
+from moescope.analysis.selection import Selection
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.timeline.stages import grouped_stages
 
-# Sound GPUs differ by a few percent, which evening out would also win.
-SHARE_PCT = 5
+
+def removes(case: Case, model: CostModel) -> Removal | None:
+    return Removal(model.sizes.excess) if model.sizes else None
 
 
-def describe(cost: Cost, config: Config | None) -> Finding:
-    batches = cost.fixes.batches
-    assert batches
-    return Finding(
-        cause="uneven_batches",
-        cost_ms=cost.cost_ms,
-        share_pct=cost.share_pct,
-        evidence=f"A microbatch's time varies by {batches.spread:.0%} (one standard deviation), up to "
-        f"{batches.longest:.1f}× the mean, and its forward and backward vary together. So the data differ, and not "
-        "the devices: another rank is late each time.",
-        action="Pack sequences so that each microbatch has about the same sum of squared lengths, which attention's "
-        "time follows, and deal them out evenly over the data-parallel ranks.",
-        ask=Ask("stages", cost.where, {"by": "microbatch"}),
-        changes=valid_changes(config, {"train.micro_batch": 2 * config.train.micro_batch}) if config else (),
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    step, config, sizes, pieces = cost.step, case.source.config, cost.model.sizes, cost.step.graph.pieces
+    assert sizes
+    microbatches = GroupBy(*pieces.columns(cost.share.pieces, "step", "rank", "microbatch").values())
+    longest = cost.share.pieces[microbatches.first[microbatches.sum(cost.share.work).argmax()]]
+    number, rank, microbatch = (int(label[longest]) for label in (pieces.step, pieces.rank, pieces.microbatch))
+    where, row = Selection(step.where.step, rank), {"step": number, "microbatch": microbatch}
+    row = {key: None if value < 0 else value for key, value in row.items()}  # type: ignore[misc]
+    figure = figure_in(grouped_stages(step.source, where, ["step", "microbatch"]), "time_ms", kind="compute", **row)
+    evidence = (
+        f"A microbatch's time varies by {sizes.spread:.0%} (one standard deviation), up to {sizes.longest:.1f}× the "
+        f"mean: one takes {ms(figure.value)} on rank {rank}. Its parts vary together, so the data differ, and not the "
+        "devices."
     )
+    action = (
+        "Pack sequences so that each microbatch has about the same sum of squared lengths, which attention's time "
+        "follows, and deal them out evenly over the data-parallel ranks."
+    )
+    changes = valid_changes(config, {"train.micro_batch": 2 * config.train.micro_batch}) if config else ()
+    ask = Ask("stages", where, {"by": "step,microbatch"}, figure)
+    return [priced(cost, evidence, action, ask, rank=None, layer=None, changes=changes)]
+
+
+NEEDS = "times labelled by microbatch and phase"
+CAUSE = Cause(name="uneven_batches", meaning=__doc__, needs=NEEDS, removes=removes, describe=describe)

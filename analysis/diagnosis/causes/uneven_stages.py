@@ -1,49 +1,60 @@
-"""Evidence and advice for when one stage of a pipeline has more work than the others, which wait for it."""
+"""One pipeline stage has more work than the others, which wait for it."""
 
 import numpy as np
 
-from moescope.analysis.diagnosis.finding import Ask, Finding, halve_and_double, ms, valid_changes
-from moescope.analysis.diagnosis.pricing import Cost
-from moescope.analysis.prediction.uneven import UnevenStages
+from moescope.analysis.costs.devices import CPU_TIMES, SLOWER
+from moescope.analysis.costs.model import CostModel
+from moescope.analysis.costs.pricing import NOTABLE_PCT, Cost, Removal
+from moescope.analysis.diagnosis.cause import Case, Cause
+from moescope.analysis.diagnosis.evidence import in_stages, priced
+from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
+from moescope.analysis.report import counted
 from moescope.analysis.selection import spans_text
-from moescope.analysis.step.graph import StepGraph
-from moescope.planning.config import Config
-
-# Whole layers never share out exactly. On a CPU, each stage also runs on a core with a pace of its own.
-GPU_SHARE_PCT, CPU_SHARE_PCT = 5, 10
-SLOW_LAYERS = 1.15  # Beyond what sound devices differ by.
+from moescope.analysis.sources.grouping import GroupBy
 
 
-def least_pct(graph: StepGraph) -> float:
-    return CPU_SHARE_PCT if graph.on_cpu else GPU_SHARE_PCT
+def removes(case: Case, model: CostModel) -> Removal | None:
+    # On a CPU, each stage also runs on a core with a pace of its own.
+    least_pct = NOTABLE_PCT * (CPU_TIMES if model.step.on_cpu else 1)
+    return Removal(model.weights.excess, least_pct) if model.weights else None
 
 
-def describe(cost: Cost, config: Config | None) -> Finding:
-    stages, graph = cost.fixes.stages, cost.graph
-    assert stages
-    heaviest, mean_ms = int(stages.work_ms.argmax()), stages.work_ms[stages.work_ms > 0].mean()
-    ranks = np.flatnonzero(graph.layout.pp_stage == heaviest).tolist()
-    slow = {slow.rank for slow in cost.fixes.slow_ranks}
-    return Finding(
-        cause="uneven_stages",
-        cost_ms=cost.cost_ms,
-        share_pct=cost.share_pct,
-        rank=next((rank for rank in ranks if rank not in slow), ranks[0]),
-        evidence=f"Pipeline stage {heaviest} of {len(stages.work_ms)} (rank(s) {spans_text(ranks, most=4)}) "
-        f"computes for {ms(stages.work_ms[heaviest])} {graph.period}, where the mean stage takes {ms(mean_ms)}.",
-        action=_suspect_devices(stages, heaviest) + _layers_to_move(stages, heaviest, mean_ms),
-        ask=Ask("stages", cost.where, {"by": "rank"}),
-        changes=valid_changes(config, halve_and_double(config, "pp", "dp")) if config else (),
+def describe(case: Case, cost: Cost) -> list[Finding]:
+    step, config, weights = cost.step, case.source.config, cost.model.weights
+    assert weights
+    pp_stage, stage_ms = step.graph.layout.pp_stage, weights.stage_ms
+    heaviest, slow = int(stage_ms.argmax()), {slow.rank for slow in cost.model.devices.slow}
+    ranks = np.flatnonzero(pp_stage == heaviest).tolist()
+    rank = next((rank for rank in ranks if rank not in slow), ranks[0])
+    ask = in_stages(step, rank, kind="compute")
+    evidence = (
+        f"Pipeline stage {heaviest} of {len(stage_ms)} ({'ranks' if ranks[1:] else 'rank'} "
+        f"{spans_text(ranks, most=4)}) has {stage_ms[heaviest] / stage_ms[stage_ms > 0].mean():.2f}× the mean stage's "
+        f"work. Rank {rank} computes for {ms(ask.value)} {step.period}."
     )
+    layer_stage, layer_ms = _layers(cost)
+    changes = valid_changes(config, halve_and_double(config, "pp", "dp")) if config else ()
+    action = _suspect_devices(layer_stage, layer_ms, heaviest) + _layers_to_move(stage_ms, layer_stage, layer_ms)
+    return [priced(cost, evidence, action, ask, rank=rank, layer=None, changes=changes)]
 
 
-def _suspect_devices(stages: UnevenStages, heaviest: int) -> str:
+def _layers(cost: Cost) -> tuple[np.ndarray, np.ndarray]:
+    """Each layer's stage, and its milliseconds per step on a rank."""
+    graph, pieces = cost.step.graph, cost.step.graph.pieces
+    share = cost.share.only(pieces.layer[cost.share.pieces] >= 0)
+    stage = graph.layout.pp_stage[pieces.rank[share.pieces]]
+    layers = GroupBy(stage, pieces.layer[share.pieces])
+    total_ns = layers.sum(cost.model.left.work[share.pieces] + share.work)
+    ranks = np.bincount(graph.layout.pp_stage[graph.ranks])[stage[layers.first]]
+    return stage[layers.first], cost.step.per_step_ms(total_ns / ranks)
+
+
+def _suspect_devices(layer_stage: np.ndarray, layer_ms: np.ndarray, heaviest: int) -> str:
     """A stage whose devices are all slow, as when it lies on one node, has no sound peer to be held against."""
-    others = np.delete(stages.quickest_layer_ms, heaviest)
-    if stages.layers[heaviest] < 2 or not others.any():
-        return ""
-    times = stages.quickest_layer_ms[heaviest] / np.median(others[others > 0])
-    if times < SLOW_LAYERS:
+    own, others = layer_ms[layer_stage == heaviest], layer_ms[layer_stage != heaviest]
+    if len(own) < 2 or not len(others):
+        return "The record cannot tell more layers from slower devices. If the stage has no more, check its devices. "
+    if (times := own.min() / np.median(others)) < 1 + 3 * SLOWER:
         return ""
     return (
         f"Even the quickest layer of stage {heaviest} takes {times:.2f}× as long as those of the other stages. If the "
@@ -51,28 +62,31 @@ def _suspect_devices(stages: UnevenStages, heaviest: int) -> str:
     )
 
 
-def _layers_to_move(stages: UnevenStages, heaviest: int, mean_ms: float) -> str:
-    if stages.layers.max(initial=0) <= 1:  # The record does not show single layers.
-        lightest = int(np.where(stages.work_ms > 0, stages.work_ms, np.inf).argmin())
+def _layers_to_move(stage_ms: np.ndarray, layer_stage: np.ndarray, layer_ms: np.ndarray) -> str:
+    held, work_ms = np.bincount(layer_stage, minlength=len(stage_ms)), np.where(stage_ms > 0, stage_ms, np.nan)
+    if held.max() <= 1:  # The record does not show single layers.
         return (
-            f"Move layers worth {1 - mean_ms / stages.work_ms[heaviest]:.0%} of stage {heaviest}'s time to the other "
-            f"stages, first to stage {lightest}. The last stage also has the output layer and the loss, so it needs "
-            "fewer."
+            f"Otherwise move layers worth {1 - np.nanmean(work_ms) / stage_ms.max():.0%} of its time to the other "
+            f"stages, first to stage {np.nanargmin(work_ms)}. The last also has the output layer and the loss, so it "
+            "needs fewer."
         )
-    layers, work_ms = stages.layers.copy(), np.where(stages.work_ms > 0, stages.work_ms, np.nan)
+    layers, one_ms = held.copy(), float(np.median(layer_ms))
     while True:
         giver, taker = np.nanargmax(work_ms), np.nanargmin(work_ms)
-        if not layers[giver] or work_ms[taker] + 1.1 * stages.layer_ms >= work_ms[giver]:
+        if not layers[giver] or work_ms[taker] + (1 + 2 * SLOWER) * one_ms >= work_ms[giver]:
             break
         layers[[giver, taker]] += -1, 1
-        work_ms[[giver, taker]] += -stages.layer_ms, stages.layer_ms
-    if np.nanmax(work_ms) > 0.99 * stages.work_ms[heaviest]:
+        work_ms[[giver, taker]] += -one_ms, one_ms
+    if (layers == held).all():
         return (
-            f"Moving a whole layer ({ms(stages.layer_ms)}) would only make another stage the heaviest. Use a "
-            "number of stages that divides the layers, or split the stages finer with virtual stages."
+            f"Moving a whole layer ({ms(one_ms)}) would only make another stage the heaviest. Use a number of stages "
+            "that divides the layers, or split the stages finer with virtual stages."
         )
-    before, after = (", ".join(map(str, counts)) for counts in (stages.layers, layers))
+    before, after = (", ".join(map(str, counts)) for counts in (held, layers))
     return (
-        f"Move {np.maximum(stages.layers - layers, 0).sum()} layer(s): give the stages {after} layers instead of "
+        f"Move {counted(np.maximum(held - layers, 0).sum(), 'layer')}: give the stages {after} layers instead of "
         f"{before}. The heaviest then computes for about {ms(float(np.nanmax(work_ms)))}."
     )
+
+
+CAUSE = Cause(name="uneven_stages", meaning=__doc__, needs="a pipeline's times", removes=removes, describe=describe)

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from moescope.analysis.sources.columns import (
     among,
+    codes,
     concat,
     decoded,
     map_names,
@@ -22,7 +23,7 @@ from moescope.analysis.sources.columns import (
     take,
     without_unused_names,
 )
-from moescope.analysis.sources.derived import classes, communication, inference, range_labels, waits
+from moescope.analysis.sources.derived import classes, communication, inference, layers, range_labels, waits
 from moescope.analysis.sources.derived.communication import CommCalls
 from moescope.analysis.sources.derived.intervals import reach_before
 from moescope.analysis.sources.derived.labelling import Labeller, label_carriers
@@ -49,11 +50,19 @@ _AXIS_OF_STAGE = {
 class Attribution:
     """One process's tables. With `one_rank` the process is a rank; otherwise each of its devices is."""
 
-    def __init__(self, process: ProcessTables, vocabulary: NameRules, one_rank: bool, all_columns: bool) -> None:
+    def __init__(
+        self,
+        process: ProcessTables,
+        vocabulary: NameRules,
+        one_rank: bool,
+        all_columns: bool,
+        pp: tuple[int, int | None],
+    ) -> None:
         self._process, self._vocabulary, self._one_rank = process, vocabulary, one_rank
         self._user_ranges = UserRanges(
             concat(list(process.ranges(_RANGE_COLUMNS, kind="user"))), process.main_thread(), vocabulary
         )
+        layers.number_virtual_stages(self._user_ranges.stated, pp)
         activity = process.fetch(["kernels", "copies"], list(COLUMNS["kernels"]) if all_columns else _ACTIVITY_COLUMNS)
         self._launches = Launches(activity, process.fetch(["calls"], [*_RANGE_COLUMNS, "correlation"]))
         self._launched = _LaunchTotals(self._launches, self._user_ranges)
@@ -167,6 +176,8 @@ class Attribution:
         may_exchange |= (calls.axes < 0) & (could_exchange | (calls.operations < 0))
         columns = {
             "roles": roles,
+            "names": codes(activity["name"].combine_chunks()),
+            "durations": numbers(activity, "end_ns") - numbers(activity, "start_ns"),
             "communicates": is_comm,
             "may_exchange": may_exchange
             & ~np.isin(labels.stage, (range_labels.GATHER_PARAMS, range_labels.REDUCE_GRADS)),

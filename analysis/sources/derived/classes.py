@@ -31,8 +31,8 @@ CLASSES = {
     ),
     "grouped_gemm": (
         r"m_grouped|k_grouped|grouped_?(fp8_)?(gemm|mm|matmul)(?!::cuda::(utils|fp8_))|groupproblemshape"
-        r"|gemmgrouped|^_matmul_ogs|^bmm_\w+dynbatch|fused_moe_kernel|moe_?gemm|^_?gmm"
-        r"|^batched_triton_kernel|moe_wna16|fmoe_|ck_moe_stage"
+        r"|gemmgrouped|^_matmul_ogs|^bmm_\w+(dynbatch|_et\d)|fused_moe_kernel|moe_?gemm|^_?gmm"
+        r"|^batched_triton_kernel|moe_wna16|fmoe_|ck_moe_stage|mega_moe"
     ),
     "attention": (
         r"flash(?!_kernel|infer)|fmha|attention|attn|sdpa|scaled_dot_product|paged_?kv|raggedkv|_mla_|^reduce_segments"
@@ -113,6 +113,16 @@ def is_ambiguous(name: str) -> bool:
     return found == UNCLASSIFIED or not (
         found in _MATRIX_CLASSES or _INDUCTOR.match(function) or _FRAMEWORK.match(function)
     )
+
+
+def product_precision(name: str, kind: str | None) -> str | None:
+    """`fp32` or `tf32`, if the name of a product's kernel says that its inputs have 32 bits."""
+    plain = _plain(name)
+    if kind not in _MATRIX_CLASSES or re.search(r"gemv|splitkreduce|(?<!t)(f|fp|bf)16|half|e4m3|e5m2|fp8|int8", plain):
+        return None
+    if re.search(r"tf32|s1688[a-z]*gemm", plain):
+        return "tf32"
+    return "fp32" if re.search(r"sgemm|scudnn|f32f32_f32|ffma|^cijk_\w+?_sb?_|fmha_cutlass[fb]_f32", plain) else None
 
 
 def hints_at_communication(name: str) -> bool:

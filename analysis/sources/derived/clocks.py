@@ -1,98 +1,99 @@
-"""Align the ranks' clocks. Members of a collective end together, so any steady difference of their ends is skew."""
+"""Align clocks. The members of a collective end together, so a steady difference of their ends is their clocks'."""
 
-from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from moescope.analysis.sources.derived.intervals import nearest
-from moescope.analysis.sources.derived.matching import SLACK_NS, CallSeries, CommKernels, MatchBasis
+from moescope.analysis.sources.grouping import GroupBy
 
-MAX_SHIFT = 32  # Without sequence numbers, skewed ranks may start their captures this many collectives apart.
-_SAMPLE = 512
-_ENOUGH_CALLS = 8  # A series with fewer is used only where no longer one joins two clocks.
+SLACK_NS = 50_000  # What aligned clocks still differ by.
 
 
-def align(
-    kernels: CommKernels, all_series: list[CallSeries], clock_of_row: np.ndarray, clocks: list[int]
-) -> tuple[dict[int, int], set[int]]:
-    """What to add to each clock's times, and the clocks that collectives tie to the first of them."""
-    links: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
-    union_parent = {clock: clock for clock in clocks}
+class Ties(NamedTuple):
+    """At time t, clock `second` reads `ahead_ns + drift × t` more than clock `first`, give or take `error_ns`."""
 
-    def find_root(clock: int) -> int:
-        while union_parent[clock] != clock:
-            union_parent[clock] = union_parent[union_parent[clock]]
-            clock = union_parent[clock]
-        return clock
+    first: np.ndarray
+    second: np.ndarray
+    ahead_ns: np.ndarray
+    drift: np.ndarray
+    error_ns: np.ndarray
 
-    def reliability(series: CallSeries) -> tuple[int, int, int]:
-        calls = min(map(len, series.ranks))
-        return -min(calls, _ENOUGH_CALLS), series.basis, -calls
 
-    # Each series joins the clocks that no more reliable one has joined, so that the links form a tree.
-    for series in sorted(all_series, key=reliability):
-        reference = max(series.ranks, key=len)
-        ours = int(clock_of_row[reference[0]])
-        for rows in series.ranks:
-            theirs = int(clock_of_row[rows[0]])
-            if find_root(ours) == find_root(theirs):
-                continue
-            # A rank that was captured more than once has a clock in each file.
-            pair = reference[clock_of_row[reference] == ours], rows[clock_of_row[rows] == theirs]
-            if len(differences := _differences(kernels, series.basis, *pair)):
-                middle = int(np.sort(differences)[len(differences) // 2])
-                error = 3 * float(np.median(np.abs(differences - middle))) if len(differences) > 2 else SLACK_NS
-                links[ours].append((theirs, middle, error))
-                links[theirs].append((ours, -middle, error))
-                union_parent[find_root(theirs)] = find_root(ours)
+class Alignment(NamedTuple):
+    """By clock. A time t becomes `t + offset_ns + drift × t`."""
 
-    skews: dict[int, tuple[int, float]] = {}
-    for root in clocks:
-        reached = [] if root in skews else [root]
-        skews.setdefault(root, (0, 0))
+    offset_ns: np.ndarray
+    drift: np.ndarray
+    reference: np.ndarray  # The lowest clock that it is tied to.
+    error_ns: float  # Of the loosest tie that was needed.
+
+
+def ending_together(first: np.ndarray, second: np.ndarray, ahead_ns: np.ndarray, time: np.ndarray | None) -> Ties:
+    """Ties from single readings of the same moment on two clocks. With each reading's `time`, drift is fitted too."""
+    pairs = GroupBy(first, second)
+
+    def fitted(drift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        level = ahead_ns if time is None else ahead_ns - np.rint(drift[pairs.ids] * time).astype(np.int64)
+        middle = pairs.quantile(level)
+        return middle, 3.0 * pairs.quantile(np.abs(level - middle[pairs.ids]), 0.6)
+
+    drift = np.zeros(pairs.size)
+    if time is not None:
+        slope = _slope(pairs, time, ahead_ns)
+        # A line through a handful of readings fits them by chance.
+        drifts = (pairs.count >= 8) & (fitted(slope)[1] < fitted(drift)[1] / 2)
+        drift = np.where(drifts, slope, 0)
+    middle, error = fitted(drift)
+    return Ties(first[pairs.first], second[pairs.first], middle, drift, np.where(pairs.count > 2, error, SLACK_NS))
+
+
+def _slope(pairs: GroupBy, time: np.ndarray, ahead_ns: np.ndarray) -> np.ndarray:
+    """The line through the medians of each pair's earlier and later readings, which single odd ones cannot bend."""
+    halves = GroupBy(pairs.ids, time > pairs.quantile(time)[pairs.ids])
+    of_pair = GroupBy(pairs.ids[halves.first])
+    earlier, later = of_pair.first, of_pair.first + of_pair.count - 1
+    when, ahead = halves.quantile(time), halves.quantile(ahead_ns)
+    return (ahead[later] - ahead[earlier]) / np.maximum(when[later] - when[earlier], 1)
+
+
+def align(clocks: int, evidence: list[Ties]) -> Alignment:
+    """Two clocks are tied by the first of the evidence that connects them, and there by the tightest tie."""
+    ties = Ties(*map(np.concatenate, zip(*evidence, strict=True)))
+    reference, members = list(range(clocks)), {clock: [clock] for clock in range(clocks)}
+    used = []
+    priority = np.repeat(np.arange(len(evidence)), [len(some.first) for some in evidence])
+    for tie in np.lexsort((ties.error_ns, priority)).tolist():
+        small, large = sorted((reference[ties.first[tie]], reference[ties.second[tie]]), key=lambda c: len(members[c]))
+        if small != large:
+            used.append(tie)
+            for clock in members[small]:
+                reference[clock] = large
+            members[large] += members.pop(small)
+
+    # A difference within a tie's error is no evidence against the clocks. But once one clock is shown to be off by
+    # more, such ties count too: a clock that was left alone would disagree with the peers that were moved to fit it.
+    ahead, drift, error = np.abs(ties.ahead_ns[used]), ties.drift[used], ties.error_ns[used]
+    counts = (error < ahead[ahead > error].max(initial=0)) | (drift != 0)
+    links: list[list[tuple[int, int, float]]] = [[] for _ in range(clocks)]
+    for tie, is_counted in zip(used, counts.tolist(), strict=True):
+        ahead_ns, rate = int(ties.ahead_ns[tie]) * is_counted, float(ties.drift[tie])
+        links[ties.first[tie]].append((ties.second[tie], -ahead_ns, -rate))
+        links[ties.second[tie]].append((ties.first[tie], ahead_ns, rate))
+
+    aligned = Alignment(np.zeros(clocks, np.int64), np.zeros(clocks), np.full(clocks, -1), error.max(initial=0))
+    for root in sorted(map(min, members.values())):
+        aligned.reference[root] = root
+        reached = [root]
         for clock in reached:
-            for other, difference, error in links[clock]:
-                if other not in skews:
-                    skews[other] = skews[clock][0] + difference, max(skews[clock][1], error)
+            for other, offset_ns, rate in links[clock]:
+                if aligned.reference[other] < 0:
+                    aligned.reference[other] = root
+                    aligned.offset_ns[other] = aligned.offset_ns[clock] + offset_ns
+                    aligned.drift[other] = aligned.drift[clock] + rate
                     reached.append(other)
-    # Differences within the scatter of the ends are no evidence against the clocks. But once one clock is shown to be
-    # off, all are moved: one that was left alone would disagree with the peers that were moved to fit it.
-    skewed = any(abs(skew) > error for skew, error in skews.values())
-    offsets = {clock: skew if skewed else 0 for clock, (skew, _) in skews.items()}
-    return offsets, {clock for clock in clocks if find_root(clock) == find_root(clocks[0])}
+    return aligned
 
 
-def _differences(kernels: CommKernels, basis: MatchBasis, reference: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The differences of two ranks' ends of the same collectives."""
-    if basis == MatchBasis.SEQUENCE:
-        _, ours, theirs = np.intersect1d(kernels.sequences[reference], kernels.sequences[rows], return_indices=True)
-        return kernels.ends[reference[ours]] - kernels.ends[rows[theirs]]
-    return _paired_in_order(np.sort(kernels.ends[reference]), np.sort(kernels.ends[rows]))
-
-
-def _paired_in_order(reference: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The differences of end times, pairing two ranks' collectives in order from where they agree best."""
-
-    def paired(shift: int) -> np.ndarray:
-        ours, theirs = reference[max(shift, 0) :][:_SAMPLE], ends[max(-shift, 0) :][:_SAMPLE]
-        return ours[: len(theirs)] - theirs[: len(ours)]
-
-    shorter, surplus = min(len(reference), len(ends)), len(reference) - len(ends)
-    reach = min(MAX_SHIFT, shorter // 4 + abs(surplus))
-    shifts = [*sorted(range(-reach, reach + 1), key=abs), surplus]
-    # If the clocks are right and the profilers started apart, the later one's first collective shows by how much.
-    by_clocks = int(nearest(reference, ends[:1])[0] - nearest(ends, reference[:1])[0])
-    if abs(np.median(paired(by_clocks))) <= SLACK_NS:
-        shifts.insert(0, by_clocks)
-    best: tuple[float, np.ndarray] | None = None
-    for shift in shifts:
-        differences = paired(shift)
-        if shift and len(differences) < max(3, min(shorter, _SAMPLE) // (8 if shift == by_clocks else 2)):
-            continue
-        scatter = float(np.abs(differences - np.sort(differences)[len(differences) // 2]).mean())
-        if best is None or scatter < best[0] / 2:  # In a periodic job a wrong shift fits nearly as well.
-            best = scatter, differences
-        if best[0] < 1_000:  # Nothing ends closer together than a microsecond.
-            break
-    assert best is not None  # A shift of 0 is always tried.
-    return best[1]
+def on_aligned_clock(column: str) -> str:
+    """SQL for a time of a row that is joined with the `clocks` table."""
+    return f"({column} + offset_ns + (drift * ({column} - drift_from_ns))::BIGINT)"

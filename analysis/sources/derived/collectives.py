@@ -23,9 +23,10 @@ from moescope.analysis.sources.columns import (
 )
 from moescope.analysis.sources.database import scalar
 from moescope.analysis.sources.derived import clocks, matching
-from moescope.analysis.sources.derived.intervals import Cover, reach_before
+from moescope.analysis.sources.derived.intervals import Cover, exposure
 from moescope.analysis.sources.derived.matching import CommKernels
 from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
+from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.readers.trace import Trace
 from moescope.instrumentation.labels import ALL_AXES
 
@@ -54,17 +55,15 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Ran
     # Files of one host share a clock, which goes by the first of them.
     hosts: dict[object, int] = {}
     clock_of_file = np.array([hosts.setdefault(t.about["host"] or file, file) for file, t in enumerate(traces)])
-    in_use = list(dict.fromkeys(int(clock_of_file[member.file]) for member in members))
-    skews, aligned = clocks.align(kernels, all_series, clock_of_file[files], in_use)
-    offset_of_file = np.array([skews.get(clock, 0) for clock in clock_of_file.tolist()], np.int64)
-    offsets = offset_of_file[files]
+    first_ns = int(starts.min()) if len(starts) else 0
+    aligned = clocks.align(len(traces), matching.clock_ties(kernels, all_series, clock_of_file[files], first_ns))
+    offset_of_file, drift_of_file = aligned.offset_ns[clock_of_file], aligned.drift[clock_of_file]
+    offsets = offset_of_file[files] + np.rint(drift_of_file[files] * (ends - first_ns)).astype(np.int64)
 
     match, by_time = matching.match(kernels, all_series, offsets)
-    order = np.lexsort((starts + offsets, match))
-    last_of_match = np.full(len(match), -1)
-    last_of_match[match[order]] = order  # Of several writes to one index, the last wins.
-    last = last_of_match[match]
-    members_seen = np.bincount(match, minlength=len(match))[match]
+    matches = GroupBy(match)
+    last = matches.argmax(starts + offsets)[matches.ids]
+    members_seen = matches.count[matches.ids]
     sizes = _group_sizes(comm, firsts, rank_index)
     expected = np.where(kernels.is_transfer, 2, sizes)
     complete = (members_seen >= expected) & ((members_seen > 1) | (expected == 1))
@@ -99,8 +98,25 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Ran
     table = pa.table({name: comm[name] for name in comm.column_names if name != "is_shard"} | added)
     with parquet_writer(folder / "collectives.parquet", table) as writer:
         writer.write_table(table, row_group_size=BATCH_ROWS)
-    _write_clocks(members, offset_of_file, np.isin(clock_of_file, list(aligned)), folder / "clocks.parquet")
+    member_ranks, member_files = np.array(sorted({(m.rank, m.file) for m in members}), np.int32).reshape(-1, 2).T
+    reference = aligned.reference[clock_of_file[member_files]]
+    of_members = {
+        "file": member_files,
+        "rank": member_ranks,
+        "offset_ns": offset_of_file[member_files],
+        "aligned": reference == reference[:1],
+        "drift": drift_of_file[member_files],
+        "drift_from_ns": np.full(len(member_files), first_ns),
+    }
+    pq.write_table(pa.table(of_members), folder / "clocks.parquet")
     notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (members_seen > 1) & by_time, members_seen > 1)
+    if drift := np.abs(aligned.drift).max():
+        notes.append(f"The ranks' clocks drift apart, by up to {1e6 * drift:,.0f} µs a second. That was fitted.")
+    if aligned.error_ns > LATE_PROFILER_NS:
+        notes.append(
+            f"The ranks' clocks cannot be aligned to within {aligned.error_ns / 1e6:,.1f} ms: the ends of their "
+            "collectives differ neither steadily nor by a steady drift. Shorter waits between ranks mean nothing."
+        )
     (folder / "notes.json").write_text(json.dumps(notes))
 
 
@@ -115,7 +131,7 @@ def _kernels(comm: pa.Table, traces: list[Trace], members: list[RankSource], ran
         for axis, key in member.groups.items():
             by_mesh[place, ALL_AXES.index(axis)] = keys.setdefault((axis, key), len(keys))
     groups = np.where(communicators >= 0, len(keys) + communicators, by_mesh[rank_index, axes])
-    operations = matching.combined(operations, np.where(operations < 0, names, -1))
+    operations = GroupBy(operations, np.where(operations < 0, names, -1)).ids
 
     peers = numbers(comm, "peer").copy()
     # NCCL's own ranges number a peer within its communicator, whose ranks are in the job's order.
@@ -148,12 +164,6 @@ def _group_sizes(comm: pa.Table, members: list[RankSource], rank_index: np.ndarr
     return np.where(stated >= 0, stated, by_mesh[rank_index, axes])
 
 
-def _write_clocks(members: list[RankSource], offsets: np.ndarray, aligned: np.ndarray, file: Path) -> None:
-    ranks, files = np.array(sorted({(m.rank, m.file) for m in members}), np.int32).reshape(-1, 2).T
-    table = pa.table({"file": files, "rank": ranks, "offset_ns": offsets[files], "aligned": aligned[files]})
-    pq.write_table(table, file)
-
-
 def _notes(last_ranks: np.ndarray, startup_ns: np.ndarray, by_time: np.ndarray, matched: np.ndarray) -> list[str]:
     notes = []
     if by_time.any():
@@ -177,11 +187,7 @@ def _exposure(
     all_arrived: np.ndarray,
     pipeline: np.ndarray,
 ) -> np.ndarray:
-    """Each kernel's time under compute, its share of the exposed time, and the part of that before its last peer came.
-
-    Where communication overlaps, the share goes to the kernel that started first. Pipeline transfers come last, since
-    a receive is posted early and waits through everything.
-    """
+    """Each kernel's time under compute, its exposed time, and the part of that before its last peer came."""
     hidden, exposed, late = result = np.zeros((3, len(ranks)), np.int64)
     if not len(ranks):
         return result
@@ -199,10 +205,6 @@ def _exposure(
         covered = Cover(*(times + shifts[owners] for times in clipped))
         in_chunk = np.flatnonzero((ranks >= chunk[0]) & (ranks <= chunk[-1]))
         hidden[in_chunk] = covered.within(starts[in_chunk], ends[in_chunk])
-        for rows in (in_chunk[~pipeline[in_chunk]], in_chunk[pipeline[in_chunk]]):
-            begin = np.clip(reach_before(ends[rows]), starts[rows], ends[rows])
-            joined = np.maximum(all_arrived[rows], begin)
-            exposed[rows] = ends[rows] - begin - covered.within(begin, ends[rows])
-            late[rows] = joined - begin - covered.within(begin, joined)
-            covered = covered.with_more(starts[rows], ends[rows])
+        times = starts[in_chunk], ends[in_chunk], all_arrived[in_chunk]
+        exposed[in_chunk], late[in_chunk] = exposure(covered, *times, pipeline[in_chunk])
     return result

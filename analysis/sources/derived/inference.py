@@ -11,8 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from moescope.analysis.sources.columns import take
-from moescope.analysis.sources.derived import classes
+from moescope.analysis.sources.columns import split_by, take
+from moescope.analysis.sources.derived import classes, layers
 from moescope.analysis.sources.derived.range_labels import (
     ATTENTION,
     BACKWARD,
@@ -28,9 +28,11 @@ from moescope.analysis.sources.derived.range_labels import (
     WHOLE_BLOCK,
     Labels,
 )
+from moescope.analysis.sources.grouping import GroupBy, changes
 
 # A kernel's role. Those from CORE on are landmarks, and those from EDGE on lie between two passes through the layers.
-OTHER, GEMM, NORM, CORE, ROTARY, ROUTER, EXPERTS, ACTIVATION, EXCHANGE, EDGE, EMBEDDING, LOSS, UPDATE = range(13)
+OTHER, UNKNOWN, SOFTMAX, GEMM, NORM = range(5)
+CORE, ROTARY, ROUTER, EXPERTS, ACTIVATION, EXCHANGE, EDGE, EMBEDDING, LOSS, UPDATE = range(5, 15)
 TO_EXPERTS, FROM_EXPERTS = 0, 1  # Which way an exchange goes.
 _EDGE_STAGES = {EMBEDDING: EMBED, LOSS: HEAD, UPDATE: OPTIMIZER}
 _BACKWARD_NAME = re.compile(r"bwd|backward|bprop|[dw]grad", re.IGNORECASE)
@@ -48,6 +50,8 @@ def role(name: str, kernel_class: str) -> int:
             return EXPERTS
         case "gemm":
             return GEMM
+        case "softmax" if "logsoftmax" not in name.lower():
+            return SOFTMAX
         case "router" if not re.search("layout|count_expert|moe_align", function):
             return ROUTER
         case "activation" if re.search("glu|silu|gelu|relu", name, re.IGNORECASE):
@@ -59,7 +63,9 @@ def role(name: str, kernel_class: str) -> int:
         case "optimizer" if re.search("adam|adagrad|muon|sgd|newton", name, re.IGNORECASE):
             return UPDATE
     is_norm = kernel_class == "norm" or "rsqrt" in name  # Of a norm that is written out, or fused by Inductor.
-    return NORM if is_norm else EDGE if "sampl" in function else OTHER
+    if is_norm or "sampl" in function:
+        return NORM if is_norm else EDGE
+    return UNKNOWN if kernel_class == classes.UNCLASSIFIED else OTHER
 
 
 @lru_cache(maxsize=1 << 16)
@@ -79,6 +85,8 @@ class LaunchSequence:
     """One rank's activity in order of launch."""
 
     roles: np.ndarray
+    names: np.ndarray
+    durations: np.ndarray
     communicates: np.ndarray
     may_exchange: np.ndarray  # Communication that could be an exchange between experts.
     in_layer: np.ndarray  # Communication that is known to be part of a layer's own work.
@@ -92,10 +100,10 @@ def infer(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
     """Fill in the labels. Returns which rows got an inferred stage or layer."""
     stated_stages, stated_layers = labels.stage.copy(), labels.layer.copy()
     roles = _landmarks(kernels, labels)
+    passes = np.cumsum((roles >= EDGE) | changes(labels.step) | changes(labels.microbatch))
     if np.isin(roles, (CORE, EXPERTS)).any():
         directions = _exchange_directions(kernels, roles)
         roles[(roles == EXCHANGE) & (directions < 0)] = OTHER
-        passes = np.cumsum((roles >= EDGE) | _changes(labels.step) | _changes(labels.microbatch))
         labels.stage[:] = np.where(labels.stage < 0, _compute_stages(kernels, roles, passes), labels.stage)
         exchanges = (directions >= 0) & np.isin(labels.stage, (-1, MLP, WHOLE_BLOCK))
         labels.stage[exchanges] = DISPATCH
@@ -103,9 +111,11 @@ def infer(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
         # Backward, the gradient of a combine goes to the experts, and that of a dispatch comes back.
         labels.stage[exchanges & ((directions == FROM_EXPERTS) != (labels.phase >= BACKWARD))] = COMBINE
         if not (labels.layer[labels.in_layer_stage()] >= 0).any():
-            _count_layers(labels, roles, passes)
+            _count_layers(labels, roles, directions, passes)
     else:
         labels.phase[labels.in_layer_stage() & (labels.phase < 0)] = FORWARD
+    if not (stated_layers >= 0).any():
+        _check_against_repeats(kernels, labels, roles, passes, stated_stages)
     return (labels.stage != stated_stages) | (labels.layer != stated_layers)
 
 
@@ -125,11 +135,6 @@ def _neighbours(roles: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.n
     return take(roles, _previous(chosen), EDGE), take(roles, _next(chosen), EDGE)
 
 
-def _changes(values: np.ndarray) -> np.ndarray:
-    """Where a value differs from the one before it. The first does."""
-    return np.concatenate(([True], values[1:] != values[:-1]))[: len(values)]
-
-
 def _any_in_run(runs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """For each row, whether a chosen one has the same run number."""
     return np.bincount(runs, chosen)[runs] > 0
@@ -141,6 +146,9 @@ def _landmarks(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
     roles[(labels.stage == ATTENTION) & np.isin(roles, (ACTIVATION, EXCHANGE))] = OTHER
     roles[np.isin(labels.stage, (EMBED, HEAD, PIPELINE, OPTIMIZER))] = EDGE
 
+    if not (roles == CORE).any():
+        _find_unfused_attention(roles, labels)
+    _find_unnamed_mlps(roles, labels)
     # A top-k is a router's only if experts follow it. Sampling has one too.
     _, after = _neighbours(roles, (roles >= CORE) & (roles != ROUTER))
     roles[(roles == ROUTER) & ~np.isin(after, (EXCHANGE, EXPERTS, ACTIVATION))] = OTHER
@@ -149,6 +157,33 @@ def _landmarks(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
     before, after = _neighbours(roles, (roles >= CORE) & (roles != ACTIVATION))
     roles[(roles == ACTIVATION) & ((before == EXPERTS) | (after == EXPERTS))] = EXPERTS
     return roles
+
+
+def _find_unfused_attention(roles: np.ndarray, labels: Labels) -> None:
+    """Its core is a softmax between two GEMMs, with no norm among them. A router's has a top-k after it."""
+    before, after = _neighbours(roles, roles >= GEMM)
+    is_core = (roles == SOFTMAX) & (before == GEMM) & (after == GEMM)
+    passes = np.cumsum((roles >= EDGE) | changes(labels.step))
+    is_repeated = np.bincount(passes, is_core)[passes] > 2  # A classifier has one or two as well.
+    roles[is_core & is_repeated & _any_in_run(passes, roles == NORM)] = CORE
+
+
+def _find_unnamed_mlps(roles: np.ndarray, labels: Labels) -> None:
+    """Norms cut a layer into parts. Where no name shows the MLP, it is the first with products after attention."""
+    parts = np.cumsum((roles == NORM) | (roles >= EDGE))
+    has_work = _any_in_run(parts, np.isin(roles, (GEMM, CORE, ROUTER)))
+    core = _previous(roles == CORE)
+    parts_since_core = np.cumsum(changes(parts) & has_work) - take(np.cumsum(changes(parts) & has_work), core)
+    is_named = _any_in_run(
+        np.cumsum((roles == CORE) | (roles >= EDGE)), np.isin(roles, (EXPERTS, ACTIVATION, EXCHANGE))
+    )
+    is_mlp = (core >= 0) & (parts_since_core == 1) & ~is_named & ~_any_in_run(parts, roles == CORE) & (labels.stage < 0)
+    # A pass's last norm is followed by the head, and so the MLP must lie in the same pass and be closed by a norm.
+    is_mlp &= (_previous(roles >= EDGE) < core) & (take(roles, _next((roles == NORM) | (roles >= EDGE))) == NORM)
+    is_routed = _any_in_run(parts, roles == ROUTER)
+    after_router = take(parts, _previous(roles == ROUTER)) == parts
+    roles[is_mlp & after_router & np.isin(roles, (GEMM, UNKNOWN))] = EXPERTS
+    roles[is_mlp & ~is_routed & (roles == GEMM)] = ACTIVATION
 
 
 def _find_ungrouped_experts(kernels: LaunchSequence, roles: np.ndarray) -> None:
@@ -246,9 +281,9 @@ def _fill_phases(
     rows = np.flatnonzero(in_layer & (directions < 0))
     is_core, backward = roles[rows] == CORE, kernels.backward[rows]
     exchanges_before = np.cumsum(directions >= 0)
-    begins = np.logical_or.reduce([_changes(key[rows]) for key in (labels.stage, passes, phases, exchanges_before)])
+    begins = np.logical_or.reduce([changes(key[rows]) for key in (labels.stage, passes, phases, exchanges_before)])
     cores = np.flatnonzero(is_core)
-    begins[cores] |= _changes(backward[cores]) & ~_changes(np.cumsum(begins)[cores])  # One pass ends as another begins.
+    begins[cores] |= changes(backward[cores]) & ~changes(np.cumsum(begins)[cores])  # One pass ends as another begins.
     runs = np.cumsum(begins)
     found = np.where(_any_in_run(runs, np.isin(roles[rows], (CORE, ROUTER))), FORWARD, -1)
     found[_any_in_run(runs, backward)] = BACKWARD
@@ -265,7 +300,7 @@ def _fill_phases(
 def _fill_exchange_phases(phases: np.ndarray, roles: np.ndarray, directions: np.ndarray) -> None:
     """Tokens go to the experts after a router, and gradients without one. Both return in the order that they went."""
     rows = np.flatnonzero(directions >= 0)
-    begins = _changes(directions[rows]) | _changes(np.cumsum((roles >= CORE) & (roles != EXCHANGE))[rows])
+    begins = changes(directions[rows]) | changes(np.cumsum((roles >= CORE) & (roles != EXCHANGE))[rows])
     firsts = rows[begins]
     outbound, returning = (np.flatnonzero(directions[firsts] == direction) for direction in (TO_EXPERTS, FROM_EXPERTS))
     if not len(outbound):
@@ -277,23 +312,57 @@ def _fill_exchange_phases(phases: np.ndarray, roles: np.ndarray, directions: np.
     phases[rows] = np.where(phases[rows] < 0, found[np.cumsum(begins) - 1], phases[rows])
 
 
-def _count_layers(labels: Labels, roles: np.ndarray, passes: np.ndarray) -> None:
+def _count_layers(labels: Labels, roles: np.ndarray, directions: np.ndarray, passes: np.ndarray) -> None:
     """A layer begins with its attention. Forward counts up from 0 in each pass, and backward counts down to it."""
     is_core = (roles == CORE) & (labels.stage == ATTENTION)
     if not is_core.any():
         return
     # Without edges, only a change of phase ends a pass. A schedule that overlaps the two changes it in every layer.
-    new_layer = _changes(np.cumsum(np.isin(roles, (EXPERTS, ACTIVATION)))[is_core])
-    layers_per_phase = np.bincount(np.cumsum(_changes(labels.phase[is_core])), new_layer)[1:]
+    new_layer = changes(np.cumsum(np.isin(roles, (EXPERTS, ACTIVATION)))[is_core])
+    layers_per_phase = np.bincount(np.cumsum(changes(labels.phase[is_core])), new_layer)[1:]
     if np.median(layers_per_phase) > 1:
         known, phase_changes = labels.in_layer_stage() & (labels.phase >= 0), np.zeros(len(roles), bool)
-        phase_changes[known] = _changes(labels.phase[known] >= BACKWARD)
+        phase_changes[known] = changes(labels.phase[known] >= BACKWARD)
         passes = passes + np.cumsum(phase_changes)
     for phase in (FORWARD, BACKWARD):
         rows = np.flatnonzero(labels.in_layer_stage() & (labels.phase == phase))
         rows = rows if phase == FORWARD else rows[::-1]
-        new_pass = _changes(passes[rows])
-        new_run = new_pass | _changes(labels.stage[rows] == ATTENTION)
+        new_pass = changes(passes[rows])
+        new_run = new_pass | changes(labels.stage[rows] == ATTENTION)
         begins = new_run & _any_in_run(np.cumsum(new_run), is_core[rows])
         count = np.cumsum(begins)
-        labels.layer[rows] = count - (count - begins)[_previous(new_pass)] - 1
+        in_pass = count - (count - begins)[_previous(new_pass)] - 1
+        labels.layer[rows] = in_pass // _overlapping_microbatches(roles[rows], directions[rows])
+
+
+def _overlapping_microbatches(roles: np.ndarray, directions: np.ndarray) -> int:
+    """Two take turns through each layer if attention runs while tokens are on their way to the experts."""
+    sent_between = np.cumsum(
+        changes(np.cumsum(roles == CORE)) & _any_in_run(np.cumsum(roles == CORE), directions == TO_EXPERTS)
+    )
+    served = np.flatnonzero((roles == EXPERTS) & changes(np.cumsum(roles == CORE) * (roles == EXPERTS)))
+    senders = np.diff(np.unique(sent_between[served]))
+    return 2 if len(senders) > 1 and np.median(senders) == 2 else 1
+
+
+def _check_against_repeats(
+    kernels: LaunchSequence, labels: Labels, roles: np.ndarray, passes: np.ndarray, stated_stages: np.ndarray
+) -> None:
+    """Where the landmarks give far fewer layers than the kernels repeat, what was inferred from them is withdrawn."""
+    is_backward = (labels.phase >= BACKWARD) | (kernels.off_main & (kernels.backward & kernels.off_main).any())
+    rows, is_core = np.flatnonzero(~kernels.communicates & (roles < EDGE)), roles == CORE
+    if not (roles == GEMM).any() or not np.isin(roles, (CORE, ROTARY, ROUTER, EXPERTS, ACTIVATION)).any():
+        return  # Other networks repeat too.
+    groups = GroupBy(passes[rows], is_backward[rows])
+    counted = groups.max(labels.layer[rows]) + 1
+    is_suspect = (counted == 0) | (groups.sum(is_core[rows]) >= 4 * counted)
+    is_suspect &= groups.sum(roles[rows] == NORM) >= 4 * np.maximum(counted, 1)
+    group = np.full(len(roles), -1)
+    group[rows] = groups.ids
+    for of_pass in split_by(rows[is_suspect[groups.ids]], group):
+        repeats = layers.by_repeats(kernels.names[of_pass], kernels.durations[of_pass], roles[of_pass] == NORM)
+        if repeats.max() + 1 >= 4 * max(counted[group[of_pass[0]]], 0.5):
+            in_order = repeats.max() - repeats if is_backward[of_pass[0]] else repeats
+            labels.layer[of_pass] = np.where(repeats >= 0, in_order, -1)
+            unsure = of_pass[roles[of_pass] < CORE]
+            labels.stage[unsure] = stated_stages[unsure]

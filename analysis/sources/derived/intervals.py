@@ -3,10 +3,10 @@
 import numpy as np
 
 from moescope.analysis.sources.columns import split_by, take
+from moescope.analysis.sources.grouping import NEVER, GroupBy, order_by
 from moescope.planning.errors import InputError
 
 MAX_DEPTH = 10_000
-NEVER = -(2**62)  # Earlier than any time.
 
 
 def reach_before(ends: np.ndarray) -> np.ndarray:
@@ -31,10 +31,6 @@ class Cover:
         self._lengths = np.maximum(ends - self._starts, 0)
         self._before = np.cumsum(self._lengths) - self._lengths
 
-    @property
-    def length(self) -> int:
-        return int(self._before[-1] + self._lengths[-1])
-
     def with_more(self, starts: np.ndarray, ends: np.ndarray) -> "Cover":
         return Cover(np.append(self._starts[1:], starts), np.append((self._starts + self._lengths)[1:], ends))
 
@@ -45,6 +41,32 @@ class Cover:
     def _until(self, times: np.ndarray) -> np.ndarray:
         piece = np.searchsorted(self._starts, times, side="right") - 1
         return self._before[piece] + np.minimum(times - self._starts[piece], self._lengths[piece])
+
+
+def end_to_end(lanes: GroupBy, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """What to add to each lane's times to lay all lanes on one axis, so that they are worked out at once."""
+    first = lanes.min(starts)
+    lengths = lanes.max(ends) - first + 1
+    return np.cumsum(lengths) - lengths - first
+
+
+def exposure(
+    busy: Cover, starts: np.ndarray, ends: np.ndarray, all_arrived: np.ndarray, in_pipeline: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How long nothing in `busy` ran beside each transfer, and the part of that before its last member came.
+
+    Where transfers overlap, the time goes to the one that started first. The pipeline's come last, since a receive is
+    posted early and stays open through everything.
+    """
+    exposed, late = np.zeros((2, len(starts)), np.int64)
+    for rows in (np.flatnonzero(~in_pipeline), np.flatnonzero(in_pipeline)):
+        rows = rows[order_by(starts[rows])]
+        counted_from = np.clip(reach_before(ends[rows]), starts[rows], ends[rows])
+        joined = np.clip(all_arrived[rows], counted_from, ends[rows])
+        exposed[rows] = ends[rows] - counted_from - busy.within(counted_from, ends[rows])
+        late[rows] = joined - counted_from - busy.within(counted_from, joined)
+        busy = busy.with_more(starts[rows], ends[rows])
+    return exposed, late
 
 
 class RangeStacks:

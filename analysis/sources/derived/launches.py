@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import among, map_names, nullable, numbers, pick, take
-from moescope.analysis.sources.derived.intervals import NEVER, RangeStacks, reach_before
+from moescope.analysis.sources.derived.intervals import RangeStacks, reach_before
+from moescope.analysis.sources.grouping import NEVER
 
 _BLOCKS = re.compile(r"Synchronize|^(cuda|cu|hip)(Mem)?Free(Host)?(_v\d)?$|Memcpy(?!.*Async)")
 

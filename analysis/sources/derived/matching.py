@@ -5,10 +5,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from moescope.analysis.sources.columns import distinct, split_by
+from moescope.analysis.sources.columns import split_by
+from moescope.analysis.sources.derived.clocks import SLACK_NS, Ties, ending_together
 from moescope.analysis.sources.derived.intervals import nearest
+from moescope.analysis.sources.grouping import GroupBy, join
 
-SLACK_NS = 50_000  # Members of a collective overlap in time, or end this close: clocks keep some error.
 _SAMPLE, _MAX_SHIFT, _FEWEST_CALLS = 32, 2, 8  # For telling groups apart by their timing.
 
 
@@ -44,19 +45,10 @@ class CallSeries:
     ranks: list[np.ndarray]
 
 
-def combined(*columns: np.ndarray) -> np.ndarray:
-    """A number for each distinct row of these columns."""
-    keys = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        values, places = distinct(column)
-        keys = distinct(keys * len(values) + places)[1]
-    return keys
-
-
 def find_series(kernels: CommKernels) -> list[CallSeries]:
     found = []
     ranks, peers, groups = kernels.ranks, kernels.peers, kernels.groups
-    for rows in split_by(np.flatnonzero(~kernels.is_transfer), combined(kernels.operations, groups)):
+    for rows in split_by(np.flatnonzero(~kernels.is_transfer), GroupBy(kernels.operations, groups).ids):
         by_rank = split_by(rows, ranks)
         if groups[rows[0]] < 0:
             found += [CallSeries(MatchBasis.TIMING, group) for group in _groups_by_timing(by_rank, kernels)]
@@ -67,7 +59,8 @@ def find_series(kernels: CommKernels) -> list[CallSeries]:
 
     lower, upper = np.minimum(ranks, peers), np.maximum(ranks, peers)
     upwards = np.where(kernels.directions < 0, -1, (ranks == lower) == (kernels.directions == 0))
-    for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers >= 0)), combined(groups, lower, upper, upwards)):
+    routes = GroupBy(groups, lower, upper, upwards).ids
+    for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers >= 0)), routes):
         found.append(CallSeries(MatchBasis.PEERS, split_by(rows, ranks)))
     for rows in split_by(np.flatnonzero(kernels.is_transfer & (peers < 0) & (groups >= 0)), groups):
         if len(by_rank := split_by(rows, ranks)) == 2:
@@ -103,6 +96,67 @@ def _groups_by_timing(by_rank: list[np.ndarray], kernels: CommKernels) -> list[l
     return [groups[0] + alone] if len(groups) == 1 else [*groups, alone]
 
 
+def clock_ties(kernels: CommKernels, all_series: list[CallSeries], clock: np.ndarray, origin_ns: int) -> list[Ties]:
+    """What the ends of the same collectives say of each kernel's `clock`: by long series, and then by short ones."""
+    pairs: list[list[np.ndarray]] = [[np.empty((2, 0), int)], [np.empty((2, 0), int)]]
+    for series in all_series:
+        # A rank that was captured more than once has a clock in each file.
+        on_one_clock = [rows[clock[rows] == clock[rows[0]]] for rows in series.ranks]
+        reference = max(on_one_clock, key=len)
+        for rows in {clock[rows[0]]: rows for rows in on_one_clock if clock[rows[0]] != clock[reference[0]]}.values():
+            paired = _same_calls(kernels, series.basis, reference, rows)
+            pairs[paired.shape[1] < _FEWEST_CALLS].append(paired)
+    ends = kernels.ends
+    return [
+        ending_together(clock[ours], clock[theirs], ends[theirs] - ends[ours], ends[ours] - origin_ns)
+        for ours, theirs in map(np.hstack, pairs)
+    ]
+
+
+def _same_calls(kernels: CommKernels, basis: MatchBasis, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Two ranks' rows side by side, by their sequence numbers, or else in order from where they agree best."""
+    if basis == MatchBasis.SEQUENCE:
+        found = join([kernels.sequences[theirs]], [kernels.sequences[ours]])
+        return np.array([ours[found >= 0], theirs[found[found >= 0]]])
+    ours, theirs = (rows[np.argsort(kernels.ends[rows])] for rows in (ours, theirs))
+
+    def paired(shift: int) -> np.ndarray:
+        first, second = ours[max(shift, 0) :], theirs[max(-shift, 0) :]
+        return np.array([first[: len(second)], second[: len(first)]])
+
+    def differences(shift: int) -> np.ndarray:
+        return np.diff(kernels.ends[paired(shift)[:, : 16 * _SAMPLE]], axis=0)[0]
+
+    # Ranks on skewed clocks may have started their captures some collectives apart.
+    shorter, surplus = min(len(ours), len(theirs)), len(ours) - len(theirs)
+    reach = min(_SAMPLE, shorter // 4 + abs(surplus))
+    shifts = [shift for shift in (*sorted(range(-reach, reach + 1), key=abs), surplus) if 2 * abs(shift) <= shorter]
+    shifts += [surplus] if shorter >= 3 else []
+    # If the clocks are right and the profilers started apart, the later one's first collective shows by how much.
+    our_ends, their_ends = kernels.ends[ours], kernels.ends[theirs]
+    by_clocks = int(nearest(our_ends, their_ends[:1])[0] - nearest(their_ends, our_ends[:1])[0])
+    if abs(np.median(differences(by_clocks))) <= SLACK_NS and len(differences(by_clocks)) >= 3:
+        shifts.insert(0, by_clocks)
+    best, least_scatter = 0, np.inf
+    for shift in (shift for shift in shifts if not shift or len(differences(shift)) >= 3):
+        scatter = np.abs(np.diff(differences(shift))).sum() / len(differences(shift))
+        if scatter < least_scatter / 2:  # In a periodic job a wrong shift fits nearly as well.
+            best, least_scatter = shift, scatter
+        if least_scatter < 1_000:  # Nothing ends closer together than a microsecond.
+            break
+    return paired(best)
+
+
+def _is_split(series: CallSeries, matches: np.ndarray, ends: np.ndarray) -> bool:
+    """Whether the calls keep in step on all ranks, and yet mostly end apart, as sends split from their receives do."""
+    if len({len(rows) for rows in series.ranks}) > 1 or len(series.ranks[0]) < _FEWEST_CALLS:
+        return False
+    calls = np.array(series.ranks)
+    ends_together = np.bincount(matches[calls].ravel())[matches[calls]] == len(calls)
+    keeps_in_step = ends[calls].max(axis=0)[:-2] < ends[calls].min(axis=0)[2:]
+    return bool(ends_together.mean() < 0.75 and keeps_in_step.mean() > 0.9)
+
+
 def match(kernels: CommKernels, all_series: list[CallSeries], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each kernel, the row of one member of its collective, the same for all members; and whether time chose it."""
     starts, ends = kernels.starts + offsets, kernels.ends + offsets
@@ -115,9 +169,10 @@ def match(kernels: CommKernels, all_series: list[CallSeries], offsets: np.ndarra
     for series in all_series:
         if series.basis == MatchBasis.SEQUENCE:
             rows = np.concatenate(series.ranks)
-            repeats = np.concatenate([_repeats(kernels.sequences[of_rank]) for of_rank in series.ranks])
-            calls = combined(kernels.sequences[rows], repeats)
-            matches[rows], by_time[rows] = rows[np.unique(calls, return_index=True)[1]][calls], False
+            # One call may launch several kernels.
+            turn = GroupBy(kernels.ranks[rows], kernels.sequences[rows]).row_number()
+            calls = GroupBy(kernels.sequences[rows], turn)
+            matches[rows], by_time[rows] = rows[calls.first][calls.ids], False
         elif series.basis == MatchBasis.PEERS and _pair_in_order(series.ranks[0], series.ranks[1], ends):
             matches[series.ranks[1]] = series.ranks[0]
             by_time[np.concatenate(series.ranks)] = False
@@ -128,6 +183,8 @@ def match(kernels: CommKernels, all_series: list[CallSeries], offsets: np.ndarra
                 partners = reference[nearest(ends[reference], ends[rows])]
                 agreed = (rows[nearest(ends[rows], ends[partners])] == rows) & overlap(rows, partners)
                 matches[rows[agreed]] = partners[agreed]
+            if _is_split(series, matches, ends):
+                matches[np.array(series.ranks)] = series.ranks[0]
 
     # Where the peer is not known, a send and its receive end together too, but have no third member to agree with.
     transfers = np.flatnonzero(kernels.is_transfer & (np.bincount(matches, minlength=len(matches))[matches] == 1))
@@ -150,13 +207,3 @@ def _pair_in_order(ours: np.ndarray, theirs: np.ndarray, ends: np.ndarray) -> bo
     candidates = np.sort(ends[theirs])
     in_order, closest = ends[ours] - ends[theirs], ends[ours] - candidates[nearest(candidates, ends[ours])]
     return bool(np.median(np.abs(in_order)) <= SLACK_NS or np.median(np.abs(closest)) > SLACK_NS)
-
-
-def _repeats(sequences: np.ndarray) -> np.ndarray:
-    """How often each number came before. One call may launch several kernels."""
-    if (np.diff(sequences) > 0).all():
-        return np.zeros_like(sequences)
-    order = np.argsort(sequences, kind="stable")
-    repeats = np.empty_like(order)
-    repeats[order] = np.arange(len(order)) - np.searchsorted(sequences[order], sequences[order])
-    return repeats

@@ -48,11 +48,6 @@ def assign_ranks(traces: list[Trace]) -> tuple[list[RankSource], list[str]]:
         ):
             unranked.append(member)
             continue
-        if other_captures:
-            notes.append(
-                "Some ranks were captured more than once. The captures are joined, and the time between them counts "
-                "as idle: choose one with --step."
-            )
         claimed.setdefault(member.rank, []).append(member)
 
     free = (rank for rank in count() if rank not in claimed)
@@ -69,6 +64,30 @@ def assign_ranks(traces: list[Trace]) -> tuple[list[RankSource], list[str]]:
         else:
             notes.append("The job states no rank, so ranks are numbered by device and then by process.")
     return sorted(ranked, key=lambda member: (member.rank, member.start_ns)), notes
+
+
+def separate_captures(traces: list[Trace]) -> list[list[Trace]]:
+    """The files in order of time, parted wherever one rank or device is captured again: a new run, or a new cycle."""
+    on_gpu = any(trace.rows("kernels") for trace in traces)
+    spans = []
+    for file, trace in enumerate(traces):
+        members = _members(file, trace, on_gpu, False, [])
+        claims = {(trace.about["host"], of.device) if of.rank is None else of.rank for of in members}
+        spans += (
+            [(min(of.start_ns for of in members), max(of.end_ns for of in members), claims, trace)] if members else []
+        )
+
+    def parted(spans: list[tuple[int, int, set, Trace]]) -> list[list[Trace]]:
+        ended: dict[object, int] = {}
+        for start_ns, end_ns, claims, _ in spans:
+            if any(ended.get(claim, start_ns) < start_ns for claim in claims):
+                widest = max(range(1, len(spans)), key=lambda index: spans[index][0] - spans[index - 1][0])
+                return parted(spans[:widest]) + parted(spans[widest:])
+            ended |= dict.fromkeys(claims, end_ns)
+        return [[trace for _, _, _, trace in spans]]
+
+    captures = parted(sorted(spans, key=lambda span: span[0]))
+    return [sorted(files, key=traces.index) for files in captures] if captures[1:] else [traces]
 
 
 def first_of_each_rank(members: list[RankSource]) -> list[RankSource]:

@@ -138,7 +138,8 @@ def _add(
     from moescope.analysis.sources.derived.attribution import Attribution
 
     one_rank = any(member.whole_process for member in unit.members)
-    attribution = Attribution(process, vocabulary, one_rank, all_columns="activity" in files)
+    pp = unit.members[0].position.get("pp", (0, None)) if unit.members else (0, None)
+    attribution = Attribution(process, vocabulary, one_rank, "activity" in files, pp)
     if "activity" in files:
         activity = attribution.activity()
         ids, ranks = (unit.number << 32) + np.arange(len(activity)), _ranks(unit, numbers(activity, "device"))

@@ -78,7 +78,11 @@ _SOURCES: dict[str, list[tuple[str, dict[str, list[str]], str]]] = {
         (_CUPTI + "MEMSET", _ON_DEVICE | {"bytes": ["bytes"]}, _MEMSETS),
         (_CUPTI + "GRAPH_TRACE", _ON_DEVICE | {"graph": ["graphId"]}, _GRAPHS),
     ],
-    "calls": [(_CUPTI + "RUNTIME", _ON_HOST, _CALLS), (_CUPTI + "DRIVER", _ON_HOST, _CALLS)],
+    "calls": [
+        (_CUPTI + "RUNTIME", _ON_HOST, _CALLS),
+        (_CUPTI + "DRIVER", _ON_HOST, _CALLS),
+        ("OSRT_API", _ON_HOST, f"{_CALLS} WHERE end_ns - start_ns >= 1e6"),  # System calls in which a host stalls.
+    ],
     "ranges": [("NVTX_EVENTS", {"tid": ["globalTid"], "type": ["eventType"], "name_id": ["textId"]}, _RANGES)],
     "waits": [(_CUPTI + "SYNCHRONIZATION", _ON_DEVICE | _EVENT | {"type": ["syncType"]}, _WAITS)],
 }

@@ -24,7 +24,7 @@ from tests.analysis.traces import ALL_REDUCE, FORMATS, GEMM, SEND_RECV, Process,
         ("kineto/b200_eager.json.gz", "launch_bound"),
         ("kineto/v100_input_stall.json.gz", "input_stall"),
         ("kineto/a100_nccl.json.gz", "launch_bound"),
-        ("kineto/h800_deepseek_dualpipe.json.gz", None),
+        ("kineto/h800_deepseek_dualpipe.json.gz", "bad_capture"),
         ("kineto/h100_qwen_shapes.json.gz", None),
         ("kineto/cuda_graph_decode.json.gz", None),
     ],
@@ -32,7 +32,7 @@ from tests.analysis.traces import ALL_REDUCE, FORMATS, GEMM, SEND_RECV, Process,
 def test_the_first_cause_of_a_real_capture(shared, name, first):
     found = causes(shared / "traces" / name)
     assert (found[0][0] if found else None) == first
-    assert sum(row["share_pct"] for row in diagnose(Source(shared / "traces" / name)).rows) <= 100
+    assert sum(row["share_pct"] or 0 for row in diagnose(Source(shared / "traces" / name)).rows) <= 100
 
 
 def test_a_capture_without_steps_has_no_cost_per_step(shared):
@@ -54,8 +54,9 @@ def test_start_up_is_no_straggling_and_no_lack_of_memory(shared):
     assert "memory_pressure" not in report.table["cause"].to_pylist() and "start-up" in " ".join(report.notes)
 
 
-def test_a_trace_of_two_of_many_ranks_shows_its_exposed_communication(shared):
-    assert "exposed_comm" in diagnose(Source(shared / "traces/kineto/two_ranks")).table["cause"].to_pylist()
+def test_waits_for_ranks_that_were_not_captured_are_no_finding(shared):
+    found = {row["cause"]: row for row in diagnose(Source(shared / "traces/kineto/two_ranks")).rows}
+    assert "exposed_comm" not in found and "2 of the job's 128 ranks" in found["bad_capture"]["evidence"]
 
 
 def test_a_capture_without_a_gpu_cannot_be_called_healthy(shared):
@@ -72,11 +73,11 @@ def with_a_gap(process=None):
 @pytest.mark.parametrize(
     ("cause", "meanwhile"),
     [
-        ("launch_bound", lambda host: host),
+        ("host_stall", lambda host: host),
         ("host_sync", lambda host: host.call("cudaStreamSynchronize", 60, 1101)),
         ("memory_pressure", lambda host: host.call("cudaFree", 60, 1500).call("cudaMalloc", 1500, 2100)),
         ("input_stall", lambda host: host.range("enumerate(DataLoader)#_DataLoaderIter.__next__", 900, 2100)),
-        ("launch_bound", lambda host: host.range("load_batch", 900, 2100, thread=1)),
+        ("host_stall", lambda host: host.range("load_batch", 900, 2100, thread=1)),
         ("gc_pause", lambda host: host.range("stage=data", 900, 2100).range("stage=gc", 1000, 2100)),
     ],
 )  # fmt: skip
@@ -93,7 +94,7 @@ def test_costs_are_by_step_and_the_time_between_two_captures_is_not_idle(tmp_pat
     def step(number, origin_us):
         return with_a_gap(Process(rank=0, world_size=1, origin_us=origin_us)).range(f"step={number}", 0, 3100)
 
-    assert causes(write(tmp_path, "kineto", step(7, 10**6), step(90, 10**8))) == [("launch_bound", approx(1), 0, None)]
+    assert causes(write(tmp_path, "kineto", step(7, 10**6), step(90, 10**8))) == [("host_stall", approx(1), 0, None)]
 
 
 def test_only_copies_that_no_kernel_covers_are_blamed(tmp_path):
@@ -141,11 +142,11 @@ def test_a_slow_transfer_is_exposed_communication(tmp_path):
     assert causes(write(tmp_path, "kineto", *ranks)) == [("exposed_comm", approx(2), None, None)]
 
 
-def test_one_slow_host_is_a_slow_rank_and_all_are_launch_bound(tmp_path):
-    one = in_turns(lambda rank, turn: [(GEMM, 500, 0), (GEMM, 500, 600 * (rank == 0))])
-    assert causes(write(tmp_path / "one", "kineto", *one)) == [("slow_rank", approx(2.4), 0, None)]
-    both = in_turns(lambda rank, turn: [(GEMM, 500, 0), (GEMM, 500, 600)])
-    assert causes(write(tmp_path / "both", "kineto", *both)) == [("launch_bound", approx(2.4), None, None)]
+def test_a_slow_host_is_named_only_if_the_others_are_quicker(tmp_path):
+    one = in_turns(lambda rank, turn: [(GEMM, 500, 0), (GEMM, 500, 400 * (rank == 0))])
+    assert causes(write(tmp_path / "one", "kineto", *one)) == [("launch_bound", approx(1.6, abs=0.02), 0, None)]
+    both = in_turns(lambda rank, turn: [(GEMM, 500, 0), (GEMM, 500, 400)])
+    assert causes(write(tmp_path / "both", "kineto", *both)) == [("launch_bound", approx(1.6, abs=0.02), None, None)]
 
 
 def test_a_rank_whose_experts_alone_run_long_has_more_tokens(tmp_path):
@@ -180,8 +181,8 @@ def test_a_capture_that_is_cut_short_or_lacks_launches_is_bad(tmp_path):
     (tmp_path / "cut.json").write_text(json.dumps(host.document())[:-80])
     assert causes(tmp_path / "cut.json") == [("bad_capture", None, None, None)]
     unlaunched = write(tmp_path / "bare", "nsight", Process().kernel(GEMM, 0, 1000).kernel(GEMM, 5000, 6000))
-    assert causes(unlaunched) == [("bad_capture", None, None, None)]
-    assert "launch_bound, host_sync, memory_pressure (needs" in " ".join(diagnose(Source(unlaunched)).notes)
+    assert causes(unlaunched) == [("unexplained", approx(4), 0, None), ("bad_capture", None, None, None)]
+    assert "launch_bound, host_stall, host_sync (needs" in " ".join(diagnose(Source(unlaunched)).notes)
 
 
 def test_a_step_that_the_capture_cuts_off_is_bad(tmp_path):

@@ -73,11 +73,15 @@ def test_stragglers_and_the_critical_path_charge_the_slow_rank_alone(shared):
     assert first["rank"] == 0 and first["share_pct"] > 90
 
 
-def test_the_bubble_is_the_same_where_its_waits_show_only_as_gaps(shared, tmp_path):
-    def bubble_ms(source):
-        rows = stage_times(source, Selection(step=9, rank=2), by=["stage"]).rows
-        return next(row["time_ms"] for row in rows if row["stage"] == "bubble")
+def test_the_pipelines_waits_are_the_same_where_they_show_only_as_gaps(shared, tmp_path):
+    def waits_ms(source, rank=2):
+        rows = stage_times(source, Selection(step=9, rank=rank), by=["stage"]).rows
+        return {row["stage"]: row["per_step_ms"] for row in rows if row["kind"] != "compute"}
 
-    # Rank 2 waits 75 + 403 + 130 + 194 + 195 ms for its microbatches, and a few hundred more at the step's end.
     job = shared / "jobs/heavy_last_stage"
-    assert 950 < bubble_ms(altered(job, tmp_path, without=["pipeline"])[0]) < bubble_ms(Source(job)) < 1400
+    without_rows = altered(job, tmp_path, without=["pipeline"])[0]
+    traced, inferred = waits_ms(Source(job)), waits_ms(without_rows)
+    # Rank 2 waits 75 + 425 + 130 + 194 + 208 ms for its microbatches, and 175 more at the step's end.
+    assert traced["bubble"] + traced["pipeline"] == approx(1212, abs=10)
+    assert inferred["bubble"] + inferred["pipeline"] + inferred["untraced wait"] == approx(1212, rel=0.05)
+    assert waits_ms(without_rows, None)["bubble"] == approx(traced["bubble"], rel=0.05)

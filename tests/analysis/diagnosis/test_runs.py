@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 from moescope.analysis.diagnosis.diagnose import diagnose, diagnosis
 from moescope.analysis.diagnosis.finding import Ask, Finding
-from moescope.analysis.diagnosis.result import Diagnosis
 from moescope.analysis.diagnosis.routing_cost import routing_cost
+from moescope.analysis.diagnosis.verdict import verdict
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.stages import stage_times
@@ -317,4 +317,4 @@ def test_the_table_is_followed_by_evidence_and_settings_that_can_be_copied(tmp_p
 )
 def test_the_first_sentence_says_where_and_when(cause, places, words):
     finding = Finding(cause=cause, cost_ms=None, evidence="", action="", ask=Ask("sql", Selection()), **places)
-    assert Diagnosis([finding]).verdict.detail == f"First comes {words}"
+    assert verdict(None, None, [finding], ()).detail == f"First comes {words}"

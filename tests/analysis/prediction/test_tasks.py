@@ -2,7 +2,7 @@
 
 import pytest
 
-from moescope.analysis.prediction.whatif import whatif
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import from_dict
 from moescope.planning.tasks import COUNTING, step_layout, step_tasks

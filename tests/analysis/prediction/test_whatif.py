@@ -2,7 +2,7 @@
 
 import pytest
 
-from moescope.analysis.prediction.whatif import whatif
+from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError

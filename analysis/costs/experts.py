@@ -1,0 +1,160 @@
+"""The time of a rank's experts as a line in the assignments that it served."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.sources import dispatch, layout
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.step.graph import Share
+from moescope.analysis.step.pieces import FORWARD, arrays, query
+from moescope.analysis.step.step import Step
+
+PRECISE = 0.08  # A slope is trusted if its standard error is under this much of the mean time per assignment.
+_SERVED = """
+    WITH by_rank AS (
+        SELECT step, layer, ep_group, CASE WHEN {has_microbatches} THEN microbatch ELSE -1 END AS microbatch, ep_rank,
+               sum(assignments)::DOUBLE AS assignments
+        FROM served GROUP BY ALL),
+    batches AS (
+        SELECT step, layer, ep_group, microbatch, avg(assignments) AS mean, max(assignments) AS most,
+               row_number() OVER () AS batch
+        FROM by_rank GROUP BY step, layer, ep_group, microbatch)
+    SELECT entry, assignments, mean, most, batch
+    FROM entries JOIN by_rank USING (step, layer, ep_group, microbatch, ep_rank)
+         JOIN batches USING (step, layer, ep_group, microbatch)
+    ORDER BY entry"""
+
+
+@dataclass(slots=True)
+class ExpertFit:
+    """Each array has an entry for each rank in each dispatch batch, forward and backward together."""
+
+    step: np.ndarray
+    microbatch: np.ndarray
+    layer: np.ndarray
+    rank: np.ndarray
+    time_ms: np.ndarray
+    assignments: np.ndarray
+    mean_assignments: np.ndarray  # Over the ranks of its batch.
+    most_assignments: np.ndarray
+    batch: np.ndarray
+    slope_ms: np.ndarray  # Per assignment, by layer. NaN where their number never varies.
+    padding: float  # The share of all assignments that padding made.
+    pieces: np.ndarray  # The experts' pieces, and for each its entry and its part of that entry's time.
+    entry: np.ndarray
+    part: np.ndarray
+
+    def time_of(self, assignments: np.ndarray) -> Share:
+        """What so many assignments of each entry take, as a share of its pieces."""
+        return Share(self.pieces, 1e6 * (np.nan_to_num(self.slope_ms) * assignments)[self.entry] * self.part)
+
+    @property
+    def surplus(self) -> Share:
+        return self.time_of(self.assignments - self.mean_assignments)
+
+    @property
+    def fitted_ms(self) -> np.ndarray:
+        by_tokens = np.nan_to_num(self.slope_ms) * self.assignments
+        return _mean_of(self.time_ms - by_tokens, GroupBy(self.layer)) + by_tokens
+
+
+def counted_batches(step: Step, experts: np.ndarray) -> dispatch.Batches:
+    """Of the last steps whose `dispatch` rows are quick to read. In the others, imbalance is told from times alone."""
+    passes = np.count_nonzero(step.graph.pieces.phase[experts] <= FORWARD)
+    step_rows = passes * layout.sizes(step.source).experts / len(step.steps)
+    steps = step.steps[-max(int(layout.DISPATCH_ROWS / max(step_rows, 1)), 1) :]
+    return dispatch.read_batches(step.source, Selection(step=spans_text(steps)), every_step=True)
+
+
+def served_by(entries: dict[str, np.ndarray], batches: dispatch.Batches, served: np.ndarray, tp: int) -> pa.Table:
+    """For the entries that were counted: what each served, and its batch's mean and most. `served` is [batches, ep]."""
+    ep, rank = served.shape[1], entries["rank"]
+    places = {"entry": np.arange(len(rank)), "ep_group": rank // (ep * tp) * tp + rank % tp, "ep_rank": rank // tp % ep}
+    counts = {name: key.repeat(ep) for name, key in batches.keys.items()}
+    counts |= {"ep_rank": np.tile(np.arange(ep), len(served)), "assignments": served.ravel()}
+    # Another trainer's labels may name no microbatch. A whole step is one batch then.
+    sql = _SERVED.format(has_microbatches=(entries["microbatch"] >= 0).any())
+    return query(sql, entries=entries | places, served=counts)
+
+
+def fit_experts(
+    step: Step, rows: np.ndarray, work: np.ndarray, slowness: np.ndarray, batches: dispatch.Batches
+) -> ExpertFit | None:
+    """`rows` are the experts' pieces, and `slowness` each one's rank's. None if none has both a time and tokens."""
+    labels = step.graph.pieces.columns(rows, "step", "microbatch", "layer", "rank")
+    groups = GroupBy(*labels.values())
+    entries = {name: label[groups.first] for name, label in labels.items()}
+    spans = [span for span in layout.placements(step.source, None) if span[0] <= step.steps[-1] <= span[1]]
+    if not spans:
+        return None
+    served = dispatch.served(batches, spans, as_run=True)[:, : spans[0][2].ep]
+    counts = arrays(served_by(entries, batches, served, step.graph.layout.tp))
+    time_ms = groups.sum(work[rows])[counts.entry] / 1e6
+    if not counts.assignments.sum() or not time_ms.sum():
+        return None
+    entry = np.full(groups.size, -1)
+    entry[counts.entry] = np.arange(len(counts.entry))
+    rows, entry = rows[entry[groups.ids] >= 0], entry[groups.ids][entry[groups.ids] >= 0]
+    entries = {name: label[counts.entry] for name, label in entries.items()}
+    at_sound_pace = time_ms / slowness[groups.first][counts.entry]
+    compared = GroupBy(counts.batch if served.shape[1] > 1 else entries["layer"])
+    slope_ms = _slopes(entries["layer"], entries["rank"], compared, counts.assignments, at_sound_pace)
+    part = work[rows] / 1e6 / np.maximum(time_ms[entry], 1e-12)
+    return ExpertFit(
+        entries["step"], entries["microbatch"], entries["layer"], entries["rank"], time_ms, counts.assignments,
+        counts.mean, counts.most, counts.batch, slope_ms, batches.padding, rows, entry, part,
+    )  # fmt: skip
+
+
+def _slopes(layer: np.ndarray, rank: np.ndarray, batches: GroupBy, count: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """A rank that is slow in its experts, and also has the most tokens, must not pass for costly tokens.
+
+    So the slope comes from the narrowest comparison that is precise: a rank with itself in the layer, then with itself
+    in any layer, and last with other ranks.
+    """
+    layers, ranks, rank_layers = GroupBy(layer), GroupBy(rank), GroupBy(layer, rank)
+    more, longer = count - _mean_of(count, batches), time - _mean_of(time, batches)  # What slows a whole batch cancels.
+    whole = GroupBy(np.zeros_like(layer))
+    steepest = layers.sum(time) / np.maximum(layers.sum(count), 1)  # Or few tokens would take a negative time.
+    slope, error = np.full(layers.size, np.nan), np.full(layers.size, np.inf)
+    for fitted, against in ((layers, rank_layers), (whole, rank_layers), (whole, ranks), (whole, whole)):
+        wider, wider_error = _lines(fitted, more - _mean_of(more, against), longer - _mean_of(longer, against))
+        agrees = (np.abs(wider - slope) < 3 * error) & (wider_error < error)
+        is_better = (agrees | ~(error < PRECISE * steepest)) & ~np.isnan(wider)
+        slope, error = np.where(is_better, wider, slope), np.where(is_better, wider_error, error)
+
+    # Time is not quite linear in tokens, so a slope taken near one load misleads about a very different one. What a
+    # starved rank saves against itself in the other layers shows the slope over the whole distance.
+    first = rank_layers.first
+    rows_elsewhere = ranks.count[ranks.ids[first]] - rank_layers.count
+
+    def less_than_elsewhere(values: np.ndarray) -> np.ndarray:
+        elsewhere = ranks.sum(values)[ranks.ids[first]] - rank_layers.sum(values)
+        return elsewhere / np.maximum(rows_elsewhere, 1) - rank_layers.mean(values)
+
+    fewer, quicker = less_than_elsewhere(count), less_than_elsewhere(time)
+    is_starved = np.minimum(fewer, -rank_layers.mean(more)) > _mean_of(count, layers)[first] / 5
+    np.fmax.at(slope, layers.ids[first[is_starved]], quicker[is_starved] / fewer[is_starved])
+    return np.clip(slope, 0, steepest)[layers.ids]
+
+
+def _lines(groups: GroupBy, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's slope through the origin and its standard error. Outliers are pulled in."""
+    squares = groups.sum(x * x)
+    squares[squares < 1e-6] = np.nan
+    slope = groups.sum(x * y) / squares
+    for _ in range(4):
+        residual = y - np.nan_to_num(slope)[groups.ids] * x
+        limit = 3 * np.median(np.abs(residual))
+        residual = np.clip(residual, -limit, limit)
+        slope += groups.sum(x * residual) / squares
+    # Taking out the means leaves as few as half of the rows free.
+    error = np.sqrt(2 * groups.mean(residual**2) / squares)
+    return slope, np.where(np.isnan(error) | (groups.count < 8), np.inf, error)
+
+
+def _mean_of(values: np.ndarray, groups: GroupBy) -> np.ndarray:
+    return groups.mean(values)[groups.ids]

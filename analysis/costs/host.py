@@ -1,0 +1,153 @@
+"""What the host's time went to. Each nanosecond goes to one thing, the first of `HostTime`'s that has evidence."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.sources.database import literal
+from moescope.analysis.sources.derived.clocks import on_aligned_clock
+from moescope.analysis.sources.derived.intervals import Cover, end_to_end
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.step.capture import STALL_NS
+from moescope.analysis.step.graph import NOTHING, Link, Share, Spans, StepGraph
+from moescope.analysis.step.pieces import LOADER_NAMES, Role, arrays
+from moescope.analysis.step.step import Step
+from moescope.analysis.step.times import ALLOCATOR_CALLS
+
+_GC_NAMES = r"(?i)^(python[ _]|stage=)?gc\b|garbage.?collect"
+_ALIGNED = f"{on_aligned_clock('start_ns')} AS start_ns, {on_aligned_clock('end_ns')} AS end_ns"
+_LAUNCHING_THREADS = "(SELECT DISTINCT (rank, thread) FROM activity)"
+_NAMED = f"""
+    WITH named AS (SELECT name, CASE WHEN regexp_matches(name, {literal(_GC_NAMES)}) THEN 'gc'
+                                     WHEN regexp_matches(name, {literal(LOADER_NAMES)}) THEN 'data' END AS doing
+                   FROM (SELECT DISTINCT name FROM ranges)),
+    marked AS (SELECT file, rank, thread, start_ns, end_ns,
+                      coalesce(doing, CASE WHEN marks = 'stage' AND stage IN ('gc', 'data') THEN stage END) AS doing
+               FROM ranges LEFT JOIN named USING (name)),
+    spans AS (
+        -- A loader that runs on a thread of its own holds nothing up.
+        SELECT file, rank, start_ns, end_ns, doing FROM marked
+        WHERE doing = 'gc' OR doing = 'data' AND (rank, thread) IN {_LAUNCHING_THREADS}
+        UNION ALL SELECT file, rank, start_ns, end_ns, 'allocator' FROM calls
+        WHERE regexp_matches(name, {literal(ALLOCATOR_CALLS)}))
+    SELECT rank, {_ALIGNED}, doing FROM spans JOIN clocks USING (file, rank)"""
+# Of all that was open for most of a stall, the shortest says most about it.
+_STALLED_IN = f"""
+    WITH open AS MATERIALIZED (
+        SELECT rank, thread, name, {_ALIGNED} FROM (
+            SELECT file, rank, thread, name, start_ns, end_ns FROM calls
+            UNION ALL SELECT file, rank, thread, name, start_ns, end_ns FROM host_ranges
+            WHERE marks IS DISTINCT FROM 'step' AND NOT name LIKE 'rank=%')
+        JOIN clocks USING (file, rank)
+        WHERE end_ns - start_ns > {STALL_NS // 2} AND (rank, thread) IN {_LAUNCHING_THREADS})
+    SELECT name, count(*) AS stalls, sum(ns) AS ns FROM (
+        SELECT any_value(stalls.end_ns - stalls.start_ns) AS ns, arg_min(name, open.end_ns - open.start_ns) AS name
+        FROM stalls LEFT JOIN open ON open.rank = stalls.rank AND stalls.end_ns - stalls.start_ns
+             < 2 * (least(open.end_ns, stalls.end_ns) - greatest(open.start_ns, stalls.start_ns))
+        GROUP BY stalls.rank, stalls.start_ns)
+    GROUP BY name ORDER BY ns DESC, name"""
+
+
+class HostTime(NamedTuple):
+    """None where the record cannot show it."""
+
+    gc: Share | None = None
+    loader: Share | None = None
+    allocator: Share | None = None
+    syncs: Share | None = None  # What it would have done while the GPU worked, had it not waited for the GPU.
+    stalls: Share | None = None  # The few long gaps between launch calls.
+    launches: Share | None = None  # The many short ones.
+
+
+def host_time(step: Step) -> HostTime:
+    return _of_timing(step) if step.record == "timing" else _of_capture(step)
+
+
+def idle_ns(step: Step, share: Share) -> np.ndarray:
+    """For each of these launch calls, how much of its part the rank's GPU stood idle."""
+    graph, pieces = step.graph, step.graph.pieces
+    shift = end_to_end(graph.rank_steps, pieces.start, pieces.end)[graph.rank_steps.ids]
+    start, end, on_device = pieces.start + shift, pieces.end + shift, pieces.role != Role.LAUNCH
+    began = end[share.pieces] - graph.durations.work[share.pieces].astype(np.int64)
+    busy = Cover(start[on_device], end[on_device]).within(began, end[share.pieces])
+    return np.minimum(end[share.pieces] - began - busy, share.work)
+
+
+def stalled_in(step: Step, stalls: Share) -> list[tuple[str | None, int, float]]:
+    """The ranges, operators and calls that the host was in, each with its number of stalls and their nanoseconds."""
+    pieces, longest = step.graph.pieces, stalls.only(np.argsort(-stalls.work)[:1000])
+    end = pieces.end[longest.pieces]
+    spans = {"rank": pieces.rank[longest.pieces], "start_ns": end - longest.work.astype(np.int64), "end_ns": end}
+    with step.source.open(["calls", "activity", "clocks"]) as db:
+        db.register("stalls", pa.table(spans))
+        db.execute(f"CREATE TEMP VIEW host_ranges AS {step.source.capture.host_ranges()}")
+        return db.sql(_STALLED_IN).fetchall()
+
+
+def _of_timing(step: Step) -> HostTime:
+    graph, pieces, work = step.graph, step.graph.pieces, step.graph.durations.work
+    assert graph.pauses
+    gc = _during(graph, graph.pauses, np.arange(len(pieces)))
+    if len(gc.pieces):
+        paused, gap = np.zeros((2, len(pieces)))
+        paused[gc.pieces], gap[gc.pieces] = gc.work, gc.gap
+        # A member that pauses during a transfer holds up all of them.
+        members = np.flatnonzero((graph.wiring.group >= 0) & pieces.communicates)
+        groups = GroupBy(graph.wiring.group[members])
+        paused[members] = np.minimum(groups.max(paused[members])[groups.ids], work[members])
+        if not step.on_cpu:
+            # A GPU works through its queue while the host is paused, so a pause counts as far as a piece ran long.
+            alike, is_spared = GroupBy(pieces.rank, pieces.layer, pieces.stage, pieces.phase), paused == 0
+            usual = alike.sum(work * is_spared) / np.maximum(alike.sum(is_spared), 1)
+            paused = np.clip(work - usual[alike.ids], 0, paused)
+        struck = np.flatnonzero(paused + gap)
+        gc = Share(struck, paused[struck], gap[struck])
+    loading = np.flatnonzero(pieces.role == Role.DATA)
+    return HostTime(gc, Share(loading, graph.durations.without(gc).work[loading]) if len(loading) else None)
+
+
+def _of_capture(step: Step) -> HostTime:
+    graph, pieces, edges = step.graph, step.graph.pieces, step.graph.wiring.edges
+    calls = np.flatnonzero(pieces.role == Role.LAUNCH)
+    if not len(calls):
+        return HostTime()
+    spans = arrays(step.source.query(["ranges", "calls", "activity", "clocks"], _NAMED))
+    left, named = graph.durations.work.copy(), {}
+    for count, doing in enumerate(("gc", "data", "allocator"), 1):
+        if doing in spans.doing:
+            so_far = np.isin(spans.doing, ("gc", "data", "allocator")[:count])
+            covered = _during(graph, Spans(spans.rank[so_far], spans.start_ns[so_far], spans.end_ns[so_far]), calls)
+            uncovered = graph.durations.work[covered.pieces] - covered.work
+            share = Share(covered.pieces, left[covered.pieces] - uncovered)
+            named[doing], left[covered.pieces] = share.only(share.work > 0), uncovered
+
+    after_sync = edges.waiting[edges.link == Link.SYNC]
+    waited = (pieces.end - pieces.start - graph.durations.work)[after_sync]
+    syncs = Share(after_sync, np.clip(waited, 0, left[after_sync]))
+    left[after_sync] -= syncs.work
+    rest = Share(calls, left[calls])
+    is_stall = rest.work > STALL_NS
+    allocator = named.get("allocator", NOTHING)
+    return HostTime(named.get("gc"), named.get("data"), allocator, syncs, rest.only(is_stall), rest.only(~is_stall))
+
+
+def _during(graph: StepGraph, spans: Spans, rows: np.ndarray) -> Share:
+    """How much of these pieces' work and gaps lay within the spans of their rank."""
+    pieces, (gap, work) = graph.pieces, graph.durations
+    rows = rows[np.isin(pieces.rank[rows], spans.rank)]
+    if not len(rows):
+        return NOTHING
+    # One time axis holds all ranks, one after another.
+    low, high, ranks = int(spans.start.min()), int(spans.end.max()), np.unique(spans.rank)
+    of_span, of_row = (
+        np.searchsorted(ranks, rank) * (high - low + 1) - low for rank in (spans.rank, pieces.rank[rows])
+    )
+    cover = Cover(spans.start + of_span, spans.end + of_span)
+    ended = pieces.end[rows]
+    began = ended - np.rint(work[rows]).astype(np.int64)
+    started = np.minimum(pieces.start[rows], began)
+    ready = started - np.rint(np.maximum(gap[rows], 0)).astype(np.int64)
+    ready, started, began, ended = (np.clip(time, low, high) + of_row for time in (ready, started, began, ended))
+    share = Share(rows, cover.within(began, ended).astype(float), cover.within(ready, started).astype(float))
+    return share.only(share.total > 0)

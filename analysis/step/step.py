@@ -1,0 +1,239 @@
+"""The Step: which record and which steps every question about time is answered from, and what follows from them."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+import numpy as np
+import pyarrow as pa
+
+from moescope.analysis.report import Note, counted
+from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.sources.source import Source
+from moescope.analysis.step import path
+from moescope.analysis.step.capture import capture_graph
+from moescope.analysis.step.graph import Durations, Link, StepGraph
+from moescope.analysis.step.pieces import Role, arrays
+from moescope.analysis.step.times import CAPTURE_HINT, StepTimes, capture_times, run_times
+from moescope.analysis.step.timing import timing_graph
+from moescope.analysis.step.timing_rows import COMPUTE_STREAM
+from moescope.analysis.step.waits import Waits, recorded_waits
+from moescope.instrumentation.labels import GC_STAGE
+from moescope.planning.errors import CannotAnswer
+
+T = TypeVar("T")
+Record = Literal["timing", "capture"]
+# Of `timing` or of kernels. The first keeps an answer within a second, and a diagnosis of the second takes about 1 GB.
+QUICK_ROWS, MOST_ROWS = 200_000, 3_200_000
+EXPLAINED_PCT = 75  # Below this, a record says too little of its step to call it healthy.
+
+
+class Choice(NamedTuple):
+    record: Record
+    times: StepTimes
+
+
+def times_stages(source: Source) -> bool:
+    """Whether the loop timed any stage. The recorder times garbage-collector pauses by itself."""
+    sql = f"FROM timing WHERE stage IS DISTINCT FROM '{GC_STAGE}' LIMIT 1"
+    return source.definition("timing") is not None and source.query("timing", sql).num_rows > 0
+
+
+def choose_record(source: Source, where: Selection, finest: bool = False) -> Record | None:
+    """`timing` spans many steps with no profiler attached. A GPU's capture serves for the steps that it holds.
+
+    With `finest`, it also serves where no step is asked for.
+    """
+    if not times_stages(source):
+        return "capture" if source.on_gpu else None
+    if not source.on_gpu:
+        return "timing"
+    timed = f"SELECT DISTINCT step FROM timing WHERE {where.condition(['step'])}"
+    uncaptured = source.query(["timing", "steps"], f"{timed} EXCEPT SELECT step FROM steps")
+    return "timing" if uncaptured.num_rows and not (finest and where.step is None) else "capture"
+
+
+def choose_steps(source: Source, where: Selection, record: Record | None = None) -> Choice:
+    """The latest steady steps of the selection that the record holds, as many as can be read at once."""
+    record = record or choose_record(source, where)
+    if record is None:
+        raise source.lacks("stage times or GPU kernels", f"train with moescope, attach its recorder, or {CAPTURE_HINT}")
+    if record == "timing":
+        times, rows = run_times(source), _timing_rows(source, where)
+    else:
+        sql = "SELECT coalesce(step, -1) AS step, count(*) AS rows FROM activity GROUP BY step"
+        times, rows = capture_times(source), arrays(source.query("activity", sql))
+    times = times.only(np.isin(times.step, rows.step)).within(where)
+    if not len(times.step):
+        held = spans_text(step for step in rows.step.tolist() if step >= 0)
+        what = f"--step {where.step} selects nothing" if where.step is not None else "no finished step has a record"
+        raise CannotAnswer(f"{source.path}: {what} in its {record}." + (f" It has steps {held}." if held else ""))
+    times = times.judged()
+    if source.run:  # A resume can change the mesh.
+        of_last_job = times.step >= source.run.segment_at(int(times.step[-1])).first_step
+        times = times.only(of_last_job) if of_last_job.any() else times
+
+    step_rows = int(rows.rows[np.isin(rows.step, times.step)].max())
+    is_quick = record == "timing" and where.step is None
+    wanted = max(QUICK_ROWS // step_rows, 4) if is_quick else len(times.step)
+    count = min(wanted, max(MOST_ROWS // step_rows, 1))
+    if count < len(times.step):
+        fact = f"Read the last {counted(count, 'step')} of the {len(times.step):,} that it has."
+        times = times.only(np.arange(len(times.step))[-count:])
+        times.notes.insert(0, Note(fact, "step", "Choose others with {}."))
+    if not times.is_steady.any() and where.step is None:
+        times.notes.insert(0, "No step is past start-up and whole, so these are judged. Record a few steps more.")
+    return Choice(record, times)
+
+
+def _timing_rows(source: Source, where: Selection) -> Any:
+    """The sampled steps with their `rows`, judged by one rank. Parquet's statistics skip the other ranks' parts."""
+    selected = where.condition(["step"])
+    rank = source.query("timing", f"SELECT max(rank) FROM (FROM timing WHERE {selected} LIMIT 1)")[0][0].as_py()
+    sql = "SELECT step, count(*) * $ranks AS rows FROM timing WHERE rank = $rank GROUP BY step"
+    return arrays(source.query("timing", sql, rank=rank or 0, ranks=source.segments[-1].ranks or 1))
+
+
+class Step:
+    """The mean of the chosen steps. It always holds all ranks and layers. Times in milliseconds are per step."""
+
+    def __init__(self, source: Source, where: Selection = ALL, choice: Choice | None = None) -> None:
+        self.source = source
+        self.record, self.times = choice or choose_steps(source, where)
+        self.steps: list[int] = self.times.step.tolist() if self.times.is_marked else []
+        self.measured_ms = float(self.times.ms.mean())
+        self._derived: dict[object, object] = {}
+
+    @staticmethod
+    def of(source: Source, where: Selection = ALL, record: Record | None = None) -> "Step":
+        """The source keeps its latest Step of one step, and of several, for the next question."""
+        choice = choose_steps(source, where, record)
+        key = Step, choice.record, len(choice.times.step) == 1
+        held = cast(Step | None, source.held.get(key))
+        if held is None or not np.array_equal(held.times.step, choice.times.step):
+            held = source.held[key] = Step(source, choice=choice)
+        held.times = choice.times  # Its notes speak of this selection.
+        return held
+
+    def derived(self, build: Callable[["Step"], T]) -> T:
+        """`build(self)`, worked out once."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        return cast(T, self._derived[build])
+
+    @cached_property
+    def graph(self) -> StepGraph:
+        return (timing_graph if self.record == "timing" else capture_graph)(self.source, self.times)
+
+    @cached_property
+    def waits(self) -> Waits:
+        return recorded_waits(self.graph)
+
+    @cached_property
+    def critical_path(self) -> pa.Table:
+        """A row for each piece on it, and for each stretch that nothing recorded explains. They add up to the steps."""
+        return path.critical_path(self.graph, self.times)
+
+    def delays(self, step: int | None = None) -> pa.Table:
+        """The ranks that one step, by default the last, waited for, and what took them long. The main one is first."""
+        return path.delays(self.graph, self.critical_path, step or int(self.times.step[-1]))
+
+    @property
+    def where(self) -> Selection:
+        return Selection(step=spans_text(self.steps) or None)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.source.device == "CPU"
+
+    @property
+    def period(self) -> str:
+        """What its milliseconds are of, in words."""
+        return "per step" if self.steps else "in the capture"
+
+    def per_step_ms(self, total_ns: Any) -> Any:
+        return total_ns / len(self.times.step) / 1e6
+
+    @cached_property
+    def outside_ms(self) -> float:
+        """What the measured step holds beyond its graph: the time before any rank's first piece or after its last."""
+        return self.measured_ms - self.per_step_ms(self.graph.length_ns(self.graph.durations))
+
+    def replayed_ms(self, durations: Durations, cut: Link | None = None) -> float:
+        """The step with other durations. With the recorded ones it is the measured step, which is the one baseline."""
+        return max(self.per_step_ms(self.graph.length_ns(durations, cut)) + self.outside_ms, 0.0)
+
+    @cached_property
+    def has_pipeline(self) -> bool:
+        graph = self.graph
+        is_paired = (graph.pieces.role == Role.PIPELINE) & (graph.wiring.group >= 0)
+        return bool(is_paired.any() or (graph.wiring.edges.link == Link.PIPELINE).any())
+
+    def bubble_ms(self, durations: Durations | None = None) -> float:
+        """What filling and draining take: the gain if no rank waited for the pipeline, with all microbatches alike.
+
+        Were they left as they are, the bubble would be charged for every late microbatch and every slow link.
+        """
+        if not self.has_pipeline:  # Where the other ends are not in the record, all that is known is that ranks waited.
+            has_transfers = (self.graph.pieces.role == Role.PIPELINE).any()
+            waited_ns = self.waits.exposed_ns[self.waits.in_pipeline].sum() if has_transfers else 0
+            return float(self.per_step_ms(waited_ns)) / len(self.graph.ranks)
+        gap, work = (self._operations.mean(ns)[self._operations.ids] for ns in durations or self.graph.durations)
+        work[self.graph.pieces.role == Role.PIPELINE] = 0
+        alike = Durations(gap, work)
+        return self.replayed_ms(alike) - self.replayed_ms(alike, Link.PIPELINE)
+
+    @cached_property
+    def _operations(self) -> GroupBy:
+        graph, pieces = self.graph, self.graph.pieces
+        pp_stage = graph.layout.pp_stage[pieces.rank]
+        return GroupBy(pp_stage, pieces.name, pieces.role, pieces.layer, pieces.phase, graph.wiring.chained)
+
+    @cached_property
+    def explained_pct(self) -> float:
+        """How much of the mean rank's step a replay gives from the work alone, with no gap kept as measured.
+
+        Every wait must then follow from the graph, and so a graph that lacks edges between the ranks falls short.
+        """
+        graph, (gap, work) = self.graph, self.graph.durations
+        pieces, edges = graph.pieces, graph.wiring.edges
+        is_unmatched = pieces.communicates & (graph.wiring.group < 0)
+        is_unmatched[edges.waiting[pieces.rank[edges.awaited] != pieces.rank[edges.waiting]]] = False
+        from_work = graph.rank_ends(Durations(np.minimum(gap, 0), np.where(is_unmatched, 0, work)))
+        lost_ns = (graph.rank_ends(graph.durations) - from_work).sum()
+        if self.record == "timing":  # A gap may be a wait also where a later collective makes up for it.
+            on_compute = pieces.stream == COMPUTE_STREAM
+            lost_ns = max(lost_ns, (np.maximum(gap, 0) + work * is_unmatched)[on_compute].sum())
+        lost_ns /= len(graph.ranks)
+        lost_ms = self.per_step_ms(lost_ns) + max(self.outside_ms, 0)
+        return max(100 * (1 - lost_ms / self.measured_ms), 0.0) if self.measured_ms else 100.0
+
+    @property
+    def notes(self) -> list[str]:
+        record = "the run's `timing` table" if self.record == "timing" else "its capture"
+        steps = (
+            f", {'step' if len(self.steps) == 1 else 'steps'} {spans_text(self.steps, most=4)}" if self.steps else ""
+        )
+        return [f"Measured on {self.source.device}, from {record}{steps}.", *self.times.notes, *self.graph.notes]
+
+    @property
+    def replay_notes(self) -> list[str]:
+        """For an answer that rests on a replay."""
+        fact = f"From its work alone, with every wait derived, the replay gives {self.explained_pct:.0f}% of the step."
+        if self.explained_pct >= EXPLAINED_PCT:
+            return [*self.notes, fact]
+        advice = "Record every rank, and put a stage around each place where a rank waits."
+        return [f"The record explains the step poorly, so costs may be far off. {fact} {advice}", *self.notes]
+
+    def require(self, where: Selection) -> "Step":
+        """Refuse a rank or a layer that the record does not have. No finding there would pass for a clean bill."""
+        routed_layers = self.source.run.routing.num_layers if self.source.run else 0
+        layers = range(max(int(self.graph.pieces.layer.max()) + 1, routed_layers))
+        for column, known in (("rank", self.graph.ranks.tolist()), ("layer", layers)):
+            for low, high in where.spans().get(column, ()):
+                if not any(low <= number <= high for number in known):
+                    held = f"{column}s {spans_text(known, most=6)}" if known else f"no {column} labels"
+                    asked = f"--{column} {getattr(where, column)}"
+                    raise CannotAnswer(f"{self.source.path}: {asked} selects nothing. It has {held}.")
+        return self

@@ -122,12 +122,12 @@ def runs(
         typer.Argument(metavar="[FOLDER]...", help="Runs, or folders that hold them; by default, this folder."),
     ] = None,
 ) -> Report:
-    """List runs with their status now, their last progress and their top finding."""
+    """List runs and hung jobs' dumps, with their status now, their last progress and their top finding."""
     from moescope.analysis.diagnosis.run_list import list_runs
-    from moescope.analysis.sources.catalog import catalog, is_run
+    from moescope.analysis.sources.catalog import catalog, is_job
 
     folders = folders or [Path()]
-    if not (found := [path for path in catalog(folders).values() if is_run(path)]):
+    if not (found := [path for path in catalog(folders).values() if is_job(path)]):
         raise InputError(
             f"{', '.join(map(str, folders))}: no run was found there. Name a run, or a folder that holds some."
         )

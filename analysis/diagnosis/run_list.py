@@ -1,5 +1,6 @@
 """Many runs at a glance: whether each is alive, how far it is, and what costs it most."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from moescope.analysis.diagnosis.diagnose import diagnose
+from moescope.analysis.diagnosis.diagnose import diagnose, findings_of
+from moescope.analysis.live.flight_dumps import read_dumps
 from moescope.analysis.live.status import RunStatus, run_status
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.answers import cached_report
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
@@ -22,7 +24,7 @@ COLUMNS = pa.schema(
         "detail": pa.string(),
     }
 )  # fmt: skip
-_URGENCY = ("stalled", "killed", "failed", "unreadable", "running", "stopped", "finished")
+_URGENCY = ("stalled", "killed", "failed", "unreadable", "unknown", "running", "stopped", "finished")
 
 
 def list_runs(runs: Sequence[Path], progress: Callable[[str], object] = lambda message: None) -> Report:
@@ -30,11 +32,15 @@ def list_runs(runs: Sequence[Path], progress: Callable[[str], object] = lambda m
     rows = [_row(run, progress) for run in runs]
     rows.sort(key=lambda row: row.get("last_progress") or "", reverse=True)
     rows.sort(key=lambda row: _URGENCY.index(row["status"]))
-    return Report(pa.Table.from_pylist(rows, COLUMNS), ("last_progress is in UTC.",))
+    statuses = ", ".join(f"{count} {word}" for word, count in Counter(row["status"] for row in rows).items())
+    headline = f"{counted(len(rows), 'run')}: {statuses}."
+    return Report(pa.Table.from_pylist(rows, COLUMNS), ("last_progress is in UTC.",), headline=headline)
 
 
 def _row(run: Path, progress: Callable[[str], object]) -> dict[str, Any]:
     try:
+        if not schema.is_run(run):
+            return _row_of_dumps(Source(run))
         status = run_status(run)
     except (InputError, OSError) as error:
         return {"run": str(run), "status": "unreadable", "detail": str(error)}
@@ -55,6 +61,21 @@ def _row(run: Path, progress: Callable[[str], object]) -> dict[str, Any]:
     if findings:
         row |= {"top_finding": findings[0]["cause"], "rank": findings[0]["rank"], "cost_ms": findings[0]["cost_ms"]}
     return row
+
+
+def _row_of_dumps(source: Source) -> dict[str, Any]:
+    """Dumps show a job as it stood when they were taken, and not whether it has ended since."""
+    hangs, dumps = findings_of("hang", source), source.contents.flight_dumps
+    taken = datetime.fromtimestamp(max(dump.stat().st_mtime for dump in dumps), UTC)
+    return {
+        "run": str(source.path),
+        "status": "stalled" if hangs else "unknown",
+        "last_progress": taken.strftime("%Y-%m-%d %H:%M:%S"),
+        "ranks": len(read_dumps(dumps)[0].views),
+        "top_finding": "hang" if hangs else None,
+        "rank": hangs[0].rank if hangs else None,
+        "detail": hangs[0].evidence if hangs else "Its dumps show no collective that is waiting.",
+    }
 
 
 def _last_progress(status: RunStatus) -> float:

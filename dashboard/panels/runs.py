@@ -1,6 +1,6 @@
 """All runs at a glance, and who waits for whom in one that hangs."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -19,11 +19,6 @@ WAITS_DRAWN = 40  # Those nearest the cause. The table has all.
 
 def question(runs: Sequence[Path], progress: Callable[[str], object]) -> Question:
     return Question(command("runs", *map(str, runs)), (), lambda: list_runs(runs, progress))
-
-
-def statuses(report: Report) -> str:
-    counts = Counter(report.table["status"].to_pylist())
-    return f"{counted(report.table.num_rows, 'run')}: {', '.join(f'{count} {word}' for word, count in counts.items())}."
 
 
 def waiting(source: Source) -> Panel:

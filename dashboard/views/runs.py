@@ -4,7 +4,7 @@ import streamlit as st
 
 from moescope.analysis.live.status import status_of
 from moescope.analysis.report import Report
-from moescope.analysis.sources.catalog import is_run, require_inside
+from moescope.analysis.sources.catalog import is_job, require_inside
 from moescope.analysis.sources.source import CannotAnswer, InputError
 from moescope.dashboard import markup, url
 from moescope.dashboard.charts import Row
@@ -20,7 +20,7 @@ REFRESH_S = 15
 def page(view: View) -> None:
     if view.name in view.sources and _is_hung(view):
         view.show(runs.waiting(view.source))
-    names = {str(path): name for name, path in view.sources.items() if is_run(path) and _may_open(view, name)}
+    names = {str(path): name for name, path in view.sources.items() if is_job(path) and _may_open(view, name)}
     if not names:
         raise CannotAnswer("None of the sources is a run. To get one, train with moescope or attach its recorder.")
     question = runs.question([view.sources[name] for name in names.values()], view.progress)
@@ -28,7 +28,7 @@ def page(view: View) -> None:
         raise report
     with st.container(border=True, gap="xsmall"):
         st.html(markup.heading("Runs", "Those that need attention come first. Click one to open it."))
-        st.html(markup.statement(runs.statuses(report)))
+        st.html(markup.statement(report.headline))
         for index, row in enumerate(report.rows[:LISTED]):
             with st.container(horizontal=True, vertical_alignment="center", key=f"run-{index}"):
                 st.html(markup.run_row(names[row["run"]], row["status"], _progress(row), _top_finding(row)))

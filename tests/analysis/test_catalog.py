@@ -5,10 +5,11 @@ import shutil
 import pyarrow as pa
 import pytest
 
+from moescope.analysis.diagnosis.run_list import list_runs
 from moescope.analysis.report import Report
 from moescope.analysis.sources.answers import cached_report
 from moescope.analysis.sources.cache import stamp
-from moescope.analysis.sources.catalog import catalog, require_inside
+from moescope.analysis.sources.catalog import catalog, is_job, require_inside
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
@@ -58,3 +59,18 @@ def test_a_slow_answer_is_kept_whole_and_a_quick_one_is_not():
     cached_report([], "slow", lambda: old, slow_s=0)
     cached_report([], "quick", lambda: old, slow_s=3600)
     assert cached_report([], "slow", lambda: new) == old and cached_report([], "quick", lambda: new) == new
+
+
+def test_the_dumps_of_a_hung_job_are_one_source_and_one_row_of_runs(shared, tmp_path):
+    schema.write_run(tmp_path / "a_run", {})
+    for job in ("gpu_error", "host_frozen"):
+        shutil.copytree(shared / "hangs" / job, tmp_path / job)
+    sources = list(catalog([tmp_path]).values())
+    assert [source.name for source in sources if is_job(source)] == ["a_run", "gpu_error", "host_frozen"]
+    assert len(sources) == 3
+    listed = list_runs(sources[1:])
+    assert listed.headline == "2 runs: 2 stalled."
+    assert {(row["top_finding"], row["rank"], row["ranks"]) for row in listed.rows} == {
+        ("hang", 12, 16),
+        ("hang", 9, 16),
+    }

@@ -123,7 +123,7 @@ def _latent_heads(draw: Draw) -> Iterator[Case]:
     def definition(q: Tensor, kv: Tensor, down: Tensor, angles: tuple[Tensor], interleaved: bool) -> Tensor:
         def turned(x: Tensor) -> Tensor:
             real, imaginary = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-            result = torch.complex(real, imaginary) * (1j * angles[0]).exp()
+            result = torch.complex(real.float(), imaginary.float()) * (1j * angles[0]).exp()
             return torch.cat([result.real, result.imag], -1).expand(*q.shape[:3], -1)
 
         rotary = 2 * angles[0].shape[-1]

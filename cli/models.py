@@ -102,7 +102,7 @@ def evaluate(
         int | None, typer.Option(min=1, metavar="N", help="Cut shards or text into this length, not the run's own.")
     ] = None,
     max_sequences: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Score only this many, spread evenly over shards or text.")
+        int | None, typer.Option(min=1, metavar="N", help="Score only this many, equally from each domain.")
     ] = None,
     tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="For text, if not the model's own.")] = None,
     text_key: TextKeyOption = "text",

@@ -14,13 +14,19 @@ from moescope.analysis.report import Report
 from moescope.analysis.sources import cache
 
 TRAIN_EXTRA = "pip install 'moescope[train]'"
+GPU_EXTRA = "pip install 'moescope[gpu]'"
+DEEP_GEMM_ADVICE = "install deep_gemm from github.com/deepseek-ai/DeepGEMM; our Triton kernels serve until then"
 NSYS_ADVICE = "install Nsight Systems from developer.nvidia.com/nsight-systems, and put nsys on PATH"
 # In a process of its own, so that a broken torch or driver is reported and does not take the doctor down.
 _PROBE = """
 import json, torch, torch.distributed as dist
 names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
-print(json.dumps({"torch": torch.__version__, "gpus": names, "backends": backends}))
+found = {"torch": torch.__version__, "gpus": names, "backends": backends}
+if names:
+    from moescope.trainer.operators.libraries import why_no_fla
+    found["why_no_fla"] = why_no_fla(torch.device("cuda", 0))
+print(json.dumps(found))
 """
 
 
@@ -30,6 +36,7 @@ def doctor(nsys: Path | None) -> Report:
     gpus, backends = torch.get("gpus", []), torch.get("backends", [])
     nsys_version = nsys and _last_line([str(nsys), "--version"])
     on_path = nsys_version if shutil.which("nsys") else None
+    fla = None if torch.get("why_no_fla") else _versions("fla-core")
     abilities = [
         ("read traces and runs", _versions("duckdb", "pyarrow"), "pip install moescope"),
         ("show the dashboard", _versions("streamlit", "plotly"), "pip install moescope"),
@@ -39,6 +46,9 @@ def doctor(nsys: Path | None) -> Report:
         ("train on several processes", ", ".join(backends), "install a torch that has torch.distributed"),
         ("train on a GPU", gpus and f"{len(gpus)} × {gpus[0]}", "use a machine with an NVIDIA GPU and a CUDA torch"),
         ("run Triton kernels", gpus and _versions("triton"), "they need a GPU, and triton from the train extra"),
+        ("attend with FlashAttention-4", _versions("flash-attn-4"), f"flash-attn-4 is missing: {GPU_EXTRA}"),
+        ("run Qwen3.5's delta rule fast", fla, torch.get("why_no_fla") or f"fla-core is missing: {GPU_EXTRA}"),
+        ("multiply in FP8 with DeepGEMM", _versions("deep_gemm"), DEEP_GEMM_ADVICE),
         ("capture with the PyTorch profiler", torch and _versions("torch"), TRAIN_EXTRA),
         ("capture with Nsight Systems", _versions("nvtx") and nsys_version, TRAIN_EXTRA if nsys else NSYS_ADVICE),
         ("use Hugging Face tokenizers", _versions("tokenizers"), TRAIN_EXTRA),

@@ -22,6 +22,9 @@ def main() -> None:
     parser.add_argument(
         "--score", action="store_true", help="only score the captures that an earlier check left in --out"
     )
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="PIECE", help="only the pieces whose names begin so, such as layer"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "moescope").symlink_to(Path(__file__).resolve().parents[2])
@@ -33,7 +36,7 @@ def main() -> None:
             parser.exit(3, f"cannot answer: {how_to_get(needed)}\n")
         from benchmarks.gpu_check import report
 
-        sys.exit(report.write(Path(scratch), options.out.resolve(), options.dry_run, options.score))
+        sys.exit(report.write(Path(scratch), options.out.resolve(), options.dry_run, options.score, options.only))
 
 
 if __name__ == "__main__":

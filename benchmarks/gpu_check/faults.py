@@ -11,7 +11,8 @@ import torch
 
 from benchmarks.gpu_check.loop import CONFIG, HEALTHY
 from benchmarks.gpu_check.runner import Row, metric
-from moescope.instrumentation.schema import PROFILES, TRIGGER_PROFILE
+from moescope.instrumentation.sampling import Sampler
+from moescope.instrumentation.schema import PROFILES
 from moescope.trainer.data.loader import Loader
 from moescope.trainer.executor import Executor
 from moescope.trainer.job import plan_job
@@ -29,6 +30,7 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
     warm_up, timed, shrink = (1, 1, 100) if dry_run else (6, 5, 1)
     captured = {phase: warm_up + (index + 1) * (timed + 1) for index, phase in enumerate(PHASES)}
     run_step, read_batch, attention = Executor.run, Loader.batch, Layer.attention
+    plan = Sampler.plan
     due: set[str] = set()  # The fault that has yet to strike in this step.
 
     def strikes(fault: str) -> bool:
@@ -38,9 +40,12 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
 
     def faulty_step(executor: Executor, step: int) -> Any:
         due.update(phase for phase, last in captured.items() if last - timed <= step <= last)
-        if step + 1 in (warm_up, *captured.values()):  # A first capture, which nothing uses, warms the profiler up.
-            (run / TRIGGER_PROFILE).touch()
         return run_step(executor, step)
+
+    def capturing_plan(sampler: Sampler, step: int, *args: Any) -> Any:
+        # A first capture, which nothing uses, warms the profiler up.
+        sampler._capture_step = step if step in (warm_up, *captured.values()) else None
+        return plan(sampler, step, *args)
 
     def faulty_batch(loader: Loader, *args: Any) -> Any:
         if strikes("input_stall"):
@@ -58,6 +63,7 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
 
     with (
         mock.patch.object(Executor, "run", faulty_step),
+        mock.patch.object(Sampler, "plan", capturing_plan),
         mock.patch.object(Loader, "batch", faulty_batch),
         mock.patch.object(Layer, "attention", faulty_attention),
     ):

@@ -5,10 +5,10 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
 TO_PRINT = ("numpy", "pyarrow", "typer", "rich")
-TO_TRAIN = ("torch", "triton", *TO_PRINT)
+TO_TRAIN = ("torch", "triton", "psutil", *TO_PRINT)
 TO_RESUME = ("safetensors", "msgspec")
 TO_ANALYSE = ("duckdb", "msgspec", "platformdirs", "xopen", "xxhash")
-OPTIONAL = ("flash-attn-4", "flash_attn_3", "deep_gemm", "fla-core", "transformers")
+OPTIONAL = ("flash-attn-4", "deep_gemm", "fla-core", "tilelang", "nvidia-ml-py", "transformers")
 
 
 def missing(packages: tuple[str, ...]) -> list[str]:

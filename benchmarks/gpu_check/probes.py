@@ -3,60 +3,17 @@
 import argparse
 import json
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.gpu_check.faults import train_with_faults
 from benchmarks.gpu_check.runner import Row, read_table
-from moescope.checks.operator_cases import Case, Draw
+from benchmarks.layer import train_through_exchange
 from moescope.instrumentation import attach
-from moescope.trainer import launch
 from moescope.trainer.job import plan_job
-from moescope.trainer.operators import attention, attention_libraries, check
-
-
-def cudnn_latent_attention(length: int) -> Row:
-    """DeepSeek's widths, 192 for keys and 128 for values, which only some releases of cuDNN take."""
-    draw, scale = Draw(torch.device("cuda", 0), torch.bfloat16), 192**-0.5
-    q, k, v = (draw.normal(1, length, 16, width).transpose(1, 2) for width in (192, 192, 128))
-    if not attention_libraries.cudnn_takes(q, k, v, causal=True):
-        detail = "PyTorch does not offer it here, so the slower Triton kernel serves. Install flash-attn-4."
-        return {"passed": None, "detail": detail}
-
-    def definition(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        hidden = torch.full((length, length), -torch.inf, device=q.device).triu(1)
-        return (q @ k.mT * scale + hidden).softmax(-1) @ v
-
-    case = Case("", lambda *inputs: attention.attention(*inputs, scale)[0], definition, (q, k, v))
-    with mock.patch.object(attention, "attention_library", return_value="cudnn"):
-        error = check.error(case, case.operator)
-    return {"passed": error <= check.TOLERANCE[draw.dtype], "detail": f"error {error:.1e}, with gradients"}
-
-
-def train_through_exchange(run: Path, settings: list[str]) -> int:
-    """Train on one rank with an expert-parallel group, so that tokens travel through NCCL. Counts the all-to-alls."""
-    join_groups, all_to_all, calls = launch.join_groups, dist.all_to_all_single, Counter[str]()
-
-    def with_group_of_one(*args: Any, **options: Any) -> Any:
-        return replace(join_groups(*args, **options), ep=dist.new_group([0]))
-
-    def counted(*args: Any, **options: Any) -> Any:
-        calls["all_to_all"] += 1
-        return all_to_all(*args, **options)
-
-    with (
-        mock.patch.object(launch, "join_groups", with_group_of_one),
-        mock.patch.object(dist, "all_to_all_single", counted),
-    ):
-        launch.launch(plan_job("tiny-qwen3", settings, run))
-    return calls["all_to_all"]
 
 
 class TopKRouter(nn.Module):
@@ -121,7 +78,7 @@ def attached_loop(run: Path, steps: int = 3, width: int = 16) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stand-in", action="store_true", help="on the tests' stand-in for a GPU")
-    parser.add_argument("probe", choices=["cudnn", "exchange", "attach", "faults"])
+    parser.add_argument("probe", choices=["exchange", "attach", "faults"])
     parser.add_argument("run", type=Path, nargs="?")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
@@ -131,10 +88,8 @@ def main() -> None:
         values.install()
     result: object
     match options.probe:
-        case "cudnn":
-            result = cudnn_latent_attention(length=64 if options.stand_in else 2048)
         case "exchange":
-            result = train_through_exchange(options.run, options.settings)
+            result = train_through_exchange(plan_job("tiny-qwen3", options.settings, options.run))
         case "attach":
             result = attached_loop(options.run)
         case _:

@@ -1,29 +1,26 @@
-"""The order of the check's parts, and the report that is written as they finish."""
+"""Runs the pieces, and writes the report as they finish."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
-from benchmarks.gpu_check import loop, packages, training
-from benchmarks.gpu_check.runner import Row, Runner, rows_of, set_options
-from benchmarks.gpu_check.training import BF16
+from benchmarks.gpu_check import loop, packages
+from benchmarks.gpu_check.pieces import SCORES, Piece, all_pieces
+from benchmarks.gpu_check.runner import Row, Runner, rows_of
 
-LIMIT_S, DRY_RUN_LIMIT_S = 570, 3600
-SCORES = "diagnose and whatif against the measured change"
-# The dry run shrinks the benchmark to this: it shows that the script works, and measures nothing.
-DRY_BENCHMARK = (
-    "model.num_layers=1 train.seq_len=32 train.global_batch=1 train.micro_batch=1 record.memory_step=0 "
-    "train.compile=true"
-)
-
-Section = tuple[str, list[Row]]
+LIMIT_S = 570  # A borrowed GPU often gives a command ten minutes.
+DRY_RUN_SLOWER = 10
+LEAST_SHARE = 0.5  # A piece is begun only if this much of its limit is left.
 
 
-def write(scratch: Path, out: Path, dry_run: bool, only_score: bool) -> int:
+def write(scratch: Path, out: Path, dry_run: bool, only_score: bool, only: list[str]) -> int:
     """Returns the exit status."""
     start, gpus, title = time.monotonic(), 0, "Scores of the captures kept by a GPU check"
     if only_score and not (out / loop.MEASURED).is_file():
@@ -38,7 +35,14 @@ def write(scratch: Path, out: Path, dry_run: bool, only_score: bool) -> int:
             return 3
         title = f"GPU check on {gpus} × {torch.cuda.get_device_name()}" if gpus else "DRY RUN: nothing ran on a GPU"
         out.mkdir(parents=True, exist_ok=True)
-        (out / "log.txt").write_text("")
+    pieces = [Piece("scores", SCORES, loop.score, LIMIT_S, is_timed=True)] if only_score else all_pieces(gpus)
+    if unknown := [name for name in only if not any(piece.name.startswith(name) for piece in pieces)]:
+        print(
+            f"error: --only {unknown[0]} is no piece. Use {', '.join(piece.name for piece in pieces)}.", file=sys.stderr
+        )
+        return 2
+    pieces = [piece for piece in pieces if piece.name.startswith(tuple(only) or "")]
+    if any(piece.name == "faults" for piece in pieces):
         (out / loop.MEASURED).unlink(missing_ok=True)
     text, passed = f"# {title}\n\n{packages.installed()}.\n", True
     if lacking := packages.missing(() if only_score else packages.TO_ANALYSE + packages.TO_RESUME):
@@ -48,73 +52,54 @@ def write(scratch: Path, out: Path, dry_run: bool, only_score: bool) -> int:
         )
         print(f"note: {advice}", file=sys.stderr)
         text += f"\n{advice}\n"
-    runner = Runner(scratch, out, start + (LIMIT_S if gpus else DRY_RUN_LIMIT_S), gpus)
-    path = out / ("scores.md" if only_score else "report.md")
-    for heading, rows in [(SCORES, rows_of(partial(loop.score, runner)))] if only_score else _sections(runner):
+    path, left_out = out / ("scores.md" if only_score else "report.md"), list[str]()
+    finished = _run(pieces, Runner(scratch, out, gpus), start + LIMIT_S if gpus else float("inf"), left_out)
+    if only and path.is_file():  # It goes on from an earlier check.
+        text = f"{path.read_text()}\n{text}"
+    sections: dict[str, list[Row]] = {}
+    tables = ""
+    for piece, rows in finished:
         failed = sum(row["passed"] is False for row in rows)
         passed = passed and bool(rows) and not failed
-        print(f"{time.monotonic() - start:4.0f} s  {heading}: {failed} of {len(rows)} failed", file=sys.stderr)
-        text += f"\n## {heading}\n\n{_table(rows)}\n"
-        path.write_text(text + "\nUNFINISHED\n")
-    verdict = "PASS" if passed else "FAIL"
+        print(f"{time.monotonic() - start:4.0f} s  {piece.name}: {failed} of {len(rows)} failed", file=sys.stderr)
+        sections.setdefault(piece.heading, []).extend(rows)
+        tables = "".join(f"\n## {heading}\n\n{_table(rows)}\n" for heading, rows in sections.items())
+        path.write_text(f"{text}{tables}\nUNFINISHED\n")
+    text += tables
+    verdict, status = ("FAIL", 1) if not passed else ("UNFINISHED", 3) if left_out else ("PASS", 0)
+    if left_out:
+        verdict += f" (time ran out: go on with --only {' '.join(left_out)})"
     if not (json.loads((out / loop.MEASURED).read_text())["on_gpu"] if only_score else gpus):
         verdict += " (dry run)"
     elif lacking:
         verdict += f" (without the parts that need {', '.join(lacking)})"
     path.write_text(f"{text}\n{verdict}, after {time.monotonic() - start:.0f} s\n")
     print(f"{path}\n{verdict}")
-    return 0 if passed else 1
+    return status
 
 
-def _sections(runner: Runner) -> Iterator[Section]:
-    from moescope.checks.operator_cases import OPERATORS
+def _run(
+    pieces: list[Piece], runner: Runner, deadline: float, left_out: list[str]
+) -> Iterator[tuple[Piece, list[Row]]]:
+    """Each piece with its rows. Those that there is no time to begin are added to `left_out`."""
+    cores = len(os.sched_getaffinity(0))
 
-    yield from _untimed_sections(runner, OPERATORS)
-    yield "Training, recording and capture with planted faults", rows_of(partial(loop.train_and_capture, runner))
-    if not packages.missing(packages.TO_ANALYSE):
-        yield SCORES, rows_of(partial(loop.score, runner))
-    yield "Operators at full width", rows_of(partial(_timings, runner, *(OPERATORS if runner.gpus else ["swiglu"])))
-    for precision in ("bf16", "fp8") if runner.gpus else ("bf16",):
-        yield f"Throughput in {precision}", rows_of(partial(_throughput, runner, precision))
+    def rows(piece: Piece, threads: int) -> list[Row] | None:
+        now, limit_s = time.monotonic(), piece.limit_s * (1 if runner.gpus else DRY_RUN_SLOWER)
+        if deadline - now < LEAST_SHARE * limit_s:
+            return None
+        own = replace(runner, piece=piece.name, deadline=min(now + limit_s, deadline), threads=threads)
+        own.log.unlink(missing_ok=True)
+        return rows_of(partial(piece.run, own), **({} if piece.is_timed else {"piece": piece.name}))
 
-
-def _untimed_sections(runner: Runner, operators: tuple[str, ...]) -> Iterator[Section]:
-    """On a GPU these run at once, since most of their time goes to compiling."""
-    compiled = f"{BF16} train.compile=true train.recompute=full"
-    runs = [("tiny-qwen3", BF16, "train.precision=fp8"), ("tiny-deepseek-v2", compiled)]
-    if runner.gpus:
-        runs += [(preset, BF16) for preset in ("tiny-deepseek-v3", "tiny-gpt-oss", "tiny-qwen3.5")]
-    if runner.gpus > 1:
-        runs += [("tiny-qwen3", f"{BF16} parallel.{axis}=2") for axis in ("ep", "pp", "dp")]
-        runs += [("tiny-deepseek-v2", f"{BF16} parallel.cp=2")]
-    pieces = {
-        "cuDNN's latent attention at 192/128": training.cudnn_latent_attention,
-        "the exchange through a one-rank NCCL group": training.exchange,
-        "a resume": training.resume,
-        "attach": training.attach,
-    }
-    groups = [(operator,) for operator in operators] if runner.gpus else [operators]
-    with ThreadPoolExecutor(16 if runner.gpus else 1) as pool:
-        losses = [pool.submit(rows_of, partial(training.losses, runner, *run)) for run in runs]
-        kernels = [pool.submit(rows_of, partial(training.kernels, runner, *group)) for group in groups]
-        others = [pool.submit(rows_of, partial(piece, runner), check=name) for name, piece in pieces.items()]
-        for heading, futures in [
-            ("Short training runs", losses),
-            ("Kernels on ragged and empty inputs", kernels),
-            ("Libraries, the exchange, a resume and attach", others),
-        ]:
-            yield heading, [row for future in futures for row in future.result()]
-
-
-def _timings(runner: Runner, *operators: str) -> Iterator[Row]:
-    yield from map(json.loads, runner.python("benchmarks.operators", *operators).splitlines())
-
-
-def _throughput(runner: Runner, precision: str) -> Iterator[Row]:
-    options = [] if runner.gpus else [*set_options(DRY_BENCHMARK), "--steps=2"]
-    result = json.loads(runner.python("benchmarks.throughput", f"--set=train.precision={precision}", *options))
-    judged = runner.gpus and precision == "bf16" and not isinstance(result["ratio"], str)
-    yield result | {"passed": result["ratio"] >= result["target"] if judged else None}
+    for is_timed, neighbours in groupby(pieces, key=lambda piece: piece.is_timed):
+        group, at_once = list(neighbours), cores if runner.gpus and not is_timed else 1
+        with ThreadPoolExecutor(at_once) as pool:
+            for piece, found in zip(group, pool.map(partial(rows, threads=cores // at_once), group), strict=True):
+                if found is None:
+                    left_out.append(piece.name)
+                else:
+                    yield piece, found
 
 
 def _table(rows: list[Row]) -> str:

@@ -28,33 +28,52 @@ class Failed(Exception):
 class Runner:
     scratch: Path  # Holds the runs, and a link through which the checkout is imported as `moescope`.
     out: Path
-    deadline: float
     gpus: int  # 0 in a dry run.
+    piece: str = ""
+    deadline: float = 0  # Of the piece.
+    threads: int = 1
+
+    @property
+    def log(self) -> Path:
+        return self.out / "logs" / f"{self.piece}.txt"
 
     def python(self, *arguments: Any, **variables: str) -> str:
-        """The output of `python -m ARGUMENTS`."""
+        """The output of `python -m ARGUMENTS`. All that it prints is kept in the piece's log, however it ends."""
+        output, problem = self._run(arguments, variables)
+        if problem:
+            raise Failed(problem)
+        return output
+
+    def lines(self, *arguments: Any, **variables: str) -> Iterator[Any]:
+        """Its lines of JSON, also those that came before a failure."""
+        output, problem = self._run(arguments, variables)
+        yield from (json.loads(line) for line in output.splitlines() if line.startswith(('{"', '["')))
+        if problem:
+            raise Failed(problem)
+
+    def _run(self, arguments: tuple[Any, ...], variables: dict[str, str]) -> tuple[str, str | None]:
         path = os.pathsep.join(filter(None, [str(self.scratch), os.environ.get("PYTHONPATH")]))
-        with subprocess.Popen(
-            [sys.executable, "-m", *map(str, arguments)],
-            cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": path, "MOESCOPE_CACHE": str(self.scratch / "cache")} | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            process_group=0,
-        ) as process:
+        variables = variables | {"PYTHONPATH": path, "MOESCOPE_CACHE": str(self.scratch / "cache")}
+        variables |= dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(self.threads))
+        command, problem = [sys.executable, "-u", "-m", *map(str, arguments)], None
+        self.log.parent.mkdir(exist_ok=True)
+        with self.log.open("a") as log, tempfile.TemporaryFile("w+") as printed:
+            print(f"$ python -m {' '.join(command[3:])}", file=log, flush=True)
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=os.environ | variables, stdout=printed, stderr=log, process_group=0
+            )
             try:
-                output, errors = process.communicate(timeout=max(0, self.deadline - time.monotonic()))
+                if status := process.wait(max(0, self.deadline - time.monotonic())):
+                    problem = f"exit status {status}: {' '.join(self.log.read_text().splitlines()[-2:])}"
             except subprocess.TimeoutExpired:
-                raise Failed("out of time") from None
+                problem = "out of time"
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-        with (self.out / "log.txt").open("a") as log:
-            log.write(f"$ python -m {' '.join(map(str, arguments))}\n{output}{errors}\n")
-        if process.returncode:
-            raise Failed(f"exit status {process.returncode}: {' '.join(errors.splitlines()[-2:])}")
-        return output
+                process.wait()
+            printed.seek(0)
+            log.write(output := printed.read())
+        return output, problem and f"{problem}. See logs/{self.log.name}."
 
     def ask(self, *arguments: Any) -> list[Row]:
         return json.loads(self.python("moescope.cli", *arguments, "--format=json"))["rows"]
@@ -68,7 +87,7 @@ class Runner:
         return Path(tempfile.mkdtemp(dir=self.scratch), "run")
 
 
-def rows_of(piece: Callable[[], Iterator[Row]], **stated: str) -> list[Row]:
+def rows_of(piece: Callable[[], Iterator[Row]], /, **stated: str) -> list[Row]:
     """A piece's rows, each beginning with the `stated` columns. If it breaks off, a failed row says why."""
     rows = []
     try:

@@ -1,6 +1,5 @@
 """Kernels, and short training runs of the tiny presets. None of this is timed, so it can all run at once."""
 
-import json
 import math
 import shutil
 from collections.abc import Iterator
@@ -14,14 +13,16 @@ BF16 = "train.precision=bf16"
 LOSS_TOLERANCE = 0.02
 
 
-def kernels(runner: Runner, *operators: str) -> Iterator[Row]:
-    interpret = "0" if runner.gpus else "1"
-    lines = runner.python("moescope.checks.operators", "kernel", *operators, TRITON_INTERPRET=interpret)
-    for name, where, case, passed, detail in map(json.loads, lines.splitlines()):
-        yield {"operator": name, "on": where, "case": case, "passed": passed, "detail": detail}
+def kernels(runner: Runner, operator: str) -> Iterator[Row]:
+    from moescope.checks.operator_cases import FUSED
+
+    part = "kernel" if runner.gpus or operator not in FUSED else "reference"
+    found = runner.lines("moescope.checks.operators", part, operator, TRITON_INTERPRET="0" if runner.gpus else "1")
+    for _, where, case, passed, detail in found:
+        yield {"on": where, "case": case, "passed": passed, "detail": detail}
 
 
-def losses(runner: Runner, preset: str, *variants: str) -> Iterator[Row]:
+def losses(runner: Runner, preset: str, variants: list[str]) -> Iterator[Row]:
     """Each variant must end close to fp32 on a CPU, which the tests hold to transformers."""
     expected = _last_losses(_train(runner, preset, "train.device=cpu"))
 
@@ -60,10 +61,6 @@ def exchange(runner: Runner) -> Iterator[Row]:
         "passed": calls > 0 and worst < LOSS_TOLERANCE,
         "detail": f"{calls} all-to-alls; gradient norms differ by {worst:.1e}",
     }
-
-
-def cudnn_latent_attention(runner: Runner) -> Iterator[Row]:
-    yield runner.probe("cudnn")
 
 
 def attach(runner: Runner) -> Iterator[Row]:

@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
 from benchmarks.gpu_check import packages
+from benchmarks.gpu_check.runner import Runner, rows_of
 from tests.analysis.traces import GEMM, Process
 from tests.support import ROOT
 
@@ -64,3 +66,24 @@ def test_a_missing_package_comes_with_how_to_install_it_or_carry_it_along():
 def test_the_dry_run_passes_and_says_that_it_is_one(tmp_path):
     done = gpu_check("--dry-run", "--out", tmp_path)
     assert done.stdout.splitlines()[-1] == "PASS (dry run)", (tmp_path / "report.md").read_text()
+
+
+def test_a_piece_that_runs_out_of_time_keeps_its_rows_and_its_output(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, sys, time\nprint('{\"threads\": %s}' % os.environ['OMP_NUM_THREADS'])\n"
+        "print('half way', file=sys.stderr)\ntime.sleep(600)"
+    )
+    runner = Runner(tmp_path, tmp_path, 0, "slow", time.monotonic() + 3, threads=5)
+    first, last = rows_of(lambda: runner.lines("slow"))
+    assert first == {"threads": 5} and last["passed"] is False and "out of time. See logs/slow.txt" in last["detail"]
+    assert "half way" in (tmp_path / "logs/slow.txt").read_text()
+
+
+def test_only_runs_the_pieces_that_it_names(tmp_path):
+    assert gpu_check("--dry-run", "--out", tmp_path, "--only", "products").stdout.split()[-3:] == [
+        "PASS",
+        "(dry",
+        "run)",
+    ]
+    assert [file.name for file in (tmp_path / "logs").iterdir()] == ["products.txt"]
+    assert "experts.gate_up [6, 256, 128] weight gradient, fp8" in (tmp_path / "report.md").read_text()

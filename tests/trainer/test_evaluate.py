@@ -64,6 +64,10 @@ def test_each_domain_has_its_own_loss_and_labels_its_routing(folder, tmp_path):
     rows = pyarrow.dataset.dataset(tmp_path / "routed/routing").to_table().to_pylist()
     assert Counter(row["domain"] for row in rows if row["layer"] == 0) == {"code": 27, "prose": 63}
     assert (tmp_path / "routed/tokenizer.json").is_file()
+    sample = [f"long={folder / 'text.jsonl'}", f"short={tmp_path / 'code'}"]
+    evaluate(folder / "run", sample, seq_len=4, max_sequences=4, record=tmp_path / "sample")
+    rows = pyarrow.dataset.dataset(tmp_path / "sample/routing").to_table().to_pylist()
+    assert {(row["microbatch"], row["domain"]) for row in rows} == set(enumerate(["long", "long", "short", "short"]))
     with pytest.raises(InputError, match="Give it alone"):
         evaluate(folder / "run", [str(folder / "shards"), str(tmp_path / "code")])
 

@@ -55,6 +55,11 @@ class Pool:
         places = np.arange(self.training_size, self.size)
         return [self.locate(sequence) for sequence in self.sequences(0, places).tolist()]
 
+    def spread(self, most: int) -> list[Location]:
+        """All its sequences, or `most` of them at even distances. No seed has a part in the choice."""
+        count = min(most, self.size)
+        return [self.locate(index * self.size // count) for index in range(count)]
+
     def sequences(self, epoch: int, places: np.ndarray) -> np.ndarray:
         """Those at these places of an epoch."""
         if epoch:
@@ -183,12 +188,10 @@ def held_out_size(config: Config) -> int:
 
 
 def spread_over(corpus: Corpus, seq_len: int, most: int) -> list[Location]:
-    """All of a corpus's sequences, or `most` of them at even distances. No seed has a part in the choice."""
     pool = Pool(corpus, list(range(len(corpus.shards))), seq_len, key="", wanted_held_out=0)
     if pool.size == 0:
         raise _too_short(corpus, seq_len, None)
-    count = min(most, pool.size)
-    return [pool.locate(index * pool.size // count) for index in range(count)]
+    return pool.spread(most)
 
 
 def _too_short(corpus: Corpus, seq_len: int, domain: str | None) -> InputError:

@@ -11,9 +11,10 @@ import torch
 from moescope.planning.errors import InputError
 from moescope.trainer.data.corpus import Corpus
 from moescope.trainer.data.loader import Batch, read_batch
-from moescope.trainer.data.order import Location, spread_over
+from moescope.trainer.data.order import Location, Pool
 
 BATCH_TOKENS = 8192
+LEAST_BATCHES = 8  # A recorded batch counts as one all-to-all, and `placement` needs some to hold out.
 
 LazyBatch = Callable[[], Batch]
 
@@ -29,7 +30,7 @@ def is_array(path: Path) -> bool:
 
 def array_batches(sequences: np.ndarray) -> list[LazyBatch]:
     """Each row is one sequence and one document, with no domain."""
-    rows = max(BATCH_TOKENS // sequences.shape[1], 1)
+    rows = _batch_rows(*sequences.shape)
 
     def read(first: int) -> Batch:
         ids = torch.from_numpy(sequences[first : first + rows].astype(np.int64, order="C"))
@@ -40,22 +41,31 @@ def array_batches(sequences: np.ndarray) -> list[LazyBatch]:
 
 
 def corpus_batches(corpus: Corpus, seq_len: int, max_sequences: int | None) -> list[LazyBatch]:
-    """Every token but a shard's first is a target once, unless `max_sequences` picks some whole sequences."""
-    whole = sum((shard.tokens - 1) // seq_len for shard in corpus.shards)
-    locations = spread_over(corpus, seq_len, max_sequences or whole) if whole else []
-    rows = max(BATCH_TOKENS // seq_len, 1)
-    groups = [(locations[first : first + rows], seq_len) for first in range(0, len(locations), rows)]
-    tails = []  # What is left of each shard is a shorter sequence.
+    """Every token but a shard's first is a target once, unless `max_sequences` picks some, equally from each domain."""
+    pools = {domain: Pool(corpus, corpus.shards_of(domain), seq_len, "", 0) for domain in corpus.domains}
+    tails: dict[str, list[tuple[list[Location], int]]] = {domain: [] for domain in pools}
     for index, shard in enumerate(corpus.shards):
-        if length := (shard.tokens - 1) % seq_len:
-            tails.append(([Location(index, shard.tokens - 1 - length)], length))
-    groups += tails if max_sequences is None else tails[: max_sequences - len(locations)]
+        if length := (shard.tokens - 1) % seq_len:  # What is left of a shard is a shorter sequence.
+            tails[shard.domain].append(([Location(index, shard.tokens - 1 - length)], length))
+    quotas = {domain: pool.size + len(tails[domain]) for domain, pool in pools.items()}
+    left = max_sequences or sum(quotas.values())
+    for done, domain in enumerate(sorted(quotas, key=quotas.__getitem__)):  # A small one leaves more to the rest.
+        quotas[domain] = min(quotas[domain], left // (len(quotas) - done))
+        left -= quotas[domain]
+    locations = [location for domain, pool in pools.items() for location in pool.spread(quotas[domain])]
+    rows = _batch_rows(len(locations), seq_len)
+    groups = [(locations[first : first + rows], seq_len) for first in range(0, len(locations), rows)]
+    groups += [tail for domain, pool in pools.items() for tail in tails[domain][: max(quotas[domain] - pool.size, 0)]]
     batches: list[LazyBatch] = []
     first_sample = 0
     for group, length in groups:
         batches.append(partial(read_batch, corpus, group, length, range(first_sample, first_sample + len(group))))
         first_sample += len(group)
     return batches
+
+
+def _batch_rows(sequences: int, length: int) -> int:
+    return max(min(BATCH_TOKENS // length, sequences // LEAST_BATCHES), 1)
 
 
 def read_tokens(path: Path, vocab_size: int) -> np.ndarray:

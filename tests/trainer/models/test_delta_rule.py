@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moescope.trainer.operators import delta_rule
+from moescope.planning.config import load_config
+from moescope.trainer.operators import delta_rule, libraries
 from tests.trainer.models.peers import distance
 
 
@@ -52,3 +53,26 @@ def test_flash_linear_attention_is_called_as_its_manual_says(monkeypatch):
     monkeypatch.setattr(delta_rule, "uses_library", lambda device, dtype: True)
     assert_is_the_recurrence(9, 1)
     assert calls == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("generation", "packages", "problem"),
+    [
+        (9, {"triton": "3.6.0"}, "not installed"),
+        (9, {"triton": "3.6.0", "fla-core": "0.5.1"}, "needs tilelang on Hopper"),
+        (9, {"triton": "3.6.0", "fla-core": "0.5.1", "tilelang": "0.1.9"}, None),
+        (9, {"triton": "3.7.1+git1234", "fla-core": "0.5.1"}, None),
+        (10, {"triton": "3.6.0", "fla-core": "0.5.1"}, None),
+    ],
+)
+def test_the_library_is_left_alone_where_it_would_refuse_and_the_run_says_so(
+    monkeypatch, generation, packages, problem
+):
+    monkeypatch.setattr(libraries, "installed", lambda name: packages.get(name, ""))
+    monkeypatch.setattr(libraries, "generation", lambda _: generation)
+    monkeypatch.setattr(libraries, "why_no_fla", libraries.why_no_fla.__wrapped__)
+    gpu = torch.device("cuda", 0)
+    assert problem in libraries.why_no_fla(gpu) if problem else libraries.why_no_fla(gpu) is None
+    assert libraries.describe(load_config("qwen3.5-35b-a3b"), gpu)["delta_rule"] == (
+        "python-loop" if problem else "fla"
+    )

@@ -47,12 +47,14 @@ def estimate(
     out: OutOption = None,
 ) -> None:
     """Predict each rank's peak memory before launch, or find the fastest meshes that fit."""
-    from moescope.analysis.prediction.estimate import plan
+    from moescope.analysis.prediction.estimate import fold_ranks, plan
 
     report = plan(config, overrides or (), fit, gpus, imbalance, top)
     if fit and format == Format.table:
-        notes = (*report.notes, "--format json gives each row's settings, step time, bubble and exposed communication.")
+        notes = (*report.notes, "--format json gives each row's command, step time, bubble and exposed communication.")
         report = replace(report, table=report.table.select(FIT_SUMMARY), notes=notes)
+    elif format == Format.table:
+        report = fold_ranks(report)
     emit(report, format, out)
 
 

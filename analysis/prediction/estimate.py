@@ -1,8 +1,9 @@
 """The two questions that a config answers before launch: each rank's peak memory, and which meshes are fastest."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import pyarrow as pa
 
 from moescope.analysis.prediction.nominal import GOOD, POOR, TYPICAL, gpu_machine
 from moescope.analysis.prediction.ranking import Ranked, fastest, predicted_step, tokens_per_s
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report, counted
+from moescope.analysis.selection import spans_text
 from moescope.planning.assumed import assumed_tables, is_config_json
 from moescope.planning.config import Config, from_tables, load_config, presets
 from moescope.planning.counts import active_parameters, flops_per_token, parameters
@@ -23,6 +25,8 @@ from moescope.planning.placement import with_placement
 
 MAX_RANKS = 2**17
 MAX_GPUS_TRIED = 2**13
+# A row states these even where they are the config's own, since a config.json's are only assumed.
+ALWAYS_STATED = ("pp", "dp", "cp", "ep", "precision", "seq_len", "micro_batch", "global_batch", "recompute")
 
 
 def plan(
@@ -32,38 +36,40 @@ def plan(
     gpus: int | None = None,
     imbalance: float | None = None,
     top: int = 10,
+    name: str | None = None,
 ) -> Report:
     """`moescope estimate`: with a `device` the fastest meshes that fit, and without one each rank's memory.
 
-    `source` is a preset's name, a TOML file, a Hugging Face folder, its config.json, or that file's fields.
+    `source` is a preset's name, a TOML file, a Hugging Face folder, its config.json, or that file's fields. `name` is
+    what the user calls it, if that differs, as for an upload.
     """
     if gpus and not device:
         raise InputError(
             "--gpus goes with --fit DEVICE. To estimate one mesh, give it with --set parallel.dp=N and the like."
         )
-    if not isinstance(source, dict) and not _is_hugging_face(source):
-        config = load_config(source, overrides)
+    notes: list[str] = []
+    if isinstance(source, dict) or _is_hugging_face(source):
+        model = parse_model(source) if isinstance(source, dict) else read_model(source)
+        name, notes = name or str(model.path), list(model.notes)
+        if device and not gpus and _assumed_config(model, overrides, gpus).mesh.size == 1:
+            gpus = _fewest_gpus(model, overrides, require_device(device), imbalance)
+            fact = f"{gpus} is the least power of two of GPUs that it fits on."
+            notes.append(Note(fact, "gpus", "Choose a number with {}."))
+        config = _assumed_config(model, overrides, gpus)
+        if not device and config.mesh.size == 1:
+            notes.append(Note("This is for one GPU.", "fit", "Find a mesh of more with {}."))
+        if model.quantization:
+            notes.append("The folder's quantisation is only how it stores weights. Training keeps them in fp32.")
+    else:
+        name, config = name or str(source), load_config(source, overrides)
+
+    if device:
+        report = fitting_meshes(config, device, gpus, imbalance, top, name, overrides)
+    else:
         if Path(config.parallel.placement).expanduser().is_file():  # Its copies take memory too.
             config, _ = with_placement(config)
-        return fitting_meshes(config, device, gpus, imbalance, top) if device else rank_estimates(config, imbalance)
-
-    model = parse_model(source) if isinstance(source, dict) else read_model(source)
-    config, notes = _assumed_config(model, overrides, gpus), list(model.notes)
-    if model.quantization:
-        notes.append("The folder's quantisation is only how it stores weights. Training keeps them in fp32.")
-    if device and not gpus and config.mesh.size == 1:
-        gpus = _fewest_gpus(model, overrides, require_device(device), imbalance)
-        config = _assumed_config(model, overrides, gpus)
-        notes.append(f"{gpus} is the least power of two of GPUs that it fits on. Choose a number with --gpus.")
-    elif not device and config.mesh.size == 1:
-        notes.append("This is for one GPU. Give a mesh with --set parallel.ep=8 and the like, or find one with --fit.")
-    train = config.train
-    notes.append(
-        f"Planned for train.precision={train.precision}, train.seq_len={train.seq_len}, train.micro_batch="
-        f"{train.micro_batch} and train.global_batch={train.global_batch}. Change them with --set."
-    )
-    report = fitting_meshes(config, device, gpus, imbalance, top) if device else rank_estimates(config, imbalance)
-    return replace(report, notes=(*notes, *report.notes))
+        report = rank_estimates(config, imbalance, name)
+    return replace(report, notes=(report.notes[0], *notes, *report.notes[1:]))
 
 
 def _is_hugging_face(source: str | Path) -> bool:
@@ -91,7 +97,7 @@ def _require_few_enough(ranks: int) -> None:
         raise InputError(f"the mesh has {ranks:,} ranks, past the limit of {MAX_RANKS:,}. Use a smaller one.")
 
 
-def rank_estimates(config: Config, imbalance: float | None = None) -> Report:
+def rank_estimates(config: Config, imbalance: float | None = None, name: str = "CONFIG") -> Report:
     """A row a rank: its parameters, its predicted peak, and what holds that peak."""
     _require_few_enough(config.mesh.size)
     total = parameters(config.model)
@@ -101,17 +107,51 @@ def rank_estimates(config: Config, imbalance: float | None = None) -> Report:
         | {"reserved_gb": memory.reserved / 1e9}
         for memory in estimate(config, imbalance)
     ]
+    fullest, train = max(rows, key=lambda row: row["peak_gb"]), config.train
+    headline = (
+        f"{_model(name, config)} is predicted to peak at {_gb(fullest['peak_gb'])} on the fullest of "
+        f"{counted(len(rows), 'rank')}."
+    )
     notes = (
-        "A prediction of tensor memory, in GB of 10⁹ bytes. The CUDA context, NCCL and fragmentation come on top.",
+        Note(
+            f"Planned for train.precision={train.precision}, train.seq_len={train.seq_len}, "
+            f"train.micro_batch={train.micro_batch} and train.global_batch={train.global_batch}.",
+            "set",
+            "Change them with {}.",
+        ),
+        "Only tensors are counted, in GB of 10⁹ bytes. The CUDA context, NCCL and fragmentation come on top.",
         f"A token meets {active_parameters(config.model):,} of the parameters.",
     )
-    return Report(pa.Table.from_pylist(rows), notes)
+    return Report(pa.Table.from_pylist(rows), notes, headline=headline)
+
+
+def fold_ranks(report: Report) -> Report:
+    """`rank_estimates` with one row for all ranks that are alike."""
+    columns = report.table.column_names[1:]
+    alike = report.table.group_by(columns, use_threads=False).aggregate([("rank", "list")]).to_pylist()
+    alike.sort(key=lambda row: row["rank_list"][0])
+    rows = [{"ranks": spans_text(row.pop("rank_list"), most=3)} | row for row in alike]
+    return replace(report, table=pa.Table.from_pylist(rows))
+
+
+def _model(name: str, config: Config) -> str:
+    size = parameters(config.model)
+    amount = f"{size / 1e9:,.1f} billion" if size >= 1e9 else f"{size / 1e6:.3g} million"
+    return f"{name} ({config.model.family}, {amount} parameters)"
+
+
+def _gb(size: float) -> str:
+    return f"{size:,.1f} GB" if size >= 1 else f"{size:.2g} GB"
 
 
 def fitting_meshes(
-    config: Config, device_name: str, gpus: int | None = None, imbalance: float | None = None, top: int = 0
-) -> Report:
-    """A row for each mesh that fits, with the least recompute that it needs, by predicted tokens/s."""
+    config: Config, device_name: str, gpus: int | None = None, imbalance: float | None = None, top: int = 0,
+    name: str = "CONFIG", overrides: Sequence[str] = (),
+) -> Report:  # fmt: skip
+    """A row for each mesh that fits, with the least recompute that it needs, by predicted tokens/s.
+
+    `config` is what `name` and `overrides` give, which each row's command repeats.
+    """
     device, gpus = require_device(device_name), gpus or config.mesh.size
     _require_few_enough(gpus)
     if config.train.precision not in device.tflops:
@@ -140,15 +180,29 @@ def fitting_meshes(
         smallest = min(tried, key=lambda fitted: fitted.reserved)
         raise CannotAnswer(
             f"no mesh of {gpus} GPUs fits in {budget}. The smallest needs {smallest.reserved / 1e9:.1f} GB, with "
-            f"{_settings(smallest.config)}. Use more GPUs, a shorter train.seq_len or optimizer.name=muon."
+            f"{_settings(config, smallest.config, ())}. Use more GPUs, a shorter train.seq_len or optimizer.name=muon."
         )
-    rows = [_row(mesh, device, imbalance) for mesh in fastest(fitting, device, imbalance, top)]
+    rows = []
+    for mesh in fastest(fitting, device, imbalance, top):
+        settings = _settings(config, mesh.fitted.config, overrides)
+        rows.append(
+            _row(mesh, device, imbalance, settings) | {"command": f"moescope train {shlex.quote(name)} {settings}"}
+        )
+    first = rows[0]
+    axes = " × ".join(f"{axis} {first[axis]}" for axis in ("pp", "dp", "cp", "ep") if first[axis] > 1)
+    how = f"as {axes}" if axes else "alone"
+    if not is_usual(fitting[0].config, device.nvlink_domain):
+        how += ", since no usual mesh fits"
+    headline = (
+        f"On {counted(gpus, device.name)}, {_model(name, config)} is predicted to be fastest {how}: "
+        f"{first['tokens_per_s']:,} tokens/s, in {_gb(first['reserved_gb'])} on the fullest GPU."
+    )
     notes = (
+        f"To train the first: {first['command']}",
         f"{len(fitting)} of {len(tried)} meshes are predicted to fit in {budget}. {scope}",
         _assumptions(config, device, imbalance),
-        f"For the first: {rows[0]['settings']}",
     )
-    return Report(pa.Table.from_pylist(rows), notes)
+    return Report(pa.Table.from_pylist(rows), notes, headline=headline)
 
 
 def _assumptions(config: Config, device: Device, imbalance: float | None) -> str:
@@ -164,7 +218,7 @@ def _assumptions(config: Config, device: Device, imbalance: float | None) -> str
     )
 
 
-def _row(ranked: Ranked, device: Device, imbalance: float | None) -> dict[str, object]:
+def _row(ranked: Ranked, device: Device, imbalance: float | None, settings: str) -> dict[str, Any]:
     config, step = ranked.fitted.config, ranked.step
     mesh, speed = config.mesh, tokens_per_s(config, step)
     layers = Counter(config.recompute(layer) for layer in range(config.model.num_layers))
@@ -180,7 +234,7 @@ def _row(ranked: Ranked, device: Device, imbalance: float | None) -> dict[str, o
         "peak_gb": ranked.fitted.peak / 1e9,
         "reserved_gb": ranked.fitted.reserved / 1e9,
         "overhead_pct": 100 * (on.gflops / gflops - 1),
-        "settings": _settings(config),
+        "settings": settings,
         "tokens_per_s": round(speed),
         "low_tokens_per_s": round(tokens_per_s(config, predicted_step(config, device, imbalance, POOR))),
         "high_tokens_per_s": round(tokens_per_s(config, predicted_step(config, device, imbalance, GOOD))),
@@ -193,10 +247,14 @@ def _row(ranked: Ranked, device: Device, imbalance: float | None) -> dict[str, o
     }
 
 
-def _settings(config: Config) -> str:
-    axes = [f"--set parallel.{axis}={getattr(config.mesh, axis)}" for axis in ("pp", "dp", "cp", "ep")]
-    if config.parallel.schedule != "auto":
-        axes.append(f"--set parallel.schedule={config.schedule}")
-    choice = config.train.recompute
-    recompute = f"train.recompute={choice}" if isinstance(choice, str) else f"'train.recompute=[{','.join(choice)}]'"
-    return " ".join([*axes, "--set", recompute])
+def _settings(given: Config, fitted: Config, overrides: Sequence[str]) -> str:
+    """Every `--set` that a row depends on: the user's own, and those that turn `given` into `fitted`."""
+    stated = {}
+    for section in ("parallel", "train"):
+        before = asdict(getattr(given, section))
+        for key, value in asdict(getattr(fitted, section)).items():
+            if key in ALWAYS_STATED or value != before[key]:
+                stated[f"{section}.{key}"] = f"[{','.join(value)}]" if isinstance(value, tuple) else value
+    kept = [setting for setting in overrides if setting.partition("=")[0].strip() not in stated]
+    settings = [*kept, *(f"{key}={value}" for key, value in stated.items())]
+    return " ".join(f"--set {shlex.quote(setting)}" for setting in settings)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from moescope.analysis.prediction.estimate import fitting_meshes, plan
+from moescope.analysis.prediction.estimate import fitting_meshes, plan, rank_estimates
 from moescope.analysis.prediction.nominal import gpu_machine, nominal_ms
 from moescope.planning.config import load_config
 from moescope.planning.devices import DEVICES
@@ -135,3 +135,28 @@ def test_fewer_experts_than_ranks_to_share_them_cost_no_padding(models):
     mesh = ["parallel.ep=8", "parallel.dp=16"]
     rows = plan(models / "Mixtral-8x7B-v0.1", mesh).rows
     assert max(row["rank_params"] for row in rows) < 1.01 * rows[0]["model_params"] / 128
+
+
+@pytest.mark.parametrize("source", ["a folder", "a preset", "a file"])
+def test_a_plan_can_be_pasted(models, tmp_path, source):
+    (tmp_path / "my run.toml").write_text(
+        'preset = "deepseek-v2-lite"\n[parallel]\npp = 2\nsplit = [7, 7, 7, 6]\nplacement = "gone.json"'
+    )
+    config = {"a folder": models / "Mixtral-8x7B-v0.1", "a preset": "gpt-oss-20b", "a file": tmp_path / "my run.toml"}
+    changes = ["train.seq_len=1024", "train.precision=fp8", "optimizer.name=muon", "parallel.ep=2"]
+    report = plan(config[source], changes, "H100", 32, top=3)
+    assert str(config[source]) in report.headline and report.rows[0]["command"] in report.notes[0]
+    for row in report.rows:
+        program, verb, name, *options = shlex.split(row["command"])
+        assert (program, verb, set(options[::2])) == ("moescope", "train", {"--set"})
+        assert {"train.seq_len", "train.precision", "train.global_batch"} <= {key.split("=")[0] for key in options}
+        pasted = load_config(name, options[1::2])  # As `train` reads it.
+        assert pasted.mesh.size == 32 and not pasted.parallel.placement
+        assert max(rank["reserved_gb"] for rank in rank_estimates(pasted).rows) == row["reserved_gb"]
+
+
+def test_the_table_folds_ranks_that_are_alike_and_csv_does_not():
+    words = ("estimate", "qwen3-30b-a3b", "--set", "parallel.pp=2", "--set", "parallel.dp=2", "--set", "parallel.ep=8")
+    table = moescope(*words).stdout
+    assert re.findall(r"\d+-\d+", table) == ["0-15", "16-31"] and len(table.splitlines()) < 20
+    assert len(moescope(*words, "--format", "csv").stdout.splitlines()) == 1 + 32

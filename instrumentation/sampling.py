@@ -7,13 +7,12 @@ from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.nsys import STEP_VARIABLE
 from moescope.instrumentation.root import Notice
+from moescope.instrumentation.schema import sample_interval
 from moescope.instrumentation.tokens import TokenBudget
 
 # How many of a job's first steps are sampled. On a CPU that is all of a short run. On a GPU a sampled step records
 # two events for each stage, which holds the host back, so there it is the warm-up and four steady steps.
 EARLY_STEPS_CPU, EARLY_STEPS_GPU = 100, 6
-# While a run doubles its length, its ranks together take about this many samples at most.
-SAMPLES_PER_DOUBLING = 1 << 15
 
 
 class StepPlan(NamedTuple):
@@ -55,9 +54,3 @@ class Sampler:
     def is_due(self, step: int, index: int) -> bool:
         every = self._timing_every
         return every > 0 and (index <= self._early_steps or step % sample_interval(step, every, self._ranks) == 0)
-
-
-def sample_interval(step: int, every: int, ranks: int) -> int:
-    """`every`, until a long and wide run has so many samples that the interval doubles with the run's length."""
-    doublings = (step // (every * max(SAMPLES_PER_DOUBLING // ranks, 1))).bit_length()
-    return every << max(doublings - 1, 0)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT = 2  # The run folder's version. Version 1 had fewer tables, columns and keys.
 ROUTING_FORMAT = 1  # A routing file's version. Such a file can also be read by itself.
 ROUTING_KEY = b"moescope"  # In a routing file's Parquet metadata.
+STEPS_KEY = b"moescope_steps"  # In that of a part with several ranks' samples: each one's steps, and all their rows.
 
 RUN_FILE = "run.json"
 PROFILES = "profiles"
@@ -38,6 +39,8 @@ TRIGGER_ROUTING = "trigger-routing"
 TRIGGER_PROFILE = "trigger-profile"
 MAX_RUN_FILE_BYTES = 256 << 20  # Each resume under a new placement adds well under 1 MB.
 MAX_EXPERTS = 32767  # Ids are stored in 16 bits.
+# While a run doubles its length, its ranks together take about this many samples at most.
+SAMPLES_PER_DOUBLING = 1 << 15
 MIN_DIGEST_TOKENS = 8  # A shorter sequence could be found from its digest by trying them all.
 
 # The parts of a rank's step, which add up to its wall clock. `rank_steps` has a column of seconds for each.
@@ -151,6 +154,12 @@ def sequence_digest(token_ids: "np.ndarray") -> int | None:
     if len(token_ids) < MIN_DIGEST_TOKENS:
         return None
     return int.from_bytes(hashlib.blake2b(token_ids.astype("<i4").tobytes(), digest_size=5).digest())
+
+
+def sample_interval(step: int, every: int, ranks: int) -> int:
+    """`every`, until a long and wide run has so many samples that the interval doubles with the run's length."""
+    doublings = (step // (every * max(SAMPLES_PER_DOUBLING // ranks, 1))).bit_length()
+    return every << max(doublings - 1, 0)
 
 
 def superseded_folder(run: Path, job: int) -> Path:

@@ -1,5 +1,6 @@
 """Parquet parts, from rows that come step by step. Only the background thread uses this."""
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ def write_part(rows: pa.Table, path: Path) -> int:
     paths = [f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name for field in rows.schema]
     encoded = pa.BufferOutputStream()
     pq.write_table(
-        rows,
+        _with_steps(rows),
         encoded,
         row_group_size=ROW_GROUP_ROWS,
         compression="zstd",
@@ -40,6 +41,16 @@ def write_part(rows: pa.Table, path: Path) -> int:
     )
     with schema.whole_file(path) as draft:
         return draft.write_bytes(encoded.getvalue())
+
+
+def _with_steps(rows: pa.Table) -> pa.Table:
+    """A reader checks that no rank lacks a sampled step. Of a group's part, that would take reading all its rows."""
+    if not {"rank", "microbatch"} <= set(rows.column_names) or len(rows["rank"].unique()) < 2:
+        return rows
+    held = rows.group_by("rank", use_threads=False).aggregate([("step", "distinct")]).to_pydict()
+    steps = {rank: sorted(steps) for rank, steps in zip(held["rank"], held["step_distinct"], strict=True)}
+    stated = {schema.STEPS_KEY: json.dumps({"rows": len(rows), "steps": steps})}
+    return rows.replace_schema_metadata((rows.schema.metadata or {}) | stated)
 
 
 def write_blocks(load: pa.Table, part: Path) -> None:

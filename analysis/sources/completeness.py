@@ -1,18 +1,23 @@
 """Which of a run's rows can be trusted: the one place that finds missing, doubled, damaged and cut-off parts."""
 
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from moescope.analysis.report import counted
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.run_file import Run
-from moescope.analysis.sources.run_parts import ParquetPart, count_assignments, inspect_parts, share_a_row
+from moescope.analysis.sources.run_parts import BY_WRITER, ParquetPart, count_assignments, inspect_parts, share_a_row
 from moescope.instrumentation import schema
 from moescope.planning.errors import InputError
 
 _SAMPLED = ("timing", "dispatch")  # Every rank writes these, on the same steps.
+_COMPARED = ("load", "routing", *_SAMPLED)  # What one of these lacks shows in the others, and in `metrics`.
+MANY_PARTS = 2000
 
 
 @dataclass(slots=True)
@@ -26,14 +31,53 @@ class VerifiedTable:
     ranks_by_step: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
-def check_completeness(run: Run) -> dict[str, VerifiedTable]:
-    tables = {name: _usable_parts(run, name) for name in schema.TABLES}
-    sampled = {step for name in _SAMPLED for step in tables[name].ranks_by_step}
-    if run.status != "running":  # Until a job ends, its tables lag behind it, each by another amount.
-        _find_missing_steps(run, tables, sampled)
-    for name in _SAMPLED:
-        _keep_whole_steps(run, name, tables)
-    return tables
+class RunTables(Mapping[str, VerifiedTable]):
+    """A run's tables, each checked when it is first asked for. A source that is no run has none."""
+
+    def __init__(self, run: Run | None) -> None:
+        self._run = run
+        self._tables: dict[str, VerifiedTable] = {}
+        self._are_compared = False
+        self._checking = threading.RLock()
+
+    def __getitem__(self, name: str) -> VerifiedTable:
+        if self._run is None:
+            raise KeyError(name)
+        with self._checking:
+            if name in _COMPARED and not self._are_compared:
+                self._compare(self._run)
+            return self._inspected(self._run, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(schema.TABLES if self._run else ())
+
+    def __len__(self) -> int:
+        return len(schema.TABLES) if self._run else 0
+
+    @property
+    def known_faults(self) -> list[str]:
+        """Of a run with very many parts, only those of the tables that have been asked for."""
+        with self._checking:
+            tables = list((self if self._has_few_parts else self._tables).values())
+        return [fault for table in tables for fault in table.faults]
+
+    @cached_property
+    def _has_few_parts(self) -> bool:
+        return not self._run or sum(len(schema.parts(self._run.folder, name)) for name in self) <= MANY_PARTS
+
+    def _inspected(self, run: Run, name: str) -> VerifiedTable:
+        if name not in self._tables:
+            self._tables[name] = _usable_parts(run, name)
+        return self._tables[name]
+
+    def _compare(self, run: Run) -> None:
+        tables = {name: self._inspected(run, name) for name in ("metrics", *_COMPARED)}
+        self._are_compared = True
+        sampled = {step for name in _SAMPLED for step in tables[name].ranks_by_step}
+        if run.status != "running":  # Until a job ends, its tables lag behind it, each by another amount.
+            _find_missing_steps(run, tables, sampled)
+        for name in _SAMPLED:
+            _keep_whole_steps(run, name, tables)
 
 
 def _usable_parts(run: Run, name: str) -> VerifiedTable:
@@ -56,7 +100,7 @@ def _usable_parts(run: Run, name: str) -> VerifiedTable:
             table.columns[part.file] = part.columns
             for rank, steps in part.steps.items():
                 holder[rank].update(dict.fromkeys(steps, part.file))
-                if "rank" not in schema.TABLES[name]:
+                if name in BY_WRITER:
                     shared = {rank}  # These tables have every step, and a set for each would be slow.
                     table.ranks_by_step.update(dict.fromkeys(steps, shared))
                 elif not part.only_pauses:
@@ -64,7 +108,7 @@ def _usable_parts(run: Run, name: str) -> VerifiedTable:
                         table.ranks_by_step[step].add(rank)
     table.files.sort()
     if len(table.faults) > 3:
-        table.faults[3:] = [f"Left out {len(table.faults) - 3} more part(s) of {name} likewise."]
+        table.faults[3:] = [f"Left out {counted(len(table.faults) - 3, 'more part')} of {name} likewise."]
     return table
 
 
@@ -80,7 +124,11 @@ def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable], sampled: set
     if run.last_step and trained:
         trained.update(range(1 if run.config else max(trained), run.last_step + 1))
     every, newest = run.record.timing_every, run.segments[-1].first_step
-    due = sampled | {step for step in trained if every and step >= newest and step % every == 0}
+
+    def is_due(step: int) -> bool:
+        return step % every == 0 and step % schema.sample_interval(step, every, run.ranks) == 0
+
+    due = sampled | {step for step in trained if every and step >= newest and is_due(step)}
     for name, expected in (("metrics", trained), ("load", trained), ("timing", due), ("dispatch", due)):
         held = tables[name].ranks_by_step
         # Our trainer writes every table. Another loop need not, and may time or route in only some of its steps.
@@ -89,7 +137,7 @@ def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable], sampled: set
         absent_by_design = not run.config or (name in ("load", "dispatch") and not run.routing.num_experts)
         if (missing := expected - held.keys()) and (held or not absent_by_design):
             tables[name].faults.append(
-                f"`{name}` lacks step(s) {spans_text(missing, most=6)} of this run, as when a disk was full or files "
+                f"`{name}` lacks {_named('step', missing)} of this run, as when a disk was full or files "
                 "were lost. Figures are of the steps that it holds."
             )
 
@@ -113,10 +161,10 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
     if not lacking:
         return
     ranks = set().union(*lacking.values())
-    fault = f"`{name}` lacks rank(s) {spans_text(ranks, most=6)}"
+    fault = f"`{name}` lacks {_named('rank', ranks)}"
     if whole:
         table.condition += f" AND step NOT IN {_sql_list(lacking)}"
-        fault += f" in step(s) {spans_text(lacking, most=6)}, which are left out."
+        fault += f" in {_named('step', lacking)}, so figures are of the other steps."
     elif name == "timing":
         fault += ". Figures are of the other ranks alone, and what the missing ones cost the step cannot be seen."
     else:
@@ -124,11 +172,11 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
         groups = {run.segment_at(step).ep_group(rank) for step, missing in lacking.items() for rank in missing}
         kept = {run.segment_at(step).ep_group(rank) for step in lacking for rank in table.ranks_by_step[step]} - groups
         routed_by_token = set().union(*tables["routing"].ranks_by_step.values())
-        for counted in [table] if ranks <= routed_by_token else [table, tables["routing"]]:
-            counted.condition += f" AND ep_group NOT IN {_sql_list(groups)}"
-            counted.files = counted.files if kept else []
+        for affected in [table] if ranks <= routed_by_token else [table, tables["routing"]]:
+            affected.condition += f" AND ep_group NOT IN {_sql_list(groups)}"
+            affected.files = affected.files if kept else []
         if kept:
-            fault += f". Counts are of the {len(kept)} whole expert-parallel group(s) alone."
+            fault += f". Counts are of the {counted(len(kept), 'whole expert-parallel group')} alone."
         else:
             fault += ", so no expert-parallel group's counts are whole."
     if run.status == "finished":
@@ -146,6 +194,10 @@ def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, VerifiedTa
     stages = {segment.pipeline_stage(rank) for rank in tables[name].ranks_by_step[step]}
     timed = tables["timing"].ranks_by_step.get(step) or everyone
     return {rank for rank in everyone if segment.pipeline_stage(rank) in stages or rank not in timed}
+
+
+def _named(noun: str, numbers: Collection[int]) -> str:
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans_text(numbers, most=6)}"
 
 
 def _sql_list(numbers: Iterable[int]) -> str:

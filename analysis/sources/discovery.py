@@ -19,7 +19,7 @@ from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
-    from moescope.analysis.sources.completeness import VerifiedTable
+    from moescope.analysis.sources.completeness import RunTables
 
 FileKind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight", "snapshot", "log", "state"] | DumpKind
 ACCEPTED = (
@@ -44,11 +44,11 @@ class Contents:
     notes: list[str] = field(default_factory=list)
 
     @cached_property
-    def run_tables(self) -> "dict[str, VerifiedTable]":
+    def run_tables(self) -> "RunTables":
         """For each table of a run, its sound files and rows, and what is wrong with the rest."""
-        from moescope.analysis.sources.completeness import check_completeness  # It loads numpy and Arrow.
+        from moescope.analysis.sources.completeness import RunTables  # It loads numpy and Arrow.
 
-        return check_completeness(self.run) if self.run else {}
+        return RunTables(self.run)
 
 
 def discover(path: Path) -> Contents:

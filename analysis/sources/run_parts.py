@@ -18,12 +18,14 @@ from moescope.planning.files import write_text
 ZEROED_SECTOR = bytes(512)
 SCAN_BYTES = 256 << 20  # A table up to this size is scanned. In a larger one, damage is found when a question reads it.
 # Their steps are taken from the footers' ranges, and not read row by row.
-_LARGE_TABLES = ("load", "routing", "padding_routing", "rollout")
+_LARGE_TABLES = ("load", "routing", "padding_routing", "rollout", "rank_steps", "machine")
+# These are not followed rank by rank, but by the rank that wrote each part.
+BY_WRITER = ("metrics", "load", "rank_steps", "machine", "faults")
 
 
 class ParquetPart(NamedTuple):
     file: Path
-    steps: dict[int, list[int]]  # By rank, the steps that have rows. A table that is not kept by rank has rank 0.
+    steps: dict[int, list[int]]  # By rank, the steps that have rows.
     damage: str | None = None
     only_pauses: bool = False  # `timing` with no stage but the garbage collector's, which any rank may lack.
     columns: str = ""  # Their names, joined. Older formats have fewer, and a loop may add metrics at any step.
@@ -75,13 +77,17 @@ def _inspect(file: Path, table: str, scan: bool) -> ParquetPart:
                 return ParquetPart(file, {}, "some of its bytes have been zeroed")
             only_pauses = table == "timing" and set(_ranges(parquet, "stage") or [()]) == {(GC_STAGE, GC_STAGE)}
             columns = ",".join(parquet.schema_arrow.names)
-            return ParquetPart(file, _steps_by_rank(parquet, table), None, only_pauses, columns)
+            return ParquetPart(file, _steps_by_rank(parquet, table, file), None, only_pauses, columns)
     except (OSError, pa.ArrowException) as error:
         return ParquetPart(file, {}, _first_line(error))
 
 
-def _steps_by_rank(parquet: pq.ParquetFile, table: str) -> dict[int, list[int]]:
-    rank_ranges = _ranges(parquet, "rank") if "rank" in schema.TABLES[table] else [(0, 0)]
+def _steps_by_rank(parquet: pq.ParquetFile, table: str, file: Path) -> dict[int, list[int]]:
+    stated = json.loads((parquet.metadata.metadata or {}).get(schema.STEPS_KEY, "{}"))
+    if table not in BY_WRITER and stated.get("rows") == parquet.metadata.num_rows:
+        return {int(rank): steps for rank, steps in stated["steps"].items()}
+    _, writer = schema.part_origin(file) or (0, 0)
+    rank_ranges = [(writer, writer)] if table in BY_WRITER else _ranges(parquet, "rank")
     ranks = {rank for ends in rank_ranges or [] for rank in ends}
     step_ranges = _ranges(parquet, "step")
     if len(ranks) == 1 and step_ranges:

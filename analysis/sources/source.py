@@ -221,7 +221,8 @@ class Source:
         reading = self.capture.notes if read_traces else []
         # Which of several captures this is matters most.
         chosen = [note for note in reading if isinstance(note, Note)]
-        all_notes = dict.fromkeys([*chosen, *self.faults, *notes, *self.contents.notes, *reading])
+        faults = self.contents.run_tables.known_faults
+        all_notes = dict.fromkeys([*chosen, *faults, *notes, *self.contents.notes, *reading])
         return Report(table, tuple(all_notes), passed, headline)
 
     def _check_selection(

@@ -66,7 +66,7 @@ def test_a_whole_run_has_no_fault(run, shared):
 def test_every_question_names_a_rank_whose_files_are_missing(run, question):
     for file in run.glob("*/*-rank00001.parquet"):
         file.unlink()
-    assert "lacks rank(s) 1" in told(question, run)
+    assert "lacks rank 1" in told(question, run)
     if question in (traffic, routing_cost):
         with pytest.raises(CannotAnswer):
             question(Source(run))
@@ -82,7 +82,7 @@ def test_groups_that_are_whole_still_count_when_another_lost_a_rank(run):
     write_part(rows, part(run, "dispatch", 2))
     report = run_sql(Source(run), "SELECT DISTINCT rank FROM dispatch ORDER BY 1")
     assert report.rows == [{"rank": 0}, {"rank": 1}]
-    assert any("lacks rank(s) 3" in note and "1 whole" in note for note in report.notes)
+    assert any("lacks rank 3" in note and "1 whole" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("table", ["metrics", "load", "timing", "dispatch", "routing"])
@@ -103,13 +103,13 @@ def test_parts_from_before_and_after_a_resume_are_not_mixed(run):
 @pytest.mark.parametrize("table", ["metrics", "load"])
 def test_a_table_that_a_full_disk_cut_short_is_named(run, table):
     cut_after(part(run, table), 2)
-    assert f"`{table}` lacks step(s) 3-4" in told(summary, run)
+    assert f"`{table}` lacks steps 3-4" in told(summary, run)
 
 
 def test_steps_that_one_rank_lacks_are_left_out_and_in_a_live_run_that_is_no_fault(run):
     cut_after(part(run, "timing", 1), 3)
     assert steps_of(run, "timing") == [1, 2, 3]
-    assert "`timing` lacks rank(s) 1 in step(s) 4" in told(stage_times, run)
+    assert "`timing` lacks rank 1 in step 4" in told(stage_times, run)
     schema.write_run(run, schema.read_run(run) | {"status": "running"})
     assert steps_of(run, "timing") == [1, 2, 3] and Source(run).faults == []
 
@@ -134,4 +134,4 @@ def test_a_damaged_segment_is_refused_by_name(run, segment):
 
 def test_an_incomplete_run_fails_its_check(run):
     part(run, "dispatch", 1).unlink()
-    assert "lacks rank(s) 1" in moescope("check", "run", run, status=1).stdout
+    assert "lacks rank 1" in moescope("check", "run", run, status=1).stdout

@@ -28,7 +28,6 @@ from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import Recorder, RecordingError, background, capture, labels, schema, timing, writer
 from moescope.instrumentation.clocks import CudaClock, HostClock
-from moescope.instrumentation.sampling import sample_interval
 
 SIZES = {"num_layers": 2, "num_experts": 4, "top_k": 2}
 IDS = torch.tensor([[0, 1], [0, 2], [0, 1], [3, 0]])
@@ -110,7 +109,7 @@ def test_a_part_grows_until_its_saves_have_cost_enough_and_each_step_can_be_read
 
 def test_a_long_wide_run_takes_fewer_samples_and_a_narrow_one_all():
     def samples(ranks):
-        return [step for step in range(100, 500_001, 100) if step % sample_interval(step, 100, ranks) == 0]
+        return [step for step in range(100, 500_001, 100) if step % schema.sample_interval(step, 100, ranks) == 0]
 
     assert len(samples(8)) == 5000 and samples(1024)[:60] == samples(8)[:60]
     assert len(samples(1024)) < 300 and samples(1024)[-1] > 480_000

@@ -1,8 +1,8 @@
 """What a month at 1,024 ranks leaves on the disk: python -m benchmarks.month [--jobs N]
 
-The real writer takes made-up rows of the right shapes, on a made-up clock, until it has sealed a part of each table. Its
-parts and bytes are projected over the month. `summary` is then timed, cold, on a folder with that many parts: a whole
-`metrics`, and links to the sealed part in place of each other table's.
+The real writer takes made-up rows of the right shapes, on a made-up clock, until it has sealed a part of each table.
+Its parts and bytes are projected over the month. `summary` is then timed, cold, on a folder with that many parts: a
+whole `metrics`, and links to the sealed part in place of each other table's.
 """
 
 import argparse

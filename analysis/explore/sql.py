@@ -3,7 +3,8 @@
 import re
 import threading
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import duckdb
 import pyarrow as pa
@@ -20,7 +21,25 @@ _CATALOG = re.compile(r"\b(show\s+(all\s+)?tables|information_schema|duckdb_(vie
 
 
 def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: float | None = None) -> Report:
-    """Only the tables that the query names are converted."""
+    """Only the tables that the query names are converted. An interval becomes text, which every format can hold."""
+    with _rows(source, query, timeout_s) as rows:
+        casts = [
+            f"#{place}::VARCHAR" if "INTERVAL" in str(kind) else f"#{place}" for place, kind in enumerate(rows.types, 1)
+        ]
+        readable = rows.project(", ".join(casts))
+        table = (readable if limit is None else readable.limit(limit + 1)).to_arrow_table().rename_columns(rows.columns)
+    cut = limit is not None and table.num_rows > limit
+    return source.answer(table.slice(0, limit), [f"Only the first {limit:,} rows are shown."] if cut else [])
+
+
+def count_rows(source: Source, query: str, most: int, timeout_s: float | None = None) -> int:
+    """How many rows the query gives. Counting stops at `most`."""
+    with _rows(source, query, timeout_s) as rows:
+        return len(rows.limit(most))
+
+
+@contextmanager
+def _rows(source: Source, query: str, timeout_s: float | None) -> Iterator[duckdb.DuckDBPyRelation]:
     words = set(re.findall(r"\w+", query.lower()))
     named = [table for table in TABLES if (table in words or _CATALOG.search(query)) and source.definition(table)]
     with source.open(named, private=True) as db:
@@ -45,7 +64,7 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
             rows = db.sql(query)
             if repeated := [name for name, count in Counter(rows.columns).items() if count > 1]:
                 raise InputError(f"The query gives two columns named {repeated[0]}. Rename one with AS.")
-            table = (rows if limit is None else rows.limit(limit + 1)).to_arrow_table()
+            yield rows
         except duckdb.InterruptException:
             if timeout_s is None:
                 raise KeyboardInterrupt from None
@@ -61,8 +80,6 @@ def run_sql(source: Source, query: str, limit: int | None = None, timeout_s: flo
             raise InputError(str(error).replace(str(cache.root()), "<cache>")) from None
         finally:
             done.set()
-    cut = limit is not None and table.num_rows > limit
-    return source.answer(table.slice(0, limit), [f"Only the first {limit:,} rows are shown."] if cut else [])
 
 
 def _critical_path(source: Source) -> pa.Table:

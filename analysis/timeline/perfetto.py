@@ -48,7 +48,7 @@ def export_perfetto(source: Source, to: Path, where: Selection = ALL) -> Report:
                 count += batch.num_rows
             out.write("\n]}\n")
 
-    with open_pieces(source, where, with_host=True) as (db, note):
+    with open_pieces(source, where, with_host=True) as (db, note, _):
         write_whole(to, write)
     table = pa.table({"file": [str(to)], "events": [count], "size_mb": [to.stat().st_size / 1e6]})
     return source.answer(table, [note], headline=f"Open {to} at https://ui.perfetto.dev.")

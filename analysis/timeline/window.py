@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import duckdb
+import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources.derived.clocks import on_aligned_clock
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.step import Step, choose_record
 from moescope.analysis.step.times import CAPTURE_HINT
+from moescope.analysis.timeline.delay import delaying_ranks, few_ranks_note, why_slow
 from moescope.instrumentation.labels import COMM_STAGES
+from moescope.planning.errors import CannotAnswer
 
 CRITICAL_LANE = "critical path"
 _LABELS = "step, microbatch, layer, stage, phase"
@@ -19,11 +23,13 @@ _ALIGNED = f"{on_aligned_clock('start_ns')} AS start_ns, {on_aligned_clock('end_
 _STAGES = f"""
     SELECT rank, CASE WHEN stage = 'gc' THEN 'collector' WHEN stage = 'pipeline' THEN 'pipeline'
                       WHEN stage IN {COMM_STAGES} THEN 'communication' ELSE 'compute' END AS lane,
-           concat_ws(' ', stage, phase) AS name, 'stage' AS kind, {_LABELS}, start_ns, end_ns
-    FROM timing"""
+           concat_ws(' ', stage, phase) AS name, 'stage' AS kind, {_LABELS},
+           start_ns + coalesce(offset_ns, 0) AS start_ns, end_ns + coalesce(offset_ns, 0) AS end_ns
+    FROM timing LEFT JOIN offsets USING (rank)"""
 _KERNELS = f"""
     SELECT rank, concat('stream ', stream) AS lane, name, class AS kind, {_LABELS}, {_ALIGNED}
-    FROM activity JOIN clocks USING (file, rank)
+    FROM activity JOIN clocks USING (file, rank)"""
+_PATH = f"""
     UNION ALL SELECT rank, '{CRITICAL_LANE}', name, kind, {_LABELS}, start_ns, end_ns
     FROM path WHERE rank IS NOT NULL"""
 _HOST = f"""
@@ -32,49 +38,77 @@ _HOST = f"""
 _RANGES = f"""
     SELECT rank, concat('thread ', thread) AS lane, name, 'range' AS kind, {_LABELS}, start_ns, end_ns
     FROM ranges WHERE rank IS NOT NULL AND (marks IN ('stage', 'wait') OR stage IS NULL AND marks IS NULL)"""
+_EXTENT = f"SELECT min(start_ns), max(end_ns) FROM all_pieces WHERE lane <> '{CRITICAL_LANE}'"
+
+
+class Pieces(NamedTuple):
+    db: duckdb.DuckDBPyConnection  # Its view `pieces` has the selection, and `all_pieces` its steps whole.
+    note: str  # On the record.
+    step: Step | None  # What the critical path is of, if there is one.
 
 
 @contextmanager
-def open_pieces(
-    source: Source, where: Selection, with_host: bool = False
-) -> Iterator[tuple[duckdb.DuckDBPyConnection, str]]:
-    """A connection and a note on the record. Its view `pieces` has the selection, and `all_pieces` its steps whole."""
+def open_pieces(source: Source, where: Selection, with_host: bool = False) -> Iterator[Pieces]:
     record, note = choose_record(source, where, finest=True), f"Measured on {source.device}."
     if record == "timing":
         tables, sql = ["timing"], _STAGES
     elif record == "capture":
-        tables, sql = ["activity", "clocks", *(["ranges"] if with_host else [])], _KERNELS + _HOST * with_host
+        tables, sql = ["activity", "clocks"], _KERNELS
+        if with_host:
+            tables, sql = [*tables, "ranges"], sql + _HOST
     else:
         source.require("ranges", CAPTURE_HINT)
         tables, sql, note = ["ranges"], _RANGES, "This capture has no GPU kernels, so these are its ranges on the host."
     source.query(tables[0], f"FROM {tables[0]} LIMIT 0", where)  # Refuses a selection of nothing.
+    try:
+        step = Step.of(source, where, record) if record else None
+    except CannotAnswer:  # A step that was cut short has pieces, but no path.
+        step = None
     with source.open(tables, Selection(step=where.step)) as db:
-        if record == "capture":
-            db.register("path", Step.of(source, where, record).critical_path)
+        offsets = step.graph.layout.clock_offset_ns if step else [0]
+        db.register("offsets", pa.table({"rank": pa.array(range(len(offsets)), pa.int32()), "offset_ns": offsets}))
+        if step:
+            db.register("path", step.critical_path)
+            sql += _PATH
         db.execute(f"CREATE TEMP VIEW all_pieces AS {sql}")
         db.execute(f"CREATE TEMP VIEW pieces AS FROM all_pieces WHERE {where.condition(['rank', 'layer'])}")
-        yield db, note
+        yield Pieces(db, note, step)
+
+
+def length_ms(source: Source, where: Selection) -> float:
+    """Where the timeline of these steps ends."""
+    with open_pieces(source, where) as pieces:
+        origin, last = pieces.db.sql(_EXTENT).fetchall()[0]
+    return (last - origin) / 1e6 if origin is not None else 0.0
 
 
 def window(
-    source: Source, where: Selection = ALL, start_ms: float = 0, end_ms: float | None = None, limit: int = 4000
+    source: Source,
+    where: Selection = ALL,
+    start_ms: float = 0,
+    end_ms: float | None = None,
+    limit: int = 4000,
+    most_ranks: int = 0,
 ) -> Report:
-    """Times count from the start of the chosen steps on any rank. Past `limit` pieces, neighbours merge."""
-    with open_pieces(source, where) as (db, note):
-        extent = f"SELECT min(start_ns), max(end_ns) FROM all_pieces WHERE lane <> '{CRITICAL_LANE}'"
-        origin, last = db.sql(extent).fetchall()[0]
+    """Times count from the start of the chosen steps on any rank. Past `limit` pieces, neighbours merge.
+
+    Of more than `most_ranks`, the rows keep to those that delayed the step. The headline is of all.
+    """
+    with open_pieces(source, where) as (db, note, step):
+        origin, last = db.sql(_EXTENT).fetchall()[0]
         if origin is None:
             raise source.lacks("timed work", CAPTURE_HINT)
         low = origin + round(start_ms * 1e6)
         high = last if end_ms is None else origin + round(end_ms * 1e6)
         visible = f"FROM pieces WHERE end_ns >= {low} AND start_ns <= {high}"
-        overview = f"""
-            SELECT count(*), count(DISTINCT (rank, lane)),
-                   arg_max((name, rank, (end_ns - start_ns) / 1e6), end_ns - start_ns)
-                       FILTER (lane <> '{CRITICAL_LANE}')
-            {visible}"""
-        count, lanes, longest = db.sql(overview).fetchall()[0]
-        notes, stretch = [note], f"start_ns, name, kind, {_LABELS}"
+        ranks = sorted(rank for (rank,) in db.sql("SELECT DISTINCT rank FROM pieces WHERE rank NOT NULL").fetchall())
+        headline, notes = f"{why_slow(step) if step else ''} {_longest(db, visible, len(ranks))}".strip(), [note]
+        if 0 < most_ranks < len(ranks):
+            shown = delaying_ranks(source, where, most_ranks) if step else ranks[:most_ranks]
+            visible += f" AND {Selection(rank=spans_text(shown)).condition()}"
+            notes.insert(0, few_ranks_note(shown, len(ranks), has_path=bool(step)))
+        count, lanes = db.sql(f"SELECT count(*), count(DISTINCT (rank, lane)) {visible}").fetchall()[0]
+        stretch = f"start_ns, name, kind, {_LABELS}"
         if count > limit:
             width = (high - low) // max(limit // lanes, 1) + 1
             stretch = f"(greatest(start_ns, {low}) - {low}) // {width}"
@@ -86,7 +120,12 @@ def window(
                    {", ".join(of_longest)}, count(*) AS pieces, sum(end_ns - start_ns) / 1e6 AS busy_ms
             {visible} GROUP BY rank, lane, {stretch} ORDER BY rank, lane, start_ms"""
         ).to_arrow_table()
-    headline = "Nothing runs in this window."
-    if longest:
-        headline = f"The longest piece in this window is {longest[0][:70]}, on rank {longest[1]}: {longest[2]:,.3f} ms."
     return source.answer(table, notes, headline=headline)
+
+
+def _longest(db: duckdb.DuckDBPyConnection, visible: str, ranks: int) -> str:
+    sql = f"SELECT name, rank, end_ns - start_ns {visible} AND lane <> '{CRITICAL_LANE}' ORDER BY 3 DESC, 2, 1 LIMIT 1"
+    for name, rank, length_ns in db.sql(sql).fetchall():
+        among = f"of all {ranks:,} ranks " if ranks > 1 else ""
+        return f"The longest piece {among}in this window is {name[:70]}, on rank {rank}: {length_ns / 1e6:,.3f} ms."
+    return "Nothing runs in this window."

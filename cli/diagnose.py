@@ -10,7 +10,7 @@ import typer
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.cli.options import Format
-from moescope.cli.output import emit, printable, say
+from moescope.cli.output import emit, printable, say_notes
 from moescope.cli.question import OpenSource, question
 from moescope.planning.errors import InputError
 
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 SHOWN_IN_FULL = 3  # Findings per cause that get a paragraph. The table lists them all.
 
 
-def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:
+def _show_diagnosis(report: Report, format: Format, out: Path | None, verbose: bool) -> None:
     """The answer in a sentence comes first. Sentences do not fit a table's cells, so the evidence follows the table."""
     from moescope.analysis.diagnosis.diagnose import DiagnosisReport
 
     if format != Format.table or not isinstance(diagnosed := report, DiagnosisReport):
-        emit(report, format, out)
+        emit(report, format, out, verbose)
         return
     assert diagnosed.verdict
     answer = printable(f"{diagnosed.verdict.headline} {diagnosed.verdict.detail}")
@@ -50,8 +50,7 @@ def _show_diagnosis(report: Report, format: Format, out: Path | None) -> None:
         print("" if goodput.headline in answer else goodput.headline, flush=True)
         emit(Report(goodput.table), format, out)
         notes = tuple(note for note in notes if note != goodput.headline)
-    for note in notes:
-        say(f"note: {note}")
+    say_notes(notes, verbose)
 
 
 def _paragraph(finding: "Finding", command: str) -> str:

@@ -8,9 +8,9 @@ import typer
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.cli.options import Format, FormatOption, OutOption, StepOption, TopOption
-from moescope.cli.output import emit, open_source, printable, say, selection
-from moescope.cli.question import OpenSource, question
+from moescope.cli.options import Format, FormatOption, TopOption, VerboseOption
+from moescope.cli.output import emit, printable, say
+from moescope.cli.question import OpenSource, SourceA, SourceB, question
 from moescope.cli.train import SetOption
 
 ToleranceOption = Annotated[float, typer.Option(metavar="X", help="The relative difference that a loss may have.")]
@@ -37,22 +37,21 @@ def whatif(
     return whatif(source, where, changes or ())
 
 
+@question(select=["step"])
 def validate(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The run before a change.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The run after it.")],
+    a: SourceA,
+    b: SourceB,
+    where: Selection,
     tolerance: ToleranceOption = 5e-3,
     grad_tolerance: Annotated[
         float | None, typer.Option(metavar="X", help="The same for the gradient norm. By default ten times as much.")
     ] = None,
     top: TopOption = 100,
-    step: StepOption = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Whether two runs train alike: PASS or FAIL."""
     from moescope.analysis.training.validate import validate
 
-    emit(validate(open_source(a), open_source(b), selection(step), tolerance, grad_tolerance, top), format, out)
+    return validate(a, b, where, tolerance, grad_tolerance, top)
 
 
 def optimize(
@@ -69,12 +68,14 @@ def optimize(
     ] = None,
     tolerance: ToleranceOption = 5e-3,
     format: FormatOption = Format.table,
+    verbose: VerboseOption = False,
 ) -> None:
     """Search for a faster config, keeping only what is faster and trains alike."""
     from moescope.workflows.optimize import optimize
 
     allowed = [word.strip().lower() for words in allow or () for word in words.split(",")]
-    emit(optimize(config, overrides or (), out, trials, steps, allowed, tries or (), tolerance, say), format)
+    report = optimize(config, overrides or (), out, trials, steps, allowed, tries or (), tolerance, say)
+    emit(report, format, verbose=verbose)
 
 
 def demo(

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +24,7 @@ from moescope.cli import (
     watch,
 )
 from moescope.cli.output import printable
+from moescope.cli.progress import progress
 from moescope.instrumentation.schema import RecordingError
 from moescope.planning.errors import CannotAnswer, InputError
 
@@ -37,49 +39,46 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command(rich_help_panel="Run")(improve.demo)
-app.command(rich_help_panel="Run")(train.train)
-app.command(rich_help_panel="Run")(train.profile)
-app.command(rich_help_panel="Run")(models.tokenize)
-app.command(rich_help_panel="Run")(models.export)
-app.command(rich_help_panel="Run")(models.evaluate)
-app.command(rich_help_panel="Run")(estimate.estimate)
-app.command(rich_help_panel="Run")(machine.doctor)
-app.command(rich_help_panel="Run")(machine.cache)
-app.command(rich_help_panel="Ask about time")(timeline.summary)
-app.command(rich_help_panel="Ask about time")(look.metrics)
-app.command(rich_help_panel="Ask about time")(timeline.kernels)
-app.command(rich_help_panel="Ask about time")(look.kernel)
-app.command(rich_help_panel="Ask about time")(timeline.ranges)
-app.command(rich_help_panel="Ask about time")(timeline.breakdown)
-app.command(rich_help_panel="Ask about time")(timeline.stages)
-app.command(rich_help_panel="Ask about time")(look.schedule)
-app.command(rich_help_panel="Ask about time")(look.replay)
-app.command(rich_help_panel="Ask about time")(timeline.stragglers)
-app.command(rich_help_panel="Ask about time")(timeline.critical_path)
-app.command(rich_help_panel="Ask about time")(timeline.roofline)
-app.command(rich_help_panel="Ask about time")(estimate.memory)
-app.command(rich_help_panel="Ask about time")(timeline.timeline)
-app.command(rich_help_panel="Ask about time")(timeline.perfetto)
-app.command(rich_help_panel="Ask about time")(timeline.sql)
-for question in routing.QUESTIONS:
-    app.command(rich_help_panel="Ask about routing")(question)
-app.command(rich_help_panel="Ask about routing")(diagnose.routing_cost)
-app.command(rich_help_panel="Improve")(diagnose.diagnose)
-app.command(rich_help_panel="Improve")(placement.placement)
-app.command(rich_help_panel="Improve")(placement.renumber)
-app.command(rich_help_panel="Improve")(improve.whatif)
-app.command(rich_help_panel="Improve")(timeline.diff)
-app.command(rich_help_panel="Improve")(improve.validate)
-app.command(rich_help_panel="Improve")(improve.optimize)
-app.add_typer(checks.app, name="check", rich_help_panel="Improve")
-app.command(rich_help_panel="Look")(watch.watch)
-app.command(rich_help_panel="Look")(watch.monitoring)
-app.command(rich_help_panel="Look")(look.runs)
-app.command(rich_help_panel="Look")(look.waiting)
-app.command(rich_help_panel="Look")(look.dashboard)
-app.command(rich_help_panel="Look")(look.report)
-app.add_typer(skills.app, name="skills", rich_help_panel="Look")
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Start here": [
+        improve.demo,
+        train.train,
+        train.profile,
+        diagnose.diagnose,
+        improve.whatif,
+        timeline.diff,
+        watch.watch,
+        look.dashboard,
+    ],
+    "Ask about time": [
+        timeline.summary,
+        look.metrics,
+        timeline.kernels,
+        look.kernel,
+        timeline.ranges,
+        timeline.breakdown,
+        timeline.stages,
+        look.schedule,
+        look.replay,
+        timeline.stragglers,
+        timeline.critical_path,
+        timeline.roofline,
+        estimate.memory,
+        timeline.timeline,
+        timeline.perfetto,
+        timeline.sql,
+    ],
+    "Ask about routing": [*routing.QUESTIONS, diagnose.routing_cost],
+    "Improve": [placement.placement, placement.renumber, improve.validate, improve.optimize],
+    "Models and data": [estimate.estimate, models.tokenize, models.evaluate, models.export],
+    "Follow and share": [look.runs, look.waiting, watch.monitoring, look.report],
+    "Set up and check": [machine.doctor, machine.cache],
+}
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+app.add_typer(checks.app, name="check", rich_help_panel="Set up and check")
+app.add_typer(skills.app, name="skills", rich_help_panel="Set up and check")
 
 
 def _print_version(asked: bool) -> None:
@@ -145,5 +144,6 @@ def _add_range_checks(command: Any) -> None:
 
 
 def _exit_with(status: int, message: str) -> None:
+    progress.clear()
     print(printable(message), file=sys.stderr)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Print a report: rows to stdout or a file, notes and progress to stderr."""
+"""Print a report: rows to stdout or a file, and its sentence and notes to stderr."""
 
 from __future__ import annotations
 
@@ -15,27 +15,22 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from moescope.analysis.report import Report, counted
 from moescope.cli.control import CONTROL
 from moescope.cli.options import Format
+from moescope.cli.progress import progress
 
 if TYPE_CHECKING:
-    from moescope.analysis.report import Report
-    from moescope.analysis.selection import Selection
     from moescope.analysis.sources.source import Source
 
+NOTES_SHOWN = 2
 FORMULA = re.compile(r"(?!-inf\Z)[=+\-@\t\r]")
 
 
 def open_source(path: Path, names: Path | None = None, capture: int | None = None) -> Source:
     from moescope.analysis.sources.source import Source
 
-    return Source(path, progress=say, names=names, capture=capture)
-
-
-def selection(step: str | None = None, rank: str | None = None, layer: str | None = None) -> Selection:
-    from moescope.analysis.selection import Selection
-
-    return Selection(step, rank, layer)
+    return Source(path, progress=progress, names=names, capture=capture)
 
 
 def printable(text: str) -> str:
@@ -44,11 +39,21 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
+    progress.clear()
     print(CONTROL.sub(" ", message), file=sys.stderr, flush=True)
 
 
-def emit(report: Report, format: Format = Format.table, out: Path | None = None) -> None:
+def say_notes(notes: Sequence[str], verbose: bool) -> None:
+    shown = notes if verbose else notes[:NOTES_SHOWN]
+    for note in shown:
+        say(f"note: {note}")
+    if len(notes) > len(shown):
+        say(f"--verbose shows {counted(len(notes) - len(shown), 'more note')}.")
+
+
+def emit(report: Report, format: Format = Format.table, out: Path | None = None, verbose: bool = False) -> None:
     """Print a report. If it has a verdict, end with PASS, or with FAIL and exit status 1."""
+    progress.clear()
     columns, notes, passed = report.table.column_names, report.notes, report.passed
     rows = list(zip(*(map(_plain, column.to_pylist()) for column in report.table.columns), strict=True))
     verdict = None if passed is None else "PASS" if passed else "FAIL"
@@ -76,8 +81,7 @@ def emit(report: Report, format: Format = Format.table, out: Path | None = None)
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(text, encoding="utf-8")
-    for note in notes:
-        say(f"note: {note}")
+    say_notes(notes, verbose)
     if verdict:
         # CSV or JSON on stdout has to stay parseable.
         print(verdict, file=sys.stdout if format == Format.table or out else sys.stderr)

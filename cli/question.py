@@ -10,8 +10,18 @@ import typer
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.cli.options import SOURCE, Format, FormatOption, LayerOption, OutOption, RankOption, StepOption
+from moescope.cli.options import (
+    SOURCE,
+    Format,
+    FormatOption,
+    LayerOption,
+    OutOption,
+    RankOption,
+    StepOption,
+    VerboseOption,
+)
 from moescope.cli.output import emit, open_source
+from moescope.cli.progress import progress
 
 if TYPE_CHECKING:  # Importing it loads DuckDB, which `--help` and a stored answer do without.
     from moescope.analysis.sources.source import Source
@@ -32,13 +42,13 @@ CaptureOption = Annotated[
 ]
 _SELECTORS = {"step": StepOption, "rank": RankOption, "layer": LayerOption}
 
-Printer = Callable[[Report, Format, Path | None], None]
+Printer = Callable[[Report, Format, Path | None, bool], None]
 
 
 def question(
     select: Sequence[str] = ("step", "rank", "layer"), captures: bool = False, keep: bool = False, show: Printer = emit
 ) -> Callable[[Callable[..., Report]], Callable[..., None]]:
-    """Make a command from a function that returns a Report. It gains --format and --out.
+    """Make a command from a function that returns a Report. It gains --format, --out and --verbose.
 
     A parameter of type Source is given as a path, and `where` as the options in `select`. A question that reads
     `captures` also takes --names and --capture. With `keep`, the answer follows from the files and options alone,
@@ -56,10 +66,16 @@ def question(
         if captures:
             shared += [_option("names", NamesOption), _option("capture", CaptureOption)]
         shared += [_option("format", FormatOption, Format.table), _option("out", OutOption)]
+        shared += [_option("verbose", VerboseOption, False)]
 
         @functools.wraps(ask)
         def command(
-            format: Format, out: Path | None, names: Path | None = None, capture: int | None = None, **options: Any
+            format: Format,
+            out: Path | None,
+            verbose: bool,
+            names: Path | None = None,
+            capture: int | None = None,
+            **options: Any,
         ) -> None:
             if selectors:
                 options["where"] = Selection(**{name: options.pop(name) for name in selectors})
@@ -71,9 +87,11 @@ def question(
                 from moescope.analysis.sources.answers import cached_report
 
                 files = [options[name] for name in sources] + ([names] if names else [])
-                show(cached_report(files, (ask.__name__, options, capture), answer, slow_s=0), format, out)
+                report = cached_report(files, (ask.__name__, options, capture), answer, slow_s=0)
             else:
-                show(answer(), format, out)
+                report = answer()
+            progress.clear()
+            show(report, format, out, verbose)
 
         # Typer reads a command's options from these two.
         declared = [*parameters.values(), *shared]

@@ -4,6 +4,10 @@ import csv
 import io
 import json
 import os
+import pty
+import re
+import subprocess
+import sys
 import tomllib
 
 import pyarrow as pa
@@ -27,14 +31,16 @@ def trace(tmp_path_factory):
 
 
 def test_csv_and_json_hold_the_same_whole_rows_and_notes_go_to_stderr(trace, tmp_path):
-    done = moescope("kernels", trace, "--top", 1, "--format", "csv")
+    done = moescope("kernels", trace, "--top", 1, "--format", "csv", "--verbose")
     assert list(csv.reader(io.StringIO(done.stdout))) == [
         ["kernel_name", "total_time_ms", "instances", "mean_time_ms"],
         [NAME, "1.000001", "1", "1.000001"],
     ]
-    assert "note: Measured on NVIDIA H100" in done.stderr
+    assert "NVIDIA H100" in done.stderr
     assert moescope("kernels", trace, "--top", 1, "--format", "json", "--out", tmp_path / "a/b.json").stdout == ""
-    assert json.loads((tmp_path / "a/b.json").read_text()) == {
+    answer = json.loads((tmp_path / "a/b.json").read_text())
+    assert done.stderr.startswith(answer.pop("headline").replace("\x1b", " "))
+    assert answer == {
         "rows": [{"kernel_name": NAME, "total_time_ms": 1.000001, "instances": 1, "mean_time_ms": 1.000001}],
         "notes": [line.removeprefix("note: ") for line in done.stderr.splitlines() if line.startswith("note: ")],
     }
@@ -68,6 +74,36 @@ def test_csv_starts_no_formula_and_quotes_a_carriage_return_while_json_stays_exa
     assert [ms for _, ms in rows[:2]] == ["-1.5", "-inf"]
     emit(report, Format.json, tmp_path / "a.json")
     assert [row["name"] for row in json.loads((tmp_path / "a.json").read_text())["rows"]] == texts
+
+
+def test_two_notes_are_printed_and_the_rest_are_behind_verbose_and_in_json(capsys):
+    report = Report(pa.table({"ms": [1]}), ("A.", "B.", "C."), headline="It takes 1 ms.")
+    emit(report)
+    assert capsys.readouterr().err == "It takes 1 ms.\nnote: A.\nnote: B.\n--verbose shows 1 more note.\n"
+    emit(report, verbose=True)
+    assert capsys.readouterr().err == "It takes 1 ms.\nnote: A.\nnote: B.\nnote: C.\n"
+    emit(report, Format.json)
+    assert json.loads(capsys.readouterr().out)["notes"] == ["A.", "B.", "C."]
+
+
+def test_progress_is_one_bar_that_a_terminal_erases_and_a_quick_command_logs_none(tmp_path):
+    trace = write(tmp_path, "kineto", Process().kernel("first", 0, 1))
+    assert "Reading" not in moescope("kernels", trace).stderr
+    controller, terminal = pty.openpty()
+    command = [sys.executable, "-m", "moescope.cli", "kernels", trace]
+    environment = os.environ | {"TERM": "xterm", "MOESCOPE_CACHE": str(tmp_path / "cache")}
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, env=environment, check=True)
+    drawn = os.read(controller, 1 << 16).decode()
+    bar, erase_line, answer = drawn.rpartition("\x1b[2K")
+    assert "Reading trace0.json" in bar and bar.count("\n") == 1 and erase_line
+    assert "NVIDIA H100" in answer and "Reading" not in answer
+
+
+def test_help_leads_with_eight_commands():
+    first_panel = moescope("--help").stdout.split("Start here")[1].split("╰")[0]
+    assert re.findall(r"^│ (\w+)", first_panel, re.MULTILINE) == [
+        "demo", "train", "profile", "diagnose", "whatif", "diff", "watch", "dashboard",
+    ]  # fmt: skip
 
 
 def test_the_version_is_printed_and_a_shell_can_complete_commands():

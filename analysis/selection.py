@@ -33,6 +33,11 @@ class Selection:
     def __str__(self) -> str:
         return " ".join(f"--{column} {getattr(self, column)}" for column in self.spans())
 
+    @property
+    def words(self) -> str:
+        """As a sentence gives it: "step 3-9, rank 1"."""
+        return ", ".join(f"{column} {getattr(self, column)}" for column in self.spans())
+
     def spans(self) -> dict[str, Spans]:
         stated = {"step": self.step, "rank": self.rank, "layer": self.layer}
         return {column: _parse(column, str(text)) for column, text in stated.items() if text is not None}
@@ -76,7 +81,7 @@ def _parse(column: str, text: str) -> Spans:
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,15})\s*(?:-\s*(\d{1,15})\s*)?", part, re.ASCII)
         if match is None or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(f"--{column} {text!r} is not a selection. Write it as 7, 3-9 or 1,4.")
+            raise InputError(f"{column} {text!r} is not a selection. Write it as 7, 3-9 or 1,4.")
         spans.append((int(match[1]), int(match[2] or match[1])))
     return tuple(spans)
 

@@ -229,7 +229,8 @@ class Source:
         self, db: duckdb.DuckDBPyConnection, table: str, definition: str, columns: list[str], where: Selection
     ) -> None:
         if absent := [column for column in where.spans() if column not in columns]:
-            raise CannotAnswer(f"{self.path}: its {table} table is not kept by {absent[0]}. Leave out --{absent[0]}.")
+            fact = f"{self.path}: its {table} table is not kept by {absent[0]}."
+            raise CannotAnswer(Note(fact, absent[0], "Leave out {}."))
         if scalar(db, f"SELECT count(*) FROM (FROM {table} LIMIT 1)"):
             return
         held = []
@@ -239,4 +240,4 @@ class Source:
                 held.append(f"no {column} labels")
             else:
                 held.append(f"{column} {low}" if low == high else f"{column}s from {low} to {high}")
-        raise CannotAnswer(f"{self.path}: {where} selects nothing. Its {table} table has {' and '.join(held)}.")
+        raise CannotAnswer(f"{self.path}: {where.words} selects nothing. Its {table} table has {' and '.join(held)}.")

@@ -27,6 +27,7 @@ from benchmarks.operators import milliseconds
 from moescope.planning.config import Config, load_config
 from moescope.planning.counts import layer_shapes
 from moescope.trainer import launch
+from moescope.trainer.device import tune_process
 from moescope.trainer.job import Job, plan_job
 from moescope.trainer.operators import fp8, gemm
 from moescope.trainer.operators.attention import attention
@@ -105,7 +106,7 @@ def main() -> None:
     parser.add_argument("part", choices=["compiled", "eager", "products"], nargs="?", help="by default all three")
     chosen, on_gpu = parser.parse_args().part, torch.cuda.is_available()
     settings = SETTINGS.split() + ([] if on_gpu else [*DRY_RUN.split(), "train.compiler=aot_eager"])
-    launch.tune_process("cuda" if on_gpu else "cpu")
+    tune_process("cuda" if on_gpu else "cpu")
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     for part in [chosen] if chosen else ["compiled", "eager", "products"]:
         if part == "products":

@@ -32,8 +32,9 @@ from moescope.planning.devices import find_device
 from moescope.planning.hf_config import to_hf
 from moescope.trainer.balance import forced_expert_ids
 from moescope.trainer.data.loader import open_loader, rank_sequences
+from moescope.trainer.device import tune_process
 from moescope.trainer.job import plan_job
-from moescope.trainer.launch import launch, tune_process
+from moescope.trainer.launch import launch
 
 Turn = Callable[[], AbstractContextManager[None]]
 STEPS, KEPT = 25, 10

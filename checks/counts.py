@@ -13,7 +13,7 @@ from moescope.planning import counts
 from moescope.planning.activations import block_bytes
 from moescope.trainer.models.layer import Context, Layer, Model
 from moescope.trainer.models.linear import GroupedLinear
-from moescope.trainer.operators.attention import Mask
+from moescope.trainer.operators.attention_mask import Mask
 
 FLOPS_TOLERANCE = 0.02
 SAVED_TOLERANCE = 0.1

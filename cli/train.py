@@ -93,8 +93,8 @@ def profile(
 
 
 def _launch(job: "Job") -> None:
+    from moescope.trainer.failures import TrainingFailed
     from moescope.trainer.launch import launch
-    from moescope.trainer.pretrain import TrainingFailed
 
     try:
         status = launch(job, _explain_failure)

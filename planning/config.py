@@ -3,7 +3,6 @@
 The code reads a key under its full name, as in `config.optimizer.clip_norm`, so a search for that name finds its uses.
 """
 
-import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields
@@ -12,13 +11,14 @@ from typing import Any, Literal, get_origin
 
 from moescope.planning.architecture import Architecture
 from moescope.planning.assumed import assumed_tables, is_config_json
-from moescope.planning.config_values import checked, parse_value, read_toml
+from moescope.planning.config_checks import check_config
+from moescope.planning.config_values import from_table, parse_value, read_toml, refuse_unknown
 from moescope.planning.errors import InputError
 from moescope.planning.families import FAMILIES, choose_family
 from moescope.planning.hf_config import read_architecture
 from moescope.planning.mesh import Mesh
 from moescope.planning.pipeline_split import Split, split_layers
-from moescope.planning.schedules import Part, ScheduleName, chunk_parts, chunk_ranks
+from moescope.planning.schedules import Part, ScheduleName, chunk_parts
 
 PRESETS = Path(__file__).parent / "presets"
 FINE_TUNING_LR = 2e-5  # With --init, in place of a preset's rate for training from scratch.
@@ -128,15 +128,7 @@ class Config:
     log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
-        self._check_mesh()
-        model, train = self.model, self.train
-        if not isinstance(train.recompute, str) and len(train.recompute) != model.num_layers:
-            raise InputError(
-                f"train.recompute lists {len(train.recompute)} choices for the model's {model.num_layers} layers. "
-                "Give one per layer, or a single word for all."
-            )
-        if len(self.optimizer.betas) != 2:
-            raise InputError(f"optimizer.betas = {list(self.optimizer.betas)} must be two numbers, as in [0.9, 0.95].")
+        check_config(self)
 
     @property
     def mesh(self) -> Mesh:
@@ -179,51 +171,11 @@ class Config:
         choice = self.train.recompute
         return choice if isinstance(choice, str) else choice[layer]
 
-    def _check_mesh(self) -> None:
-        model, train, mesh = self.model, self.train, self.mesh
-        model.check_axes(mesh.pp, mesh.dp, mesh.cp, mesh.ep)
-        if mesh.dp % mesh.replicas:
-            raise InputError(
-                f"parallel.dp_replicate = {mesh.replicas} does not divide parallel.dp = {mesh.dp}. "
-                "The replicas are part of dp: set dp to the replicas times the shards of each."
-            )
-        if self.balance.forced and (not model.moe_layers or model.router != "topk"):
-            raise InputError("balance.forced needs a model with experts and model.router = topk. Leave it out.")
-        if mesh.ep > 1 and not model.moe_layers:
-            raise InputError(f"parallel.ep = {mesh.ep}, but the model has no experts. Use parallel.dp instead.")
-        if model.num_experts % mesh.ep:
-            *some, last = (str(n) for n in range(1, model.num_experts + 1) if model.num_experts % n == 0)
-            choices = f"{', '.join(some)} or {last}" if some else last
-            raise InputError(
-                f"parallel.ep = {mesh.ep} does not divide the model's {model.num_experts} experts. Use {choices}."
-            )
-        elsewhere = model.num_experts - model.num_experts // mesh.ep
-        if self.parallel.spare_experts > elsewhere:
-            raise InputError(
-                f"parallel.spare_experts = {self.parallel.spare_experts}, but with parallel.ep = {mesh.ep} other ranks "
-                f"hold only {elsewhere} experts to copy. Use at most {elsewhere}, or a larger parallel.ep."
-            )
-        if mesh.pp > model.num_layers or len(chunk_ranks(self.schedule, mesh.pp)) > model.num_layers:
-            raise InputError(
-                f"parallel.pp = {mesh.pp} with parallel.schedule = {self.schedule} cuts the model into more chunks "
-                f"than its {model.num_layers} layers. 1f1b needs pp layers and dualpipev 2 × pp."
-            )
-        split, chunks = self.parallel.split, len(chunk_ranks(self.schedule, mesh.pp))
-        if isinstance(split, tuple) and ((len(split), sum(split)) != (chunks, model.num_layers) or min(split) < 1):
-            raise InputError(
-                f"parallel.split = {list(split)} must share out the model's {model.num_layers} layers among the "
-                f"{chunks} chunks of parallel.pp = {mesh.pp} with parallel.schedule = {self.schedule}."
-            )
-        if mesh.cp > 1 and train.seq_len % (2 * mesh.cp):
-            raise InputError(
-                f"parallel.cp = {mesh.cp} cuts a sequence into {2 * mesh.cp} blocks, which does not divide "
-                f"train.seq_len = {train.seq_len}. Use a length that is a multiple of {2 * mesh.cp}."
-            )
-        if train.global_batch % (at_once := train.micro_batch * mesh.data_ranks):
-            raise InputError(
-                f"train.global_batch = {train.global_batch} is not a multiple of train.micro_batch × parallel.dp × "
-                f"parallel.ep = {train.micro_batch} × {mesh.dp} × {mesh.ep}. Use a multiple of {at_once}."
-            )
+
+# Every `section.key` with its type.
+_SECTIONS: list[tuple[str, Any]] = [(section.name, section.type) for section in fields(Config)]
+_SECTIONS += [("model", family) for family in FAMILIES]
+KEYS = {f"{name}.{key.name}": key.type for name, section in _SECTIONS for key in fields(section)}
 
 
 def presets() -> list[str]:
@@ -287,10 +239,14 @@ def _read(source: str | Path, overrides: Sequence[str]) -> tuple[Tables, Tables]
 
 
 def _merged(tables: Tables, above: Tables) -> Tables:
-    for section, table in above.items():
+    _require_tables(above)
+    return tables | {name: tables[name] | table if name in tables else table for name, table in above.items()}
+
+
+def _require_tables(tables: Tables) -> None:
+    for section, table in tables.items():
         if section in Config.__dataclass_fields__ and not isinstance(table, dict):
             raise InputError(f"{section} must be a table, written [{section}].")
-    return tables | {name: tables[name] | table if name in tables else table for name, table in above.items()}
 
 
 def _overridden(tables: Tables, overrides: Sequence[str]) -> Tables:
@@ -303,55 +259,27 @@ def _overridden(tables: Tables, overrides: Sequence[str]) -> Tables:
         if not isinstance(table := tables.setdefault(section, {}), dict):
             raise InputError(f"{section} must be a table, written [{section}].")
         parent, _, entry = name.partition(".")
-        if entry and isinstance(table.get(parent, {}), dict) and get_origin(_keys().get(f"{section}.{parent}")) is dict:
+        if entry and isinstance(table.get(parent, {}), dict) and get_origin(KEYS.get(f"{section}.{parent}")) is dict:
             table[parent] = table.get(parent, {}) | {entry: parse_value(text)}  # As in data.weights.code=3.
         else:
-            table[name] = text if _keys().get(key) is str and text[:1] not in ("'", '"') else parse_value(text)
+            table[name] = text if KEYS.get(key) is str and text[:1] not in ("'", '"') else parse_value(text)
     return tables
 
 
 def from_tables(tables: Tables, overrides: Sequence[str] = ()) -> Config:
-    """Apply `--set`, and check every key against its section's dataclass, which has the defaults."""
+    """Apply `--set`, and make each table its section's dataclass. A key that it lacks gets the field's default."""
     tables = _overridden(tables, overrides)
-    _refuse_unknown(Config, tables, "")
-    model: Architecture = _section("model", *choose_family(tables.get("model", {})))
-    tables = _merged({"balance": {"bias_rate": model.BIAS_RATE}}, tables)
-    others = [section for section in fields(Config) if section.name != "model"]
-    return Config(model=model, **{key.name: _section(key.name, key.type, tables.get(key.name, {})) for key in others})
-
-
-def _section(section: str, kind: Any, table: Tables) -> Any:
-    _refuse_unknown(kind, table, f"{section}.")
-    values = {}
-    for key in fields(kind):
-        name = f"{section}.{key.name}"
-        if key.name in table:
-            values[key.name] = checked(name, table[key.name], key.type, key.metadata.get("bounds"))
-        elif key.default is MISSING and key.default_factory is MISSING:
-            raise InputError(f'{name} is not set. Set it, or begin the file with a preset, `preset = "NAME"`.')
-    return kind(**values)
-
-
-def _refuse_unknown(kind: Any, table: Tables, prefix: str) -> None:
-    siblings = [key.name for key in fields(kind)]
-    for name, value in table.items():
-        if name in siblings:
-            continue
-        key = f"{name}.{next(iter(value))}" if not prefix and isinstance(value, dict) and value else prefix + name
-        last_word = key.rpartition(".")[2].lower()
-        if last_word in ("tp", "etp") or last_word.startswith("tensor_"):
-            raise InputError(
-                f"{key} is not a setting: this trainer has no tensor parallelism. Its axes are parallel.pp, dp, cp and "
-                "ep, and it shards all weights over the last three. `moescope estimate --fit` finds a mesh."
-            )
-        close = [known for known in _keys() if known.endswith(f".{last_word}")]
-        close = close or difflib.get_close_matches(key.lower(), _keys(), n=1, cutoff=0.8)
-        advice = f"Did you mean {' or '.join(close)}?" if close else f"Use one of {', '.join(siblings)}."
-        raise InputError(f"{key} is not a setting. {advice}")
-
-
-def _keys() -> dict[str, Any]:
-    """Every `section.key` with its type."""
-    sections: list[tuple[str, Any]] = [(section.name, section.type) for section in fields(Config)]
-    sections += [("model", family) for family in FAMILIES]
-    return {f"{name}.{key.name}": key.type for name, section in sections for key in fields(section)}
+    refuse_unknown(Config, tables, "", KEYS)
+    _require_tables(tables)
+    family, model_table = choose_family(tables.get("model", {}))
+    balance_table = {"bias_rate": family.BIAS_RATE} | tables.get("balance", {})
+    return Config(
+        model=from_table("model", family, model_table, KEYS),
+        train=from_table("train", TrainConfig, tables.get("train", {}), KEYS),
+        data=from_table("data", DataConfig, tables.get("data", {}), KEYS),
+        optimizer=from_table("optimizer", OptimizerConfig, tables.get("optimizer", {}), KEYS),
+        balance=from_table("balance", BalanceConfig, balance_table, KEYS),
+        parallel=from_table("parallel", ParallelConfig, tables.get("parallel", {}), KEYS),
+        record=from_table("record", RecordConfig, tables.get("record", {}), KEYS),
+        log=from_table("log", LogConfig, tables.get("log", {}), KEYS),
+    )

@@ -1,9 +1,11 @@
-"""Turns the text of a config into values, and checks each against its key's type. It knows no key by name."""
+"""Turns the text of a config into values, checks each against its field's type, and refuses unknown keys."""
 
+import difflib
 import json
 import math
 import tomllib
-from dataclasses import MISSING
+from collections.abc import Collection
+from dataclasses import MISSING, fields
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -40,7 +42,38 @@ def parse_value(text: str) -> Any:
         return {"true": True, "false": False}.get(text.lower(), text)
 
 
-def checked(key: str, value: Any, kind: Any, bounds: tuple[float, float] | None) -> Any:
+def from_table(section: str, kind: Any, table: dict[str, Any], all_keys: Collection[str]) -> Any:
+    """The dataclass `kind`, with a table's values. `all_keys` are those to suggest in place of an unknown one."""
+    refuse_unknown(kind, table, f"{section}.", all_keys)
+    values = {}
+    for key in fields(kind):
+        name = f"{section}.{key.name}"
+        if key.name in table:
+            values[key.name] = _checked(name, table[key.name], key.type, key.metadata.get("bounds"))
+        elif key.default is MISSING and key.default_factory is MISSING:
+            raise InputError(f'{name} is not set. Set it, or begin the file with a preset, `preset = "NAME"`.')
+    return kind(**values)
+
+
+def refuse_unknown(kind: Any, table: dict[str, Any], prefix: str, all_keys: Collection[str]) -> None:
+    siblings = [key.name for key in fields(kind)]
+    for name, value in table.items():
+        if name in siblings:
+            continue
+        key = f"{name}.{next(iter(value))}" if not prefix and isinstance(value, dict) and value else prefix + name
+        last_word = key.rpartition(".")[2].lower()
+        if last_word in ("tp", "etp") or last_word.startswith("tensor_"):
+            raise InputError(
+                f"{key} is not a setting: this trainer has no tensor parallelism. Its axes are parallel.pp, dp, cp and "
+                "ep, and it shards all weights over the last three. `moescope estimate --fit` finds a mesh."
+            )
+        close = [known for known in all_keys if known.endswith(f".{last_word}")]
+        close = close or difflib.get_close_matches(key.lower(), all_keys, n=1, cutoff=0.8)
+        advice = f"Did you mean {' or '.join(close)}?" if close else f"Use one of {', '.join(siblings)}."
+        raise InputError(f"{key} is not a setting. {advice}")
+
+
+def _checked(key: str, value: Any, kind: Any, bounds: tuple[float, float] | None) -> Any:
     try:
         shown = json.dumps(value, default=str)[:200]
     except (ValueError, RecursionError):

@@ -10,13 +10,12 @@ which is why this is not torch.distributed.checkpoint, whose index runs code whe
 
 import json
 import shutil
-import sys
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -25,33 +24,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moescope.instrumentation.schema import CHECKPOINTS, whole_file
+from moescope.instrumentation.schema import whole_file
 from moescope.planning.config import Config, from_dict, to_dict
 from moescope.planning.errors import InputError
+from moescope.trainer.checkpoint_files import (
+    FORMAT,
+    DamagedCheckpoint,
+    RankIndex,
+    StoredRows,
+    from_all_ranks,
+    index_checksum,
+    newest_sound,
+    rank_file,
+    read_indexes,
+    step_folder,
+    steps,
+    verified_indexes,
+)
 from moescope.trainer.parallel.groups import Groups
 from moescope.trainer.parallel.shard import Shard
-
-FORMAT = 2  # It adds `skip`. A rank that holds only whole rows still writes format 1.
-
-
-@dataclass(frozen=True, slots=True)
-class StoredRows:
-    shape: list[int]  # The whole tensor's shape.
-    rows: list[tuple[int, int]]  # (start, stop) ranges of rows, in the order in which they are stored.
-    skip: int = 0  # With few experts, the file has a flat run of those rows' elements, which begins after this many.
-
-
-@dataclass(frozen=True, slots=True)
-class RankIndex:
-    format: int
-    ranks: int
-    crc32: int
-    config: dict
-    tensors: dict[str, StoredRows]
-
-
-class DamagedCheckpoint(InputError):
-    """A checkpoint that is cut short or has changed since it was written."""
 
 
 class CheckpointWeights:
@@ -59,11 +50,11 @@ class CheckpointWeights:
 
     def __init__(self, run: Path, step: int | None = None, verify: bool = True) -> None:
         self.step = step or newest_sound(run)
-        self.folder = _folder(run, self.step)
+        self.folder = step_folder(run, self.step)
         if not self.step or not self.folder.is_dir():
             have = f"It has steps {steps(run)}." if step else "Train to the end, or set train.checkpoint_every."
             raise InputError(f"{run} has no sound checkpoint{f' of step {step}' if step else ''}. {have}")
-        indexes = _verified(self.folder) if step and verify else _indexes(self.folder)
+        indexes = verified_indexes(self.folder) if step and verify else read_indexes(self.folder)
         self.config = from_dict(indexes[0].config)
         self._pieces: dict[str, list[tuple[int, StoredRows]]] = defaultdict(list)
         for rank, index in enumerate(indexes):
@@ -95,7 +86,7 @@ class CheckpointWeights:
         """Flat, and mapped: only the parts that are used are read from the disk."""
         from safetensors import SafetensorError, safe_open
 
-        path = _file(self.folder, rank, "safetensors")
+        path = rank_file(self.folder, rank, "safetensors")
         try:
             with safe_open(path, "pt") as file:
                 return file.get_tensor(name).view(-1)
@@ -123,7 +114,7 @@ class Saver:
     def save(self, step: int) -> None:
         """Call `wait` first."""
         copies = {name: shard.values.to("cpu", torch.float32, copy=True) for name, shard in self.state.items()}
-        self._writing = step, self._thread.submit(self._write, _folder(self.run, step), copies)
+        self._writing = step, self._thread.submit(self._write, step_folder(self.run, step), copies)
         self._last_save = time.monotonic()
 
     def wait(self) -> str | None:
@@ -131,14 +122,14 @@ class Saver:
         if self._writing is None:
             return None
         (step, written), self._writing = self._writing, None
-        failures = _from_all_ranks(written.result(), self.groups)
+        failures = from_all_ranks(written.result(), self.groups)
         if self.groups.rank == 0:
             keep = self.config.train.keep_checkpoints
             # Other ranks may already be writing the next one.
             written_steps = [saved for saved in steps(self.run) if saved <= step]
             surplus = written_steps[:-keep] if keep else []
             for old in [step] if failures else surplus:
-                shutil.rmtree(_folder(self.run, old), ignore_errors=True)
+                shutil.rmtree(step_folder(self.run, old), ignore_errors=True)
         return failures[0] if failures else None
 
     def _write(self, folder: Path, tensors: dict[str, Tensor]) -> str | None:
@@ -146,7 +137,7 @@ class Saver:
         try:
             if broken := [name for name, tensor in tensors.items() if not np.isfinite(tensor.numpy()).all()]:
                 raise ArithmeticError(f"{broken[0]} is not finite")
-            with whole_file(_file(folder, rank, "safetensors")) as draft:
+            with whole_file(rank_file(folder, rank, "safetensors")) as draft:
                 crc32 = _write_safetensors(draft, tensors)
             pieces = {
                 name: StoredRows(list(held.shape), _runs(held.rows), held.skip) for name, held in self.state.items()
@@ -155,95 +146,11 @@ class Saver:
             index = asdict(
                 RankIndex(1 if whole_rows else FORMAT, self.config.mesh.size, crc32, to_dict(self.config), pieces)
             )
-            with whole_file(_file(folder, rank, "json")) as draft:
-                draft.write_text(json.dumps(index | {"index_crc32": _checksum(index)}))
+            with whole_file(rank_file(folder, rank, "json")) as draft:
+                draft.write_text(json.dumps(index | {"index_crc32": index_checksum(index)}))
         except (OSError, ArithmeticError) as error:
             return f"rank {rank} could not save the checkpoint {folder}: {error}. Earlier ones are kept."
         return None
-
-
-def steps(run: Path) -> list[int]:
-    return sorted(int(folder.name[5:]) for folder in (run / CHECKPOINTS).glob("step-" + "[0-9]" * 8))
-
-
-def newest_sound(run: Path, groups: Groups | None = None) -> int:
-    """The step of the newest checkpoint that is whole and unchanged, or 0. The ranks share out the reading."""
-    share = slice(groups.rank, None, groups.world.size()) if groups and groups.world else slice(None)
-    for step in reversed(steps(run)):
-        problem = None
-        try:
-            _verified(_folder(run, step), share)
-        except DamagedCheckpoint as error:
-            problem = str(error)
-        if not (problems := _from_all_ranks(problem, groups)):
-            return step
-        if not groups or groups.rank == 0:
-            print(f"note: {problems[0]} It is passed over.", file=sys.stderr)
-    return 0
-
-
-def _from_all_ranks(problem: str | None, groups: Groups | None) -> list[str]:
-    found = [problem]
-    if groups and groups.world:
-        found *= groups.world.size()
-        torch.distributed.all_gather_object(found, problem, groups.world)
-    return [problem for problem in found if problem]
-
-
-def set_aside_after(run: Path, step: int) -> None:
-    """Move newer, unsound checkpoints out of the way, so that their files cannot mix with those written next."""
-    for newer in steps(run):
-        if newer > step:
-            aside = _folder(run, newer).with_suffix(".damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            _folder(run, newer).rename(aside)
-
-
-def _folder(run: Path, step: int) -> Path:
-    return run / CHECKPOINTS / f"step-{step:08d}"
-
-
-def _file(folder: Path, rank: int, kind: str) -> Path:
-    return folder / f"rank-{rank:05d}.{kind}"
-
-
-def _indexes(folder: Path) -> list[RankIndex]:
-    first = _index(_file(folder, 0, "json"))
-    return [first, *(_index(_file(folder, rank, "json")) for rank in range(1, first.ranks))]
-
-
-def _checksum(index: dict) -> int:
-    return zlib.crc32(json.dumps(index).encode())
-
-
-def _index(path: Path) -> RankIndex:
-    import msgspec  # Like safetensors, only for reading: a machine that has little more than torch can still train.
-
-    try:
-        stored = msgspec.json.decode(path.read_bytes(), type=dict)
-        if isinstance(found := stored.get("format"), int) and found > FORMAT:
-            raise InputError(f"{path} has format {found}, and this moescope reads {FORMAT}. Upgrade moescope.")
-        if stored.pop("index_crc32", None) != _checksum(stored):
-            raise DamagedCheckpoint(f"the checkpoint {path.parent} is damaged: {path.name} fails its checksum.")
-        return msgspec.convert(stored, RankIndex)
-    except FileNotFoundError:
-        raise DamagedCheckpoint(f"the checkpoint {path.parent} is incomplete: it lacks {path.name}.") from None
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise DamagedCheckpoint(f"the checkpoint {path.parent} is damaged: {path.name}: {error}.") from None
-
-
-def _verified(folder: Path, share: slice = slice(None)) -> list[RankIndex]:
-    indexes = _indexes(folder)
-    for rank in range(len(indexes))[share]:
-        path, crc32 = _file(folder, rank, "safetensors"), 0
-        if not path.is_file():
-            raise DamagedCheckpoint(f"the checkpoint {folder} is incomplete: it lacks {path.name}.")
-        with path.open("rb") as file:
-            while block := file.read(1 << 24):
-                crc32 = zlib.crc32(block, crc32)
-        if crc32 != indexes[rank].crc32:
-            raise DamagedCheckpoint(f"the checkpoint {folder} is damaged: {path.name} fails its checksum.")
-    return indexes
 
 
 def _runs(rows: Sequence[int]) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """The training loop of one rank: `pretrain` runs the job, and `Trainer.step` is one optimizer step.
 
-`moescope train` gets here through job.py, which checks the settings, and launch.py, which starts the ranks.
-executor.py runs a step's forward and backward passes.
+`moescope train` gets here through job.py, which loads and checks the config, and launch.py, which starts the ranks.
+executor.py runs a step's forward and backward passes, and optimizer.py clips and updates.
 """
 
 import gc
@@ -15,27 +15,23 @@ import torch
 from torch import Tensor
 
 from moescope.instrumentation import Recorder
-from moescope.planning.config import to_dict
 from moescope.trainer.balance import Balancer
-from moescope.trainer.checkpoint import CheckpointWeights, Saver, newest_sound, set_aside_after
-from moescope.trainer.data.corpus import keep_tokenizer
-from moescope.trainer.data.loader import Loader, ValidationSet, open_loader
+from moescope.trainer.checkpoint import CheckpointWeights, Saver
+from moescope.trainer.checkpoint_files import newest_sound
+from moescope.trainer.data.loader import ValidationSet, open_loader
 from moescope.trainer.executor import Executor
-from moescope.trainer.huggingface.base import keep_base
+from moescope.trainer.failures import TrainingFailed
 from moescope.trainer.job import Job
 from moescope.trainer.log import ProgressLog, say
 from moescope.trainer.models.build import WeightSource, build_model
 from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.linear import Projection, forget_fp8_weights, use_fp8
-from moescope.trainer.operators.libraries import describe, why_no_fla
+from moescope.trainer.operators.libraries import require_fp8
 from moescope.trainer.optimizer import Optimizer, learning_rate, squared_grad_norm
 from moescope.trainer.parallel.groups import Groups, size_of, total
 from moescope.trainer.parallel.sharding import Sharding
 from moescope.trainer.parallel.spares import Spares
-
-
-class TrainingFailed(Exception):
-    """The job cannot go on, for a reason that needs no traceback. The command line exits with status 1."""
+from moescope.trainer.run_start import begin_run, open_recorder
 
 
 class Votes(NamedTuple):
@@ -57,9 +53,9 @@ def pretrain(job: Job, groups: Groups, told_to_stop: Callable[[], bool]) -> bool
     trainer = Trainer(job, groups, step)
     saver, votes = Saver(job.run, config, trainer.state, groups), Votes()
 
-    with _recorder(job, trainer, loader, step) as recorder:
+    with open_recorder(job, loader, groups.device, step) as recorder:
         if groups.rank == 0:
-            _begin(job, trainer, step)
+            begin_run(job, groups.device, step)
         executor = Executor(
             config, trainer.model, trainer.sharding, trainer.balancer, job.placement, loader, groups, recorder
         )
@@ -112,10 +108,9 @@ class Trainer:
         config, placement = job.config, job.placement
         self.config, self.groups = config, groups
         self.dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
-        self.operators = describe(config, groups.device)
         self.model = model = build_model(config.model)
-        self.parameters = sum(parameter.numel() for parameter in model.parameters())
         if config.train.precision == "fp8":
+            require_fp8(groups.device)
             use_fp8(model)
 
         parts = [part for chunk in config.parts(groups.at.pp).values() for part in chunk]
@@ -199,59 +194,3 @@ def _fail_together(recorder: Recorder, message: str) -> NoReturn:
     recorder.flush()
     torch.distributed.barrier()
     raise TrainingFailed(message)
-
-
-def _begin(job: Job, trainer: Trainer, step: int) -> None:
-    """What the first rank does once: it readies the run's folder, and tells the user how the job starts."""
-    config, device = job.config, trainer.groups.device
-    set_aside_after(job.run, step)
-    if config.data.path:
-        keep_tokenizer(config.data.path, job.run)
-    elif job.tokenizer and not job.resume:
-        from moescope.trainer.data.vocabulary import load_vocabulary
-
-        load_vocabulary(job.tokenizer).save(job.run)
-    if job.init is not None:
-        keep_base(job.init, job.run)
-    devices = f"{config.mesh.size} × {device.type}"
-    say(f"{job.run}: {trainer.parameters:,} parameters on {devices}, in {config.train.precision}")
-    if job.resume and step:
-        say(f"note: resuming after step {step}")
-    elif job.resume:
-        say(
-            f"warning: {job.run} has no usable checkpoint, so training starts again from step 1. The rows recorded so "
-            "far are set aside, not deleted: `moescope sql` has them as superseded_metrics and the like."
-        )
-    if device.type == "cuda" and trainer.operators.get("delta_rule") == "python-loop":
-        reason = why_no_fla(device) or "the precision is fp32"
-        say(f"warning: the delta rule runs as a slow Python loop, since {reason}.")
-    for note in job.notes:
-        say(f"note: {note}")
-
-
-def _recorder(job: Job, trainer: Trainer, loader: Loader, step: int) -> Recorder:
-    config, arch, mesh, device = job.config, job.config.model, job.config.mesh, trainer.groups.device
-    corpus, earlier = loader.corpus, [mixture._asdict() for mixture in loader.order.earlier]
-    info = {
-        "config": to_dict(config),
-        "model": to_dict(config)["model"] | {"parameters": trainer.parameters},
-        "schedule": config.schedule,
-        "microbatches": config.microbatches,
-        "operators": trainer.operators,
-        "data": {"fingerprint": corpus.fingerprint, "domains": corpus.domains, "earlier_weights": earlier},
-        "init": job.init and str(job.init),
-        "expert_order": job.expert_order,
-    }
-    # On a CPU memory is followed operator by operator, which a compiled stage does not allow.
-    memory_step = None if config.compiles and device.type == "cpu" else config.record.memory_step or None
-    token_ids = not config.data.path if config.record.token_ids == "auto" else config.record.token_ids
-    homes = job.placement.without_copies(arch.num_experts)
-    return Recorder(
-        job.run, num_layers=arch.num_layers, num_experts=arch.num_experts, top_k=arch.slots, device=device,
-        expert_groups=arch.expert_groups, batch_shape=(config.train.global_batch, config.train.seq_len),
-        mesh={"pp": mesh.pp, "dp": mesh.dp, "cp": mesh.cp, "ep": mesh.ep}, placement=homes.layers or None,
-        info=info, resume_after=step if job.resume else None, routing_tokens=config.record.routing_tokens,
-        routing_every=config.record.routing_every, timing_every=config.record.timing_every, token_ids=token_ids,
-        capture_step=job.capture_step, memory_step=memory_step, memory_snapshot=config.record.memory_snapshot,
-        tensorboard=config.log.tensorboard, wandb_project=config.log.wandb_project or None,
-    )  # fmt: skip

@@ -89,7 +89,9 @@ def _fewest_gpus(model: HfModel, overrides: Sequence[str], device: Device, imbal
         if any(fit_mesh(config, limit, imbalance).reserved <= limit for config in usual):
             return gpus
         gpus *= 2
-    raise CannotAnswer(f"no usual mesh of up to {MAX_GPUS_TRIED:,} GPUs fits this model. Name a number with --gpus.")
+    raise CannotAnswer(
+        Note(f"no usual mesh of up to {MAX_GPUS_TRIED:,} GPUs fits this model.", "gpus", "Name a number with {}.")
+    )
 
 
 def _require_few_enough(ranks: int) -> None:
@@ -140,6 +142,12 @@ def _model(name: str, config: Config) -> str:
     return f"{name} ({config.model.family}, {amount} parameters)"
 
 
+def _layout(config: Config) -> str:
+    sizes = {axis: getattr(config.mesh, axis) for axis in ("pp", "dp", "cp", "ep")}
+    axes = " × ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
+    return f"as {axes}" if axes else "alone"
+
+
 def _gb(size: float) -> str:
     return f"{size:,.1f} GB" if size >= 1 else f"{size:.2g} GB"
 
@@ -155,7 +163,7 @@ def fitting_meshes(
     device, gpus = require_device(device_name), gpus or config.mesh.size
     _require_few_enough(gpus)
     if config.train.precision not in device.tflops:
-        raise InputError(f"the {device.name} has no {config.train.precision}. Use --set train.precision=bf16.")
+        raise InputError(f"the {device.name} has no {config.train.precision}. Plan with train.precision=bf16.")
     limit = PLANNED * device.memory_gb * 1e9
     candidates = list(meshes(config, gpus))
     usual = [candidate for candidate in candidates if is_usual(candidate, device.nvlink_domain)]
@@ -179,23 +187,23 @@ def fitting_meshes(
     if not fitting:
         smallest = min(tried, key=lambda fitted: fitted.reserved)
         raise CannotAnswer(
-            f"no mesh of {gpus} GPUs fits in {budget}. The smallest needs {smallest.reserved / 1e9:.1f} GB, with "
-            f"{_settings(config, smallest.config, ())}. Use more GPUs, a shorter train.seq_len or optimizer.name=muon."
+            f"no mesh of {gpus} GPUs fits in {budget}. The smallest needs {smallest.reserved / 1e9:.1f} GB, "
+            f"{_layout(smallest.config)} with all recomputed. Use more GPUs, a shorter train.seq_len or optimizer.name=muon."
         )
-    rows = []
-    for mesh in fastest(fitting, device, imbalance, top):
+    ranked, rows = fastest(fitting, device, imbalance, top), []
+    for mesh in ranked:
         settings = _settings(config, mesh.fitted.config, overrides)
         rows.append(
             _row(mesh, device, imbalance, settings) | {"command": f"moescope train {shlex.quote(name)} {settings}"}
         )
     first = rows[0]
-    axes = " × ".join(f"{axis} {first[axis]}" for axis in ("pp", "dp", "cp", "ep") if first[axis] > 1)
-    how = f"as {axes}" if axes else "alone"
+    how = _layout(ranked[0].fitted.config)
     if not is_usual(fitting[0].config, device.nvlink_domain):
         how += ", since no usual mesh fits"
     headline = (
         f"On {counted(gpus, device.name)}, {_model(name, config)} is predicted to be fastest {how}: "
-        f"{first['tokens_per_s']:,} tokens/s, in {_gb(first['reserved_gb'])} on the fullest GPU."
+        f"{first['tokens_per_s']:,} tokens/s ({first['low_tokens_per_s']:,} to {first['high_tokens_per_s']:,}), "
+        f"in {_gb(first['reserved_gb'])} on the fullest GPU."
     )
     notes = (
         f"To train the first: {first['command']}",

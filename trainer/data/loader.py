@@ -12,7 +12,9 @@ from torch import Tensor
 
 from moescope.planning.config import Config
 from moescope.trainer.data.corpus import Corpus, open_corpus
-from moescope.trainer.data.order import Location, Mixture, Order, held_out_size, spread_over
+from moescope.trainer.data.mixture import Mixture
+from moescope.trainer.data.order import Order, held_out_size, spread_over
+from moescope.trainer.data.shuffle import Location
 
 IGNORED = -1  # The target of padding, which the loss skips.
 

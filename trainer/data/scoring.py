@@ -11,7 +11,7 @@ import torch
 from moescope.planning.errors import InputError
 from moescope.trainer.data.corpus import Corpus
 from moescope.trainer.data.loader import Batch, read_batch
-from moescope.trainer.data.order import Location, Pool
+from moescope.trainer.data.shuffle import Location, Pool
 
 BATCH_TOKENS = 8192
 LEAST_BATCHES = 8  # A recorded batch counts as one all-to-all, and `placement` needs some to hold out.

@@ -4,17 +4,17 @@
 `attend_backward` are its pieces, for ring attention to run a block of keys at a time.
 """
 
-import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moescope.instrumentation import torch_private
 from moescope.instrumentation.torch_private import apply_function
+from moescope.trainer.operators import attention_cpu
+from moescope.trainer.operators.attention_mask import Mask
 from moescope.trainer.operators.custom import custom_op
 from moescope.trainer.operators.libraries import has_flash_attention, use_triton
 
@@ -22,48 +22,6 @@ from moescope.trainer.operators.libraries import has_flash_attention, use_triton
 LIBRARY_WIDTHS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 # On Hopper and Blackwell cuDNN is the fastest of PyTorch's own, which not every release knows.
 SDPA_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class Mask(NamedTuple):
-    """Query i sees key j if 0 <= i + offset - j < window, in the same document, and in a block that it chose.
-
-    Document ids never fall along a row. They may lie on the host, where reading them does not wait for the device.
-    """
-
-    offset: int = 0  # The first query's position less the first key's.
-    window: int | None = None
-    q_documents: Tensor | None = None  # [batch, queries]
-    k_documents: Tensor | None = None  # [batch, keys]
-    blocks: Tensor | None = None  # bool [batch, heads, queries, blocks of keys]
-    block_size: int = 1
-
-    def hides_all(self, queries: int, keys: int) -> bool:
-        return queries + self.offset <= 0 or (self.window is not None and self.offset - keys + 1 >= self.window)
-
-    def plain(self, queries: int, keys: int) -> bool | None:
-        """True for a square causal mask and False for none at all, which every library has. Otherwise None."""
-        slides = self.window is not None and self.window < queries + self.offset
-        if slides or self.q_documents is not None or self.blocks is not None:
-            return None
-        if self.offset == 0 and queries == keys:
-            return True
-        return False if self.offset >= keys - 1 else None
-
-    def is_self_attention(self, queries: int, keys: int) -> bool:
-        """Whether queries and keys are the same positions, with at most a window and documents to hide some."""
-        return self.offset == 0 and queries == keys and self.blocks is None
-
-    def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
-        """bool [batch or 1, heads or 1, queries, keys]."""
-        seen = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril_(self.offset)
-        if self.window is not None:
-            seen.triu_(self.offset - self.window + 1)
-        if self.q_documents is not None and self.k_documents is not None:
-            same_document = self.q_documents[:, None, :, None] == self.k_documents[:, None, None, :]
-            seen = seen & same_document.to(device)
-        if self.blocks is not None:
-            seen = seen & self.blocks.repeat_interleave(self.block_size, dim=-1)[..., :keys]
-        return seen
 
 
 def choose(
@@ -143,35 +101,7 @@ def _forward_and_backward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[
             from moescope.trainer.operators import attention_kernel
 
             return attention_kernel.forward, attention_kernel.backward
-    return cpu_forward, cpu_backward
-
-
-def cpu_forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:
-    """PyTorch's fused attention for CPUs, which wants one width for keys and values."""
-    causal, bias = _cpu_mask(q, k, mask)
-    out, lse = torch_private.cpu_attention(*_one_width(q, k, v), 0.0, causal, attn_mask=bias, scale=scale)
-    return out[..., : v.shape[-1]], lse if bias is None else lse + bias.amax(-1)
-
-
-def cpu_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, mask: Mask
-) -> tuple[Tensor, ...]:
-    causal, bias = _cpu_mask(q, k, mask)
-    grads = torch_private.cpu_attention_backward(
-        *_one_width(d_out, q, k, v, out), lse.nan_to_num(math.nan, neginf=0.0), 0.0, causal, attn_mask=bias, scale=scale
-    )
-    return tuple(grad[..., : x.shape[-1]] for grad, x in zip(grads, (q, k, v), strict=True))
-
-
-def _cpu_mask(q: Tensor, k: Tensor, mask: Mask) -> tuple[bool, Tensor | None]:
-    if (causal := mask.plain(q.shape[2], k.shape[2])) is not None:
-        return causal, None
-    return False, torch.where(mask.visible(q.shape[2], k.shape[2], q.device), 0.0, -math.inf).to(q.dtype)
-
-
-def _one_width(*tensors: Tensor) -> list[Tensor]:
-    width = max(x.shape[-1] for x in tensors)
-    return [x if x.shape[-1] == width else _by_token(F.pad(x, (0, width - x.shape[-1]))) for x in tensors]
+    return attention_cpu.forward, attention_cpu.backward
 
 
 def _by_token(x: Tensor) -> Tensor:

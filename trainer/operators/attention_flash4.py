@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moescope.trainer.operators.attention import Mask
+from moescope.trainer.operators.attention_mask import Mask
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:

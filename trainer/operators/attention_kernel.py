@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moescope.trainer.operators.attention import Mask
+from moescope.trainer.operators.attention_mask import Mask
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -46,6 +46,11 @@ def fp8_library(device: torch.device) -> Literal["deep-gemm", "triton", "referen
     return "deep-gemm" if generation(device) in (9, 10) and installed("deep_gemm") else "triton"
 
 
+def require_fp8(device: torch.device) -> None:
+    if device.type == "cuda" and generation(device) not in (9, 10):
+        raise InputError("train.precision = fp8 needs a GPU of the H100's or the B200's generation. Use bf16 here.")
+
+
 def power_of_two_scales(device: torch.device) -> bool:
     """Blackwell's tensor cores apply block scales themselves, but only exponents."""
     return generation(device) >= 10
@@ -65,8 +70,6 @@ def why_no_fla(device: torch.device) -> str | None:
 def describe(config: Config, device: torch.device) -> dict[str, str]:
     """The first choices, for run.json. A mask or a shape that a library lacks goes to the Triton kernel."""
     on_gpu, precision = device.type == "cuda", config.train.precision
-    if precision == "fp8" and on_gpu and generation(device) not in (9, 10):
-        raise InputError("train.precision = fp8 needs a GPU of the H100's or the B200's generation. Use bf16 here.")
     if not on_gpu:
         attention = "triton" if INTERPRETED else "cpu"
     else:

@@ -17,8 +17,9 @@ from torch.distributed import ProcessGroup
 
 from moescope.instrumentation.torch_private import group_by_name
 from moescope.trainer.data.loader import zigzag
-from moescope.trainer.operators import fp8, gemm
-from moescope.trainer.operators.attention import Mask, add_sinks, attend, attend_backward, merge, sinks_backward
+from moescope.trainer.operators.attention import add_sinks, attend, attend_backward, merge, sinks_backward
+from moescope.trainer.operators.attention_mask import Mask
+from moescope.trainer.parallel.latent import UpProjection
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,32 +53,6 @@ def latent_ring_attention(
     payload = latent.unsqueeze(1), k_rope.unsqueeze(1)
     out, _ = _forward(q.transpose(1, 2), *payload, up_weight, None, documents, scale, None, in_fp8, ring.group_name)
     return out.transpose(1, 2).flatten(2)
-
-
-class _UpProjection:
-    """Keys and values from a latent, and the way back for their gradients. All are [batch, heads, length, features]."""
-
-    def __init__(self, weight: Tensor, in_fp8: bool, q: Tensor, k_rope: Tensor) -> None:
-        self.weight, self.in_fp8 = weight, in_fp8
-        self.heads, self.plain_width = q.shape[1], q.shape[3] - k_rope.shape[3]
-
-    def keys_and_values(self, latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor]:
-        batch, _, length, _ = latent.shape
-        projected = self._matmul(latent.flatten(0, 2), self.weight).view(batch, length, self.heads, -1)
-        k_plain, v = projected.tensor_split([self.plain_width], dim=-1)
-        k = torch.cat([k_plain, k_rope.transpose(1, 2).expand(-1, -1, self.heads, -1)], dim=-1)
-        return k.transpose(1, 2), v.transpose(1, 2)
-
-    def backward(self, latent: Tensor, d_k: Tensor, d_v: Tensor, d_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of the latent and of `k_rope`. The weight's is added to `d_weight`."""
-        d_plain, d_rope = d_k.tensor_split([self.plain_width], dim=-1)
-        d_projected = torch.cat([d_plain.transpose(1, 2), d_v.transpose(1, 2)], dim=-1).flatten(2).flatten(0, 1)
-        (fp8 if self.in_fp8 else gemm).add_weight_grad(d_weight, d_projected, latent.flatten(0, 2))
-        d_latent = self._matmul(d_projected, self.weight.T).view(latent.shape)
-        return d_latent, d_rope.sum(1, keepdim=True, dtype=torch.float32)
-
-    def _matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        return fp8.matmul(x, fp8.quantise(weight, fp8.BLOCK)) if self.in_fp8 else gemm.matmul(x, weight)
 
 
 def _pass_on(tensor: Tensor, group: ProcessGroup) -> Callable[[], Tensor]:
@@ -149,7 +124,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`first` and `second` are the payload: keys and values, or with `up_weight` the latent and `k_rope`."""
     group = group_by_name(group_name)
-    projection = None if up_weight is None else _UpProjection(up_weight, in_fp8, q, second)
+    projection = None if up_weight is None else UpProjection(up_weight, in_fp8, q, second)
     out = q.new_zeros(*q.shape[:3], _value_width(q, second, up_weight), dtype=torch.float32)
     lse = out.new_full(q.shape[:3], -torch.inf)
     for source, payload in _hops(first, second, group):
@@ -170,7 +145,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of q, of the payload and of `up_weight`. The last is from this rank's queries, as any weight's."""
     group = group_by_name(group_name)
-    projection = None if up_weight is None else _UpProjection(up_weight, in_fp8, q, second)
+    projection = None if up_weight is None else UpProjection(up_weight, in_fp8, q, second)
     d_q, receive = q.new_zeros(q.shape, dtype=torch.float32), None
     d_weight = d_q.new_zeros(0 if up_weight is None else up_weight.shape)
     for source, payload in _hops(first, second, group):

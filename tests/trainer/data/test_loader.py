@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 
 from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
-from moescope.trainer.data import order as order_module
+from moescope.trainer.data import mixture
 from moescope.trainer.data.corpus import Corpus, open_corpus
 from moescope.trainer.data.loader import IGNORED, Loader, ValidationSet, open_loader, rank_sequences, zigzag
-from moescope.trainer.data.order import Mixture, Order, shuffled
+from moescope.trainer.data.mixture import Mixture
+from moescope.trainer.data.order import Order
 from moescope.trainer.data.shards import TokenShard
+from moescope.trainer.data.shuffle import shuffled
 
 # Written in format 1 from "abcdefg" and "hijk" in the domain letters, and "0123456789" in digits. Never write it again.
 FORMAT_1 = Path(__file__).parent / "corpus_format_1"
@@ -127,7 +129,7 @@ WEIGHTS = st.dictionaries(st.sampled_from(["web", "code", "books"]), st.integers
 @given(st.lists(st.tuples(WEIGHTS, st.integers(1, 12)), min_size=2, max_size=4), st.sampled_from([0, 6]))
 def test_after_any_change_of_weights_no_sequence_repeats_until_its_domain_is_used_up(phases, held_out):
     corpus, earlier, locations, step = corpus_of(web=20, code=4, books=9), [], [], 0
-    with mock.patch.object(order_module, "BLOCK", 7):
+    with mock.patch.object(mixture, "BLOCK", 7):
         for weights, steps in phases:
             order = Order(corpus, 0, 5, 4, weights, held_out, tuple(earlier))
             locations += [order.locate(step + 1 + done, row) for done in range(steps) for row in range(5)]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from moescope.trainer.models.linear import Linear, use_fp8
-from moescope.trainer.parallel.ring import _UpProjection
+from moescope.trainer.parallel.latent import UpProjection
 from tests.trainer.jobs import train, worst, wrap
 
 SETTINGS = "model.num_layers=2 train.global_batch=2 train.micro_batch=2 train.steps=1 data.mask_documents=true"
@@ -44,7 +44,7 @@ def test_in_fp8_the_ring_projects_the_latent_as_the_layers_linear_does():
     k_rope, d_k, d_v = torch.randn(3, 1, 5, 4), torch.randn(3, 2, 5, 8 + 4), torch.randn(3, 2, 5, 6)
     projected.backward(torch.cat([d_k[..., :8], d_v], dim=-1))
 
-    projection, d_weight = _UpProjection(linear.weight.detach(), True, d_k, k_rope), torch.zeros(28, 24)
+    projection, d_weight = UpProjection(linear.weight.detach(), True, d_k, k_rope), torch.zeros(28, 24)
     k, v = projection.keys_and_values(latent.detach(), k_rope)
     d_latent, _ = projection.backward(latent.detach(), d_k, d_v, d_weight)
     torch.testing.assert_close(torch.cat([k[..., :8], v], dim=-1), projected)

@@ -19,7 +19,8 @@ import pytest
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
-from moescope.trainer.checkpoint import CheckpointWeights, steps
+from moescope.trainer.checkpoint import CheckpointWeights
+from moescope.trainer.checkpoint_files import steps
 from tests.support import ask
 from tests.trainer.jobs import mesh, start, train, worst, wrap
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from moescope.checks import operators as check
 from moescope.checks.operator_cases import Case, Draw, cases
 from moescope.trainer.operators import attention as operator
-from moescope.trainer.operators.attention import Mask, attend, attend_backward, merge
+from moescope.trainer.operators.attention import attend, attend_backward, merge
+from moescope.trainer.operators.attention_mask import Mask
 
 
 def ring_matches_whole(window, masked):

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.trainer.models.linear import GroupedLinear, Linear, forget_fp8_weights, use_fp8
 from moescope.trainer.operators import fp8, fp8_deep_gemm, libraries
@@ -150,4 +149,4 @@ def test_deep_gemm_is_not_given_a_grouped_weight_gradient_that_needs_sizes_on_th
 def test_fp8_is_refused_by_name_on_a_gpu_without_it(monkeypatch):
     monkeypatch.setattr(libraries, "generation", lambda _: 8)
     with pytest.raises(InputError, match=r"train\.precision = fp8 needs.*bf16"):
-        libraries.describe(load_config("tiny-qwen3", ["train.precision=fp8"]), torch.device("cuda", 0))
+        libraries.require_fp8(torch.device("cuda", 0))

@@ -69,7 +69,7 @@ def _keeps_base(base: Path, folder: Path) -> tuple[bool, str]:
     for field in TOKEN_FIELDS:
         if before.get(field) != after.get(field):
             return False, f"config.json has {field} = {after.get(field)}, and the base {before.get(field)}"
-    return True, f"has the base's special tokens and keeps {', '.join(names) or 'no other file'}"
+    return True, f"has the base's special tokens and its other files ({len(names)})"
 
 
 def _scored(scores: Path, folder: Path) -> tuple[bool, str]:

@@ -188,7 +188,8 @@ def fitting_meshes(
         smallest = min(tried, key=lambda fitted: fitted.reserved)
         raise CannotAnswer(
             f"no mesh of {gpus} GPUs fits in {budget}. The smallest needs {smallest.reserved / 1e9:.1f} GB, "
-            f"{_layout(smallest.config)} with all recomputed. Use more GPUs, a shorter train.seq_len or optimizer.name=muon."
+            f"{_layout(smallest.config)} with all recomputed. Use more GPUs, a shorter "
+            "train.seq_len or optimizer.name=muon."
         )
     ranked, rows = fastest(fitting, device, imbalance, top), []
     for mesh in ranked:

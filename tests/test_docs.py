@@ -69,7 +69,8 @@ def test_the_public_names_are_those_documented():
     documented = {
         (module, name)
         for module, body in re.findall(r"^## `(moescope[\w.]+)`\n(.*?)(?=^## |\Z)", page, re.MULTILINE | re.DOTALL)
-        for name in re.findall(r"^\| `(\w+)", body, re.MULTILINE)
+        for first_cell in re.findall(r"^\| (`.*?) \|", body, re.MULTILINE)
+        for name in re.findall(r"`(\w+)", first_cell)
     }
     packages = ("analysis", "cli", "dashboard", "instrumentation", "planning", "trainer", "workflows")
     declaring = [

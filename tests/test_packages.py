@@ -17,6 +17,7 @@ RULES = {
     "instrumentation": ((), ("duckdb", "plotly", "streamlit")),
     "planning": ((), ("torch", "duckdb", "plotly", "streamlit")),
     "trainer": (("instrumentation", "planning"), ("duckdb", "plotly", "streamlit")),
+    "checks": (("trainer", "instrumentation", "planning"), ("duckdb", "plotly", "streamlit")),
     "analysis": (("planning", *FORMATS), ("torch", "plotly", "streamlit")),
     "workflows": (("analysis", "planning"), ("torch", "plotly", "streamlit")),
     "dashboard": (("analysis",), ("torch", "duckdb")),

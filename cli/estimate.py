@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.cli.options import Format, FormatOption, OutOption, TopOption
-from moescope.cli.output import emit, say
+from moescope.cli.options import Format, TopOption
+from moescope.cli.output import emit
+from moescope.cli.progress import progress
 from moescope.cli.question import OpenSource, question
 from moescope.cli.train import SetOption
 
@@ -27,6 +29,19 @@ FIT_SUMMARY = ["pp", "dp", "cp", "ep", "schedule", "recompute", "peak_gb", "rese
 FIT_SUMMARY += ["tokens_per_s", "low_tokens_per_s", "high_tokens_per_s"]
 
 
+def _show_plan(report: Report, format: Format, out: Path | None, verbose: bool) -> None:
+    """The table is a summary. CSV and JSON have every column, and a row for each rank."""
+    from moescope.analysis.prediction.estimate import fold_ranks
+
+    if format == Format.table and "rank" in report.table.column_names:
+        report = fold_ranks(report)
+    elif format == Format.table:
+        notes = (*report.notes, "--format json gives each row's command, step time, bubble and exposed communication.")
+        report = replace(report, table=report.table.select(FIT_SUMMARY), notes=notes)
+    emit(report, format, out, verbose)
+
+
+@question(select=(), show=_show_plan)
 def estimate(
     config: Annotated[
         str, typer.Argument(metavar="CONFIG", help="A preset, a TOML file, a Hugging Face folder or its config.json.")
@@ -43,19 +58,11 @@ def estimate(
         typer.Option(min=1, max=1024, metavar="RATIO", help="The busiest ep rank gets this times its share of tokens."),
     ] = None,
     top: TopOption = 10,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Predict each rank's peak memory before launch, or find the fastest meshes that fit."""
-    from moescope.analysis.prediction.estimate import fold_ranks, plan
+    from moescope.analysis.prediction.estimate import plan
 
-    report = plan(config, overrides or (), fit, gpus, imbalance, top)
-    if fit and format == Format.table:
-        notes = (*report.notes, "--format json gives each row's command, step time, bubble and exposed communication.")
-        report = replace(report, table=report.table.select(FIT_SUMMARY), notes=notes)
-    elif format == Format.table:
-        report = fold_ranks(report)
-    emit(report, format, out)
+    return plan(config, overrides or (), fit, gpus, imbalance, top)
 
 
 @question()
@@ -68,9 +75,8 @@ def memory(
     return memory(source, where, by.value)
 
 
-def check_model(
-    config: ConfigArgument, overrides: SetOption = None, format: FormatOption = Format.table, out: OutOption = None
-) -> None:
+@question(select=())
+def check_model(config: ConfigArgument, overrides: SetOption = None) -> Report:
     """Check a model's FLOP and memory counts, and that it is causal, compiles, learns and trains alike on each axis."""
     import pyarrow as pa
 
@@ -78,6 +84,8 @@ def check_model(
 
     rows = []
     for check in check_model(config, overrides or ()):
-        say(f"{check.check}: {'ok' if check.passed else check.detail}")
+        progress(f"Checked {check.check}")
         rows.append(check._asdict())
-    emit(Report(pa.Table.from_pylist(rows), (), all(row["passed"] for row in rows)), format, out)
+    failed = [row["check"] for row in rows if not row["passed"]]
+    headline = f"{config} fails {', '.join(failed)}." if failed else f"{config} passes all {len(rows)} checks."
+    return Report(pa.Table.from_pylist(rows), (), not failed, headline)

@@ -6,17 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moescope.cli.options import (
-    Format,
-    FormatOption,
-    OutOption,
-)
+from moescope.analysis.report import Report, counted
+from moescope.cli.options import Format, FormatOption
 from moescope.cli.output import emit, say
+from moescope.cli.question import question
 
 if TYPE_CHECKING:
     import torch
-
-    from moescope.analysis.report import Report
 
 
 class Precision(StrEnum):
@@ -61,8 +57,10 @@ def tokenize(
         row = rows.setdefault(shard.domain, {"domain": shard.domain, "documents": 0, "tokens": 0})
         row["documents"] += shard.documents
         row["tokens"] += shard.tokens
+    tokens = sum(row["tokens"] for row in rows.values())
+    headline = f"{out} has {counted(tokens, 'token')} in {counted(len(rows), 'domain')}."
     note = f"Train on it with --set data.path={out}, and a model.vocab_size of at least {manifest.vocab_size}."
-    emit(_report(list(rows.values()), note), format)
+    emit(_report(list(rows.values()), headline, note), format)
 
 
 def export(
@@ -84,6 +82,7 @@ def export(
     say(f"Exported step {exported} of {run} to {to}.")
 
 
+@question(select=())
 def evaluate(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A run, a Hugging Face folder, or OWNER/MODEL on the Hub.")
@@ -112,9 +111,7 @@ def evaluate(
     record: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Record the tokens' routing in this new folder.")
     ] = None,
-    format: FormatOption = Format.table,
-    out: OutOption = None,
-) -> None:
+) -> Report:
     """Give a model's mean next-token cross-entropy on shards, text or an array of tokens."""
     from moescope.trainer.evaluate import evaluate
 
@@ -135,7 +132,8 @@ def evaluate(
         notes.append(f"Loss by domain: {', '.join(f'{domain} {loss:.4f}' for domain, loss in domains.items())}.")
     if record:
         notes.append(f"{record} has the routing, for `moescope experts`, `specialization`, `traffic` and `placement`.")
-    emit(_report([row], *notes), format, out)
+    headline = f"The mean loss is {row['loss']:.4f}, on {counted(row['tokens'], 'token')}."
+    return _report([row], headline, *notes)
 
 
 def _dtype(precision: Precision) -> "torch.dtype":
@@ -144,9 +142,7 @@ def _dtype(precision: Precision) -> "torch.dtype":
     return torch.float32 if precision == Precision.fp32 else torch.bfloat16
 
 
-def _report(rows: list[dict[str, Any]], *notes: str) -> "Report":
+def _report(rows: list[dict[str, Any]], headline: str, *notes: str) -> Report:
     import pyarrow as pa
 
-    from moescope.analysis.report import Report
-
-    return Report(pa.Table.from_pylist(rows), notes)
+    return Report(pa.Table.from_pylist(rows), notes, headline=headline)

@@ -89,7 +89,7 @@ def discover(path: Path) -> Contents:
         contents.notes.append(f"The log is a source of its own, and is left out here: {contents.logs[0]}.")
         contents.logs = []
     if stray and not contents.logs:  # A trainer's folder is full of weights and configs.
-        contents.notes.append(f"Left out {len(stray)} file(s) that are neither traces nor routing: {shown}.")
+        contents.notes.append(f"Left out {counted(len(stray), 'file')} of no known kind: {shown}.")
     return contents
 
 

@@ -217,6 +217,8 @@ def _kept_on_resume(config: Config) -> Tables:
     kept = {
         "model": {"init_std": config.model.init_std, "scale_residual_init": config.model.scale_residual_init},
         "train": {"compile": config.train.compile},
+        # Without its path a run would go on with the built-in corpus, and prune the checkpoints from before that.
+        "data": {"path": config.data.path, "mask_documents": config.data.mask_documents},
         "optimizer": asdict(config.optimizer),
         "balance": asdict(config.balance),
     }

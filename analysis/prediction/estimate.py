@@ -110,10 +110,8 @@ def rank_estimates(config: Config, imbalance: float | None = None, name: str = "
         for memory in estimate(config, imbalance)
     ]
     fullest, train = max(rows, key=lambda row: row["peak_gb"]), config.train
-    headline = (
-        f"{_model(name, config)} is predicted to peak at {_gb(fullest['peak_gb'])} on the fullest of "
-        f"{counted(len(rows), 'rank')}."
-    )
+    where = f"on the fullest of {len(rows):,} ranks" if len(rows) > 1 else "on its one rank"
+    headline = f"{_model(name, config)} is predicted to peak at {_gb(fullest['peak_gb'])} {where}."
     notes = (
         Note(
             f"Planned for train.precision={train.precision}, train.seq_len={train.seq_len}, "

@@ -64,6 +64,12 @@ def test_a_resume_keeps_what_the_run_began_with_unless_told_otherwise():
     assert load_config("deepseek-v3", ["balance.bias_rate=0.01"], resumed=stored).balance.bias_rate == 0.01
 
 
+def test_a_resume_that_names_no_corpus_stays_on_the_runs_own():
+    stored = load_config("tiny-qwen3", ["data.path=shards", "data.mask_documents=true"])
+    assert load_config("tiny-qwen3", resumed=stored).data == stored.data
+    assert load_config("tiny-qwen3", ["data.path=other"], resumed=stored).data.path == "other"
+
+
 @pytest.mark.parametrize("key", ["parallel.tp", "parallel.tensor_parallel_size", "tensor.tp"])
 def test_tensor_parallelism_is_said_to_be_absent(key):
     with pytest.raises(InputError, match="has no tensor parallelism"):

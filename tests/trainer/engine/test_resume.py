@@ -21,7 +21,7 @@ from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.trainer.checkpoint import CheckpointWeights
 from moescope.trainer.checkpoint_files import steps
-from tests.support import ask
+from tests.support import ask, moescope
 from tests.trainer.jobs import mesh, start, train, worst, wrap
 
 # All that a resume could forget is in play: moments, the bias, the last step's counts, the place in the data.
@@ -262,6 +262,7 @@ def test_a_full_disk_on_one_rank_stops_the_job_and_leaves_the_last_good_checkpoi
     assert "Traceback" not in run.output
     assert (run.info["status"], steps(run.path)) == ("failed", [2])
     assert len(run.metric("loss")) in (5, 6)  # As soon as the write has failed, and at the latest at the next one.
+    assert "could not save" in moescope("watch", run.path, "--once", "--format=json", status=1).stdout
     assert_same(train(run.path, settings, options=RESUME), trained(settings))
 
 

@@ -13,6 +13,7 @@ MESHES = ["cp=2 ep=2", "pp=2 dp=2", "cp=4"]
     [
         ("tiny-qwen3.5", MESHES[:1]),
         ("tiny-deepseek-v3", MESHES[:1]),
+        ("tiny-granite", MESHES[:2]),
         pytest.param("tiny-qwen3.5", MESHES[1:], marks=pytest.mark.exhaustive),
         pytest.param("tiny-deepseek-v3", MESHES[1:], marks=pytest.mark.exhaustive),
         pytest.param("tiny-mixtral", MESHES, marks=pytest.mark.exhaustive),

@@ -1,6 +1,7 @@
 """The script that Streamlit runs for each view. Its arguments are the folder for uploads, and then the sources."""
 
 import sys
+import time
 from html import escape
 from pathlib import Path
 
@@ -9,11 +10,13 @@ import streamlit as st
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.catalog import catalog
 from moescope.analysis.sources.source import CannotAnswer, InputError
-from moescope.dashboard import charts, evidence, markup, url
+from moescope.dashboard import charts, live, markup, url
+from moescope.dashboard.text import digest
 from moescope.dashboard.uploads import show_problems, upload_button, uploaded_sources
 from moescope.dashboard.view import View
 from moescope.dashboard.views import (
     compare,
+    evidence,
     experts,
     kernels,
     memory,
@@ -26,11 +29,11 @@ from moescope.dashboard.views import (
     timeline,
     training,
 )
-from moescope.dashboard.wording import SIDEBAR, without_flags
 
 PAGES = {
     "runs": ("All jobs", "list", runs.page),
     "overview": ("Overview", "dashboard", overview.page),
+    "evidence": ("Evidence", None, evidence.page),  # A finding leads to it, and the sidebar does not.
     "replay": ("Replay", "replay", replay.page),
     "training": ("Training", "monitoring", training.page),
     "kernels": ("Kernels", "sort", kernels.page),
@@ -43,6 +46,7 @@ PAGES = {
     "sql": ("SQL", "terminal", sql.page),
 }
 WITHOUT_SOURCE = ("runs", "plan")
+_TO_THE_TOP = "document.querySelector('[data-testid=stMain]').scrollTo(0, 0)"
 _LOGO_BARS = {"attention": 12, "dispatch": 8, "mlp": 15, "combine": 8, "aggregate": 5}  # Heights in px.
 _ICON = "".join(
     f'<rect x="{0.5 + 3 * place}" y="{16 - height}" width="2.5" height="{height}" fill="{charts.STAGES[stage]}"/>'
@@ -64,22 +68,32 @@ def main(uploads: Path, roots: list[Path]) -> None:
         url.put(source=name)
     with st.sidebar:
         selected = _sidebar(sources, page, uploads)
-    subject = name if name in sources and page != "plan" else ""
-    st.html(f'<div class="ms-title"><h1>{title}</h1><span>{escape(subject)}</span></div>')
+    subject = name if name in sources and page not in WITHOUT_SOURCE else ""
+    with st.container(gap=None):
+        st.html(f'<div class="ms-title"><h1>{title}</h1><span>{escape(subject)}</span></div>')
+        standing = st.empty()
+    # A browser keeps the scroll of a page whose content is replaced. This runs whenever its text changes.
+    opened = f'<span data-opened="{digest(page + name)}"></span>'
+    st.html(f"{opened}<script>{_TO_THE_TOP}</script>", unsafe_allow_javascript=True)
     status = st.empty()
     show_problems()
 
     def progress(message: str) -> None:
-        status.html(markup.verdict("plain", f"{message.rstrip('.')}…"))
+        status.html(markup.verdict("plain", f"{view.words(message).rstrip('.')}…"))
 
+    view, began = View(roots, uploads, sources, name, progress), time.monotonic()
     try:
         if name not in sources and page not in WITHOUT_SOURCE:
             cause = "This link names a source that the dashboard was not given." if name else "There is no source yet."
             raise InputError(f"{cause} Choose or upload one on the left, or start `moescope dashboard SOURCE`.")
+        if subject:
+            standing.html(live.standing_line(view))
+            view.where = Selection(*selected)
         with st.container(key=f"page-{page}"):  # A new key clears the previous page at once.
-            draw(View(roots, uploads, sources, name, progress, evidence.narrow(Selection(*selected))))
+            draw(view)
     except (InputError, CannotAnswer, OSError) as reason:
-        st.html(markup.refusal(without_flags(str(reason), SIDEBAR)))
+        view.refuse(reason)
+    live.follow(view, time.monotonic() - began)
     # Tells the tests and the benchmark which URL has finished drawing.
     status.html(f'<span data-drawn="{escape(url.query())}"></span>')
 
@@ -98,16 +112,24 @@ def _sidebar(sources: dict[str, Path], page: str, uploads: Path) -> list[str | N
     url.select("Source", "source", list(sources), None, _open, width="stretch", placeholder="Choose a source")
     with st.container(key="pages", gap=None):
         for key, (title, icon, _) in PAGES.items():
-            st.button(
-                title, key=f"{'here' if key == page else 'to'}-{key}", icon=f":material/{icon}:", type="tertiary",
-                width="stretch", on_click=url.go, kwargs={"page": key},
-            )  # fmt: skip
+            if icon:
+                st.button(
+                    title, key=f"{'here' if key == page else 'to'}-{key}", icon=f":material/{icon}:", type="tertiary",
+                    width="stretch", on_click=url.go, kwargs={"page": key},
+                )  # fmt: skip
     with st.container(gap="xxsmall"):
         selected = []
         for key, column in zip(url.SELECTION, st.columns(3, gap="xsmall"), strict=True):
             with column:
-                selected.append(url.text(key.capitalize(), key, placeholder="all") or None)
-        st.html(markup.notes(["Narrow any page: 7, 3-9 or 1,4."]))
+                changed = url.select_step if key == "step" else None
+                selected.append(url.text(key.capitalize(), key, changed, placeholder="all") or None)
+        if any(selected):
+            everything = dict.fromkeys([*url.SELECTION, "from", "to"])
+            st.button(
+                "Select everything", type="tertiary", icon=":material/close:", on_click=url.put, kwargs=everything
+            )
+        else:
+            st.html(markup.notes(["Narrow any page: 7, 3-9 or 1,4."]))
     upload_button(uploads)
     return selected
 

@@ -1,11 +1,13 @@
 """Colours, and the few shapes of chart that the panels are made of. All of them work on light and on dark."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from plotly.colors import qualitative
 
 from moescope.dashboard.markup import LegendEntry
 from moescope.dashboard.text import distinct_names, hover, label, number
@@ -20,8 +22,13 @@ STAGES = {
     "data": "#86CC69", "embed": "#8066E3", "attention": BLUE, "dispatch": ORANGE, "mlp": GREEN, "combine": RED,
     "aggregate": SKY, "head": "#592AD9", "pipeline": PINK, "gather_params": "#66521D", "reduce_grads": "#953045",
     "optimizer": "#37DCA1", "checkpoint": "#947C43", "gc": "#8C267F", "bubble": PALE, "unlabelled": GREY,
-    "other stages": "#1448A2",
 }  # fmt: skip
+# What a step holds beside its stages. A run has the first and a capture the second, so they never meet.
+BETWEEN_STAGES = {
+    "untimed": "#D9C9A3", "idle": "#D9C9A3", "untraced wait": "#F2B8B0", "copies": "#C3B1F5",
+    "communication": "#F0E442",
+}  # fmt: skip
+PASSES = {"forward": "#44619D", "backward": "#1FA8A0", "weight gradient": "#A9629B"}
 # A class of kernels takes the colour of the stage in which it usually runs.
 CLASSES = {
     "attention": BLUE, "gemm": SKY, "grouped_gemm": GREEN, "communication": ORANGE, "permute": RED, "copy": PINK,
@@ -29,6 +36,7 @@ CLASSES = {
     "router": STAGES["reduce_grads"], "quantise": STAGES["checkpoint"], "activation": STAGES["gc"], "other": GREY,
 }  # fmt: skip
 SERIES = (BLUE, ORANGE, GREEN, PINK, SKY, RED, STAGES["embed"], STAGES["checkpoint"])
+MARKED = {"the finding's": RED, "others": PALE}
 PHASES = {"f": "forward", "b": "backward", "w": "weight gradient"}
 
 # Translucent, so that low values fade into a light or a dark background.
@@ -42,9 +50,24 @@ GRID = "rgba(128,132,140,0.22)"
 
 
 def stage_of(row: Row) -> str:
-    """The stages that only another trainer names share one colour."""
-    stage = row.get("stage") or "unlabelled"
-    return stage if stage in STAGES else "other stages"
+    return row.get("stage") or "unlabelled"
+
+
+def stage_or_pass(row: Row) -> str:
+    """Another trainer may have one stage for all its layers. Its forward and backward then tell most."""
+    return stage_of(row) if stage_of(row) in STAGES | BETWEEN_STAGES else stage_name(row)
+
+
+def stage_colours(stages: Iterable[str]) -> dict[str, str]:
+    """Ours have one colour everywhere. A stage that only another trainer names takes one that is free."""
+    names = set(stages)
+    colours = {name: colour for name, colour in (STAGES | BETWEEN_STAGES).items() if name in names}
+    candidates = ["#1448A2", *STAGES.values(), *qualitative.Dark24]
+    free = itertools.cycle([colour for colour in candidates if colour not in {*colours.values(), PALE, GREY}])
+    for name in sorted(names - colours.keys()):
+        of_pass = (colour for word, colour in PASSES.items() if word in name and colour not in colours.values())
+        colours[name] = next(of_pass, None) or next(free)
+    return colours
 
 
 def stage_name(row: Row) -> str:
@@ -79,6 +102,35 @@ def figure(traces: Iterable[Any], x: str, y: str = "", height: int = 300, **layo
         },
     )
     return drawn.update_layout(layout) if layout else drawn
+
+
+def grid(x: str, y_titles: Sequence[str], row_px: int, x_values: Sequence[int], **layout: Any) -> go.Figure:
+    """Empty charts, two in a row, that share their x axis. `cell` puts a trace in one of them."""
+    across = min(len(y_titles), 2)
+    down = math.ceil(len(y_titles) / across)
+    drawn = figure([], x, height=60 + row_px * down, **layout)
+    shared = drawn.layout.to_plotly_json()
+    for place, title in enumerate(y_titles):
+        row, column = divmod(place, across)
+        left, top, number = column / across, 1 - row / down, str(place + 1) if place else ""
+        left_gap, right_gap = 0.06 if column > 0 else 0, 0.05 if column < across - 1 else 0
+        bottom_gap = 55 / (row_px * down) if row < down - 1 else 0
+        drawn.layout[f"xaxis{number}"] = shared["xaxis"] | whole_ticks(x_values) | {
+            "domain": [left + left_gap, left + 1 / across - right_gap],
+            "anchor": f"y{number}",
+            "matches": "x" if place else None,
+        }  # fmt: skip
+        drawn.layout[f"yaxis{number}"] = shared["yaxis"] | {
+            "domain": [max(top - 1 / down, 0) + bottom_gap, top],
+            "anchor": f"x{number}",
+            "title": {"text": title, "standoff": 16},
+        }
+    return drawn
+
+
+def cell(place: int) -> dict[str, str]:
+    number = str(place + 1) if place else ""
+    return {"xaxis": f"x{number}", "yaxis": f"y{number}"}
 
 
 def take_legend(drawn: go.Figure) -> list[LegendEntry]:
@@ -120,7 +172,7 @@ def rows_axis(names: Sequence[object], width: int = 48) -> dict[str, Any]:
 
 
 def rows_height(count: int, row_px: int = 24, around: int = 60) -> int:
-    return around + min(count, 64) * (row_px if count <= 30 else 16)
+    return around + min(max(count, 2), 64) * (row_px if count <= 30 else 16)
 
 
 def ranking(
@@ -156,6 +208,12 @@ def ranking(
         traces, axis, height=rows_height(len(rows)), yaxis=rows_axis(names, width),
         barmode="overlay", showlegend=needs_legend, margin_r=90,
     )  # fmt: skip
+
+
+def stage_ranking(rows: Sequence[Row], names: Sequence[object], value: str, axis: str, width: int = 48) -> go.Figure:
+    """A ranking whose bars have their stage's colour. Their names say which that is, so it needs no legend."""
+    stages = [stage_of(row) for row in rows]
+    return ranking(rows, names, value, axis, stages, stage_colours(stages), width).update_layout(showlegend=False)
 
 
 def _caption(row: Row, value: str) -> str:

@@ -69,10 +69,18 @@ def finding(title: str, cost: str, meaning: str, evidence: str, action: str) -> 
     )
 
 
+def _status(status: str) -> str:
+    tone = {"running": "live", "finished": "plain", "stopped": "plain", "unknown": "plain"}.get(status, "bad")
+    return f'<i class="ms-status ms-{tone}">{escape(status)}</i>'
+
+
+def standing(status: str | None, sentences: str) -> str:
+    return f'<div class="ms-standing">{_status(status) if status else ""} <span>{prose(sentences)}</span></div>'
+
+
 def run_row(name: str, status: str, progress: str, finding: str) -> str:
-    tone = {"running": "live", "finished": "plain", "stopped": "plain"}.get(status, "bad")
     return (
-        f'<div class="ms-run ms-{tone}"><b>{escape(name)}</b> <i>{escape(status)}</i> '
+        f'<div class="ms-run"><b>{escape(name)}</b> {_status(status)} '
         f"<small>{escape(progress)}</small><p>{prose(finding)}</p></div>"
     )
 

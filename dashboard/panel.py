@@ -1,15 +1,19 @@
 """A question together with the command that asks it, and the figure that shows its answer."""
 
+import re
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import plotly.graph_objects as go
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import Selection, Spans
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
+from moescope.analysis.timeline.delay import few_ranks_note
 
 Refusal = CannotAnswer | InputError
 _FLAGS = {"start_ms": "from_ms", "end_ms": "to_ms", "changes": "set"}
@@ -21,8 +25,6 @@ class Question:
     sources: tuple[Source, ...]
     call: Callable[[], Report]
     where: Selection | None = None
-    # Its answer comes at once from a diagnosis that is held, but only after seconds from one that must be made again.
-    needs_diagnosis: bool = False
 
     @property
     def scope(self) -> str:
@@ -33,6 +35,13 @@ class Question:
         if self.where.step is None:
             words.insert(0, "all steps" if any(source.run for source in self.sources) else "the whole source")
         return ", ".join(words)
+
+    def file_name(self, ending: str) -> str:
+        """For a download: the source, the question and its options, as in run-stages-step-7-by-rank.csv."""
+        _, name, *words = shlex.split(self.command)
+        options = words[next((place for place, word in enumerate(words) if word.startswith("--")), len(words)) :]
+        sources = [source.path.resolve().name.partition(".")[0] for source in self.sources]
+        return re.sub(r"[^\w.]+", "-", " ".join([*sources, name, *options]))[:120].strip("-") + ending
 
     def answer(self) -> Report | Refusal:
         """A refusal is returned and not raised, so that a page can show it in the figure's place."""
@@ -46,24 +55,39 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Panel:
-    """`about` explains its terms, and `state` sums up its answer in a sentence. With no `draw`, the table is shown."""
+    """`about` explains its terms. With no `draw`, the table is shown.
+
+    The line above it is the answer's own headline, or one that analysis gives through `state`. It is never worked out
+    here, where only a part of the answer may be drawn.
+    """
 
     title: str
     about: str
     question: Question
     draw: Callable[[Report], go.Figure] | None = None
-    state: Callable[[Report], str] | None = None
+    state: Callable[[Report], str] = lambda report: report.headline
+    ranks: Sequence[int] | None = None  # Of a wide job, the few to draw.
 
-    def statement(self, report: Report) -> str:
-        return self.state(report) if self.state and report.table.num_rows else ""
+    def notes(self, report: Report) -> tuple[str, ...]:
+        if self.ranks is None or (count := len(report.table["rank"].unique())) <= len(self.ranks):
+            return report.notes
+        return few_ranks_note(self.ranks, count), *report.notes
 
     def figure(self, report: Report) -> go.Figure | CannotAnswer | None:
+        if self.ranks is not None:
+            report = replace(report, table=report.table.filter(pc.is_in(report.table["rank"], pa.array(self.ranks))))
         if not report.table.num_rows and self.draw:
             return CannotAnswer("Nothing of this kind lies in the selection. Widen it.")
         try:
             return self.draw(report) if self.draw else None
         except CannotAnswer as refusal:
             return refusal
+
+
+def worded(message: str | Exception, controls: Mapping[str, str]) -> str:
+    """A note or a refusal for a reader who has these controls, by option."""
+    text = message.args[0] if isinstance(message, Refusal) else message
+    return text.naming(controls) if isinstance(text, Note) else str(text)
 
 
 def _in_words(column: str, spans: Spans) -> str:
@@ -104,8 +128,3 @@ def command(name: str, *arguments: Source | Selection | str, **options: Any) -> 
     if any(text.startswith("-") for text in texts):
         words.append("--")
     return shlex.join([*words, *texts])
-
-
-def highest(report: Report, column: str) -> dict[str, Any]:
-    """The row with the highest value in a column."""
-    return report.table.sort_by([(column, "descending")]).slice(0, 1).to_pylist()[0]

@@ -1,25 +1,27 @@
 """One file to send: the findings first, and then the dashboard's own figures."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from plotly.offline import get_plotlyjs
 
-from moescope.analysis.diagnosis.views import READABLE_RANKS, DiagnosisViews, Outline, ranks_that_matter
-from moescope.analysis.explore.extent import timed_ranks, typical_steps
-from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
+from moescope.analysis.explore.extent import shown_ranks, typical_steps
+from moescope.analysis.report import Report, counted
+from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.dashboard import charts, markup
 from moescope.dashboard.markup import Tile, Tone
-from moescope.dashboard.panel import Panel, Question
+from moescope.dashboard.panel import Panel, Question, worded
 from moescope.dashboard.panels import (
     compare,
+    evidence,
     experts,
     findings,
     kernels,
@@ -27,6 +29,7 @@ from moescope.dashboard.panels import (
     replay,
     roofline,
     routing_cost,
+    runs,
     step,
     timeline,
     training,
@@ -35,8 +38,16 @@ from moescope.dashboard.terms import TERMS
 from moescope.dashboard.text import code, markdown, number, shorten, spreadsheet
 
 HTML_ROWS, MARKDOWN_ROWS = 50, 10
+_OPTIONS = {option: f"--{option}" for option in ("step", "rank", "layer", "names")}  # All that `report` takes.
 # Even if a name injected markup, the page could make no request.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+class _Shown(NamedTuple):
+    panel: Panel
+    report: Report
+    statement: str
+    notes: list[str]
 
 
 @dataclass(slots=True)
@@ -44,10 +55,17 @@ class _Document:
     title: str
     verdicts: list[tuple[Tone, str, str]] = field(default_factory=list)
     tiles: list[Tile] = field(default_factory=list)
-    cards: list[tuple[tuple[str, str, str, str, str], str]] = field(default_factory=list)  # Each with its command.
+    cards: list[tuple[findings.Card, str]] = field(default_factory=list)  # Each with its command.
     notes: list[str] = field(default_factory=list)
-    panels: list[tuple[Panel, Report]] = field(default_factory=list)
+    panels: list[_Shown] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # What the source cannot show, and why.
+    said: set[str] = field(default_factory=set)
+
+    def unsaid(self, sentences: Iterable[str]) -> list[str]:
+        """A report says each thing once."""
+        new = [sentence for sentence in sentences if sentence and sentence not in self.said]
+        self.said.update(new)
+        return [worded(sentence, _OPTIONS) for sentence in new]
 
 
 def write_report(out: Path, source: Source, after: Source | None = None, where: Selection = ALL) -> None:
@@ -71,13 +89,15 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
             raise answered
         if isinstance(answered, Report):
             return answered
-        document.missing.append(f"{title}: {answered}")
+        document.missing.append(f"{title}: {worded(answered, _OPTIONS)}")
         return None
 
     def add(panel: Panel) -> Report | None:
+        if panel.title in [shown.panel.title for shown in document.panels]:  # Several findings may lead to one.
+            return None
         if report := answer(panel.question, panel.title):
-            shown = {*document.notes, *(note for _, earlier in document.panels for note in earlier.notes)}
-            document.panels.append((panel, replace(report, notes=tuple(n for n in report.notes if n not in shown))))
+            statement = " ".join(document.unsaid([panel.state(report)]))
+            document.panels.append(_Shown(panel, report, statement, document.unsaid(panel.notes(report))))
         return report
 
     if after:
@@ -93,57 +113,69 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
         tone, head, rest = findings.verdict(outline)
         document.verdicts.append((tone, f"B: {head}" if after else head, rest))
         document.cards = [(card, finding.ask.command(source.path)) for finding, card in findings.cards(outline)]
-        document.notes = [note for note in found.notes if note != f"{head} {rest}"]
-        document.tiles = findings.tiles(outline)
-        for panel in _replayed_panels(diagnosed, outline, brief):
+        document.said.add(found.headline)
+        document.notes = document.unsaid(found.notes)
+        document.tiles = findings.tiles(outline.summary, outline)
+        for panel in _diagnosed_panels(diagnosed, outline, brief):
             add(panel)
     else:
         document.verdicts.append(("plain", "Not diagnosed.", document.missing.pop().removeprefix("Findings: ")))
-    for panel in _panels(diagnosed, {"A": before, "B": after} if after else {"run": source}, brief):
+    for panel in _panels(source, where, {"A": before, "B": after} if after else {"run": source}, brief):
         add(panel)
     if not document.panels and not document.cards:
         raise CannotAnswer(f"There is nothing to report. {document.verdicts[-1][2]}")
     return document
 
 
-def _replayed_panels(diagnosed: DiagnosisViews, outline: Outline, brief: bool) -> Iterator[Panel]:
+def _diagnosed_panels(diagnosed: DiagnosisViews, outline: Outline, brief: bool) -> Iterator[Panel]:
+    source, where = diagnosed.source, diagnosed.where
+    for finding, card in findings.cards(outline):
+        if finding.cause == "hang":
+            yield runs.waiting(source)
+        elif finding.ask.figure and not brief:
+            yield replace(evidence.shown(source, finding), title=f"{card.title}: the evidence")
+        if finding.cause == "slow_rank" and source.has("machine"):
+            yield step.machine(source, Selection(step=finding.ask.where.step), finding.rank)
     if outline.measured_ms is None:
         return
-    if replay.gains(outline) and not brief:
+    if outline.gains and not brief:
         yield replay.waterfall(diagnosed, outline)
-    yield replay.parts(diagnosed, outline)
-    if outline.headline and outline.headline["ranks"] > 1 and not brief:
-        yield replay.rank_map(diagnosed, outline)
+    yield replay.parts(source, where, outline)
+    if outline.summary and outline.summary["ranks"] > 1 and not brief:
+        yield replay.rank_map(source, where, outline)
 
 
-def _panels(diagnosed: DiagnosisViews, runs: dict[str, Source], brief: bool) -> Iterator[Panel]:
+def _panels(source: Source, where: Selection, compared: dict[str, Source], brief: bool) -> Iterator[Panel]:
     """Markdown has tables in place of figures, so it keeps to those that read well as a few rows."""
-    source, where = diagnosed.source, diagnosed.where
-    steps = typical_steps(source)
-    recent, few_ranks = findings.typical(where, steps), where
-    if where.rank is None and len(timed_ranks(source)) > READABLE_RANKS:
-        with suppress(CannotAnswer):
-            few_ranks = replace(where, rank=spans_text(ranks_that_matter(diagnosed.ranks())))
+    steps = typical_steps(source) if where.step is None else []
+    recent, one_step = findings.typical(where, steps), findings.typical(where, steps[-1:])
     if source.has("metrics"):
         yield training.wall_clock(source)
     if source.on_gpu:
-        yield step.breakdown(source, few_ranks)
+        yield step.breakdown(source, where, _few_ranks(source, where))
     yield kernels.ranking(source, where, top=15)
     yield step.stragglers(source, recent)
     if not brief:
-        one_step = findings.typical(few_ranks, steps[-1:])
-        yield training.training(runs, where, (*training.MAIN, "step_time_s"))
+        yield training.training(compared, where, (*training.MAIN, "step_time_s"))
         yield timeline.timeline(source, one_step)
-        yield timeline.schedule(source, one_step)
+        yield timeline.schedule(source, one_step, _few_ranks(source, one_step))
         yield step.overlap(source, recent)
         yield roofline.roofline(source, recent)
         yield experts.load(source, where)
     yield experts.balance(source, where)
+    if source.has("rollout"):
+        yield experts.rollout(source, where)
     if not brief:
         yield experts.health(source, where)
         yield routing_cost.by_layer(source, recent)
     if not brief or source.snapshots:
         yield memory.peaks(source, where)
+
+
+def _few_ranks(source: Source, where: Selection) -> list[int] | None:
+    with suppress(CannotAnswer):  # The panel's own question will say why.
+        return shown_ranks(source, where)
+    return None
 
 
 def _html(document: _Document) -> Iterator[str]:
@@ -157,19 +189,26 @@ def _html(document: _Document) -> Iterator[str]:
     for card, evidence_command in document.cards:
         yield f"<section>{markup.finding(*card)}<pre>{escape(evidence_command)}</pre></section>"
     yield markup.tiles(document.tiles) + markup.notes(document.notes)
-    for index, (panel, report) in enumerate(document.panels):
+    for index, (panel, report, statement, notes) in enumerate(document.panels):
         figure = panel.figure(report)
-        if figure is None or isinstance(figure, Exception):
-            document.missing.append(f"{panel.title}: {figure}")
+        if isinstance(figure, Exception):
+            document.missing.append(f"{panel.title}: {worded(figure, _OPTIONS)}")
+            continue
+        heading, table = (
+            markup.heading(panel.title, panel.about, panel.question.scope),
+            _html_table(panel.question, report),
+        )
+        if figure is None:
+            yield f"<section>{heading}{markup.statement(statement)}{table}{markup.notes(notes)}</section>"
             continue
         figure.update_layout(font_family="system-ui, sans-serif")
-        above = markup.statement(panel.statement(report)) + markup.legend(charts.take_legend(figure))
+        above = markup.statement(statement) + markup.legend(charts.take_legend(figure))
         drawn = figure.to_html(
             {"displaylogo": False}, include_plotlyjs=False, full_html=False, div_id=f"figure-{index}"
         )
-        yield f"<section>{markup.heading(panel.title, panel.about, panel.question.scope)}{above}{drawn}"
-        yield markup.notes(report.notes)
-        yield f"<details><summary>Table and command</summary>{_html_table(panel.question, report)}</details></section>"
+        yield f"<section>{heading}{above}{drawn}"
+        yield markup.notes(notes)
+        yield f"<details><summary>Table and command</summary>{table}</details></section>"
     if document.missing:
         yield f"<h2>What this source cannot show</h2>{markup.notes(document.missing)}"
     yield "</body></html>"
@@ -185,10 +224,10 @@ def _html_table(question: Question, report: Report) -> str:
     head = "".join(f'<th title="{escape(TERMS.get(name, ""))}">{escape(name)}</th>' for name in table.column_names)
     body = "".join(f"<tr>{''.join(map(cell, row.values()))}</tr>" for row in table.slice(0, HTML_ROWS).to_pylist())
     data = base64.b64encode(spreadsheet(table).encode()).decode()
-    link = f'<a download="{question.command.split()[1]}.csv" href="data:text/csv;base64,{data}">'
+    link = f'<a download="{escape(question.file_name(".csv"))}" href="data:text/csv;base64,{data}">'
     return (
         f'<div class="rows"><table><tr>{head}</tr>{body}</table></div><pre>{escape(question.command)}</pre>'
-        f"{link}Download all {table.num_rows:,} row(s) as CSV</a>"
+        f"{link}Download {counted(table.num_rows, 'row')} as CSV</a>"
     )
 
 
@@ -202,7 +241,7 @@ def _markdown(document: _Document) -> Iterator[str]:
     if tiles := document.tiles:
         yield from _markdown_table([tile.label for tile in tiles], [[markdown(f"{t.value} {t.unit}") for t in tiles]])
     yield from (f"{markdown(note)}\n" for note in document.notes)
-    for panel, report in document.panels:
+    for panel, report, statement, notes in document.panels:
         # More columns do not fit in a pull request. The command gives them all.
         table = report.table.select(report.table.column_names[:8])
         cells = [
@@ -210,9 +249,10 @@ def _markdown(document: _Document) -> Iterator[str]:
             for row in table.slice(0, MARKDOWN_ROWS).to_pylist()
         ]
         yield f"<details><summary>{escape(panel.title)}</summary>\n"
+        yield f"{markdown(statement)}\n"
         yield from _markdown_table([markdown(name) for name in table.column_names], cells)
         cut = f"The first {MARKDOWN_ROWS} of {table.num_rows:,} rows of" if table.num_rows > MARKDOWN_ROWS else "From"
-        yield f"{cut} {code(panel.question.command)}. {' '.join(map(markdown, report.notes))}\n\n</details>\n"
+        yield f"{cut} {code(panel.question.command)}. {' '.join(map(markdown, notes))}\n\n</details>\n"
 
 
 def _markdown_table(head: list[str], rows: list[list[str]]) -> Iterator[str]:

@@ -78,10 +78,6 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def label(value: object, width: int = 48) -> str:
     """For Plotly, which reads tags and entities in every string."""
     return html.escape(shorten(number(value), width), quote=False)

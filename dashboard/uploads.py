@@ -51,7 +51,7 @@ def _receive(key: str, uploads: Path) -> None:
         if usable := len(problems) < len(saved):
             folder = draft.rename(uploads / name)
             source = next(key for key, path in uploaded_sources(uploads).items() if path.is_relative_to(folder))
-            url.go(source=source, step=None, rank=None, layer=None)
+            url.go(source=source, page="overview", step=None, rank=None, layer=None)
     except OSError as error:
         usable, problems = False, [f"It could not be saved: {error.strerror}."]
     finally:

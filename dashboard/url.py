@@ -12,7 +12,8 @@ import streamlit as st
 
 T = TypeVar("T")
 TYPED_QUERY = "typed query"  # The session's key for the last query that was submitted.
-SELECTION = ("step", "rank", "layer")  # Only the sidebar writes these. A page's own controls have keys of their own.
+SELECTION = ("step", "rank", "layer")  # The sidebar shows these. A page's control for one of them writes it too.
+PLAN = ("model", "plan_device", "gpus", "precision", "length", "plan_batch")
 
 
 def get(key: str) -> str | None:
@@ -39,13 +40,18 @@ def put(**changes: object) -> None:
 
 def go(**place: object) -> None:
     """Go to another page or source, and drop the old page's own URL keys."""
-    kept = ("source", "page", "query", *SELECTION)  # A typed query is work that must not be lost.
+    kept = ("source", "page", "query", *PLAN, *SELECTION)  # A typed query and a plan are work that must not be lost.
     changes: dict[str, object] = {key: None for key in st.query_params if key not in kept}
     # A click that leaves the text area can arrive with the old URL, before the browser has heard of the new query.
     typed = st.session_state.pop(TYPED_QUERY, None)
     if typed and typed == st.session_state.get("w-query"):
         changes["query"] = typed
     put(**changes | place)
+
+
+def select_step(step: object) -> None:
+    """A timeline's window counts from the start of its steps, so it means nothing in others."""
+    put(**{"step": step, "from": None, "to": None})
 
 
 def _bound(key: str, value: object, changed: Callable[[Any], object] | None = None) -> dict[str, Any]:
@@ -70,6 +76,11 @@ def select(
     return value
 
 
+def mirror(title: str, key: str, options: Sequence[T], value: T, changed: Callable[[T], object], **style: Any) -> None:
+    """A list that shows a value which is kept elsewhere, such as the step in the sidebar."""
+    st.selectbox(title, options, width=style.pop("width", 130), **_bound(key, value, changed), **style)
+
+
 def several(title: str, key: str, options: Sequence[str], default: Sequence[str] = (), **style: Any) -> list[str]:
     values = [value for value in dict.fromkeys(st.query_params.get_all(key)) if value in options] or list(default)
     st.multiselect(title, options, **_bound(key, values), **style)
@@ -90,8 +101,8 @@ def tabs(titles: Mapping[str, str], default: str | None = None) -> str:
     return value
 
 
-def text(title: str, key: str, **style: Any) -> str:
-    st.text_input(title, **_bound(key, get(key) or ""), **style)
+def text(title: str, key: str, changed: Callable[[str], object] | None = None, **style: Any) -> str:
+    st.text_input(title, **_bound(key, get(key) or "", changed), **style)
     return (get(key) or "").strip()
 
 
@@ -109,9 +120,3 @@ def slider(
     title: str, key: str, first: int, last: int, value: int, changed: Callable[[int], object], **style: Any
 ) -> None:
     st.slider(title, first, last, **_bound(key, value, changed), **style)
-
-
-def whole_number(title: str, key: str, default: int, least: int, most: int, **style: Any) -> int:
-    value = min(max(int(get_number(key) or default), least), most)
-    st.number_input(title, least, most, **_bound(key, value), **style)
-    return value

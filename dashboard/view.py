@@ -1,5 +1,6 @@
 """What a page is given: the chosen source and selection, and the means to show a panel."""
 
+import re
 import threading
 import time
 from collections import OrderedDict
@@ -11,25 +12,25 @@ from typing import Any, TypeVar
 
 import streamlit as st
 
-from moescope.analysis.diagnosis.views import READABLE_RANKS, DiagnosisViews, Outline, ranks_that_matter
-from moescope.analysis.explore.extent import timed_ranks, typical_steps
+from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
+from moescope.analysis.explore.extent import shown_ranks, typical_steps
+from moescope.analysis.explore.standing import UNDER_WAY, Standing, standing
 from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.answers import SLOW_S, cached_report, cached_value
 from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import require_inside
 from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.dashboard import charts, markup
-from moescope.dashboard.panel import Panel, Question, Refusal
+from moescope.dashboard.panel import Panel, Question, Refusal, worded
 from moescope.dashboard.panels.findings import typical
-from moescope.dashboard.panels.replay import rank_costs
-from moescope.dashboard.table import footer, table
+from moescope.dashboard.table import command_line, footer, grid
 from moescope.dashboard.text import digest
-from moescope.dashboard.wording import SIDEBAR, without_flags
 
 T = TypeVar("T")
+SIDEBAR = {"step": "Step", "rank": "Rank", "layer": "Layer"}
 CACHED_ANSWERS = 128
-RUNNING_TTL_S = 5  # For answers about an unfinished run, which can stall or die with no file changing.
+RUNNING_TTL_S = 5  # For answers about a job under way, some of which change with the clock alone.
 _PLOTLY = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
 
 
@@ -40,9 +41,18 @@ def _answer_cache() -> tuple[threading.Lock, OrderedDict[object, Any]]:
 
 
 @st.cache_resource(ttl=600, max_entries=1, show_spinner=False)
-def _latest_diagnosed(path: Path, stamp: str, where: Selection, ep: int | None) -> DiagnosisViews:
-    """Keep only the latest diagnosis for further replays: a large job's takes a gigabyte."""
-    return DiagnosisViews(Source(path), where, ep)
+def _held(path: Path, stamp: str) -> dict[object, object]:
+    """The step graphs of the latest source, which its next view needs again. A large job's take a gigabyte."""
+    return {}
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """A source as it was when a view first read it."""
+
+    source: Source
+    stamp: str
+    standing: Standing
 
 
 @dataclass(slots=True)
@@ -53,22 +63,24 @@ class View:
     name: str
     progress: Callable[[str], object]
     where: Selection = ALL
-    stamps: dict[Path, str] = field(default_factory=dict)
-    controls: dict[str, str] = field(default_factory=lambda: dict(SIDEBAR))  # By flag, the titles of those on the page.
-    _opened: dict[str, Source] = field(default_factory=dict)
-    _shown_notes: set[str] = field(default_factory=set)
+    controls: dict[str, str] = field(default_factory=lambda: dict(SIDEBAR))  # By option, the titles of the page's own.
+    follow_s: float | None = None  # How often the page takes in new steps. Without it, only a new status redraws it.
+    opened: dict[Path, Opened] = field(default_factory=dict)
+    _said: set[str] = field(default_factory=set)
 
     @property
     def source(self) -> Source:
-        return self.open(self.name)
+        return self.open(self.name).source
 
-    def open(self, name: str) -> Source:
-        if name not in self._opened:
-            path = self.sources[name]
+    def open(self, name: str) -> Opened:
+        path = self.sources[name]
+        if path not in self.opened:
             require_inside(path, [*self.roots, self.uploads])
-            self.stamps[path] = stamp(path)
-            self._opened[name] = Source(path, self.progress)
-        return self._opened[name]
+            seen, source = stamp(path), Source(path, self.progress)
+            if name == self.name:
+                source.held = _held(path, seen)
+            self.opened[path] = Opened(source, seen, standing(source))
+        return self.opened[path]
 
     def cached_call(self, function: Callable[..., T], *arguments: object) -> T:
         """`function(source, *arguments)`, computed once for as long as the source stays the same."""
@@ -77,14 +89,35 @@ class View:
     def answer(self, question: Question) -> Report | Refusal:
         asked = question
         if paths := [source.path for source in question.sources]:
-            slow_s = 0 if question.needs_diagnosis else SLOW_S
+            # What comes at once from a graph that is held takes seconds from one that must be built again.
+            slow_s = 0 if any(source.held for source in question.sources) else SLOW_S
             asked = replace(question, call=partial(cached_report, paths, question.command, question.call, slow_s))
         with st.spinner("Working…", show_time=True):
             return self._cached(question.command, question.sources, asked.answer)
 
+    def outline(self, diagnosed: DiagnosisViews) -> Outline | Refusal:
+        try:
+            return self._stored("Diagnosing…", ("outline", diagnosed.where, diagnosed.ep), diagnosed.outline, Outline)
+        except (CannotAnswer, InputError) as refusal:
+            return refusal
+
+    def shown_ranks(self, where: Selection) -> list[int] | None:
+        """The few ranks to draw, if the job has more than a figure can show."""
+        return self.stored("Finding the critical path…", shown_ranks, where, kind=list[int] | None)
+
+    def stored(self, doing: str, function: Callable[..., T], *arguments: object, kind: Any) -> T:
+        """As `cached_call`, for what is slow: it shows progress, and its value of this `kind` outlasts the server."""
+        compute = partial(function, self.source, *arguments)
+        return self._stored(doing, (function.__qualname__, arguments), compute, kind)
+
+    def _stored(self, doing: str, what: object, compute: Callable[[], T], kind: Any) -> T:
+        with st.spinner(doing, show_time=True):
+            return self._cached(what, [self.source], partial(cached_value, [self.source.path], what, compute, kind))
+
     def _cached(self, what: object, sources: Sequence[Source], compute: Callable[[], T]) -> T:
-        key: tuple[object, ...] = what, *((source.path, self.stamps[source.path]) for source in sources)
-        if any(source.run and source.run.status == "running" for source in sources):
+        opened = [self.opened[source.path] for source in sources]
+        key: tuple[object, ...] = what, *((seen.source.path, seen.stamp, seen.standing.status) for seen in opened)
+        if any(seen.standing.status in UNDER_WAY for seen in opened):
             key += (time.monotonic() // RUNNING_TTL_S,)
         lock, answers = _answer_cache()
         with lock:
@@ -120,78 +153,52 @@ class View:
                 self.refuse(figure)
             else:
                 keys = [] if figure is None else charts.take_legend(figure)
-                if above := markup.statement(panel.statement(report)) + markup.legend(keys):
+                if above := markup.statement(" ".join(self._unsaid([panel.state(report)]))) + markup.legend(keys):
                     st.html(above)
                 if figure is None:
-                    table(panel.question.command, report, panel.title)
+                    grid(report)
+                    command_line(panel.question, panel.title, lambda: report)
                 else:
                     _chart(figure, f"chart-{digest(panel.title + panel.question.command)}", report, zoomed, clicked)
-            self.note(report.notes)
+            self.note(panel.notes(report))
             if figure is not None:
-                footer(panel.question.command, report, panel.title)
+                footer(panel.question, report, panel.title)
         return report
-
-    def refuse(self, reason: Exception) -> None:
-        st.html(markup.refusal(without_flags(str(reason), self.controls)))
 
     def side_by_side(self, *panels: Panel) -> None:
         for panel, column in zip(panels, st.columns(len(panels)), strict=True):
             with column:
                 self.show(panel, beside=True)
 
+    def words(self, message: str | Exception) -> str:
+        """It names the page's controls in place of options, and an upload by its file in place of its folder."""
+        text = worded(message, {option: f"“{title}”" for option, title in self.controls.items()})
+        folder = re.escape(str(self.uploads)) + r"(/\.configs)?/[0-9a-f]+"
+        return re.sub(folder, "the upload", re.sub(f"{folder}/", "", text))
+
+    def refuse(self, reason: Exception) -> None:
+        st.html(markup.refusal(self.words(reason)))
+
     def note(self, notes: Iterable[str]) -> None:
-        """Show the notes that this page has not shown yet."""
-        if new := [note for note in notes if note not in self._shown_notes]:
-            self._shown_notes.update(new)
-            st.html(markup.notes(without_flags(note, self.controls) for note in new))
+        if unsaid := self._unsaid(notes):
+            st.html(markup.notes(unsaid))
 
-    def redraw_every(self, seconds: float, changed: Callable[[], bool] = lambda: True) -> None:
-        drawn_at = time.monotonic()
+    def skip(self, *sentences: str) -> None:
+        """For what the page says in another place."""
+        self._said.update(sentences)
 
-        @st.fragment(run_every=seconds)
-        def check_for_changes() -> None:
-            # This is also called as the page is drawn, and a busy run has changed again by then.
-            if time.monotonic() > drawn_at + seconds / 2 and changed():
-                st.rerun()
-
-        check_for_changes()
-
-    def skip_notes(self, *notes: str) -> None:
-        self._shown_notes.update(notes)
+    def _unsaid(self, sentences: Iterable[str]) -> list[str]:
+        """A page says each thing once."""
+        new = [sentence for sentence in sentences if sentence and sentence not in self._said]
+        self.skip(*new)
+        return [self.words(sentence) for sentence in new]
 
     def recent(self, count: int | None = None) -> Selection:
         """The selection. If it names no step, it gets the steps that `diagnose` reads, or the last `count` of them."""
+        if self.where.step is not None:
+            return self.where
         steps = self.cached_call(typical_steps)
         return typical(self.where, steps[-count:] if count else steps)
-
-    def diagnosed(self, where: Selection, ep: int | None = None) -> DiagnosisViews:
-        source = self.source
-        if source.run and source.run.status == "running":
-            return DiagnosisViews(source, where, ep)
-        return _latest_diagnosed(source.path, self.stamps[source.path], where, ep)
-
-    def outline(self, diagnosed: DiagnosisViews) -> Outline | Refusal:
-        asked = ("outline", diagnosed.where, diagnosed.ep)
-        try:
-            with st.spinner("Diagnosing…", show_time=True):
-                compute = partial(cached_value, [self.source.path], asked, diagnosed.outline, Outline)
-                return self._cached(asked, [self.source], compute)
-        except (CannotAnswer, InputError) as refusal:
-            return refusal
-
-    def readable(self, where: Selection, around: int | None = None) -> Selection:
-        """The selection. If it has more ranks than a figure can show, it is narrowed to the few that matter."""
-        ranks = self.cached_call(timed_ranks)
-        if around not in ranks and (where.rank is not None or len(ranks) <= READABLE_RANKS):
-            return where
-        diagnosed = self.diagnosed(Selection(step=self.where.step))
-        outline = self.outline(diagnosed)
-        costs = self.answer(rank_costs(diagnosed, outline)) if isinstance(outline, Outline) else None
-        if not isinstance(costs, Report):
-            return replace(where, rank=around if around in ranks else spans_text(ranks[:READABLE_RANKS]))
-        first = f"rank {around}" if around in ranks else "the costliest"
-        self.note([f"Of {len(ranks):,} ranks, this shows {first}, an ordinary peer, and neighbours in the pipeline."])
-        return replace(where, rank=spans_text(ranks_that_matter(costs, around if around in ranks else None)))
 
     def narrowed(self, **changes: Any) -> Selection:
         return replace(self.where, **changes)

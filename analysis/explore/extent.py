@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from moescope.analysis.selection import ALL
+from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.step import Step, choose_record
+from moescope.analysis.timeline.delay import READABLE_RANKS, delaying_ranks
 from moescope.planning.config import presets
 from moescope.planning.devices import DEVICES
 
@@ -25,10 +26,12 @@ def timed_steps(source: Source) -> list[int]:
     return held(source, "timing", "step") or held(source, "steps", "step")
 
 
-def timed_ranks(source: Source) -> list[int]:
-    if source.definition("timing") is not None and (ranks := source.segments[-1].ranks):
-        return list(range(ranks))
-    return held(source, "ranks", "rank") if source.contents.traces else []
+def shown_ranks(source: Source, where: Selection) -> list[int] | None:
+    """The ranks to draw of a job that is too wide to draw whole, and otherwise None."""
+    if choose_record(source, where) is None:
+        return None
+    ranks = source.ranks or len(held(source, "ranks", "rank"))
+    return delaying_ranks(source, where) if ranks > READABLE_RANKS else None
 
 
 def typical_steps(source: Source) -> list[int]:

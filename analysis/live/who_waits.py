@@ -6,7 +6,7 @@ from moescope.analysis.live.culprits import find_culprits
 from moescope.analysis.live.flight_dumps import read_dumps
 from moescope.analysis.live.status import status_of
 from moescope.analysis.live.wait_graph import Wait
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
@@ -20,6 +20,7 @@ COLUMNS = pa.schema(
         "operation": pa.string(),
         "process_group": pa.string(),
         "awaited_row": pa.int64(),  # The row, from 0, in which the awaited ranks wait themselves.
+        "awaits_culprit": pa.bool_(),  # False where the awaited ranks only wait themselves, or left no record.
     }
 )
 
@@ -37,14 +38,15 @@ def who_waits(source: Source) -> Report:
         raise CannotAnswer(f"{source.path}: no rank is known to wait for another. {' '.join(notes)}")
 
     rows: list[dict[str, object]] = []
-    row_of_rank: dict[int, int | None] = {culprit.rank: None for culprit in culprits if culprit.rank is not None}
+    at_fault = [culprit.rank for culprit in culprits if culprit.rank is not None]
+    row_of_rank: dict[int, int | None] = dict.fromkeys(at_fault)
 
     def add(wait: Wait, awaited: list[int], depth: int) -> None:
         if waiting := [rank for rank in wait.waiting if rank not in row_of_rank]:
             awaited_row = row_of_rank.get(awaited[0]) if awaited else None
             row_of_rank.update(dict.fromkeys(waiting, len(rows)))
             values = [depth, spans_text(waiting), len(waiting), spans_text(awaited) or None]
-            values += [wait.operation.name, wait.description or None, awaited_row]
+            values += [wait.operation.name, wait.description or None, awaited_row, bool({*awaited} & {*at_fault})]
             rows.append(dict(zip(COLUMNS.names, values, strict=True)))
 
     frontier, depth = set(row_of_rank), 0
@@ -57,4 +59,12 @@ def who_waits(source: Source) -> Report:
         frontier = row_of_rank.keys() - placed
     for wait in graph.waits:  # Those that lead to no culprit.
         add(wait, [rank for rank in wait.waits_for if rank not in wait.issued], depth + 1)
-    return source.answer(pa.Table.from_pylist(rows, COLUMNS), notes)
+    waiting = counted(len(row_of_rank) - len(at_fault), "rank")
+    if at_fault:
+        whom = f"{'ranks' if at_fault[1:] else 'rank'} {spans_text(at_fault, most=8).replace(',', ', ')}"
+        headline = f"The job waits for {whom}, with {waiting} held up."
+    elif any(culprit.reason == "unknown" for culprit in culprits):
+        headline = f"Too few ranks left a record to say who holds up the {waiting} that did."
+    else:
+        headline = f"No rank is known to be at fault, with {waiting} held up."
+    return source.answer(pa.Table.from_pylist(rows, COLUMNS), notes, headline=headline)

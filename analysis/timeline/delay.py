@@ -19,8 +19,8 @@ _PATH_PARTS = """
            sum(end_ns - start_ns) / 1e6 AS ms
     FROM path WHERE {steps} GROUP BY ALL"""
 _GROWN = """
-    SELECT part, ms - coalesce(usual_ms, 0) AS grown_ms, rank, rank_ms / ms AS share
-    FROM (SELECT part, sum(ms) AS ms, arg_max(rank, ms) AS rank, max(ms) AS rank_ms FROM slow GROUP BY part)
+    SELECT part, ms - coalesce(usual_ms, 0) AS grown_ms
+    FROM (SELECT part, sum(ms) AS ms FROM slow GROUP BY part)
     LEFT JOIN (SELECT part, sum(ms) AS usual_ms FROM usual GROUP BY part) USING (part)
     ORDER BY grown_ms DESC LIMIT 1"""
 
@@ -31,8 +31,8 @@ def delaying_ranks(source: Source, where: Selection, most: int = READABLE_RANKS)
     return ranks_that_matter(step, _path_shares(step), where, most=most)
 
 
-def few_ranks_note(shown: Sequence[int], count: int, has_path: bool = True) -> Note:
-    why = ": those that hold the critical path, an ordinary peer, and neighbours in the pipeline" if has_path else ""
+def few_ranks_note(shown: Sequence[int], count: int, first: str | None = "those on the critical path") -> Note:
+    why = f": {first}, an ordinary peer, and any neighbours in the pipeline" if first else ""
     ranks = spans_text(shown).replace(",", ", ")
     return Note(f"Of the {count:,}, ranks {ranks} are shown{why}.", "rank", "Choose others with {}.")
 
@@ -49,7 +49,7 @@ def ranks_that_matter(
     `around` is a rank that takes the place of the heaviest.
     """
     ranks = [rank for rank in step.graph.ranks.tolist() if where.holds("rank", rank)]
-    if len(ranks) <= most:
+    if len(ranks) <= most and around is None:
         return ranks
     by_weight = sorted(ranks, key=lambda rank: -weights.get(rank, 0))
     heaviest = by_weight[: max(most // 4, 1)]
@@ -68,28 +68,29 @@ def ranks_that_matter(
 
 
 def why_slow(step: Step) -> str:
-    """Of its longest step: how that compares with a usual one, what grew, and which ranks hold its critical path."""
+    """A sentence on its longest step: how that compares with a usual one, what grew, and who holds its critical path.
+
+    It is empty for a capture of one rank that marks no steps.
+    """
     if not step.steps:
-        return _holders(step, None)
+        holders = _holders(step, None)
+        return holders and f"{holders[0].upper()}{holders[1:]} of the critical path."
     number, step_ms = step.steps[step.times.ms.argmax()], step.times.ms.max()
-    subject = f"Step {number}" if len(step.steps) == 1 else f"The longest, step {number},"
     steady = choose_steps(step.source, ALL, step.record).times
     median = np.argsort(steady.ms)[(len(steady.ms) - 1) // 2]
     usual, usual_ms = int(steady.step[median]), steady.ms[median]
-    took = f"{subject} took {step_ms:,.1f} ms"
-    if len(steady.ms) == 1 and usual == number:
-        sentence = f"{took}."
-    elif abs(step_ms - usual_ms) <= NOTABLE * usual_ms:
-        sentence = f"{took}, as a usual one does."
-    else:
-        sentence = f"{took}, where a usual one takes {usual_ms:,.1f}."
-    if step_ms - usual_ms > NOTABLE * usual_ms:
-        other = Step(step.source, choice=choose_steps(step.source, Selection(step=usual), step.record))
-        (grown,) = query(_GROWN, slow=_path_parts(step, number), usual=_path_parts(other, usual)).to_pylist()
-        on_one_rank = grown["rank"] is not None and grown["share"] > 0.5 and len(step.graph.ranks) > 1
-        sentence += f" Its critical path has {grown['grown_ms']:,.1f} ms more of {grown['part']} than step {usual}'s"
-        sentence += f", mostly on rank {grown['rank']}." if on_one_rank else "."
-    return f"{sentence} {_holders(step, number)}".strip()
+    sentence = f"Step {number}{', the longest,' if step.steps[1:] else ''} took {step_ms:,.1f} ms"
+    if abs(step_ms - usual_ms) > NOTABLE * usual_ms:
+        sentence += f" against a usual {usual_ms:,.1f}"
+    elif len(steady.ms) > 1:
+        sentence += ", as a usual one does"
+    holders = _holders(step, number)
+    if step_ms - usual_ms <= NOTABLE * usual_ms:
+        return f"{sentence}, and {holders} of its critical path." if holders else f"{sentence}."
+    other = Step(step.source, choice=choose_steps(step.source, Selection(step=usual), step.record))
+    (grown,) = query(_GROWN, slow=_path_parts(step, number), usual=_path_parts(other, usual)).to_pylist()
+    sentence += f", with {grown['grown_ms']:,.1f} ms more of {grown['part']} on its critical path"
+    return f"{sentence}, of which {holders}." if holders else f"{sentence}."
 
 
 def _path_parts(step: Step, number: int | None) -> pa.Table:
@@ -111,5 +112,5 @@ def _holders(step: Step, number: int | None) -> str:
         return ""
     share = sum(shares[rank] for rank in ranks)
     if len(ranks) == 1:
-        return f"Rank {ranks[0]} holds {share:.0%} of the critical path."
-    return f"Ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]} hold {share:.0%} of the critical path."
+        return f"rank {ranks[0]} holds {share:.0%}"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]} hold {share:.0%}"

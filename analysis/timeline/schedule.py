@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.source import Source
@@ -49,8 +49,9 @@ def schedule(source: Source, where: Selection = ALL) -> Report:
     else:
         starts = [later["layer"] for earlier, later in pairwise(layers) if earlier["ranks"] != later["ranks"]]
     table, headline = query(_PASSES.format(starts=literal(starts)), work=work), "No rank waits for the pipeline."
+    ranks = len(table["rank"].unique())
     for row in query(_LONGEST_WAIT, passes=table).to_pylist():
         waited = f"{row['ms']:,.1f} ms in all, of which {row['bubble']:,.1f} are the bubble"
-        headline = f"Rank {row['rank']} waits longest for the pipeline: {waited}."
+        headline = f"Of {counted(ranks, 'rank')}, rank {row['rank']} waits longest for the pipeline: {waited}."
     note = "A pass lasts from its first stage's start to its last one's end. A `wait` is for a slower or later stage."
     return source.answer(table, [*notes, note], headline=headline)

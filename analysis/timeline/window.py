@@ -92,7 +92,8 @@ def window(
 ) -> Report:
     """Times count from the start of the chosen steps on any rank. Past `limit` pieces, neighbours merge.
 
-    Of more than `most_ranks`, the rows keep to those that delayed the step. The headline is of all.
+    Of more than `most_ranks`, the rows keep to those that delayed the step. The headline is of all: it says
+    why the step took so long, or of a part of it what lasts longest there.
     """
     with open_pieces(source, where) as (db, note, step):
         origin, last = db.sql(_EXTENT).fetchall()[0]
@@ -102,11 +103,13 @@ def window(
         high = last if end_ms is None else origin + round(end_ms * 1e6)
         visible = f"FROM pieces WHERE end_ns >= {low} AND start_ns <= {high}"
         ranks = sorted(rank for (rank,) in db.sql("SELECT DISTINCT rank FROM pieces WHERE rank NOT NULL").fetchall())
-        headline, notes = f"{why_slow(step) if step else ''} {_longest(db, visible, len(ranks))}".strip(), [note]
+        said = [why_slow(step) if step else "", _longest(db, visible, len(ranks))]
+        is_whole = not start_ms and end_ms is None
+        headline, *notes = filter(None, [*(said if is_whole else reversed(said)), note])
         if 0 < most_ranks < len(ranks):
             shown = delaying_ranks(source, where, most_ranks) if step else ranks[:most_ranks]
             visible += f" AND {Selection(rank=spans_text(shown)).condition()}"
-            notes.insert(0, few_ranks_note(shown, len(ranks), has_path=bool(step)))
+            notes.insert(0, few_ranks_note(shown, len(ranks)) if step else few_ranks_note(shown, len(ranks), None))
         count, lanes = db.sql(f"SELECT count(*), count(DISTINCT (rank, lane)) {visible}").fetchall()[0]
         stretch = f"start_ns, name, kind, {_LABELS}"
         if count > limit:

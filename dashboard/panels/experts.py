@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import plotly.graph_objects as go
@@ -10,15 +11,15 @@ import plotly.graph_objects as go
 from moescope.analysis.report import Report
 from moescope.analysis.routing import batches, pairs, tokens
 from moescope.analysis.routing import health as healths
+from moescope.analysis.routing.churn import churn
 from moescope.analysis.routing.load import expert_load
 from moescope.analysis.routing.traffic import traffic as find_traffic
-from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, ask, highest
+from moescope.dashboard.panel import Panel, Question, ask, command
 from moescope.dashboard.terms import TERMS
-from moescope.dashboard.text import counted, number
 
 SIGNS = ("max_vio", "entropy", "dead_experts", "hot_experts", "confidence", "cv")
 
@@ -42,15 +43,9 @@ def load(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         return _ratio_map(report.rows, "layer", "load_ratio", "Load (× the layer's mean)")
 
-    def state(report: Report) -> str:
-        row = highest(report, "load_ratio")
-        return (
-            f"The hottest is expert {row['expert']} of layer {row['layer']}, at {number(row['load_ratio'])}× the mean."
-        )
-
     about = "The tokens that each expert took. Orange is more than its share, blue is less, and even load is pale."
     question = ask("experts", expert_load, source, where, by="expert")
-    return Panel("Load by layer and expert", about, question, draw, state)
+    return Panel("Load by layer and expert", about, question, draw)
 
 
 def balance(source: Source, where: Selection) -> Panel:
@@ -66,37 +61,21 @@ def balance(source: Source, where: Selection) -> Panel:
         )
         return charts.figure([bars], "Layer", "max_vio (× the mean)", 240, xaxis=charts.whole_ticks(layers))
 
-    def state(report: Report) -> str:
-        row, dead = highest(report, "max_vio"), sum(report.table["dead_experts"].to_pylist())
-        unused = f"{counted(dead, 'expert')} took no token." if dead else "Every expert took tokens."
-        return f"Layer {row['layer']} is the least even, at {number(row['max_vio'])}. {unused}"
-
     question = ask("experts", expert_load, source, where)
-    return Panel("Imbalance by layer", f"max_vio: {TERMS['max_vio']}", question, draw, state)
+    return Panel("Imbalance by layer", f"max_vio: {TERMS['max_vio']}", question, draw)
 
 
 def health(source: Source, where: Selection, sign: str = "max_vio") -> Panel:
     def draw(report: Report) -> go.Figure:
         return charts.heat(report.rows, "step", "layer", sign, sign, reversescale=sign == "entropy", xgap=0)
 
-    def state(report: Report) -> str:
-        if not (rows := [row for row in report.rows if row[sign] is not None]):
-            return f"This source has no {sign}."
-        word, pick = ("lowest", min) if sign == "entropy" else ("highest", max)
-        row = pick(rows, key=lambda row: row[sign])
-        return f"{sign} is {word} in layer {row['layer']} at step {row['step']}: {number(row[sign])}."
-
     question = ask("health", healths.health, source, where, buckets=100)
-    return Panel("Health over time", f"{sign}: {TERMS[sign]}", question, draw, state)
+    return Panel("Health over time", f"{sign}: {TERMS[sign]}", question, draw)
 
 
 def collapse(source: Source, where: Selection) -> Panel:
-    def state(report: Report) -> str:
-        layers = [row["layer"] for row in report.rows if row["collapsed"]]
-        return f"Collapsed: layer(s) {spans_text(layers)}." if layers else "No layer has collapsed."
-
     about = "A layer has collapsed when nearly all tokens take the same few experts, and go on doing so."
-    return Panel("Collapse", about, ask("collapse", healths.collapse, source, where), None, state)
+    return Panel("Collapse", about, ask("collapse", healths.collapse, source, where))
 
 
 def batch_imbalance(source: Source, where: Selection, ep: int | None = None) -> Panel:
@@ -117,15 +96,9 @@ def batch_imbalance(source: Source, where: Selection, ep: int | None = None) -> 
         axes = {"xaxis": charts.whole_ticks(columns["layer"]), "yaxis_rangemode": "tozero"}
         return charts.figure(traces, "Layer", "Load above the mean (× the mean)", 360, hovermode="x unified", **axes)
 
-    def state(report: Report) -> str:
-        row = highest(report, "rank_imbalance")
-        if row["rank_imbalance"] is None:
-            return ""
-        return f"Worst is layer {row['layer']}: a batch's busiest rank has {number(row['rank_imbalance'])}× the mean."
-
     about = "A dispatch batch is the tokens of one all-to-all. Ranks wait for each one, so step totals hide this."
     return Panel(
-        "Imbalance of single batches", about, ask("batches", batches.batch_imbalance, source, where, ep=ep), draw, state
+        "Imbalance of single batches", about, ask("batches", batches.batch_imbalance, source, where, ep=ep), draw
     )
 
 
@@ -135,13 +108,9 @@ def specialization(source: Source, where: Selection) -> Panel:
         bars = go.Bar(x=columns["layer"], y=columns["information_bits"], marker_color=charts.BLUE, name="")
         return charts.figure([bars], "Layer", "Information (bits)", 240, xaxis=charts.whole_ticks(columns["layer"]))
 
-    def state(report: Report) -> str:
-        row = highest(report, "information_bits")
-        return f"Layer {row['layer']} is the most specialised, at {number(row['information_bits'])} bits."
-
     about = "How much a token's choice of expert tells about its domain. At 0 the experts do not care."
     question = ask("specialization", tokens.specialization, source, where, by="layer")
-    return Panel("Specialisation by layer", about, question, draw, state)
+    return Panel("Specialisation by layer", about, question, draw)
 
 
 def domains(source: Source, where: Selection) -> Panel:
@@ -150,13 +119,47 @@ def domains(source: Source, where: Selection) -> Panel:
         drawn = _ratio_map(rows, "domain", "lift", "Lift (× chance)")
         return drawn.update_layout(height=charts.rows_height(len({row["domain"] for row in rows}), 40, 110))
 
-    def state(report: Report) -> str:
-        row = report.rows[0]
-        return f"Most specialised is expert {row['expert']}, for {row['domain']}, at {number(row['lift'])}× chance."
-
     about = "Lift is how many times more of an expert's tokens come from a domain than chance would give."
     question = ask("specialization", tokens.specialization, source, where, top=0)
-    return Panel(f"Domains in layer {where.layer}", about, question, draw, state)
+    return Panel(f"Domains in layer {where.layer}", about, question, draw)
+
+
+def expert_domains(source: Source, where: Selection, expert: int) -> Panel:
+    def draw(report: Report) -> go.Figure:
+        rows = sorted((row for row in report.rows if row["lift"] is not None), key=lambda row: -row["lift"])[:30]
+        drawn = charts.ranking(rows, [row["domain"] for row in rows], "lift", "Lift (× chance)")
+        return drawn.add_vline(1, line_width=1, line_color=charts.GREY)
+
+    about = "How many times more of this expert's tokens come from a domain than chance would give."
+    question = ask("specialization", tokens.specialization, source, where, expert=expert, top=0)
+    return Panel(f"Domains of expert {expert} in layer {where.layer}", about, question, draw)
+
+
+def rollout(source: Source, where: Selection, by: Literal["layer", "step"] = "layer") -> Panel:
+    def draw(report: Report) -> go.Figure:
+        columns = report.table.to_pydict()
+        series = {
+            "changed_pct": ("all tokens", charts.GREY),
+            "prompt_changed_pct": ("prompts", charts.BLUE),
+            "response_changed_pct": ("responses", charts.ORANGE),
+        }
+        traces = [
+            charts.line(columns[by], columns[column], name, colour)
+            for column, (name, colour) in series.items()
+            if any(value is not None for value in columns[column])
+        ]
+        axes: dict[str, Any] = {
+            "xaxis": charts.whole_ticks(columns[by]),
+            "yaxis_rangemode": "tozero",
+            "showlegend": True,
+        }
+        return charts.figure(traces, by.capitalize(), "Took other experts (%)", hovermode="x unified", **axes)
+
+    about = "The same tokens, as generate() routed them and as the training pass did. Differences destabilise RL."
+    question = Question(
+        command("churn", source, where, by=by), (source,), lambda: churn(source, None, where, by=by), where
+    )
+    return Panel(f"Rollout against training, by {by}", about, question, draw)
 
 
 def coactivation(source: Source, where: Selection) -> Panel:
@@ -167,19 +170,12 @@ def coactivation(source: Source, where: Selection) -> Panel:
         drawn = charts.heat(rows, "expert", "other_expert", "jaccard", "Shared tokens (Jaccard)", titles, zmin=0)
         return drawn.update_layout(height=440)
 
-    def state(report: Report) -> str:
-        row = highest(report, "jaccard")
-        return (
-            f"Experts {row['expert']} and {row['other_expert']} share the most: {row['jaccard']:.0%} of their tokens."
-        )
-
     about = "Of the tokens that took either of two experts, the share that took both."
     return Panel(
         f"Experts that fire together in layer {where.layer}",
         about,
         ask("coactivation", pairs.coactivation, source, where, top=0),
         draw,
-        state,
     )
 
 
@@ -189,14 +185,8 @@ def paths(source: Source, where: Selection) -> Panel:
         drawn = charts.heat(report.rows, "next_expert", "expert", "share", "Share of its tokens", titles, zmin=0)
         return drawn.update_layout(height=440)
 
-    def state(report: Report) -> str:
-        row = report.rows[0]
-        return (
-            f"The clearest path: {row['share']:.0%} of expert {row['expert']}'s tokens go on to {row['next_expert']}."
-        )
-
     about = "Of an expert's tokens, the share that goes on to each expert of the next layer."
-    return Panel("Paths to the next layer", about, ask("paths", pairs.paths, source, where, top=0), draw, state)
+    return Panel("Paths to the next layer", about, ask("paths", pairs.paths, source, where, top=0), draw)
 
 
 def typical_tokens(source: Source, where: Selection, expert: int) -> Panel:
@@ -205,14 +195,9 @@ def typical_tokens(source: Source, where: Selection, expert: int) -> Panel:
         names = [row["token"] or f"token {row['token_id']}" for row in rows]
         return charts.ranking(rows, names, "lift", "Lift (× its share of all tokens)")
 
-    def state(report: Report) -> str:
-        row = highest(report, "lift")
-        token = repr(row["token"]) if row["token"] else f"token {row['token_id']}"
-        return f"It favours {token} most, at {number(row['lift'])}× its share."
-
     about = "Frequent tokens that it takes beyond its share. A lift of 2 means twice as often as other tokens."
     question = ask("typical-tokens", tokens.typical_tokens, source, where, expert=expert, top=20)
-    return Panel(f"Typical tokens of expert {expert} in layer {where.layer}", about, question, draw, state)
+    return Panel(f"Typical tokens of expert {expert} in layer {where.layer}", about, question, draw)
 
 
 def traffic(source: Source, where: Selection, ep: int | None = None) -> Panel:
@@ -223,8 +208,5 @@ def traffic(source: Source, where: Selection, ep: int | None = None) -> Panel:
         drawn = charts.heat(rows, "to_rank", "from_rank", value, scale, ("To rank", "From rank"), **figures)
         return drawn.update_traces(zmin=0, zmax=1.5 * max(row[value] for row in rows) or 1)  # Pale enough for text.
 
-    def state(report: Report) -> str:
-        return report.headline
-
     about = "What dispatch sends between the ranks of an expert-parallel group. A token goes once to each rank."
-    return Panel("Traffic", about, ask("traffic", find_traffic, source, replace(where, rank=None), ep=ep), draw, state)
+    return Panel("Traffic", about, ask("traffic", find_traffic, source, replace(where, rank=None), ep=ep), draw)

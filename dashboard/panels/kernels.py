@@ -12,8 +12,8 @@ from moescope.analysis.timeline.kernels import By, heavy_kernels, kernel_callers
 from moescope.analysis.timeline.ranges import range_times
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, Question, ask, command, highest
-from moescope.dashboard.text import label, number, shorten
+from moescope.dashboard.panel import Panel, Question, ask, command
+from moescope.dashboard.text import label
 
 
 def ranking(
@@ -24,11 +24,7 @@ def ranking(
     about = "Total time over the selected ranks, with its share of all. A class is told from the name."
     question = ask("kernels", heavy_kernels, source, where, by=by, match=match, top=top)
 
-    def state(report: Report) -> str:
-        row, name = report.rows[0], _names(by, report.rows)[0]
-        return f"{shorten(name, 60)} takes most: {number(row['total_time_ms'])} ms, {number(row['share_pct'])}% of all."
-
-    return Panel(title, about, question, partial(_ranking, by, source, width), state)
+    return Panel(title, about, question, partial(_ranking, by, source, width))
 
 
 def _names(by: By, rows: Sequence[Row]) -> list[str]:
@@ -49,7 +45,8 @@ def _ranking(by: By, source: Source, width: int, report: Report) -> go.Figure:
     if by in ("kernel", "class"):
         groups, colours = [charts.class_of(row["class"]) for row in rows], charts.CLASSES
     elif by == "stage":
-        groups, colours = [charts.stage_of(row) for row in rows], charts.STAGES
+        groups = [charts.stage_of(row) for row in rows]
+        colours = charts.stage_colours(groups)
     drawn = charts.ranking(
         rows, names, "total_time_ms", f"Total time on {label(source.device)} (ms)", groups, colours, width
     )
@@ -69,14 +66,10 @@ def spread(source: Source, where: Selection, name: str) -> Panel:
         )
         return charts.figure([bars], "Duration (µs)", "Instances", yaxis=charts.whole_ticks([0, *bars.y]))
 
-    def state(report: Report) -> str:
-        row = highest(report, "instances")
-        return f"Most often it takes {number(row['from_ms'] * 1e3)} to {number(row['to_ms'] * 1e3)} µs."
-
     shown = command("kernel", source, name, where, by="duration")
     about = "Several humps mean several shapes. A long tail means waiting, or sharing the device."
     return Panel(
-        "Durations", about, Question(shown, (source,), lambda: kernel_spread(source, name, where), where), draw, state
+        "Durations", about, Question(shown, (source,), lambda: kernel_spread(source, name, where), where), draw
     )
 
 
@@ -84,18 +77,11 @@ def callers(source: Source, where: Selection, name: str) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
         names = [_caller(row) for row in rows]
-        stages = [charts.stage_of(row) for row in rows]
-        drawn = charts.ranking(rows, names, "total_time_ms", "Total time (ms)", stages, charts.STAGES, width=36)
-        return drawn.update_layout(showlegend=False)
-
-    def state(report: Report) -> str:
-        return f"Most of its time is launched under {shorten(_caller(report.rows[0]), 70)}."
+        return charts.stage_ranking(rows, names, "total_time_ms", "Total time (ms)", width=36)
 
     shown = command("kernel", source, name, where, by="caller")
     about = "The stage, or else the innermost range, and the operator that were open at its launch."
-    return Panel(
-        "Callers", about, Question(shown, (source,), lambda: kernel_callers(source, name, where), where), draw, state
-    )
+    return Panel("Callers", about, Question(shown, (source,), lambda: kernel_callers(source, name, where), where), draw)
 
 
 def _caller(row: Row) -> str:
@@ -106,13 +92,9 @@ def _caller(row: Row) -> str:
 def ranges(source: Source, where: Selection, top: int = 20) -> Panel:
     value, axis = ("gpu_time_ms", "GPU time") if source.on_gpu else ("cpu_time_ms", "Time on the host")
 
-    def state(report: Report) -> str:
-        row = highest(report, value)
-        return f"{shorten(row['range_name'], 60)} holds most: {number(row[value])} ms."
-
     def draw(report: Report) -> go.Figure:
         rows = report.rows[:60]
         return charts.ranking(rows, [row["range_name"] for row in rows], value, f"{axis} (ms)")
 
     about = "A range is a stretch of code that the job named, with NVTX or the PyTorch profiler."
-    return Panel("Time under each range", about, ask("ranges", range_times, source, where, top=top), draw, state)
+    return Panel("Time under each range", about, ask("ranges", range_times, source, where, top=top), draw)

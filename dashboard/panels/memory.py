@@ -12,8 +12,7 @@ from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, ask, highest
-from moescope.dashboard.text import number
+from moescope.dashboard.panel import Panel, ask
 
 FULLEST = 32  # Ranks in a figure.
 
@@ -31,10 +30,6 @@ def _in_unit(rows: Sequence[Row], column: str) -> tuple[list[Row], str]:
     ], "mb"
 
 
-def _size(gigabytes: float) -> str:
-    return f"{number(gigabytes)} GB" if gigabytes >= 1 else f"{number(gigabytes * 1e3)} MB"
-
-
 def _holder(row: Row) -> tuple[str, str]:
     """Its name and its stage."""
     labels = dict(re.findall(r"\b(stage|phase)=(\w+)", row["holder"]))
@@ -43,8 +38,10 @@ def _holder(row: Row) -> tuple[str, str]:
 
 def peaks(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
-        fullest = sorted(report.rows, key=lambda row: -row["peak_gb"])[:FULLEST]
-        rows, unit = _in_unit(sorted(fullest, key=lambda row: (row["step"] or 0, row["rank"])), "peak_gb")
+        all_rows = report.rows
+        fullest = sorted(all_rows, key=lambda row: -row["peak_gb"])[:FULLEST]
+        in_order = sorted(fullest, key=lambda row: (row["step"] or 0, row["rank"]))
+        rows, unit = _in_unit(in_order, "peak_gb")
         several_steps = len({row["step"] for row in rows}) > 1
         names = [f"rank {row['rank']}" + (f", step {row['step']}" if several_steps else "") for row in rows]
         kinds = {"peak": ("measured", charts.BLUE), "estimate": ("estimated before launch", charts.PALE)}
@@ -53,6 +50,7 @@ def peaks(source: Source, where: Selection) -> Panel:
             go.Bar(
                 x=[row[f"{column}_{unit}"] for row in rows],
                 y=list(range(len(rows))),
+                customdata=[[all_rows.index(row)] for row in in_order],
                 orientation="h",
                 name=kind,
                 marker_color=colour,
@@ -66,16 +64,11 @@ def peaks(source: Source, where: Selection) -> Panel:
         axis = f"Peak tensor memory ({unit.upper()})"
         return charts.figure(traces, axis, height=height, yaxis=charts.rows_axis(names), bargap=0.3, showlegend=True)
 
-    def state(report: Report) -> str:
-        row = highest(report, "peak_gb")
-        estimate = f"The estimate was {_size(row['estimate_gb'])}." if row["estimate_gb"] else "There is no estimate."
-        return f"Rank {row['rank']} peaks highest, at {_size(row['peak_gb'])} in step {row['step']}. {estimate}"
-
     if source.snapshots:
         about = "The most that tensors held at once, beside what the allocator had taken from the device."
-        return Panel("Peak memory", about, ask("memory", memory, source, where), draw, lambda report: report.headline)
+        return Panel("Peak memory", about, ask("memory", memory, source, where), draw)
     about = f"The most that each of the {FULLEST} fullest ranks held at once, beside the estimate from the config."
-    return Panel("Peak against estimate", about, ask("memory", memory, source, where), draw, state)
+    return Panel("Peak against estimate", about, ask("memory", memory, source, where), draw)
 
 
 def over_time(source: Source, where: Selection) -> Panel:
@@ -99,7 +92,7 @@ def over_time(source: Source, where: Selection) -> Panel:
                 fillcolor=charts.FAINT,
             )
         ]
-        for stage, colour in charts.STAGES.items():
+        for stage, colour in charts.stage_colours({row["stage"] for row in rows} - {None, "start", "end"}).items():
             if in_stage := [row for row in rows if row["stage"] == stage]:
                 x, y = [row["time_ms"] for row in in_stage], [row[f"peak_{unit}"] for row in in_stage]
                 tooltips = [charts.describe(stage, row) for row in in_stage]
@@ -118,14 +111,10 @@ def over_time(source: Source, where: Selection) -> Panel:
             ]
         return charts.figure(traces, f"Time in the {span} (ms)", f"Tensor memory ({unit.upper()})", 320)
 
-    def state(report: Report) -> str:
-        row = highest(report, "peak_gb")
-        return f"The peak of {_size(row['peak_gb'])} comes {number(row['time_ms'])} ms into the {span}."
-
     about = "" if source.snapshots else "The highest point within each stage. "
     about += "Forward passes pile up activations, and backward passes free them."
     return Panel(
-        f"Through the {span}, on rank {where.rank}", about, ask("memory", memory, source, where, by="time"), draw, state
+        f"Through the {span}, on rank {where.rank}", about, ask("memory", memory, source, where, by="time"), draw
     )
 
 
@@ -134,32 +123,19 @@ def by_stage(source: Source, where: Selection) -> Panel:
         rows, unit = _in_unit(report.rows, "peak_gb")
         rows = [row for row in rows if row["stage"] not in ("start", "end")][:14]
         names = [charts.stage_name(row) for row in rows]
-        groups = [charts.stage_of(row) for row in rows]
-        drawn = charts.ranking(rows, names, f"peak_{unit}", f"Peak ({unit.upper()})", groups, charts.STAGES)
-        return drawn.update_layout(showlegend=False)
-
-    def state(report: Report) -> str:
-        row = highest(report, "peak_gb")
-        return f"It is highest in {charts.stage_name(row)}: {_size(row['peak_gb'])}."
+        return charts.stage_ranking(rows, names, f"peak_{unit}", f"Peak ({unit.upper()})")
 
     about = "The most that was held while each stage ran."
-    return Panel(
-        f"By stage, on rank {where.rank}", about, ask("memory", memory, source, where, by="stage"), draw, state
-    )
+    return Panel(f"By stage, on rank {where.rank}", about, ask("memory", memory, source, where, by="stage"), draw)
 
 
 def holders(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows, unit = _in_unit(report.rows[:14], "size_gb")
         names, groups = zip(*map(_holder, rows), strict=True)
-        drawn = charts.ranking(rows, names, f"size_{unit}", f"Held ({unit.upper()})", groups, charts.STAGES, width=32)
+        colours = charts.stage_colours(groups)
+        drawn = charts.ranking(rows, names, f"size_{unit}", f"Held ({unit.upper()})", groups, colours, width=32)
         return drawn.update_layout(showlegend=False)
 
-    def state(report: Report) -> str:
-        row = highest(report, "size_gb")
-        return f"The largest share is from {_holder(row)[0]}: {_size(row['size_gb'])}, or {row['share_pct']:.0f}%."
-
     about = "What was alive at the peak, by the stage or the line that allocated it."
-    return Panel(
-        f"What holds rank {where.rank}'s peak", about, ask("memory", memory, source, where, by="holder"), draw, state
-    )
+    return Panel(f"What holds rank {where.rank}'s peak", about, ask("memory", memory, source, where, by="holder"), draw)

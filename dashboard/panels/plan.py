@@ -10,7 +10,6 @@ from moescope.analysis.report import Report
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
 from moescope.dashboard.panel import Panel, Question, command
-from moescope.dashboard.text import number
 
 MESHES = 8
 
@@ -20,7 +19,7 @@ def meshes(model: str | Path, device: str, gpus: int | None, changes: Sequence[s
         rows = report.rows
         groups = ["first choice", *["others"] * (len(rows) - 1)]
         colours = {"first choice": charts.BLUE, "others": charts.PALE}
-        names = [_mesh(row) for row in rows]
+        names = [mesh_name(row) for row in rows]
         drawn = charts.ranking(rows, names, "tokens_per_s", f"Predicted on {device} (tokens/s)", groups, colours, 70)
         drawn.update_traces(text=None)
         for place, row in enumerate(rows):
@@ -28,20 +27,13 @@ def meshes(model: str | Path, device: str, gpus: int | None, changes: Sequence[s
             drawn.add_trace(charts.line(span, [place, place], "range", charts.GREY, showlegend=not place))
         return drawn.update_layout(margin_r=12)
 
-    def state(report: Report) -> str:
-        row = report.rows[0]
-        return (
-            f"First choice: {_mesh(row)}. Predicted: {number(row['tokens_per_s'])} tokens/s "
-            f"({number(row['low_tokens_per_s'])} to {number(row['high_tokens_per_s'])}), "
-            f"in {number(row['reserved_gb'])} GB on the fullest GPU."
-        )
-
     shown = command("estimate", str(model), fit=device, gpus=gpus, top=MESHES, changes=list(changes))
-    question = Question(shown, (), lambda: plan(model, changes, device, gpus, top=MESHES))
+    name = model.name if isinstance(model, Path) else None  # An upload's folder means nothing where the job will run.
+    question = Question(shown, (), lambda: plan(model, changes, device, gpus, top=MESHES, name=name))
     about = "A prediction from the model's sizes and the device's peaks, not a measurement. The line is its range."
-    return Panel("The fastest meshes that fit", about, question, draw, state)
+    return Panel("The fastest meshes that fit", about, question, draw)
 
 
-def _mesh(row: Row) -> str:
+def mesh_name(row: Row) -> str:
     axes = " × ".join(f"{axis} {row[axis]}" for axis in ("pp", "dp", "cp", "ep") if row[axis] > 1) or "one GPU"
     return axes if row["recompute"] == "none" else f"{axes}, recomputing {row['recompute']}"

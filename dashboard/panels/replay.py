@@ -1,73 +1,51 @@
 """What the replay shows: the step's parts, the gain from each fix, each rank's cost, and timelines."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import plotly.graph_objects as go
 
-from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
+from moescope.analysis.diagnosis.views import DiagnosisViews, Outline, replay_report
 from moescope.analysis.report import Report
-from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.selection import Selection
+from moescope.analysis.sources.source import Source
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, Question, command, highest
+from moescope.dashboard.panel import Panel, Question, ask
 from moescope.dashboard.panels import findings
 from moescope.dashboard.panels.timeline import gantt, piece_opacity
 from moescope.dashboard.text import hover, label, number
 
 RANKS_PER_LINE = 64
 NODE_GAP = 0.45  # In cells.
-_PART_NAMES = {"pipeline": "waiting for other stages", "other": "outside any stage"}
+_PART_NAMES = {"pipeline": "pipeline: waits beyond the bubble"}
 
 
-def _question(
-    diagnosed: DiagnosisViews, outline: Outline, call: Callable[[], Report], rank: str | None = None, **options: object
-) -> Question:
-    shown = command("replay", diagnosed.source, Selection(diagnosed.where.step, rank), **options)
-    return Question(shown, (diagnosed.source,), call, Selection(outline.steps, rank), needs_diagnosis=True)
+def _question(source: Source, where: Selection, outline: Outline, by: str, without: Sequence[str] = ()) -> Question:
+    where = Selection(where.step, where.rank)
+    question = ask("replay", replay_report, source, where, by=by, without=list(without))
+    return replace(question, where=Selection(outline.steps, where.rank))
 
 
 def _unit(outline: Outline) -> str:
     return "ms per step" if outline.steps else "ms"
 
 
-def parts(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
+def parts(source: Source, where: Selection, outline: Outline) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = sorted((row for row in report.rows if row["per_step_ms"]), key=lambda row: -row["per_step_ms"])
-        axis = f"Time on {label(diagnosed.source.device)} ({_unit(outline)})"
-        groups = ["unlabelled" if row["stage"] == "other" else charts.stage_of(row) for row in rows]
-        drawn = charts.ranking(rows, _part_names(rows), "per_step_ms", axis, groups, charts.STAGES, width=30)
-        return drawn.update_layout(showlegend=False)
-
-    def state(report: Report) -> str:
-        row, total = highest(report, "per_step_ms"), sum(report.table["per_step_ms"].to_pylist())
-        return f"Of {number(total)} ms, the largest part is {_part_names([row])[0]}: {number(row['per_step_ms'])} ms."
+        axis = f"Time on {label(source.device)} ({_unit(outline)})"
+        names = [_PART_NAMES.get(row["stage"], row["stage"]) for row in rows]
+        return charts.stage_ranking(rows, names, "per_step_ms", axis, width=34)
 
     about = "The mean rank's step. Communication counts only where compute waits for it."
-    return Panel("Where the step goes", about, _question(diagnosed, outline, diagnosed.parts, by="part"), draw, state)
-
-
-def _part_names(rows: Sequence[Row]) -> list[str]:
-    twice = {stage for stage, count in Counter(row["stage"] for row in rows).items() if count > 1}
-    return [
-        f"{row['stage']}, {row['kind']}" if row["stage"] in twice else _PART_NAMES.get(row["stage"]) or row["stage"]
-        for row in rows
-    ]
-
-
-def gains(outline: Outline) -> dict[str, float]:
-    """By cause, in the order of removal, what the step gains. A loss spike and slow steps lie outside the replay."""
-    by_cause: dict[str, float] = defaultdict(float)
-    for finding in outline.findings if outline.measured_ms else ():
-        if finding.cost_ms and finding.cause not in ("loss_spike", "slow_steps"):
-            by_cause[finding.cause] += finding.cost_ms
-    return dict(by_cause)
+    return Panel("Where the step goes", about, _question(source, where, outline, "part"), draw)
 
 
 def waterfall(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
-    measured_ms, by_cause = outline.measured_ms or 0, gains(outline)
+    measured_ms, by_cause = outline.measured_ms or 0, outline.gains
     best_ms = measured_ms - sum(by_cause.values())
 
     def draw(report: Report) -> go.Figure:
@@ -86,20 +64,12 @@ def waterfall(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
         axes: dict[str, Any] = {"yaxis": charts.rows_axis(names, 30), "xaxis_range": [0, measured_ms], "margin_r": 60}
         return charts.figure([trace], f"Time ({_unit(outline)})", height=height, **axes)
 
-    def state(report: Report) -> str:
-        gain = 1 - best_ms / measured_ms
-        return f"Without these, {number(measured_ms)} ms would be {number(best_ms)} ms: {gain:.0%} less, by replay."
-
     about = "Each cause is removed after those above it, so no millisecond counts twice. It is a prediction."
     question = replace(findings.question(diagnosed), where=Selection(step=outline.steps))
-    return Panel("From the measured step to the best", about, question, draw, state)
+    return Panel("From the measured step to the best", about, question, draw, lambda _: outline.gains_in_words)
 
 
-def rank_costs(diagnosed: DiagnosisViews, outline: Outline) -> Question:
-    return _question(diagnosed, outline, diagnosed.ranks, by="rank")
-
-
-def rank_map(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
+def rank_map(source: Source, where: Selection, outline: Outline) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
         x, y, line_names = _cells(rows)
@@ -124,21 +94,10 @@ def rank_map(diagnosed: DiagnosisViews, outline: Outline) -> Panel:
             yaxis=charts.rows_axis(line_names),
         )  # fmt: skip
 
-    def state(report: Report) -> str:
-        row = highest(report, "cost_ms")
-        where = {"stage": row["pp_stage"], "node": row["node"]}
-        place = ", ".join(f"{key} {value}" for key, value in where.items() if value is not None)
-        costliest = f"rank {row['rank']} ({place})" if place else f"rank {row['rank']}"
-        if slow := [finding.rank or 0 for finding in outline.findings if finding.cause == "slow_rank"]:
-            verdict = f"Slow: rank(s) {spans_text(slow, most=8)}."
-        else:
-            verdict = "No rank is slow enough for a finding."
-        return f"{verdict} The costliest is {costliest}, at {number(row['cost_ms'])} ms."
-
     about = (
         "What the step gains when a rank keeps its peers' pace. A line is a pipeline stage, and gaps separate nodes."
     )
-    return Panel("What each rank costs", about, rank_costs(diagnosed, outline), draw, state)
+    return Panel("What each rank costs", about, _question(source, where, outline, "rank"), draw)
 
 
 def _cells(rows: Sequence[Row]) -> tuple[list[float], list[int], list[str]]:
@@ -159,7 +118,7 @@ def _cells(rows: Sequence[Row]) -> tuple[list[float], list[int], list[str]]:
     return x, y, line_names
 
 
-def replayed(diagnosed: DiagnosisViews, outline: Outline, without: Sequence[str], ranks: Sequence[int]) -> Panel:
+def replayed(source: Source, where: Selection, outline: Outline, without: Sequence[str]) -> Panel:
     def ends(report: Report) -> dict[str, float]:
         last: dict[str, float] = defaultdict(float)
         for row in report.rows:
@@ -172,7 +131,7 @@ def replayed(diagnosed: DiagnosisViews, outline: Outline, without: Sequence[str]
         groups = defaultdict(list)
         for row in rows:
             computes = row["lane"] == "compute"
-            groups[charts.stage_of(row)].append(
+            groups[charts.stage_or_pass(row)].append(
                 {
                     "from": row["start_ms"],
                     "to": row["end_ms"],
@@ -184,26 +143,14 @@ def replayed(diagnosed: DiagnosisViews, outline: Outline, without: Sequence[str]
                 }
             )
         names = [f"{timeline} · rank {rank}" for timeline, rank in lanes]
-        drawn = gantt(groups, charts.STAGES, names, 0, max(ends(report).values()), 26)
+        drawn = gantt(groups, charts.stage_colours(groups), names, 0, max(ends(report).values()), 26)
         drawn.add_hline(len(lanes) / 2 - 0.5, line={"color": charts.GREY, "width": 1})
         return drawn.add_vline(ends(report)["replayed"], line={"color": charts.GREY, "width": 1, "dash": "dot"})
-
-    def state(report: Report) -> str:
-        last, removed = ends(report), " and ".join(findings.title(cause).lower() for cause in without)
-        return f"These ranks end at {number(last['measured'])} ms. Without {removed}, at {number(last['replayed'])} ms."
 
     about = "Above as measured, and below as replayed. In each lane, communication runs under compute."
     if "pipeline_bubble" in without:
         about += " With no bubble, no stage waits for another, which no real schedule achieves."
-    asked = _question(
-        diagnosed,
-        outline,
-        lambda: diagnosed.pieces(without, ranks),
-        spans_text(ranks),
-        by="piece",
-        without=list(without),
-    )
+    question = _question(source, where, outline, "piece", without)
     last_step = outline.steps and outline.steps.replace("-", ",").rpartition(",")[2]
-    shown = last_step if diagnosed.source.has("timing") else outline.steps
-    question = replace(asked, where=Selection(shown, spans_text(ranks)))
-    return Panel("Measured and replayed", about, question, draw, state)
+    shown = last_step if source.has("timing") else outline.steps
+    return Panel("Measured and replayed", about, replace(question, where=Selection(shown, where.rank)), draw)

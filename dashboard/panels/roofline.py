@@ -14,11 +14,10 @@ from moescope.analysis.timeline.roofline import roofline as find_roofline
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
 from moescope.dashboard.panel import Panel, Question, ask
-from moescope.dashboard.text import distinct_names, label, number, shorten
+from moescope.dashboard.text import distinct_names, label
 
 OTHERS = "others"  # The group of all names beyond the palette.
 HEAVIEST = 20  # Rows that get a bar although they have a dot too.
-NOTABLE_SHARE = 0.02  # Of the time shown. How far a rarer operator is from its limit does not matter.
 
 
 def roofline(source: Source, where: Selection, by: By | None = None, device: str | None = None) -> Panel:
@@ -26,7 +25,7 @@ def roofline(source: Source, where: Selection, by: By | None = None, device: str
         "What each operator or stage achieved, against how much it computes for each byte that it moves. Under the "
         "slope memory limits it, and under the flat compute does. A larger dot takes more time."
     )
-    return Panel("Roofline", about, _question(source, where, by, device), _draw_roofline, _furthest)
+    return Panel("Roofline", about, _question(source, where, by, device), _draw_roofline)
 
 
 def limits(source: Source, where: Selection, by: By | None = None, device: str | None = None) -> Panel:
@@ -47,7 +46,7 @@ def limits(source: Source, where: Selection, by: By | None = None, device: str |
     about = (
         "The heaviest first, each against the peak that it comes nearer. Copies, which only move bytes, are here too."
     )
-    return Panel("Share of the limit", about, _question(source, where, by, device), draw, _furthest)
+    return Panel("Share of the limit", about, _question(source, where, by, device), draw)
 
 
 def _question(source: Source, where: Selection, by: By | None, device: str | None) -> Question:
@@ -68,19 +67,6 @@ def _bound(row: Row) -> str:
 
 def _name(row: Row) -> str:
     return f"{row['name']} {row['shapes'] or ''}".strip()
-
-
-def _furthest(report: Report) -> str:
-    total_ms = sum(row["time_ms"] for row in report.rows)
-    notable = [row for row in report.rows if row["time_ms"] >= NOTABLE_SHARE * total_ms] or report.rows
-    if not (judged := [row for row in notable if _limit_pct(row) is not None]):
-        row = max(notable, key=lambda row: row["tflop_s"] or 0)
-        return f"The fastest is {shorten(_name(row), 60)}, at {number(row['tflop_s'])} TFLOP/s. No peak is known."
-    row = min(judged, key=lambda row: _limit_pct(row) or 0)
-    return (
-        f"Furthest from its limit is {shorten(_name(row), 60)}: {number(_limit_pct(row))}% of the {_bound(row)} peak, "
-        f"over {number(row['time_ms'])} ms."
-    )
 
 
 def _draw_roofline(report: Report) -> go.Figure:

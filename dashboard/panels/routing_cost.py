@@ -9,8 +9,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.dashboard import charts
-from moescope.dashboard.panel import Panel, ask, highest
-from moescope.dashboard.text import number
+from moescope.dashboard.panel import Panel, ask
 
 DOTS = 3000
 
@@ -24,22 +23,14 @@ def by_layer(source: Source, where: Selection) -> Panel:
         traces = [
             go.Bar(
                 x=layers, y=[row[column] for row in rows], name=name, hovertext=tooltips, hoverinfo="text",
-                marker_color=charts.RED, opacity=opacity,
+                marker_color=charts.faded(charts.RED, opacity),
             )
             for column, (name, opacity) in series.items()
         ]  # fmt: skip
         return charts.figure(traces, "Layer", "Time per step (ms)", barmode="overlay", xaxis=charts.whole_ticks(layers))
 
-    def state(report: Report) -> str:
-        row, total_ms = highest(report, "cost_ms"), sum(row["cost_ms"] or 0 for row in report.rows)
-        if row["cost_ms"] is None:
-            return "This source cannot price its imbalance."
-        most = f"most in layer {row['layer']}: {number(row['cost_ms'])} ms"
-        sentence = f"Imbalance costs {number(total_ms)} ms per step, {most}."
-        return f"{sentence} Its hottest experts: {row['experts']}." if row.get("experts") else sentence
-
     about = "In each batch the ranks wait for the one whose experts got most tokens."
-    return Panel("What imbalance costs", about, ask("routing-cost", find_routing_cost, source, where), draw, state)
+    return Panel("What imbalance costs", about, ask("routing-cost", find_routing_cost, source, where), draw)
 
 
 def fit(source: Source, where: Selection) -> Panel:
@@ -61,13 +52,8 @@ def fit(source: Source, where: Selection) -> Panel:
         traces.append(charts.line(x, y, "fit", charts.GREY, mode="lines"))
         return charts.figure(traces, "Assignments served", "Expert time (ms)", 320, yaxis_rangemode="tozero")
 
-    def state(report: Report) -> str:
-        row = highest(report, "time_ms")
-        served = f"{number(row['assignments'])} assignments on rank {row['rank']}"
-        return f"The longest batch took {number(row['time_ms'])} ms, for {served}."
-
     about = (
         "A dot is one batch on one rank. A rank far to the right got more tokens; one above the line is simply slow."
     )
     question = ask("routing-cost", find_routing_cost, source, where, by="batch")
-    return Panel(f"Time against tokens in layer {where.layer}", about, question, draw, state)
+    return Panel(f"Time against tokens in layer {where.layer}", about, question, draw)

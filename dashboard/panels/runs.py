@@ -12,7 +12,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.sources.source import Source
 from moescope.dashboard import charts
 from moescope.dashboard.panel import Panel, Question, ask, command
-from moescope.dashboard.text import counted, label
+from moescope.dashboard.text import label
 
 WAITS_DRAWN = 40  # Those nearest the cause. The table has all.
 
@@ -23,16 +23,7 @@ def question(runs: Sequence[Path], progress: Callable[[str], object]) -> Questio
 
 def waiting(source: Source) -> Panel:
     about = "An arrow leads from the ranks that stand in a collective to those that have not reached it."
-    return Panel("Who waits for whom", about, ask("waiting", who_waits, source), _draw, _state)
-
-
-def _state(report: Report) -> str:
-    rows = report.rows
-    waiting_ranks = counted(sum(row["waiting_count"] for row in rows), "rank")
-    awaited = [row["awaited_ranks"].split(",") for row in rows if row["awaited_row"] is None and row["awaited_ranks"]]
-    if not (culprits := list(dict.fromkeys(rank for ranks in awaited for rank in ranks))):
-        return f"No rank is missing from the collectives that hold up {waiting_ranks}."
-    return f"The job waits for rank(s) {', '.join(culprits[:8])}, which hold(s) up {waiting_ranks}."
+    return Panel("Who waits for whom", about, ask("waiting", who_waits, source), _draw)
 
 
 def _draw(report: Report) -> go.Figure:
@@ -56,7 +47,15 @@ def _draw(report: Report) -> go.Figure:
     roots = [node for node in children if not isinstance(node, int)]
     for root in roots:
         place(root, 0)
-    boxes = {root: (f"rank {label(root, 24)}" if root else "no rank missing", charts.RED) for root in roots}
+    boxes = {}
+    for root in roots:
+        if any(rows[child]["awaits_culprit"] for child in children[root]):
+            boxes[root] = f"rank {label(root, 24)}", charts.RED
+        else:
+            boxes[root] = (
+                f"rank {label(root, 24)}<br>not known to be at fault" if root else "no rank missing",
+                charts.GREY,
+            )
     for index, row in enumerate(rows):
         boxes[index] = f"rank {label(row['waiting_ranks'], 24)}<br>in {label(row['operation'], 24)}", charts.BLUE
     arrows = [

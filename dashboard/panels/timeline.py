@@ -1,10 +1,9 @@
 """What ran when: the timeline, the critical path and the pipeline's schedule."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import plotly.graph_objects as go
 
@@ -12,41 +11,44 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.critical_path import critical_path as find_path
+from moescope.analysis.timeline.delay import READABLE_RANKS
 from moescope.analysis.timeline.schedule import schedule as find_schedule
 from moescope.analysis.timeline.window import CRITICAL_LANE, window
 from moescope.dashboard import charts
 from moescope.dashboard.charts import Row
-from moescope.dashboard.panel import Panel, ask, highest
-from moescope.dashboard.text import hover, label, number, shorten
+from moescope.dashboard.panel import Panel, ask
+from moescope.dashboard.text import hover, label, shorten
 
+ColourBy = Literal["stage", "pass", "class"]
 PIECES = 2000  # About as many as a browser draws without delay.
 PATH = {"critical path": "#C8385F", "critical path, waiting": "rgba(200,56,95,0.35)"}
-PASSES = {"bubble": charts.STAGES["bubble"], "forward": "#44619D", "backward": "#2A8A94", "weight gradient": "#A9629B"}
+NO_PASS = "in no pass"
+WAITS = {"bubble": charts.STAGES["bubble"], "wait": charts.STAGES["pipeline"]}
 _PATH_KINDS = {"launch": "the host", "wait": "unexplained"}
 _LANES = ("compute", "communication", "pipeline")
 
 
 def timeline(
-    source: Source, where: Selection, start_ms: float = 0, end_ms: float | None = None, by_class: bool = False
+    source: Source, where: Selection, start_ms: float = 0, end_ms: float | None = None, colour_by: ColourBy = "stage"
 ) -> Panel:
-    about = "A lane is a stream of one rank. A pale bar merges short pieces with gaps between them."
-    if source.on_gpu:
-        about += " The critical path is the chain of work and waits that sets the length."
-    question = ask("timeline", window, source, where, start_ms=start_ms, end_ms=end_ms, limit=PIECES)
-    return Panel("Ranks and streams", about, question, partial(_timeline, start_ms, end_ms, by_class), _longest_piece)
+    about = (
+        "A lane is a stream of one rank. A pale bar merges short pieces with gaps between them. The critical path is "
+        "the chain of work and waits that sets the length."
+    )
+    question = ask(
+        "timeline", window, source, where, start_ms=start_ms, end_ms=end_ms, limit=PIECES, most_ranks=READABLE_RANKS
+    )
+    return Panel("Ranks and streams", about, question, partial(_timeline, start_ms, end_ms, colour_by))
 
 
-def _longest_piece(report: Report) -> str:
-    rows = [row for row in report.rows if row["lane"] != CRITICAL_LANE] or report.rows
-    row = max(rows, key=lambda row: row["busy_ms"] / row["pieces"])
-    name, length_ms = shorten(row["name"] or "", 60), number(row["busy_ms"] / row["pieces"])
-    return f"The longest piece in sight is {name} on rank {row['rank']}: {length_ms} ms."
-
-
-def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Report) -> go.Figure:
+def _timeline(start_ms: float, end_ms: float | None, colour_by: ColourBy, report: Report) -> go.Figure:
     rows = report.rows
     end_ms = max(row["end_ms"] for row in rows) if end_ms is None else end_ms
-    by_class = (by_class or not any(row["stage"] for row in rows)) and rows[0]["kind"] not in ("stage", "range")
+    work = [row for row in rows if row["lane"] != CRITICAL_LANE]
+    has_classes = any(row["kind"] not in ("stage", "range") for row in work)
+    if colour_by != "pass":
+        by_class = has_classes and (colour_by == "class" or not any(row["stage"] for row in work))
+        colour_by = "class" if by_class else "stage"
     lanes = sorted({(row["rank"], row["lane"]) for row in rows}, key=_lane_order)
     places = {lane: place for place, lane in enumerate(lanes)}
     groups = defaultdict(list)
@@ -54,7 +56,7 @@ def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Rep
         if row["lane"] == CRITICAL_LANE:
             group = "critical path, waiting" if row["kind"] in ("launch", "wait") else "critical path"
         else:
-            group = charts.class_of(row["kind"]) if by_class else charts.stage_of(row)
+            group = _group(row, colour_by)
         length = row["end_ms"] - row["start_ms"]
         facts = {key: row[key] for key in ("kind", "step", "microbatch", "layer", "stage", "phase", "start_ms")}
         facts |= {"time_ms": length} | ({"merged pieces": row["pieces"]} if row["pieces"] > 1 else {})
@@ -69,7 +71,8 @@ def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Rep
                 "hover": hover(row["name"], facts, limit=600),
             }
         )
-    colours = (charts.CLASSES if by_class else charts.STAGES) | PATH
+    fixed = {"class": charts.CLASSES, "pass": charts.PASSES | {NO_PASS: charts.GREY}}
+    colours = (fixed.get(colour_by) or charts.stage_colours(groups.keys() - PATH.keys())) | PATH
     drawn = gantt(groups, colours, [f"rank {rank} · {lane}" for rank, lane in lanes], start_ms, end_ms, 30)
     ranks = [rank for rank, _ in lanes]
     bands = [
@@ -78,6 +81,16 @@ def _timeline(start_ms: float, end_ms: float | None, by_class: bool, report: Rep
         for rank in list(dict.fromkeys(ranks))[1:64:2]
     ]
     return drawn.update_layout(shapes=bands)
+
+
+def _group(row: Row, colour_by: ColourBy) -> str:
+    match colour_by:
+        case "class":
+            return charts.class_of(row["kind"])
+        case "pass":
+            return charts.PHASES.get(row["phase"], NO_PASS)
+        case "stage":
+            return charts.stage_or_pass(row)
 
 
 def piece_opacity(row: Row) -> float:
@@ -134,9 +147,7 @@ def gantt(
     )  # fmt: skip
 
 
-def critical_path(source: Source, where: Selection, graph_steps: str | int | None = None) -> Panel:
-    """`graph_steps` end in the step of `where`. They give the same path, from a step graph that is already built."""
-
+def critical_path(source: Source, where: Selection) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
         kinds = [_PATH_KINDS.get(row["kind"], "work") for row in rows]
@@ -145,13 +156,9 @@ def critical_path(source: Source, where: Selection, graph_steps: str | int | Non
         drawn = charts.ranking(rows, names, "max_saving_ms", "Time on the critical path (ms)", kinds, colours, 60)
         return drawn.update_layout(showlegend=True)
 
-    def state(report: Report) -> str:
-        row = highest(report, "max_saving_ms")
-        return f"Most of the path is {shorten(_path_name(row), 70)}: {number(row['max_saving_ms'])} ms."
-
     about = "Removing one saves this much at most, since another chain then takes over."
-    question = ask("critical-path", find_path, source, replace(where, step=graph_steps or where.step), top=10)
-    return Panel("On the critical path", about, replace(question, where=where), draw, state)
+    question = ask("critical-path", find_path, source, where, top=10)
+    return Panel("On the critical path", about, question, draw)
 
 
 def _path_name(row: Row) -> str:
@@ -165,24 +172,14 @@ def _path_name(row: Row) -> str:
     return name
 
 
-def schedule(source: Source, where: Selection) -> Panel:
+def schedule(source: Source, where: Selection, ranks: Sequence[int] | None = None) -> Panel:
     about = (
         "Each rank's forward passes (above) and backward passes (below), numbered by microbatch. Where both run at "
-        "once, one's all-to-all hides under the other's compute. A bubble is time spent waiting for the pipeline."
+        "once, one's all-to-all hides under the other's compute. "
+        "The bubble is what filling and draining the pipeline take. A wait is for a slower or later stage."
     )
     question = ask("schedule", find_schedule, source, Selection(where.step, where.rank))
-    return Panel("The schedule as it ran", about, question, _schedule, _idlest)
-
-
-def _idlest(report: Report) -> str:
-    idle_ms: Counter[int] = Counter()
-    for row in report.rows:
-        if row["phase"] == "bubble":
-            idle_ms[row["rank"]] += row["end_ms"] - row["start_ms"]
-    if not idle_ms:
-        return "No rank waits for the pipeline."
-    ((rank, longest_ms),) = idle_ms.most_common(1)
-    return f"Rank {rank} waits longest for the pipeline: {number(longest_ms)} ms."
+    return Panel("The schedule as it ran", about, question, _schedule, ranks=ranks)
 
 
 def _schedule(report: Report) -> go.Figure:
@@ -192,18 +189,20 @@ def _schedule(report: Report) -> go.Figure:
     groups = defaultdict(list)
     # With very many passes, only the longest are drawn. The table has all.
     for row in sorted(rows, key=lambda row: row["start_ms"] - row["end_ms"])[: 2 * PIECES]:
-        group = charts.PHASES.get(row["phase"], "bubble")
+        group = charts.PHASES.get(row["phase"], row["phase"])
         is_wide = row["end_ms"] - row["start_ms"] > end_ms / 200
         gap_ms = end_ms / 2000 if is_wide else 0  # Separates neighbouring passes of one colour.
         groups[group].append(
             {
                 "from": row["start_ms"] + gap_ms,
                 "to": row["end_ms"],
-                "place": ranks[row["rank"]] + {"bubble": 0, "forward": -0.2}.get(group, 0.2),
-                "height": 0.78 if group == "bubble" else 0.38,
-                "opacity": 0.6 if group == "bubble" else 1,
-                "text": "" if group == "bubble" else str(row["microbatch"]),
+                "place": ranks[row["rank"]] + (0 if group in WAITS else -0.2 if group == "forward" else 0.2),
+                "height": 0.78 if group in WAITS else 0.38,
+                "opacity": 0.6 if group in WAITS else 1,
+                "text": "" if group in WAITS else str(row["microbatch"]),
                 "hover": charts.describe(group, row),
             }
         )
-    return gantt(groups, PASSES, [f"rank {rank}" for rank in ranks], 0, end_ms, 52 if len(ranks) <= 8 else 30)
+    return gantt(
+        groups, WAITS | charts.PASSES, [f"rank {rank}" for rank in ranks], 0, end_ms, 52 if len(ranks) <= 8 else 30
+    )

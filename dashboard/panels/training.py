@@ -1,6 +1,5 @@
 """Training curves, and where the run's wall clock went."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -22,6 +21,7 @@ AXES = {
     "tokens_per_s": "Throughput (tokens/s)",
     "step_time_s": "Step time (s)",
     "aux_loss": "Auxiliary loss",
+    "rollout_s": "Rollout (s)",
     "memory_gb": "GPU memory (GB)",
 }
 HELD_OUT = "val_loss"  # Drawn beside the loss.
@@ -45,13 +45,13 @@ def training(runs: Mapping[str, Source], where: Selection, metrics: tuple[str, .
     about = "Loss is the cross-entropy alone, and the gradient norm is taken before clipping. "
     about += "Where steps are pooled, a band shows their lowest and highest."
     names = {str(source.path): name for name, source in runs.items()}
-    draw, state = partial(_draw, names, metrics, log), partial(_state, names)
+    draw = partial(draw_curves, names, metrics, log)
     if metrics == ("step_time_s",):
         about = "Without checkpoints and evaluation. Where steps are pooled, a band shows their lowest and highest."
         return Panel("Step time", about, question(runs, where), draw)
     if metrics == ("loss",):
-        return Panel("Loss", "The cross-entropy alone.", question(runs, where), draw, state)
-    return Panel("Training curves", about, question(runs, where), draw, state)
+        return Panel("Loss", "The cross-entropy alone.", question(runs, where), draw)
+    return Panel("Training curves", about, question(runs, where), draw)
 
 
 def wall_clock(source: Source) -> Panel:
@@ -71,36 +71,18 @@ def wall_clock(source: Source) -> Panel:
 
     about = "From the run's first start to its last end. Training is the steps that count, at the steady best pace."
     asked = Question(command("diagnose", source, by="time"), (source,), lambda: goodput(source))
-    return Panel("Where the wall clock goes", about, asked, draw, lambda report: report.headline)
+    return Panel("Where the wall clock goes", about, asked, draw)
 
 
-def _state(names: Mapping[str, str], report: Report) -> str:
-    sentences = []
-    for path, name in names.items():
-        rows = [row for row in report.rows if row["source"] == path]
-        if losses := [row for row in rows if row["loss"] is not None]:
-            sentence = f"went from {text.number(losses[0]['loss'])} to {text.number(losses[-1]['loss'])}"
-            if held_out := [row for row in rows if row.get(HELD_OUT) is not None]:
-                sentence += f", and the held-out loss ends at {text.number(held_out[-1][HELD_OUT])}"
-            sentences.append(f"In {name} the loss {sentence}." if len(names) > 1 else f"The loss {sentence}.")
-    if not sentences and (times := report.table["step_time_s"].drop_null().to_pylist()):
-        return f"No loss was recorded. Steps took {text.number(min(times))} to {text.number(max(times))} s."
-    return " ".join(sentences)
-
-
-def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report: Report) -> go.Figure:
-    """Two charts per row, which share the step axis."""
+def draw_curves(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report: Report) -> go.Figure:
     columns = report.table
     # Another trainer may record nothing but its step time.
     recorded = [name for name in metrics if name in columns.column_names and columns[name].null_count < len(columns)]
     metrics = tuple(recorded) or ("step_time_s",)
-    across = min(len(metrics), 2)
-    down = math.ceil(len(metrics) / across)
-    drawn = charts.figure([], "Step", height=60 + 270 * down, hovermode="x unified")
-    rows = report.rows
+    rows, titles = report.rows, [AXES.get(metric) or charts.label(metric) for metric in metrics]
+    drawn = charts.grid("Step", titles, 270, [row["step"] for row in rows], hovermode="x unified")
     for place, metric in enumerate(metrics):
-        number = str(place + 1) if place else ""
-        on = {"xaxis": f"x{number}", "yaxis": f"y{number}"}
+        on = charts.cell(place)
         for index, (path, name) in enumerate(names.items()):
             run_rows = [row for row in rows if row["source"] == path]
             steps, colour = [row["step"] for row in run_rows], charts.SERIES[index % len(charts.SERIES)]
@@ -114,22 +96,9 @@ def _draw(names: Mapping[str, str], metrics: tuple[str, ...], log: bool, report:
                 x, y = [row["last_step"] for row in held_out], [row[HELD_OUT] for row in held_out]
                 dotted = {"mode": "lines+markers", "line": {"color": colour, "dash": "dot"}}
                 drawn.add_trace(charts.line(x, y, f"{name}, held out", colour, **dotted, **on))
-        grid_row, grid_column = divmod(place, across)
-        left, top, shared = grid_column / across, 1 - grid_row / down, drawn.layout.to_plotly_json()
-        left_gap = 0.05 if grid_column > 0 else 0
-        right_gap = 0.04 if grid_column < across - 1 else 0
-        bottom_gap = 0.2 / down if grid_row < down - 1 else 0
-        drawn.layout[f"xaxis{number}"] = shared["xaxis"] | charts.whole_ticks([row["step"] for row in rows]) | {
-            "domain": [left + left_gap, left + 1 / across - right_gap],
-            "anchor": on["yaxis"],
-            "matches": "x" if place else None,
-        }  # fmt: skip
-        drawn.layout[f"yaxis{number}"] = shared["yaxis"] | {
-            "domain": [max(top - 1 / down, 0) + bottom_gap, top],
-            "anchor": on["xaxis"],
-            "title": {"text": AXES.get(metric) or charts.label(metric), "standoff": 16},
-            "type": "log" if log and metric in SPIKY else "linear",
-            "rangemode": "normal" if metric in ("loss", "grad_norm") else "tozero",
-            "exponentformat": "e" if metric == "lr" else "SI",
-        }
+        drawn.layout[on["yaxis"].replace("y", "yaxis")].update(
+            type="log" if log and metric in SPIKY else "linear",
+            rangemode="normal" if metric in ("loss", "grad_norm") else "tozero",
+            exponentformat="e" if metric == "lr" else "SI",
+        )
     return drawn

@@ -58,12 +58,14 @@ def _compare(view: View) -> None:
     view.controls["force"] = "Even if unlike"
     if other is None:
         raise CannotAnswer("Choose B, to see what got faster or slower, and whether the two train alike.")
-    a, b = view.source, view.open(other)
+    a, b = view.source, view.open(other).source
     speed, loss = compare.speed(a, b, view.where, force), compare.loss(a, b, view.where)
     if isinstance(report := view.answer(speed.question), Report):
         st.html(markup.verdict(*compare.speed_verdict(report)))
+        view.skip(report.headline)
     if isinstance(report := view.answer(loss.question), Report):
         st.html(markup.verdict(*compare.loss_verdict(report)))
+        view.skip(report.headline)
     view.show(speed)
     view.show(loss)
 
@@ -108,11 +110,11 @@ def _placement(view: View) -> None:
     source, where = view.source, Selection(step=view.where.step)
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
-        ep = group_size(view) or 2
+        ep = group_size(view, assumed=True) or 2
         experts = layout.sizes(source).experts
         spares = [count for count in (0, 1, 2, 4) if count <= experts - experts // ep]
         spare = url.select("Copies on each rank", "spare", spares, 0, help="Spare slots for other ranks' experts.")
-        effort = url.select("Effort", "effort", [0.1, 1.0, 4.0], 0.1, help="More takes longer, and may gain a little.")
+        effort = url.select("Effort", "effort", [0.1, 1.0, 4.0], 1.0, help="More takes longer, and may gain a little.")
         # The search takes seconds, so it starts on a click, which the URL records.
         if not url.get("search"):
             st.button("Find a placement", type="primary", on_click=url.put, kwargs={"search": 1})
@@ -124,14 +126,20 @@ def _placement(view: View) -> None:
         )
     with st.spinner("Searching…", show_time=True):
         proposal = view.cached_call(propose, where, ep, 1, effort, spare)
+    shown = command("placement", source, where, ep=ep, spare=spare or None, effort=None if effort == 1 else effort)
+    question = Question(shown, (source,), lambda: proposal.report, where)
+    file = question.file_name(".json")
     with controls:
-        stored = json.dumps(proposal.placement.to_json())
-        st.download_button("placement.json", stored, "placement.json", icon=":material/download:", on_click="ignore")
+        st.download_button(
+            "Download the placement", json.dumps(proposal.placement.to_json()), file, icon=":material/download:",
+            on_click="ignore",
+        )  # fmt: skip
     head, _, rest = proposal.verdict.partition(":")
     st.html(markup.verdict("good" if proposal.worthwhile else "plain", f"{head}:", rest))
-    view.skip_notes(proposal.verdict)
-    shown = command("placement", source, where, ep=ep, spare=spare or None, effort=effort)
-    view.show(compare.placements(Question(shown, (source,), lambda: proposal.report, where), proposal.name))
+    view.skip(proposal.verdict)
+    view.show(compare.placements(question, proposal.name))
     if view.where.rank or view.where.layer:
         view.note(["A placement is of all ranks and layers, so those chosen on the left do not apply."])
-    view.note([f"Train with it: `--set parallel.ep={ep} --set parallel.placement=placement.json`."])
+    view.note([f"In moescope's trainer: `--set parallel.ep={ep} --set parallel.placement={file}`."])
+    if not spare:
+        view.note([f"For any other trainer: `moescope renumber MODEL --placement {file} --to DIR`."])

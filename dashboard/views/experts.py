@@ -3,7 +3,7 @@
 import streamlit as st
 
 from moescope.analysis.explore.extent import held
-from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
 from moescope.dashboard import url
 from moescope.dashboard.panels import experts, routing_cost
@@ -11,16 +11,16 @@ from moescope.dashboard.view import View
 
 TABS = {
     "load": "Load", "health": "Health", "batches": "Batches", "domains": "Domains", "pairs": "Co-activation",
-    "tokens": "Typical tokens", "cost": "Cost",
+    "tokens": "One expert", "cost": "Cost", "rollout": "Rollout",
 }  # fmt: skip
 
 
 def page(view: View) -> None:
     source, where = view.source, view.where
-    count = layout.sizes(source).experts
+    count, view.follow_s = layout.sizes(source).experts, 30
     match url.tabs(TABS):
         case "load":
-            where = _scrub_steps(view)
+            _scrub_steps(view)
             if view.show(experts.load(source, where)):
                 view.show(experts.balance(source, where))
         case "health":
@@ -37,31 +37,37 @@ def page(view: View) -> None:
         case "tokens":
             with st.container(horizontal=True):
                 one, expert = _one_layer(view, "routing"), url.select("Expert", "expert", range(count), 0, width=130)
-            view.show(experts.typical_tokens(source, one, expert))
+            view.side_by_side(experts.expert_domains(source, one, expert), experts.typical_tokens(source, one, expert))
         case "cost":
             recent = Selection(view.recent().step, where.rank)
             if report := view.show(routing_cost.by_layer(source, recent)):
                 layers = [row["layer"] for row in sorted(report.rows, key=lambda row: -(row["cost_ms"] or 0))]
                 layer = _layer_among(view, sorted(layers), layers[0])
                 view.show(routing_cost.fit(source, Selection(recent.step, None, layer)))
+        case "rollout":
+            if view.show(experts.rollout(source, where)):
+                view.show(experts.rollout(source, where, "step"))
 
 
-def _scrub_steps(view: View) -> Selection:
-    """A slider for one step, or for a window that ends there. Until it is moved, the sidebar's steps hold."""
+def _scrub_steps(view: View) -> None:
+    """A slider that moves the sidebar's steps: one step, or as many as are selected."""
     steps = view.cached_call(held, "metrics", "step") or view.cached_call(held, "load", "step")
     if len(steps) < 2:
-        return view.where
-    position = url.get_number("at")
-    last = steps[-1] if position is None else min(max(int(position), steps[0]), steps[-1])
+        return
+    last = min(max(view.where.last("step") or steps[-1], steps[0]), steps[-1])
+    spans = view.where.spans().get("step", ())
+    size = min(spans[0][1] - spans[0][0] + 1, steps[-1] + 1) if len(spans) == 1 else 1
+
+    def choose(last: int, size: int) -> None:
+        last = max(step for step in steps if step <= last)
+        first = max(last - size + 1, steps[0])
+        url.select_step(last if first == last else f"{first}-{last}")
+
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        url.slider("Scrub through the steps", "at", steps[0], steps[-1], last, lambda step: url.put(at=step))
-        windows = [size for size in (1, 10, 100, 1000) if size < len(steps)]
-        size = url.select("Steps at once", "window", windows, 1, lambda size: url.put(window=size, at=last), width=130)
-        st.button("All steps", on_click=url.put, kwargs={"at": None}, disabled=position is None)
-    if position is None:
-        return view.where
-    reached = [step for step in steps if step <= last][-size:]
-    return view.narrowed(step=spans_text(range(reached[0], reached[-1] + 1)))
+        url.slider("Scrub through the steps", "scrub", steps[0], steps[-1], last, lambda step: choose(step, size))
+        sizes = sorted({size, *(size for size in (1, 10, 100, 1000) if size < len(steps))})
+        url.mirror("Steps at once", "window", sizes, size, lambda size: choose(last, size))
+        st.button("All steps", on_click=url.select_step, args=(None,), disabled=not spans)
 
 
 def _one_layer(view: View, table: str) -> Selection:
@@ -70,23 +76,22 @@ def _one_layer(view: View, table: str) -> Selection:
 
 
 def _layer_among(view: View, layers: list[int], default: int) -> int:
-    """The first of the selected layers, or the default."""
-    selected = [layer for layer in layers if view.where.layer is not None and view.where.holds("layer", layer)]
-    first = selected[0] if selected else default
-    return url.select("Up close: layer", "in_layer", layers, first, width=130)
+    """The first of the sidebar's layers, or the default. A choice here goes to the sidebar."""
+    shown = default
+    if (last := view.where.last("layer")) is not None:  # If it holds none of them, the question says so.
+        shown = next((layer for layer in layers if view.where.holds("layer", layer)), last)
+    url.mirror("Layer", "one_layer", sorted({*layers, shown}), shown, lambda layer: url.put(layer=layer))
+    return shown
 
 
-def group_size(view: View, optional: bool = False) -> int | None:
-    """How many ranks share the experts: as the job ran, or any other number that divides them.
-
-    With `optional`, none is assumed until one is chosen, as on the command line.
-    """
+def group_size(view: View, assumed: bool = False) -> int | None:
+    """How many ranks share the experts. None is as the job ran, and only with `assumed` is another taken unasked."""
     count = layout.sizes(view.source).experts
     sizes = [size for size in range(2, min(count, 256) + 1) if count % size == 0]
     if not sizes:
         return None
     view.controls["ep"] = "Ranks in a group"
-    if optional:
+    if not assumed:
         return url.select("Ranks in a group (ep)", "ep", sizes, None, index=None, placeholder="as recorded")
     recorded = [placement.ep for _, _, placement in view.cached_call(layout.placements, None) if placement.ep in sizes]
     usual = max((size for size in sizes if size <= min(8, count // 2)), default=sizes[0])

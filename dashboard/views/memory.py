@@ -1,4 +1,4 @@
-"""Peak memory by rank, and one rank up close."""
+"""Peak memory by rank, and the fullest of the selected ranks up close."""
 
 from moescope.dashboard import url
 from moescope.dashboard.panels import memory
@@ -6,13 +6,11 @@ from moescope.dashboard.view import View
 
 
 def page(view: View) -> None:
-    if not (peaks := view.show(memory.peaks(view.source, view.where))):
+    view.follow_s = 30
+    if not (peaks := view.show(memory.peaks(view.source, view.where), clicked=lambda row: url.put(rank=row["rank"]))):
         return
-    rows = peaks.rows
-    fullest = max(rows, key=lambda row: row["peak_gb"])
-    rank = url.select("Up close: rank", "close", sorted({row["rank"] for row in rows}), fullest["rank"], width=130)
-    step = max((row for row in rows if row["rank"] == rank), key=lambda row: row["peak_gb"])["step"]
-    where = view.narrowed(step=step, rank=rank)
+    fullest = max(peaks.rows, key=lambda row: row["peak_gb"])
+    where = view.narrowed(step=fullest["step"], rank=fullest["rank"])
     view.show(memory.over_time(view.source, where))
-    holders = memory.holders(view.source, view.narrowed(step=step, rank=rank, layer=None))
+    holders = memory.holders(view.source, view.narrowed(step=where.step, rank=where.rank, layer=None))
     view.side_by_side(*([] if view.source.snapshots else [memory.by_stage(view.source, where)]), holders)

@@ -23,22 +23,25 @@ def page(view: View) -> None:
     where = view.recent()
     match tab:
         case "schedule":
-            where = view.readable(one_step(view, only=True))
-            view.show(timeline.schedule(source, where))
+            where = one_step(view, only=True)
+            ranks = view.shown_ranks(where)
+            view.show(timeline.schedule(source, where, ranks))
             if view.cached_call(has_stages):
-                view.show(step.stages_by(source, where, "rank"))
+                view.show(step.stages_by(source, where, "rank", ranks))
         case "stages":
             key = url.select("A bar is a", "by", ["rank", "layer", "step"], "rank")
-            view.show(step.stages_by(source, view.readable(where) if key == "rank" else where, key))
+            view.show(step.stages_by(source, where, key, view.shown_ranks(where) if key == "rank" else None))
         case "communication":
             if source.on_gpu:
-                view.show(step.breakdown(source, view.readable(view.where)))
+                view.show(step.breakdown(source, view.where, view.shown_ranks(view.where)))
                 view.show(step.collectives(source, view.where))
             if view.cached_call(has_stages) or not source.on_gpu:
                 view.show(step.overlap(source, where))
         case "stragglers":
             if view.show(step.stragglers(source, where)):
                 view.show(step.late_collectives(source, where))
+            if source.has("machine"):
+                view.show(step.machine(source, where))
         case "traffic":
             with st.container(horizontal=True):
                 ep = group_size(view)

@@ -1,12 +1,14 @@
 """Every run that the dashboard can reach, with its status now."""
 
+from dataclasses import replace
+
 import streamlit as st
 
 from moescope.analysis.live.status import status_of
 from moescope.analysis.report import Report
 from moescope.analysis.sources.catalog import is_job, require_inside
 from moescope.analysis.sources.source import CannotAnswer, InputError
-from moescope.dashboard import markup, url
+from moescope.dashboard import live, markup, url
 from moescope.dashboard.charts import Row
 from moescope.dashboard.panels import findings, runs
 from moescope.dashboard.table import footer
@@ -19,7 +21,7 @@ REFRESH_S = 15
 
 def page(view: View) -> None:
     if view.name in view.sources and _is_hung(view):
-        view.show(runs.waiting(view.source))
+        view.show(replace(panel := runs.waiting(view.source), title=f"{panel.title} in {view.name}"))
     names = {str(path): name for name, path in view.sources.items() if is_job(path) and _may_open(view, name)}
     if not names:
         raise CannotAnswer("None of the sources is a run. To get one, train with moescope or attach its recorder.")
@@ -27,16 +29,15 @@ def page(view: View) -> None:
     if not isinstance(report := question.answer(), Report):
         raise report
     with st.container(border=True, gap="xsmall"):
-        st.html(markup.heading("Runs", "Those that need attention come first. Click one to open it."))
+        st.html(markup.heading("Runs", "Those that need attention come first. " + live.read_at()))
         st.html(markup.statement(report.headline))
         for index, row in enumerate(report.rows[:LISTED]):
             with st.container(horizontal=True, vertical_alignment="center", key=f"run-{index}"):
-                st.html(markup.run_row(names[row["run"]], row["status"], _progress(row), _top_finding(row)))
+                st.html(markup.run_row(names[row["run"]], row["status"], _progress(row), view.words(_top_finding(row))))
                 place = {"source": names[row["run"]], "page": "overview"} | dict.fromkeys(url.SELECTION)
                 st.button("Open", key=f"open-{index}", on_click=url.go, kwargs=place)
-        footer(question.command, report, "Runs")
-    if {"running", "stalled"}.intersection(report.table["status"].to_pylist()):
-        view.redraw_every(REFRESH_S)
+        footer(question, report, "Runs")
+    live.redraw_every(REFRESH_S)
 
 
 def _is_hung(view: View) -> bool:

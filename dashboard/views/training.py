@@ -4,27 +4,29 @@ import math
 
 import streamlit as st
 
-from moescope.analysis.live.status import status_of
+from moescope.analysis.explore.standing import UNDER_WAY, UNHEALTHY
 from moescope.analysis.report import Report
-from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import has_steps
-from moescope.analysis.sources.source import Source
-from moescope.dashboard import url
+from moescope.dashboard import markup, url
 from moescope.dashboard.panels import training
 from moescope.dashboard.view import View
 
-FOLLOW_S = 2
+FOLLOW_S = 1
 
 
 def page(view: View) -> None:
     others = [name for name, path in view.sources.items() if name != view.name and has_steps(path)]
+    banners = st.container(gap="xsmall")
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
         chosen = url.several("Compare with", "with", others, placeholder="Add runs") if others else []
-    runs = {name: view.open(name) for name in [view.name, *chosen]}
-    where = view.narrowed(step=url.get("zoom") or view.where.step)
-    report = view.answer(training.question(runs, where))
-    live = any(status in ("running", "stalled") for status in map(_status, runs.values()))
+    opened = {name: view.open(name) for name in [view.name, *chosen]}
+    for name, seen in opened.items():
+        if seen.standing.status in UNHEALTHY:
+            ended = {"stalled": "has stalled", "killed": "was killed", "failed": "has failed"}[seen.standing.status]
+            banners.html(markup.verdict("bad", f"{name} {ended}.", f"{seen.standing.reason} The overview says more."))
+    runs = {name: seen.source for name, seen in opened.items()}
+    report = view.answer(training.question(runs, view.where))
     metrics: tuple[str, ...] = training.MAIN
     log = False
     with controls:
@@ -32,18 +34,13 @@ def page(view: View) -> None:
             more = [name for name in training.metrics(report) if name not in (*training.MAIN, training.HELD_OUT)]
             metrics += tuple(url.several("More metrics", "metrics", more, placeholder="Add a chart", width=240))
             log = url.toggle("Log scale", "log")
-        follow = live and url.toggle("Follow", "follow", True, help="Redraw as the run trains.")
-        if url.get("zoom"):
-            st.button("Zoom out", icon=":material/zoom_out_map:", on_click=url.put, kwargs={"zoom": None})
-    view.show(training.training(runs, where, metrics, log), zoomed=_zoom)
-    if follow:
-        view.redraw_every(FOLLOW_S, lambda: any(stamp(path) != seen for path, seen in view.stamps.items()))
-
-
-def _status(source: Source) -> str | None:
-    status = source.log or status_of(source)
-    return status.status if status else None
+        is_live = any(seen.standing.status in UNDER_WAY for seen in opened.values())
+        if is_live and url.toggle("Follow", "follow", True, help="Redraw as the run trains."):
+            view.follow_s = FOLLOW_S
+        if view.where.step is not None:
+            st.button("All steps", icon=":material/zoom_out_map:", on_click=url.select_step, args=(None,))
+    view.show(training.training(runs, view.where, metrics, log), zoomed=_zoom)
 
 
 def _zoom(first: float, last: float) -> None:
-    url.put(zoom=f"{max(math.floor(first), 1)}-{max(math.ceil(last), 1)}")
+    url.select_step(f"{max(math.floor(first), 1)}-{max(math.ceil(last), 1)}")

@@ -21,7 +21,7 @@ def log_crash(log: Log, notes: list[str]) -> list[Finding]:
         notes.append(f"{counted(len(earlier), 'earlier job')} crashed. In the last: {_what(last, job.last_step)}")
     job, failure = log.jobs[-1], log.failures[-1]
     if failure is None:
-        if log.status is None:
+        if log.status is None and log.grows:
             notes.append("The log breaks off without an error. Its job may hang, or have been killed.")
         return []
     evidence = _what(failure, job.last_step)
@@ -66,7 +66,7 @@ def _what(failure: Failure, last_step: int | None) -> str:
     what = {
         "out_of_memory": f"{who} ran out of memory",
         "timeout": f"{who} was the first to time out in a collective",
-        "killed": "The job was killed",
+        "killed": f"{'The job' if failure.rank is None else who} was killed",
         "error": f"{who} failed first",
     }
     when = f"after step {last_step}" if last_step else "before any step was logged"
@@ -95,12 +95,16 @@ def _action(failure: Failure) -> str:
             )
         case _ if re.search(r"\b(nan|inf)\b", failure.line, re.IGNORECASE):
             return "Go back to a checkpoint from before the loss rose, with a lower learning rate or more precision."
+        case _ if failure.line.startswith("failed (exitcode"):
+            return "It left no error in this log. Read that rank's own stderr, and its node's `dmesg`."
         case _:
             return "Fix the error. Its traceback is in the log."
 
 
 def _unallocated(line: str) -> float:
-    return _bytes(r"{} is reserved by PyTorch but unallocated", line)
+    """Before PyTorch 2.1 the message gave what was reserved and what was allocated."""
+    older = _bytes("{} reserved in total", line) - _bytes("{} already allocated", line)
+    return _bytes("{} is reserved by PyTorch but unallocated", line) or older
 
 
 def _bytes(pattern: str, line: str) -> float:

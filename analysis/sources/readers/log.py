@@ -56,6 +56,7 @@ class Log(msgspec.Struct, frozen=True):
     columns: tuple[str, ...]  # Of `metrics`. There are none if the log has no step.
     averages_loss: bool  # Over the steps since the line before. TorchTitan prints one step's.
     interval_s: float  # Between its last two lines.
+    grows: bool  # A checkpoint's trainer_state.json never does, so its age says nothing of the job.
     folder: str = ""  # Of its table, in the cache.
     modified: float = 0
 
@@ -63,7 +64,8 @@ class Log(msgspec.Struct, frozen=True):
     def status(self) -> str | None:
         """None if an old log breaks off without a word. Its job may have hung, been killed, or gone on elsewhere."""
         last = self.jobs[-1]
-        if last.status or time.time() - min(last.ended or self.modified, self.modified) > TIME_ZONES_S + self.quiet_s:
+        is_old = time.time() - min(last.ended or self.modified, self.modified) > TIME_ZONES_S + self.quiet_s
+        if last.status or is_old or not self.grows:
             return last.status
         return "running" if time.time() - self.modified < self.quiet_s else "stalled"
 
@@ -98,7 +100,7 @@ def _convert(files: list[Path], folder: Path) -> None:
     folder.mkdir()
     with connect() as db:
         db.execute(f"SET memory_limit = '{MEMORY}'; {log_lines.TABLE}")
-        if is_trainer_state(files[0]):
+        if is_state := is_trainer_state(files[0]):
             read_state(db, files)
         else:
             log_lines.read_lines(db, files)
@@ -115,7 +117,7 @@ def _convert(files: list[Path], folder: Path) -> None:
         if len(files) > 1:
             _require_one_run(db, files, job)
         write_metrics(db, jobs, job, folder / "metrics.parquet")
-        log = _describe(db, jobs, folder / "metrics.parquet")
+        log = _describe(db, jobs, folder / "metrics.parquet", grows=not is_state)
     (folder / "log.json").write_bytes(msgspec.json.encode(log))
 
 
@@ -144,7 +146,7 @@ def _require_one_run(db: duckdb.DuckDBPyConnection, files: list[Path], job: str)
         )
 
 
-def _describe(db: duckdb.DuckDBPyConnection, printed: list[PrintedJob], file: Path) -> Log:
+def _describe(db: duckdb.DuckDBPyConnection, printed: list[PrintedJob], file: Path, grows: bool) -> Log:
     rows = db.sql(f"FROM {parquet([file])}")
     spans = rows.aggregate("job, min(step - steps + 1), max(step), max(time), arg_max(wall_s, step)", "job").fetchall()
     by_job = {number: span for number, *span in spans}
@@ -173,6 +175,7 @@ def _describe(db: duckdb.DuckDBPyConnection, printed: list[PrintedJob], file: Pa
         columns=tuple(held) if by_job else (),
         averages_loss="memory_pct" not in held,
         interval_s=(by_job[max(by_job)][-1] or 0) if by_job else 0,
+        grows=grows,
     )
 
 

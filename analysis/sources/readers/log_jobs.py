@@ -14,8 +14,12 @@ FailureKind = Literal["out_of_memory", "timeout", "killed", "error"]
 
 _BEGINNINGS = ("launch", "mesh", "training", "restart")
 _MEGATRON_AXES = {"pipeline-model": "pp", "data": "dp", "context": "cp", "tensor-model": "tp"}
-# What the launcher and the other ranks say once one rank has gone.
-_ECHO = re.compile(r"ChildFailedError|Connection (reset|closed)|communicator was aborted|remote process exited|Broken")
+# What the launcher and the other ranks say once one rank has gone, and what NCCL says before it gives the reason.
+_ECHO = re.compile(
+    r"ChildFailedError|Connection (reset|closed)|communicator was aborted|remote process exited|Broken"
+    r"|unhandled cuda error|ncclUnhandledCudaError"
+)
+_NCCL_PREFIX = re.compile(r"\[E(\d+ [\d:.]+) .*?(?=Watchdog)")  # With the day and the time.
 _LINE_CHARACTERS = 400
 
 
@@ -49,6 +53,8 @@ class PrintedJob:
     sizes: dict[str, int] = field(default_factory=dict)  # `ranks`, the mesh's axes, and sizes under Megatron's names.
     errors: list[Event] = field(default_factory=list)
     initializing_s: float = 0
+    has_root_cause: bool = False  # torchrun has printed that heading. The next rank that it lists exited first.
+    exited_first: int | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -73,10 +79,32 @@ class PrintedJob:
         errors = [error for error in errors if error.kind != "traceback"]
         if not errors:
             return None
-        first = min(errors, key=lambda error: bool(_ECHO.search(error.detail or "")))
-        others = {error.rank for error in errors if error.kind == first.kind and error.rank is not None} - {first.rank}
-        line = re.sub(r"\x1b\[[\d;]*m", "", first.detail or "")[:_LINE_CHARACTERS].strip()
-        return Failure(first.kind, first.rank, without_secrets(line), sorted(others))  # type: ignore[arg-type]
+        first = _first(errors)
+        line = _NCCL_PREFIX.sub("", re.sub(r"\x1b\[[\d;]*m", "", first.detail or ""))[:_LINE_CHARACTERS].strip()
+        rank = self.exited_first if first.rank is None else first.rank
+        others = {error.rank for error in errors if error.kind == first.kind and error.rank is not None} - {rank}
+        if _is_by_launcher(first):  # srun's label on that line is the node's number.
+            rank, others = self.exited_first if "exitcode" in line else None, set()
+        return Failure(first.kind, rank, without_secrets(line), sorted(others))  # type: ignore[arg-type]
+
+
+def _is_by_launcher(error: Event) -> bool:
+    return (error.detail or "").startswith(("failed (exitcode", "CANCELLED", "got signal"))
+
+
+def _first(errors: list[Event]) -> Event:
+    """The order of lines says little where each rank has a file. A rank that times out was waiting for another."""
+    timeouts = [error for error in errors if error.kind == "timeout"]
+    waiting = {error.rank for error in timeouts}
+
+    def comes_later(error: Event) -> tuple[bool, bool]:
+        never_waited = error.rank is not None and not waiting & {error.rank, None}
+        is_own_fault = error.kind == "out_of_memory" or (never_waited and not _is_by_launcher(error))
+        return bool(_ECHO.search(error.detail or "")), bool(timeouts) and not is_own_fault
+
+    first = min(errors, key=comes_later)
+    stamped = [(found[1], error) for error in timeouts if (found := _NCCL_PREFIX.match(error.detail or ""))]
+    return min(stamped, key=lambda pair: pair[0])[1] if first.kind == "timeout" and stamped else first
 
 
 def printed_jobs(events: Iterable[Event]) -> list[PrintedJob]:
@@ -105,9 +133,13 @@ def _take(job: PrintedJob, event: Event) -> None:
         case "training":
             job.started = job.started or event.time
             job.first_step = int(detail) if detail else job.first_step
-            job.errors.clear()
+            job.errors, job.has_root_cause, job.exited_first = [], False, None
         case "finished" | "stopped":
             job.status, job.ended = event.kind, event.time
+        case "root_cause":
+            job.has_root_cause = True
+        case "exited" if job.has_root_cause and job.exited_first is None:
+            job.exited_first = int(detail)
         case "device":
             job.device = detail
         case "mesh":

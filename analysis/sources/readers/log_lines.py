@@ -49,11 +49,17 @@ EVENTS = {
     "size": r" ((?:seq_length|train_iters|expert_model_parallel_size) \.+ \d+)",
     "sizes": r"Trainer is initialized with (.{0,200}total steps \d+)",
     "device": r"[A-Z]+ capacity: (.{1,60}) with [\d.]+GiB memory",
-    "out_of_memory": r"((?:CUDA|HIP|XPU)(?: error:)? out of memory.*|Detected \d+ oom.kill event.*)",
-    "timeout": r"(Watchdog caught collective operation timeout: Work.*|Timed out waiting \d+ms for \w+ operation.*)",
+    "out_of_memory": r"((?:(?:CUDA|HIP|XPU)(?: error:|\]:)? |Cuda failure (?:2 )?')out of memory.*"
+    r"|Detected \d+ oom.kill event.*)",
+    "timeout": r"((?:\[E\d+ \d\d:.*)?Watchdog caught collective operation timeout: Work.*"
+    r"|Received a dump signal due to a collective timeout from rank \d+"
+    r"|Timed out waiting \d+ms for \w+ operation.*|DeepEP (?:error: [a-zA-Z ]*)?timeout.*)",
     "killed": r"(CANCELLED AT \d.*|failed \(exitcode: -9\) local_rank: \d+|got signal: \d+)",
     "traceback": r"(Traceback \(most recent call last\):)",
-    "error": r"\b([A-Za-z_.]+(?:Error|Exception): .*)",
+    "error": r"\b([A-Za-z_.]+(?:Error|Exception): .*|failed \(exitcode: -?\d+\) local_rank: \d+"
+    r"|ProcessGroupNCCL's watchdog got stuck for \d+ seconds)",
+    "root_cause": r"(Root Cause \(first observed failure\))",
+    "exited": r" rank +: (\d+) \(local_rank: \d",
 }
 _ANY_EVENT = "|".join(EVENTS.values())
 # What makes a text a trainer's log. Each begins with plain letters, which Python searches for quickly.
@@ -62,7 +68,10 @@ _SIGNS = (
     r"out of memory\. Tried to allocate \d", r"Watchdog caught collective operation timeout: WorkNCCL\(SeqNum=\d",
 )  # fmt: skip
 # The best source of a rank first. torchrun's own prefix is the rank on the node, and stands before PyTorch's.
-_RANKS = (r".*\[rank(\d+)\]:", r"\brank-(\d+)/", r"\b[Rr]ank (\d+)[\]:,]", r"\[default(\d+)\]", r"^ *(\d+): ")
+_RANKS = (
+    r"collective timeout from rank (\d+)", r".*\[rank(\d+)\]:", r"\brank-(\d+)/", r"\b[Rr]ank (\d+)[\]:,]",
+    r"\[default(\d+)\]", r"^ *(\d+): ",
+)  # fmt: skip
 
 _FIGURES = {
     "step": (r"iteration +(\d+)/", f"step:{_NUMBER}"),

@@ -20,7 +20,7 @@ Line = dict[str, Any]
 
 def is_trainer_state(file: Path) -> bool:
     head = next(iter(TextFile(file, block_bytes=4096)), b"")
-    return bool(re.match(rb'\s*\{.*"global_step".*"log_history"', head, re.DOTALL))
+    return bool(re.match(rb'\s*\{.*"log_history"\s*:\s*\[', head, re.DOTALL))
 
 
 def read_state(db: duckdb.DuckDBPyConnection, files: list[Path]) -> None:
@@ -58,14 +58,19 @@ def _lines(state: dict[str, Any]) -> Iterator[Line]:
             yield line
             if state.get("save_steps") and step % state["save_steps"] == 0:
                 yield {"kind": "checkpoint"}
-        elif "eval_runtime" in entry:
-            yield {"kind": "eval_ms", "detail": str(1e3 * entry["eval_runtime"])}
+        elif eval_s := _eval_s(entry):
+            yield {"kind": "eval_ms", "detail": str(1e3 * eval_s)}
             yield {"kind": "validation", "detail": str(entry.get("eval_loss"))}
         elif "train_loss" in entry:
             yield {"kind": "mean_step_s", "detail": str(_mean_step_s(history[: history.index(entry)], entry))}
             yield {"kind": "finished"}
     if state["global_step"] >= state.get("max_steps", 0) > 0:
         yield {"kind": "finished"}
+
+
+def _eval_s(entry: Line) -> float:
+    """With several evaluation sets, each has an entry, and its name in the keys."""
+    return sum(value for key, value in entry.items() if re.fullmatch(r"eval_(.*_)?runtime", key))
 
 
 def _number(value: object) -> float | None:
@@ -84,4 +89,4 @@ def _mean_step_s(history: list[Line], last: Line) -> float | None:
     has_all_losses = not abs(last["train_loss"] * steps) < 0.99 * abs(loss_sum)
     if not (has_all_steps and has_all_losses and steps and math.isfinite(runtime)):
         return None
-    return (runtime - sum(entry.get("eval_runtime", 0) for entry in history)) / steps
+    return (runtime - sum(map(_eval_s, history))) / steps

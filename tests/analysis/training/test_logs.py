@@ -1,6 +1,7 @@
 """Printed logs as sources: their figures, their jobs, and how they end."""
 
 import gzip
+import json
 import os
 import re
 import time
@@ -160,6 +161,66 @@ def test_stderr_alone_gives_the_first_error_and_not_its_echoes(tmp_path):
     ]
     (row,) = findings(Megatron().say(*lines).write(tmp_path / "job.err"))
     assert (row["cause"], row["rank"]) == ("crash", 2) and "KeyError: 'labels'" in row["evidence"]
+
+
+def torchrun_summary(rank, code):
+    return [
+        f"E0301 23:59:00.1 12 api.py:869] failed (exitcode: {code}) local_rank: {rank % 8} (pid: 12) of binary: python",
+        "Traceback (most recent call last):",
+        "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ",
+        "Failures:",
+        "  rank      : 8 (local_rank: 0)",
+        "Root Cause (first observed failure):",
+        f"  rank      : {rank} (local_rank: {rank % 8})",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lines", "code", "words"),
+    [
+        ([], -11, "Rank 13 failed first.*exitcode: -11.*left no error"),
+        ([], -9, "Rank 13 was killed"),
+        (
+            ["RuntimeError: CUDA out of memory. Tried to allocate 1.00 GiB (GPU 5; 79.35 GiB total capacity; 60.10 GiB "
+             "already allocated; 200.00 MiB free; 77.00 GiB reserved in total by PyTorch)"],
+            1, "Rank 13 ran out of memory.*fragmented",
+        ),
+        (
+            ["[rank13]: DistBackendError: unhandled cuda error", "[rank13]: Cuda failure 2 'out of memory'"],
+            1, "Rank 13 ran out of memory",
+        ),
+        (
+            ["[rank8]:[E301 23:58:00.1 x.cpp:1] Received a dump signal due to a collective timeout from rank 13"],
+            -6, "Rank 13 was the first to time out",
+        ),
+        (["[rank13]: RuntimeError: DeepEP error: CPU recv timeout"], 1, "Rank 13 was the first to time out"),
+    ],
+)  # fmt: skip
+def test_other_endings_name_their_rank_if_only_torchrun_does(tmp_path, lines, code, words):
+    (row,) = findings(Megatron().launch().train(12).say(*lines, *torchrun_summary(13, code)).write(tmp_path / "log"))
+    assert row["rank"] == 13 and re.search(words, f"{row['evidence']} {row['action']}")
+
+
+@pytest.mark.parametrize("fault", [OUT_OF_MEMORY.format("1.00 GiB"), "KeyError: 'labels'", None])
+def test_with_a_file_for_each_rank_the_first_file_is_not_the_first_rank(tmp_path, fault):
+    Megatron().launch().train(12).say(TIMEOUT.format(0)).write(tmp_path / "rank0.log")
+    earlier = [TIMEOUT.format(2).replace("02:07:08", "02:07:05")]
+    lines = [f"[rank2]: {line}" for line in ("Traceback (most recent call last):", fault)] if fault else earlier
+    Megatron().say(*lines).write(tmp_path / "rank2.log")
+    (row,) = findings(tmp_path)
+    assert row["rank"] == 2 and ("time out" in row["evidence"]) == (fault is None)
+
+
+def test_a_checkpoints_trainer_state_is_no_hang_and_times_each_evaluation_set(tmp_path):
+    history = []
+    for step in range(10, 210, 10):
+        history.append({"step": step, "loss": 2.0, "train_runtime": 2.0 * step + 30 * (step > 100)})
+        if step == 100:
+            history += [{"step": 100, "eval_wiki_runtime": 10.0}, {"step": 100, "eval_code_runtime": 20.0}]
+    state = tmp_path / "trainer_state.json"
+    state.write_text(json.dumps({"log_history": history, "global_step": 200, "max_steps": 800}))
+    os.utime(state, (time.time() - 7200,) * 2)
+    assert not findings(state) and seconds_by_part(state) == approx({"training": 400, "evaluation": 30})
 
 
 def test_an_error_that_the_run_got_over_is_no_crash(tmp_path):

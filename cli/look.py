@@ -66,10 +66,18 @@ def metrics(
     buckets: Annotated[
         int, typer.Option(min=0, metavar="N", help="Pool steps into at most this many rows per run; 0 is none.")
     ] = 20,
+    by: Annotated[
+        Literal["step", "time"], typer.Option(help="By time: where one run's wall clock went, from start to end.")
+    ] = "step",
 ) -> Report:
     """Loss, gradient norm, learning rate and throughput over the steps."""
     from moescope.analysis.training.curves import curves
+    from moescope.analysis.training.goodput import goodput_over_time
 
+    if by == "time":
+        if len(sources) > 1 or where or not buckets:
+            raise InputError("--by time is of one whole run. Name one, with no --step and at least one bucket.")
+        return goodput_over_time(open_source(sources[0]), buckets)
     return curves([open_source(source) for source in sources], where, buckets)
 
 

@@ -33,7 +33,7 @@ def list_runs(runs: Sequence[Path], progress: Callable[[str], object] = lambda m
     rows.sort(key=lambda row: row.get("last_progress") or "", reverse=True)
     rows.sort(key=lambda row: _URGENCY.index(row["status"]))
     statuses = ", ".join(f"{count} {word}" for word, count in Counter(row["status"] for row in rows).items())
-    headline = f"{counted(len(rows), 'run')}: {statuses}."
+    headline = f"{counted(len(rows), 'job')}: {statuses}."
     return Report(pa.Table.from_pylist(rows, COLUMNS), ("last_progress is in UTC.",), headline=headline)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from moescope.analysis.report import counted
 from moescope.analysis.routing.health import COLLAPSED, collapsed_rows, health
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
@@ -35,8 +36,8 @@ def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list
             rows = [row for row in rows if row["spread_now"] < YOUNG_SPREAD and row["layer"] not in dipping]
         if low > len(rows):
             notes.append(
-                f"{low - len(rows)} layer(s) route unevenly, as young routers do for a while. At step {last} it is too "
-                "early to call that a collapse. `health` shows whether they are coming back."
+                f"Routing is uneven in {counted(low - len(rows), 'layer')}, as it is for a while in young routers. At "
+                f"step {last} it is too early to call that a collapse. `health` shows whether it evens out."
             )
     return sorted(rows, key=lambda row: row["spread_now"])
 

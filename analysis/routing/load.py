@@ -56,7 +56,10 @@ def expert_load(
             f"""SELECT layer, expert, n / tokens FROM counted WHERE n >= {NEARLY_ALL} * tokens AND tokens >= {experts}
                 QUALIFY count(*) OVER (PARTITION BY layer) < {experts} ORDER BY ALL"""
         ).fetchall()
-    return source.answer(table, [*_taking_every_token(always), *load.notes], headline=least_even(by_layer))
+    headline = least_even(by_layer)
+    if by == "expert" and (row := highest(table, "load_ratio")):
+        headline = "Expert {expert} of layer {layer} is the busiest, at {load_ratio:.2f} times the mean.".format(**row)
+    return source.answer(table, [*_taking_every_token(always), *load.notes], headline=headline)
 
 
 def least_even(table: pa.Table) -> str:
@@ -129,7 +132,7 @@ def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
         replace(where, rank=None),
     )
     if not (row := highest(table, "load_ratio")):
-        raise CannotAnswer(f"{source.path}: {where} selects no rank that holds experts. Leave out --rank.")
+        raise CannotAnswer(Note(f"{source.path}: no selected rank holds experts.", "rank", "Choose another with {}."))
     verb = "takes" if ep is None or as_run else f"would take, at ep {ep},"
     headline = f"Rank {row['rank']} {verb} the most: {row['load_ratio']:.2f} times the mean in layer {row['layer']}."
     return source.answer(table, notes, headline=headline)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from moescope.analysis.report import Note
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.run_file import PlacementSpan
@@ -69,9 +70,7 @@ def read_batches(
     if not len(rows):
         raise CannotAnswer(f"{source.path}: no token of the selection went to an expert. Select other steps or layers.")
     if len(rows) * experts > MAX_CELLS:
-        raise InputError(
-            f"{source.path}: {len(rows):,} batches are too many at once. Select some by --step or --layer."
-        )
+        raise InputError(Note(f"{source.path}: {len(rows):,} batches are too many at once.", "step", "Narrow {}."))
     keys = {name: rows[name].to_numpy() for name in KEYS}
     loads = dense_loads(rows, experts)
     by_copies = _moved_by_copies(source, keys) if table == "dispatch" else None

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.live.status import duration, status_of
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.run_file import Job
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.history import History
@@ -29,19 +31,60 @@ PARTS = {
     "unrecorded": "time of which nothing was recorded",
 }
 COLUMNS = pa.schema({"part": pa.string(), **dict.fromkeys(["hours", "gpu_hours", "share_pct"], pa.float64())})
+OVER_TIME = pa.schema(
+    {
+        "from_h": pa.float64(), "to_h": pa.float64(), "job": pa.int64(), "step": pa.int64(), "part": pa.string(),
+        "hours": pa.float64(),
+    }
+)  # fmt: skip
 
-Share = tuple[str, float, float]  # A part, seconds of it, and those seconds times the ranks. That is NaN if unknown.
+
+class Share(NamedTuple):
+    """What one part took of a stretch of the wall clock. They sort in the order of time."""
+
+    job: int
+    place: int  # Among the job's stretches.
+    step: int | None  # The last one reached.
+    part: str
+    seconds: float
+    rank_seconds: float  # NaN if the number of ranks is not known.
 
 
 def goodput(source: Source) -> Report:
     """A row for each part that took time. `training` is the steps that count, at the steady best pace."""
+    return _by_part(source, _shares(source, 1))
+
+
+def goodput_over_time(source: Source, buckets: int = 200) -> Report:
+    """The same parts, in about this many stretches of the wall clock. No stretch spans two jobs."""
+    shares = _shares(source, buckets)
+    whole = _by_part(source, shares)
+    parts, rows, from_h = whole.table["part"].to_pylist(), [], 0.0
+    for _, group in groupby(shares, lambda share: share[:2]):
+        stretch = [share for share in group if share.part in parts]
+        to_h = from_h + sum(share.seconds for share in stretch) / 3600
+        rows += [(from_h, to_h, job if job > 0 else None, step, part, s / 3600) for job, _, step, part, s, _ in stretch]
+        from_h = to_h
+    restarts = len({share.job for share in shares} - {0}) - 1
+    headline = whole.headline + (f" It was restarted {counted(restarts, 'time')}." if restarts else "")
+    return Report(pa.table(list(zip(*rows, strict=True)), schema=OVER_TIME), whole.notes, headline=headline)
+
+
+def _shares(source: Source, buckets: int) -> list[Share]:
     history = History(source)
-    totals = {part: np.zeros(2) for part in PARTS}
-    for part, *amounts in [*_within_steps(history), *_around_steps(source, history)]:
-        totals[part] += np.maximum(amounts, 0)
-    wall_s = sum(seconds for seconds, _ in totals.values())
-    if not wall_s:
+    shares = [
+        share for share in (*_within_steps(history, buckets), *_around_steps(source, history)) if share.seconds > 0
+    ]
+    if not shares:
         raise source.lacks("step times", "record the job")
+    return sorted(shares, key=lambda share: share[:2])
+
+
+def _by_part(source: Source, shares: list[Share]) -> Report:
+    totals = {part: np.zeros(2) for part in PARTS}
+    for share in shares:
+        totals[share.part] += share.seconds, share.rank_seconds
+    wall_s = sum(seconds for seconds, _ in totals.values())
     rows = [
         (part, seconds / 3600, None if np.isnan(rank_s) else rank_s / 3600, 100 * seconds / wall_s)
         for part, (seconds, rank_s) in totals.items()
@@ -66,7 +109,7 @@ def is_wasteful(report: Report) -> bool:
     return sum(row["share_pct"] for row in lost) > 10 and sum(row["hours"] for row in lost) > 1 / 60
 
 
-def _within_steps(history: History) -> Iterator[Share]:
+def _within_steps(history: History, buckets: int) -> Iterator[Share]:
     """These add up to the rows' `wall_s`."""
     best = history.best_seconds()
     is_unsteady = history.is_warm_up | history.is_profiled
@@ -77,44 +120,57 @@ def _within_steps(history: History) -> Iterator[Share]:
     excess[is_unsteady] = np.maximum(excess[is_unsteady], 0)
     unrecorded = busy - taken - history.rollout_s
 
-    def share(part: str, seconds: np.ndarray, rows: np.ndarray | bool = True) -> Share:
-        return part, np.sum(seconds, where=rows), np.sum(seconds * history.ranks, where=rows)
-
     # Noise makes some steps quicker than the pace and a coarse clock some lines, so only sums can be a loss.
     slow = history.is_kept & ~is_unsteady & (excess[history.is_kept & ~is_unsteady].sum() > 0)
-    unknown = unrecorded.sum() > 0
-    paced = busy - np.where(slow | is_unsteady, excess, 0) - (unrecorded if unknown else 0)
-    yield share("training", paced, history.is_kept)
-    yield share("redone", paced, ~history.is_kept)
-    yield share("startup", excess, history.is_warm_up)
-    yield share("profiling", excess, history.is_profiled)
-    yield share("slow_steps", excess, slow)
-    yield share("unrecorded", unrecorded, unknown)
-    yield share("checkpoints", history.checkpoint_s)
-    yield share("evaluation", history.eval_s)
+    unrecorded *= unrecorded.sum() > 0
+    paced = busy - np.where(slow | is_unsteady, excess, 0) - unrecorded
+    by_row = {
+        "training": np.where(history.is_kept, paced, 0),
+        "redone": np.where(history.is_kept, 0, paced),
+        "startup": np.where(history.is_warm_up, excess, 0),
+        "profiling": np.where(history.is_profiled, excess, 0),
+        "slow_steps": np.where(slow, excess, 0),
+        "unrecorded": unrecorded,
+        "checkpoints": history.checkpoint_s,
+        "evaluation": history.eval_s,
+    }
+    began_s = history.wall_s.cumsum() - history.wall_s
+    bucket = began_s * buckets // (history.wall_s.sum() or 1)
+    firsts = np.flatnonzero(np.append(True, (np.diff(bucket) != 0) | (np.diff(history.job) != 0)))
+    lasts = np.append(firsts[1:], len(bucket)) - 1
+    for part, seconds in by_row.items():
+        sums = np.add.reduceat(seconds, firsts)
+        positive = sums.clip(0)  # What the quick stretches gained is taken off the others.
+        positive *= max(sums.sum(), 0) / (positive.sum() or 1)
+        for last, part_s in zip(lasts.tolist(), positive.tolist(), strict=True):
+            yield Share(
+                int(history.job[last]), last, int(history.step[last]), part, part_s, part_s * history.ranks[last]
+            )
 
 
 def _around_steps(source: Source, history: History) -> Iterator[Share]:
     jobs, best = _jobs(source), history.best_seconds()
     ended = _format_1_start(source, history)
     for job in jobs:
-        rows, ranks = np.flatnonzero(history.job == job.job), job.ranks or np.nan
+        rows, before, after = np.flatnonzero(history.job == job.job), {}, {}
         launched = job.process_started or job.started
         # Of a job that got to no step, all is start-up.
         started = job.started if len(rows) else job.ended or job.started
         if ended and launched:
-            part = "between_jobs" if job.job > 0 and job is not jobs[0] else "unrecorded"
-            yield part, launched - ended, (launched - ended) * ranks
+            before["between_jobs" if job.job > 0 and job is not jobs[0] else "unrecorded"] = launched - ended
         if launched and started:
-            yield "startup", started - launched, (started - launched) * ranks
+            before["startup"] = started - launched
         ended = started and started + history.wall_s[rows].sum()
         if ended and job.ended and len(rows):
             # A job that is killed takes its last rows with it.
             unsaved_steps = (job.last_step or 0) - history.step[rows[-1]] if job is not jobs[-1] else 0
-            redone_s = np.clip(unsaved_steps * best[rows[-1]], 0, max(job.ended - ended, 0))
-            yield "redone", redone_s, redone_s * ranks
-            yield "after_last_step", job.ended - ended - redone_s, (job.ended - ended - redone_s) * ranks
+            after["redone"] = np.clip(unsaved_steps * best[rows[-1]], 0, max(job.ended - ended, 0))
+            after["after_last_step"] = job.ended - ended - after["redone"]
         ended = max(ended or 0, job.ended or 0) or None
+        for place, (part, seconds) in enumerate(before.items(), -len(before)):
+            yield Share(job.job, place, None, part, seconds, seconds * (job.ranks or np.nan))
+        for place, (part, seconds) in enumerate(after.items(), len(history.step)):
+            yield Share(job.job, place, job.last_step, part, seconds, seconds * (job.ranks or np.nan))
 
 
 def _jobs(source: Source) -> list[Job]:

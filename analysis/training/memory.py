@@ -1,7 +1,7 @@
 """Each rank's peak memory in a run or a snapshot, what holds it, and how the estimate compares."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -50,23 +50,30 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     source.require("memory", _HINT)
     on_cpu = source.device == "CPU"
     notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] if on_cpu else []
-    match by:
-        case "stage" if source.snapshots:
-            raise CannotAnswer(f"{source.path}: a snapshot knows no stages. Its holders are lines of source.")
-        case "stage":  # What a stage kept is the change since the one before, whichever layer that was.
-            source.query("memory", "FROM memory LIMIT 1", where)  # Refuses a selection that holds nothing.
-            stages = _STAGES.format(layers=where.condition(["layer"]))
-            return source.report("memory", stages, Selection(where.step, where.rank), notes)
-        case "holder":
-            source.require("memory_holders", f"set {'record.' if source.config else ''}memory_snapshot to true")
-            notes.append("A holder is the stage that allocated a tensor, or on a GPU the line of source.")
-            return source.report("memory_holders", _HOLDERS, where, notes)
-        case "time":
-            return source.report("memory", _TIME, where, notes)
-        case "rank" if source.snapshots:
-            return _snapshot_peaks(source, where)
-        case "rank":
-            return _peaks(source, where, notes, on_cpu)
+    if by == "rank":
+        return _snapshot_peaks(source, where) if source.snapshots else _peaks(source, where, notes, on_cpu)
+    if by == "holder":
+        source.require("memory_holders", f"set {'record.' if source.config else ''}memory_snapshot to true")
+        notes.append("A holder is the stage that allocated a tensor, or on a GPU the line of source.")
+        table = source.query("memory_holders", _HOLDERS, where)
+        row = max(table.to_pylist(), key=lambda row: row["size_gb"])
+        headline = f"The largest holder is {row['holder']}, with {size(1e9 * row['size_gb'])} on rank {row['rank']}."
+        return source.answer(table, notes, headline=headline)
+    headline = _highest_peak(source.query("memory", _PEAKS, where).to_pylist())
+    if by == "time":
+        return source.answer(source.query("memory", _TIME, where), notes, headline=headline)
+    if source.snapshots:
+        raise CannotAnswer(f"{source.path}: a snapshot knows no stages. Its holders are lines of source.")
+    # What a stage kept is the change since the one before, whichever layer that was.
+    stages = _STAGES.format(layers=where.condition(["layer"]))
+    return source.answer(source.query("memory", stages, Selection(where.step, where.rank)), notes, headline=headline)
+
+
+def _highest_peak(peaks: list[dict[str, Any]]) -> str:
+    row = max(peaks, key=lambda row: row["peak_gb"])
+    step = "" if row["step"] is None else f" in step {row['step']}"
+    stage = f", in {row['stage']}" if row["stage"] not in (None, "out_of_memory") else ""
+    return f"Rank {row['rank']} peaks highest, at {size(1e9 * row['peak_gb'])}{step}{stage}."
 
 
 def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> Report:
@@ -96,8 +103,7 @@ def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> 
     fullest = max(rows, key=lambda row: row["peak_gb"])
     if holders := holders_in_words(source, fullest["step"], fullest["rank"]):
         notes.append(holders)
-    headline = f"Rank {fullest['rank']} peaks highest, at {size(1e9 * fullest['peak_gb'])} in step {fullest['step']}."
-    return source.answer(peaks, notes, headline=headline)
+    return source.answer(peaks, notes, headline=_highest_peak(rows))
 
 
 def _snapshot_peaks(source: Source, where: Selection) -> Report:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from moescope.analysis.live.status import unhealthy
-from moescope.analysis.report import Report, counted
+from moescope.analysis.report import Note, Report, counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.database import connect
@@ -103,14 +103,14 @@ def validate(
     if is_renumbered := moved is not None and layout.expert_id_sql(b, a, "expert") != "expert":
         changed = {key: description for key, description in changed.items() if not key.startswith("init")}
     unlike = [description for key, description in changed.items() if key.startswith(IDENTITY)]
-    verdicts = []
+    verdicts: list[str] = []
     if unlike:
         verdicts.append(f"They are not one experiment, so they cannot pass: {'; '.join(unlike)}.")
     if first is not None:
         verdicts.append(_departure(table.slice(at, 1).to_pylist()[0], tolerance, grad_tolerance))
     for source in (a, b) if not steps else ():
         for problem in filter(None, [unhealthy(source), " ".join(source.faults)]):
-            verdicts.append(f"{problem} To judge only some of its steps, name them with --step.")
+            verdicts.append(Note(problem, "step", "To judge only some of its steps, name them with {}."))
     notes = verdicts.copy() or [
         f"They train alike over {counted(len(shared), 'step')}: the loss differs by {loss_pct:.2g}% at most"
         + (f", and the gradient norm by {norm_pct:.2g}%." if has_norms else ". There is no gradient norm to compare.")
@@ -130,7 +130,7 @@ def validate(
         notes.append(f"Only the shared steps count: A has {metrics[0].num_rows} and B {metrics[1].num_rows}.")
     if 0 < top < len(shared):
         table = table.slice(max(min(at - top // 2, len(shared) - top), 0), top)
-        notes.append(f"All {len(shared)} steps were judged, and {top} are shown. --top 0 shows all.")
+        notes.append(Note(f"All {len(shared)} steps were judged, and {top} are shown.", "top", "{} 0 shows all."))
     return Report(table, tuple(notes), passed=not verdicts, headline=notes[0])
 
 

@@ -69,7 +69,7 @@ def test_the_dumps_of_a_hung_job_are_one_source_and_one_row_of_runs(shared, tmp_
     assert [source.name for source in sources if is_job(source)] == ["a_run", "gpu_error", "host_frozen"]
     assert len(sources) == 3
     listed = list_runs(sources[1:])
-    assert listed.headline == "2 runs: 2 stalled."
+    assert listed.headline == "2 jobs: 2 stalled."
     assert {(row["top_finding"], row["rank"], row["ranks"]) for row in listed.rows} == {
         ("hang", 12, 16),
         ("hang", 9, 16),

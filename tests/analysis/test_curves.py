@@ -33,10 +33,11 @@ def test_pooled_steps_keep_their_spike(tmp_path):
     kept = [[row[key] for key in ("source", "step", "last_step", "loss", "min_loss", "max_loss")] for row in rows]
     assert kept == [[str(a.path), 1, 3, 9, 3, 20], [str(a.path), 4, 5, 1.5, 1, 2], [str(b.path), 1, 1, 5, 5, 5]]
     assert [row["loss"] for row in curves([a], Selection(step="2-4"), buckets=0).rows] == [3, 20, 2]
+    assert curves([a], buckets=2).headline.startswith("The loss goes from 4 at step 1 to 1 at step 5;")
 
 
 def test_a_loss_that_is_not_finite_is_said(tmp_path):
-    assert "not finite at step 3" in curves([run(tmp_path, metrics=metrics([4, 3, math.nan, math.nan]))]).notes[0]
+    assert "not finite at step 3" in curves([run(tmp_path, metrics=metrics([4, 3, math.nan, math.nan]))]).headline
 
 
 def test_typical_steps_are_the_timed_ones_after_warm_up(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from moescope.analysis.diagnosis.cause import Case, Cause
-from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
+from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, valid_changes
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.loss_rises import Rise, loss_rises
@@ -44,6 +44,8 @@ def find(case: Case) -> list[Finding]:
     back = f"By step {last_step} it is back." if rise.end < len(steps) else "It has not come back."
     more = f" It rises {len(rises)} times in all." if len(rises) > 1 else ""
     around = max((last_step - first_step) // 4, 10 * int(np.diff(steps).min(initial=1, where=np.diff(steps) > 0)))
+    peak_step = int(steps[rise.start + loss[rise.start : rise.end].argmax()])
+    figure = Figure("max_loss", rise.peak, {"step": peak_step}) if rise.kind == "spike" else None
     finding = Finding(
         cause="loss_spike",
         cost_ms=float(lost_ms / chosen.sum()) or None,
@@ -51,7 +53,7 @@ def find(case: Case) -> list[Finding]:
         step=first_step,
         evidence=f"{_what(rise, first_step)} {back}{more}",
         action=_action(rise, first_step),
-        ask=Ask("metrics", Selection(step=f"{max(first_step - around, 0)}-{last_step + around}")),
+        ask=Ask("metrics", Selection(step=f"{max(first_step - around, 0)}-{last_step + around}"), figure=figure),
         changes=_gentler(source.config),
     )
     if traced and rise.kind == "non_finite":

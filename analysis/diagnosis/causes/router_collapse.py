@@ -8,7 +8,7 @@ from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.causes.expert_imbalance import busiest_rank
-from moescope.analysis.diagnosis.finding import Ask, Finding, valid_changes
+from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, valid_changes
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
@@ -49,7 +49,7 @@ def _finding(case: Case) -> Finding:
         f"{worst['dead_experts']} get none.{also}",
         action=f"Go back to a checkpoint some steps before step {worst['began_step']}, where it first shows, and "
         "strengthen the balance term.",
-        ask=Ask("collapse", case.where),
+        ask=Ask("collapse", case.where, figure=Figure("spread_now", worst["spread_now"], {"layer": worst["layer"]})),
         changes=valid_changes(config, *stronger),
     )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from moescope.analysis.diagnosis.cause import Case, Cause
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms
+from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, ms
 from moescope.analysis.report import counted
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.training.growth import Growth, growth
@@ -76,6 +76,9 @@ def find(case: Case) -> list[Finding]:
     last_step = int(max(history.step[slowdown.rows[-1]] for slowdown in [main, *others]))
     sentences = [_what(history, main), _where(grown), *(_what(history, other) for other in others[:2])]
     margin = max((last_step - first_step) // 4, LASTING * int(history.steps[main.rows[0]]))
+    step_s = history.seconds + history.rollout_s
+    slowest = main.rows[step_s[main.rows].argmax()]
+    figure = Figure("max_step_time_s", float(step_s[slowest]), {"step": int(history.step[slowest])})
     finding = Finding(
         cause="slow_steps",
         cost_ms=float(1e3 * lost_s / history.steps[is_steady].sum()),
@@ -86,7 +89,7 @@ def find(case: Case) -> list[Finding]:
         stage=grown.part,
         evidence=" ".join(filter(None, sentences)),
         action=_action(case, main, grown),
-        ask=Ask("metrics", Selection(step=f"{max(first_step - margin, 0)}-{last_step + margin}")),
+        ask=Ask("metrics", Selection(step=f"{max(first_step - margin, 0)}-{last_step + margin}"), figure=figure),
     )
     return rollout + _unless_explained(case, finding, grown)
 

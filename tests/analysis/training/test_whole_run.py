@@ -223,6 +223,12 @@ def test_the_parts_of_a_run_with_a_restart_add_up_to_its_wall_clock(tmp_path):
     assert 3600 * parts["training"]["gpu_hours"] == approx(400 * 4 + 200 * 8)
     assert ask("summary", run)["rows"][0]["goodput_pct"] == approx(100 * 600 / 1870)
     assert re.search(r"between_jobs +0\.167 +1\.333", moescope("diagnose", run).stdout)
+    over_time = ask("metrics", run, "--by=time", "--buckets=50")["rows"]
+    for part, row in parts.items():
+        assert sum(stretch["hours"] for stretch in over_time if stretch["part"] == part) == approx(row["hours"])
+    (gap,) = (stretch for stretch in over_time if stretch["part"] == "between_jobs")
+    assert (3600 * gap["from_h"], 3600 * gap["to_h"], 3600 * over_time[-1]["to_h"]) == approx((985, 1585, 1870))
+    assert [(stretch["job"], stretch["step"]) for stretch in over_time if stretch["part"] == "slow_steps"] == [(1, 100)]
 
 
 def test_a_run_that_the_release_wrote_says_what_its_goodput_lacks():

@@ -1,4 +1,4 @@
-"""Time and memory of `moescope renumber` beside `cp`, on a copy of a real model.
+"""Time and memory of renumbering a model's experts beside `cp`, on a copy of a real model.
 
     python -m benchmarks.renumber HF_FOLDER SCRATCH_FOLDER
 
@@ -24,7 +24,7 @@ def main(folder: Path, scratch: Path) -> None:
     size = model.num_experts // model.expert_groups
     order = [first + n for first in range(0, model.num_experts, size) for n in random.sample(range(size), size)]
     write_placement(Placement(1, {layer: [order] for layer in ExpertTensors(model).moe_layers}), plan)
-    renumber = ["renumber", str(folder), "--placement", str(plan), "--to", str(target)]
+    renumber = ["export", str(folder), "--placement", str(plan), "--to", str(target)]
     commands = {
         "cp": ["cp", "-rL", str(folder), str(target)],
         "cp, then sync": ["sh", "-c", 'cp -rL "$0" "$1" && sync "$1"/*', str(folder), str(target)],

@@ -15,6 +15,7 @@ from moescope.cli.options import (
     StepOption,
 )
 from moescope.cli.output import open_source, say
+from moescope.cli.progress import progress
 from moescope.cli.question import NamesOption, OpenSource, question
 from moescope.planning.errors import InputError
 
@@ -54,7 +55,7 @@ def report(
     from moescope.dashboard.report import write_report
 
     # A report is made to be passed on, so it names no machine.
-    opened = partial(Source, progress=say, names=names, name_hosts=False)
+    opened = partial(Source, progress=progress, names=names, name_hosts=False)
     write_report(out, opened(source), opened(after) if after else None, Selection(step, rank, layer))
     say(f"Wrote {out}.")
 
@@ -139,7 +140,7 @@ def runs(
         raise InputError(
             f"{', '.join(map(str, folders))}: no run was found there. Name a run, or a folder that holds some."
         )
-    return list_runs(found, say)
+    return list_runs(found, progress)
 
 
 @question()

@@ -69,7 +69,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         timeline.sql,
     ],
     "Ask about routing": [*routing.QUESTIONS, diagnose.routing_cost],
-    "Improve": [placement.placement, placement.renumber, improve.validate, improve.optimize],
+    "Improve": [placement.placement, improve.validate, improve.optimize],
     "Models and data": [estimate.estimate, models.tokenize, models.evaluate, models.export],
     "Follow and share": [look.runs, look.waiting, watch.monitoring, look.report],
     "Set up and check": [machine.doctor, machine.cache],

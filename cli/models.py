@@ -9,7 +9,9 @@ import typer
 from moescope.analysis.report import Report, counted
 from moescope.cli.options import Format, FormatOption
 from moescope.cli.output import emit, say
+from moescope.cli.placement import export_renumbered
 from moescope.cli.question import question
+from moescope.planning.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +66,7 @@ def tokenize(
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder with a checkpoint.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run with a checkpoint, or a model to renumber.")],
     to: Annotated[Path, typer.Option("--to", metavar="HF_DIR", help="A new folder.")],
     step: CheckpointOption = None,
     precision: Annotated[Precision, typer.Option(help="The type of the stored weights.")] = Precision.fp32,
@@ -74,8 +76,17 @@ def export(
     drop_balance_bias: Annotated[
         bool, typer.Option("--drop-balance-bias", help="Export without the loss-free bias, which changes routing.")
     ] = False,
+    placement: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Renumber a Hugging Face model so that this is its default.")
+    ] = None,
+    original_order: Annotated[bool, typer.Option("--original-order", help="Undo a model's renumbering.")] = False,
 ) -> None:
-    """Write a run's checkpoint as a Hugging Face folder."""
+    """Write a run's checkpoint as a Hugging Face folder, or such a folder with its experts renumbered."""
+    if placement or original_order:
+        if (placement and original_order) or step or tokenizer or drop_balance_bias or precision != Precision.fp32:
+            raise InputError("Renumbering changes nothing else. Give --placement or --original-order, and only --to.")
+        export_renumbered(run, to, placement)
+        return
     from moescope.trainer.export import export
 
     exported = export(run, to, step, _dtype(precision), tokenizer, drop_balance_bias)

@@ -1,4 +1,4 @@
-"""Commands that place experts on ranks, and that renumber a model's experts."""
+"""`placement`, and the writing of a model with its experts renumbered."""
 
 import signal
 import sys
@@ -10,6 +10,7 @@ import typer
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.cli.output import say
+from moescope.cli.progress import progress
 from moescope.cli.question import OpenSource, question
 from moescope.cli.routing import NodeOption, PoolOption
 from moescope.planning.errors import InputError
@@ -72,26 +73,19 @@ def placement(
     elif to:
         write_placement(proposal.placement, to)
         ours = f"Train with it: --set parallel.ep={ep} --set parallel.placement={to}"
-        theirs = f"For another trainer than moescope's: moescope renumber MODEL --placement {to} --to DIR"
+        theirs = f"For another trainer than moescope's: moescope export MODEL --placement {to} --to DIR"
         say(f"Wrote {to}. {ours}" if source.config or spare else f"Wrote {to}. {ours}. {theirs}")
     return proposal.report
 
 
-def renumber(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A Hugging Face folder. It is never changed.")],
-    to: Annotated[Path, typer.Option(metavar="DIR", help="Write the new model here.")],
-    placement: Annotated[Path | None, typer.Option(metavar="FILE", help="Make this the default placement.")] = None,
-    undo: Annotated[bool, typer.Option("--undo", help="Return to the original order.")] = False,
-) -> None:
-    """Write the same model with its experts in a placement's order, or back in their original one."""
+def export_renumbered(model: Path, to: Path, placement: Path | None) -> None:
+    """Write the same model with its experts in a placement's order, or else back in their original one."""
     from moescope.planning.placement import read_placement
     from moescope.workflows.model_folder import ModelFolder
     from moescope.workflows.renumber import order_for
 
-    if undo == bool(placement):
-        raise InputError("Give either --placement FILE or --undo.")
     folder = ModelFolder(model)
-    if undo and not folder.order:
+    if not (placement or folder.order):
         raise InputError(f"{model}: its config.json holds no order of experts, so there is nothing to undo.")
     _write_model(folder, order_for(read_placement(placement), folder) if placement else {}, to)
 
@@ -102,7 +96,7 @@ def _write_model(model: "ModelFolder", order: "ExpertOrder", to: Path, fitted: "
     # A scheduler ends a job with SIGTERM, which would otherwise leave the unfinished folder behind.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    warnings = renumber(model, order, to, say, fitted)
+    warnings = renumber(model, order, to, progress, fitted)
     say(f"Wrote {to}. Load it in place of {model.path}.")
     for warning in warnings:
         say(f"warning: {warning}")

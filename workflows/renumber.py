@@ -31,7 +31,7 @@ from moescope.workflows.model_folder import CONFIG, INDEX, SINGLE_FILE, ModelFol
 PLACEMENT_FILE = "placement.json"
 BUFFER_BYTES = 1 << 20
 FILES_AT_ONCE = 4  # A network file system gives one stream only part of its speed.
-PROGRESS_EVERY_S = 5
+PROGRESS_EVERY_S = 0.5
 OLD_ORDER = "Adapters, optimizer states and recorded routing of the old order do not fit the new model."
 
 # Weights in another format, and optimizer states, would keep the old order beside the new.

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from rich import filesize
 
 from moescope.analysis.report import Note, Report, counted
 from moescope.analysis.routing import receivers
@@ -81,7 +82,7 @@ def traffic(
 
 
 def _amount(tokens: int, token_bytes: int | None) -> str:
-    return f"{tokens * token_bytes / 1e6:,.1f} MB" if token_bytes else counted(tokens, "token")
+    return filesize.decimal(tokens * token_bytes) if token_bytes else counted(tokens, "token")
 
 
 def _add(sent: receivers.RoutedTokens, node: int, assignments: np.ndarray, tokens: np.ndarray) -> int:

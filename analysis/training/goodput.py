@@ -162,10 +162,11 @@ def _around_steps(source: Source, history: History) -> Iterator[Share]:
             before["startup"] = started - launched
         ended = started and started + history.wall_s[rows].sum()
         if ended and job.ended and len(rows):
-            # A job that is killed takes its last rows with it.
+            # A job that is killed takes its last rows with it, and may have ended steps since its last heartbeat.
             unsaved_steps = (job.last_step or 0) - history.step[rows[-1]] if job is not jobs[-1] else 0
-            after["redone"] = np.clip(unsaved_steps * best[rows[-1]], 0, max(job.ended - ended, 0))
-            after["after_last_step"] = job.ended - ended - after["redone"]
+            after["redone"] = max(unsaved_steps * best[rows[-1]], 0)
+            ended += after["redone"]
+            after["after_last_step"] = job.ended - ended
         ended = max(ended or 0, job.ended or 0) or None
         for place, (part, seconds) in enumerate(before.items(), -len(before)):
             yield Share(job.job, place, None, part, seconds, seconds * (job.ranks or np.nan))

@@ -227,7 +227,7 @@ from moescope.workflows import renumber
 renumber._new_contents = lambda *arguments: (time.sleep(0.01) or b"x" for _ in itertools.count())
 from moescope.cli.main import main
 main()"""
-    words = ["renumber", "old", "--placement", "plan.json", "--to", "new"]
+    words = ["export", "old", "--placement", "plan.json", "--to", "new"]
     with subprocess.Popen([sys.executable, "-c", program, *words], cwd=tmp_path) as process:
         while process.poll() is None and not list(tmp_path.glob(".*/model.safetensors")):
             time.sleep(0.02)
@@ -242,7 +242,8 @@ def test_orders_compose_survive_saving_and_undo_to_the_same_bytes(tmp_path):
     write_shuffled(tmp_path / "old", tmp_path / "once")
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "once").save_pretrained(tmp_path / "saved")
     write_shuffled(tmp_path / "saved", tmp_path / "twice")
-    done = CliRunner().invoke(app, ["renumber", str(tmp_path / "twice"), "--undo", "--to", str(tmp_path / "back")])
+    words = ["export", str(tmp_path / "twice"), "--original-order", "--to", str(tmp_path / "back")]
+    done = CliRunner().invoke(app, words)
     assert done.exit_code == 0 and "optimizer states" in done.output
     for name in ("model.safetensors", "config.json"):
         assert (tmp_path / "back" / name).read_bytes() == (tmp_path / "old" / name).read_bytes()

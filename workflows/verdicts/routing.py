@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from moescope.analysis.report import counted
 from moescope.analysis.routing.export import export_npz
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
@@ -45,13 +46,13 @@ def check_routing(
     yield (
         "layers",
         even,
-        f"{len(by_layer['layer'])} layer(s), with {listed(sorted(set(by_layer['tokens'])))} tokens each",
+        f"{counted(len(by_layer['layer']), 'layer')}, with {listed(sorted(set(by_layer['tokens'])))} tokens each",
     )
     if source.run and where.rank is None:
         steps = source.query(["routing", "load"], _AGAINST_LOAD, where).to_pylist()
         asked = [row for row in steps if where.step is not None or row["whole"] or row is not steps[-1]]
         wrong = [row["step"] for row in asked if not (row["whole"] and row["equal"])]
-        good = f"every token of {len(asked)} step(s) is there, and they add up to the `load` table"
+        good = f"every token of {counted(len(asked), 'step')} is there, and they add up to the `load` table"
         yield "load", bool(asked) and not wrong, f"step {listed(wrong)} lacks tokens or differs" if wrong else good
         if where.step is not None:
             have, spans = {row["step"] for row in steps}, where.spans()["step"]
@@ -76,4 +77,4 @@ def _same_arrays(source: Source, where: Selection, folder: Path) -> Check:
             normalized = applied / np.maximum(applied.sum(axis=2, keepdims=True), 1e-30)
             if not any(np.allclose(weights, form, atol=1e-6, equal_nan=True) for form in (applied, normalized)):
                 return "npz", False, f"{folder / file.name} holds other weights than were recorded"
-    return "npz", True, f"{len(recorded)} file(s) of {list(weights.shape)} equal the recorded routing"
+    return "npz", True, f"the recorded routing equals {counted(len(recorded), 'file')} of {list(weights.shape)}"

@@ -53,7 +53,11 @@ def find(case: Case) -> list[Finding]:
         step=first_step,
         evidence=f"{_what(rise, first_step)} {back}{more}",
         action=_action(rise, first_step),
-        ask=Ask("metrics", Selection(step=f"{max(first_step - around, 0)}-{last_step + around}"), figure=figure),
+        ask=Ask(
+            "metrics",
+            Selection(step=f"{max(first_step - around, steps[0])}-{min(last_step + around, steps[-1])}"),
+            figure=figure,
+        ),
         changes=_gentler(source.config),
     )
     if traced and rise.kind == "non_finite":
@@ -82,7 +86,7 @@ def _traced(source: Source, where: Selection) -> Finding | None:
         place, suspect = f"at the router of layer {layer}", "what runs between that router and the one before it"
         if row["stage"] == "output":
             place, suspect = f"in the output of layer {layer}", "that layer's weights, its experts' above all"
-        query = f"FROM faults WHERE kind = 'non_finite' AND step >= {row['step']} ORDER BY step, layer LIMIT 20"
+        query = f"FROM faults WHERE step >= {row['step']} ORDER BY step, layer LIMIT 20"
         return Finding(
             cause="loss_spike",
             cost_ms=None,

@@ -26,11 +26,11 @@ _PEAKS = """
 
 
 def find(case: Case) -> list[Finding]:
-    """A leak explains full memory, so it takes that finding's place."""
+    """A leak in the memory that holds the tensors explains why it is full, so it takes that finding's place."""
     source = case.source
     leaks = find_leaks(source, case.where)
-    if leaks:
-        found = [_leak(source, leak) for leak in leaks]
+    found = [_leak(source, leak) for leak in leaks or ()]
+    if leaks and (leaks[0].memory == "device" or source.device == "CPU"):
         for index, crash in enumerate(case.findings):
             if crash.cause == "crash" and "out of memory" in crash.evidence:
                 case.findings[index] = replace(crash, action=f"Its memory leaks. {found[0].action}")
@@ -38,7 +38,7 @@ def find(case: Case) -> list[Finding]:
     checks = [*_snapshots(source, case.where), *_recorded(source, case.where), *_now(source), *_logged(case)]
     if leaks is None and not checks:
         raise source.lacks("memory figures", "record the job, or take a memory snapshot")
-    return [finding for finding in checks if finding][:1]
+    return found + [finding for finding in checks if finding][:1]
 
 
 def _leak(source: Source, leak: Leak) -> Finding:

@@ -76,6 +76,7 @@ def find(case: Case) -> list[Finding]:
     last_step = int(max(history.step[slowdown.rows[-1]] for slowdown in [main, *others]))
     sentences = [_what(history, main), _where(grown), *(_what(history, other) for other in others[:2])]
     margin = max((last_step - first_step) // 4, LASTING * int(history.steps[main.rows[0]]))
+    shown = f"{max(first_step - margin, history.step.min())}-{min(last_step + margin, history.step.max())}"
     step_s = history.seconds + history.rollout_s
     slowest = main.rows[step_s[main.rows].argmax()]
     figure = Figure("max_step_time_s", float(step_s[slowest]), {"step": int(history.step[slowest])})
@@ -89,7 +90,7 @@ def find(case: Case) -> list[Finding]:
         stage=grown.part,
         evidence=" ".join(filter(None, sentences)),
         action=_action(case, main, grown),
-        ask=Ask("metrics", Selection(step=f"{max(first_step - margin, 0)}-{last_step + margin}"), figure=figure),
+        ask=Ask("metrics", Selection(step=shown), figure=figure),
     )
     return rollout + _unless_explained(case, finding, grown)
 

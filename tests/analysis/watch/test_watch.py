@@ -70,9 +70,9 @@ class Job:
 
 
 def diagnosed_by(alert):
-    """The causes that an alert's own command finds."""
+    """The evidence of each cause that an alert's own command finds."""
     done = CliRunner().invoke(app, [*shlex.split(alert["command"])[1:], "--format=json"])
-    return [row["cause"] for row in json.loads(done.stdout)["rows"]]
+    return {row["cause"]: row["evidence"] for row in json.loads(done.stdout)["rows"]}
 
 
 def test_noise_and_a_growing_batch_raise_nothing(tmp_path):
@@ -116,7 +116,8 @@ def test_a_slow_rank_is_named_with_its_host_and_one_capture_is_asked_for(tmp_pat
     job.train(50)
     assert job.train(12, slow=1.6) == [("alert", "slow_steps"), ("alert", "slow_rank")]
     assert (job.poll.events[1]["rank"], job.poll.events[1]["host"]) == (1, "b")
-    assert all(event["cause"] in diagnosed_by(event) for event in job.poll.events)
+    for event in job.poll.events:  # Slow steps that a slow rank explains are told in its row.
+        assert event["evidence"].split(". ")[0] in diagnosed_by(event)["slow_rank"]
     (tmp_path / "trigger-profile").unlink()
     assert job.train(30) == [("recovered", "slow_steps"), ("recovered", "slow_rank")]
     assert job.train(20, step_s=2) == [("alert", "slow_steps")] and not (tmp_path / "trigger-profile").exists()

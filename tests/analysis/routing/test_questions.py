@@ -303,7 +303,7 @@ def test_an_expert_that_takes_every_token_is_named(tmp_path):
     assert not expert_load(source, Selection(layer=0)).notes
     report = expert_load(source, Selection(layer="0-1"), by="expert")
     assert report.notes[0].startswith("Expert 3 of layer 1 takes every token")
-    assert report.headline == "Layer 1 is the least even: its busiest expert takes 2.00 times the mean."
+    assert report.headline == "Expert 3 of layer 1 is the busiest, at 2.00 times the mean."
     assert "layer 1 and expert 3 of layer 2 each take nearly every token (99.5%" in expert_load(source).notes[0]
 
 

@@ -164,15 +164,18 @@ def _healthy_s(original: Path) -> float:
 
 
 def judge(jobs: Path, seed: int, folder: Path) -> dict[str, Any]:
-    """A fault is named if the rows for `slow_rank` hold nine in ten of its ranks."""
+    """A fault is named if nine in ten of its ranks are: by `slow_rank`, or by `uneven_stages` for a whole stage."""
     rng, original = np.random.default_rng(seed), jobs / JOBS[seed % len(JOBS)]
     fault = draw_fault(read_job(original), rng)
     names = {name: str(rng.choice(choices)) for name, choices in NAMES.items()}
     cost_pct = write_job(original, fault, names, folder)
     rows = diagnose(Source(folder)).rows
     slow = {row["rank"] for row in rows if row["cause"] == "slow_rank"}
+    accused, dp = sorted(slow.difference(fault.ranks)), read_job(original).dp
+    for first in (row["rank"] // dp * dp for row in rows if row["cause"] == "uneven_stages"):
+        stage = set(range(first, first + dp))
+        slow |= stage if stage <= set(fault.ranks) else set()
     is_named = len(slow.intersection(fault.ranks)) >= 0.9 * len(fault.ranks)
-    accused = sorted(slow.difference(fault.ranks))
     return {
         "job": original.name,
         "fault": fault,

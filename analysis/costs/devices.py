@@ -146,7 +146,7 @@ class _Comparison:
         """The ranks whose longer times have another explanation, and the first such in words."""
         step, config, ranks = self.step, self.step.source.config, self.step.graph.ranks
         is_slow, at = pace.any(axis=1), (self.peers, self.place)
-        is_confirmed, is_rivalled = paces.is_confirmed[at], paces.rival.max(axis=2)[at] > 0
+        is_confirmed, is_rivalled = paces.is_confirmed[at], paces.is_rivalled[at]
         data_may_differ = self.peers.max() == 0 and (config is None or config.data.mask_documents)
         is_one_pass = len(step.times.step) == 1 and step.graph.pieces.microbatch.max() <= 0
         is_against_one = 1 < is_slow.sum() == len(ranks) - 1

@@ -1,4 +1,7 @@
-"""Score `diagnose` on simulated wide jobs with planted faults, each as a run and as a one-step capture."""
+"""Score `diagnose` on simulated wide jobs with planted faults, each as a run and as a one-step capture.
+
+With --by-size, each job is a run with one fault that may be faint, and the table says what is found by its true cost.
+"""
 
 import argparse
 import json
@@ -11,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.simulator.capture import write_capture
-from benchmarks.simulator.jobs import Fault, Job, draw_job
+from benchmarks.simulator.jobs import FAINT_KINDS, Fault, Job, draw_faint_job, draw_job
 from benchmarks.simulator.run_folder import write_run
 from benchmarks.simulator.timeline import Playback, true_costs
 from moescope.analysis.questions import Source, diagnose
 
 Row = dict[str, Any]
+BANDS_PCT = {"under 2.5%": 2.5, "2.5 to 5%": 5, "5 to 10%": 10, "10 to 20%": 20, "over 20%": 100}
 
 
 @dataclass
@@ -100,16 +104,38 @@ def _median_pct(errors: list[float]) -> float | None:
     return round(100 * statistics.median(errors), 1) if errors else None
 
 
+def score_by_size(seeds: range) -> None:
+    planted, named, score = Counter[tuple[str, str]](), Counter[tuple[str, str]](), Score()
+    for kind, job in map(draw_faint_job, seeds):
+        with tempfile.TemporaryDirectory() as folder:
+            rows = diagnose_job(job, "run", Path(folder))[1]
+        ((fault, cost_ms),) = true_costs(job).items()
+        cost_pct = 100 * cost_ms / Playback(job).step_ms
+        band = next(name for name, most_pct in BANDS_PCT.items() if cost_pct < most_pct)
+        planted[kind, band] += 1
+        named[kind, band] += is_named(fault, job, rows)
+        if (wrong := score.add(job, rows)) and (rows or cost_pct > 5):
+            print(f"{kind}, {job}, {cost_pct:.1f}%: {'; '.join(wrong)}", flush=True)
+    print(f"\n| named, by cost | {' | '.join(BANDS_PCT)} |\n|---|{'--:|' * len(BANDS_PCT)}")
+    for kind in FAINT_KINDS:
+        print(f"| {kind} | {' | '.join(f'{named[kind, band]} of {planted[kind, band]}' for band in BANDS_PCT)} |")
+    print(f"\nJobs that call a sound rank slow: {score.accusing_jobs}. Causes not planted: {score.extra_findings}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--most-ranks", type=int, default=1024, help="skip wider jobs")
     parser.add_argument("--form", choices=["run", "capture"], action="append", help="by default both")
+    parser.add_argument("--by-size", action="store_true")
     options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.jobs)
+    if options.by_size:
+        score_by_size(seeds)
+        return
     scores = {form: Score() for form in options.form or ("run", "capture")}
-    jobs = map(draw_job, range(options.first_seed, options.first_seed + options.jobs))
-    for job in (job for job in jobs if job.ranks <= options.most_ranks):
+    for job in (job for job in map(draw_job, seeds) if job.ranks <= options.most_ranks):
         for form, score in scores.items():
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["MOESCOPE_CACHE"] = f"{folder}/cache"

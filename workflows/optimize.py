@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from moescope.analysis.diagnosis.finding import Change
 from moescope.analysis.diagnosis.whatif import whatif
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.times import WARM_UP_STEPS
 from moescope.analysis.timeline.diff import FEWEST_STEPS, diff
@@ -74,7 +74,8 @@ def optimize(
         search.attempt(candidate)
         search.write(["The search was cut short."])
     if len(search.rows) == trials:
-        return search.write([f"The budget of {trials} trial(s) is spent. Raise --trials, or start from best.toml."])
+        budget = counted(trials, "trial")
+        return search.write([f"The budget of {budget} is spent. Raise --trials, or start from best.toml."])
     return search.write([f"No other change is predicted to gain {MIN_GAIN_PCT}% or more."])
 
 

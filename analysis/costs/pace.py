@@ -67,7 +67,9 @@ class _Fit:
         self.fixed_error = np.sqrt(_variance(samples.fixed[..., None]) / min(samples.fixed.shape[2], 4))
         is_slower = self.fixed > max(least, DEVIATIONS * self.fixed_error)
         # Shards of an optimizer may differ. They do if most ranks that take longer over theirs are not slow otherwise.
-        overall = np.nanmean(self.times, axis=2)
+        stages = range(len(self.times))
+        self.chosen = [_Proposal(np.zeros_like(times), 0.0) for times in self.times]
+        overall = np.nanmean([self._less_sizes(stage, self.noise)[0] for stage in stages], axis=2)
         above = overall - np.nanmedian(np.where(is_slower, np.nan, overall), axis=1, keepdims=True)
         votes = np.where(above > self.fixed / 2, 1, -2) * is_slower
         self.is_confirmed = is_slower & (votes.sum(axis=1, keepdims=True) >= 0)
@@ -106,7 +108,7 @@ class _Fit:
         return total
 
     def _improve(self, stage: int) -> tuple[float, _Proposal]:
-        """A stage's slow ranks given those of the others, and the log-likelihood that they gain over its present ones."""
+        """A stage's slow ranks given those of the others, and the log-likelihood that they gain over its own."""
         proposal = self._propose(stage, *self._less_sizes(stage, self.noise), credit=PENALTY)
         # The model is right only to a few percent, and such errors are not to decide between the stages.
         times, variance = self._less_sizes(stage, self.noise + (self.least / 2) ** 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -83,6 +84,14 @@ class Cost:
 
 def price(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list[Cost]]:
     """The causes that are worth a row, in order, and then those that gain half as much."""
+    found, near_misses = _select(step, removals)
+    if any(earlier.cost_ms < later.cost_ms for earlier, later in pairwise(found)):
+        # Thresholds decide only which causes get a row. Among those, the costliest is removed first.
+        found, _ = _select(step, {cost.cause: removals[cost.cause]._replace(least_pct=0) for cost in found})
+    return found, near_misses
+
+
+def _select(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list[Cost]]:
     left = {cause: of for cause, of in removals.items() if len(of.share.pieces) or of.fills_bubble or of.outside_ms}
     found: list[Cost] = []
     near_misses: list[Cost] = []

@@ -30,7 +30,7 @@ def split_by_rank(
         removed = share if until >= len(ranks) else share.only(np.isin(owner, ranks[:until]))
         shorter_ms = ms_without(step, after, base.without(removed))
         tier, gain_ms = ranks[done:until], step_ms - shorter_ms
-        while tiers and tiers[-1][1] / weight[tiers[-1][0]].sum() < gain_ms / weight[tier].sum():
+        while tiers and tiers[-1][1] / len(tiers[-1][0]) < gain_ms / len(tier):
             above, above_ms = tiers.pop()
             tier, gain_ms = np.append(above, tier), above_ms + gain_ms
         tiers.append((tier, gain_ms))

@@ -76,7 +76,7 @@ def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> 
     case, step, is_urgent = search.case, search.step, search.urgent > 0
     if not (case.findings or search.checked - {"bad_capture"} or source.contents.flight_dumps):
         why = " ".join(case.notes) or f"To get what it needs, train with moescope, or {CAPTURE_HINT}."
-        within = f" in {case.where}" if case.where else ""
+        within = f" in step {where.step}" if case.where else ""
         raise CannotAnswer(f"{source.path} has no times, routing or losses{within} that could show a cause. {why}")
     if step and not is_urgent:
         step.require(where)
@@ -88,13 +88,14 @@ def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> 
         case.notes += _cannot_show(
             [cause for cause in CAUSES if cause.name not in search.checked and not cause.is_urgent]
         )
+    case.notes += search.method_notes
     findings = [found for place, found in enumerate(case.findings) if place < search.urgent or _holds(where, found)]
     left_out = len(case.findings) - len(findings)
     whole_run = None
     with suppress(CannotAnswer):
         whole_run = goodput(source) if where.step is None else None
-    case.notes[:0] = [whole_run.headline, *whole_run.notes[:1]] if whole_run else []
-    judged = verdict(source, step, findings, search.checked, left_out, whole_run)
+    case.notes += [whole_run.headline, *whole_run.notes[:1]] if whole_run else []
+    judged = verdict(source, step, findings, left_out, whole_run)
     return Diagnosis(findings, judged, case.notes, step, whole_run)
 
 
@@ -111,6 +112,7 @@ class _Search:
     case: Case
     checked: set[str] = field(default_factory=set)
     step: Step | None = None
+    method_notes: list[str] = field(default_factory=list)
     urgent: int = 0  # How many of the first findings are.
 
     def run(self, causes: Sequence[Cause]) -> None:
@@ -162,7 +164,10 @@ class _Search:
             found = describers[cost.cause](case, cost)
             case.findings += [replace(finding, evidence=finding.evidence + hidden) for finding in found]
         case.notes += [model.devices.doubt] if model.devices.doubt and not self.step else []
-        case.notes += step.notes if self.step else step.replay_notes
+        notes = step.notes if self.step else step.replay_notes
+        leading = notes.index(step.measured_on) + 1
+        case.notes += notes[:leading]
+        self.method_notes += notes[leading:]
         self.step = self.step or step
         if near_misses:
             listed = ", ".join(
@@ -170,7 +175,7 @@ class _Search:
                 f"{removals[cost.cause].least_pct:g}%)"
                 for cost in near_misses
             )
-            case.notes.append(f"Too small for a row: {listed}. `whatif --set fix=CAUSE` prices any cause.")
+            case.notes.append(f"Too small for a row: {listed}. `whatif` prices any cause.")
 
 
 def _hidden_note(cost: Cost, alone_ms: float) -> str:

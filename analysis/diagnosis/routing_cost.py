@@ -64,7 +64,7 @@ def routing_cost(
     """
     layout.sizes(source)
     if not source.run:
-        raise source.lacks("times", f"{HINT}. `batches --ep N` shows imbalance without them")
+        raise source.lacks("times", f"{HINT}. `batches` shows imbalance without them")
     source.require("dispatch", HINT)
     step = Step.of(source, where).require(where)
     if step.derived(CostModel).experts is None and source.on_gpu:
@@ -75,26 +75,39 @@ def routing_cost(
     run_ep, notes = source.run.segment_at(step.steps[-1]).mesh.get("ep", 1), step.replay_notes
     if ep not in (None, run_ep):
         rows, total_ms = _predicted(step, fit, ep)
-        headline = (
-            f"A prediction: with the experts on {ep} ranks, uneven routing would cost {total_ms:,.3f} ms per step."
-        )
-        notes.insert(
-            0, "Each rank is taken to route batches like these, at their time per assignment, with no overlap."
-        )
+        headline = f"A prediction: on {ep} ranks, uneven routing would cost {total_ms:,.3f} ms per step in all layers."
+        notes.insert(0, "Each rank is taken to route batches like these, at the same pace, with no overlap.")
     elif run_ep == 1:
         rows, total_ms = [row | {"cost_ms": 0.0, "rank": None, "experts": None} for row in layer_rows(step, fit)], 0.0
         headline = "Each rank holds all experts, so none waits for another's."
         notes.insert(0, Note("Its ep is 1.", "ep", "Predict a larger one with {}."))
     else:
         rows, total_ms = _measured(step, fit)
-        headline = f"Even routing would save {total_ms:,.3f} ms per step."
+        headline = f"Even routing would save {total_ms:,.3f} ms per step in all layers."
     table, order = pa.Table.from_pylist(rows, _COLUMNS), "layer"
     if by == "batch":
         table, order = _points(fit).select(range(7)), "step, microbatch, layer, rank"
     table = query(f"FROM answer WHERE {where.condition(['rank', 'layer'])} ORDER BY {order}", answer=table)
     if not table.num_rows:
-        raise CannotAnswer(f"{source.path}: {where} selects none of its MoE layers. Leave out --layer and --rank.")
+        raise CannotAnswer(f"{source.path}: the selected layers and ranks hold none of its MoE layers.")
+    layers = table["layer"].unique().to_pylist()
+    costliest = max((row for row in rows if row["layer"] in layers), key=lambda row: row["cost_ms"])
+    headline = _of_fit(costliest) if by == "batch" else headline + _of_layer(costliest)
     return RoutingCosts(table, source.answer(table, notes).notes, None, headline, total_ms)
+
+
+def _of_layer(row: dict[str, Any]) -> str:
+    if not row["cost_ms"]:
+        return ""
+    experts = f", whose busiest experts are {row['experts']}" if row["experts"] else ""
+    return f" Layer {row['layer']} has {row['cost_ms']:,.3f} ms of it, mostly on rank {row['rank']}{experts}."
+
+
+def _of_fit(row: dict[str, Any]) -> str:
+    if row["us_per_assignment"] is None:
+        return f"In layer {row['layer']} the ranks' loads never vary, so no line can be fitted."
+    slope = f"{row['us_per_assignment']:.3g} µs (r² {row['r2'] or 0:.2f})"
+    return f"In layer {row['layer']}, each assignment adds {slope} to a rank's experts."
 
 
 def layer_rows(step: Step, fit: ExpertFit, layers: list[int] | None = None) -> list[dict[str, Any]]:

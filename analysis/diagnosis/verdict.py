@@ -1,6 +1,5 @@
 """A diagnosis in a sentence. "Healthy" needs a record that explains its step, and says where the time goes."""
 
-from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,12 +22,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(
-    source: Source,
-    step: Step | None,
-    findings: list[Finding],
-    checked: Collection[str],
-    left_out: int,
-    goodput: Report | None,
+    source: Source, step: Step | None, findings: list[Finding], left_out: int, goodput: Report | None
 ) -> Verdict:
     """`left_out` counts the findings of other ranks or layers than were asked for."""
     if findings:
@@ -42,18 +36,16 @@ def verdict(
         return Verdict("unchecked", "No finding here.", f"Other ranks or layers have {counted(left_out, 'finding')}.")
     if goodput and is_wasteful(goodput) and not unhealthy(source):
         return Verdict("unchecked", "No finding in its steps.", goodput.headline)
-    checks = f"the {counted(len(checked), 'cause')} that {'was' if len(checked) == 1 else 'were'} checked"
     doubts = [unhealthy(source), *source.faults[:1]]
     if step is None:
-        doubts.append("It has no stage times or kernels to judge speed by.")
+        doubts.append("It has no stage times or kernels, and so cannot show where a step's time goes.")
     else:
         doubts.append(step.derived(CostModel).devices.doubt)
         doubts.append("The record explains the step poorly." if step.explained_pct < EXPLAINED_PCT else None)
     if step is None or any(doubts):
-        doubt = next(filter(None, doubts))
-        return Verdict("unchecked", "No finding, but not known to be healthy.", f"That is of {checks}. {doubt}")
+        return Verdict("unchecked", "No finding, but not known to be healthy.", next(filter(None, doubts)))
     whole = f"{ms(step.measured_ms)} {'step' if step.steps else 'capture'}"
-    return Verdict("good", "Healthy:", f"none of {checks} costs a notable part of its {whole}. {_heaviest(step)}")
+    return Verdict("good", "Healthy:", f"no cause that it can show costs much of its {whole}. {_heaviest(step)}")
 
 
 def _heaviest(step: Step) -> str:

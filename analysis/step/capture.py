@@ -17,8 +17,14 @@ STALL_NS = 1_000_000  # Python takes some tens of microseconds for a launch. A h
 FULL_QUEUE = 950  # With about a thousand launches pending, CUDA makes the host wait.
 
 _HOST_STEPS = f"""
-    SELECT rank, min({on_aligned_clock("start_ns")}) AS start, max({on_aligned_clock("end_ns")}) AS "end"
-    FROM ranges JOIN clocks USING (file, rank) WHERE marks = 'step' AND step IN {{steps}} GROUP BY rank"""
+    WITH on_host AS (
+        SELECT rank, min({on_aligned_clock("start_ns")}) AS start, max({on_aligned_clock("end_ns")}) AS "end"
+        FROM ranges JOIN clocks USING (file, rank) WHERE marks = 'step' AND step IN {{steps}} GROUP BY rank),
+    earlier_steps AS (
+        SELECT rank, max({on_aligned_clock("end_ns")}) AS ended
+        FROM activity JOIN clocks USING (file, rank) WHERE step < {{steps[0]}} GROUP BY rank)
+    SELECT rank, start, "end", coalesce(ended, start) AS earlier_work_end
+    FROM on_host LEFT JOIN earlier_steps USING (rank)"""
 # Work in no step was launched before the capture began, or between two steps. It counts where it lies among theirs.
 _ACTIVITY = f"""
     WITH extent AS (
@@ -57,7 +63,7 @@ def capture_graph(source: Source, times: StepTimes) -> StepGraph:
     read = {name: read.pop(name)[order] for name in list(read)} | {"blocked": np.zeros(len(order), np.int8)}
     pieces, extra = Pieces(*(read.pop(column) for column in Pieces.__slots__)), SimpleNamespace(**read)
     count = len(pieces)
-    host = arrays(source.query(["ranges", "clocks"], _HOST_STEPS.format(steps=steps))) if times.is_marked else None
+    host = arrays(source.query(["ranges", "activity", "clocks"], _HOST_STEPS.format(steps=steps)))
 
     recorded, recording_ranks = _recorded_waits(source, extra.id)
     inferred = _inferred_waits(pieces, extra.launched, recorded, recording_ranks)
@@ -81,7 +87,7 @@ def capture_graph(source: Source, times: StepTimes) -> StepGraph:
         notes.append("Where the trace records no stream's wait, a kernel is taken to need what last ended on another.")
     return StepGraph(
         pieces, wiring, GroupBy(pieces.rank), np.zeros(len(begin), np.int32), begin, layout,
-        list(stages.codes), list(names.codes), flags[1], notes, None, classes, collectives,
+        list(stages.codes), list(names.codes), flags[1], [], notes, None, classes, collectives,
     )  # fmt: skip
 
 
@@ -92,14 +98,13 @@ def _by_name(pieces: Pieces, codes: np.ndarray, names: Names, texts: Names) -> l
     return text_column(list(texts.codes), of_name).to_pylist()
 
 
-def _begin(pieces: Pieces, group: np.ndarray, host: SimpleNamespace | None, times: StepTimes) -> np.ndarray:
+def _begin(pieces: Pieces, group: np.ndarray, host: SimpleNamespace, times: StepTimes) -> np.ndarray:
     """Ranks that share a collective begin together, unless that is more than the steps' length before a rank's end."""
     ranks = GroupBy(pieces.rank)
     first, last = ranks.min(pieces.start), ranks.max(pieces.end)
-    if host is not None:
-        row = join([host.rank], [pieces.rank[ranks.first]])
-        first = np.minimum(first, np.maximum(take(host.start, row, -NEVER), times.since_ns))
-        last = np.maximum(last, take(host.end, row, NEVER))
+    row = join([host.rank], [pieces.rank[ranks.first]])
+    first = np.minimum(first, np.maximum(take(host.start, row, -NEVER), times.since_ns))
+    last = np.maximum(last, take(host.end, row, NEVER))
     is_tied = ranks.max(group) >= 0
     earliest = np.where(is_tied, first[is_tied].min(initial=-NEVER), first)
     return np.maximum(earliest, last - round(1e6 * times.ms.sum()))
@@ -168,9 +173,7 @@ def _inferred_waits(pieces: Pieces, launched: np.ndarray, recorded: Edges, recor
     )
 
 
-def _launches(
-    pieces: Pieces, extra: SimpleNamespace, host: SimpleNamespace | None, since_ns: int
-) -> tuple[Pieces, Edges]:
+def _launches(pieces: Pieces, extra: SimpleNamespace, host: SimpleNamespace, since_ns: int) -> tuple[Pieces, Edges]:
     """The host's lane on each rank, a piece for each launch call, with its edges. A graph's replay is one call."""
     kernels = np.flatnonzero(extra.launched > NEVER)
     kernels = kernels[order_by(pieces.rank[kernels], extra.launched[kernels], pieces.start[kernels])]
@@ -180,7 +183,8 @@ def _launches(
     # A call may return after its kernel has started.
     returned = np.minimum(extra.launched[first_kernel], pieces.start[first_kernel])
     is_first = changes(rank)
-    step_start = returned if host is None else take(host.start, join([host.rank], [rank]), -NEVER)
+    host_row = join([host.rank], [rank])
+    step_start = take(host.start, host_row, -NEVER)
     previous = np.where(is_first, np.minimum(np.maximum(step_start, since_ns), returned), np.roll(returned, 1))
 
     # A sync waited for what ended last before it returned, and so does a launch that finds the queue full.
@@ -206,7 +210,8 @@ def _launches(
     awaited[paused] = np.where(has_waited & (extra.launched[nearest] < returned[paused]), nearest, -1)
 
     # A sync may also wait for an earlier step's work, which the graph does not hold.
-    began = np.where(has_synced & (awaited < 0), extra.synced[first_kernel], previous)
+    earlier_work_end = np.minimum(take(host.earlier_work_end, host_row, NEVER), extra.synced[first_kernel])
+    began = np.where(has_synced & (awaited < 0), np.maximum(previous, earlier_work_end), previous)
     labels = {"name": extra.caller[first_kernel], "role": Role.LAUNCH, "stream": -1}
     launches = pieces.take(first_kernel, start=np.minimum(began, returned), end=returned, **labels)
     return launches, Edges.joined(

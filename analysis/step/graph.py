@@ -138,6 +138,7 @@ class StepGraph:
     stages: list[str]
     names: list[str]
     lacks_peers: np.ndarray  # For each piece: a transfer of which some members are not in the record.
+    warnings: list[str]
     notes: list[str]
     pauses: Spans | None = None  # Of the garbage collector, where a `timing` table has them.
     kernel_classes: list[str | None] = field(default_factory=list)  # Of each name, in a capture.

@@ -67,7 +67,7 @@ def choose_steps(source: Source, where: Selection, record: Record | None = None)
     times = times.only(np.isin(times.step, rows.step)).within(where)
     if not len(times.step):
         held = spans_text(step for step in rows.step.tolist() if step >= 0)
-        what = f"--step {where.step} selects nothing" if where.step is not None else "no finished step has a record"
+        what = f"step {where.step} selects nothing" if where.step is not None else "no finished step has a record"
         raise CannotAnswer(f"{source.path}: {what} in its {record}." + (f" It has steps {held}." if held else ""))
     times = times.judged()
     if source.run:  # A resume can change the mesh.
@@ -82,8 +82,6 @@ def choose_steps(source: Source, where: Selection, record: Record | None = None)
         fact = f"Read the last {counted(count, 'step')} of the {len(times.step):,} that it has."
         times = times.only(np.arange(len(times.step))[-count:])
         times.notes.insert(0, Note(fact, "step", "Choose others with {}."))
-    if not times.is_steady.any() and where.step is None:
-        times.notes.insert(0, "No step is past start-up and whole, so these are judged. Record a few steps more.")
     return Choice(record, times)
 
 
@@ -210,12 +208,19 @@ class Step:
         return max(100 * (1 - lost_ms / self.measured_ms), 0.0) if self.measured_ms else 100.0
 
     @property
-    def notes(self) -> list[str]:
+    def measured_on(self) -> str:
         record = "the run's `timing` table" if self.record == "timing" else "its capture"
-        steps = (
-            f", {'step' if len(self.steps) == 1 else 'steps'} {spans_text(self.steps, most=4)}" if self.steps else ""
-        )
-        return [f"Measured on {self.source.device}, from {record}{steps}.", *self.times.notes, *self.graph.notes]
+        noun = "step" if len(self.steps) == 1 else "steps"
+        steps = f", {noun} {spans_text(self.steps, most=4)}" if self.steps else ""
+        return f"Measured on {self.source.device}, from {record}{steps}."
+
+    @property
+    def notes(self) -> list[str]:
+        """What may make an answer wrong comes before `measured_on`, and how it was worked out after."""
+        warnings = self.graph.warnings
+        if not self.times.is_steady.any():
+            warnings = ["None of these steps is past start-up and whole, so they may not be typical.", *warnings]
+        return [*warnings, self.measured_on, *self.times.notes, *self.graph.notes]
 
     @property
     def replay_notes(self) -> list[str]:
@@ -234,6 +239,6 @@ class Step:
             for low, high in where.spans().get(column, ()):
                 if not any(low <= number <= high for number in known):
                     held = f"{column}s {spans_text(known, most=6)}" if known else f"no {column} labels"
-                    asked = f"--{column} {getattr(where, column)}"
+                    asked = f"{column} {getattr(where, column)}"
                     raise CannotAnswer(f"{self.source.path}: {asked} selects nothing. It has {held}.")
         return self

@@ -58,6 +58,7 @@ class _Builder:
         self.group = np.full(len(pieces), -1, np.int32)
         self.buffered_sends = np.arange(0)
         self.edges: list[Edges] = []
+        self.warnings: list[str] = []
         self.notes: list[str] = []
 
     def align_clocks(self) -> None:
@@ -100,7 +101,7 @@ class _Builder:
         pieces, found = self.pieces, self.handovers
         is_possible = (pieces.start[found.producer] + pieces.end[found.producer]) // 2 <= pieces.start[found.consumer]
         if not is_possible.all():
-            self.notes.append(
+            self.warnings.append(
                 f"{(~is_possible).sum():,} of {len(is_possible):,} pipeline transfers would arrive before they were "
                 "sent, and are left out. Check the run's mesh, and the labels of layers and microbatches."
             )
@@ -216,12 +217,13 @@ class _Builder:
 
         present, expected = len(np.unique(rank)), self.segment.ranks or 0
         if present < expected:
-            self.notes.append(f"It has {present:,} of {counted(expected, 'rank')}, so some waits have no known cause.")
+            self.warnings.append(f"It has {present:,} of {counted(expected, 'rank')}, so some waits have no cause.")
         lacks_peers = pieces.communicates & (present < expected)
         layout, stages = self._layout(rank), self.stages
         return StepGraph(
-            pieces, wiring, rank_steps, windows.ids, begin, layout, stages, stages, lacks_peers, self.notes, pauses
-        )
+            pieces, wiring, rank_steps, windows.ids, begin, layout, stages, stages, lacks_peers, self.warnings,
+            self.notes, pauses,
+        )  # fmt: skip
 
     def _begin(self, windows: GroupBy, step_index: np.ndarray) -> np.ndarray:
         """Each rank's step begins with the first rank's, unless it ends a whole step later than that.

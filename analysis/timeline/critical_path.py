@@ -30,7 +30,7 @@ def critical_path(source: Source, where: Selection = ALL, by: By = "name", top: 
         keys = {"name": "kind, name", "stage": "kind, stage", "rank": "rank, kind"}.get(by, by)
         sql = _GROUPED.format(keys=keys, steps=steps)
     parts = query(_GROUPED.format(keys="kind, name", steps=steps), path=path).to_pylist()
-    headline = f"Nothing of {where} lies on the critical path."
+    headline = "Nothing of the selection lies on the critical path."
     if parts:
         ranks, name = len(path["rank"].drop_null().unique()), (parts[0]["name"] or "nothing")[:70]
         what = {"launch": f"the host's time before {name}", "wait": "time that nothing recorded explains"}

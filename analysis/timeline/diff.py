@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from moescope.analysis.live.status import unhealthy
-from moescope.analysis.report import Report, counted
+from moescope.analysis.report import Note, Report, counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import connect
 from moescope.analysis.sources.source import Source
@@ -16,16 +16,10 @@ from moescope.planning.errors import CannotAnswer
 _PARTS: tuple[By, ...] = ("stage", "range", "kernel")
 FEWEST_STEPS = 5  # With fewer, "within noise" says more about the sample than about the change.
 
-# Student's t at 97.5%, for 1 to 30 degrees of freedom.
-_T_QUANTILES = [
-    12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131,
-    2.120, 2.110, 2.101, 2.093, 2.086, 2.080, 2.074, 2.069, 2.064, 2.060, 2.056, 2.052, 2.048, 2.045, 2.042,
-]  # fmt: skip
-
 # Rounded, since sums that are equal differ in their last bits by the order of adding.
 _LARGEST = "round(abs(change_ms) * calls, 6) DESC, round(a_ms, 6) DESC, name"
 # Welch's interval for the difference of two means.
-_COMPARE = f"""
+_COMPARE = """
     WITH sides AS (
         SELECT side, place, kind, per, name, count, ms / count AS mean,
                CASE per WHEN 'call' THEN count ELSE instances / count END AS instances,
@@ -36,12 +30,12 @@ _COMPARE = f"""
                100 * change_ms / nullif(a_ms, 0) AS change_pct,
                floor(coalesce((a.variance + b.variance) ** 2
                      / nullif(a.variance ** 2 / (a.count - 1) + b.variance ** 2 / (b.count - 1), 0), 1) + 1e-9) AS dof,
-               coalesce({_T_QUANTILES}[dof::BIGINT], 1.96 + 2.5 / dof) * sqrt(a.variance + b.variance) AS noise_ms,
+               {t_quantiles}[least(dof, 1000)::BIGINT] * sqrt(a.variance + b.variance) AS noise_ms,
                a.instances AS a_instances, b.instances AS b_instances, place, per,
                CASE per WHEN 'call' THEN least(a.count, b.count) ELSE 1 END AS calls
         FROM (FROM sides WHERE side = 'a') a FULL JOIN (FROM sides WHERE side = 'b') b USING (place, kind, per, name))
     SELECT * EXCLUDE (dof, per),
-           CASE WHEN per = 'capture' AND NOT {{equal_work}} OR NOT {{is_fair}} THEN NULL
+           CASE WHEN per = 'capture' AND NOT {equal_work} OR NOT {is_fair} THEN NULL
                 WHEN a_ms IS NULL THEN 'appeared' WHEN b_ms IS NULL THEN 'vanished'
                 WHEN abs(change_ms) < 1e-6 THEN 'same' WHEN abs(change_ms) <= noise_ms THEN 'noise'
                 WHEN change_ms > 0 THEN 'slower' ELSE 'faster' END AS verdict, per
@@ -73,7 +67,8 @@ def diff(
     sides = [{part.kind: part for part in side} for side in (measured.a, measured.b)]
     shared = [kind for kind in sides[0] if kind in sides[1]]
     if by in _PARTS and by not in shared:
-        raise CannotAnswer(f"{a.path} and {b.path} do not both have times of equal work by {by}. Leave out --by.")
+        fact = f"{a.path} and {b.path} do not both have times of equal work by {by}."
+        raise CannotAnswer(Note(fact, "by", "Leave out {}."))
     if "kernel" in shared and set.isdisjoint(*(set(side["kernel"].table["name"].to_pylist()) for side in sides)):
         _refuse_unlike(a, b, unlike := [*unlike, "they share no kernel"], force)
 
@@ -92,7 +87,7 @@ def diff(
                 stated = f"'{side}' AS side, {place} AS place, '{kind}' AS kind, '{held[kind].per}' AS per"
                 parts.append(f"SELECT {stated}, name, count, ms, squares, instances FROM {side}_{place}")
         db.execute(f"CREATE VIEW samples AS {' UNION ALL '.join(parts)}")
-        sql = _COMPARE.format(equal_work=measured.equal_work, is_fair=not conditions)
+        sql = _COMPARE.format(equal_work=measured.equal_work, is_fair=not conditions, t_quantiles=_t_quantiles())
         db.execute(f"CREATE TABLE compared AS {sql}")
         table = db.sql(_LARGEST_ROWS.format(top=top)).to_arrow_table()
         explained = db.sql(_EXPLAINED).fetchall()
@@ -111,9 +106,16 @@ def diff(
     if conditions:
         raise CannotAnswer(f"{a.path} and {b.path}: {headline} Run both again under the same conditions.")
     if problems and where.step is None:
-        advice = "To judge only some of its steps, name them with --step."
+        advice = Note("A job that went wrong passes no gate.", "step", "To judge some of its steps, name them with {}.")
         return replace(report, notes=(*report.notes, advice), passed=False)
     return _judge(report, (a, b), fewest, fail_above)
+
+
+def _t_quantiles() -> list[float]:
+    """Student's t for an interval of 95%, at 1 to 1,000 degrees of freedom."""
+    from scipy.special import stdtrit  # Importing it takes as long as most questions do.
+
+    return stdtrit(range(1, 1001), 0.975).tolist()
 
 
 def _headline(whole: dict[str, Any], conditions: str, explained_ms: float | None) -> str:
@@ -132,9 +134,8 @@ def _headline(whole: dict[str, Any], conditions: str, explained_ms: float | None
 
 def _refuse_unlike(a: Source, b: Source, differences: list[str], force: bool) -> None:
     if differences and not force:
-        raise CannotAnswer(
-            f"{a.path} and {b.path} are unlike: {'; '.join(differences)}. To compare them anyway, add --force."
-        )
+        fact = f"{a.path} and {b.path} are unlike: {'; '.join(differences)}."
+        raise CannotAnswer(Note(fact, "force", "To compare them anyway, add {}."))
 
 
 def _unlike(a: Source, b: Source, marked: list[bool]) -> list[str]:

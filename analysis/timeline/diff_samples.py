@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.report import counted
+from moescope.analysis.report import Note, counted
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources.columns import fetch
 from moescope.analysis.sources.source import Source
@@ -55,7 +55,8 @@ def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSa
         times = selected_times(source, where)
         if where.step is None:  # Steps that were asked for by number count, steady or not.
             if not times.is_steady.any():
-                raise CannotAnswer(f"{source.path} has no step that is past start-up. Record more, or give --step.")
+                fact = f"{source.path} has no step that is past start-up. Record more."
+                raise CannotAnswer(Note(fact, "step", "Or choose some with {}."))
             times = times.judged()
         steps.append(times.step.tolist())
         parts = (_per_step(source, where, kind) for kind in kinds)
@@ -117,8 +118,6 @@ def _pieces(source: Source, kind: By) -> tuple[str, str] | None:
     """A table of a capture, and a query for its pieces' `rank`, `step`, `name` and `ns`."""
     if not source.contents.traces:
         return None
-    if kind == "idle":
-        return ("activity", "SELECT rank, step, 'idle' AS name, idle_ns AS ns FROM activity") if source.on_gpu else None
     if kind == "range":
         ns = "gpu_ns" if source.on_gpu else "end_ns - start_ns"
         return (
@@ -154,11 +153,11 @@ def _per_step(source: Source, where: Selection, kind: By) -> Samples | None:
 
 def _per_unit(source: Source, where: Selection, kind: By, per: str, is_timed: bool = False) -> Samples | None:
     unit = "step" if per == "step" else "0 * rank"
-    if is_timed or (kind == "stage" and has_stages(source)):
+    if is_timed or (kind == "stage" and has_stages(source)) or (kind == "idle" and source.on_gpu):
         rows = f"""SELECT rank, step, concat_ws(' ', stage, phase) AS name, adds_ns AS ns FROM work
                    WHERE adds_ns IS NOT NULL AND kind <> 'apart' AND (kind = 'untimed') = {kind == "idle"}"""
         table = query(_sums(rows, unit), work=stage_work(source, where)[0])
-    elif kind != "stage" and (pieces := _pieces(source, kind)):
+    elif kind in ("range", "kernel") and (pieces := _pieces(source, kind)):
         table = source.query(pieces[0], _sums(pieces[1], unit), where)
     else:
         return None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.derived import shapes
 from moescope.analysis.sources.source import Source
@@ -48,14 +48,16 @@ def roofline(
     config = source.config
     if by == "stage" or (by is None and config and has_stages(source)):
         if config is None:
-            raise source.lacks("model sizes", "ask a run of moescope's trainer, or use --by operator")
+            lack = source.lacks("model sizes", "ask a run of moescope's trainer")
+            raise CannotAnswer(Note(str(lack), "by", "A capture's operators need none: choose them with {}."))
         entries, notes = _stages(source, where, config)
     else:
         entries, notes = _operators(source, where)
     if known:
         notes.append(f"Peaks are dense ones from the {known.source}.")
     elif not (peak_tflops or peak_gb_s):
-        notes.append(f"No peaks are known for {source.device}. Give --device, or --peak-tflops and --peak-gb-s.")
+        advice = "Name a device with {}, or give --peak-tflops and --peak-gb-s."
+        notes.append(Note(f"No peaks are known for {source.device}.", "device", advice))
     bandwidth = peak_gb_s or (known.bandwidth_gbs if known else None)
     rows = [
         _row(entry, peak_tflops or (_peak(known.tflops, entry.precision) if known else None), bandwidth)
@@ -73,7 +75,8 @@ def roofline(
         )
     first = rows[0]
     of_peak = "" if first["compute_pct"] is None else f", {first['compute_pct']:.0f}% of the peak"
-    headline = f"The longest, {first['name']}, reaches {first['tflop_s']:,.3g} TFLOP/s{of_peak}."
+    what = "The whole step" if first["name"] == "step" else f"Most time goes to {first['name']}, which"
+    headline = f"{what} reaches {first['tflop_s']:,.3g} TFLOP/s{of_peak}."
     return source.answer(pa.Table.from_pylist(rows), notes, headline=headline)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.report import Report
+from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.database import literal
@@ -50,10 +50,8 @@ def stage_times(source: Source, where: Selection = ALL, by: Sequence[str] = ("la
     if not by or any(key not in KEYS for key in by):
         raise InputError(f"--by {','.join(by)} is not a grouping of stages. Choose among {', '.join(KEYS)}.")
     if not has_stages(source):
-        raise source.lacks(
-            "stage labels",
-            "record it with `moescope.instrumentation.attach`, or map the names that `ranges` shows with --names",
-        )
+        lack = source.lacks("stage labels", "record it with `moescope.instrumentation.attach`")
+        raise CannotAnswer(Note(str(lack), "names", "Or map the names that `ranges` shows with {}."))
     return grouped_stages(source, where, by)
 
 
@@ -61,13 +59,27 @@ def grouped_stages(source: Source, where: Selection, by: Sequence[str]) -> Repor
     """The same for any record. Work that no stage holds is one row."""
     work, notes = stage_work(source, where)
     table = _grouped(work, list(dict.fromkeys([*by, "stage"])))
-    parts = _grouped(work, ["stage"]).to_pylist() if list(by) != ["stage"] else table.to_pylist()
-    largest = max(parts, key=lambda row: row["per_step_ms"] or 0)
-    headline = (
-        f"The largest part of the mean rank's time is {largest['stage']}: "
-        f"{largest['per_step_ms'] or 0:,.1f} ms, or {largest['share_pct'] or 0:.0f}%."
-    )
+    headline = _largest_part(work, table if list(by) == ["stage"] else _grouped(work, ["stage"]))
+    if "phase" in by:
+        headline += _most_exposed(_grouped(work, ["stage", "phase"]))
     return source.answer(table, notes, headline=headline)
+
+
+def _largest_part(work: pa.Table, stages: pa.Table) -> str:
+    largest = max(stages.to_pylist(), key=lambda row: row["per_step_ms"] or 0)
+    ranks = work["rank"].unique()
+    whose = f"rank {ranks[0]}" if len(ranks) == 1 else "the mean rank"
+    size = f"{largest['per_step_ms'] or 0:,.1f} ms, or {largest['share_pct'] or 0:.0f}%"
+    return f"The largest part of {whose}'s time is {largest['stage']}: {size}."
+
+
+def _most_exposed(phases: pa.Table) -> str:
+    transfers = [row for row in phases.to_pylist() if row["kind"] == "communication" and row["exposed_ms"]]
+    if not transfers:
+        return ""
+    most = max(transfers, key=lambda row: row["exposed_ms"])
+    phase = {"f": " forward", "b": " backward"}.get(most["phase"], "")
+    return f" Most exposed is {most['stage']}{phase}: {most['exposed_ms']:,.1f} ms over all ranks and steps."
 
 
 def _grouped(work: pa.Table, by: list[str]) -> pa.Table:
@@ -104,7 +116,7 @@ def stage_work(source: Source, where: Selection) -> tuple[pa.Table, list[str]]:
     if where.rank is not None or where.layer is not None:
         work = query(f"FROM work WHERE {where.condition(['rank', 'layer'])}", work=work)
     if not work.num_rows:
-        raise CannotAnswer(f"{source.path}: {where} selects nothing.")
+        raise CannotAnswer(f"{source.path}: the selection holds no work.")
     return work, step.notes
 
 
@@ -153,10 +165,13 @@ def _work(step: Step) -> pa.Table:
     steps, size = step.times.step, len(graph.layout.node)
     turn = np.minimum(np.searchsorted(steps, pieces.step), len(steps) - 1)
     timed_ns = np.bincount(turn * size + pieces.rank, adds_ns, len(steps) * size).reshape(-1, size)[:, graph.ranks]
-    rest_ns = (1e6 * step.times.ms[:, None] - timed_ns).ravel().astype(np.int64)
-    rest = {"step": nullable(steps.repeat(len(graph.ranks))), "rank": np.tile(graph.ranks, len(steps))}
-    rest |= _named("untimed" if step.record == "timing" else "idle", "untimed", len(rest_ns))
-    parts.append(pa.table(rest | {"time_ns": rest_ns, "adds_ns": rest_ns}))
+    between_ns = np.broadcast_to(1e6 * (step.times.ms - step.times.own_ms)[:, None], timed_ns.shape)
+    rests = {"untimed" if step.record == "timing" else "idle": 1e6 * step.times.own_ms[:, None] - timed_ns}
+    rests |= {"between steps": between_ns} if between_ns.any() else {}
+    rank_steps = {"step": nullable(steps.repeat(len(graph.ranks))), "rank": np.tile(graph.ranks, len(steps))}
+    for name, rest_ns in rests.items():
+        times = dict.fromkeys(("time_ns", "adds_ns"), np.rint(rest_ns).ravel().astype(np.int64))
+        parts.append(pa.table(rank_steps | times | _named(name, "untimed", rest_ns.size)))
     return pa.concat_tables(parts, promote_options="permissive")
 
 

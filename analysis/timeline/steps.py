@@ -24,7 +24,7 @@ def selected_times(source: Source, where: Selection) -> StepTimes:
     if not len(found.step) and source.log and not where:
         raise source.lacks("step times", HINT)
     if not len(found.step):
-        raise CannotAnswer(f"{source.path} has no finished step" + (f" in --step {where.step}." if where.step else "."))
+        raise CannotAnswer(f"{source.path} has no finished step" + (f" in step {where.step}." if where.step else "."))
     return found
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-import numpy as np
+import pyarrow as pa
 
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.ranks import rank_costs
@@ -50,23 +50,42 @@ def stragglers(source: Source, where: Selection = ALL, by: By = "rank", top: int
     }
     members |= {name: getattr(waits, name)[meets] for name in ("in_pipeline", "peer_ns", "late_ns")}
     if not query(f"FROM members WHERE {where.condition(['layer'])} LIMIT 1", members=members).num_rows:
-        chosen = f" with {where}" if where else ""
+        chosen = " in the selection" if where else ""
         raise source.lacks(f"collectives seen on two ranks{chosen}", "record or capture every rank of a parallel job")
 
     costs = step.derived(rank_costs)
-    ranks = {"rank": graph.ranks.astype(np.int32), "per_step_ms": costs[graph.ranks]}
+    ranks = {"rank": graph.ranks.astype("int32"), "per_step_ms": costs[graph.ranks]}
     ranks["clock_offset_ms"] = graph.layout.clock_offset_ns[graph.ranks] / 1e6
     sql = _MEETINGS.format(layers=where.condition(["layer"]))
     sql += _BY_RANK.format(steps=len(step.times.step)) if by == "rank" else _BY_COLLECTIVE
     order = "cost_ms DESC, others_wait_ms DESC, " + ("rank" if by == "rank" else "step, layer")
-    limit = f"LIMIT {top}" if top else ""
-    sql = f"FROM ({sql}) WHERE {where.condition(['rank'])} ORDER BY {order} {limit}"
+    table = query(f"FROM ({sql}) WHERE {where.condition(['rank'])} ORDER BY {order}", members=members, ranks=ranks)
 
-    costliest = max((rank for rank in graph.ranks.tolist() if where.holds("rank", rank)), key=costs.__getitem__)
-    devices = step.derived(CostModel).devices
-    slow = f"Slow: {spans_text((slow.rank for slow in devices.slow), most=6)}." if devices.slow else "No rank is slow."
-    among = f" of ranks {where.rank}" if where.rank is not None else ""
-    headline = f"Rank {costliest} costs most{among}: {costs[costliest]:,.1f} ms {step.period}. {slow}"
-    notes = [devices.doubt] if devices.doubt else []
+    doubt = step.derived(CostModel).devices.doubt
+    notes = [doubt] if doubt else []
     notes += [*step.replay_notes, "others_wait_ms is all waiting for a rank, also where it only passes a delay on."]
-    return source.answer(query(sql, members=members, ranks=ranks), notes, headline=headline)
+    headline = _costliest_rank(step, where, table) if by == "rank" else _costliest_collective(table)
+    return source.answer(table.slice(0, top or None), notes, headline=headline)
+
+
+def _costliest_rank(step: Step, where: Selection, ranks: pa.Table) -> str:
+    (first,) = ranks.slice(0, 1).to_pylist()
+    among = " of the selected ranks" if where.rank is not None else ""
+    costs = "costs" if len(ranks) == 1 else f"costs most{among}:"
+    headline = f"Rank {first['rank']} {costs} {first['per_step_ms']:,.1f} ms {step.period}."
+    slow = [slow.rank for slow in step.derived(CostModel).devices.slow]
+    if not slow:
+        return f"{headline} No device is shown to be slower than its peers."
+    return f"{headline} Slow over equal work: {'ranks' if slow[1:] else 'rank'} {spans_text(slow, most=6)}."
+
+
+def _costliest_collective(collectives: pa.Table) -> str:
+    if not len(collectives):
+        return "No collective waited for the selected ranks."
+    (first,) = collectives.slice(0, 1).to_pylist()
+    name = first["stage"] or first["collective"] or "a collective"
+    when = "" if first["step"] is None else f" in step {first['step']}"
+    return (
+        f"The costliest wait is for rank {first['rank']}, which reaches {name}{when} {first['late_ms']:,.1f} ms late: "
+        f"the others' compute stands still for {first['cost_ms']:,.1f} ms in all."
+    )

@@ -6,6 +6,10 @@ import numpy as np
 
 RANKS_PER_NODE = 8
 RANK_COUNTS = {8: 0.2, 16: 0.2, 32: 0.2, 64: 0.16, 128: 0.12, 256: 0.06, 512: 0.03, 1024: 0.03}  # With their odds.
+FAINT_KINDS = (
+    "slow_rank", "slow_rank, on and off", "slow_rank, most of a stage", "expert_imbalance", "exposed_comm",
+    "uneven_batches", "uneven_stages", "input_stall", "gc_pause",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Fault:
     cause: str
     size: float
     ranks: tuple[int, ...] = ()  # Slow or stalled ranks; the hot position in each ep group; the heavy stage's ranks.
+    steps: tuple[int, ...] = ()  # In which a rank is slow, counted from 0. By default in all.
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,24 @@ def draw_job(seed: int) -> Job:
     for cause in rng.choice(causes, seed % 4, replace=False):
         job = _plant(job, str(cause), rng)
     return job
+
+
+def draw_faint_job(seed: int) -> tuple[str, Job]:
+    """One of `FAINT_KINDS`, and a job with one such fault. Its size may lie far under any threshold, or over."""
+    rng, kind = np.random.default_rng([seed, 6]), FAINT_KINDS[seed % len(FAINT_KINDS)]
+    healthy = (draw_job(4 * int(number)) for number in rng.integers(10**6, size=1000))
+    job = next(job for job in healthy if job.ranks <= 32 and job.ep > 1 and (job.pp > 1 or kind != "uneven_stages"))
+    cause = kind.partition(",")[0]
+    last_stage = tuple(range(job.ranks - job.stage_size, job.ranks))
+    fault = Fault(cause, 1.6, last_stage) if cause == "uneven_stages" else _plant(job, cause, rng).faults[0]
+    if kind == "slow_rank, on and off":
+        job = replace(job, steps=12)
+        fault = replace(fault, steps=tuple(sorted(rng.choice(job.steps, rng.integers(3, 9), replace=False).tolist())))
+    elif kind == "slow_rank, most of a stage":
+        fault = replace(fault, ranks=last_stage[: 3 * job.stage_size // 4])
+    harmless = 0 if cause in ("uneven_batches", "input_stall", "gc_pause") else 1
+    size = harmless + (fault.size - harmless) * float(np.exp(rng.uniform(np.log(0.06), 0)))
+    return kind, replace(job, faults=(replace(fault, size=size),))
 
 
 def _plant(job: Job, cause: str, rng: np.random.Generator) -> Job:

@@ -53,9 +53,9 @@ class Playback:
         self.faults = [fault for fault in job.faults if fault not in removed]
         self.sent: dict[tuple[int, int, int, str], Piece] = {}  # By step, receiving stage, microbatch and phase.
         rng = np.random.default_rng([job.seed, 2])
-        self.speed = 1 + rng.normal(0, job.noise / 3, job.ranks)
+        self.speed = np.tile(1 + rng.normal(0, job.noise / 3, job.ranks), (job.steps, 1))
         for fault in self.active("slow_rank"):
-            self.speed[list(fault.ranks)] *= fault.size
+            self.speed[np.ix_(fault.steps or range(job.steps), fault.ranks)] *= fault.size
         spread = sum(fault.size for fault in job.faults if fault.cause == "uneven_batches")
         self.batch_work = np.exp(spread * rng.normal(size=(job.steps, job.microbatches, job.stage_size)))
         self.batch_work /= self.batch_work.mean(axis=(1, 2), keepdims=True)
@@ -88,7 +88,7 @@ class PipelineStage:
         job = self.job = playback.job
         self.playback, self.index, self.layers = playback, index, job.layers_of(index)
         self.ranks = np.arange(index * job.stage_size, (index + 1) * job.stage_size)
-        self.speed = playback.speed[self.ranks]
+        self.speed = playback.speed[:, self.ranks]
         self.rng = np.random.default_rng([job.seed, 3, index])
         self.now = np.zeros(job.stage_size)
         self.pieces: list[Piece] = []
@@ -166,7 +166,7 @@ class PipelineStage:
 
     def _compute(self, place: tuple, ms: np.ndarray | float, after_sync: bool = False) -> None:
         start, pause = self._after_gap(after_sync), None
-        end = start + ms * self.speed * self.rng.lognormal(0, self.job.noise, len(start))
+        end = start + ms * self.speed[place[0]] * self.rng.lognormal(0, self.job.noise, len(start))
         if after_sync and place[1] == self.job.microbatches // 2:
             for fault in self.playback.active("gc_pause"):
                 pause = fault.size * (self.ranks == self.playback.paused_ranks[place[0]])

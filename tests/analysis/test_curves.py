@@ -62,7 +62,7 @@ def test_a_schedule_has_a_row_for_each_pass_and_each_bubble(tmp_path):
     source = run(tmp_path, timing=[(1, 0, *row[:4], *(ms * 10**6 for ms in row[4:])) for row in stages])
     assert passes(source) == [
         (0, 0, "f", 0, 4), (0, None, "bubble", 4, 10), (0, 0, "b", 10, 12), (0, 0, "w", 13, 14),
-        (1, None, "bubble", 0, 4), (1, 1, "f", 4, 7), (1, 1, "b", 7, 10),
+        (1, None, "bubble", 1, 4), (1, 1, "f", 4, 7), (1, 1, "b", 7, 10),
     ]  # fmt: skip
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from moescope.analysis.report import counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.step import choose_record
@@ -25,7 +26,7 @@ def check_capture(source: Source, step: int | None = None, ranks: int | None = N
     where, wanted = Selection(step), ranks or world_size(source)
     working = [row["rank"] for row in heavy_kernels(source, where, top=0, by="rank").rows if row["rank"] is not None]
     work = "GPU kernels" if source.on_gpu else "CPU operators"
-    yield "ranks", len(working) == wanted, f"{work} of {len(working)} of {wanted} rank(s), on {source.device}"
+    yield "ranks", len(working) == wanted, f"{work} of {len(working)} of {counted(wanted, 'rank')}, on {source.device}"
     if step is not None:
         whole = source.query("steps", "SELECT DISTINCT rank FROM steps WHERE whole", where)["rank"].to_pylist()
         cut = sorted(set(working) - set(whole))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.source import Source
-from moescope.workflows.verdicts import CannotAnswer, Check
+from moescope.workflows.verdicts import CannotAnswer, Check, NoVerdict
 
 
 def check_diagnosis(source: Source, where: Selection = ALL, max_share_pct: float = 0) -> Iterator[Check]:
@@ -13,10 +13,13 @@ def check_diagnosis(source: Source, where: Selection = ALL, max_share_pct: float
 
     A source with no finding that is not known to be healthy gets no verdict.
     """
-    report = diagnose(source, where)
+    try:
+        report = diagnose(source, where)
+    except CannotAnswer as reason:
+        raise NoVerdict(str(reason)) from None
     findings = report.rows
     if report.verdict and report.verdict.tone == "unchecked":
-        raise CannotAnswer(f"{source.path}: {report.headline}")
+        raise NoVerdict(f"{source.path}: {report.headline}")
     if source.contents.traces and source.capture.partial:
         yield "whole", False, "the capture is cut short, so what it lacks could not be checked"
     for row in findings:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from moescope.analysis.live.status import run_status, unhealthy
-from moescope.analysis.report import Report
+from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.memory import memory
 from moescope.analysis.watch.watcher import Watcher
@@ -67,7 +67,8 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
         return
     quarter = max(len(losses) // 4, 1)
     before, after = fmean(losses[:quarter]), fmean(losses[-quarter:])
-    yield "loss", after < before, f"{before:.3f} in the first {quarter} step(s), {after:.3f} in the last {quarter}"
+    found = f"{before:.3f} in the first {counted(quarter, 'step')}, {after:.3f} in the last {quarter}"
+    yield "loss", after < before, found
 
 
 def check_alive(run: Path) -> Iterator[Check]:
@@ -112,7 +113,7 @@ def check_memory(source: Source, limit_gb: float | None = None) -> Iterator[Chec
     yield (
         "measured",
         len(ranks) >= world_size(source),
-        f"{len(ranks)} of {world_size(source)} rank(s), on {source.device}",
+        f"{len(ranks)} of {counted(world_size(source), 'rank')}, on {source.device}",
     )
     yield (
         "out of memory",

@@ -14,7 +14,7 @@ from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, halve_and_
 from moescope.analysis.diagnosis.routing_cost import layer_rows, routing_cost
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.rerouting import rerouted
-from moescope.analysis.report import counted
+from moescope.analysis.report import Note, counted
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import Selection
@@ -83,8 +83,12 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
 def find(case: Case) -> list[Finding]:
     """From routing, where no replay has priced it: with `--ep`, or for a source without the experts' times."""
     source, where, ep = case.source, case.where, case.ep
-    if "expert_imbalance" in case.replayed or all(of.ep == 1 for _, _, of in layout.placements(source, ep)):
-        raise CannotAnswer("It needs experts that are spread over several ranks.")
+    if "expert_imbalance" in case.replayed:
+        return []
+    if all(of.ep == 1 for _, _, of in layout.placements(source, ep)):
+        fact = "The experts are not known to be spread over ranks, so imbalance was not judged."
+        case.notes.append(Note(fact, "ep", "To judge it as if N ranks shared them, give {} N."))
+        raise CannotAnswer(fact)
     # A whole step's figure, since small batches are uneven by chance alone.
     rows = [row for row in batch_imbalance(source, where, ep=ep).rows if row["layer"] not in case.collapsed_layers]
     figures = {row["layer"]: row["step_rank_imbalance"] for row in rows if row["step_rank_imbalance"]}
@@ -188,5 +192,5 @@ def _spares_that_pay(cost: Cost, fit: ExpertFit) -> int | None:
     return spares if step.measured_ms - predicted_ms > cost.cost_ms / 4 else None
 
 
-NEEDS = "experts spread over ranks, or --ep N"
+NEEDS = "experts spread over ranks"
 CAUSE = Cause(name="expert_imbalance", meaning=__doc__, needs=NEEDS, removes=removes, describe=describe, find=find)

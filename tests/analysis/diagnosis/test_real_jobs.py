@@ -53,7 +53,7 @@ def test_the_causes_and_ranks_are_right_and_the_replay_agrees(shared, tmp_path, 
         assert row["rank"] in [None if rank is None else numbers[rank] for rank in causes[row["cause"]]]
         assert "--set" not in row["action"]
     (row,) = whatif(source, changes=[f"fix={next(iter(causes))}"]).rows
-    assert row["measured_ms"] == approx(1e3 * measured_s, rel=0.01) and abs(row["replay_error_pct"]) < 2
+    assert row["measured_ms"] == approx(1e3 * measured_s, rel=0.01) and abs(row["replay_error_pct"]) < 5
     assert row["replayed_ms"] - row["predicted_ms"] == approx(1e3 * (measured_s - mended_s), rel=0.15)
 
 

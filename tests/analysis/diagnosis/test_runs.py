@@ -275,9 +275,9 @@ def test_warm_up_is_judged_only_when_asked_for(tmp_path):
 def test_rank_and_layer_choose_among_the_findings(tmp_path):
     run = expert_parallel(tmp_path, skewed)
     assert causes(run, where=Selection(layer=1)) and not causes(run, where=Selection(rank=0))
-    with pytest.raises(CannotAnswer, match="--rank 99 selects nothing"):
+    with pytest.raises(CannotAnswer, match="rank 99 selects nothing"):
         diagnose(Source(run), Selection(rank=99))
-    with pytest.raises(CannotAnswer, match="--step 99"):
+    with pytest.raises(CannotAnswer, match="step 99"):
         diagnose(Source(run), Selection(step=99))
 
 
@@ -317,4 +317,4 @@ def test_the_table_is_followed_by_evidence_and_settings_that_can_be_copied(tmp_p
 )
 def test_the_first_sentence_says_where_and_when(cause, places, words):
     finding = Finding(cause=cause, cost_ms=None, evidence="", action="", ask=Ask("sql", Selection()), **places)
-    assert verdict(None, None, [finding], ()).detail == f"First comes {words}"
+    assert verdict(None, None, [finding], 0, None).detail == f"First comes {words}"

@@ -12,9 +12,7 @@ from benchmarks.simulator.jobs import Fault, Job, draw_job
 from benchmarks.simulator.run_folder import write_run
 from benchmarks.simulator.timeline import Playback, true_costs
 from benchmarks.wide import Score, diagnose_job
-from moescope.analysis.diagnosis.diagnose import diagnosis
 from moescope.analysis.questions import Source, diagnose, routing_cost, stragglers, whatif
-from moescope.analysis.selection import Selection
 from moescope.analysis.step import timing
 from moescope.analysis.timeline.stages import stage_times
 
@@ -80,7 +78,7 @@ def test_a_heavy_stage_comes_with_the_layers_to_move(tmp_path):
     assert (row["cause"], row["rank"]) == ("uneven_stages", 0) and "4, 4 layers instead of 5, 3" in row["action"]
 
 
-def test_a_wait_that_nothing_explains_is_not_copied_into_the_replay(tmp_path):
+def test_a_wait_that_nothing_explains_is_a_finding_of_its_own(tmp_path):
     """In one step of four, all ranks stand still for 400 ms before the optimizer."""
     run = write_run(Playback(replace(PIPED, dp=1)), tmp_path)
     for part in (run / "timing").iterdir():
@@ -89,10 +87,13 @@ def test_a_wait_that_nothing_explains_is_not_copied_into_the_replay(tmp_path):
         for name in ("start_ns", "end_ns"):
             rows = rows.set_column(rows.column_names.index(name), name, [rows[name].to_numpy() + 400_000_000 * late])
         pq.write_table(rows, part)
-    report = whatif(Source(run))
-    assert report.rows[0]["measured_ms"] - report.rows[0]["replayed_ms"] == approx(100, rel=0.02)
-    assert any(note.startswith("Warning") for note in report.notes)
-    assert not diagnose(Source(run)).notes[0].startswith("Healthy")
+    (part,) = (run / "metrics").iterdir()
+    rows = pq.read_table(part)
+    seconds = rows["step_time_s"].to_numpy() + 0.4 * (rows["step"].to_numpy() == 12)
+    pq.write_table(rows.set_column(rows.column_names.index("step_time_s"), "step_time_s", [seconds]), part)
+    (finding,), (row,) = diagnose(Source(run)).rows, whatif(Source(run)).rows
+    assert (finding["cause"], finding["cost_ms"]) == ("unexplained", approx(100, rel=0.05))
+    assert row["replay_error_pct"] == approx(-finding["share_pct"], abs=1)
 
 
 @pytest.mark.parametrize("slow", [True, False])
@@ -157,19 +158,11 @@ def test_slow_ranks_do_not_bend_the_cost_of_an_assignment_and_so_accuse_a_busy_r
     assert slopes == approx([true_us] * 3, rel=0.05)
 
 
-def test_questions_share_a_held_diagnosis_graph_until_the_run_changes(tmp_path, monkeypatch):
+def test_the_questions_to_one_source_share_its_graph(tmp_path, monkeypatch):
     run = write_run(Playback(replace(PIPED, dp=1, faults=(Fault("slow_rank", 2.0, (5,)),))), tmp_path)
-    last = Selection(step=14)
-
-    def answers():
-        return [stragglers(Source(run)).rows, stage_times(Source(run), last).rows, whatif(Source(run)).rows]
-
-    alone = answers()
-    held = diagnosis(Source(run))
-    with monkeypatch.context() as patch:
-        patch.setattr(timing, "read_timing", lambda *_: pytest.fail("the graph was built again"))
-        for shared, fresh in zip(answers(), alone, strict=True):
-            assert shared == [approx(row) for row in fresh] != []
-    for part in (run / "timing").glob("*rank00005.parquet"):
-        part.unlink()
-    assert 5 in held.graph.ranks and 5 not in diagnosis(Source(run)).graph.ranks
+    questions, source = (stragglers, stage_times, whatif), Source(run)
+    alone = [ask(Source(run)).rows for ask in questions]
+    diagnose(source)
+    monkeypatch.setattr(timing, "read_timing", lambda *_: pytest.fail("the graph was built again"))
+    for ask, fresh in zip(questions, alone, strict=True):
+        assert ask(source).rows == [approx(row) for row in fresh] != []

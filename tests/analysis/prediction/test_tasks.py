@@ -5,7 +5,7 @@ import pytest
 from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.sources.source import Source
 from moescope.planning.config import from_dict
-from moescope.planning.tasks import COUNTING, step_layout, step_tasks
+from moescope.planning.tasks import step_layout, step_tasks
 from tests.trainer.jobs import mesh, train
 
 LONG_TAIL = pytest.mark.exhaustive
@@ -33,14 +33,9 @@ def test_the_graph_holds_the_trainers_stages_in_its_order_and_replays_its_step(t
         beside = [label for label in labels if label[0] in ("dispatch", "combine", "pipeline", "gc") and label[2]]
         computed = [label for label in labels if label not in beside and label[0] != "gc"]
         planned = [task for task in tasks if task.pp_rank == stage]
-        assert [as_recorded(task) for task in planned if task.stream == "compute"] == computed
-        assert {as_recorded(task) for task in planned if task.stream != "compute"} <= set(beside)
+        assert [task.label for task in planned if task.stream == "compute"] == computed
+        assert {task.label for task in planned if task.stream != "compute"} <= set(beside)
     # Twice the batch goes through the planned graph, and at most doubles the step.
     (row,) = whatif(Source(run.path), changes=[f"train.global_batch={2 * config.train.global_batch}"]).rows
     assert row["measured_ms"] >= 1e3 * run.metric("step_time_s")[2] * 0.999
     assert row["replayed_ms"] < row["predicted_ms"] < 2.5 * row["replayed_ms"]
-
-
-def as_recorded(task):
-    stage, layer, phase, _ = task.label
-    return (stage, layer, "f", None) if phase == COUNTING else task.label

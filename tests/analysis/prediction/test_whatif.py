@@ -53,7 +53,7 @@ def skewed(tmp_path_factory):
         ("faster.rank.0=0.5", 4 * 4 * 18),
         ("train.recompute=mlp", 4 * 4 * 11),
         ("train.recompute=[full,none,none,none]", 4 * (12 + 3 * 9)),
-        ("balance.scope=global", 4 * 4 * 12),
+        ("balance.scope=global", 4 * 4 * 9),
         # 1F1B takes (microbatches + pp − 1) turns of a stage's forward and backward.
         (f"parallel.pp=2 parallel.schedule=1f1b {FREE}", 5 * 18),
         (f"parallel.pp=4 parallel.schedule=1f1b {FREE}", 7 * 9),
@@ -126,7 +126,7 @@ def test_a_thousand_gpus_are_marked_as_extrapolation_with_its_assumptions(tmp_pa
     (row,) = report.rows
     assert (row["ranks"], row["extrapolated"], row["fits"]) == (1024, True, True)
     notes = " ".join(report.notes)
-    assert "Extrapolation from 2 rank(s) to 1,024" in notes and "50 GB/s beyond" in notes
+    assert "Extrapolation from 2 ranks to 1,024" in notes and "50 GB/s beyond" in notes
     assert 48 <= row["predicted_ms"] < predict(source, f"{changes} assume.network_gb_s=0.01")["predicted_ms"]
     assert not predict(source, "parallel.schedule=dualpipev")["extrapolated"]
 
@@ -158,6 +158,16 @@ def test_a_table_that_is_not_of_the_stored_config_is_replayed_but_not_planned_an
         predict(source, "train.recompute=mlp")
 
 
+def test_a_plan_that_misses_its_own_run_predicts_nothing(tmp_path):
+    """Each step ends with 72 ms in a stage that the plan does not know."""
+    tables = lockstep(ONE)
+    logging = {"rank": 0, "stage": "logging", "start_ns": 144 * 10**6, "end_ns": 216 * 10**6, "blocked_ns": 0}
+    tables["timing"] += [logging | {"step": row["step"]} for row in tables["metrics"]]
+    tables["metrics"] = [row | {"step_time_s": 0.216} for row in tables["metrics"]]
+    with pytest.raises(CannotAnswer, match="takes 67% of its measured step"):
+        predict(write_run(tmp_path, ONE, **tables), "train.recompute=mlp")
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
@@ -170,6 +180,7 @@ def test_a_table_that_is_not_of_the_stored_config_is_replayed_but_not_planned_an
         ("train.global_batch=100000000", InputError, "too large"),
         ("train.precision=bf16", CannotAnswer, "faster.stage"),
         ("faster.stage.experts=2", CannotAnswer, "Use one of aggregate, attention"),
+        ("faster.link=2", CannotAnswer, "no timed transfers"),
         ("faster.rank.1=2", CannotAnswer, "no rank 1"),
         ("faster.kernel.gemm=2", CannotAnswer, "no captured kernels"),
         ("fix=slowness", InputError, "names no cause"),

@@ -192,7 +192,8 @@ def test_stages_show_what_is_hidden_and_the_bubble(source, outer, attention, dis
     assert microseconds(rows["dispatch"], "time_ms", "hidden_ms", "exposed_ms") == (20, 15, 5)
     assert rows["dispatch"]["hidden_pct"] == pytest.approx(75)
     assert microseconds(rows["bubble"], "time_ms") == (65,)  # The 4 idle after the receive are no wait for it.
-    assert sum(row["per_step_ms"] or 0 for row in rows.values()) == pytest.approx(0.106)
+    assert microseconds(rows["idle"], "time_ms") == (4,)
+    assert sum(row["per_step_ms"] or 0 for row in rows.values()) == pytest.approx(0.110)
     assert microseconds(breakdown(made).rows[0], "exposed_comm_ms", "exposed_pipeline_ms") == (70, 65)
 
 

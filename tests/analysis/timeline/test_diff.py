@@ -32,7 +32,9 @@ def test_changes_are_per_step_by_kernel_range_and_stage(pair):
     rows = {(row["kind"], row["name"]): (*microseconds(row, "a_ms", "b_ms"), row["verdict"]) for row in report.rows}
     assert rows == {
         ("step", "step"): (110, 160, "slower"),
+        ("idle", "between steps"): (445, 630, "noise"),  # Each step but the last is followed by 890, or by 840.
         ("stage", "mlp f"): (100, 150, "slower"),
+        ("stage", "unlabelled"): (10, 10, "same"),
         ("range", "extra work"): (10, 10, "same"),
         ("kernel", GEMM): (100, 150, "slower"),
         ("kernel", "old"): (10, None, "vanished"),
@@ -44,7 +46,7 @@ def test_changes_are_per_step_by_kernel_range_and_stage(pair):
 def test_noise_is_welchs_interval_and_fails_no_gate(pair):
     report = diff(*pair(stepped(NOISY), stepped([length + 4 for length in NOISY])), by="step", fail_above=1)
     # Both variances are 326 / 5, so there are 10 degrees of freedom.
-    assert report.rows[0]["noise_ms"] * 1000 == pytest.approx(2.228 * (2 * 326 / 5 / 6) ** 0.5)
+    assert report.rows[0]["noise_ms"] * 1000 == pytest.approx(2.228139 * (2 * 326 / 5 / 6) ** 0.5)
     assert (report.rows[0]["verdict"], report.passed) == ("noise", True)
 
 
@@ -64,7 +66,7 @@ def test_other_devices_and_rank_counts_are_unlike(tmp_path):
     one = Source(write(tmp_path / "one", "kineto", stepped([100])))
     second = stepped([100])
     second.pid, second.device = 200, 1
-    with pytest.raises(CannotAnswer, match=r"1 rank\(s\) and B has 2"):
+    with pytest.raises(CannotAnswer, match="1 rank and B has 2"):
         diff(one, Source(write(tmp_path / "two", "kineto", stepped([100]), second)), by="step")
     other = tmp_path / "other.json"
     other.write_text((tmp_path / "one/trace0.json").read_text().replace("H100 80GB HBM3", "B200"))
@@ -77,7 +79,7 @@ def test_a_step_that_the_capture_cut_off_is_named_and_left_out(tmp_path):
     cut = Source(write(tmp_path / "cut", "nsight", job))
     report = diff(cut, cut, by="kernel")
     assert [microseconds(row, "a_ms") for row in report.rows] == [(100,), (100,)]
-    assert any("step(s) 3 (cut off" in note for note in report.notes)
+    assert any("Left out 1 step (3)" in note for note in report.notes)
 
 
 def test_the_gate_exits_with_its_verdict(pair):

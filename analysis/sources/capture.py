@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import duckdb
 import pyarrow as pa
@@ -19,13 +18,10 @@ from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
 from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures
 from moescope.analysis.sources.discovery import FileKind
-from moescope.analysis.sources.readers.trace import Trace, convert
-from moescope.analysis.sources.workers import Progress
+from moescope.analysis.sources.readers.parts import read_part
+from moescope.analysis.sources.readers.trace import Progress, Trace, convert
 from moescope.instrumentation.labels import ALL_AXES
 from moescope.planning.errors import InputError
-
-if TYPE_CHECKING:
-    from moescope.analysis.sources.derived.shards import ShardProcess
 
 TABLES = (
     "kernel_times", "kernels", "activity", "waits", "ranges", "operators", "calls", "steps", "ranks", "clocks",
@@ -33,7 +29,6 @@ TABLES = (
 )  # fmt: skip
 UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
 MANY = 32  # From this many files or processes on, the fixed cost of each matters more than its size.
-PARALLEL_BYTES = 10**9  # The total size of the Nsight exports that are converted at once.
 PARALLEL_KERNELS = 400_000  # Processes with fewer kernels are attributed in parallel threads.
 WORTH_A_WORKER_BYTES = 30 << 20  # Starting one takes as long as converting this much JSON.
 WORTH_WORKERS_PROCESSES = 100
@@ -58,6 +53,7 @@ class Capture:
         self.db, self.progress, self._chosen = db, progress, chosen
         beside = (file.parent / cache.NAMES_FILE for file, _ in files[:1])
         self._files, self._names = files, names or next((file for file in beside if file.is_file()), None)
+        self._left_out: list[str] = []
         self._notes: list[str] = []
         self._shards: dict[tuple[str, ...], tuple[list[Path], Counter[str]]] = {}
 
@@ -67,10 +63,10 @@ class Capture:
         self._convert_new_files()
         distinct: dict[str, Trace] = {}
         for file, kind in self._files:
-            trace = Trace(file, kind, self.db, self.progress)
+            trace = Trace(file, kind, self.progress)
             first = distinct.setdefault(trace.about["identity"] or trace.digest, trace)
             if first is not trace:
-                self._notes.append(f"Left out {trace.file.name}, which holds the same capture as {first.file.name}.")
+                self._left_out.append(f"Left out {trace.file.name}, which holds the same capture as {first.file.name}.")
         traces = list(distinct.values())
         if any(trace.kind == "kineto" for trace in traces):
             traces = [trace for trace in traces if trace.kind == "kineto" or trace.rows("kernels")]
@@ -92,31 +88,24 @@ class Capture:
             f"The files hold {len(captures)} captures, of separate runs or profiler cycles. This is number {chosen} in "
             f"order of time, which has {first.parent.name}/{first.name}."
         )
-        self._notes.insert(0, Note(fact, "capture", "Choose another with {} N."))
+        self._left_out.insert(0, Note(fact, "capture", "Choose another with {} N."))
         return captures[chosen - 1]
 
     def _steps_of(self, trace: Trace) -> set[int]:
-        with cursor(self.db) as db:
-            parts = trace.parts("ranges")
-            names = (
-                [name for (name,) in db.sql(f"SELECT DISTINCT name FROM {parquet(parts)}").fetchall()] if parts else []
-            )
+        batches = (read_part(part, "ranges", ["name"]) for part in trace.parts("ranges"))
+        names = list({name for batch in batches for name in batch["name"].unique().to_pylist()})
         return {meaning.step for meaning in self._user_vocabulary.meanings(names) if meaning.step is not None}
+
+    @property
+    def damage(self) -> list[str]:
+        """The files and events that were left out or changed. These notes come before a question's own."""
+        of_files = _by_file([(trace.file, trace.damage) for trace in self.traces])
+        return [*self._left_out, *of_files]
 
     @property
     def notes(self) -> list[str]:
         unclassified = self._unclassified_note  # First, since finding it may read more tables.
-        files_by_note: dict[str, list[str]] = defaultdict(list)
-        for trace in self.traces:
-            for note in trace.notes:
-                files_by_note[note].append(trace.file.name)
-        of_files = [
-            f"{names[0]}{f' and {len(names) - 1:,} more' if names[1:] else ''}: {note}."
-            for note, names in files_by_note.items()
-        ]
-        if len(of_files) > 10:
-            of_files[8:] = [f"Other files have {len(of_files) - 8:,} more such notes."]
-        return [*of_files, *self._notes, *unclassified]
+        return [*_by_file([(trace.file, trace.about["notes"]) for trace in self.traces]), *self._notes, *unclassified]
 
     @property
     def partial(self) -> bool:
@@ -147,7 +136,7 @@ class Capture:
             case "steps":
                 return f"""
                     SELECT rank, step, min(start_ns) AS start_ns, max(end_ns) AS end_ns, NOT bool_or(cut) AS whole
-                    FROM ({self.table("ranges")}) WHERE marks = 'step' AND rank IS NOT NULL GROUP BY ALL"""
+                    FROM {parquet(self._parts("steps"))} WHERE rank IS NOT NULL GROUP BY ALL"""
             case "ranks":
                 return f"FROM {parquet([self._derived('ranks.parquet', self._derive_ranks)])}"
             case "operators":
@@ -168,12 +157,11 @@ class Capture:
         """Convert on several cores. A few Nsight exports are left to be converted a table at a time."""
         many = len(self._files) >= MANY
         new = [entry for entry in self._files if (many or entry[1] != "sqlite") and not _is_converted(*entry)]
-        if new and many:
+        new.sort(key=lambda entry: _conversion_bytes(entry[0]), reverse=True)
+        count = min(CORES, len(new), sum(_conversion_bytes(file) for file, _ in new) // WORTH_A_WORKER_BYTES)
+        if count > 1:
             self.progress(f"Reading {len(new):,} files")
-        sizes = [_conversion_bytes(file) for file, _ in new]
-        tasks = [partial(convert, file, kind) for file, kind in new]
-        count = min(CORES, sum(sizes) // WORTH_A_WORKER_BYTES)
-        workers.in_processes(tasks, sizes, count, self.db, workers.silent if many else self.progress)
+            workers.in_processes([partial(convert, file, kind) for file, kind in new], count)
 
     @cached_property
     def folder(self) -> Path:
@@ -184,10 +172,10 @@ class Capture:
 
     @cached_property
     def _members(self) -> list[RankSource]:
-        exports = [trace for trace in self.traces if trace.kind == "sqlite"]
-        if 1 < len(exports) < MANY:  # Converted side by side, as far as their size leaves memory for it.
-            count = min(CORES, 4, PARALLEL_BYTES // max(trace.file.stat().st_size for trace in exports))
-            workers.in_threads([partial(convert, t.file, t.kind) for t in exports], count, self.db, self.progress)
+        new = [t for t in self.traces if t.kind == "sqlite" and not _is_converted(t.file, t.kind)]
+        if len(new) > 1:
+            self.progress(f"Reading {len(new):,} files")
+            workers.in_threads([partial(convert, trace.file, trace.kind) for trace in new], min(CORES, 4))
         members, notes = assign_ranks(self.traces)
         self._notes += notes
         return members
@@ -220,8 +208,8 @@ class Capture:
         surveys = [trace.survey("kernels") for trace in self.traces]
         times: Counter[str] = Counter()
         for survey in surveys:
-            times.update(survey["ambiguous_ns"])
-        total_ns = sum(survey["kernel_ns"] for survey in surveys)
+            times.update(survey.ambiguous_ns)
+        total_ns = sum(survey.kernel_ns for survey in surveys)
 
         def unclassified(known: vocabulary.NameRules) -> list[str]:
             names = [name for name, _ in times.most_common() if known.kernel_class(name) == classes.UNCLASSIFIED]
@@ -230,41 +218,34 @@ class Capture:
         # Timing is consulted only if the names leave too much open, since it needs every table.
         if not (unclassified(self._user_vocabulary) and (names := unclassified(self._vocabulary))):
             return []
-        return [
-            f"{sum(times[name] for name in names) / total_ns:.0%} of kernel time is unclassified, and counts as "
-            f"compute: {_shortlist(names)}. If some of it is communication, say so with --names."
-        ]
+        share = sum(times[name] for name in names) / total_ns
+        fact = f"{share:.0%} of kernel time is unclassified, and counts as compute: {_shortlist(names)}."
+        return [Note(fact, "names", "If some of it is communication, say so with {}.")]
 
     def _parts(self, table: str) -> list[Path]:
         return [folder / f"{table}.parquet" for folder in self._write_shards(table)[0]]
-
-    @cached_property
-    def _plan(self) -> list[list[ShardProcess]]:
-        from moescope.analysis.sources.derived import shards
-
-        return shards.plan(self.traces, self._members)
 
     def _write_shards(self, table: str) -> tuple[list[Path], Counter[str]]:
         """The folders that hold a table's shards, and what was counted in making them."""
         from moescope.analysis.sources.derived import shards
 
-        units = sum(map(len, self._plan))
+        units = len(self._members)
         # Most of the work on a small process is the same for these tables, so where they are many it is done once.
-        together = ("activity", "waits", "ranges") if units >= MANY else ("activity", "waits")
+        together = ("activity", "waits", "steps", "ranges") if units >= MANY else ("activity", "waits", "steps")
         tables = together if table in together else (table,)
         if tables in self._shards:
             return self._shards[tables]
         known = self._vocabulary if "activity" in tables else self._user_vocabulary
-        folders = [self.folder / f"{tables[0]}-{index}" for index in range(len(self._plan))]
-        tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, self._plan, strict=True)]
+        plan = shards.plan(self.traces, self._members, with_waits="waits" in tables)
+        folders = [self.folder / f"{tables[0]}-{index}" for index in range(len(plan))]
+        tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, plan, strict=True)]
         if not all(folder.exists() for folder in folders):
             matching = "kernels to their launches" if "activity" in tables else "ranges to their kernels"
-            self.progress(f"Matching {matching} in {counted(units, 'process', 'processes')}")
+            self.progress(f"Matching {matching} on {counted(units, 'rank')}")
             if units >= WORTH_WORKERS_PROCESSES:
-                sizes = [sum(unit.rows + 5000 for unit in shard) for shard in self._plan]
-                workers.in_processes(tasks, sizes, CORES, self.db, self.progress)
-        small = sum(trace.rows("kernels") for trace in self.traces) / units < PARALLEL_KERNELS
-        counts = sum(workers.in_threads(tasks, min(CORES, 4) if small else 1, self.db, self.progress), Counter[str]())
+                workers.in_processes(tasks, CORES)
+        small = sum(trace.rows("kernels") for trace in self.traces) < PARALLEL_KERNELS * sum(map(len, plan))
+        counts = sum(workers.in_threads(tasks, min(CORES, 4) if small else 1), Counter[str]())
         self._notes += _notes_on(counts)
         self._shards[tables] = folders, counts
         return folders, counts
@@ -325,6 +306,19 @@ def _is_converted(file: Path, kind: FileKind) -> bool:
 def _conversion_bytes(file: Path) -> int:
     is_packed = file.suffix in (".gz", ".zst", ".xz", ".bz2")
     return file.stat().st_size * (_COMPRESSION_RATIO if is_packed else 1) + _FILE_OVERHEAD_BYTES
+
+
+def _by_file(notes_by_file: list[tuple[Path, list[str]]]) -> list[str]:
+    """Each note once, after the name of the first file that has it."""
+    files_by_note: dict[str, list[str]] = defaultdict(list)
+    for file, notes in notes_by_file:
+        for note in notes:
+            files_by_note[note].append(file.name)
+    found = [
+        f"{names[0]}{f' and {len(names) - 1:,} more' if names[1:] else ''}: {note}."
+        for note, names in files_by_note.items()
+    ]
+    return found if len(found) <= 10 else [*found[:8], f"Other files have {len(found) - 8:,} more such notes."]
 
 
 def _notes_on(counts: Counter[str]) -> list[str]:

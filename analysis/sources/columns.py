@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,18 +31,6 @@ def batches(db: duckdb.DuckDBPyConnection, sql: str) -> Iterator[pa.Table]:
 
 def fetch(db: duckdb.DuckDBPyConnection, sql: str) -> pa.Table:
     return concat(list(batches(db, sql)))
-
-
-def read_parquet(file: Path, names: list[str] | None = None) -> Iterator[pa.Table]:
-    """These columns of one of the cache's files, a row group at a time."""
-    with file.open("rb") as stream:
-        metadata = pq.read_metadata(stream)
-        stored = [metadata.schema.column(index) for index in range(metadata.num_columns)]
-        texts = [column.name for column in stored if column.physical_type == "BYTE_ARRAY"]
-        with pq.ParquetFile(stream, metadata=metadata, read_dictionary=texts) as parquet:
-            for group in range(metadata.num_row_groups):
-                batch = parquet.read_row_group(group, names, use_threads=False)
-                yield pa.table({name: batch[name] for name in names or batch.column_names})  # All may hold nulls.
 
 
 def concat(tables: list[pa.Table]) -> pa.Table:
@@ -104,7 +92,7 @@ def among(table: pa.Table, column: str, *texts: str) -> np.ndarray:
     return map_names(table, column, lambda text: text in texts, missing=0).astype(bool)
 
 
-def rename(table: pa.Table, column: str, function: Callable[[str], str | None]) -> pa.Array:
+def rename(table: pa.Table, column: str, function: Callable[[Any], str | None]) -> pa.Array:
     """A text for each row of a text column. The function runs once for each distinct text."""
     texts = table[column].combine_chunks()
     renamed = pa.array([function(text) for text in texts.dictionary.to_pylist()], pa.string())

@@ -71,13 +71,13 @@ def _owner_is_alive(folder: Path) -> bool:
 def cursor(db: duckdb.DuckDBPyConnection | None) -> duckdb.DuckDBPyConnection:
     """A connection for one thread, with its own TEMP objects. It shares the memory limit of `db`, and opens at once.
 
-    A worker process has no `db`, and gets one when it first needs it.
+    Queries over tables in memory need no source's database, and share one.
     """
-    return (db or _worker_database()).cursor().execute("SET enable_progress_bar = false")
+    return (db or _common_database()).cursor().execute("SET enable_progress_bar = false")
 
 
 @functools.cache
-def _worker_database() -> duckdb.DuckDBPyConnection:
+def _common_database() -> duckdb.DuckDBPyConnection:
     return connect()
 
 

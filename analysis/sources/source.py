@@ -219,10 +219,9 @@ class Source:
         """A report that also says what was left out or repaired in reading the source."""
         read_traces = any(name in capture.TABLES for name in self._definitions)
         reading = self.capture.notes if read_traces else []
-        # Which of several captures this is matters most.
-        chosen = [note for note in reading if isinstance(note, Note)]
+        damage = self.capture.damage if read_traces else []
         faults = self.contents.run_tables.known_faults
-        all_notes = dict.fromkeys([*chosen, *faults, *notes, *self.contents.notes, *reading])
+        all_notes = dict.fromkeys([*damage, *faults, *notes, *self.contents.notes, *reading])
         return Report(table, tuple(all_notes), passed, headline)
 
     def _check_selection(

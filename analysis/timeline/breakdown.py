@@ -58,6 +58,7 @@ _BREAKDOWN = """
 # Bytes per nanosecond are GB/s. Waiting for a peer moves nothing, so it is taken out where it is known.
 _BANDWIDTH = "sum(bytes) / nullif(sum(end_ns - start_ns - wait_ns) FILTER (bytes IS NOT NULL), 0)"
 
+_STEPS_LIE_APART = "SELECT count(DISTINCT step) <= max(step) - min(step) FROM steps"
 _BY_COLLECTIVE = f"""
     SELECT coalesce(collective, name) AS collective, stage, communicator, count(*) AS instances,
            sum(end_ns - start_ns) / 1e6 AS time_ms, sum(exposed_ns) / 1e6 AS exposed_comm_ms,
@@ -75,13 +76,12 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
     if by == "host":
         return host_breakdown(Step.of(source, where, "capture").require(where), where)
     notes = [f"Measured on {source.device}."]
-    if where.step is None and by != "step" and source.has("steps"):
+    # The time between captures of steps that lie apart is not idle time.
+    if where.step is None and by != "step" and source.query("steps", _STEPS_LIE_APART)[0][0].as_py():
         times = capture_times(source)
-        if times.is_steady.any() and (times.step[1:] - times.step[:-1] > 1).any():  # The time between is not idle.
-            where, notes = (
-                replace(where, step=spans_text(times.judged().step.tolist())),
-                [*times.judged().notes, *notes],
-            )
+        if times.is_steady.any():
+            where = replace(where, step=spans_text(times.judged().step.tolist()))
+            notes = [*times.judged().notes, *notes]
     if by == "collective":
         source.require("collectives", "capture a job that runs on several GPUs")
         table = source.query("collectives", _BY_COLLECTIVE, where)

@@ -1,4 +1,3 @@
-import hashlib
 import os
 import shutil
 import subprocess
@@ -57,17 +56,11 @@ def test_code_that_would_read_a_trace_differently_does_not_meet_the_old_conversi
     assert moescope("sql", file, query, "--format=csv", env=upgraded).stdout.split() == ["class", "attention"]
 
 
-def test_a_cache_that_the_first_release_left_gives_no_stale_answer_and_is_pruned(tmp_path):
-    """It kept its entries in `v2`. Here they hold another trace's tables, under the old key and the new."""
-    file, other = trace(tmp_path / "a"), trace(tmp_path / "b", 20)
-    assert total_ms(other) == 0.02
-    release_key = hashlib.sha256(hashlib.sha256(file.read_bytes()).hexdigest().encode()).hexdigest()[:32]
-    left = [tmp_path / "cache/v2" / key for key in {release_key, cache.digest(file)}]
-    for entry in left:
-        shutil.copytree(cache.folder(cache.digest(other)), entry)
-    assert total_ms(file) == 0.01
+def test_what_other_versions_left_is_pruned_too(tmp_path):
+    (left := tmp_path / "cache/v2" / ("0" * 32)).mkdir(parents=True)
+    (left / "tables").write_text("stale")
     cache.prune(0, spare_s=0)
-    assert not list((tmp_path / "cache/v2").iterdir())
+    assert not left.exists()
 
 
 def test_the_next_question_removes_the_spill_folder_of_a_killed_one_only(tmp_path, monkeypatch):

@@ -59,9 +59,8 @@ class Attribution:
         pp: tuple[int, int | None],
     ) -> None:
         self._process, self._vocabulary, self._one_rank = process, vocabulary, one_rank
-        self._user_ranges = UserRanges(
-            concat(list(process.ranges(_RANGE_COLUMNS, kind="user"))), process.main_thread(), vocabulary
-        )
+        self._user_rows = process.user_ranges(_RANGE_COLUMNS)
+        self._user_ranges = UserRanges(self._user_rows, process.main_thread, vocabulary)
         layers.number_virtual_stages(self._user_ranges.stated, pp)
         activity = process.fetch(["kernels", "copies"], list(COLUMNS["kernels"]) if all_columns else _ACTIVITY_COLUMNS)
         self._launches = Launches(activity, process.fetch(["calls"], [*_RANGE_COLUMNS, "correlation"]))
@@ -103,6 +102,14 @@ class Attribution:
             )
             added |= {"marks": decoded(marks, range_labels.MARKS), "kernels": kernels, "gpu_ns": gpu_ns}
             yield _extend(batch, added | {"device": pick(self._launches.activity["device"], first)})
+
+    def steps(self) -> pa.Table:
+        """The ranges that mark a step."""
+        is_step = self._user_ranges.marks() == range_labels.MARKS.index("step")
+        ranges = self._user_rows.select(["thread", "start_ns", "end_ns", "cut"]).filter(is_step)
+        first, _, _ = self._launched.inside(*_threads_and_times(ranges))
+        steps = self._user_ranges.stated.values("step")[is_step]
+        return _extend(ranges, {"step": steps, "device": pick(self._launches.activity["device"], first)})
 
     def activity(self) -> pa.Table:
         launches, activity = self._launches, self._launches.activity

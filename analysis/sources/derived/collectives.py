@@ -107,16 +107,12 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Ran
         "aligned": reference == reference[:1],
         "drift": drift_of_file[member_files],
         "drift_from_ns": np.full(len(member_files), first_ns),
+        "error_ns": np.full(len(member_files), int(aligned.error_ns)),
     }
     pq.write_table(pa.table(of_members), folder / "clocks.parquet")
     notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (members_seen > 1) & by_time, members_seen > 1)
     if drift := np.abs(aligned.drift).max():
         notes.append(f"The ranks' clocks drift apart, by up to {1e6 * drift:,.0f} µs a second. That was fitted.")
-    if aligned.error_ns > LATE_PROFILER_NS:
-        notes.append(
-            f"The ranks' clocks cannot be aligned to within {aligned.error_ns / 1e6:,.1f} ms: the ends of their "
-            "collectives differ neither steadily nor by a steady drift. Shorter waits between ranks mean nothing."
-        )
     (folder / "notes.json").write_text(json.dumps(notes))
 
 

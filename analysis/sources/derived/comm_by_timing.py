@@ -7,10 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from moescope.analysis.sources.columns import map_names, numbers, read_parquet, split_by, take
+from moescope.analysis.sources.columns import map_names, numbers, split_by, take
 from moescope.analysis.sources.derived import classes
 from moescope.analysis.sources.derived.intervals import nearest
 from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
+from moescope.analysis.sources.readers.parts import read_part
 from moescope.analysis.sources.readers.trace import Trace
 
 FEWEST_INSTANCES = 4
@@ -25,8 +26,8 @@ Times = np.ndarray  # Three rows: when the device's previous kernel ended, when 
 def classify(traces: list[Trace], members: list[RankSource]) -> dict[str, bool]:
     """Whether each kernel communicates, for those where that is not what the name suggests."""
     surveys = [trace.survey("kernels") for trace in traces]
-    ambiguous = sorted({name for survey in surveys for name in survey["ambiguous_ns"]})
-    recorded = {name for survey in surveys for name in survey["recorded"]}
+    ambiguous = sorted({name for survey in surveys for name in survey.ambiguous_ns})
+    recorded = {name for survey in surveys for name in survey.recorded}
     suggested = {name: classes.kernel_class(name) == classes.COMMUNICATION for name in ambiguous}
     members = first_of_each_rank(members)
     if len(members) < 2:
@@ -51,20 +52,20 @@ def _sample(traces: list[Trace], members: list[RankSource], names: list[str]) ->
         firsts = np.linspace(0, len(members) - length, _SAMPLED_RUNS).astype(int)
         members = [member for first in firsts for member in members[first : first + length]]
     places = {name: code for code, name in enumerate(names)}
-    rank_times = [np.empty((3, 0), np.int64) for _ in members]
-    for file in {member.file for member in members}:
-        wanted = {index: member for index, member in enumerate(members) if member.file == file}
-        columns, base_ns = ["process", "device", "name", "start_ns", "end_ns"], traces[file].about["base_ns"]
-        for batch in (batch for part in traces[file].parts("kernels") for batch in read_parquet(part, columns)):
-            codes = map_names(batch, "name", lambda name: places.get(name, -1))
-            rows = np.array([codes, numbers(batch, "start_ns") + base_ns, numbers(batch, "end_ns") + base_ns])
-            processes, devices = numbers(batch, "process"), numbers(batch, "device")
-            for index, member in wanted.items():
-                more = rows[:, (processes == member.process) & (devices == member.device)]
-                rank_times[index] = np.concatenate((rank_times[index], more), axis=1)[:, :_SAMPLED_KERNELS]
-            if all(rank_times[index].shape[1] == _SAMPLED_KERNELS for index in wanted):
-                break
-    return [_by_name(*kernels) for kernels in rank_times]
+    return [_by_name(*_first_kernels(traces[member.file], member, places)) for member in members]
+
+
+def _first_kernels(trace: Trace, member: RankSource, places: dict[str, int]) -> np.ndarray:
+    """Three rows: each kernel's place among the names, its start and its end."""
+    found, base_ns = np.empty((3, 0), np.int64), trace.about["base_ns"]
+    for part in trace.parts("kernels", member.process):
+        batch = read_part(part, "kernels", ["device", "name", "start_ns", "end_ns"])
+        codes = map_names(batch, "name", lambda name: places.get(name, -1))
+        rows = np.array([codes, numbers(batch, "start_ns") + base_ns, numbers(batch, "end_ns") + base_ns])
+        found = np.concatenate((found, rows[:, numbers(batch, "device") == member.device]), axis=1)
+        if found.shape[1] >= _SAMPLED_KERNELS:
+            break
+    return found[:, :_SAMPLED_KERNELS]
 
 
 def _by_name(codes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> dict[int, Times]:

@@ -2,61 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 
-from moescope.analysis.sources import columns
-from moescope.analysis.sources.columns import among, concat, numbers, read_parquet, without_unused_names
-from moescope.analysis.sources.database import cursor, literal, parquet
-from moescope.analysis.sources.readers.trace import Trace
-
-_PID = 0xFFFFFF  # Nsight keeps the machine in the bits above.
-_LOADED_ROWS = 200_000  # A table with fewer is read once, and kept for all of the trace's processes.
+from moescope.analysis.sources.columns import among, concat, without_unused_names
+from moescope.analysis.sources.readers.events import COLUMNS
+from moescope.analysis.sources.readers.parts import read_part
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessTables:
-    trace: Trace
-    id: int
+    parts: dict[str, list[Path]]  # By table.
+    main_thread: int | None  # The thread that has the process's id, if it did anything.
     last_ns: int  # The capture's end.
 
-    def batches(self, table: str, names: list[str], kind: str | None = None) -> Iterator[pa.Table]:
-        """These columns of all rows, or of those of one kind. There is always a batch."""
-        has_all = all(process["process"] == self.id for process in self.trace.survey(table)["processes"])
-        if self.trace.rows(table) <= _LOADED_ROWS:
-            rows = self.trace.load(table)
-            rows = rows if has_all else rows.filter(numbers(rows, "process") == self.id)
-            yield _of_kind(rows, kind, names) if kind else rows.select(names)
-        elif has_all:
-            for part in self.trace.parts(table):
-                for batch in read_parquet(part, [*names, "kind"] if kind else names):
-                    yield _of_kind(batch, kind, names) if kind else batch
-        else:
-            chosen = f"process = {literal(self.id)}" + (f" AND kind = {literal(kind)}" if kind else "")
-            with cursor(self.trace.db) as db:
-                stored = parquet(self.trace.parts(table))
-                yield from columns.batches(db, f"SELECT {', '.join(names)} FROM {stored} WHERE {chosen}")
+    def batches(self, table: str, names: list[str]) -> Iterator[pa.Table]:
+        """These columns of all rows. There is always a batch."""
+        for part in self.parts[table]:
+            yield read_part(part, table, names)
+        if not self.parts[table]:
+            yield pa.schema({name: COLUMNS[table][name] for name in names}).empty_table()
 
     def fetch(self, tables: list[str], names: list[str]) -> pa.Table:
-        batches = [batch for table in tables for batch in self.batches(table, names)]
-        return concat([batch for batch in batches if len(batch)] or batches[:1])
+        tables = [table for table in tables if self.parts[table]] or tables[:1]
+        return concat([batch for table in tables for batch in self.batches(table, names)])
 
-    def ranges(self, names: list[str], kind: str | None = None) -> Iterator[pa.Table]:
+    def ranges(self, names: list[str]) -> Iterator[pa.Table]:
         """A range that the capture cut off stays open to the capture's end, and is marked as `cut`."""
-        for batch in self.batches("ranges", names, kind):
+        for batch in self.batches("ranges", names):
             ends = batch["end_ns"]
             closed = batch.set_column(names.index("end_ns"), "end_ns", ends.fill_null(self.last_ns))
             yield closed.append_column("cut", ends.is_null())
 
-    def main_thread(self) -> int | None:
-        """The thread that has the process's id, if it did anything."""
-        for table in ("calls", "ranges"):
-            for batch in self.batches(table, ["thread"]):
-                threads = numbers(batch, "thread")
-                if len(main := threads[(threads == self.id) | (threads == self.id & _PID)]):
-                    return int(main[0])
-        return None
-
-
-def _of_kind(batch: pa.Table, kind: str, names: list[str]) -> pa.Table:
-    return without_unused_names(batch.select(names).filter(among(batch, "kind", kind)))
+    def user_ranges(self, names: list[str]) -> pa.Table:
+        batches = self.ranges([*names, "kind"])
+        return concat([without_unused_names(batch.filter(among(batch, "kind", "user"))) for batch in batches])

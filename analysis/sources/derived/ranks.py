@@ -98,9 +98,9 @@ def surveyed_processes(trace: Trace) -> dict[int, Surveys]:
     """Each process that has activity or ranges."""
     found: dict[int, Surveys] = defaultdict(dict)
     for table in ("kernels", "copies", "ranges", "calls"):
-        for process in trace.survey(table)["processes"]:
-            if table != "calls" or process["process"] in found:
-                found[process["process"]][table] = process
+        for process, survey in trace.survey(table).processes.items():
+            if table != "calls" or process in found:
+                found[process][table] = survey
     return dict(sorted(found.items()))
 
 
@@ -113,14 +113,14 @@ def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str
     for process, tables in processes.items():
         label = _position_label(tables) or Label()
         stated = about["rank"] if label.rank is None else label.rank
-        graphs = tables["copies"]["graph_devices"] if "copies" in tables else []
+        graphs = tables["copies"].graph_devices if "copies" in tables else ()
         devices: list[int | None] = [*sorted({*_devices(tables, "kernels"), *graphs})]
         if merged:
             devices = [device for device in devices if (process, device) in merged]
         elif not devices and (label.rank is not None or not on_gpu):
             devices = [None]
-        start = about["base_ns"] + min(table["start_ns"] for table in tables.values())
-        end = about["base_ns"] + max(table["end_ns"] for table in tables.values())
+        start = about["base_ns"] + min(table.start_ns for table in tables.values())
+        end = about["base_ns"] + max(table.end_ns for table in tables.values())
         whole = stated is not None and not (merged and len(devices) > 1)
         for device in devices[:1] if whole else devices:
             rank = merged.get((process, device), stated)
@@ -136,7 +136,7 @@ def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str
 
 def _devices(tables: Surveys, table: str) -> dict[int, int]:
     """How many rows of the table each device has."""
-    return dict(tables[table]["devices"]) if table in tables else {}
+    return dict(sorted(tables[table].devices.items())) if table in tables else {}
 
 
 def _merged_ranks(trace: Trace, processes: dict[int, Surveys], alone: bool) -> dict[tuple[int, int | None], int]:
@@ -157,7 +157,8 @@ def _merged_ranks(trace: Trace, processes: dict[int, Surveys], alone: bool) -> d
 
 
 def _position_names(tables: Surveys) -> list[str]:
-    return tables["ranges"]["positions"] if "ranges" in tables else []
+    starts = tables["ranges"].positions if "ranges" in tables else {}
+    return sorted(starts, key=starts.__getitem__)
 
 
 def _position_label(tables: Surveys) -> Label | None:
@@ -177,7 +178,7 @@ def _with_position(
     if stages := [int(match[1]) for name in _position_names(tables) if (match := re.match(r"PP:(\d{1,9})", name))]:
         position["pp"] = min(stages), None  # In looped and V-shaped schedules alike, rank r has stage r first.
     groups = dict(groups)
-    for description, communicator, size in tables["kernels"]["groups"] if "kernels" in tables else []:
+    for description, communicator, size in tables["kernels"].groups if "kernels" in tables else []:
         if member.rank is not None and communicator and (place := place_in(communicator, size, member.rank)):
             groups.setdefault(description, place)
     for description, (index, size, first) in groups.items():

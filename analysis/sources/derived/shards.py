@@ -8,7 +8,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,13 +18,11 @@ from moescope.analysis.sources.columns import BATCH_ROWS, concat, nullable, numb
 from moescope.analysis.sources.derived.process import ProcessTables
 from moescope.analysis.sources.derived.ranks import RankSource, surveyed_processes
 from moescope.analysis.sources.derived.vocabulary import NameRules
-from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.events import COLUMNS
 from moescope.analysis.sources.readers.trace import Trace
-from moescope.analysis.sources.workers import Progress
 from moescope.planning.errors import InputError
 
-SHARD_ROWS = 300_000  # Of kernels, calls and ranges together. A larger process is a shard by itself.
+SHARD_ROWS = 300_000  # Of all tables together. A larger process is a shard by itself.
 _FEWEST_SHARDS = 8  # Enough to keep several cores busy.
 _TIMES = ("start_ns", "end_ns", "launch_start_ns", "launch_end_ns", "sync_end_ns", "operator_start_ns")
 
@@ -37,15 +34,13 @@ class ShardProcess:
     number: int
     file: int
     path: Path
-    kind: FileKind
-    process: int
-    last_ns: int
+    tables: ProcessTables
     shift_ns: int  # What puts its times on the capture's axis.
     members: tuple[RankSource, ...]
     rows: int
 
 
-def plan(traces: list[Trace], members: list[RankSource]) -> list[list[ShardProcess]]:
+def plan(traces: list[Trace], members: list[RankSource], with_waits: bool) -> list[list[ShardProcess]]:
     """The processes of each shard, in order of rank."""
     by_process: dict[tuple[int, int], list[RankSource]] = {}
     for member in members:
@@ -54,14 +49,14 @@ def plan(traces: list[Trace], members: list[RankSource]) -> list[list[ShardProce
     units: list[ShardProcess] = []
     for file, trace in enumerate(traces):
         processes = surveyed_processes(trace)
-        ends = (survey["end_ns"] for tables in processes.values() for name, survey in tables.items() if name != "calls")
+        ends = (survey.end_ns for surveys in processes.values() for name, survey in surveys.items() if name != "calls")
         last_ns, shift_ns = max(ends, default=0), trace.about["base_ns"] - origin
-        rows = sum(trace.rows(table) for table in ("kernels", "calls", "ranges")) // max(len(processes), 1)
-        for process in processes or [0]:  # Even an empty trace gives its tables their columns.
-            ranks = tuple(by_process.get((file, process), ()))
-            units.append(
-                ShardProcess(len(units), file, trace.file, trace.kind, process, last_ns, shift_ns, ranks, rows)
-            )
+        for process, surveys in (processes or {0: {}}).items():  # Even an empty trace gives its tables their columns.
+            parts = {table: trace.parts(table, process) for table in COLUMNS if with_waits or table != "waits"}
+            main_threads = (survey.main_thread for survey in surveys.values() if survey.main_thread is not None)
+            tables = ProcessTables(parts, next(main_threads, None), last_ns)
+            ranks, rows = tuple(by_process.get((file, process), ())), sum(survey.rows for survey in surveys.values())
+            units.append(ShardProcess(len(units), file, trace.file, tables, shift_ns, ranks, rows))
     units.sort(key=lambda unit: unit.members[0].rank or 0 if unit.members else -1)
     limit = min(SHARD_ROWS, sum(unit.rows for unit in units) // _FEWEST_SHARDS)
     shards: list[list[ShardProcess]] = []
@@ -75,25 +70,16 @@ def plan(traces: list[Trace], members: list[RankSource]) -> list[list[ShardProce
     return shards
 
 
-def write(
-    folder: Path,
-    units: list[ShardProcess],
-    tables: tuple[str, ...],
-    vocabulary: NameRules,
-    db: duckdb.DuckDBPyConnection | None,
-    progress: Progress,
-) -> Counter[str]:
+def write(folder: Path, units: list[ShardProcess], tables: tuple[str, ...], vocabulary: NameRules) -> Counter[str]:
     """Make a cache entry with `TABLE.parquet` for each of the tables. Returns what was counted on the way."""
 
     def fill(draft: Path) -> None:
         draft.mkdir()
         files = {table: _BufferedParquet(draft / f"{table}.parquet") for table in tables}
         counts: Counter[str] = Counter()
-        trace = None
         for unit in units:
-            trace = trace if trace and trace.file == unit.path else Trace(unit.path, unit.kind, db, progress)
             try:
-                counts.update(_add(unit, ProcessTables(trace, unit.process, unit.last_ns), vocabulary, files))
+                counts.update(_add(unit, vocabulary, files))
             except InputError as error:
                 raise InputError(f"{unit.path}: {error}") from None
         for file in files.values():
@@ -128,18 +114,16 @@ class _BufferedParquet:
             self._writer.write_table(rows, row_group_size=BATCH_ROWS)
 
 
-def _add(
-    unit: ShardProcess, process: ProcessTables, vocabulary: NameRules, files: dict[str, _BufferedParquet]
-) -> Counter[str]:
+def _add(unit: ShardProcess, vocabulary: NameRules, files: dict[str, _BufferedParquet]) -> Counter[str]:
     if "calls" in files:
-        for batch in process.batches("calls", list(COLUMNS["calls"])):
-            files["calls"].add(_with_rank_and_shift(unit, batch, _ranks(unit, np.full(len(batch), -1), on_host=True)))
+        for batch in unit.tables.batches("calls", list(COLUMNS["calls"])):
+            files["calls"].add(_on_host(unit, batch))
         return Counter()
     from moescope.analysis.sources.derived.attribution import Attribution
 
     one_rank = any(member.whole_process for member in unit.members)
     pp = unit.members[0].position.get("pp", (0, None)) if unit.members else (0, None)
-    attribution = Attribution(process, vocabulary, one_rank, "activity" in files, pp)
+    attribution = Attribution(unit.tables, vocabulary, one_rank, "activity" in files, pp)
     if "activity" in files:
         activity = attribution.activity()
         ids, ranks = (unit.number << 32) + np.arange(len(activity)), _ranks(unit, numbers(activity, "device"))
@@ -147,11 +131,17 @@ def _add(
         rows, after = attribution.waits()
         after_ids = nullable(ids[after], after < 0)
         files["waits"].add(pa.table({"rank": nullable(ranks[rows]), "id": ids[rows], "after_id": after_ids}))
+        files["steps"].add(_on_host(unit, attribution.steps()))
     for batch in attribution.ranges() if "ranges" in files else ():
-        files["ranges"].add(_with_rank_and_shift(unit, batch, _ranks(unit, numbers(batch, "device"), on_host=True)))
+        files["ranges"].add(_on_host(unit, batch))
     for batch in attribution.totals() if "totals" in files else ():
         files["totals"].add(batch)
     return attribution.counts
+
+
+def _on_host(unit: ShardProcess, rows: pa.Table) -> pa.Table:
+    devices = numbers(rows, "device") if "device" in rows.column_names else np.full(len(rows), -1)
+    return _with_rank_and_shift(unit, rows, _ranks(unit, devices, on_host=True))
 
 
 def _ranks(unit: ShardProcess, devices: np.ndarray, on_host: bool = False) -> np.ndarray:

@@ -4,37 +4,32 @@ from typing import TypedDict
 
 import pyarrow as pa
 
+INT32, INT64, TEXT = pa.int32(), pa.int64(), pa.dictionary(pa.int32(), pa.string())
 # What a trace may state about a communication call. `description` is that of its process group.
 _COMMUNICATION = {
-    "bytes": "BIGINT", "communicator": "VARCHAR", "group_size": "INTEGER", "description": "VARCHAR",
-    "sequence": "BIGINT", "peer": "INTEGER",
+    "bytes": INT64, "communicator": TEXT, "group_size": INT32, "description": TEXT,
+    "sequence": INT64, "peer": INT32,
 }  # fmt: skip
 _ON_DEVICE = {
-    "process": "BIGINT", "device": "INTEGER", "stream": "BIGINT", "start_ns": "BIGINT", "end_ns": "BIGINT",
-    "correlation": "BIGINT",
+    "process": INT64, "device": INT32, "stream": INT64, "start_ns": INT64, "end_ns": INT64,
+    "correlation": INT64,
 }  # fmt: skip
-_ACTIVITY = _ON_DEVICE | {"kind": "VARCHAR", "name": "VARCHAR", "collective": "VARCHAR"} | _COMMUNICATION
+_ACTIVITY = _ON_DEVICE | {"kind": TEXT, "name": TEXT, "collective": TEXT} | _COMMUNICATION
 COLUMNS = {
     "kernels": _ACTIVITY,
     "copies": _ACTIVITY,  # Copies, memsets, and replays of graphs whose kernels were not traced.
     "calls": {
-        "process": "BIGINT", "thread": "BIGINT", "name": "VARCHAR", "start_ns": "BIGINT", "end_ns": "BIGINT",
-        "correlation": "BIGINT",
+        "process": INT64, "thread": INT64, "name": TEXT, "start_ns": INT64, "end_ns": INT64,
+        "correlation": INT64,
     },
     # On an operator that is no communication call, `sequence` is autograd's.
     "ranges": {
-        "process": "BIGINT", "thread": "BIGINT", "name": "VARCHAR", "kind": "VARCHAR", "annotation": "BOOLEAN",
-        "start_ns": "BIGINT", "end_ns": "BIGINT", "shapes": "VARCHAR", "dtypes": "VARCHAR", "scalars": "VARCHAR",
+        "process": INT64, "thread": INT64, "name": TEXT, "kind": TEXT, "annotation": pa.bool_(),
+        "start_ns": INT64, "end_ns": INT64, "shapes": TEXT, "dtypes": TEXT, "scalars": TEXT,
     } | _COMMUNICATION,
     # A stream was told to wait for a CUDA event, which the call `event_correlation` recorded on `event_stream`.
-    "waits": _ON_DEVICE | {"event_stream": "BIGINT", "event_correlation": "BIGINT"},
+    "waits": _ON_DEVICE | {"event_stream": INT64, "event_correlation": INT64},
 }  # fmt: skip
-ARROW_TYPES = {
-    "BIGINT": pa.int64(),
-    "INTEGER": pa.int32(),
-    "BOOLEAN": pa.bool_(),
-    "VARCHAR": pa.dictionary(pa.int32(), pa.string()),
-}
 
 # What PyTorch appends to the names of its NVTX ranges.
 SUFFIX = r"(?s), (op_id|seq|sizes|input_op_ids|stashed seq) = .*"
@@ -64,7 +59,3 @@ class About(TypedDict):
     identity: str  # Equal for two files that hold the same capture.
     partial: bool
     notes: list[str]
-
-
-def empty(table: str) -> pa.Table:
-    return pa.schema({name: ARROW_TYPES[kind] for name, kind in COLUMNS[table].items()}).empty_table()

@@ -1,19 +1,19 @@
 """Convert PyTorch profiler (Kineto) JSON to Parquet tables, all in one pass over the file."""
 
 import re
+import shutil
 from collections import Counter, defaultdict
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from moescope.analysis.sources.columns import concat, distinct, numbers, parquet_writer, take
+from moescope.analysis.sources.columns import concat, distinct, numbers, take
 from moescope.analysis.sources.readers import events, kineto_json, kineto_repair
 from moescope.analysis.sources.readers.kineto_columns import EventBatch, category
 from moescope.analysis.sources.readers.kineto_json import Event, Header, Scalar
+from moescope.analysis.sources.readers.survey import TableWriter
 from moescope.analysis.sources.readers.text import TextFile
 
 _BLOCK_BYTES = 128 << 10  # The objects decoded from this much JSON stay in the CPU cache.
@@ -21,34 +21,31 @@ _BATCH_ROWS = 100_000
 _ON_HOST = ("calls", "ranges")
 
 
-def convert(file: Path, folder: Path) -> events.About:
-    """Write `TABLE.parquet` for each table that has rows into a new folder."""
+def convert(file: Path, folder: Path) -> tuple[events.About, dict[str, TableWriter]]:
+    """Write every table into a new folder."""
     text = TextFile(file, _BLOCK_BYTES)
-    folder.mkdir()
     for read in (kineto_json.read, kineto_repair.read):
-        with ExitStack() as stack:
-            tables = _Tables(folder, stack)
-            if header := read(text, tables.add):
-                identity = tables.finish()
-                break
-        for abandoned in folder.iterdir():
-            abandoned.unlink()
+        folder.mkdir()
+        tables = _Tables(folder)
+        if header := read(text, tables.add):
+            break
+        shutil.rmtree(folder)
     assert header is not None  # The repair gives an answer or raises.
     header.notes[:0] = text.notes
     header.partial |= text.cut
-    return _about(header, identity)
+    return _about(header, tables.finish()), tables.writers
 
 
 class _Tables:
     """Writes host events as they come. Device events are held until the end, when their launching process is known."""
 
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._folder, self._stack = folder, stack
+    def __init__(self, folder: Path) -> None:
+        self.writers = {table: TableWriter(table, folder) for table in events.COLUMNS}
         self._batches = {table: EventBatch(table) for table in events.COLUMNS}
         self._held: dict[str, list[pa.Table]] = defaultdict(list)
         self._processes: dict[str, Counter[int]] = {table: Counter() for table in _ON_HOST}
-        self._identity = 0
-        self._writers: dict[str, pq.ParquetWriter] = {}
+        self._calls: list[pa.Table] = []
+        self._identity = self._chunks = 0
 
     def add(self, new: list[Event]) -> None:
         groups: dict[str, list[Event]] = {table: [] for table in events.COLUMNS}
@@ -72,9 +69,7 @@ class _Tables:
         likeliest = next(iter(launchers)) if len(launchers) == 1 else max(on_host, key=on_host.__getitem__, default=0)
         calls, owners = None, None
         if len(launchers) > 1 and self._held["kernels"]:
-            self._writers["calls"].close()
-            with (self._folder / "calls.parquet").open("rb") as stream:
-                calls = pq.ParquetFile(stream).read(["process", "correlation", "start_ns"])
+            calls = pa.concat_tables(self._calls)
             owners = _track_owners(concat(self._held["kernels"]), calls)
         for table, batches in self._held.items():
             for batch in batches:
@@ -99,11 +94,12 @@ class _Tables:
             self._write(table, rows)
         else:
             self._held[table].append(rows)
+        if table == "calls":
+            self._calls.append(rows.select(["process", "correlation", "start_ns"]))
 
     def _write(self, table: str, rows: pa.Table) -> None:
-        if table not in self._writers:
-            self._writers[table] = self._stack.enter_context(parquet_writer(self._folder / f"{table}.parquet", rows))
-        self._writers[table].write_table(rows)
+        self._chunks += 1
+        self.writers[table].add(f"{self._chunks:06}", rows)
 
 
 def _latest_calls(activity: pa.Table, calls: pa.Table) -> np.ndarray:

@@ -128,8 +128,8 @@ class EventBatch:
 
     def columns(self) -> pa.Table:
         """The table's columns. On a device's events, `process` is still the device."""
-        kinds = events.COLUMNS[self.table] | {"thread": "BIGINT"}
-        kinds |= {"process_as_device": "INTEGER"} if "device" in kinds else {}
+        kinds = events.COLUMNS[self.table] | {"thread": events.INT64}
+        kinds |= {"process_as_device": events.INT32} if "device" in kinds else {}
         integers = {name: column.array() for name, column in self._integers.items()}
         site = _expand([_site(*key) for key in self._sites], integers["site"], _SITE, kinds)
         found = site | _expand([_detail(key) for key in self._details], integers["detail"], _DETAIL, kinds)
@@ -148,13 +148,13 @@ def category(stated: Scalar) -> tuple[str, str]:
 
 
 def _expand(
-    distinct: list[tuple[Any, ...]], index: pa.Array, names: Iterable[str], kinds: dict[str, str]
+    distinct: list[tuple[Any, ...]], index: pa.Array, names: Iterable[str], kinds: dict[str, pa.DataType]
 ) -> dict[str, pa.Array]:
     """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
     found = {}
     for name, column in zip(names, zip(*distinct, strict=True), strict=False):
         if name in kinds:
-            values = pa.array(column, events.ARROW_TYPES[kinds[name]])
+            values = pa.array(column, kinds[name])
             found[name] = values.take(index) if values.null_count < len(values) else pa.nulls(len(index), values.type)
     return found
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from moescope.analysis.report import counted
 from moescope.analysis.sources.readers import kineto_json
 from moescope.analysis.sources.readers.kineto_json import MAX_EVENT_BYTES, MAX_HEAD_BYTES, Consumer, Header, split_head
 from moescope.analysis.sources.readers.text import TextFile, decode
@@ -40,7 +41,7 @@ def read(text: TextFile, consume: Consumer) -> Header:
     tail, bare = reader.buffer[reader.at :], not head.strip()
     fields = None if bare else _object(decode(head) + "[" + tail)
     whole = fields is not None or (bare and not reader.cut)
-    notes = [f"{what} {count:,} event(s) {why}" for (what, why), count in reader.found.items()]
+    notes = [f"{what} {counted(count, 'event')} {why}" for (what, why), count in reader.found.items()]
     if reader.not_utf8:
         notes.append("read bytes that are not UTF-8 as Latin-1")
     if bare and whole and not tail:

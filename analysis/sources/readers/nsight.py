@@ -13,80 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import duckdb
-
-from moescope.analysis.sources.database import literal, spill_prefix
+from moescope.analysis.sources.database import spill_prefix
 from moescope.analysis.sources.readers import events, sqlite
+from moescope.analysis.sources.readers.nsight_events import CUPTI, ORIGINS
 from moescope.planning.errors import InputError
 
-_CUPTI = "CUPTI_ACTIVITY_KIND_"
-# Tables appear only when they have rows, and columns vary by version: the first of a column's names is read.
-_ON_DEVICE = {"pid": ["globalPid"], "device": ["deviceId"], "stream": ["streamId"], "correlation": ["correlationId"]}
-_ON_HOST = {"tid": ["globalTid"], "correlation": ["correlationId"], "name_id": ["nameId"]}
-_DEVICE_COLUMNS = "coalesce(pid >> 24, 0) AS process, coalesce(device, 0) AS device, stream, correlation"
-_HOST_COLUMNS = "coalesce(tid >> 24, 0) AS process, coalesce(tid & 16777215, 0) AS thread"
-_DIRECTION = "CASE direction WHEN 1 THEN 'HtoD' WHEN 2 THEN 'DtoH' WHEN 8 THEN 'DtoD' WHEN 10 THEN 'PtoP' ELSE '' END"
-
-_KERNELS = f"""
-    SELECT {_DEVICE_COLUMNS}, start_ns, end_ns, 'kernel' AS kind, coalesce(value, '(unnamed)') AS name
-    FROM chunk LEFT JOIN strings ON id = name_id"""
-_COPIES = f"""
-    SELECT {_DEVICE_COLUMNS}, start_ns, end_ns, bytes, 'copy' AS kind, trim('Memcpy ' || {_DIRECTION}) AS name
-    FROM chunk"""
-_MEMSETS = f"SELECT {_DEVICE_COLUMNS}, start_ns, end_ns, bytes, 'memset' AS kind, 'Memset' AS name FROM chunk"
-_GRAPHS = (
-    f"SELECT {_DEVICE_COLUMNS}, start_ns, end_ns, 'graph' AS kind, concat('CUDA graph ', graph) AS name FROM chunk"
-)
-_CALLS = rf"""
-    SELECT {_HOST_COLUMNS}, start_ns, end_ns, correlation, coalesce(call, '(unnamed)') AS name
-    FROM chunk LEFT JOIN (SELECT id, regexp_replace(value, '_v\d{{4,}}$', '') AS call FROM strings) ON id = name_id"""
-_SIZES = r", sizes = ([\[\]\d, ]*\])"
-_VALUE = r'"\s*:\s*(?:\{"\w+"\s*:\s*)?"?(\w+)'  # After a payload's key: a bare value, or one wrapped in its type.
-# Types 59 and 70 are push/pop ranges, 60 and 71 start/end ones. NCCL attaches its communicator, size and peer.
-_RANGES = rf"""
-    SELECT {_HOST_COLUMNS}, start_ns, end_ns, true AS annotation, name,
-           CASE WHEN starts_with(name, 'aten::') OR contains(whole, ', seq = ') THEN 'operator'
-                WHEN regexp_matches(name, '{events.LIBRARY}') THEN 'library'
-                WHEN regexp_matches(name, '{events.OPERATOR}') THEN 'operator' ELSE 'user' END AS kind,
-           CASE WHEN contains(whole, ', sizes = ') THEN regexp_extract(whole, '{_SIZES}', 1) END AS shapes,
-           CASE WHEN payload <> '' THEN regexp_extract(payload, '"Message size[^"]*{_VALUE}', 1) END AS bytes,
-           CASE WHEN payload <> '' THEN nullif(regexp_extract(payload, 'ommunicator ID{_VALUE}', 1), '')
-           END AS communicator,
-           CASE WHEN payload <> '' THEN regexp_extract(payload, '"Peer rank{_VALUE}', 1) END AS peer,
-           CASE WHEN contains(whole, ', seq = ') THEN split_part(split_part(whole, ', seq = ', 2), ',', 1)
-           END AS sequence
-    FROM (SELECT *, coalesce(value, nullif(text, ''), '(unnamed)') AS whole,
-                 CASE WHEN starts_with(whole, 'aten::') THEN split_part(whole, ', ', 1)  -- Most, and ten times as fast.
-                      ELSE regexp_replace(whole, '{events.SUFFIX}', '') END AS name
-          FROM chunk LEFT JOIN strings ON id = name_id WHERE type IN (59, 60, 70, 71))"""
-# A stream's wait is tied to the latest recording of its event. Older schemas number the events, and not each recording.
-_EVENT = {"event": ["eventSyncId", "eventId"], "pid": ["globalPid"], "correlation": ["correlationId"]}
-_WAITS = f"""
-    SELECT {_DEVICE_COLUMNS}, start_ns, end_ns, event_stream, event_correlation
-    FROM (FROM chunk WHERE type = 2) ASOF LEFT JOIN (
-        SELECT pid AS event_pid, event AS recorded, stream AS event_stream, correlation AS event_correlation
-        FROM recordings)
-    ON pid = event_pid AND event = recorded AND correlation >= event_correlation"""
-
-_SOURCES: dict[str, list[tuple[str, dict[str, list[str]], str]]] = {
-    "kernels": [
-        (_CUPTI + table, _ON_DEVICE | {"name_id": ["demangledName", "shortName", "nameId", "name"]}, _KERNELS)
-        for table in ("KERNEL", "CONCURRENT_KERNEL")
-    ],
-    "copies": [
-        (_CUPTI + "MEMCPY", _ON_DEVICE | {"bytes": ["bytes"], "direction": ["copyKind"]}, _COPIES),
-        (_CUPTI + "MEMSET", _ON_DEVICE | {"bytes": ["bytes"]}, _MEMSETS),
-        (_CUPTI + "GRAPH_TRACE", _ON_DEVICE | {"graph": ["graphId"]}, _GRAPHS),
-    ],
-    "calls": [
-        (_CUPTI + "RUNTIME", _ON_HOST, _CALLS),
-        (_CUPTI + "DRIVER", _ON_HOST, _CALLS),
-        ("OSRT_API", _ON_HOST, f"{_CALLS} WHERE end_ns - start_ns >= 1e6"),  # System calls in which a host stalls.
-    ],
-    "ranges": [("NVTX_EVENTS", {"tid": ["globalTid"], "type": ["eventType"], "name_id": ["textId"]}, _RANGES)],
-    "waits": [(_CUPTI + "SYNCHRONIZATION", _ON_DEVICE | _EVENT | {"type": ["syncType"]}, _WAITS)],
-}
-_KNOWN = ["StringIds", *(table for sources in _SOURCES.values() for table, _, _ in sources)]
+_KNOWN = ["StringIds", *(origin.table for origins in ORIGINS.values() for origin in origins)]
 
 
 def is_export(db: sqlite3.Connection) -> bool:
@@ -108,7 +40,7 @@ def about(file: Path) -> events.About:
             if "start" in sqlite.columns(db, table)
         ]
         notes = []
-        if _values(db, _CUPTI + "GRAPH_TRACE", "graphId"):
+        if _values(db, CUPTI + "GRAPH_TRACE", "graphId"):
             notes.append(
                 "CUDA graph replays hide their kernels, so they count as compute in `breakdown` and are left out of "
                 "rankings; capture with `--cuda-graph-trace=node` to see them"
@@ -131,31 +63,6 @@ def about(file: Path) -> events.About:
             "partial": False,
             "notes": notes,
         }
-
-
-def convert(db: duckdb.DuckDBPyConnection, file: Path, table: str, folder: Path) -> None:
-    """Write one of the tables into a folder, as Parquet parts whose names start with the table's."""
-    with sqlite.connect(file) as source:
-        if table == "waits":
-            _load_recordings(db, file, sqlite.columns(source, _CUPTI + "CUDA_EVENT"))
-        db.execute("CREATE TEMP TABLE strings (id BIGINT, value VARCHAR)")
-        if table not in ("copies", "waits") and sqlite.columns(source, "StringIds"):
-            for chunk in sqlite.chunks(file, "StringIds", {"id": "id"}, {"value": "value"}):
-                db.register("texts", chunk)
-                db.execute("INSERT INTO strings FROM texts")
-        for name, wanted, query in _SOURCES[table]:
-            if not (present := sqlite.columns(source, name)):
-                continue
-            if missing := {"start", "end"} - present:
-                raise InputError(
-                    f"{file}: its table {name} has no column `{min(missing)}`, so this version of Nsight Systems is "
-                    "not understood. Export it again with nsys 2021 or newer."
-                )
-            numbers = {"start_ns": "start", "end_ns": "end"} | _choose(wanted, present)
-            texts = {"text": "text", "payload": "jsonText"} if table == "ranges" else {}
-            for index, chunk in enumerate(sqlite.chunks(file, name, numbers, texts)):
-                db.register("chunk", chunk)
-                _write(db, table, query, folder / f"{table}-{name}-{index:06}.parquet")
 
 
 @contextmanager
@@ -183,22 +90,6 @@ def exported(report: Path) -> Iterator[Path]:
         )
 
 
-def _choose(wanted: dict[str, list[str]], present: set[str]) -> dict[str, str]:
-    """For each key, the first of its column names that the table has."""
-    return {key: next((name for name in names if name in present), "") for key, names in wanted.items()}
-
-
-def _load_recordings(db: duckdb.DuckDBPyConnection, file: Path, present: set[str]) -> None:
-    """The calls that recorded CUDA events. A capture has them only if it was made with `--cuda-event-trace=true`."""
-    db.execute("CREATE TEMP TABLE recordings (event BIGINT, pid BIGINT, correlation BIGINT, stream BIGINT)")
-    if present:
-        for chunk in sqlite.chunks(
-            file, _CUPTI + "CUDA_EVENT", _choose(_EVENT | {"stream": ["streamId"]}, present), {}
-        ):
-            db.register("recorded", chunk)
-            db.execute("INSERT INTO recordings BY NAME FROM recorded")
-
-
 def _lacks_payloads(db: sqlite3.Connection) -> bool:
     """Whether NCCL attached payloads to its ranges, and the export did not decode them. Only the first are read."""
     if not {"jsonText", "binaryData"} <= sqlite.columns(db, "NVTX_EVENTS"):
@@ -213,14 +104,3 @@ def _values(db: sqlite3.Connection, table: str, column: str, **equal: str) -> li
         return []
     tests = " AND ".join([f"{column} IS NOT NULL", *(f"{key} = :{key}" for key in equal)])
     return [row[0] for row in db.execute(f"SELECT DISTINCT {column} FROM {table} WHERE {tests} LIMIT 64", equal)]
-
-
-def _write(db: duckdb.DuckDBPyConnection, table: str, query: str, part: Path) -> None:
-    """Store a query's rows as a part of a table. Columns that the query lacks are null."""
-    present, kinds = db.sql(query).columns, events.COLUMNS[table]
-    columns = ", ".join(
-        f"TRY_CAST({name if name in present else 'NULL'} AS {kind}) AS {name}" for name, kind in kinds.items()
-    )
-    # Times hardly repeat, so a dictionary is given up early on them.
-    options = "FORMAT parquet, COMPRESSION lz4_raw, DICTIONARY_SIZE_LIMIT 4096, WRITE_BLOOM_FILTER false"
-    db.execute(f"COPY (SELECT {columns} FROM ({query})) TO {literal(part)} ({options})")

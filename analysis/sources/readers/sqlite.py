@@ -1,38 +1,32 @@
-"""Read columns of a SQLite table into Arrow, in bounded memory and with no Python object for a row."""
-
-from __future__ import annotations
+"""Read a SQLite database without writing to it or beside it: small tables by row, and large ones into Arrow."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.database import CORES
-from moescope.analysis.sources.readers import btree
 from moescope.analysis.sources.readers.text import decode
 from moescope.planning.errors import InputError
 
-BATCH_BYTES, CHUNK_BATCHES = 4 << 20, 16  # A batch fits a core's cache, and a chunk keeps all cores busy in DuckDB.
-SELECTED_ROWS = 100_000
+CHUNK_ROWS = 250_000
 THREADS = min(4, CORES)
 
 
 @contextmanager
 def connect(file: Path) -> Iterator[sqlite3.Connection]:
-    """Open a database so that nothing is written to it or beside it."""
     try:
-        with closing(sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1", uri=True)) as db:
+        with closing(sqlite3.connect(_uri(file), uri=True)) as db:
             db.text_factory = decode
+            # SQLite would fill up a last page that is cut short with zeros.
+            if file.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
+                raise _damaged(file, "it ends inside a page")
             yield db
-    except (sqlite3.Error, btree.Damaged, UnicodeError) as error:
-        raise InputError(
-            f"{file}: the database is damaged or cut short ({error}). Copy it again, or make it anew with "
-            "`nsys export --type sqlite`."
-        ) from None
+    except (sqlite3.Error, UnicodeError) as error:
+        raise _damaged(file, error) from None
 
 
 def columns(db: sqlite3.Connection, table: str) -> set[str]:
@@ -41,65 +35,70 @@ def columns(db: sqlite3.Connection, table: str) -> set[str]:
     return {row[1] for row in db.execute(f"PRAGMA table_info({table})")} if stored else set()
 
 
-def chunks(file: Path, table: str, numbers: dict[str, str], texts: dict[str, str]) -> Iterator[pa.Table]:
-    """`numbers` and `texts` map the names wanted to the table's columns. One that it lacks is null."""
-    with connect(file) as db:
-        done = 0
-        try:
-            for chunk in _decode_pages(db, file, table, numbers, texts):
-                done += len(chunk)
-                yield chunk
-        except btree.Damaged:
-            # The decoder takes only what nsys writes. SQLite itself reads any valid table, more slowly.
-            if db.execute(f"PRAGMA quick_check({table})").fetchall() != [("ok",)]:
-                raise
-            yield from _select(db, table, numbers, texts, done)
+def select(file: Path, numbers: dict[str, str], texts: dict[str, str], rows: str) -> pa.Table:
+    """SQL expressions by name, as integers and as bytes. `rows` is the FROM clause, of at most CHUNK_ROWS rows.
 
+    The driver infers a column's type from the values in its first batch. So all rows are one batch, SQLite casts each
+    value, and Arrow casts the columns that held only nulls.
+    """
+    import adbc_driver_manager as adbc  # Not its DB-API, which imports pandas.
+    import adbc_driver_sqlite
 
-def _select(
-    db: sqlite3.Connection, table: str, numbers: dict[str, str], texts: dict[str, str], skipped: int
-) -> Iterator[pa.Table]:
-    present = columns(db, table)
-    number, text = 'CASE WHEN "{0}" = CAST("{0}" AS NUMERIC) THEN CAST("{0}" AS INTEGER) END', 'CAST("{0}" AS TEXT)'
-    wanted = [(name, number) for name in numbers.values()] + [(name, text) for name in texts.values()]
-    selected = ", ".join(cast.format(name) if name in present else "NULL" for name, cast in wanted)
-    schema = pa.schema(dict.fromkeys(numbers, pa.int64()) | dict.fromkeys(texts, pa.string()))
-    cursor = db.execute(f"SELECT {selected} FROM {table} NOT INDEXED LIMIT -1 OFFSET {skipped}")
-    while rows := cursor.fetchmany(SELECTED_ROWS):
-        yield pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
-
-
-def _decode_pages(
-    db: sqlite3.Connection, file: Path, table: str, numbers: dict[str, str], texts: dict[str, str]
-) -> Iterator[pa.Table]:
-    with ThreadPoolExecutor(THREADS) as pool:
-        (root,) = db.execute("SELECT rootpage FROM sqlite_master WHERE type = 'table' AND name = ?", [table]).fetchone()
-        defined = db.execute(f"PRAGMA table_info({table})").fetchall()
-        places = {name: index for index, name, *_ in defined}
-        match [(name, kind.upper()) for _, name, kind, _, _, key in defined if key]:
-            case [(name, "INTEGER")]:
-                places[name] = btree.ROWID
-        wanted = [[places[name] for name in group.values() if name in places] for group in (numbers, texts)]
-        pages = btree.Pages(file)
-
-        def read(leaves: np.ndarray) -> pa.Table:
-            found = pages.rows(leaves, *wanted)
-            nothing = pa.nulls(len(found[btree.ROWID]))
-            arrays = [found[places[name]] if name in places else nothing.cast("int64") for name in numbers.values()]
-            arrays += [_text(found[places[name]] if name in places else nothing) for name in texts.values()]
-            return pa.Table.from_arrays(arrays, names=[*numbers, *texts])
-
-        leaves, step = pages.leaves(root), BATCH_BYTES // pages.size
-        batches = [leaves[first : first + step] for first in range(0, len(leaves), step)]
-        ahead = pool.map(read, batches[:CHUNK_BATCHES])
-        for first in range(CHUNK_BATCHES, len(batches) + CHUNK_BATCHES, CHUNK_BATCHES):
-            chunk, ahead = pa.concat_tables(ahead), pool.map(read, batches[first : first + CHUNK_BATCHES])
-            yield chunk
-
-
-def _text(stored: pa.Array) -> pa.Array:
+    selected = [f"CAST({sql} AS INTEGER) AS {name}" for name, sql in numbers.items()]
+    selected += [f"CAST({sql} AS TEXT) AS {name}" for name, sql in texts.items()]
     try:
-        return stored.cast(pa.string())
-    except pa.ArrowInvalid:
-        distinct = stored.dictionary_encode()
-        return pa.array([decode(raw) for raw in distinct.dictionary.to_pylist()]).take(distinct.indices)
+        with (
+            adbc_driver_sqlite.connect(_uri(file)) as database,
+            adbc.AdbcConnection(database) as connection,
+            adbc.AdbcStatement(connection) as statement,
+        ):
+            statement.set_options(**{adbc_driver_sqlite.StatementOptions.BATCH_ROWS.value: str(CHUNK_ROWS)})
+            statement.set_sql_query(f"SELECT {', '.join(selected)} FROM {rows}")
+            with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
+                found = reader.read_all()
+    except (adbc.Error, OSError, UnicodeError) as error:
+        raise _damaged(file, error) from None
+    as_bytes = {name: found[name].cast(pa.string()).cast(pa.binary()) for name in texts}
+    return pa.table({name: found[name] for name in numbers} | as_bytes)
+
+
+def for_each_chunk(
+    file: Path, table: str, numbers: dict[str, str], texts: dict[str, str], consume: Callable[[int, pa.Table], None]
+) -> None:
+    """Hand over a table's rows in numbered chunks, on several threads at once."""
+
+    def read(index: int, span: tuple[int, int]) -> int:
+        chunk = select(file, numbers, texts, f"{table} WHERE rowid BETWEEN {span[0]} AND {span[1]}")
+        consume(index, chunk)
+        return len(chunk)
+
+    with connect(file) as db, ThreadPoolExecutor(THREADS) as pool:
+        spans = list(_rowid_spans(db, table))
+        count = sum(pool.map(read, range(len(spans)), spans))
+        # A damaged row id ends its chunk early. Counting reads every page, so it is done only where ids are missing.
+        is_dense = spans and count == spans[-1][1] - spans[0][0] + 1
+        if not is_dense and count != db.execute(f"SELECT count(*) FROM {table}").fetchone()[0]:
+            raise _damaged(file, f"the rows of {table} are out of order")
+
+
+def _rowid_spans(db: sqlite3.Connection, table: str) -> Iterator[tuple[int, int]]:
+    """The first and last row id of each chunk. Gaps, which deleted rows leave, are skipped."""
+    (final,) = db.execute(f"SELECT max(rowid) FROM {table}").fetchone()
+    first = -(2**63)
+    while final is not None and first <= final:
+        (found,) = db.execute(f"SELECT min(rowid) FROM {table} WHERE rowid >= ?", [first]).fetchone()
+        if found is None or found < first:
+            return
+        first = found + CHUNK_ROWS
+        yield found, min(first - 1, final)
+
+
+def _uri(file: Path) -> str:
+    return f"{file.absolute().as_uri()}?immutable=1"
+
+
+def _damaged(file: Path, cause: object) -> InputError:
+    return InputError(
+        f"{file}: the database is damaged or cut short ({cause}). Copy it again, or make it anew with "
+        "`nsys export --type sqlite`."
+    )

@@ -3,38 +3,41 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import pyarrow as pa
+import msgspec
 
 from moescope.analysis.sources import cache
-from moescope.analysis.sources.columns import concat, read_parquet
-from moescope.analysis.sources.database import cursor
 from moescope.analysis.sources.readers import events
-from moescope.analysis.sources.readers.survey import Survey, survey
-from moescope.analysis.sources.workers import Progress
+from moescope.analysis.sources.readers.survey import Survey, TableWriter
 
-if TYPE_CHECKING:  # Each worker process imports this module before it can start, and needs neither.
-    import duckdb
-
+if TYPE_CHECKING:  # Each worker process imports this module before it can start.
     from moescope.analysis.sources.discovery import FileKind
 
+Progress = Callable[[str], object]
 _SUMMARY = "summary.json"
 
 
+@dataclass(slots=True)
+class _Summary:
+    about: events.About
+    surveys: dict[str, Survey]
+
+    def save(self, folder: Path) -> None:
+        (folder / _SUMMARY).write_text(json.dumps(msgspec.to_builtins(self)))  # msgspec refuses half a surrogate pair.
+
+
 class Trace:
-    def __init__(self, file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection | None, progress: Progress) -> None:
-        self.file, self.kind, self.db, self.progress = file, kind, db, progress
+    def __init__(self, file: Path, kind: FileKind, progress: Progress = lambda message: None) -> None:
+        self.file, self.kind, self.progress = file, kind, progress
         self.digest = cache.digest(file)
         self.folder = cache.use(self.digest)
         self._about: events.About | None = None
         self._surveys: dict[str, Survey] = {}
-        self._parts: dict[str, list[str]] = {}
-        self._loaded: dict[str, pa.Table] = {}
 
     @property
     def about(self) -> events.About:
@@ -44,17 +47,16 @@ class Trace:
 
             self._about = cache.value(self.folder / "about.json", lambda: nsight.about(self.file))
         elif self._about is None:
-            self._about = self._read_summary(cache.entry(self.folder / cache.TABLES, self._convert_all))["about"]
+            self._about = self._read_summary(cache.entry(self.folder / cache.TABLES, self._convert_all)).about
         assert self._about is not None
         return self._about
 
     @property
-    def notes(self) -> list[str]:
-        """What was repaired or left out in the tables read so far."""
-        found = [*self.about["notes"], *(note for table in self._surveys.values() for note in table["notes"])]
-        if self.about["partial"]:
-            found.append("it is cut short or damaged, so this answer is partial: it covers the events that are whole")
-        return found
+    def damage(self) -> list[str]:
+        """What was left out or changed in the tables read so far."""
+        cut = "it is cut short or damaged, so this answer is partial: it covers the events that are whole"
+        mended = [note for survey in self._surveys.values() for note in survey.notes]
+        return [cut, *mended] if self.about["partial"] else mended
 
     def survey(self, table: str) -> Survey:
         if self.about and table not in self._surveys:
@@ -62,65 +64,50 @@ class Trace:
         return self._surveys[table]
 
     def rows(self, table: str) -> int:
-        return self.survey(table)["rows"]
+        return sum(process.rows for process in self.survey(table).processes.values())
 
-    def parts(self, table: str) -> list[Path]:
-        """The table's Parquet files, whose rows are all valid. A table without rows may have none."""
-        self.survey(table)
+    def parts(self, table: str, process: int | None = None) -> list[Path]:
+        """The Parquet files of a table, or of one process's rows in it, in the order of the file."""
+        processes = self.survey(table).processes
+        chosen = processes.values() if process is None else [processes[process]] if process in processes else []
         folder = self.folder / (table if self.kind == "sqlite" else cache.TABLES)
-        return [folder / name for name in self._parts[table]]
+        return [folder / name for name in sorted(name for survey in chosen for name in survey.parts)]
 
-    def load(self, table: str) -> pa.Table:
-        """All of a table. It stays in memory as long as this object does."""
-        if table not in self._loaded:
-            batches = [batch for part in self.parts(table) for batch in read_parquet(part)]
-            self._loaded[table] = concat(batches) if batches else events.empty(table)
-        return self._loaded[table]
-
-    def _read_summary(self, folder: Path) -> dict[str, Any]:
-        summary = json.loads((folder / _SUMMARY).read_text())
-        self._surveys |= summary["surveys"]
-        self._parts |= summary["parts"]
+    def _read_summary(self, folder: Path) -> _Summary:
+        summary = msgspec.convert(json.loads((folder / _SUMMARY).read_text()), _Summary, str_keys=True)
+        self._surveys |= summary.surveys
         return summary
 
     def _convert_table(self, table: str, folder: Path) -> None:
-        from moescope.analysis.sources.readers import nsight
+        from moescope.analysis.sources.readers import nsight_events
 
         self.progress(f"Reading the {table} of {self.file.name}")
         folder.mkdir()
-        with cursor(self.db) as db:
-            nsight.convert(db, self.file, table, folder)
-        _write_summary(folder, self.about, [table], lambda: self.parts("kernels"))
+        writer = TableWriter(table, folder)
+        nsight_events.convert(self.file, table, writer.add)
+        _Summary(self.about, {table: writer.finish(lambda: self.parts("kernels"))}).save(folder)
 
     def _convert_all(self, folder: Path) -> None:
         self.progress(f"Reading {self.file.name}")
         if self.kind == "kineto":
             from moescope.analysis.sources.readers import kineto
 
-            about = kineto.convert(self.file, folder)
+            about, writers = kineto.convert(self.file, folder)
         else:
-            from moescope.analysis.sources.readers import nsight
+            from moescope.analysis.sources.readers import nsight, nsight_events
 
             folder.mkdir()
+            writers = {table: TableWriter(table, folder) for table in events.COLUMNS}
             with nsight.exported(self.file) as export:
                 about = nsight.about(export)
-                for table in events.COLUMNS:
-                    with cursor(self.db) as db:
-                        nsight.convert(db, export, table, folder)
-        _write_summary(folder, about, list(events.COLUMNS), lambda: sorted(folder.glob("kernels*")))
+                for table, writer in writers.items():
+                    nsight_events.convert(export, table, writer.add)
+        surveys = {table: writer.finish(lambda: list(folder.glob("kernels-*"))) for table, writer in writers.items()}
+        _Summary(about, surveys).save(folder)
 
 
-def convert(file: Path, kind: FileKind, db: duckdb.DuckDBPyConnection | None, progress: Progress) -> None:
+def convert(file: Path, kind: FileKind) -> None:
     """Put all of a file's tables in the cache. This is a task for `workers`."""
-    trace = Trace(file, kind, db, progress)
+    trace = Trace(file, kind)
     for table in events.COLUMNS:
         trace.survey(table)
-
-
-def _write_summary(
-    folder: Path, about: events.About, tables: list[str], kernel_parts: Callable[[], list[Path]]
-) -> None:
-    names = sorted(os.listdir(folder))
-    parts = {table: [name for name in names if name.startswith(table)] for table in tables}
-    surveys = {table: survey(table, [folder / name for name in parts[table]], kernel_parts) for table in tables}
-    (folder / _SUMMARY).write_text(json.dumps({"about": about, "parts": parts, "surveys": surveys}))

@@ -1,6 +1,7 @@
 """Profiler JSON gives the same rows wherever it is cut into pieces, and whichever process converts it."""
 
 import json
+import os
 from decimal import Decimal
 
 import pytest
@@ -88,17 +89,22 @@ def ranks(tmp_path, monkeypatch):
     return write(tmp_path / "-it's [a] folder", "kineto", *processes)
 
 
-@pytest.mark.parametrize(("python", "converted_here"), [(None, 1), ("/absent/python", 3), ("false", 3)])
-def test_workers_share_the_files_and_what_they_leave_is_done_here(ranks, monkeypatch, python, converted_here):
-    if python:
-        monkeypatch.setattr(workers.sys, "executable", python)
-    messages = []
-    found = Source(ranks, messages.append).query(
-        "kernels", "SELECT rank, end_ns - start_ns AS ns FROM kernels ORDER BY rank"
-    )
-    assert found.to_pydict() == {"rank": [0, 1, 2], "ns": [10_000, 11_000, 12_000]}
-    assert sum(message.startswith("Reading trace") for message in messages) == converted_here
-    monkeypatch.setattr(workers, "_start", lambda _: pytest.fail("a worker was started for converted files"))
+def test_workers_share_the_files_and_import_nothing_from_the_working_folder(ranks, tmp_path, monkeypatch):
+    for module in ("loky", "signal", "multiprocessing"):
+        (tmp_path / f"{module}.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.chdir(tmp_path)
+    converted_here, convert = [], kineto.convert
+    monkeypatch.setattr(kineto, "convert", lambda file, folder: converted_here.append(file) or convert(file, folder))
+    found = rows(ranks, "SELECT rank, end_ns - start_ns FROM kernels ORDER BY rank")
+    assert found == [(0, 10_000), (1, 11_000), (2, 12_000)]
+    assert len(converted_here) == 1 and not (tmp_path / "imported").exists()
+    monkeypatch.setattr(workers, "in_processes", lambda *_: pytest.fail("a worker was started for converted files"))
+    assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
+
+
+def test_what_a_worker_that_died_leaves_is_done_here(ranks, monkeypatch):
+    here, convert = os.getpid(), capture.convert
+    monkeypatch.setattr(capture, "convert", lambda *file: convert(*file) if os.getpid() == here else os._exit(9))
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
 
 

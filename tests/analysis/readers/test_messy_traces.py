@@ -118,7 +118,7 @@ def test_epoch_times_keep_their_nanoseconds(tmp_path):
 def test_lost_timestamps_and_negative_durations_do_not_stretch_the_span(tmp_path, format):
     process = job().kernel(GEMM, -5_000_000, -4_999_990).kernel(GEMM, 900, 800).copy("HtoD", -5_000_000, 0)
     notes = " ".join(
-        assert_clean(write(tmp_path, format, process), "1 of its kernels with a zero timestamp").capture.notes
+        assert_clean(write(tmp_path, format, process), "1 of its kernels with a zero timestamp").capture.damage
     )
     assert "1 of its kernels with a negative duration" in notes
 
@@ -137,9 +137,17 @@ def test_a_copy_of_a_file_counts_once_and_a_rival_gets_the_next_rank(tmp_path):
     assert any("another file claims rank 0" in note for note in report.notes)
 
 
-def test_later_captures_of_one_rank_stay_that_rank(tmp_path):
-    (row,) = breakdown(Source(write(tmp_path, "kineto", job(rank=3), job(rank=3, origin_us=6_000_000)))).rows
+def test_captures_of_later_steps_of_one_rank_stay_that_rank(tmp_path):
+    write(tmp_path, "kineto", job("step=1", rank=3), job("step=2", rank=3, origin_us=6_000_000))
+    (row,) = breakdown(Source(tmp_path)).rows
     assert (row["rank"], *microseconds(row, "busy_ms")) == (3, 90)
+
+
+def test_of_two_runs_in_one_folder_one_is_read_and_the_other_is_named(tmp_path):
+    write(tmp_path, "kineto", job(rank=3), job(rank=3, origin_us=6_000_000).kernel(GEMM, 200, 205))
+    last, first = breakdown(Source(tmp_path)), breakdown(Source(tmp_path, capture=1))
+    assert [microseconds(report.rows[0], "busy_ms") for report in (first, last)] == [(45,), (50,)]
+    assert "hold 2 captures" in last.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +161,7 @@ def test_later_captures_of_one_rank_stay_that_rank(tmp_path):
             None,
         ),
         ("ALTER TABLE CUPTI_ACTIVITY_KIND_KERNEL ADD novelty; CREATE TABLE FUTURE (start)", None),
-        ("UPDATE NVTX_EVENTS SET text = CAST(x'61e91f00ff' AS TEXT), end = NULL", "still open"),
+        ("UPDATE NVTX_EVENTS SET text = CAST(x'61e91f00ff' AS TEXT), end = NULL", "cuts off 1 open range"),
         (
             "CREATE TABLE CUPTI_ACTIVITY_KIND_GRAPH_TRACE AS SELECT start, end, deviceId, streamId, correlationId,"
             " globalPid, 4 AS graphId FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE streamId = 7",

@@ -1,4 +1,4 @@
-"""Our reading of a table's pages, against SQLite's own."""
+"""A table read into Arrow in chunks, against the rows that Python's own SQLite gives."""
 
 import random
 import sqlite3
@@ -24,7 +24,7 @@ def write(file, seed, page_size=512, count=3000):
     with closing(sqlite3.connect(file)) as db:
         db.execute(f"PRAGMA page_size = {page_size}")
         db.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, skipped, a INTEGER, name TEXT, b INTEGER)")
-        ids = {*draw.sample(range(10**6), count), *EDGES[1:]}
+        ids = {*draw.sample(range(10 * count), count), 2**63 - 1, -(2**63), -5, 2**40}
         rows = [
             (n, draw.choice([1.5, b"x" * 70, None]), draw.choice(EDGES), text(), draw.choice(EDGES))
             for n in sorted(ids, key=lambda _: draw.random())
@@ -34,46 +34,71 @@ def write(file, seed, page_size=512, count=3000):
         db.execute("ALTER TABLE t ADD COLUMN late INTEGER")
         db.execute("UPDATE t SET late = a WHERE id % 3 = 0")
         db.commit()
-        return db.execute("SELECT id, a, b, late, NULL, coalesce(name, '') FROM t ORDER BY id").fetchall()
+        return db.execute("SELECT id, a, b, late, NULL, CAST(name AS BLOB) FROM t ORDER BY id").fetchall()
 
 
 def read(file):
-    numbers = {name: name for name in ("id", "a", "b", "late", "absent")}
-    rows = (row for chunk in sqlite.chunks(file, "t", numbers, {"name": "name"}) for row in chunk.to_pylist())
-    return [tuple((row | {"name": row["name"] or ""}).values()) for row in rows]
+    with sqlite.connect(file) as db:
+        present = sqlite.columns(db, "t")
+    numbers = {name: name if name in present else "NULL" for name in ("id", "a", "b", "late", "absent")}
+    chunks = {}
+    sqlite.for_each_chunk(file, "t", numbers, {"name": "name"}, chunks.__setitem__)
+    return [tuple(row.values()) for index in sorted(chunks) for row in chunks[index].to_pylist()]
 
 
-@pytest.mark.parametrize("page_size", [512, 4096, 65536])
+@pytest.mark.parametrize("page_size", [512, 65536])
 def test_every_row_is_what_sqlite_reads(tmp_path, monkeypatch, page_size):
-    monkeypatch.setattr(sqlite, "BATCH_BYTES", 65536)
-    monkeypatch.setattr(sqlite, "CHUNK_BATCHES", 3)
+    monkeypatch.setattr(sqlite, "CHUNK_ROWS", 1000)
     expected = write(tmp_path / "t.sqlite", page_size, page_size)
     assert read(tmp_path / "t.sqlite") == expected
 
 
 def test_an_empty_table_has_no_rows(tmp_path):
     with closing(sqlite3.connect(tmp_path / "t.sqlite", isolation_level=None)) as db:
-        db.execute("CREATE TABLE t (a INTEGER)")
+        db.execute("CREATE TABLE t (a INTEGER, name TEXT)")
         assert read(tmp_path / "t.sqlite") == []
 
 
 @pytest.mark.parametrize(
-    ("setting", "layout", "last"),
-    [
-        ("", "", "3000.0001"),
-        ("", "", "'3000'"),
-        ("PRAGMA encoding = 'UTF-16';", "", "3000"),
-        ("", "WITHOUT ROWID", "3000"),
-    ],
+    ("setting", "last"), [("", "3000.0001"), ("", "'3000'"), ("PRAGMA encoding = 'UTF-16';", "3000")]
 )
-def test_a_valid_table_that_the_decoder_does_not_take_is_read_by_sqlite(tmp_path, monkeypatch, setting, layout, last):
-    monkeypatch.setattr(sqlite, "BATCH_BYTES", 4096)
-    monkeypatch.setattr(sqlite, "CHUNK_BATCHES", 2)  # So that some rows are out before the decoder gives up.
+def test_a_column_keeps_its_type_whatever_its_first_rows_and_its_last_hold(tmp_path, monkeypatch, setting, last):
+    monkeypatch.setattr(sqlite, "CHUNK_ROWS", 2000)
+    large = 2**60 + 1  # A double would round it.
     with closing(sqlite3.connect(tmp_path / "t.sqlite")) as db:
-        db.executescript(f"{setting} CREATE TABLE t (id INTEGER PRIMARY KEY, a, name) {layout}")
-        db.executemany("INSERT INTO t VALUES (?, ?, 'é')", [(n, n) for n in range(3000)])
+        db.executescript(f"{setting} CREATE TABLE t (id INTEGER PRIMARY KEY, a, name)")
+        db.executemany("INSERT INTO t VALUES (?, ?, NULL)", [(n, large) for n in range(3000)])
         db.executescript(f"INSERT INTO t VALUES (3000, {last}, 'é')")
-    assert read(tmp_path / "t.sqlite") == [(n, n, None, None, None, "é") for n in range(3001)]
+    first_rows = [(n, large, None, None, None, None) for n in range(3000)]
+    assert read(tmp_path / "t.sqlite") == [*first_rows, (3000, 3000, None, None, None, "é".encode())]
+
+
+@pytest.mark.parametrize("lost", [1, 100, 512, 5000])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, lost):
+    write(file := tmp_path / "t.sqlite", 0, count=200)
+    file.write_bytes(file.read_bytes()[:-lost])
+    with pytest.raises(InputError, match=r"t\.sqlite: the database is damaged or cut short"):
+        read(file)
+
+
+def test_a_damaged_row_id_loses_no_rows_in_silence(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "CHUNK_ROWS", 1000)
+    with closing(sqlite3.connect(file := tmp_path / "t.sqlite", isolation_level=None)) as db:
+        db.execute("CREATE TABLE t (name TEXT)")
+        db.executemany("INSERT INTO t VALUES (?)", [("here" if n == 300 else "x",) for n in range(3000)])
+    raw = bytearray(file.read_bytes())
+    raw[raw.index(b"here") - 4] = 0xFF  # The first of the id's two bytes, before the two of the row's header.
+    file.write_bytes(raw)
+    with pytest.raises(InputError, match="out of order"):
+        read(file)
+
+
+def test_nothing_is_written_beside_a_database_in_write_ahead_mode(tmp_path):
+    with closing(sqlite3.connect(file := tmp_path / "t.sqlite")) as db:
+        db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (name TEXT); INSERT INTO t VALUES ('a')")
+    before = file.read_bytes(), tmp_path.stat().st_mtime_ns
+    assert len(read(file)) == 1
+    assert (file.read_bytes(), tmp_path.stat().st_mtime_ns) == before
 
 
 @pytest.mark.parametrize("rounds", [300, pytest.param(5000, marks=pytest.mark.exhaustive)])

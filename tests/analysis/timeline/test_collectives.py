@@ -193,7 +193,7 @@ def test_a_duration_that_overruns_its_stream_is_cut_and_flagged(tmp_path, format
         job.kernel(GEMM, at, at + 1005)  # Each overlaps the next a little, as dependent launches do.
     report = heavy_kernels(Source(write(tmp_path, format, job)))
     assert [microseconds(row, "total_time_ms") for row in report.rows] == [(50_000,), (9045,), (1000,)]
-    assert any("1 kernel(s) overruns" in note for note in report.notes)
+    assert any("1 kernel overruns" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("keeps_host", [True, False])

@@ -17,7 +17,8 @@ import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from benchmarks.recording import drain
-from moescope.instrumentation import attach, interception
+from moescope.instrumentation import attach
+from moescope.instrumentation.attached import interception
 
 # The options, and the most that the mode may cost. Per-token routing has the target of benchmarks.recording.
 MODES: dict[str, tuple[dict[str, Any], float]] = {

@@ -19,8 +19,9 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 
-from moescope.instrumentation import link, schema, writer
-from moescope.instrumentation.background import READING_EVERY_S
+from moescope.instrumentation import schema, writer
+from moescope.instrumentation.background import link
+from moescope.instrumentation.background.thread import READING_EVERY_S
 from moescope.instrumentation.labels import LAYER_STAGES
 from moescope.instrumentation.sampling import EARLY_STEPS_GPU
 from moescope.instrumentation.tally import load_table

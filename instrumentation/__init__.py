@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from moescope.instrumentation.schema import RecordingError
 
 if TYPE_CHECKING:
-    from moescope.instrumentation.hooks import attach
+    from moescope.instrumentation.attached.attach import attach
     from moescope.instrumentation.recorder import Recorder
 
 __all__ = ["Recorder", "RecordingError", "attach"]
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
 
             return Recorder
         case "attach":
-            from moescope.instrumentation.hooks import attach
+            from moescope.instrumentation.attached.attach import attach
 
             return attach
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

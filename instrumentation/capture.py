@@ -20,7 +20,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from moescope.instrumentation import ranges, schema, torch_private
-from moescope.instrumentation.background import Background
+from moescope.instrumentation.background.thread import Background
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.labels import CAPTURE
 from moescope.instrumentation.machine import cpu_wait_s

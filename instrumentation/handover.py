@@ -4,9 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from moescope.instrumentation.background.step_tables import StepRecord
 from moescope.instrumentation.clocks import CudaClock, HostClock, Mark, to_numpy
-from moescope.instrumentation.step_tables import StepRecord
 from moescope.instrumentation.timing import Window
+
+DEVICE_WAIT_S = 120  # How long a flush waits for the device to run the steps that the host has ended.
 
 
 class Handover:

@@ -1,14 +1,19 @@
 """This process's place in its job. Finding it out takes no other rank."""
 
+import os
+import sys
 import time
 from collections.abc import Mapping
 from math import prod
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from moescope.instrumentation.labels import ALL_AXES, AXES, Label
 from moescope.instrumentation.schema import RecordingError
+
+_recorded_in: set[int] = set()  # Ids of processes. A forked child has its own start.
 
 
 class Job:
@@ -22,6 +27,7 @@ class Job:
         self.rank, self.size = rank_and_size(alone)
         # Added to `time.monotonic_ns()`, this gives epoch time. Once the ranks are linked, that is rank 0's.
         self.clock_offset = time.time_ns() - time.monotonic_ns()
+        self.launched = _launch_time()
         self.set_mesh({"dp": self.size} if mesh is None else mesh)
 
     def set_mesh(self, stated: Mapping[str, int]) -> None:
@@ -45,6 +51,13 @@ class Job:
     def now(self) -> float:
         """Epoch seconds on the job's clock."""
         return (time.monotonic_ns() + self.clock_offset) / 1e9
+
+
+def _launch_time() -> float:
+    """When the job's start-up began. What a notebook did before, or a process for an earlier run, is no part of it."""
+    is_reused = os.getpid() in _recorded_in or hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    _recorded_in.add(os.getpid())
+    return time.time() if is_reused else psutil.Process().create_time()
 
 
 def rank_and_size(alone: bool) -> tuple[int, int]:

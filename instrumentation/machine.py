@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ class Machine:
 
 
 def _open_gpu(uuid: str) -> Any:
+    if not find_spec("pynvml"):  # A job may have its own PyTorch, and moescope without the extra `train`.
+        return None
     import pynvml
 
     try:

@@ -18,7 +18,6 @@ from moescope.instrumentation.writer import Writer
 
 BEFORE = "before the step"
 BETWEEN = "between stages"
-HISTORY_ENTRIES = 200_000
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -79,10 +78,6 @@ def allocator_figures(device: torch.device) -> dict[str, int]:
         return {}
     allocated = stats["allocated_bytes"]["all"]
     return {"allocated_bytes": allocated["current"], "peak_bytes": allocated["peak"]}
-
-
-def keep_allocator_history() -> None:
-    torch_private.record_memory_history(HISTORY_ENTRIES)
 
 
 class _Allocator:

@@ -12,17 +12,21 @@ import torch
 Around = Callable[..., Any]  # Gets the original, and then the call's arguments.
 
 
-def wrap(cleanup: ExitStack, owner: Any, name: str, around: Around) -> None:
-    """Put `around` in front of a function of a class or a module. Code that is being compiled sees the original."""
+def wrap(cleanup: ExitStack, owner: Any, name: str, around: Around, traced: Callable[..., None] | None = None) -> None:
+    """Put `around` in front of a function of a class or a module. Compiled code calls only `traced` before it."""
     original, is_own, is_undone = getattr(owner, name), name in vars(owner), False
     if isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod):
         return
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_undone:
+        if is_undone:
             return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return around(original, *args, **kwargs)
+        if traced:
+            traced(*args, **kwargs)
+        return original(*args, **kwargs)
 
     def undo() -> None:
         nonlocal is_undone

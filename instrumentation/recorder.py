@@ -3,42 +3,37 @@
 import gc
 import logging
 import sys
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from moescope.instrumentation import process_end, schema, torch_private
-from moescope.instrumentation.background import STUCK_AFTER_S, Background
-from moescope.instrumentation.capture import StepCapture
+from moescope.instrumentation import process_end, schema
+from moescope.instrumentation.background.root import Facts, RunSettings
+from moescope.instrumentation.background.step_tables import StepRecord, StepTables
+from moescope.instrumentation.background.thread import STUCK_AFTER_S, Background
+from moescope.instrumentation.background.tokens import TokenBudget, TokenRows
+from moescope.instrumentation.background.trackers import require_installed
+from moescope.instrumentation.checkpoint_rows import CheckpointRows, CheckpointSpan
 from moescope.instrumentation.clocks import CudaClock, HostClock
 from moescope.instrumentation.graphs import GraphWatcher
-from moescope.instrumentation.handover import Handover
+from moescope.instrumentation.handover import DEVICE_WAIT_S, Handover
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.heartbeat_probes import is_out_of_memory
 from moescope.instrumentation.job import Job
-from moescope.instrumentation.memory import MemoryTracker, allocator_figures, keep_allocator_history
+from moescope.instrumentation.loop_routes import LoopRoutes
+from moescope.instrumentation.memory import allocator_figures
 from moescope.instrumentation.position import PositionTracker
+from moescope.instrumentation.profilers import StepProfilers
 from moescope.instrumentation.ranges import Range, listening
 from moescope.instrumentation.redaction import as_fields, without_secrets
-from moescope.instrumentation.root import Facts, RunSettings
-from moescope.instrumentation.routing import Batch, Copies, StepRouting, TokenCall, check_sizes
-from moescope.instrumentation.sampling import Sampler, StepPlan
+from moescope.instrumentation.routing import Copies, StepRouting
+from moescope.instrumentation.sampling import Sampler
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.step_tables import StepRecord, StepTables
-from moescope.instrumentation.timing import ASIDES, Bookmark, Span, TimedSpan, Timeline
-from moescope.instrumentation.tokens import TokenBudget, TokenRows
-from moescope.instrumentation.trackers import require_installed
-
-DEVICE_WAIT_S = 120  # How long `flush` and `close` wait for the device to run the steps that the host has ended.
-# In all, checkpoints wait for their rows for at most this long and this share of the job's age.
-CHECKPOINT_WAIT_S, CHECKPOINT_WAIT_SHARE = 2, 0.01
+from moescope.instrumentation.timing import Bookmark, Span, TimedSpan, Timeline
 
 Afterwards = Callable[[], Mapping[str, float]]
 
@@ -92,8 +87,6 @@ class Recorder:
         self.timeline = Timeline(CudaClock(job.device) if job.on_gpu else HostClock(), position)
         self.routing = StepRouting(job.device, num_layers, num_experts)
         self.on_close = ExitStack()  # Undoes what was hooked into the process or into a model.
-        self._num_layers, self._num_experts = num_layers, num_experts
-        self._snapshots = memory_snapshot and job.on_gpu
 
         budget = TokenBudget(routing_tokens if batch_shape or not resume_after else 0, job, batch_shape)
         self._sampler = Sampler(job, budget, routing_every, timing_every, capture_step, memory_step)
@@ -121,27 +114,21 @@ class Recorder:
 
         self._last_number = resume_after  # None while nobody has numbered a step.
         self._steps = 0  # That this job has ended.
-        self._started = time.monotonic()
         self._handover = Handover(self.timeline.clock, self.background.submit)
-        self._checkpoint_waits_s = 0.0
-        self._sequences = Counter[int]()  # Seen by each layer, to number the samples that come without numbers.
+        self._checkpoint_rows = CheckpointRows(self._handover, self.background, self.attempt)
+        self._profilers = StepProfilers(self.run, job, self.timeline, self.background, memory_snapshot)
+        self._routes = LoopRoutes(self.routing, self.timeline, num_layers, num_experts, self.note_fault)
         self._notes: set[str] = set()
         self._closed = False
 
         # The step in progress.
         self._record: StepRecord | None = None
-        self._in_progress = ExitStack()  # Its ranges.
-        self._capture: StepCapture | None = None
-        self._calls = Counter[int]()
-        self._batches: dict[tuple[Any, ...], tuple[int, object]] = {}
         self._microbatch: int | None = None
 
         gc.callbacks.append(self.timeline.on_gc)
         self.on_close.callback(gc.callbacks.remove, self.timeline.on_gc)
         self.graphs = GraphWatcher(self)
         process_end.follow(self)
-        if self._snapshots:
-            keep_allocator_history()
 
     @property
     def last_step(self) -> int:
@@ -172,7 +159,7 @@ class Recorder:
         try:
             yield
             if afterwards:
-                self.attempt(self._stop_following)
+                self.attempt(self._profilers.stop)
                 with Recorder.stage(self, "eval"):
                     self.metrics(**afterwards())
         except BaseException as error:
@@ -201,7 +188,7 @@ class Recorder:
         if layer is None:
             self.attempt(self._handover.poll)
             if span.part == "checkpoint" and timeline.part != "checkpoint":
-                return _Checkpoint(self, labels)
+                return CheckpointSpan(timeline, labels, self._checkpoint_rows)
         return TimedSpan(timeline, labels) if timeline.is_detailed or listening() else span
 
     def route(
@@ -222,45 +209,8 @@ class Recorder:
 
         A call outside a step is evaluation, and one during backward is recomputation. Neither is counted.
         """
-        if not (self._num_experts and 0 <= layer < self._num_layers):
-            raise RecordingError(
-                f"layer {layer} is not among num_layers = {self._num_layers} with num_experts = {self._num_experts}. "
-                "Give the recorder the whole model's sizes."
-            )
-        if expert_ids.dtype not in _INTEGERS or expert_ids.dim() < 2:
-            raise RecordingError(
-                f"layer {layer}: expert_ids is {expert_ids.dtype} {list(expert_ids.shape)}. "
-                "Give integers as [tokens, k]; of a [tokens, experts] map, give its top-k indices."
-            )
-        if self.timeline.part in ASIDES:
-            return
         microbatch = self._microbatch if microbatch is None else microbatch
-        routing = self.routing
-        batch = None
-        if routing.by_token or mask is not None or samples is None:
-            batch = _describe_batch(expert_ids, mask, samples, positions, token_ids, domains)
-            check_sizes(layer, expert_ids, weights, batch)
-        modes = torch_private.leave_checkpoint_modes()
-        try:
-            if torch_private.in_backward():
-                routing.check_recomputed(layer, microbatch, expert_ids)
-                return
-            if microbatch is None:
-                microbatch = self._calls[layer]
-                self._calls[layer] += 1
-            # A call outside a step is counted too, as it may be part of a graph. The next step begins with zeros.
-            in_graph = self.timeline.clock.is_capturing()
-            tally = routing.count(layer, microbatch, expert_ids, mask, in_graph)
-            if weights is not None:
-                tally.watch(layer, weights, in_graph)
-            if batch and self._record and not in_graph and (index := self._keep_batch(layer, batch)) is not None:
-                choice = routing.copy_choice(expert_ids, weights, scores)
-                routing.calls.append(TokenCall(layer, microbatch, index, *choice))
-        except Exception as error:
-            self.note_fault(error)
-        finally:
-            if modes:
-                torch_private.enter_modes(modes)
+        self._routes.add(layer, microbatch, expert_ids, weights, scores, mask, samples, positions, token_ids, domains)
 
     def copies(self, experts: Mapping[int, Sequence[int]], assignments: Tensor) -> None:
         """What this rank's spare slots held in each layer of the step, and served: [layers, microbatches, slots]."""
@@ -351,7 +301,7 @@ class Recorder:
 
     def _begin_step(self, number: int | None) -> None:
         """Also for a step that has begun and done no work, once its number is known."""
-        self._stop_following(is_whole=False)
+        self._profilers.stop(is_whole=False)
         self._handover.poll()
         step = self.last_step + 1 if number is None else number
         if number is None and self._last_number is not None:
@@ -360,8 +310,7 @@ class Recorder:
         plan = self._sampler.plan(step, record.index, self.background.notice)
         record.is_sampled, record.keeps_tokens = plan.is_sampled, plan.keeps_tokens
         timeline = self.timeline
-        self._calls.clear()
-        self._batches.clear()
+        self._routes.begin_step()
         if not self.is_attached:  # There a step is open from the end of the last, and its work begins later.
             self._heartbeat.begin_step(step)
         self.routing.begin(plan.is_sampled, plan.keeps_tokens is not None)
@@ -369,36 +318,7 @@ class Recorder:
         timeline.compute_stream = None if self.is_attached else timeline.clock.current_stream()
         timeline.follow(plan.is_sampled, None, None)
         timeline.leave_all()
-        self._follow(step, plan)
-
-    def _follow(self, step: int, plan: StepPlan) -> None:
-        job, timeline, stack = self.job, self.timeline, self._in_progress
-        if plan.is_captured:
-            self._capture = StepCapture(self.run, step, job, self.background)
-            with Recorder.stage(self, "capture"):
-                self._capture.start()
-        if listening():
-            stack.callback(Range(job.label).close)
-            stack.callback(Range(f"step={step}").close)
-        if plan.follows_memory:
-            timeline.follow(plan.is_sampled, MemoryTracker(job.device, self._snapshots), None)
-            assert timeline.memory is not None
-            timeline.memory.begin()
-
-    def _stop_following(self, is_whole: bool = True, out_of_memory: bool = False) -> None:
-        """End the step's capture and its memory's. Running out of memory is recorded in any step."""
-        timeline, step = self.timeline, self._step_number()
-        memory = timeline.memory or (MemoryTracker(self.job.device, self._snapshots) if out_of_memory else None)
-        timeline.follow(timeline.is_sampled, None, None)
-        if memory:
-            report = memory.finish(out_of_memory)
-            if is_whole or out_of_memory:
-                self.background.write(step, partial(report.write, self.run, step, self.job))
-        self._in_progress.close()
-        capture, self._capture = self._capture, None
-        if capture:
-            with Recorder.stage(self, "capture"):
-                capture.stop(is_whole)
+        self._profilers.start(step, plan)
 
     def _step_number(self) -> int:
         return (self._record and self._record.number) or self.last_step + 1
@@ -408,7 +328,8 @@ class Recorder:
         if (record := self._record) is None:
             return
         timeline, step = self.timeline, self._step_number()
-        self.attempt(self._stop_following)
+        self.attempt(self._profilers.stop)
+        self._routes.in_step = False
         self._record, self._steps, self._last_number = None, record.index, record.number
         self._heartbeat.end_step(step)
         record.routing = self.routing.end()
@@ -430,8 +351,8 @@ class Recorder:
         if (record := self._record) is None:
             return
         step = self._step_number()
-        self.attempt(self._stop_following, False, error is not None and is_out_of_memory(error))
-        self._record = None
+        self.attempt(self._profilers.stop, False, error is not None and is_out_of_memory(error))
+        self._record, self._routes.in_step = None, False
         self.timeline.spans = []
         if is_failure:
             routing = self.routing.end()._replace(batches=[], calls=[])
@@ -443,19 +364,6 @@ class Recorder:
             tail = self.timeline.cut(self.timeline.bookmark())
             self._handover.add(StepRecord(self._last_number, self._steps), tail, is_tail=True)
 
-    def save_rows(self) -> Callable[[], None]:
-        """Have the finished steps saved beside a checkpoint. Returns what to call once that is written."""
-        self._handover.poll(DEVICE_WAIT_S)  # Saving weights waits for the device anyway.
-        flush = self.background.request_flush()
-
-        def await_rows() -> None:
-            began = time.monotonic()
-            allowed_s = CHECKPOINT_WAIT_S + CHECKPOINT_WAIT_SHARE * (began - self._started) - self._checkpoint_waits_s
-            flush.done.wait(min(max(allowed_s, 0), CHECKPOINT_WAIT_S))
-            self._checkpoint_waits_s += time.monotonic() - began
-
-        return await_rows
-
     def _numbers(self, values: Mapping[str, float | Tensor | None]) -> dict[str, float | Tensor]:
         numbers: dict[str, float | Tensor] = {}
         for name, value in values.items():
@@ -466,59 +374,6 @@ class Recorder:
             elif value is not None:
                 numbers[name] = float(value)
         return numbers
-
-    def _keep_batch(self, layer: int, batch: Batch) -> int | None:
-        """Its index, on a step that is kept by token. Layers that are given the same one share it."""
-        if batch.samples is None:
-            batch = batch._replace(samples=self._sequences[layer])
-            self._sequences[layer] += batch.sequences
-        if not (self.routing.by_token and batch.length):
-            return None
-        key = tuple(map(_identity, batch))
-        if key not in self._batches:
-            self._batches[key] = (self.routing.add_batch(batch), batch)  # It is held, so that no id is used again.
-        return self._batches[key][0]
-
-
-_INTEGERS = frozenset((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
-
-
-class _Checkpoint(TimedSpan):
-    """A job that is killed right after a checkpoint must not have lost the rows before it."""
-
-    __slots__ = ("_await_rows", "_recorder")
-
-    def __init__(self, recorder: Recorder, labels: Any) -> None:
-        super().__init__(recorder.timeline, labels)
-        self._recorder, self._await_rows = recorder, lambda: None
-
-    def __enter__(self) -> Self:
-        super().__enter__()
-        self._recorder.attempt(lambda: setattr(self, "_await_rows", self._recorder.save_rows()))
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._await_rows()
-        super().__exit__(kind, error, traceback)
-
-
-def _describe_batch(
-    ids: Tensor, mask: Tensor | None, samples: Any, positions: Tensor | None, token_ids: Tensor | None, domains: Any
-) -> Batch:
-    if samples is None:
-        shaped = (tensor for tensor in (token_ids, mask) if tensor is not None and tensor.dim() == 2)
-        sequences = len(ids) if ids.dim() > 2 else len(next(shaped, domains or [""]))
-    else:
-        sequences, samples = len(samples), samples if isinstance(samples, Tensor) else tuple(samples)
-    length = ids.numel() // ids.shape[-1] // max(sequences, 1)
-    return Batch(sequences, length, samples, mask, token_ids, positions, domains=tuple(domains) if domains else None)
-
-
-def _identity(value: Any) -> Any:
-    """The loop may refill its tensors."""
-    if not isinstance(value, Tensor):
-        return value
-    return object() if value.is_inference() else (id(value), torch_private.tensor_version(value))
 
 
 def _describe(device: torch.device) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from moescope.instrumentation.clocks import to_host
-from moescope.instrumentation.schema import RecordingError
 from moescope.instrumentation.tally import Tally, TallyCopy
 
 
@@ -143,24 +142,6 @@ class StepRouting:
 
     def _is_awaited(self, device: torch.device) -> bool:
         return device.type == "cuda" and device == self._device
-
-
-def check_sizes(layer: int, ids: Tensor, weights: Tensor | None, batch: Batch) -> None:
-    tokens = ids.numel() // ids.shape[-1]
-    sizes = {
-        "mask": (batch.real, [tokens]),
-        "token_ids": (batch.token_ids, [tokens]),
-        "weights": (weights, [ids.numel()]),
-    }
-    sizes["positions"] = (batch.positions, [tokens, batch.length])
-    wrong = [name for name, (tensor, allowed) in sizes.items() if tensor is not None and tensor.numel() not in allowed]
-    wrong += ["samples"] if batch.sequences * batch.length != tokens else []
-    wrong += ["domains"] if batch.domains and len(batch.domains) != batch.sequences else []
-    if wrong and tokens:
-        raise RecordingError(
-            f"layer {layer}: the size of `{wrong[0]}` does not fit {tokens} tokens. Give a weight for each id; a "
-            "mask, token id and position for each token; and a sample and domain for each sequence."
-        )
 
 
 def _margins(ids: Tensor, scores: Tensor) -> Tensor:

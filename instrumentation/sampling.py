@@ -3,12 +3,12 @@
 import os
 from typing import NamedTuple
 
-from moescope.instrumentation.folder import PROFILE_ASKED, ROUTING_ASKED
+from moescope.instrumentation.background.folder import PROFILE_ASKED, ROUTING_ASKED
+from moescope.instrumentation.background.root import Notice
+from moescope.instrumentation.background.tokens import TokenBudget
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.nsys import STEP_VARIABLE
-from moescope.instrumentation.root import Notice
 from moescope.instrumentation.schema import sample_interval
-from moescope.instrumentation.tokens import TokenBudget
 
 # How many of a job's first steps are sampled. On a CPU that is all of a short run. On a GPU a sampled step records
 # two events for each stage, which holds the host back, so there it is the warm-up and four steady steps.

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Literal
 
 from moescope.analysis.live.culprits import Culprit, first_difference, skipped_before_abort
@@ -18,6 +19,7 @@ from moescope.instrumentation import labels, liveness
 from moescope.instrumentation.flight_recorder import Operation
 from moescope.instrumentation.liveness import Failure, Position
 
+QUOTED_CHARS = 300  # Of an error. Its traceback has the rest.
 _CHECK_THE_NODE = "Look in its kernel log for Xid errors and the OOM killer, and drain the node if it finds fault."
 _AFTER_OUT_OF_MEMORY = "Recompute activations or use a smaller microbatch; `moescope memory` shows what held it."
 _AFTER_NON_FINITE = "Go back to a checkpoint from before the loss rose, with a lower learning rate or more precision."
@@ -107,7 +109,7 @@ class _IncidentWriter:
 
     def failure(self, state: RankState, failure: Failure, others: int) -> Incident:
         position, kind = failure.position, failure.kind
-        details = f"{_place(position)}: {' '.join(failure.message.split()).rstrip('.')}."
+        details = f"{_place(position)}: {shorten(failure.message, QUOTED_CHARS, placeholder=' …').rstrip('.')}."
         details += f" {counted(others, 'more rank')} then failed with another error." if others else ""
         if kind == "error" and any(state.beat.metrics.get("loss") in ("nan", "inf") for state in self._states.values()):
             kind, details = "non_finite", f"{details} The last loss was not finite."

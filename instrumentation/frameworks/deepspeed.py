@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from moescope.instrumentation.attached_recorder import AttachedRecorder
-from moescope.instrumentation.interception import Call
-from moescope.instrumentation.optimizer_hooks import SKIPPED, OptimizerHooks
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.optimizer_hooks import OptimizerHooks
+from moescope.instrumentation.attached.recorder import SKIPPED, AttachedRecorder
 from moescope.instrumentation.patching import loaded
 
 
@@ -34,7 +34,7 @@ class _EngineFollower:
     def _is_ours(self, engine: Any) -> bool:
         if self._engine is None and self._model in engine.modules():
             self._engine, self._marks_steps = engine, self._recorder.driver == "optimizer"
-            self._optimizers.measures_gradients &= not engine.zero_optimization()
+            self._optimizers.norm.can_measure &= not engine.zero_optimization()
         return engine is self._engine
 
     def _on_forward(self, call: Call) -> None:

@@ -134,6 +134,16 @@ def first_tensor(values: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
+def losses_in(output: Any) -> tuple[Tensor | None, Tensor | None]:
+    """The loss and the auxiliary loss that a model returns, by name or at the head of a tuple."""
+    if isinstance(output, tuple) and not hasattr(output, "loss"):
+        found = [*output[:2], None, None]
+    else:
+        found = [getattr(output, "loss", None), getattr(output, "aux_loss", None)]
+    loss, aux_loss, *_ = [value if isinstance(value, Tensor) and value.numel() == 1 else None for value in found]
+    return loss, aux_loss
+
+
 def is_a(module: object, *class_names: str) -> bool:
     """Like isinstance, by name, so that no framework has to be imported."""
     return any(cls.__name__ in class_names for cls in type(module).__mro__)

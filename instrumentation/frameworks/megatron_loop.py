@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from moescope.instrumentation.attached_recorder import AttachedRecorder
-from moescope.instrumentation.forward_hooks import ForwardHooks
+from moescope.instrumentation.attached.forward_hooks import ForwardHooks
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.optimizer_hooks import OptimizerHooks
+from moescope.instrumentation.attached.recorder import SKIPPED, AttachedRecorder
 from moescope.instrumentation.frameworks.megatron_overlap import follow_overlap, follow_shared_experts
-from moescope.instrumentation.interception import Call
-from moescope.instrumentation.optimizer_hooks import SKIPPED, OptimizerHooks
 from moescope.instrumentation.patching import defining, loaded
 
 LOSS = "lm loss"

@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from moescope.instrumentation import torch_private
-from moescope.instrumentation.attached_recorder import AttachedRecorder
-from moescope.instrumentation.forward_hooks import ForwardHooks, Pass
+from moescope.instrumentation.attached.forward_hooks import ForwardHooks, Pass
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.recorder import AttachedRecorder
 from moescope.instrumentation.frameworks.layout import Arguments, first_tensor, is_a
 from moescope.instrumentation.frameworks.megatron import overlaps, read_loss, read_tokens
-from moescope.instrumentation.interception import Call
 from moescope.instrumentation.labels import StageLabels
 
 _STAGES = {
@@ -93,8 +93,9 @@ class _Plans:
         self._recorder.stages.switch(None)
 
     def _add_loss(self, arguments: Arguments, output: Any) -> None:
-        if (loss := read_loss(arguments, output)).total is not None:
-            self._recorder.add_loss(loss)
+        total, weight, _ = read_loss(arguments, output)
+        if total is not None and weight is not None:
+            self._recorder.add_loss(total, weight)
 
 
 class _Delayed:

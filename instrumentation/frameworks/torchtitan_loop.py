@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from moescope.instrumentation.attached_recorder import AttachedRecorder
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.recorder import AttachedRecorder
+from moescope.instrumentation.background.shares import SQUARED_NORM
 from moescope.instrumentation.frameworks.layout import EXPERT_ORDER_KEY, is_a, mesh_of
-from moescope.instrumentation.interception import Call
 from moescope.instrumentation.patching import defining, loaded, wrap
-from moescope.instrumentation.shares import SQUARED_NORM
 
 
 def follow_torchtitan(recorder: AttachedRecorder, parts: Sequence[nn.Module]) -> None:

@@ -27,6 +27,7 @@ from moescope.instrumentation.frameworks.layout import (
     first_tensor,
     is_a,
     layer_boundaries,
+    losses_in,
     numbered_children,
     parent_of,
     split_at_layer,
@@ -104,9 +105,11 @@ def _head(model: nn.Module) -> nn.Module | None:
 def _find_blocks(model: nn.Module) -> dict[str, dict[int, list[MoeBlock]]]:
     """For each list of layers, by its path, the MoE blocks of each layer."""
     stacks: dict[str, dict[int, list[MoeBlock]]] = defaultdict(lambda: defaultdict(list))
+    inside: tuple[str, ...] = ()  # An adapter around a block's router is no further block.
     for path, module in model.named_modules():
-        if (location := split_at_layer(path)) and (block := find_block(module)):
+        if not path.startswith(inside) and (location := split_at_layer(path)) and (block := find_block(module)):
             stacks[location[0]][location[1]].append(block)
+            inside = (f"{path}.",)
     return stacks
 
 
@@ -167,12 +170,12 @@ class _LossReader:
     aux_loss_coefficient: float
 
     def __call__(self, arguments: Arguments, output: Any) -> Loss:
-        loss, aux_loss = getattr(output, "loss", None), getattr(output, "aux_loss", None)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
+        loss, aux_loss = losses_in(output)
+        if loss is None:
             return Loss()
         loss = loss.detach().float().reshape(())
-        aux_loss = aux_loss.detach().to(loss) * self.aux_loss_coefficient if isinstance(aux_loss, Tensor) else None
         if aux_loss is not None:
+            aux_loss = aux_loss.detach().to(loss).reshape(()) * self.aux_loss_coefficient
             loss = loss - aux_loss
         items, labels = arguments.get("num_items_in_batch"), arguments.get("labels")
         if labels is None:

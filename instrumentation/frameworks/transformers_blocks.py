@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from moescope.instrumentation.frameworks.layout import Arguments, RouterChoice, ids_and_weights, is_a, parameter_names
+from moescope.instrumentation.frameworks.layout import (
+    Arguments,
+    RouterChoice,
+    ids_and_weights,
+    is_a,
+    parameter_names,
+)
 
 _ID_PARAMETERS = ("top_k_index", "router_indices")
 _LLAMA_4 = "Llama 4 runs every expert on every token in transformers, so here its time does not follow its routing."
@@ -40,8 +46,8 @@ def find_block(block: Any) -> MoeBlock | None:
         count, note = block.num_routed_experts, "A choice of a zero-computation expert is recorded as no expert."
         return MoeBlock(count, block.router.top_k, block.router, _Longcat(count), block.experts, note)
 
-    experts = next((child for child in block.children() if _takes_expert_ids(child)), None)
-    router = next((child for child in block.children() if _is_router(child)), None)
+    experts = next((child for child in _children(block) if _takes_expert_ids(child)), None)
+    router = next((child for child in _children(block) if _is_router(child)), None)
     if experts is not None and (top_k := _top_k(block)) and (count := _count_experts(experts)):
         skips = is_a(router, "ZayaRouter")
         return MoeBlock(
@@ -57,6 +63,12 @@ def find_block(block: Any) -> MoeBlock | None:
     return None
 
 
+def _children(block: nn.Module) -> list[Any]:
+    """What PEFT has wrapped in an adapter is still called, from inside that."""
+    children: list[Any] = list(block.children())
+    return [child.get_base_layer() if hasattr(child, "get_base_layer") else child for child in children]
+
+
 def _takes_expert_ids(module: nn.Module) -> bool:
     names = parameter_names(module)
     return len(names) >= 3 and names[1] in _ID_PARAMETERS
@@ -67,7 +79,7 @@ def _is_router(module: nn.Module) -> bool:
 
 
 def _top_k(block: nn.Module) -> int:
-    for module in (*block.children(), block):
+    for module in (*_children(block), block):
         stated = getattr(module, "top_k", None) or getattr(getattr(module, "config", None), "top_k_experts", None)
         if isinstance(stated, int):
             return stated

@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moescope.instrumentation.attached_recorder import AttachedRecorder
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.recorder import SKIPPED, AttachedRecorder
+from moescope.instrumentation.background.shares import SQUARED_NORM
 from moescope.instrumentation.frameworks.layout import is_a
-from moescope.instrumentation.interception import Call
-from moescope.instrumentation.optimizer_hooks import SKIPPED
 from moescope.instrumentation.patching import loaded
-from moescope.instrumentation.shares import SQUARED_NORM
 
 _EVAL_LOSS = re.compile(r"eval_(.+_)?loss")  # With several datasets, each has its name in the middle.
 

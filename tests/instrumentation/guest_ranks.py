@@ -14,7 +14,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from moescope.instrumentation import attach, background, schema
+from moescope.instrumentation import attach, schema
+from moescope.instrumentation.background import thread as background
 from tests.instrumentation.small import qwen, text
 
 STEPS = 6

@@ -18,7 +18,8 @@ from moescope.analysis.explore.sql import run_sql
 from moescope.analysis.live.incidents import incidents
 from moescope.analysis.live.status import run_status
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation import Recorder, attach, link, machine, schema
+from moescope.instrumentation import Recorder, attach, machine, schema
+from moescope.instrumentation.background import link
 from tests.instrumentation.guest_ranks import FAULTS, STEPS
 from tests.instrumentation.small import column, loads, notes, qwen, rows, text, tokens_by_step
 from tests.instrumentation.test_frameworks import TORCHRUN
@@ -190,6 +191,28 @@ def test_how_a_process_ends_is_recorded_as_it_was(tmp_path):
         (crash,) = incidents(statuses[name])
         assert statuses[name].status == "failed" and "SIGABRT" in crash.evidence and "OOM" not in crash.action
     assert done.stderr.count("Fatal Python error: Aborted") == 2  # The program's own log keeps the stacks.
+
+
+IMPORTS = """
+import sys, torch
+from moescope.instrumentation import Recorder
+
+with Recorder(sys.argv[1], num_layers=1, num_experts=2, top_k=1) as recorder:
+    before = set(sys.modules)
+    with recorder.step(), recorder.stage("mlp", 0):
+        recorder.route(0, torch.zeros(8, 1, dtype=torch.int64))
+    recorder.flush()
+    print(len(set(sys.modules) - before))
+with Recorder(sys.argv[1]):
+    pass
+"""
+
+
+def test_no_large_import_slows_the_first_steps_and_a_second_run_has_its_own_start(tmp_path):
+    done = subprocess.run([sys.executable, "-c", IMPORTS, tmp_path], capture_output=True, text=True, check=True)
+    first, second = schema.read_run(tmp_path)["jobs"]
+    assert int(done.stdout) < 10  # pandas has 300 modules.
+    assert first["process_started"] < first["started"] < first["ended"] < second["process_started"]
 
 
 def _rank_of_a_wide_job(run, rank):

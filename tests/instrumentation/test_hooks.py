@@ -16,6 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from moescope.instrumentation import RecordingError, attach
 from moescope.instrumentation.frameworks.transformers_masks import real_tokens
+from tests.instrumentation.small import loads, notes, rows
 from tests.support import ask, moescope
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3}
@@ -98,18 +99,6 @@ def test_a_loop_may_mark_its_own_steps_and_ask_for_evaluation(tmp_path):
 def test_a_model_without_routers_is_refused_with_the_other_way_in(tmp_path):
     with pytest.raises(RecordingError, match=r"recorder\.route"):
         attach(torch.nn.Linear(2, 2), tmp_path)
-
-
-def rows(run, table):
-    return pq.read_table(run / table).to_pylist()
-
-
-def notes(run):
-    return " ".join(json.loads((run / "run.json").read_text()).get("recording_notes", []))
-
-
-def loads(run):
-    return +Counter({(row["step"], row["layer"], row["expert"]): row["assignments"] for row in rows(run, "load")})
 
 
 def train(model, steps=2, clip=None, **inputs):

@@ -1,15 +1,17 @@
 """Ordinary loops around an attached model: where their steps end, what their loss is, and where their time goes."""
 
+import gc
 import subprocess
 import sys
 import time
+import weakref
 from collections import Counter
 from copy import deepcopy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
@@ -24,6 +26,10 @@ def backward(model, tokens=None, **inputs):
     return loss.item()
 
 
+def gradient_norm(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()]).double().norm().item()
+
+
 def watch_choices(model):
     """Every router call's layer and ids, in order."""
     seen = []
@@ -35,13 +41,17 @@ def watch_choices(model):
 # Steps
 
 
+@pytest.mark.parametrize("clears", ["last", "before backward"])
 @pytest.mark.parametrize("skipping", ["scaler", "by hand"])
-def test_a_skipped_update_is_a_step(tmp_path, skipping):
+def test_a_skipped_update_is_a_step(tmp_path, skipping, clears):
     model, scaler, norms = qwen(), torch.amp.GradScaler("cpu", enabled=skipping == "scaler"), []
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
     with attach(model, tmp_path):
-        for step in range(1, 7):
-            scaler.scale(model(text(2, 8), labels=text(2, 8)).loss).backward()
+        for step in range(1, 8):
+            losses.append(model(text(2, 8 + step), labels=text(2, 8 + step)).loss)
+            if clears == "before backward":
+                optimizer.zero_grad()
+            scaler.scale(losses[-1]).backward()
             if step in (2, 3, 6):
                 model.lm_head.weight.grad[0, 0] = torch.inf
             scaler.unscale_(optimizer)
@@ -49,10 +59,104 @@ def test_a_skipped_update_is_a_step(tmp_path, skipping):
             if skipping == "scaler" or norms[-1] < torch.inf:
                 scaler.step(optimizer)
                 scaler.update()
-            optimizer.zero_grad()
-    assert tokens_by_step(tmp_path) == dict.fromkeys(range(1, 7), 16)
+            if clears == "last":
+                optimizer.zero_grad()
+    assert tokens_by_step(tmp_path) == {step: 2 * (8 + step) for step in range(1, 8)}
+    assert column(tmp_path, "metrics", "loss") == pytest.approx(torch.stack(losses).tolist())
     assert column(tmp_path, "metrics", "grad_norm") == pytest.approx(norms)
-    assert column(tmp_path, "metrics", "update_skipped") == [None, 1, 1, None, None, 1]
+    assert column(tmp_path, "metrics", "update_skipped") == [None, 1, 1, None, None, 1, None]
+
+
+def test_a_batch_that_is_dropped_before_its_backward_is_a_step(tmp_path):
+    model = qwen()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with attach(model, tmp_path):
+        for step in range(1, 5):
+            optimizer.zero_grad()
+            loss = model(text(1, 8 + step), labels=text(1, 8 + step)).loss
+            if step != 2:
+                loss.backward()
+                optimizer.step()
+    assert tokens_by_step(tmp_path) == {1: 9, 2: 10, 3: 11, 4: 12}
+    assert column(tmp_path, "metrics", "update_skipped") == [None, 1, None, None]
+
+
+def test_a_fused_optimizer_under_a_scaler_gives_the_unscaled_norm_and_its_skips(tmp_path):
+    model, scaler, norms = qwen(), torch.amp.GradScaler("cpu"), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with attach(model, tmp_path):
+        for step in (1, 2, 3):
+            scaler.scale(model(text(2, 8), labels=text(2, 8)).loss).backward()
+            model.lm_head.weight.grad[0, 0] += torch.inf if step == 2 else 0
+            norms.append(gradient_norm(model) / scaler.get_scale())
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert column(tmp_path, "metrics", "grad_norm") == pytest.approx(norms)
+    assert column(tmp_path, "metrics", "update_skipped") == [0, 1, 0]
+
+
+def test_passes_inside_an_optimizers_closure_are_its_steps(tmp_path):
+    model, norms = qwen(), []
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def closure():  # As Lightning's is, here with two microbatches.
+        for microbatch in (0, 1):
+            loss = model(text(2, 8, seed=len(norms)), labels=text(2, 8)).loss
+            if not microbatch:
+                optimizer.zero_grad()
+            loss.backward()
+        norms.append(gradient_norm(model))
+        return len(norms)
+
+    with attach(model, tmp_path):
+        assert [optimizer.step(closure), optimizer.step(closure=closure)] == [1, 2]
+    assert tokens_by_step(tmp_path) == {1: 32, 2: 32} and all(column(tmp_path, "rank_steps", "optimizer_s"))
+    assert column(tmp_path, "metrics", "grad_norm") == pytest.approx(norms)
+
+
+@pytest.mark.parametrize("in_eval_mode_from", [1, 3])
+def test_a_loop_that_trains_in_eval_mode_is_recorded_and_its_evaluation_is_not(tmp_path, in_eval_mode_from):
+    model, losses = qwen(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with attach(model, tmp_path):
+        for step in range(1, 5):
+            losses.append(backward(model.train(step < in_eval_mode_from), text(2, 8, seed=step)))
+            optimizer.step()
+            if step == 3:
+                model(text(1, 5), labels=text(1, 5))  # With gradients on, and no backward.
+            optimizer.zero_grad()
+    assert tokens_by_step(tmp_path) == dict.fromkeys(range(1, 5), 16) and not notes(tmp_path)
+    assert column(tmp_path, "metrics", "loss") == pytest.approx(losses)
+    assert not any(column(tmp_path, "metrics", "eval_s"))
+
+
+def test_a_loop_whose_updates_cannot_be_seen_says_so(tmp_path):
+    with attach(model := qwen(), tmp_path):
+        backward(model)
+        backward(model)
+    assert "all passes are one step" in notes(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("clipping", ["twice", "by value", "compiled"])
+def test_the_norm_is_that_before_any_clipping(tmp_path, clipping):
+    model, norms = qwen(), []
+    weights = list(model.parameters())
+    optimizer = torch.optim.SGD(weights, lr=0.1)
+    clip = {
+        "twice": lambda: [clip_grad_norm_(weights, limit) for limit in (0.1, torch.inf)],
+        "by value": lambda: torch.nn.utils.clip_grad_value_(weights, 0.01),
+        "compiled": torch.compile(lambda: clip_grad_norm_(weights[::12], 0.1), backend="eager", fullgraph=True),
+    }[clipping]
+    with attach(model, tmp_path):
+        for _ in range(2):
+            backward(model)
+            norms.append(get_total_norm([one.grad for one in weights[:: 12 if clipping == "compiled" else 1]]).item())
+            clip()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert column(tmp_path, "metrics", "grad_norm") == pytest.approx(norms) and min(norms) > 0.2
 
 
 def test_another_models_optimizer_ends_no_step(tmp_path):
@@ -98,6 +202,13 @@ def test_an_optimizer_of_master_weights_ends_the_step(tmp_path):
 
 
 # The loss
+
+
+def test_a_loss_at_the_head_of_a_tuple_is_found(tmp_path):
+    with attach(model := qwen(), tmp_path):
+        loss, *_ = model(text(2, 8), labels=text(2, 8), return_dict=False)
+        loss.backward()
+    assert column(tmp_path, "metrics", "loss") == [pytest.approx(loss.item())]
 
 
 def test_the_loss_is_weighted_by_its_tokens(tmp_path):
@@ -328,6 +439,48 @@ def test_a_rollout_is_held_against_the_pass_that_trains_on_it(tmp_path, stale):
 
 
 # The model itself
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "adapted",
+    [{"target_parameters": ["mlp.gate.weight", "mlp.experts.down_proj"]}, {"modules_to_save": ["gate"]}],
+    ids=["routers and experts", "routers trained whole"],
+)
+def test_lora_is_counted_and_its_reference_pass_is_not(tmp_path, adapted):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(qwen(), peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM", **adapted))
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
+    with attach(model, tmp_path):
+        for _ in range(2):
+            with torch.no_grad(), model.disable_adapter():
+                model(text(1, 5))
+            losses.append(backward(model))
+            optimizer.step()
+    assert tokens_by_step(tmp_path) == {1: 16, 2: 16} and not notes(tmp_path)
+    assert column(tmp_path, "metrics", "loss") == pytest.approx(losses) and "mlp" in column(tmp_path, "timing", "stage")
+
+
+def test_the_recorder_keeps_no_optimizer_or_closed_model_alive(tmp_path):
+    with attach(model := qwen(), tmp_path) as recorder:
+        backward(model)
+        (optimizer := torch.optim.AdamW(model.parameters())).step()
+        moment = weakref.ref(optimizer.state[model.lm_head.weight]["exp_avg"])
+        del optimizer
+        gc.collect()
+        assert moment() is None
+    weight = weakref.ref(model.model.layers[0].mlp.experts.down_proj)
+    del model
+    gc.collect()
+    assert weight() is None and recorder.last_step == 1
+
+
+def test_another_model_in_the_same_folder_sets_the_first_ones_rows_aside(tmp_path):
+    for experts in (8, 4):
+        with attach(model := qwen(num_experts=experts), tmp_path):
+            backward(model)
+    assert {(row["step"], row["expert"]) for row in rows(tmp_path, "load")} == {(1, expert) for expert in range(4)}
+    assert len(rows(schema.superseded_folder(tmp_path, 1), "load")) == 3 * 8 and "other experts" in notes(tmp_path)
 
 
 def test_a_model_that_was_saved_whole_loads_without_moescope(tmp_path):

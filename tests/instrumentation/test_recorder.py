@@ -26,7 +26,8 @@ from moescope.analysis.routing.load import expert_load
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
-from moescope.instrumentation import Recorder, RecordingError, background, capture, labels, schema, timing, writer
+from moescope.instrumentation import Recorder, RecordingError, capture, labels, schema, timing, writer
+from moescope.instrumentation.background import thread as background
 from moescope.instrumentation.clocks import CudaClock, HostClock
 
 SIZES = {"num_layers": 2, "num_experts": 4, "top_k": 2}

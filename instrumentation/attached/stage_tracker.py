@@ -5,7 +5,7 @@ in which they were made. So a hook on the node that made a stage's last tensor f
 Nothing is added to the graph, and no gradient changes.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,6 +33,7 @@ class StageTracker:
         self.labels: StageLabels | None = None
         self.held: str | None = None  # A stage inside which no other is timed.
         self.backward_microbatch: int | None = None  # Labels what the running backward pass recomputes.
+        self.recomputing: list[StageLabels | None] = []  # The stages of backward that a recomputation has interrupted.
         self.backward_nodes = 0  # Counts those of the model that backward has reached.
         self.after_backward: StageLabels | None = None  # The stage from its last node until it returns.
         self._recorder, self._timeline, self._has_exchange = recorder, recorder.timeline, has_exchange
@@ -112,8 +113,8 @@ class StageTracker:
 
     def claim(self, values: Any, microbatch: int | None, layer: int | None, stage: str | None) -> None:
         """Have backward enter a stage when it reaches what made these tensors, unless an earlier stage made them."""
-        for value in _shallow(values):
-            node: Any = value.grad_fn if isinstance(value, Tensor) else None
+        for tensor in tensors_in(values):
+            node: Any = tensor.grad_fn
             if node is not None and _CLAIMED not in node.metadata:
                 node.metadata[_CLAIMED] = True
                 node.register_prehook(_BackwardHook(self._enter_backward, microbatch, layer, stage))
@@ -157,7 +158,9 @@ class _BackwardHook:
         self._has_run = True
 
 
-def _shallow(values: Any) -> Iterable[Any]:
-    if isinstance(values, Mapping):
-        return values.values()
-    return values if isinstance(values, tuple | list) else (values,)
+def tensors_in(values: Any) -> list[Tensor]:
+    """A call's arguments or outputs, without those that are nested."""
+    if isinstance(values, Tensor):
+        return [values]
+    items = values if isinstance(values, tuple | list) else values.values() if isinstance(values, Mapping) else ()
+    return [item for item in items if isinstance(item, Tensor)]

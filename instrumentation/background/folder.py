@@ -12,15 +12,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from moescope.instrumentation import earlier_jobs, schema
+from moescope.instrumentation import schema
+from moescope.instrumentation.background import earlier_jobs
 from moescope.instrumentation.job import Job
 from moescope.instrumentation.schema import RecordingError
 
 ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of what the trigger files ask for.
 LOCK_WAIT_S = 2  # A reader takes the lock for a moment, and the last job's ranks may still be closing.
 MAX_NOTES = 20
+ANOTHER_MODEL = "The folder held a run of a model with other experts. Its rows are now the `superseded_` tables."
 
 
 class FolderLock:
@@ -70,10 +70,12 @@ class RunFile:
         if self._jobs and self._jobs[-1]["ended"] is None:
             self._jobs[-1] |= earlier_jobs.last_seen(run, self._jobs[-1])
         earlier_jobs.set_aside_heartbeats(run, self.number - 1)
+        if len({_router_sizes(before), _router_sizes(info)} - {None}) > 1:  # Their rows could not be read together.
+            before, resume_after = {"recording_notes": [ANOTHER_MODEL]}, 0
         self.origin = earlier_jobs.last_step(run) if resume_after is None else resume_after  # Steps count on from it.
         self._entry: dict[str, Any] = {
             "job": self.number, "first_step": None, "last_step": None, "ranks": job.size,
-            "process_started": psutil.Process().create_time(), "started": None, "ended": None, "status": "running",
+            "process_started": job.launched, "started": None, "ended": None, "status": "running",
         }  # fmt: skip
         self._segment: dict[str, Any] = {}
         self.info: dict[str, Any] = (
@@ -147,6 +149,12 @@ def take_triggers(run: Path) -> int:
             (run / name).unlink()
             asked |= bit
     return asked
+
+
+def _router_sizes(info: dict[str, Any]) -> tuple[int, int] | None:
+    """None if it states no experts, as a pipeline's dense stage may not."""
+    sizes = info.get("routing") or {}
+    return (sizes["num_experts"], sizes.get("top_k")) if sizes.get("num_experts") else None
 
 
 def _cut(segments: list[dict[str, Any]], last_step: int) -> list[dict[str, Any]]:

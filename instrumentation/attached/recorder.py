@@ -17,18 +17,19 @@ import torch
 from torch import Tensor
 
 from moescope.instrumentation import torch_private
-from moescope.instrumentation.frameworks.layout import Loss, ModelLayout
-from moescope.instrumentation.interception import Call, Interceptor
+from moescope.instrumentation.attached.interception import Call, Interceptor
+from moescope.instrumentation.attached.stage_tracker import Interruption, StageTracker
+from moescope.instrumentation.background.rollouts import Rollout
+from moescope.instrumentation.background.root import Facts
+from moescope.instrumentation.background.step_tables import StepRecord
+from moescope.instrumentation.frameworks.layout import ModelLayout
 from moescope.instrumentation.labels import LAYER_STAGES, StageLabels
 from moescope.instrumentation.recorder import Recorder
-from moescope.instrumentation.rollouts import Rollout
-from moescope.instrumentation.root import Facts
-from moescope.instrumentation.stage_tracker import Interruption, StageTracker
-from moescope.instrumentation.step_tables import StepRecord
-from moescope.instrumentation.timing import ASIDES, Bookmark, Span
+from moescope.instrumentation.timing import ASIDES, COMPUTE, Bookmark, Span
 
 COMPARED_STEPS = 8  # After a rollout, training passes are held against it for this many steps.
 LOSS_EXPECTED_BY = 200  # Steps. A loop may give its loss only as often as it logs.
+SKIPPED = "update_skipped"  # A metric, which is 1 in a step whose gradients were thrown away.
 
 Number = float | Tensor
 LabelsOf = Callable[[Call], StageLabels | None]
@@ -45,6 +46,10 @@ class StepState:
     optimizers: set[int] = field(default_factory=set)  # The ids of those that have stepped.
     found: dict[str, Number] = field(default_factory=dict)  # Metrics, of which the ranks' mean is taken.
     over_at: Bookmark | None = None  # Where it ended, unless another of the model's optimizers follows.
+    cleared_at: Bookmark | None = None  # Of gradients, after a forward pass. It ended there, unless backward follows.
+    may_begin_at: Bookmark | None = None  # The next step, if the pass that began there clears this one's gradients.
+    may_train_since: Bookmark | None = None  # The last pass in eval mode with gradients, which backward may yet reach.
+    clears_after_forward: bool = False  # Whether the loop called zero_grad between a pass and its backward.
 
 
 class AttachedRecorder(Recorder):
@@ -66,9 +71,9 @@ class AttachedRecorder(Recorder):
         self.router_calls = self.uncounted_passes = 0
         self.model_gives_loss = self.has_loss = self.has_aux_loss = self.has_trained = self.loss_is_watched = False
         self.loss_is_objective = False  # Whether backward has come through the model's own loss.
-        with torch.inference_mode(
-            False
-        ):  # The loss's total and weight, and the auxiliary loss's. Graphs add to it too.
+        self.trains_in_eval_mode = False
+        with torch.inference_mode(False):
+            # The loss's total and weight, and the auxiliary loss's. Graphs add to it too.
             self._loss_sums = torch.zeros(2, 2, device=self.job.device)
         self._compared_until = 0
         self._evaluation_began: Bookmark | None = None  # Of passes in eval mode with no training between them.
@@ -116,6 +121,8 @@ class AttachedRecorder(Recorder):
         if status is not None and self.is_open:
             self.attempt(self._finish_run, status)
         super().close(status)
+        # The program may go on to another model, which needs this one's memory.
+        self.layout, self.on_first_pass = ModelLayout(self.layout.framework), []
 
     def close_at_exit(self, error: BaseException | None) -> None:
         """`raise SystemExit` leaves no trace, but a job that has finished is not in the middle of a step."""
@@ -130,6 +137,11 @@ class AttachedRecorder(Recorder):
         """Whether the model returns a loss, and the loop has not been seen to minimise something else."""
         is_passed_by = self.loss_is_watched and (self.has_trained or self.state.has_backward)
         return self.model_gives_loss and (self.loss_is_objective or not is_passed_by)
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the loop is in a stage inside which nothing counts, such as an evaluation."""
+        return self.stages.held is not None or self.timeline.part in ASIDES
 
     def begin_work(self) -> None:
         """A pass that counts begins, or a trainer's step."""
@@ -147,12 +159,41 @@ class AttachedRecorder(Recorder):
         if self.timeline.clock.is_capturing():
             return training
         self._handover.poll()
-        if self.stages.held or self.timeline.part in ASIDES or not (training or self.evaluation):
+        if self.is_aside or not (training or self.evaluation):
             self.uncounted_passes += 1
             return False
+        cleared_at, self.state.cleared_at = self.state.cleared_at, None
+        if cleared_at and self.has_trained and not self.trains_in_eval_mode:  # Else it may have been a trial pass.
+            self.skip_update(cleared_at)
         self.begin_work()
-        self.state.awaits_backward = training
+        state = self.state
+        if state.clears_after_forward and not state.awaits_backward:
+            state.may_begin_at = self.timeline.bookmark()
+        state.awaits_backward = training
         return self.in_step
+
+    def next_microbatch(self, chunk: object) -> int:
+        """Every schedule takes a chunk's microbatches in order."""
+        self.state.passes[chunk] += 1
+        return self.state.passes[chunk] - 1
+
+    def recount_as_training(self) -> None:
+        """Backward has reached a pass that was taken for an evaluation."""
+        since, self.state.may_train_since = self.state.may_train_since, None
+        if since:
+            self.timeline.relabel(since, COMPUTE)
+        self.trains_in_eval_mode = True
+        self.begin_work()
+        self.note_backward()
+
+    def skip_update(self, at: Bookmark) -> None:
+        """The step turns out to have ended there, with no update. A pass since then is the next one's."""
+        before = self.state
+        before.found[SKIPPED] = 1
+        self.end_step(at)
+        if before.may_begin_at is at:
+            self.begin_work()
+            self.state.passes, self.state.awaits_backward = before.passes, True
 
     def begin_trainer_step(self, number: int | None) -> None:
         if self.driver == "loop":
@@ -171,7 +212,9 @@ class AttachedRecorder(Recorder):
             self._begin_step(number)
 
     def note_backward(self) -> None:
-        self.state.has_backward, self.state.awaits_backward = True, False
+        state = self.state
+        state.clears_after_forward |= state.cleared_at is not None
+        state.has_backward, state.awaits_backward, state.cleared_at, state.may_begin_at = True, False, None, None
 
     def end_trainer_step(self, error: BaseException | None = None) -> None:
         if self.driver == "trainer" and error is None:
@@ -196,11 +239,10 @@ class AttachedRecorder(Recorder):
         if self.state.over_at and not torch_private.in_backward() and not self.timeline.clock.is_capturing():
             self.end_step(self.state.over_at)
 
-    def add_loss(self, loss: Loss) -> None:
-        self.model_gives_loss, self.has_aux_loss = True, loss.aux_loss is not None
-        assert loss.total is not None and loss.weight is not None
-        has_aux_loss = torch.full_like(loss.total, loss.aux_loss is not None)
-        values = [loss.total, loss.weight, has_aux_loss if loss.aux_loss is None else loss.aux_loss, has_aux_loss]
+    def add_loss(self, total: Tensor, weight: Tensor, aux_loss: Tensor | None = None) -> None:
+        self.model_gives_loss, self.has_aux_loss = True, aux_loss is not None
+        aux_weight = torch.full_like(total, aux_loss is not None)
+        values = [total, weight, aux_weight if aux_loss is None else aux_loss, aux_weight]
         self._loss_sums += torch.stack(values).view(2, 2).to(self._loss_sums)
 
     def add_rollout(self, rollout: Rollout) -> None:
@@ -241,11 +283,15 @@ class AttachedRecorder(Recorder):
             lambda call: self.stages.resume(call.state, call.error),
         )
 
-    def begin_uncounted_pass(self, is_evaluation: bool) -> Interruption | None:
+    def begin_uncounted_pass(self, is_evaluation: bool, may_train: bool) -> Interruption | None:
         """What lies between two passes in eval mode, such as loading their data, is evaluation too."""
         began = self._evaluation_began
-        if is_evaluation and began and not self.stages.held and self.timeline.part not in ASIDES:
+        if is_evaluation and began and not self.is_aside:
             self.timeline.relabel(began, "eval")
+            self.state.may_train_since = None
+        if may_train:
+            self.settle()
+            self.state.may_train_since = self.timeline.bookmark()
         return self.interrupt((None, None, "eval" if is_evaluation else "no_grad", None))
 
     def end_uncounted_pass(self, interruption: Interruption | None, error: BaseException | None) -> None:
@@ -313,11 +359,15 @@ class AttachedRecorder(Recorder):
         )
 
     def _finish_run(self, status: str) -> None:
+        is_one_long_step = self.driver == "optimizer" and not (self._steps or self.state.over_at)
+        is_one_long_step &= self.state.has_backward and max(self.state.passes.values(), default=0) > 1
         if status == "finished":
             self._end_or_drop_step()
         else:
             self._abandon_step(None)
         self._explain_missing_loss()
+        if is_one_long_step:
+            self.note("No optimizer's step was seen, so all passes are one step. Mark each with `recorder.step()`.")
         if status != "finished" or (self._steps and self.router_calls):
             return
         if self._steps:
@@ -330,8 +380,8 @@ class AttachedRecorder(Recorder):
                 "its one forward pass" if self.uncounted_passes == 1 else f"all {self.uncounted_passes} forward passes"
             )
             self.note(
-                f"Nothing was recorded: {passes} ran in eval mode or without gradients. Call model.train(), or give "
-                "attach evaluation=True to record such passes, as of generate()."
+                f"Nothing was recorded: {passes} ran in eval mode or without gradients, and no backward followed. "
+                "Give attach evaluation=True to record such passes, as of generate()."
             )
         else:
             self.note(

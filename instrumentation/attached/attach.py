@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from moescope.instrumentation.attached_recorder import AttachedRecorder
-from moescope.instrumentation.forward_hooks import ForwardHooks
+from moescope.instrumentation.attached.forward_hooks import ForwardHooks
+from moescope.instrumentation.attached.layer_hooks import LayerHooks
+from moescope.instrumentation.attached.loop_hooks import follow_loop
+from moescope.instrumentation.attached.optimizer_hooks import OptimizerHooks
+from moescope.instrumentation.attached.recorder import AttachedRecorder
+from moescope.instrumentation.attached.router_hooks import RouterHooks
 from moescope.instrumentation.frameworks.deepspeed import follow_deepspeed
 from moescope.instrumentation.frameworks.layout import ModelLayout, all_modules, comes_from, is_a, mesh_of
 from moescope.instrumentation.frameworks.torchtitan_loop import follow_torchtitan
 from moescope.instrumentation.frameworks.transformers_trainer import follow_trainer
 from moescope.instrumentation.job import rank_and_size
-from moescope.instrumentation.loop_hooks import follow_loop
-from moescope.instrumentation.optimizer_hooks import OptimizerHooks
 from moescope.instrumentation.patching import loaded
 from moescope.instrumentation.redaction import as_fields
 from moescope.instrumentation.schema import RecordingError
@@ -65,9 +67,11 @@ def _install(recorder: AttachedRecorder, parts: Sequence[nn.Module], trainer: An
     layout = recorder.layout
     for note in layout.notes:
         recorder.note(note)
-    chunks = [ForwardHooks(recorder, chunk, index) for index, chunk in enumerate(layout.chunks)]
-    for hooks in chunks:
-        hooks.install()
+    chunks = [ForwardHooks(recorder, chunk) for chunk in layout.chunks]
+    for index, passes in enumerate(chunks):
+        passes.install()
+        RouterHooks(recorder, passes, index).install()
+        LayerHooks(recorder, passes).install()
     optimizers = OptimizerHooks(recorder, parts)
     optimizers.install()
     follow_loop(recorder, parts)

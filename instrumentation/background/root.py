@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from moescope.instrumentation import earlier_jobs, liveness, schema
-from moescope.instrumentation.folder import RunFile, take_triggers
+from moescope.instrumentation import liveness, schema
+from moescope.instrumentation.background import earlier_jobs
+from moescope.instrumentation.background.folder import RunFile, take_triggers
+from moescope.instrumentation.background.shares import Row, Share, metrics_row, summed_load
+from moescope.instrumentation.background.step_tables import StepRecord
+from moescope.instrumentation.background.trackers import Trackers
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.job import Job
-from moescope.instrumentation.shares import Row, Share, metrics_row, summed_load
-from moescope.instrumentation.step_tables import StepRecord
-from moescope.instrumentation.trackers import Trackers
 from moescope.instrumentation.writer import Writer
 
 POLL_S = 0.2  # Between two looks for trigger files, and between two saves of run.json.

@@ -24,7 +24,7 @@ RESERVED_IDS = 64  # More than the hooks on any one module.
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Arguments, Any], Tensors]
-Handler = Callable[[Tensors, bool], None]  # Gets what was read, and whether the call was one of training.
+Handler = Callable[[Tensors, bool], None]  # Gets what was read, and whether gradients were on.
 Hook = Callable[..., Any]  # As a module calls it, with keyword arguments.
 
 _handlers: dict[int, Handler] = {}  # An operator takes only tensors and numbers, so it finds its handler by a key.
@@ -32,14 +32,14 @@ _keys = itertools.count()
 
 
 @torch.library.custom_op("moescope::observe", mutates_args=("order",))
-def _observe(order: Tensor, key: Tensor, tensors: list[Tensor | None], training: bool) -> None:
+def _observe(order: Tensor, key: Tensor, tensors: list[Tensor | None], has_gradients: bool) -> None:
     """Declared to change `order`, so that the compiler neither drops these calls nor reorders them."""
     if handler := _handlers.get(int(key)):
-        handler(tensors, training)
+        handler(tensors, has_gradients)
 
 
 @_observe.register_fake
-def _(order: Tensor, key: Tensor, tensors: list[Tensor | None], training: bool) -> None:
+def _(order: Tensor, key: Tensor, tensors: list[Tensor | None], has_gradients: bool) -> None:
     return None
 
 
@@ -99,7 +99,7 @@ class Interceptor:
         self, owner: Any, name: str, begin: Callable[[Call], Any] | None, end: Callable[[Call], object] | None = None
     ) -> None:
         """Call these around a function of a class, a Python module or an object that is never copied, if it has one."""
-        guarded_begin, guarded_end = self.guard(begin or _nothing), self.guard(end or _nothing)
+        guarded_begin, guarded_end = self.guard(begin or ignore), self.guard(end or ignore)
 
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             call = Call(args, kwargs)
@@ -117,17 +117,27 @@ class Interceptor:
         if owner is not None and hasattr(owner, name):
             wrap(self._cleanup, owner, name, around)
 
+    def follow_compiled(self, owner: Any, name: str, read: Callable[..., Tensors], handle: Handler) -> None:
+        """Where compiled code calls a function, hand over what `read` takes of its arguments."""
+        order, key = self._orders[0], self._key(handle)
+
+        def traced(*args: Any, **kwargs: Any) -> None:
+            if tensors := read(*args, **kwargs):
+                _observe(order, key, [None if tensor is None else tensor.detach() for tensor in tensors], False)
+
+        wrap(self._cleanup, owner, name, lambda original, /, *args, **kwargs: original(*args, **kwargs), traced)
+
     def observe(
         self, module: nn.Module, read: Reader, handle: Handler, when: Literal["before", "after", "finally"],
         keeps_tensors: bool = False,
     ) -> None:  # fmt: skip
         """Read each call of a module `before` it, `after` it, or `finally`, where a failure shows as no output."""
 
-        def handle_eager(arguments: Arguments, output: Any, training: bool) -> None:
-            handle(() if when == "finally" and output is None else read(arguments, output), training)
+        def handle_eager(arguments: Arguments, output: Any, has_gradients: bool) -> None:
+            handle(() if when == "finally" and output is None else read(arguments, output), has_gradients)
 
-        def handle_compiled(tensors: Tensors, training: bool) -> None:  # The compiler reuses their memory.
-            handle([t.clone() if keeps_tensors and t is not None else t for t in tensors], training)
+        def handle_compiled(tensors: Tensors, has_gradients: bool) -> None:  # The compiler reuses their memory.
+            handle([t.clone() if keeps_tensors and t is not None else t for t in tensors], has_gradients)
 
         names, key = parameter_names(module), self._key(handle_compiled)
         hook = _Observer(names, read, self.guard(handle_eager), self._orders[0], key)
@@ -203,7 +213,7 @@ class Interceptor:
         return self._class_hooks[cls].setdefault(id(module), ([], []))
 
 
-def _nothing(call: Call) -> None:
+def ignore(*_: object) -> None:
     return None
 
 
@@ -223,15 +233,15 @@ class _Observer(_NotCopied):
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments, output: Any = None) -> None:
         arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
-        training = module.training and torch.is_grad_enabled()
+        has_gradients = torch.is_grad_enabled()
         if not torch.compiler.is_compiling():
-            self.eager(arguments, output, training)
+            self.eager(arguments, output, has_gradients)
             return
         try:
             tensors = [None if tensor is None else tensor.detach() for tensor in self.read(arguments, output)]
         except Exception:
             tensors = []
-        _observe(self.order, self.key, tensors, training)
+        _observe(self.order, self.key, tensors, has_gradients)
 
 
 class _Edge:

@@ -31,10 +31,18 @@ def last_seen(run: Path, job: dict[str, Any]) -> dict[str, Any]:
     try:
         beat = json.loads(liveness.rank_file(run, 0, ".json").read_bytes())
         finished = beat["position"]["step"] - beat["position"]["in_step"]
-        seen = {"ended": beat["time"], "last_step": max(finished, last_step(run))}
+        seen = {"ended": beat["time"], "last_step": max(finished, _last_position(run), last_step(run))}
         return seen | {"status": "failed" if beat["failure"] else "killed"}
     except (OSError, ValueError, KeyError):
         return {"ended": (run / schema.RUN_FILE).stat().st_mtime, "last_step": last_step(run), "status": "killed"}
+
+
+def _last_position(run: Path) -> int:
+    """The last step that rank 0 ended. A heartbeat may be a second old, but on a local disk its position is exact."""
+    with suppress(OSError):
+        if exact := liveness.decode_position(liveness.rank_file(run, 0, ".position").read_bytes()):
+            return exact.step - exact.in_step
+    return 0
 
 
 def supersede(run: Path, last_kept: int, segments: list[dict[str, Any]], last_job: int) -> None:

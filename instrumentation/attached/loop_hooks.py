@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from moescope.instrumentation import torch_private
-from moescope.instrumentation.attached_recorder import AttachedRecorder
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.recorder import AttachedRecorder
 from moescope.instrumentation.frameworks.layout import mesh_of
-from moescope.instrumentation.interception import Call
 from moescope.instrumentation.labels import StageLabels
 from moescope.instrumentation.patching import loaded
 

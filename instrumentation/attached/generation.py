@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moescope.instrumentation.attached_recorder import AttachedRecorder
+from moescope.instrumentation.attached.interception import Call
+from moescope.instrumentation.attached.recorder import AttachedRecorder
+from moescope.instrumentation.background.rollouts import Rollout, RolloutPass
 from moescope.instrumentation.frameworks.layout import RouterChoice, Tokens
-from moescope.instrumentation.interception import Call
 from moescope.instrumentation.patching import defining, loaded
-from moescope.instrumentation.rollouts import Rollout, RolloutPass
 
 FOLLOWED_TOKENS = 1 << 17  # Of one call. A larger batch has only its first sequences followed.
 USUAL_NEW_TOKENS = 1024  # Where the call does not say.

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from moescope.instrumentation import rollouts, schema
+from moescope.instrumentation import schema
+from moescope.instrumentation.background import rollouts
+from moescope.instrumentation.background.rollouts import Rollout
+from moescope.instrumentation.background.shares import Row, Share, Weighted
+from moescope.instrumentation.background.stage_rows import blocked_where_idle, with_replayed
+from moescope.instrumentation.background.tokens import TokenBudget, TokenRows
 from moescope.instrumentation.job import Job
-from moescope.instrumentation.rollouts import Rollout
 from moescope.instrumentation.routing import Copies, RoutingCopy
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.shares import Row, Share, Weighted
-from moescope.instrumentation.stage_rows import blocked_where_idle, with_replayed
 from moescope.instrumentation.stamps import StampLog, stamped_stages
 from moescope.instrumentation.tally import INVALID, TOKENS, TallyCopy, load_table, with_tokens
 from moescope.instrumentation.timing import StageRow
-from moescope.instrumentation.tokens import TokenBudget, TokenRows
 
 
 @dataclass(slots=True)

@@ -14,16 +14,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from moescope.instrumentation import schema
-from moescope.instrumentation.folder import FolderLock
+from moescope.instrumentation.background.folder import FolderLock
+from moescope.instrumentation.background.link import Link, writes_parts
+from moescope.instrumentation.background.root import Facts, Notice, Root, RunSettings
+from moescope.instrumentation.background.shares import Collector, Row, Share
+from moescope.instrumentation.background.step_tables import StepRecord, StepTables
 from moescope.instrumentation.heartbeat import Heartbeat
 from moescope.instrumentation.job import Job
-from moescope.instrumentation.link import Link, writes_parts
 from moescope.instrumentation.machine import Machine, host_memory
-from moescope.instrumentation.root import Facts, Notice, Root, RunSettings
 from moescope.instrumentation.schema import RecordingError
-from moescope.instrumentation.shares import Collector, Row, Share
-from moescope.instrumentation.step_tables import StepRecord, StepTables
 from moescope.instrumentation.writer import Writer
 
 QUEUE_BYTES = 512 << 20  # What may wait for a disk that hangs. Later steps go unrecorded.
@@ -82,6 +84,8 @@ class Background:
         self._readings: list[Row] = []
         self._reading_due = 0.0
         self._is_closed = self._must_end = False
+        # Arrow imports pandas for its first array. In the thread that would slow the first steps, which are sampled.
+        pa.array([0])
         self._thread = threading.Thread(target=self._work, name="moescope-background", daemon=True)
         self._thread.start()
 

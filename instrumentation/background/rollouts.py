@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moescope.instrumentation.routing import TokenCall
-from moescope.instrumentation.shares import Weighted
-from moescope.instrumentation.tokens import (
+from moescope.instrumentation.background.shares import Weighted
+from moescope.instrumentation.background.tokens import (
     DIGEST,
     POSITION,
     SAMPLE,
@@ -17,6 +16,7 @@ from moescope.instrumentation.tokens import (
     Tokens,
     sequence_columns,
 )
+from moescope.instrumentation.routing import TokenCall
 
 
 class RolloutPass(NamedTuple):

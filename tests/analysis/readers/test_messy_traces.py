@@ -185,7 +185,7 @@ def test_odd_paths_stray_files_and_a_read_only_folder_are_fine(tmp_path, monkeyp
         other_database(folder / format)
         before = {file: file.stat().st_mtime_ns for file in (folder / format).iterdir()}
         (folder / format).chmod(0o555)
-        assert_clean(folder / format, "Left out 2 file(s)")
+        assert_clean(folder / format, "Left out 2 files")
         assert {file: file.stat().st_mtime_ns for file in (folder / format).iterdir()} == before
 
 

@@ -151,6 +151,7 @@ def _panels(source: Source, where: Selection, compared: dict[str, Source], brief
     recent, one_step = findings.typical(where, steps), findings.typical(where, steps[-1:])
     if source.has("metrics"):
         yield training.wall_clock(source)
+        yield from [] if brief else [training.life(source)]
     if source.on_gpu:
         yield step.breakdown(source, where, _few_ranks(source, where))
     yield kernels.ranking(source, where, top=15)

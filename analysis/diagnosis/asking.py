@@ -20,7 +20,6 @@ from moescope.analysis.timeline.ranges import range_times
 from moescope.analysis.timeline.stages import stage_times
 from moescope.analysis.timeline.steps import summary
 from moescope.analysis.timeline.stragglers import stragglers
-from moescope.analysis.training.curves import curves
 from moescope.analysis.training.memory import memory
 
 _UNITS = {
@@ -33,6 +32,9 @@ _UNITS = {
     "rank_imbalance": "times the mean load on a batch's busiest rank",
     "step_rank_imbalance": "times the mean load on a step's busiest rank",
     "tokens": "tokens",
+    "max_step_time_s": "s",
+    "max_loss": "as its loss",
+    "spread_now": "as its spread, where 1 is even",
 }
 
 
@@ -43,7 +45,7 @@ class Sum(NamedTuple):
 
 
 def answer(source: Source, ask: Ask) -> Report:
-    """What the ask's command prints. Where the ask names no option, the command's default holds."""
+    """What the ask's command prints, with the command's defaults. `metrics` is drawn as curves, and not asked here."""
     where, options = ask.where, dict[str, Any](ask.options)
     match ask.question:
         case "stages":
@@ -64,8 +66,6 @@ def answer(source: Source, ask: Ask) -> Report:
             return batch_imbalance(source, where, **options)
         case "collapse":
             return collapse(source, where, **options)
-        case "metrics":
-            return curves([source], where, options.get("buckets", 20))
         case "memory":
             return memory(source, where, **options)
         case "sql":
@@ -86,7 +86,7 @@ def sums(report: Report, figure: Figure) -> list[Sum]:
     totals: dict[tuple[object, ...], float] = defaultdict(float)
     for row in report.rows:
         if fixed.items() <= row.items():
-            totals[tuple(row[key] for key in figure.row)] += row[figure.column] or 0
+            totals[tuple(_label(row, key, wanted) for key, wanted in figure.row.items())] += row[figure.column] or 0
     found = [
         Sum(_name(dict(zip(figure.row, labels, strict=True))), total, labels == tuple(figure.row.values()))
         for labels, total in totals.items()
@@ -105,6 +105,11 @@ def figure_in_words(report: Report, figure: Figure) -> str:
             amount = f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
             return f"The finding's figure is {f'that of {name[:70]}: ' if name else ''}{amount} {unit(figure)}."
     return "The finding's figure is no longer in this answer."
+
+
+def _label(row: Mapping[str, Any], key: str, wanted: Any) -> object:
+    """A row that pools steps stands for each of them."""
+    return wanted if key == "step" and "last_step" in row and row["step"] <= wanted <= row["last_step"] else row[key]
 
 
 def _name(labels: Mapping[str, object]) -> str:

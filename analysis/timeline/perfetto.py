@@ -16,7 +16,8 @@ from moescope.planning.files import write_whole
 _EVENTS = """
     WITH placed AS (
         SELECT *, kind <> 'range' AND start_ns < coalesce(max(end_ns) OVER earlier, start_ns) AS crosses,
-               'moescope:' || kind AS category,  -- Not the profiler's, or this file would count as one more capture.
+               -- Not the profiler's, or this file would count as one more capture.
+               'moescope:' || CASE lane WHEN 'critical path' THEN 'path' ELSE kind END AS category,
                rank + 1 AS pid, 1000000 + dense_rank() OVER (ORDER BY rank, lane) AS tid, row_number() OVER () AS id,
                ((start_ns - min(start_ns) OVER ()) / 1e3)::DECIMAL(18, 3) AS ts,
                ((end_ns - start_ns) / 1e3)::DECIMAL(18, 3) AS dur,

@@ -1,6 +1,7 @@
 """A finding's evidence: the answer of the question that it names, with its figure marked, and what goes with it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import plotly.graph_objects as go
@@ -25,26 +26,26 @@ def shown(source: Source, finding: Finding) -> Panel:
     ask, figure = finding.ask, finding.ask.figure
     if finding.cause == "hang":
         return runs.waiting(source)
-    curves = _CURVES.get(finding.cause, ("loss", "grad_norm"))
-    curves += ("rollout_s",) if finding.stage == "rollout" else ()
-    if ask.question == "metrics" and not figure:
-        return training.training({"run": source}, ask.where, curves)
-    where = None if ask.question == "sql" else ask.where
-    question = Question(ask.command(source.path), (source,), partial(answer, source, ask), where)
-    about = "The answer of the command that the finding names."
-    if not figure:
-        return Panel("Evidence", about, question)
-    draw = partial(_marked, figure) if figure.row else None
     if ask.question == "metrics":
-        draw = partial(training.draw_curves, {str(source.path): "run"}, curves, False)
-    return Panel("Evidence", about, question, draw, lambda report: figure_in_words(report, figure))
+        metrics = _CURVES.get(finding.cause, ("loss", "grad_norm"))
+        metrics += ("rollout_s",) if finding.stage == "rollout" else ()
+        marked = figure.row.get("step") if figure else finding.step
+        panel = training.training({"run": source}, ask.where, metrics, marked=marked)
+    else:
+        where = None if ask.question == "sql" else ask.where
+        question = Question(ask.command(source.path), (source,), partial(answer, source, ask), where)
+        draw = partial(_marked, figure) if figure and figure.row else None
+        panel = Panel("Evidence", "The answer of the command that the finding names.", question, draw)
+    return replace(panel, state=partial(figure_in_words, figure=figure)) if figure else panel
 
 
 def beside(source: Source, finding: Finding) -> Iterator[Panel]:
     """What else a reader would look at next, of the same steps."""
     steps = Selection(step=finding.ask.where.step)
-    if finding.cause == "slow_rank" or (finding.cause == "slow_steps" and finding.rank is not None):
+    if finding.cause in ("slow_rank", "slow_steps") and finding.rank is not None:
         yield step.machine(source, steps, finding.rank)
+    if finding.cause == "slow_steps" and finding.stage != "rollout":
+        yield training.life(source)
     if finding.cause in _ACROSS_RANKS and finding.ask.question == "stages" and has_stages(source):
         yield step.stages_by(source, steps, "rank", shown_ranks(source, steps))
     if finding.cause in ("expert_imbalance", "router_collapse") and source.has("load"):

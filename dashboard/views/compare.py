@@ -142,4 +142,4 @@ def _placement(view: View) -> None:
         view.note(["A placement is of all ranks and layers, so those chosen on the left do not apply."])
     view.note([f"In moescope's trainer: `--set parallel.ep={ep} --set parallel.placement={file}`."])
     if not spare:
-        view.note([f"For any other trainer: `moescope renumber MODEL --placement {file} --to DIR`."])
+        view.note([f"For any other trainer: `moescope export MODEL --placement {file} --to DIR`."])

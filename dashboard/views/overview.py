@@ -39,6 +39,7 @@ def page(view: View) -> None:
     figures = st.container()
     if outline.summary and (outline.summary["goodput_pct"] or 100) < 99.5:
         view.show(training.wall_clock(source))
+        view.show(training.life(source))
     if isinstance(report := view.answer(question := findings.question(diagnosed)), Report):
         with st.container(border=True, gap="xsmall"):
             st.html(markup.heading("What was checked", "The causes that were looked for, and those that need more."))

@@ -39,7 +39,8 @@ def page(view: View) -> None:
             view.follow_s = FOLLOW_S
         if view.where.step is not None:
             st.button("All steps", icon=":material/zoom_out_map:", on_click=url.select_step, args=(None,))
-    view.show(training.training(runs, view.where, metrics, log), zoomed=_zoom)
+    if view.show(training.training(runs, view.where, metrics, log), zoomed=_zoom) and not chosen:
+        view.show(training.life(view.source))
 
 
 def _zoom(first: float, last: float) -> None:

@@ -12,7 +12,7 @@ from benchmarks.simulator.run_folder import write_run
 from benchmarks.simulator.timeline import Playback
 from moescope.instrumentation import schema
 from tests.dashboard.gestures import watched_page
-from tests.dashboard.inputs import WIDE_SLOW_RANK, marked_up_trace, operator_trace
+from tests.dashboard.inputs import WIDE_SLOW_RANK, add_readings, marked_up_trace, operator_trace, rl_run
 from tests.support import ROOT, program
 
 expect.set_options(timeout=60_000)
@@ -74,7 +74,7 @@ SETTINGS = (
 
 @pytest.fixture(scope="session")
 def sources(tmp_path_factory, shared):
-    """Ours: a run whose loader stalls, its copy, a shorter, a killed and a wide run, and two made-up traces.
+    """Ours: a run whose loader stalls, its copy, a shorter, a killed, a wide and an RL run, and two traces.
 
     Only `run` holds times from this machine. Its stall is always found, but a busy machine may add other findings and
     rank them higher, so no test may count on the order of its findings, stages or operators.
@@ -93,11 +93,15 @@ def sources(tmp_path_factory, shared):
         os.utime(path, (1e9, 1e9))
     slow = Fault("slow_rank", 2, (WIDE_SLOW_RANK,))
     write_run(Playback(Job(0, 2, 8, 4, 12, (1, 1), 16, faults=(slow,))), folder / "wide")
+    add_readings(folder / "wide")
     return {
+        "work/rl": rl_run(folder / "rl"),
+        "uneven_sequences": shared / "jobs/uneven_sequences",
         "work/wide": folder / "wide",
         "heavy_last_stage": shared / "jobs/heavy_last_stage",
         "host_frozen": shared / "hangs/host_frozen",
         "work/run": folder / "run",
+        "work/short": folder / "short",
         "work/twin": folder / "twin",
         "work/marked.json": marked_up_trace(folder / "marked.json"),
         "work/operators.json": operator_trace(folder / "operators.json"),

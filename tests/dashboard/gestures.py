@@ -99,6 +99,12 @@ def choose(page, title, option):
     return act(page, page.get_by_role("option", name=option, exact=True).click)
 
 
+def upload(page, **contents):
+    page.get_by_role("button", name="Upload").click()
+    files = [{"name": name, "mimeType": "text/plain", "buffer": data} for name, data in contents.items()]
+    page.locator("input[type=file]").set_input_files(files)
+
+
 def run_app(roots, uploads, query):
     def script(uploads, roots):
         from moescope.dashboard.app import main

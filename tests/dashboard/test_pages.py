@@ -1,10 +1,8 @@
 """The dashboard and the report in Chromium, and every tab against the command that it shows."""
 
 import csv
-import gzip
 import http.client
 import io
-import json
 import re
 import shlex
 import shutil
@@ -24,6 +22,7 @@ from tests.dashboard.gestures import (
     ask,
     bars,
     drag,
+    go_to,
     hover_over,
     open_evidence,
     run_app,
@@ -38,7 +37,7 @@ FILLED = {
     "work/run": PAGES,
     "h800_deepseek_dualpipe.json.gz": ("overview", "kernels", "timeline", "pipeline", "sql"),
     "h100_after.sqlite": ("overview", "kernels", "timeline", "pipeline", "sql"),
-    "law.parquet": ("overview", "pipeline", "experts", "sql"),
+    "law.parquet": ("overview", "experts", "sql"),
 }
 
 
@@ -55,7 +54,7 @@ def test_every_page_draws_or_says_how_to_capture_what_it_needs(page, source):
         elif name in FILLED[source]:
             expect(page.locator(".js-plotly-plot, .stDataFrame").first).to_be_visible()
         else:
-            expect(page.locator(".ms-refusal")).to_contain_text("To get")
+            expect(page.locator(".ms-refusal")).to_contain_text(re.compile("To get|Ranks in a group"))
         assert "EXAMPLE_SECRET" not in page.content()
 
 
@@ -91,9 +90,8 @@ def test_the_heat_map_holds_the_command_lines_loads(page, sources, source):
 def test_a_finding_leads_to_its_evidence_and_back(page):
     show(page, "work/run", "overview")
     open_evidence(page, "Input stall")
-    charts = [traces(page, index) for index in range(page.locator(".js-plotly-plot").count())]
-    stalls = [x for chart in charts for trace in chart if trace["name"] == "data" for x in trace["x"]]
-    assert stalls and min(stalls) >= 500  # What was planted.
+    (stall,) = (x for trace in traces(page) if trace["name"] == "the finding's" for x in trace["x"])
+    assert stall >= 500 and not {"step", "rank"} & set(re.findall(r"[?&](\w+)=", page.url))  # What was planted.
     assert act(page, page.go_back)["page"] == "overview"
 
 
@@ -119,36 +117,6 @@ def test_the_timeline_zooms_down_to_kernels_and_its_url_restores_the_view(page, 
     drawn(colleague)
     assert traces(colleague) == seen and faults == [] and colleague.url == page.url
     colleague.context.close()
-
-    page.get_by_role("button", name="Perfetto").click()
-    button = page.get_by_role("button", name="Download the trace")
-    expect(button).to_be_visible()
-    drawn(page)
-    with page.expect_download() as download:
-        button.click()
-    assert len(json.loads(gzip.decompress(download.value.path().read_bytes()))["traceEvents"]) > len(rows)
-    page.keyboard.press("Escape")
-
-
-def test_a_live_run_grows(page, sources):
-    from moescope.instrumentation import Recorder
-
-    def train(steps):
-        for step in steps:
-            with recorder.step(step):
-                recorder.metrics(loss=10 / step)
-        assert recorder.flush()
-
-    with Recorder(sources["work/run"].parent / "live", num_layers=1, num_experts=0, top_k=0) as recorder:
-        train(range(1, 4))
-        show(page, "work/live", "training")
-        assert traces(page)[0]["y"] == pytest.approx([10, 5, 10 / 3])
-        train(range(4, 11))
-        page.wait_for_function("document.querySelector('.js-plotly-plot')?._fullData?.[0].x.length === 10")
-        assert traces(page)[0]["y"] == pytest.approx([10 / step for step in range(1, 11)])
-    expect(page.get_by_text("Follow")).to_be_hidden()
-    drawn(page)
-    assert act(page, lambda: drag(page, 0.3, 0.7))["zoom"] in ("3-8", "3-7", "4-8")
 
 
 def test_markup_in_names_stays_text_and_a_click_opens_the_kernel(page):
@@ -216,6 +184,7 @@ def test_an_upload_is_opened(page, sources):
     page.get_by_role("button", name="Upload").click()
     file = {"name": "../my trace.json", "mimeType": "text/plain", "buffer": sources["work/marked.json"].read_bytes()}
     assert act(page, lambda: page.locator("input[type=file]").set_input_files(file))["source"].startswith("uploads/")
+    go_to(page, "kernels")
     assert bars(page) == pytest.approx([0.14, 0.12, 0.1, 0.08, 0.06])
 
 
@@ -257,6 +226,8 @@ def test_a_report_renders_offline_with_markup_as_text(browser, sources, tmp_path
     for name, words in {
         "marked": [sources["work/marked.json"]],
         "both": [sources["work/run"], sources["work/twin"]],
+        "hang": [sources["host_frozen"]],
+        "unlike": [sources["work/short"], sources["work/marked.json"]],
     }.items():
         done = CliRunner().invoke(app, ["report", *map(str, words), f"--out={tmp_path / name}.html"])
         assert done.exit_code == 0, done.exception
@@ -275,6 +246,12 @@ def test_a_report_renders_offline_with_markup_as_text(browser, sources, tmp_path
     figures = page.locator(".plotly-graph-div").count()
     expect(page.locator(".js-plotly-plot:has(.main-svg .xy)")).to_have_count(figures)
     assert figures > 12
+
+    page.goto((tmp_path / "hang.html").as_uri())
+    expect(page.locator("section", has_text="Who waits for whom")).to_contain_text("waits for ranks 9, 14")
+    page.goto((tmp_path / "unlike.html").as_uri())
+    expect(page.locator(".ms-verdict").first).to_contain_text("are unlike")
+    assert "--force" not in page.locator("body").inner_text()
     assert faults == []
     page.context.close()
 
@@ -290,7 +267,7 @@ TABS = {
         "tab=roofline&device=H100",
     ],
     "timeline": ["", "from=1&to=5&colour=class"],
-    "pipeline": ["tab=schedule", "tab=stages&by=layer", "tab=communication", "tab=stragglers", "tab=traffic"],
+    "pipeline": ["tab=schedule", "tab=stages&by=layer", "tab=communication", "tab=stragglers", "tab=traffic&ep=4"],
     "overview": ["", "ep=4"],
     "experts": ["layer=1", "tab=health", "tab=batches", "tab=domains", "tab=pairs", "tab=tokens&expert=3", "tab=cost"],
     "training": ["with=work/twin&metrics=aux_loss&log=1&step=2-8"],

@@ -13,8 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from moescope.dashboard import charts, text, wording
+from moescope.analysis.report import Note
+from moescope.dashboard import charts, text
+from moescope.dashboard.panel import worded
 from moescope.instrumentation.labels import GC_STAGE, LAYER_STAGES, OTHER_STAGES
+from moescope.planning.errors import CannotAnswer
 from tests.dashboard.inputs import FORMULA, MARKDOWN, MARKUP, marked_up_trace
 from tests.support import moescope
 
@@ -70,18 +73,18 @@ def test_a_label_shows_where_its_name_differs():
     assert ["Mul" in label for label in text.distinct_names(names, 30)] == [True, False]
 
 
-@pytest.mark.parametrize(
-    ("note", "on_a_page"),
-    [
-        ("Read 4 steps. Choose others with --step.", "Read 4 steps. Choose others with “Step”."),
-        ("Rows are pooled. Narrow --step, or give --buckets 0.", "Rows are pooled."),
-        ("It cannot show that (needs ranks, or --ep N).", "It cannot show that (needs ranks)."),
-        ("It peaks on rank 1; see --by holder.", "It peaks on rank 1."),
-        ("Try `moescope stages run --by rank`, or nsys --cuda-graph-trace=node.", None),
-    ],
-)
-def test_a_note_names_controls_and_no_flag_that_the_page_lacks(note, on_a_page):
-    assert wording.without_flags(note, wording.SIDEBAR) == (on_a_page or note)
+def test_a_note_or_a_refusal_names_a_control_and_no_flag_that_the_page_lacks():
+    note = Note("Read 4 steps.", "step", "Choose others with {}.")
+    for message in (note, CannotAnswer(note)):
+        assert worded(message, {"step": "“Step”"}) == "Read 4 steps. Choose others with “Step”."
+        assert worded(message, {}) == "Read 4 steps."
+    assert worded(FileNotFoundError(2, "It is gone"), {}).endswith("It is gone")
+
+
+@given(st.sets(st.sampled_from([*charts.STAGES, "untimed", "layers", "a forward", "b forward", "c backward", *"xyz"])))
+def test_no_two_stages_of_a_figure_share_a_colour(stages):
+    colours = charts.stage_colours(stages)
+    assert colours.keys() == stages and len(set(colours.values())) == len(stages)
 
 
 def test_the_markdown_report_has_findings_first_and_names_as_text(tmp_path):

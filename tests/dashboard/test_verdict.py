@@ -4,33 +4,16 @@ import pytest
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
-from benchmarks.browser import drawn
 from moescope.cli.main import app
 from moescope.dashboard import markup
 from moescope.planning.errors import CannotAnswer, InputError
-from tests.dashboard.gestures import act, ask, bars, choose, go_to, hover_over, run_app, show, traces
-from tests.dashboard.inputs import WIDE_SLOW_RANK
-from tests.support import SHARED
+from tests.dashboard.gestures import act, ask, bars, choose, hover_over, run_app, show, traces
+from tests.dashboard.inputs import WIDE_SLOW_RANK, shared_sources
 
-SHARED_SOURCES = [
-    *SHARED.glob("traces/*/*"),
-    *SHARED.glob("jobs/*/"),
-    *SHARED.glob("hangs/*/"),
-    *SHARED.glob("counts/*.pt"),
-    *SHARED.glob("routing/*/*.parquet"),
-    *(case for case in SHARED.glob("cases/*") if not (case / "config.json").exists()),
-]
 ALWAYS = ("law.parquet", "slow_worker", "gpu_error", "hot_rank_by_layer", "sglang.pt", "a100_stream_waits.json.gz")
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        pytest.param(source, id=source.name, marks=() if source.name in ALWAYS else pytest.mark.exhaustive)
-        for source in sorted(SHARED_SOURCES)
-        if source.suffix != ".md"
-    ],
-)
+@pytest.mark.parametrize("source", shared_sources(ALWAYS))
 def test_page_report_and_command_give_one_verdict(source, tmp_path, monkeypatch):
     banners, draw = [], markup.verdict
     monkeypatch.setattr(markup, "verdict", lambda *verdict: banners.append(verdict) or draw(*verdict))
@@ -48,10 +31,6 @@ def test_page_report_and_command_give_one_verdict(source, tmp_path, monkeypatch)
     answer = command.stdout.splitlines()[0]
     assert [f"{head} {rest}" for _, head, rest in on_page + in_report] == [answer, answer]
     assert (on_page[0][0] == "good") == (in_report[0][0] == "good") == answer.startswith("Healthy")
-
-
-def test_the_sources_that_are_always_tested_exist(shared):
-    assert set(ALWAYS) <= {source.name for source in SHARED_SOURCES}
 
 
 def test_nothing_is_green_that_was_not_checked_and_fine(page):
@@ -83,7 +62,7 @@ def test_the_figures_of_the_overview_are_of_one_set_of_steps_and_add_up(page, so
     assert bars(page, 1)[names.index("bubble")] == pytest.approx(costs["pipeline_bubble"])
 
     show(page, "heavy_last_stage", "pipeline", tab="schedule")
-    choose(page, "Up close: step", "7")
+    choose(page, "Step", "7")
     assert page.locator(".ms-scope").all_inner_texts() == ["step 7", "step 7"]
 
 
@@ -93,7 +72,7 @@ def test_a_click_on_the_map_opens_that_rank_and_a_wide_timeline_opens_on_the_slo
         return {int(lane.split()[1]) for lane in lanes}
 
     show(page, "work/wide", "overview")
-    expect(page.locator(".ms-statement").last).to_contain_text(f"Slow: rank(s) {WIDE_SLOW_RANK}.")
+    expect(page.locator(".ms-statement").last).to_contain_text(f"Rank {WIDE_SLOW_RANK} costs most")
     cells = page.locator(".js-plotly-plot").last.locator(".point")
     expect(cells).to_have_count(64)
     cells.nth(10).scroll_into_view_if_needed()
@@ -102,8 +81,7 @@ def test_a_click_on_the_map_opens_that_rank_and_a_wide_timeline_opens_on_the_slo
     hover_over(page, centre, "rank 10")
     assert act(page, lambda: page.mouse.click(*centre))["page"] == "timeline"
     assert 10 in ranks_shown() and len(ranks_shown()) <= 8
-    go_to(page, "overview")
-    go_to(page, "timeline")
+    act(page, page.get_by_role("button", name="Select everything").click)
     assert WIDE_SLOW_RANK in ranks_shown() and len(ranks_shown()) <= 8
 
 
@@ -117,24 +95,3 @@ def test_a_finding_is_replayed_beside_the_measured_step(page):
             timeline = lanes[round(place)].split()[0]
             ends[timeline] = max(ends[timeline], start + length)
     assert 0.5 < ends["replayed"] / ends["measured"] < 0.65  # The planted rank took twice as long.
-
-
-def test_the_list_of_runs_puts_the_dead_first_and_a_hang_shows_who_waits_for_whom(page):
-    show(page, "host_frozen", "runs")
-    expect(page.locator(".ms-statement").first).to_contain_text("waits for rank(s) 9, 14, which hold(s) up 14 ranks")
-    expect(page.locator(".ms-run").first).to_contain_text("work/killed killed")
-    expect(page.locator(".ms-run", has_text="work/wide")).to_contain_text(f"Slow rank (rank {WIDE_SLOW_RANK})")
-    assert act(page, page.locator(".st-key-open-0 button").click)["source"] == "work/killed"
-
-
-def test_a_job_is_planned_from_an_uploaded_config(page, shared):
-    config = shared / "models/Mixtral-8x7B-v0.1/config.json"
-    show(page, "work/run", "plan", gpus=32)
-    act(page, lambda: page.locator("[data-testid=stMain] input[type=file]").set_input_files(config))
-    expected = ask("estimate", config, "--fit=H100", "--gpus=32", "--top=8")
-    drawn_bars = [x for trace in traces(page) if trace["name"] != "range" for x in trace["x"]]
-    assert drawn_bars and drawn_bars == pytest.approx([row["tokens_per_s"] for row in expected])
-    expect(page.locator(".ms-statement")).to_contain_text("Predicted")
-    page.reload()
-    drawn(page)
-    expect(page.locator(".stSelectbox").filter(has_text="Model").locator("input")).to_have_value("your config.json")

@@ -22,9 +22,8 @@ def _find_nvtx() -> tuple[Callable[[str], Any], Callable[[], Any]] | None:
 NVTX = _find_nvtx()
 
 
-def listening() -> bool:
-    """Whether a range would be seen. If not, even its name need not be made."""
-    return NVTX is not None or profiler_is_running()
+# Whether a range would be seen. If not, even its name need not be made.
+listening: Callable[[], bool] = (lambda: True) if NVTX else profiler_is_running
 
 
 class Range:

@@ -121,10 +121,11 @@ class Tally:
 
     def watch(self, layer: int, values: Tensor, in_graph: bool) -> None:
         """A sum is finite only if all its terms are."""
+        total = values.detach().sum(dtype=torch.float32)
         if in_graph:
-            self._graphed_sums[layer].add_(values.detach().sum(dtype=torch.float32))
+            self._graphed_sums[layer].add_(total)
         elif len(self._watched) < WATCHED_TENSORS:
-            self._watched.append((layer, values.detach().sum(dtype=torch.float32)))
+            self._watched.append((layer, total))
 
     def copy(self, is_sampled: bool, is_awaited: bool) -> TallyCopy:
         """Start the copies to the host. They block unless the step's end `is_awaited` on this device."""

@@ -18,8 +18,9 @@ from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
 from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures
 from moescope.analysis.sources.discovery import FileKind
+from moescope.analysis.sources.readers import events
 from moescope.analysis.sources.readers.parts import read_part
-from moescope.analysis.sources.readers.trace import Progress, Trace, convert
+from moescope.analysis.sources.readers.trace import Progress, Trace, convert, is_converted
 from moescope.instrumentation.labels import ALL_AXES
 from moescope.planning.errors import InputError
 
@@ -156,7 +157,7 @@ class Capture:
     def _convert_new_files(self) -> None:
         """Convert on several cores. A few Nsight exports are left to be converted a table at a time."""
         many = len(self._files) >= MANY
-        new = [entry for entry in self._files if (many or entry[1] != "sqlite") and not _is_converted(*entry)]
+        new = [entry for entry in self._files if (many or entry[1] != "sqlite") and not is_converted(*entry)]
         new.sort(key=lambda entry: _conversion_bytes(entry[0]), reverse=True)
         count = min(CORES, len(new), sum(_conversion_bytes(file) for file, _ in new) // WORTH_A_WORKER_BYTES)
         if count > 1:
@@ -172,10 +173,10 @@ class Capture:
 
     @cached_property
     def _members(self) -> list[RankSource]:
-        new = [t for t in self.traces if t.kind == "sqlite" and not _is_converted(t.file, t.kind)]
-        if len(new) > 1:
-            self.progress(f"Reading {len(new):,} files")
-            workers.in_threads([partial(convert, trace.file, trace.kind) for trace in new], min(CORES, 4))
+        if new := [trace for trace in self.traces if not is_converted(trace.file, trace.kind)]:
+            self.progress(f"Reading {len(new):,} files" if new[1:] else f"Reading {new[0].file.name}")
+            tasks = [partial(convert, trace.file, trace.kind, [table]) for trace in new for table in events.COLUMNS]
+            workers.in_threads(tasks, min(CORES, 4))
         members, notes = assign_ranks(self.traces)
         self._notes += notes
         return members
@@ -236,7 +237,7 @@ class Capture:
         if tables in self._shards:
             return self._shards[tables]
         known = self._vocabulary if "activity" in tables else self._user_vocabulary
-        plan = shards.plan(self.traces, self._members, with_waits="waits" in tables)
+        plan = shards.plan(self.traces, self._members)
         folders = [self.folder / f"{tables[0]}-{index}" for index in range(len(plan))]
         tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, plan, strict=True)]
         if not all(folder.exists() for folder in folders):
@@ -295,12 +296,6 @@ class Capture:
 
         self._view(db, "activity")
         collectives.derive(db, self.traces, self._members, folder)
-
-
-def _is_converted(file: Path, kind: FileKind) -> bool:
-    """Does not read the file, so that the workers share the hashing too."""
-    entry = "waits" if kind == "sqlite" else cache.TABLES
-    return cache.has_digest(file) and (cache.folder(cache.digest(file)) / entry).exists()
 
 
 def _conversion_bytes(file: Path) -> int:

@@ -1,18 +1,20 @@
 """Where a rank's time goes: compute, communication that nothing hides, and standing idle."""
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.costs.host import idle_ns
-from moescope.analysis.costs.model import CostModel
 from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.step import Step, times_stages
 from moescope.analysis.step.times import CAPTURE_HINT, capture_times
+
+if TYPE_CHECKING:  # The step's graph and its costs take a tenth of a second to import, and only `host` needs them.
+    from moescope.analysis.step.step import Step
 
 By = Literal["rank", "step", "collective", "host"]
 
@@ -71,9 +73,13 @@ _BY_COLLECTIVE = f"""
 def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     """Split each rank's span. Idle time is split by its cause, and so is exposed communication."""
     if not source.on_gpu:
+        from moescope.analysis.step.step import times_stages
+
         instead = ". For this run, ask `stages` or `stragglers`, which need no GPU" if times_stages(source) else ""
         raise source.lacks("GPU kernels", CAPTURE_HINT + instead)
     if by == "host":
+        from moescope.analysis.step.step import Step
+
         return host_breakdown(Step.of(source, where, "capture").require(where), where)
     notes = [f"Measured on {source.device}."]
     # The time between captures of steps that lie apart is not idle time.
@@ -115,6 +121,9 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
 
 def host_breakdown(step: Step, where: Selection) -> Report:
     """What the time of the mean selected rank's host went to, apart from its waits for the GPU."""
+    from moescope.analysis.costs.host import idle_ns
+    from moescope.analysis.costs.model import CostModel
+
     graph, rows = step.graph, []
     ranks = [rank for rank in graph.ranks.tolist() if where.holds("rank", rank)]
     for doing, share in step.derived(CostModel).host._asdict().items():

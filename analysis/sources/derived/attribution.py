@@ -36,7 +36,7 @@ from moescope.instrumentation.labels import ALL_AXES
 
 _RANGE_COLUMNS = ["thread", "name", "start_ns", "end_ns"]
 _ACTIVITY_COLUMNS = ["kind", "name", "start_ns", "end_ns", "correlation", "device"]
-_INNER_RANGE_COLUMNS = [name for name in COLUMNS["ranges"] if name not in ("process", "annotation")]
+_INNER_RANGE_COLUMNS = [name for name in COLUMNS["ranges"] if name != "annotation"]
 _CALL_COLUMNS = ("description", "sequence", "peer")  # A range's columns that move to the kernel that it launches.
 # A send or a receive under such a name belongs to a layer, and not to a pipeline.
 _WITHIN_LAYER = re.compile(r"(?i)all.?to.?all|a2a|dispatch|combine|\bring|attn|attention")
@@ -78,12 +78,13 @@ class Attribution:
         """Sums for each range name, which need no labels and so take a quarter of the time of `ranges`."""
         for batch in self._process.ranges([*_RANGE_COLUMNS, "annotation"]):
             self.counts["cut"] += int(numbers(batch, "cut").sum())
-            batch = batch.filter(batch["annotation"])
+            batch = batch if numbers(batch, "annotation").all() else batch.filter(batch["annotation"])
             threads, starts, ends = _threads_and_times(batch)
             _, kernels, gpu_ns = self._launched.inside(threads, starts, ends)
-            rows = {"instances": np.ones_like(starts), "cpu_ns": ends - starts, "kernels": kernels, "gpu_ns": gpu_ns}
-            named = pa.table({"name": batch["name"]} | rows).group_by("name", use_threads=False)
-            yield named.aggregate([(column, "sum") for column in rows]).rename_columns(["name", *rows])
+            names = batch["name"].combine_chunks()
+            weights = {"instances": 1, "cpu_ns": ends - starts, "kernels": kernels, "gpu_ns": gpu_ns}
+            sums = {key: _sums(codes(names), values, len(names.dictionary)) for key, values in weights.items()}
+            yield pa.table({"name": names.dictionary} | sums).filter(sums["instances"] > 0)
 
     def ranges(self) -> Iterator[pa.Table]:
         labeller = self._labeller or self._read_inner_ranges()[1]
@@ -251,6 +252,13 @@ class _LaunchTotals:
             first[on_thread] = take(rows, np.where(high > low, low, -1))
             kernels[on_thread], gpu_ns[on_thread] = counts[high] - counts[low], durations[high] - durations[low]
         return first, kernels, gpu_ns
+
+
+def _sums(groups: np.ndarray, values: np.ndarray | int, size: int) -> np.ndarray:
+    """Exact, where `bincount` would add in doubles."""
+    sums = np.zeros(size, np.int64)
+    np.add.at(sums, groups, values)
+    return sums
 
 
 def _threads_and_times(ranges: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

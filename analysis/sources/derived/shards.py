@@ -34,13 +34,14 @@ class ShardProcess:
     number: int
     file: int
     path: Path
+    process: int
     tables: ProcessTables
     shift_ns: int  # What puts its times on the capture's axis.
     members: tuple[RankSource, ...]
     rows: int
 
 
-def plan(traces: list[Trace], members: list[RankSource], with_waits: bool) -> list[list[ShardProcess]]:
+def plan(traces: list[Trace], members: list[RankSource]) -> list[list[ShardProcess]]:
     """The processes of each shard, in order of rank."""
     by_process: dict[tuple[int, int], list[RankSource]] = {}
     for member in members:
@@ -52,11 +53,11 @@ def plan(traces: list[Trace], members: list[RankSource], with_waits: bool) -> li
         ends = (survey.end_ns for surveys in processes.values() for name, survey in surveys.items() if name != "calls")
         last_ns, shift_ns = max(ends, default=0), trace.about["base_ns"] - origin
         for process, surveys in (processes or {0: {}}).items():  # Even an empty trace gives its tables their columns.
-            parts = {table: trace.parts(table, process) for table in COLUMNS if with_waits or table != "waits"}
+            parts = {table: trace.parts(table, process) for table in COLUMNS}
             main_threads = (survey.main_thread for survey in surveys.values() if survey.main_thread is not None)
             tables = ProcessTables(parts, next(main_threads, None), last_ns)
             ranks, rows = tuple(by_process.get((file, process), ())), sum(survey.rows for survey in surveys.values())
-            units.append(ShardProcess(len(units), file, trace.file, tables, shift_ns, ranks, rows))
+            units.append(ShardProcess(len(units), file, trace.file, process, tables, shift_ns, ranks, rows))
     units.sort(key=lambda unit: unit.members[0].rank or 0 if unit.members else -1)
     limit = min(SHARD_ROWS, sum(unit.rows for unit in units) // _FEWEST_SHARDS)
     shards: list[list[ShardProcess]] = []
@@ -158,4 +159,5 @@ def _with_rank_and_shift(unit: ShardProcess, rows: pa.Table, ranks: np.ndarray) 
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     if unit.shift_ns:
         columns |= {name: pc.add(columns[name], unit.shift_ns) for name in _TIMES if name in columns}
-    return pa.table({"rank": nullable(ranks), "file": np.full(len(rows), unit.file, np.int32)} | columns)
+    origin = {"file": np.full(len(rows), unit.file, np.int32), "process": np.full(len(rows), unit.process)}
+    return pa.table({"rank": nullable(ranks)} | origin | columns)

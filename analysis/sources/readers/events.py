@@ -1,4 +1,7 @@
-"""The tables that every trace format is read into, with times as the file states them."""
+"""The tables that every trace format is read into, with times as the file states them.
+
+A reader also gives each row's `process`, by which the rows are stored.
+"""
 
 from typing import TypedDict
 
@@ -11,20 +14,20 @@ _COMMUNICATION = {
     "sequence": INT64, "peer": INT32,
 }  # fmt: skip
 _ON_DEVICE = {
-    "process": INT64, "device": INT32, "stream": INT64, "start_ns": INT64, "end_ns": INT64,
+    "device": INT32,
+    "stream": INT64,
+    "start_ns": INT64,
+    "end_ns": INT64,
     "correlation": INT64,
-}  # fmt: skip
+}
 _ACTIVITY = _ON_DEVICE | {"kind": TEXT, "name": TEXT, "collective": TEXT} | _COMMUNICATION
 COLUMNS = {
     "kernels": _ACTIVITY,
     "copies": _ACTIVITY,  # Copies, memsets, and replays of graphs whose kernels were not traced.
-    "calls": {
-        "process": INT64, "thread": INT64, "name": TEXT, "start_ns": INT64, "end_ns": INT64,
-        "correlation": INT64,
-    },
+    "calls": {"thread": INT64, "name": TEXT, "start_ns": INT64, "end_ns": INT64, "correlation": INT64},
     # On an operator that is no communication call, `sequence` is autograd's.
     "ranges": {
-        "process": INT64, "thread": INT64, "name": TEXT, "kind": TEXT, "annotation": pa.bool_(),
+        "thread": INT64, "name": TEXT, "kind": TEXT, "annotation": pa.bool_(),
         "start_ns": INT64, "end_ns": INT64, "shapes": TEXT, "dtypes": TEXT, "scalars": TEXT,
     } | _COMMUNICATION,
     # A stream was told to wait for a CUDA event, which the call `event_correlation` recorded on `event_stream`.

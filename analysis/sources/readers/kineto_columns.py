@@ -128,7 +128,7 @@ class EventBatch:
 
     def columns(self) -> pa.Table:
         """The table's columns. On a device's events, `process` is still the device."""
-        kinds = events.COLUMNS[self.table] | {"thread": events.INT64}
+        kinds = events.COLUMNS[self.table] | {"process": events.INT64, "thread": events.INT64}
         kinds |= {"process_as_device": events.INT32} if "device" in kinds else {}
         integers = {name: column.array() for name, column in self._integers.items()}
         site = _expand([_site(*key) for key in self._sites], integers["site"], _SITE, kinds)
@@ -139,7 +139,7 @@ class EventBatch:
         if "device" in kinds:
             found["device"] = pc.coalesce(found["device"], site["process_as_device"])
             found["stream"] = pc.coalesce(found["stream"], site["thread"])
-        return pa.table({name: found[name] for name in events.COLUMNS[self.table]})
+        return pa.table({name: found[name] for name in ["process", *events.COLUMNS[self.table]]})
 
 
 def category(stated: Scalar) -> tuple[str, str]:

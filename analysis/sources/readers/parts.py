@@ -27,13 +27,9 @@ def write_part(file: Path, rows: pa.Table) -> None:
 
 
 def read_part(file: Path, table: str, names: Iterable[str]) -> pa.Table:
+    """These columns, of which one that the file lacks is null."""
     names = list(names)
     with pa.OSFile(bytes(file)) as stream:
         rows = pq.ParquetFile(stream, pre_buffer=False).read(names, use_threads=False)
-    return with_columns(rows, table, names)
-
-
-def with_columns(rows: pa.Table, table: str, names: Iterable[str]) -> pa.Table:
-    """Just these columns of the table. One that the rows lack is null."""
     present, types = rows.column_names, COLUMNS[table]
     return pa.table({name: rows[name] if name in present else pa.nulls(len(rows), types[name]) for name in names})

@@ -16,9 +16,9 @@ import pyarrow as pa
 from moescope.analysis.report import counted
 from moescope.analysis.sources.columns import among, codes, distinct, map_names, numbers
 from moescope.analysis.sources.derived import classes
-from moescope.analysis.sources.grouping import GroupBy, order_by
+from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.readers.events import COLUMNS
-from moescope.analysis.sources.readers.parts import read_part, with_columns, write_part
+from moescope.analysis.sources.readers.parts import read_part, write_part
 
 OVERRUN_NS = 200_000  # Kernels of one stream may overlap a little, as with programmatic dependent launch.
 _LATEST_NS = 4 * 10**18  # Sums of two times must fit 64 bits.
@@ -57,39 +57,39 @@ class TableWriter:
         self._survey, self._lock = Survey(), threading.Lock()
         self._untimed = self._overruns = 0
         self._cut_ns: Counter[str] = Counter()
-        self._with_zeros: list[Path] = []  # Whether zero is a time shows only when all rows are known.
+        self._with_zeros: list[tuple[Path, int]] = []  # Whether zero is a time shows only when all rows are known.
 
     def add(self, name: str, chunk: pa.Table) -> None:
         """The names of the chunks sort in the order of their rows."""
-        stated = [column for column in COLUMNS[self._table] if column in chunk.column_names]
-        chunk, is_timed = chunk.select(stated), _has_times(self._table, chunk)
+        is_timed = _has_times(self._table, chunk)
         if not is_timed.all():
             with self._lock:
                 self._untimed += int((~is_timed).sum())
             chunk = chunk.filter(is_timed)
         processes, process_of_row = distinct(numbers(chunk, "process"))
-        chunk = chunk.take(order_by(process_of_row)) if len(processes) > 1 else chunk
+        chunk = chunk.select([column for column in COLUMNS[self._table] if column in chunk.column_names])
+        chunk = chunk.take(_grouped(process_of_row)) if len(processes) > 1 else chunk
         sizes = np.bincount(process_of_row)
-        for process, size, end in zip(processes, sizes, np.cumsum(sizes), strict=True):
+        for process, size, end in zip(processes.tolist(), sizes, np.cumsum(sizes), strict=True):
             file, rows = self._folder / f"{self._table}-{name}-{process}.parquet", chunk.slice(end - size, size)
             if numbers(rows, "start_ns").all():
-                self._keep(file, rows)
+                self._keep(file, process, rows)
             else:
                 write_part(file, rows)
-                self._with_zeros.append(file)
+                self._with_zeros.append((file, process))
 
     def finish(self, kernel_parts: Callable[[], list[Path]]) -> Survey:
         zeros, are_lost = 0, False
         if self._with_zeros:
             parts = list(self._folder.glob(f"{self._table}-*"))
             are_lost = _far_from_zero(parts if self._table == "kernels" else parts + kernel_parts())
-        for file in sorted(self._with_zeros):
+        for file, process in sorted(self._with_zeros):
             rows = read_part(file, self._table, COLUMNS[self._table])
             kept = rows.filter(numbers(rows, "start_ns") != 0) if are_lost else rows
             zeros += len(rows) - len(kept)
             file.unlink()
             if len(kept):
-                self._keep(file, kept)
+                self._keep(file, process, kept)
 
         notes = self._survey.notes
         if self._untimed:
@@ -104,13 +104,12 @@ class TableWriter:
             )
         return self._survey
 
-    def _keep(self, file: Path, rows: pa.Table) -> None:
+    def _keep(self, file: Path, process: int, rows: pa.Table) -> None:
         if self._table == "kernels":
             rows = self._cut_overruns(rows)
         write_part(file, rows)
         starts = numbers(rows, "start_ns")
         first_ns, last_ns = int(starts.min()), int(max(starts.max(), numbers(rows, "end_ns", _NO_TIME).max()))
-        process = rows["process"][0].as_py()
         with self._lock:
             found = self._survey.processes.setdefault(process, ProcessSurvey())
             found.start_ns, found.end_ns = min(found.start_ns, first_ns), max(found.end_ns, last_ns)
@@ -119,12 +118,14 @@ class TableWriter:
             if self._table in ("calls", "ranges"):
                 _survey_host(found, process, rows)
             elif self._table in ("kernels", "copies"):
-                _survey_devices(found, rows)
-            if self._table == "kernels":
-                self._survey_kernels(found, with_columns(rows, "kernels", COLUMNS["kernels"]))
+                _count_devices(found, rows)
+            if self._table == "copies":
+                found.graph_devices.update(np.unique(numbers(rows, "device")[among(rows, "kind", "graph")]).tolist())
+            elif self._table == "kernels":
+                self._survey_kernels(found, rows)
 
     def _cut_overruns(self, kernels: pa.Table) -> pa.Table:
-        rows, new_ends = _overruns(with_columns(kernels, "kernels", COLUMNS["kernels"]))
+        rows, new_ends = _overruns(kernels)
         if not len(rows):
             return kernels
         ends = numbers(kernels, "end_ns").copy()
@@ -138,8 +139,8 @@ class TableWriter:
     def _survey_kernels(self, found: ProcessSurvey, kernels: pa.Table) -> None:
         survey, names = self._survey, kernels["name"].combine_chunks()
         durations = numbers(kernels, "end_ns") - numbers(kernels, "start_ns")
-        is_recorded = codes(kernels["collective"].combine_chunks()) >= 0
-        counts, totals, recorded = (np.bincount(codes(names), weights) for weights in (None, durations, is_recorded))
+        counts, totals = np.bincount(codes(names)), np.bincount(codes(names), durations)
+        recorded = np.bincount(codes(names)[_stating(kernels, "collective")], minlength=len(counts))
         survey.kernel_ns += int(durations.sum())
         used = np.flatnonzero(counts)
         for code, name in zip(used, names.dictionary.take(used).to_pylist(), strict=True):
@@ -147,12 +148,21 @@ class TableWriter:
                 survey.ambiguous_ns[name] = survey.ambiguous_ns.get(name, 0) + int(totals[code])
                 if recorded[code] == counts[code]:
                     survey.recorded.add(name)
-        if kernels["description"].null_count < len(kernels):
-            descriptions = codes(kernels["description"].combine_chunks())
-            firsts = [row for row in GroupBy(descriptions).first if descriptions[row] >= 0]
+        if len(described := _stating(kernels, "description")):
+            firsts = described[GroupBy(codes(kernels["description"].combine_chunks())[described]).first]
             for row in kernels.select(["description", "communicator", "group_size"]).take(firsts).to_pylist():
                 if (group := tuple(row.values())) not in found.groups:
                     found.groups.append(group)
+
+
+def _stating(rows: pa.Table, column: str) -> np.ndarray:
+    """The rows that have a value in a column, which a format may lack."""
+    return np.flatnonzero(rows[column].is_valid()) if column in rows.column_names else np.arange(0)
+
+
+def _grouped(ids: np.ndarray) -> np.ndarray:
+    """A stable order by small ids. As one or two bytes they are sorted in linear time."""
+    return np.argsort(ids.astype(np.min_scalar_type(ids.max())), kind="stable")
 
 
 def _survey_host(found: ProcessSurvey, process: int, rows: pa.Table) -> None:
@@ -165,11 +175,10 @@ def _survey_host(found: ProcessSurvey, process: int, rows: pa.Table) -> None:
             found.positions[row["name"]] = min(row["start_ns"], found.positions.get(row["name"], _LATEST_NS))
 
 
-def _survey_devices(found: ProcessSurvey, rows: pa.Table) -> None:
+def _count_devices(found: ProcessSurvey, rows: pa.Table) -> None:
     devices, device_of_row = distinct(numbers(rows, "device"))
     for device, count in zip(devices.tolist(), np.bincount(device_of_row).tolist(), strict=True):
         found.devices[device] = found.devices.get(device, 0) + count
-    found.graph_devices.update(devices[device_of_row[among(rows, "kind", "graph")]].tolist())
 
 
 def _has_times(table: str, batch: pa.Table) -> np.ndarray:
@@ -196,9 +205,11 @@ def _overruns(kernels: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     if not np.any(ends - starts > OVERRUN_NS):
         return np.arange(0), np.arange(0)
     streams = GroupBy(numbers(kernels, "device"), numbers(kernels, "stream"))
-    order = order_by(streams.ids, starts)
+    order = np.argsort(starts, kind="stable")  # Nearly in order already, and so quicker than one sort by both.
+    order = order[_grouped(streams.ids[order])]
     earlier, later = order[:-1], order[1:]
-    launches = numbers(kernels, "correlation")
+    suspects = np.flatnonzero((ends - starts > OVERRUN_NS)[earlier])
+    earlier, later, launches = earlier[suspects], later[suspects], numbers(kernels, "correlation")
     # The branches of one CUDA graph run side by side, and may be reported on one stream.
     in_one_graph = (launches[earlier] == launches[later]) & (launches[earlier] >= 0)
     overruns = (streams.ids[earlier] == streams.ids[later]) & (ends[earlier] > ends[later]) & ~in_one_graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -106,8 +106,14 @@ class Trace:
         _Summary(about, surveys).save(folder)
 
 
-def convert(file: Path, kind: FileKind) -> None:
-    """Put all of a file's tables in the cache. This is a task for `workers`."""
+def convert(file: Path, kind: FileKind, tables: Iterable[str] = tuple(events.COLUMNS)) -> None:
+    """Put a file's tables in the cache. This is a task for `workers`."""
     trace = Trace(file, kind)
-    for table in events.COLUMNS:
+    for table in tables:
         trace.survey(table)
+
+
+def is_converted(file: Path, kind: FileKind) -> bool:
+    """Does not read the file, so that the workers share the hashing too."""
+    entries = events.COLUMNS if kind == "sqlite" else [cache.TABLES]
+    return cache.has_digest(file) and all((cache.folder(cache.digest(file)) / entry).exists() for entry in entries)

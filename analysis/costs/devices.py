@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from moescope.analysis.costs.pace import Paces, Samples, fit_paces
-from moescope.analysis.report import counted
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.sources.layout import USUAL_NODE
 from moescope.analysis.step.graph import NOTHING, Share
 from moescope.analysis.step.pieces import BACKWARD, COUNTING, WEIGHTS, arrays
 from moescope.analysis.step.step import Step
@@ -17,6 +17,10 @@ from moescope.planning.counts import attention_work
 
 SLOWER = 0.05  # Sound GPUs of one model differ by a few percent.
 CPU_TIMES = 2  # The cores of a shared CPU differ, and vary, by so many times more.
+_LONGER_DATA = (
+    "the data may be longer there, since nothing shows work that no batch changes to be slower. Give the same batches "
+    "to other ranks to tell"
+)
 
 
 class SlowRank(NamedTuple):
@@ -46,68 +50,85 @@ class _Comparison:
     """An operation is one kernel or stage, in one layer and phase. Peers are the ranks that run the same ones."""
 
     def __init__(self, step: Step, work: np.ndarray, is_evidence: np.ndarray) -> None:
-        self.step, self.work, self.least = step, work, np.log1p(SLOWER * (CPU_TIMES if step.on_cpu else 1))
-        graph, pieces = step.graph, step.graph.pieces
-        self.peers, place, layer_kind = graph.layout.pp_stage, graph.layout.pipeline, None
-        if step.record == "timing" and step.source.config and self.peers.max() > 0 and self._fits_a_node():
-            layer_kind = self._layer_kinds()
-            self.peers, place = np.zeros_like(self.peers), np.arange(len(place))
-        self.run_same_layers = layer_kind is None
-        self.place = np.zeros_like(place)
-        self.place[graph.ranks] = GroupBy(place[graph.ranks], self._turn(place)).ids
+        self.step, self.work, self.pieces = step, work, step.graph.pieces
+        self.least = np.log1p(SLOWER * (CPU_TIMES if step.on_cpu else 1))
+        layout, ranks = step.graph.layout, step.graph.ranks
+        self.run_same_layers = not self._may_lack_sound_peers()
+        self.peers = layout.pp_stage if self.run_same_layers else np.zeros_like(layout.pp_stage)
+        pipeline = layout.pipeline[ranks] if self.run_same_layers else ranks
+        # The record may put several ranks of a stage in one pipeline.
+        turn = GroupBy(self.peers[ranks], pipeline).row_number()
+        self.place = np.zeros_like(layout.pipeline)
+        self.place[ranks] = GroupBy(pipeline, turn).ids
 
         rows = np.flatnonzero(is_evidence)
-        layer, pp_stage = pieces.layer[rows], graph.layout.pp_stage[pieces.rank[rows]]
-        where = np.where(layer >= 0, -1 - layer_kind[layer], pp_stage) if layer_kind is not None else pp_stage
         # A schedule may leave weight gradients for later, and does so more often on some stages than on others.
-        is_delayed = (pieces.phase[rows] == WEIGHTS) & (step.record == "timing")
-        phase = np.where(is_delayed, np.int8(BACKWARD), pieces.phase[rows])
-        operations = GroupBy(where, layer * (layer_kind is None), pieces.stage[rows], pieces.name[rows], phase)
-        has_peers = (operations.min(pieces.rank[rows]) < operations.max(pieces.rank[rows]))[operations.ids]
-        self.rows, self.operation, self.is_run = rows[has_peers], operations.ids[has_peers], ~is_delayed[has_peers]
+        is_delayed = (self.pieces.phase[rows] == WEIGHTS) & (step.record == "timing")
+        operations, rank = self._operations(rows, is_delayed), self.pieces.rank[rows]
+        has_peers = (operations.min(rank) < operations.max(rank))[operations.ids]
+        self.rows = rows[has_peers]
+        self.operation = operations.ids[has_peers]
+        self.is_run = ~is_delayed[has_peers]
 
     def devices(self) -> Devices:
-        step, pieces, ranks = self.step, self.step.graph.pieces, self.step.graph.ranks
+        step, ranks = self.step, self.step.graph.ranks
         paces = fit_paces(self._samples(), self.least)
         pace = np.zeros((len(self.peers), len(step.times.step)))
         pace[ranks] = paces.pace[self.peers[ranks], self.place[ranks]]
+        found = Devices(were_compared=True, run_same_layers=self.run_same_layers)
         if not pace.any():
-            return Devices(were_compared=True, run_same_layers=self.run_same_layers)
+            return found
         excess, breadth = self._excess(pace)
+        is_slow, slowest = pace.any(axis=1), pace.max(axis=1)
         # Attention's time follows the square of a sequence's length at most.
-        by_tokens = pace.any(axis=1) & (pace.max(axis=1) < 2 * self._more_tokens(pace))
-        is_doubtful, doubt = self._doubts(paces, pace, breadth, by_tokens)
-        slow = [
-            SlowRank(
-                rank, float(np.exp(pace[rank].max())), step.times.step[pace[rank] > 0].tolist() if step.steps else []
-            )
-            for rank in np.flatnonzero(pace.any(axis=1) & ~is_doubtful).tolist()
-        ]
-        in_doubt = is_doubtful[pieces.rank[excess.pieces]]
-        sure, doubtful = excess.only(~in_doubt), excess.only(in_doubt)
-        return Devices(slow, sure, doubtful, doubt, bool(by_tokens.any()), True, self.run_same_layers)
+        by_tokens = is_slow & (slowest < 2 * self._more_tokens(pace))
+        is_doubtful, found.doubt = self._doubts(paces, is_slow, breadth, by_tokens)
+        for rank in np.flatnonzero(is_slow & ~is_doubtful).tolist():
+            steps = step.times.step[pace[rank] > 0].tolist() if step.steps else []
+            found.slow.append(SlowRank(rank, float(np.exp(slowest[rank])), steps))
+        in_doubt = is_doubtful[self.pieces.rank[excess.pieces]]
+        found.excess, found.doubtful = excess.only(~in_doubt), excess.only(in_doubt)
+        found.had_more_tokens = bool(by_tokens.any())
+        return found
+
+    def _operations(self, rows: np.ndarray, is_delayed: np.ndarray) -> GroupBy:
+        pieces = self.pieces
+        layer, pp_stage = pieces.layer[rows], self.step.graph.layout.pp_stage[pieces.rank[rows]]
+        if not self.run_same_layers:
+            pp_stage = np.where(layer >= 0, -1, pp_stage)
+            layer = np.where(layer >= 0, self._layer_kinds()[layer], -1)
+        phase = np.where(is_delayed, np.int8(BACKWARD), pieces.phase[rows])
+        return GroupBy(pp_stage, layer, pieces.stage[rows], pieces.name[rows], phase)
 
     def _samples(self) -> Samples:
-        step, pieces, rows = self.step, self.step.graph.pieces, self.rows
-        microbatch = np.where(pieces.phase[rows] == COUNTING, -1, pieces.microbatch[rows])
-        if (microbatch < 0).all():  # Quarters of each kernel's runs then stand in.
-            runs = GroupBy(pieces.step[rows], pieces.rank[rows], self.operation)
-            is_optimizer = np.array([stage == "optimizer" for stage in (*step.graph.stages, None)])[pieces.stage[rows]]
-            microbatch = np.where(is_optimizer, -1, 4 * runs.row_number() // runs.count[runs.ids])
-            microbatch = np.maximum(microbatch, 0) if is_optimizer.all() else microbatch
-        turn = self._step_index(rows)
-        samples = GroupBy(turn, pieces.rank[rows], microbatch)
-        actual, usual = samples.sum(self.work[rows]), samples.sum(self._usual(np.ones(len(rows), bool)))
-        turn, rank, microbatch = turn[samples.first], pieces.rank[rows[samples.first]], microbatch[samples.first]
+        rank, microbatch = self.pieces.rank[self.rows], self._microbatches()
+        step_index = self._step_index(self.rows)
+        samples = GroupBy(step_index, rank, microbatch)
+        actual = samples.sum(self.work[self.rows])
+        usual = samples.sum(self._usual(np.ones(len(self.rows), bool)))
+        step_index, rank, microbatch = step_index[samples.first], rank[samples.first], microbatch[samples.first]
+
         # A sample with little of its rank's work would be all noise.
-        is_large = (microbatch < 0) | (usual > np.median(usual[microbatch >= 0]) / 5) | (self.peers[rank] > 0)
-        kept = (actual > 0) & (usual > 0) & is_large
-        part = GroupBy(np.append(microbatch, -1)).ids[:-1]
-        logs = np.full((self.peers.max() + 1, self.place.max() + 1, len(step.times.step), part.max() + 2), np.nan)
-        logs[self.peers[rank[kept]], self.place[rank[kept]], turn[kept], part[kept]] = np.log(
-            actual[kept] / usual[kept]
-        )
+        is_small = (microbatch >= 0) & (usual <= np.median(usual[microbatch >= 0]) / 5) & (self.peers[rank] == 0)
+        kept = (actual > 0) & (usual > 0) & ~is_small
+        column = GroupBy(np.append(microbatch, -1)).ids[:-1]  # The first is for the work of no microbatch.
+        shape = self.peers.max() + 1, self.place.max() + 1, len(self.step.times.step), column.max() + 2
+        places = self.peers[rank[kept]], self.place[rank[kept]], step_index[kept], column[kept]
+        logs = np.full(shape, np.nan)
+        logs[places] = np.log(actual[kept] / usual[kept])
         return Samples(logs[..., 1:], logs[..., 0])
+
+    def _microbatches(self) -> np.ndarray:
+        """Each row's, or -1 for work that no batch changes. Without labels, quarters of each kernel's runs stand in."""
+        pieces, rows = self.pieces, self.rows
+        microbatch = np.where(pieces.phase[rows] == COUNTING, -1, pieces.microbatch[rows])
+        if (microbatch >= 0).any():
+            return microbatch
+        runs = GroupBy(pieces.step[rows], pieces.rank[rows], self.operation)
+        quarter = 4 * runs.row_number() // runs.count[runs.ids]
+        stages = np.array([*self.step.graph.stages, ""])
+        is_optimizer = (stages == "optimizer")[pieces.stage[rows]]
+        return np.zeros_like(quarter) if is_optimizer.all() else np.where(is_optimizer, -1, quarter)
 
     def _usual(self, is_sound: np.ndarray) -> np.ndarray:
         """For each row, its operation's mean time among the sound rows. A delayed part is counted with its pass."""
@@ -117,56 +138,59 @@ class _Comparison:
 
     def _excess(self, pace: np.ndarray) -> tuple[Share, np.ndarray]:
         """What the slow steps lose, and for each rank the share of their time that lies in slower operations."""
-        graph, pieces = self.step.graph, self.step.graph.pieces
+        pieces, group = self.pieces, self.step.graph.wiring.group
         slowness = np.exp(pace[pieces.rank, self._step_index(slice(None))])
         saved = np.where(pieces.computes, 1 - 1 / slowness, 0)
 
         # The loss lies in the operations that run longer than the rank's batches explain.
         is_slow = slowness[self.rows] > 1
         rows, usual = self.rows[is_slow], self._usual(~is_slow)[is_slow]
-        operations, ranks = GroupBy(pieces.rank[rows], self.operation[is_slow]), GroupBy(pieces.rank[rows])
-        ratio = (operations.sum(self.work[rows]) / np.maximum(operations.sum(usual), 1))[operations.ids]
-        size = ranks.sum(self.work[rows] / slowness[rows]) / np.maximum(ranks.sum(usual), 1)
-        is_comparable = (operations.sum(usual)[operations.ids] > 0) & (ratio > 0)
+        rank, work = pieces.rank[rows], self.work[rows]
+        ranks, operations = GroupBy(rank), GroupBy(rank, self.operation[is_slow])
+        usual_total = operations.sum(usual)[operations.ids]
+        ratio = operations.sum(work)[operations.ids] / np.maximum(usual_total, 1)
+        size = ranks.sum(work / slowness[rows]) / np.maximum(ranks.sum(usual), 1)
+        is_comparable = (usual_total > 0) & (ratio > 0)
         saved[rows[is_comparable]] = 1 - size[ranks.ids[is_comparable]] / ratio[is_comparable]
+        in_slower = ranks.sum(work * (saved[rows] > self.least / 2))
         breadth = np.zeros(len(pace))
-        in_slower = ranks.sum(self.work[rows] * (saved[rows] > self.least / 2))
-        breadth[pieces.rank[rows[ranks.first]]] = in_slower / np.maximum(ranks.sum(self.work[rows]), 1)
+        breadth[rank[ranks.first]] = in_slower / np.maximum(ranks.sum(work), 1)
 
         # Those who wait for it inside a stage gain as much.
-        members = np.flatnonzero(pieces.computes & (graph.wiring.group >= 0))
-        groups = GroupBy(graph.wiring.group[members])
+        members = np.flatnonzero(pieces.computes & (group >= 0))
+        groups = GroupBy(group[members])
         saved[members] = groups.max(saved[members])[groups.ids]
         rows = np.flatnonzero(saved)
         return Share(rows, self.work[rows] * saved[rows]), breadth
 
     def _doubts(
-        self, paces: Paces, pace: np.ndarray, breadth: np.ndarray, by_tokens: np.ndarray
+        self, paces: Paces, is_slow: np.ndarray, breadth: np.ndarray, by_tokens: np.ndarray
     ) -> tuple[np.ndarray, str]:
         """The ranks whose longer times have another explanation, and the first such in words."""
         step, config, ranks = self.step, self.step.source.config, self.step.graph.ranks
-        is_slow, at = pace.any(axis=1), (self.peers, self.place)
-        is_confirmed, is_rivalled = paces.is_confirmed[at], paces.is_rivalled[at]
+        is_confirmed = paces.is_confirmed[self.peers, self.place]
+        is_contradicted = paces.is_contradicted[self.peers, self.place]
+        is_rivalled = paces.is_rivalled[self.peers, self.place]
+        rivals = _in_words(ranks[(is_rivalled & ~is_slow)[ranks]])
+
+        # In a pipeline, the other stages show how long the same data are.
         data_may_differ = self.peers.max() == 0 and (config is None or config.data.mask_documents)
-        is_one_pass = len(step.times.step) == 1 and step.graph.pieces.microbatch.max() <= 0
+        is_one_pass = len(step.times.step) == 1 and self.pieces.microbatch.max() <= 0
         is_against_one = 1 < is_slow.sum() == len(ranks) - 1
-        doubts = {
-            "they had more tokens. Give each rank as many": by_tokens,
-            f"ranks {spans_text(ranks[(is_rivalled & ~is_slow)[ranks]].tolist(), most=4)} of another stage may be the "
-            "slow ones instead, with shorter batches. More steps would tell": is_rivalled,
-            "their data may be longer, since nothing shows work that no batch changes to be slower. Give the same "
-            "batches to other ranks to tell": data_may_differ
-            & ((paces.is_contradicted[at] & (paces.batches_vary or is_one_pass)) | (is_against_one & ~is_confirmed)),
-            "only some of their kernels are slower, as they are with more work. Compare those kernels' shapes": (
-                (breadth < 0.5) & ~is_confirmed & (step.record == "capture")
-            ),
-        }
-        is_doubtful = is_slow & np.any(list(doubts.values()), axis=0)
-        reason = next((reason for reason, applies in doubts.items() if (applies & is_slow).any()), None)
-        listed = (
-            f"{counted(int(is_doubtful.sum()), 'rank')} ({spans_text(np.flatnonzero(is_doubtful).tolist(), most=4)})"
-        )
-        return is_doubtful, f"The work of {listed} takes longer than their peers', but {reason}." if reason else ""
+        may_be_data = is_contradicted & (paces.batches_vary or is_one_pass)
+        may_be_data |= is_against_one & ~is_confirmed
+        is_narrow = (breadth < 0.5) & ~is_confirmed & (step.record == "capture")
+        doubts = [
+            (by_tokens, "there were more tokens. Give each rank as many"),
+            (is_rivalled, f"another stage's {rivals} may be slow instead, with shorter batches. More steps would tell"),
+            (data_may_differ & may_be_data, _LONGER_DATA),
+            (is_narrow, "only some kernels are slower, as they are with more work. Compare those kernels' shapes"),
+        ]
+        is_doubtful = is_slow & np.any([applies for applies, _ in doubts], axis=0)
+        for applies, reason in doubts:
+            if (applies & is_slow).any():
+                return is_doubtful, f"Work takes longer on {_in_words(np.flatnonzero(is_doubtful))}, but {reason}."
+        return is_doubtful, ""
 
     def _more_tokens(self, pace: np.ndarray) -> np.ndarray:
         """The logarithm of each rank's tokens in its slow steps over the other ranks', where the run counts them."""
@@ -187,14 +211,12 @@ class _Comparison:
         steps = self.step.times.step
         return np.minimum(np.searchsorted(steps, self.step.graph.pieces.step[rows]), len(steps) - 1)
 
-    def _turn(self, place: np.ndarray) -> np.ndarray:
-        """Tells apart the ranks of a stage that the record puts in one pipeline."""
-        ranks = self.step.graph.ranks
-        return GroupBy(self.peers[ranks], place[ranks]).row_number()
-
-    def _fits_a_node(self) -> bool:
-        """Whether a stage is so small that all of it may be slow."""
-        return bool(np.bincount(self.peers[self.step.graph.ranks]).max() <= (1 if self.step.on_cpu else 8))
+    def _may_lack_sound_peers(self) -> bool:
+        """All of a stage that fits one node may be slow. Our trainer's layers that are built alike then stand in."""
+        step, graph = self.step, self.step.graph
+        stage_ranks = np.bincount(graph.layout.pp_stage[graph.ranks])
+        fits_a_node = stage_ranks.max() <= (1 if step.on_cpu else USUAL_NODE)
+        return bool(step.record == "timing" and step.source.config and len(stage_ranks) > 1 and fits_a_node)
 
     def _layer_kinds(self) -> np.ndarray:
         """Equal for two layers that our trainer builds alike."""
@@ -209,3 +231,7 @@ class _Comparison:
 
         layers = range(max(int(self.step.graph.pieces.layer.max()), 0) + 1)
         return np.array([kinds.setdefault(built(layer), len(kinds)) for layer in layers])
+
+
+def _in_words(ranks: np.ndarray) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans_text(ranks.tolist(), most=4)}"

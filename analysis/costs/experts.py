@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import dispatch, layout
-from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.sources.grouping import GroupBy, join
 from moescope.analysis.step.graph import Share
 from moescope.analysis.step.pieces import FORWARD, arrays, query
 from moescope.analysis.step.step import Step
@@ -42,7 +42,6 @@ class ExpertFit:
     most_assignments: np.ndarray
     batch: np.ndarray
     slope_ms: np.ndarray  # Per assignment, by layer. NaN where their number never varies.
-    padding: float  # The share of all assignments that padding made.
     pieces: np.ndarray  # The experts' pieces, and for each its entry and its part of that entry's time.
     entry: np.ndarray
     part: np.ndarray
@@ -58,7 +57,7 @@ class ExpertFit:
     @property
     def fitted_ms(self) -> np.ndarray:
         by_tokens = np.nan_to_num(self.slope_ms) * self.assignments
-        return _mean_of(self.time_ms - by_tokens, GroupBy(self.layer)) + by_tokens
+        return self.time_ms - _less_mean(self.time_ms - by_tokens, GroupBy(self.layer))
 
 
 def counted_batches(step: Step, experts: np.ndarray) -> dispatch.Batches:
@@ -72,7 +71,11 @@ def counted_batches(step: Step, experts: np.ndarray) -> dispatch.Batches:
 def served_by(entries: dict[str, np.ndarray], batches: dispatch.Batches, served: np.ndarray, tp: int) -> pa.Table:
     """For the entries that were counted: what each served, and its batch's mean and most. `served` is [batches, ep]."""
     ep, rank = served.shape[1], entries["rank"]
-    places = {"entry": np.arange(len(rank)), "ep_group": rank // (ep * tp) * tp + rank % tp, "ep_rank": rank // tp % ep}
+    places = {
+        "entry": np.arange(len(rank)),
+        "ep_group": rank // (ep * tp) * tp + rank % tp,
+        "ep_rank": rank // tp % ep,
+    }
     counts = {name: key.repeat(ep) for name, key in batches.keys.items()}
     counts |= {"ep_rank": np.tile(np.arange(ep), len(served)), "assignments": served.ravel()}
     # Another trainer's labels may name no microbatch. A whole step is one batch then.
@@ -95,18 +98,23 @@ def fit_experts(
     time_ms = groups.sum(work[rows])[counts.entry] / 1e6
     if not counts.assignments.sum() or not time_ms.sum():
         return None
-    entry = np.full(groups.size, -1)
-    entry[counts.entry] = np.arange(len(counts.entry))
-    rows, entry = rows[entry[groups.ids] >= 0], entry[groups.ids][entry[groups.ids] >= 0]
+    entry = join([counts.entry], [groups.ids])
+    rows, entry = rows[entry >= 0], entry[entry >= 0]
     entries = {name: label[counts.entry] for name, label in entries.items()}
     at_sound_pace = time_ms / slowness[groups.first][counts.entry]
     compared = GroupBy(counts.batch if served.shape[1] > 1 else entries["layer"])
-    slope_ms = _slopes(entries["layer"], entries["rank"], compared, counts.assignments, at_sound_pace)
-    part = work[rows] / 1e6 / np.maximum(time_ms[entry], 1e-12)
     return ExpertFit(
-        entries["step"], entries["microbatch"], entries["layer"], entries["rank"], time_ms, counts.assignments,
-        counts.mean, counts.most, counts.batch, slope_ms, batches.padding, rows, entry, part,
-    )  # fmt: skip
+        **entries,
+        time_ms=time_ms,
+        assignments=counts.assignments,
+        mean_assignments=counts.mean,
+        most_assignments=counts.most,
+        batch=counts.batch,
+        slope_ms=_slopes(entries["layer"], entries["rank"], compared, counts.assignments, at_sound_pace),
+        pieces=rows,
+        entry=entry,
+        part=work[rows] / 1e6 / np.maximum(time_ms[entry], 1e-12),
+    )
 
 
 def _slopes(layer: np.ndarray, rank: np.ndarray, batches: GroupBy, count: np.ndarray, time: np.ndarray) -> np.ndarray:
@@ -116,15 +124,17 @@ def _slopes(layer: np.ndarray, rank: np.ndarray, batches: GroupBy, count: np.nda
     in any layer, and last with other ranks.
     """
     layers, ranks, rank_layers = GroupBy(layer), GroupBy(rank), GroupBy(layer, rank)
-    more, longer = count - _mean_of(count, batches), time - _mean_of(time, batches)  # What slows a whole batch cancels.
+    more, longer = _less_mean(count, batches), _less_mean(time, batches)  # What slows a whole batch cancels.
     whole = GroupBy(np.zeros_like(layer))
     steepest = layers.sum(time) / np.maximum(layers.sum(count), 1)  # Or few tokens would take a negative time.
     slope, error = np.full(layers.size, np.nan), np.full(layers.size, np.inf)
     for fitted, against in ((layers, rank_layers), (whole, rank_layers), (whole, ranks), (whole, whole)):
-        wider, wider_error = _lines(fitted, more - _mean_of(more, against), longer - _mean_of(longer, against))
+        wider, wider_error = _lines(fitted, _less_mean(more, against), _less_mean(longer, against))
         agrees = (np.abs(wider - slope) < 3 * error) & (wider_error < error)
-        is_better = (agrees | ~(error < PRECISE * steepest)) & ~np.isnan(wider)
-        slope, error = np.where(is_better, wider, slope), np.where(is_better, wider_error, error)
+        is_precise = error < PRECISE * steepest
+        is_better = (agrees | ~is_precise) & ~np.isnan(wider)
+        slope = np.where(is_better, wider, slope)
+        error = np.where(is_better, wider_error, error)
 
     # Time is not quite linear in tokens, so a slope taken near one load misleads about a very different one. What a
     # starved rank saves against itself in the other layers shows the slope over the whole distance.
@@ -136,7 +146,7 @@ def _slopes(layer: np.ndarray, rank: np.ndarray, batches: GroupBy, count: np.nda
         return elsewhere / np.maximum(rows_elsewhere, 1) - rank_layers.mean(values)
 
     fewer, quicker = less_than_elsewhere(count), less_than_elsewhere(time)
-    is_starved = np.minimum(fewer, -rank_layers.mean(more)) > _mean_of(count, layers)[first] / 5
+    is_starved = np.minimum(fewer, -rank_layers.mean(more)) > layers.mean(count)[layers.ids[first]] / 5
     np.fmax.at(slope, layers.ids[first[is_starved]], quicker[is_starved] / fewer[is_starved])
     return np.clip(slope, 0, steepest)[layers.ids]
 
@@ -156,5 +166,5 @@ def _lines(groups: GroupBy, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, n
     return slope, np.where(np.isnan(error) | (groups.count < 8), np.inf, error)
 
 
-def _mean_of(values: np.ndarray, groups: GroupBy) -> np.ndarray:
-    return groups.mean(values)[groups.ids]
+def _less_mean(values: np.ndarray, groups: GroupBy) -> np.ndarray:
+    return values - groups.mean(values)[groups.ids]

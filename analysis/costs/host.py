@@ -9,8 +9,8 @@ from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.derived.clocks import on_aligned_clock
 from moescope.analysis.sources.derived.intervals import Cover, end_to_end
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.capture import STALL_NS
 from moescope.analysis.step.graph import NOTHING, Link, Share, Spans, StepGraph
+from moescope.analysis.step.launches import STALL_NS
 from moescope.analysis.step.pieces import LOADER_NAMES, Role, arrays
 from moescope.analysis.step.step import Step
 from moescope.analysis.step.times import ALLOCATOR_CALLS
@@ -86,25 +86,34 @@ def stalled_in(step: Step, stalls: Share) -> list[tuple[str | None, int, float]]
 
 
 def _of_timing(step: Step) -> HostTime:
+    gc = _held_up_by_pauses(step)
+    loading = np.flatnonzero(step.graph.pieces.role == Role.DATA)
+    if not len(loading):
+        return HostTime(gc)
+    return HostTime(gc, Share(loading, step.graph.durations.without(gc).work[loading]))
+
+
+def _held_up_by_pauses(step: Step) -> Share:
     graph, pieces, work = step.graph, step.graph.pieces, step.graph.durations.work
     assert graph.pauses
-    gc = _during(graph, graph.pauses, np.arange(len(pieces)))
-    if len(gc.pieces):
-        paused, gap = np.zeros((2, len(pieces)))
-        paused[gc.pieces], gap[gc.pieces] = gc.work, gc.gap
-        # A member that pauses during a transfer holds up all of them.
-        members = np.flatnonzero((graph.wiring.group >= 0) & pieces.communicates)
-        groups = GroupBy(graph.wiring.group[members])
-        paused[members] = np.minimum(groups.max(paused[members])[groups.ids], work[members])
-        if not step.on_cpu:
-            # A GPU works through its queue while the host is paused, so a pause counts as far as a piece ran long.
-            alike, is_spared = GroupBy(pieces.rank, pieces.layer, pieces.stage, pieces.phase), paused == 0
-            usual = alike.sum(work * is_spared) / np.maximum(alike.sum(is_spared), 1)
-            paused = np.clip(work - usual[alike.ids], 0, paused)
-        struck = np.flatnonzero(paused + gap)
-        gc = Share(struck, paused[struck], gap[struck])
-    loading = np.flatnonzero(pieces.role == Role.DATA)
-    return HostTime(gc, Share(loading, graph.durations.without(gc).work[loading]) if len(loading) else None)
+    struck = _during(graph, graph.pauses, np.arange(len(pieces)))
+    if not len(struck.pieces):
+        return struck
+    paused, gap = np.zeros((2, len(pieces)))
+    paused[struck.pieces], gap[struck.pieces] = struck.work, struck.gap
+    # A member that pauses during a transfer holds up all of them.
+    members = np.flatnonzero((graph.wiring.group >= 0) & pieces.communicates)
+    groups = GroupBy(graph.wiring.group[members])
+    longest_pause = groups.max(paused[members])[groups.ids]
+    paused[members] = np.minimum(longest_pause, work[members])
+    if not step.on_cpu:
+        # A GPU works through its queue while the host is paused, so a pause counts as far as a piece ran long.
+        alike = GroupBy(pieces.rank, pieces.layer, pieces.stage, pieces.phase)
+        is_spared = paused == 0
+        usual = alike.sum(work * is_spared) / np.maximum(alike.sum(is_spared), 1)
+        paused = np.clip(work - usual[alike.ids], 0, paused)
+    rows = np.flatnonzero(paused + gap)
+    return Share(rows, paused[rows], gap[rows])
 
 
 def _of_capture(step: Step) -> HostTime:
@@ -114,13 +123,16 @@ def _of_capture(step: Step) -> HostTime:
         return HostTime()
     spans = arrays(step.source.query(["ranges", "calls", "activity", "clocks"], _NAMED))
     left, named = graph.durations.work.copy(), {}
-    for count, doing in enumerate(("gc", "data", "allocator"), 1):
+    so_far = np.zeros(len(spans.doing), bool)
+    for doing in ("gc", "data", "allocator"):
         if doing in spans.doing:
-            so_far = np.isin(spans.doing, ("gc", "data", "allocator")[:count])
-            covered = _during(graph, Spans(spans.rank[so_far], spans.start_ns[so_far], spans.end_ns[so_far]), calls)
+            so_far |= spans.doing == doing
+            union = Spans(spans.rank[so_far], spans.start_ns[so_far], spans.end_ns[so_far])
+            covered = _during(graph, union, calls)
             uncovered = graph.durations.work[covered.pieces] - covered.work
             share = Share(covered.pieces, left[covered.pieces] - uncovered)
-            named[doing], left[covered.pieces] = share.only(share.work > 0), uncovered
+            named[doing] = share.only(share.work > 0)
+            left[covered.pieces] = uncovered
 
     after_sync = edges.waiting[edges.link == Link.SYNC]
     waited = (pieces.end - pieces.start - graph.durations.work)[after_sync]
@@ -128,8 +140,14 @@ def _of_capture(step: Step) -> HostTime:
     left[after_sync] -= syncs.work
     rest = Share(calls, left[calls])
     is_stall = rest.work > STALL_NS
-    allocator = named.get("allocator", NOTHING)
-    return HostTime(named.get("gc"), named.get("data"), allocator, syncs, rest.only(is_stall), rest.only(~is_stall))
+    return HostTime(
+        gc=named.get("gc"),
+        loader=named.get("data"),
+        allocator=named.get("allocator", NOTHING),
+        syncs=syncs,
+        stalls=rest.only(is_stall),
+        launches=rest.only(~is_stall),
+    )
 
 
 def _during(graph: StepGraph, spans: Spans, rows: np.ndarray) -> Share:
@@ -140,14 +158,17 @@ def _during(graph: StepGraph, spans: Spans, rows: np.ndarray) -> Share:
         return NOTHING
     # One time axis holds all ranks, one after another.
     low, high, ranks = int(spans.start.min()), int(spans.end.max()), np.unique(spans.rank)
-    of_span, of_row = (
-        np.searchsorted(ranks, rank) * (high - low + 1) - low for rank in (spans.rank, pieces.rank[rows])
-    )
-    cover = Cover(spans.start + of_span, spans.end + of_span)
+
+    def on_axis(times: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return np.clip(times, low, high) - low + np.searchsorted(ranks, rank) * (high - low + 1)
+
+    def covered(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        return cover.within(on_axis(start, pieces.rank[rows]), on_axis(end, pieces.rank[rows])).astype(float)
+
+    cover = Cover(on_axis(spans.start, spans.rank), on_axis(spans.end, spans.rank))
     ended = pieces.end[rows]
     began = ended - np.rint(work[rows]).astype(np.int64)
     started = np.minimum(pieces.start[rows], began)
     ready = started - np.rint(np.maximum(gap[rows], 0)).astype(np.int64)
-    ready, started, began, ended = (np.clip(time, low, high) + of_row for time in (ready, started, began, ended))
-    share = Share(rows, cover.within(began, ended).astype(float), cover.within(ready, started).astype(float))
+    share = Share(rows, covered(began, ended), covered(ready, started))
     return share.only(share.total > 0)

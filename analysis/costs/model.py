@@ -14,33 +14,19 @@ import numpy as np
 from moescope.analysis.costs.devices import find_slow_devices
 from moescope.analysis.costs.experts import ExpertFit, counted_batches, fit_experts
 from moescope.analysis.costs.host import host_time
+from moescope.analysis.costs.sizes import Sizes, fit_sizes
 from moescope.analysis.sources.columns import take
 from moescope.analysis.sources.grouping import GroupBy, asof_join
 from moescope.analysis.step.graph import NOTHING, Share
-from moescope.analysis.step.pieces import WEIGHTS, Role, arrays, query
+from moescope.analysis.step.pieces import Role
 from moescope.analysis.step.step import Step
 from moescope.planning.errors import CannotAnswer
-
-# Noise strikes two parts of a microbatch apart, and long sequences slow both. What they share must be so much more.
-SHARED_TIMES = 2
-_HALVES = """
-    SELECT any_value(pipeline) AS pipeline, (avg(ratio) FILTER (half) + avg(ratio) FILTER (NOT half)) / 2 - 1 AS shared,
-           (avg(ratio) FILTER (half) - avg(ratio) FILTER (NOT half)) / 2 AS apart
-    FROM passes GROUP BY step, pipeline, microbatch HAVING shared IS NOT NULL"""
-
-
-@dataclass(frozen=True, slots=True)
-class Sizes:
-    excess: Share  # Above the mean microbatch of the pipeline stage. Empty if what varies is only noise.
-    spread: float = 0.0  # The standard deviation of a microbatch's time, over the mean.
-    longest: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
     excess: Share  # Above the mean stage.
-    rank_ms: np.ndarray  # Each rank's work per step, at a sound pace.
-    stage_ms: np.ndarray  # The mean of that in each stage.
+    stage_ms: np.ndarray  # The work per step of each stage's mean rank, at a sound pace.
 
 
 class CostModel:
@@ -55,7 +41,8 @@ class CostModel:
         is_spread = is_expert & (self.graph.layout.ep_group >= 0)[pieces.rank]
         # A stage in which a rank waits for another need not take equally long.
         is_own_work = pieces.computes & (self.graph.wiring.group < 0)
-        if self.left.work[is_own_work & ~is_spread].sum() < self.left.work[pieces.computes].sum() / 10:
+        comparable_ns = self.left.work[is_own_work & ~is_spread].sum()
+        if comparable_ns < self.left.work[pieces.computes].sum() / 10:
             is_own_work = pieces.computes
 
         self.devices = find_slow_devices(step, self.left.work, is_own_work & ~is_spread)
@@ -68,8 +55,10 @@ class CostModel:
             self.devices = find_slow_devices(step, self.left.work, is_own_work & ~is_uncounted)
         self._take(self.devices.excess)
         if is_uncounted.any():
-            counted, by_time = self.imbalance or NOTHING, self._take(self._above_expert_group(is_uncounted))
-            self.imbalance = Share(np.append(counted.pieces, by_time.pieces), np.append(counted.work, by_time.work))
+            by_tokens = self.imbalance or NOTHING
+            by_time = self._take(self._above_expert_group(is_uncounted))
+            rows = np.append(by_tokens.pieces, by_time.pieces)
+            self.imbalance = Share(rows, np.append(by_tokens.work, by_time.work))
 
         self.sizes = self._sizes(np.flatnonzero(pieces.computes & ~is_spread & (pieces.phase > 0)))
         self.weights = self._weights()
@@ -102,56 +91,38 @@ class CostModel:
 
     def _above_expert_group(self, is_uncounted: np.ndarray) -> Share:
         """For experts whose tokens were not counted: each rank's time above its group's mean, batch by batch."""
-        graph, pieces, group = self.graph, self.graph.pieces, self.graph.wiring.group
+        pieces, work = self.graph.pieces, self.left.work
         rows = np.flatnonzero(is_uncounted)
         # Without labels, a batch is what lies before one collective.
         has_labels = (pieces.layer[rows] >= 0) & (pieces.microbatch[rows] >= 0)
-        role = Role.EXCHANGE if (pieces.role == Role.EXCHANGE).any() else Role.COLLECTIVE
-        members, asking = np.flatnonzero((group >= 0) & (pieces.role == role)), rows[~has_labels]
-        following = np.zeros(len(rows), np.int64)
-        found = asof_join(pieces.rank[members], pieces.start[members], pieces.rank[asking], pieces.start[asking], True)
-        following[~has_labels] = take(group[members], found)
-        is_known = following >= 0
-        rows, has_labels, following = rows[is_known], has_labels[is_known], following[is_known]
+        collective = np.zeros(len(rows), np.int64)
+        collective[~has_labels] = self._next_exchange(rows[~has_labels])
+        is_known = collective >= 0
+        rows, has_labels, collective = rows[is_known], has_labels[is_known], collective[is_known]
 
         labels = pieces.columns(rows, "step", "microbatch", "layer", "phase").values()
-        batches = GroupBy(
-            graph.layout.ep_group[pieces.rank[rows]], following, *(label * has_labels for label in labels)
-        )
-        entries = GroupBy(batches.ids, pieces.rank[rows])
-        time, of_batch = entries.sum(self.left.work[rows]), GroupBy(batches.ids[entries.first])
-        above = 1 - of_batch.mean(time)[of_batch.ids] / np.maximum(time, 1)
-        return Share(rows, self.left.work[rows] * above[entries.ids])
+        ep_group = self.graph.layout.ep_group[pieces.rank[rows]]
+        batches = GroupBy(ep_group, collective, *(label * has_labels for label in labels))
+        of_rank = GroupBy(batches.ids, pieces.rank[rows])
+        above = _above_mean(of_rank.sum(work[rows]), GroupBy(batches.ids[of_rank.first]))
+        return Share(rows, work[rows] * above[of_rank.ids])
+
+    def _next_exchange(self, rows: np.ndarray) -> np.ndarray:
+        """The group of the all-to-all that follows each piece, or without any of the next collective, or -1."""
+        pieces, group = self.graph.pieces, self.graph.wiring.group
+        role = Role.EXCHANGE if (pieces.role == Role.EXCHANGE).any() else Role.COLLECTIVE
+        members = np.flatnonzero((group >= 0) & (pieces.role == role))
+        found = asof_join(pieces.rank[members], pieces.start[members], pieces.rank[rows], pieces.start[rows], True)
+        return take(group[members], found)
 
     def _sizes(self, rows: np.ndarray) -> Sizes | None:
-        config, pieces, layout = self.step.source.config, self.graph.pieces, self.graph.layout
+        config = self.step.source.config
         if config and not config.data.mask_documents:  # Our trainer's sequences are then all equal work.
             return Sizes(NOTHING)
-        is_backward = pieces.is_backward[rows]
-        half = is_backward if is_backward.any() and not is_backward.all() else pieces.layer[rows] % 2 == 1
-        labels = pieces.columns(rows, "step", "rank", "microbatch") | {"half": half}
-        passes = GroupBy(*labels.values())
-        step, rank, microbatch, half = (label[passes.first] for label in labels.values())
-        time, runs = passes.sum(self.left.work[rows]), passes.sum(pieces.phase[rows] != WEIGHTS)
-        # Kernels change with a batch's shape, but a pass that the capture cut off has far fewer.
-        alike = GroupBy(step, layout.pp_stage[rank], half)
-        alike = GroupBy(alike.ids, 5 * runs < 4 * alike.mean(runs)[alike.ids])
-        ratio = time / np.maximum(alike.mean(time)[alike.ids], 1)
-
-        # A long microbatch is long on every stage, where a device that falters is slow on one.
-        in_pipeline = layout.pp_stage.max() > 0 and GroupBy(layout.pipeline[rank]).size < GroupBy(rank).size
-        columns = {"step": step, "pipeline": layout.pipeline[rank], "microbatch": microbatch, "ratio": ratio}
-        columns["half"] = layout.pp_stage[rank] % 2 == 1 if in_pipeline else half
-        sizes = arrays(query(_HALVES, passes={name: of[alike.count[alike.ids] > 1] for name, of in columns.items()}))
-        if len(sizes.shared) < 8:
-            return None
-        shared, ranks = sizes.shared, GroupBy(sizes.pipeline)
-        if not in_pipeline and ranks.count.max() >= 4 and not self.devices.had_more_tokens:
-            shared = shared - ranks.mean(shared)[ranks.ids]  # A rank's steady pace is no matter of batches.
-        if _trimmed_rms(shared) <= SHARED_TIMES * _trimmed_rms(sizes.apart):
-            return Sizes(NOTHING)
-        excess = self._take(Share(rows, self.left.work[rows] * (1 - 1 / np.maximum(ratio, 1e-9))[passes.ids]))
-        return Sizes(excess, float(sizes.shared.std()), float(1 + sizes.shared.max()))
+        sizes = fit_sizes(self.graph, self.left.work, rows, self.devices.had_more_tokens)
+        if sizes:
+            self._take(sizes.excess)
+        return sizes
 
     def _weights(self) -> Weights | None:
         pieces, pp_stage = self.graph.pieces, self.graph.layout.pp_stage
@@ -159,17 +130,18 @@ class CostModel:
         if np.count_nonzero(stage_ranks) < 2:
             return None
         rows = np.flatnonzero(pieces.computes)
-        rows = rows[pieces.phase[rows] > 0] if pieces.phase[rows].any() else rows
-        work, stage = self.left.work[rows], pp_stage[pieces.rank[rows]]
-        halves = GroupBy(pieces.is_backward[rows], stage)
-        per_rank = halves.sum(work) / stage_ranks[stage[halves.first]]
-        phases = GroupBy(pieces.is_backward[rows[halves.first]])
-        above = 1 - phases.mean(per_rank)[phases.ids] / np.maximum(per_rank, 1)
-        rank_ms = self.step.per_step_ms(np.bincount(pieces.rank[rows], self.graph.durations.work[rows], len(pp_stage)))
-        stage_ms = self.step.per_step_ms(np.bincount(stage, work, len(stage_ranks)) / np.maximum(stage_ranks, 1))
-        return Weights(self._take(Share(rows, work * above[halves.ids])), rank_ms, stage_ms)
+        if pieces.phase[rows].any():
+            rows = rows[pieces.phase[rows] > 0]
+        stage, is_backward = pp_stage[pieces.rank[rows]], pieces.is_backward[rows]
+        work = self.left.work[rows]
+        work_per_rank = work / stage_ranks[stage]
+        stage_ms = self.step.per_step_ms(np.bincount(stage, work_per_rank, len(stage_ranks)))
+
+        halves = GroupBy(is_backward, stage)
+        above = _above_mean(halves.sum(work_per_rank), GroupBy(is_backward[halves.first]))
+        return Weights(self._take(Share(rows, work * above[halves.ids])), stage_ms)
 
 
-def _trimmed_rms(values: np.ndarray) -> float:
-    """Without the largest 2%, so that one stall decides nothing."""
-    return float(np.sqrt(np.mean(np.sort(values**2)[: len(values) - len(values) // 50 - 1])))
+def _above_mean(times: np.ndarray, peers: GroupBy) -> np.ndarray:
+    """The share of each time that lies above the mean of its peers. It is negative for the quicker ones."""
+    return 1 - peers.mean(times)[peers.ids] / np.maximum(times, 1)

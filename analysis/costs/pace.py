@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moescope.analysis.costs.noise import MICROBATCHES, measure_noise, microbatches_per_step, step_variance
+
 DEVIATIONS = 4.5  # Of noise, for a rank to be slow. Among thousands, some are far out by chance.
 PENALTY = DEVIATIONS**2 / 2  # The same as a log-likelihood.
 
@@ -41,162 +43,171 @@ def fit_paces(samples: Samples, least: float) -> Paces:
 class _Proposal(NamedTuple):
     """The slow ranks of one stage."""
 
-    pace: np.ndarray
-    penalty: float  # In log-likelihood, for choosing those ranks and steps.
+    pace: np.ndarray  # [pipelines, steps]
+    penalty: float = 0.0  # In log-likelihood, for choosing those ranks and steps.
+
+
+class _Account(NamedTuple):
+    """The slow ranks of all stages."""
+
+    stages: tuple[_Proposal, ...]
+    gain: float = 0.0  # In log-likelihood, since the search began.
+
+    @property
+    def pace(self) -> np.ndarray:
+        return np.array([proposal.pace for proposal in self.stages])
+
+    def with_stage(self, stage: int, proposal: _Proposal, gain: float = 0.0) -> "_Account":
+        stages = (*self.stages[:stage], proposal, *self.stages[stage + 1 :])
+        return _Account(stages, self.gain + gain)
 
 
 class _Fit:
     def __init__(self, samples: Samples, least: float) -> None:
-        self.least, self.times = least, np.nanmean(samples.microbatches, axis=3)
-        # A stage with more attention and no output layer varies more with the same batches.
-        spread = np.nanstd(np.diff(samples.microbatches, axis=3), axis=(1, 2, 3), keepdims=True)
-        self.loading = np.nan_to_num(spread / np.nanmean(spread), nan=1).clip(0.5, 2)[..., 0]
-        alike = samples.microbatches / self.loading[..., None]
-        total, between_stages = _variance(alike), np.diff(alike, axis=0) / np.sqrt(2)
-        noise = min(_variance(between_stages), total) if len(between_stages) else total
-        # Sound devices differ a little too, however many samples there are.
-        self.noise = max(noise, (least / DEVIATIONS / 2) ** 2)
-        self.size_variance = total - noise
-        # One microbatch that stalls says little of its step.
-        own = _scatter(between_stages if len(between_stages) else alike)
-        self.unsteady = np.maximum(np.nan_to_num(np.nanmax(own, axis=0)) - (noise if len(alike) > 1 else total), 0)
-        self.batches_vary = _variance(samples.microbatches, of_one=True) > least**2
+        self.least = least
+        self.times = np.nanmean(samples.microbatches, axis=MICROBATCHES)
+        self.stages = range(len(self.times))
+        self.noise = measure_noise(samples.microbatches, (least / DEVIATIONS / 2) ** 2)
+        batch_variance = step_variance(samples.microbatches) * microbatches_per_step(samples.microbatches)
+        self.batches_vary = batch_variance > least**2
 
         fixed = np.nanmedian(samples.fixed, axis=2)
-        self.fixed = fixed - np.nanquantile(fixed, 0.25, axis=1, keepdims=True, method="lower")
-        self.fixed_error = np.sqrt(_variance(samples.fixed[..., None]) / min(samples.fixed.shape[2], 4))
-        is_slower = self.fixed > max(least, DEVIATIONS * self.fixed_error)
-        # Shards of an optimizer may differ. They do if most ranks that take longer over theirs are not slow otherwise.
-        stages = range(len(self.times))
-        self.chosen = [_Proposal(np.zeros_like(times), 0.0) for times in self.times]
-        overall = np.nanmean([self._less_sizes(stage, self.noise)[0] for stage in stages], axis=2)
-        above = overall - np.nanmedian(np.where(is_slower, np.nan, overall), axis=1, keepdims=True)
-        votes = np.where(above > self.fixed / 2, 1, -2) * is_slower
-        self.is_confirmed = is_slower & (votes.sum(axis=1, keepdims=True) >= 0)
+        sound = np.nanquantile(fixed, 0.25, axis=1, keepdims=True, method="lower")
+        self.fixed = fixed - sound
+        steps = min(samples.fixed.shape[2], 4)
+        self.fixed_error = np.sqrt(step_variance(samples.fixed[..., None]) / steps)
+        self.is_confirmed = self._confirmed()
 
     def run(self) -> Paces:
-        stages = range(len(self.times))
-        beyond_any_size = self.loading**2 * (self.noise + 4 * self.size_variance + self.unsteady)
-        self.chosen = [self._propose(stage, self.times[stage], beyond_any_size[stage], credit=0) for stage in stages]
-        for stage in (stage for stage in stages if self.chosen[stage].pace.any()):  # Their paces, more finely.
-            pace, penalty = self._improve(stage)[1]
-            self.chosen[stage] = _Proposal(pace * self.chosen[stage].pace.any(axis=1, keepdims=True), penalty)
-
+        start = self._beyond_any_size()
         # Slow ranks of one stage look much like the other pipelines' ranks of another, so two beginnings are tried.
-        start, first_moves = self.chosen, [self._improve(stage) for stage in stages]
-        ends = []
-        for stage in sorted(stages, key=lambda stage: -first_moves[stage][0])[:2]:
-            gain, proposal = first_moves[stage]
-            self.chosen = [*start[:stage], proposal, *start[stage + 1 :]] if gain > 0 else [*start]
-            gain = gain + self._descend() if gain > 0 else 0
-            ends.append((gain, np.array([chosen.pace for chosen in self.chosen])))
-        (gain, pace), (other_gain, other) = (sorted(ends, key=lambda end: -end[0]) * 2)[:2]
-        is_slow, is_other = pace.any(axis=2), other.any(axis=2)
-        is_tie = other_gain > gain - PENALTY / 2 and (is_other & ~is_slow).any()
-        is_contradicted = self.fixed + self.fixed_error < pace.max(axis=2) / 2
-        return Paces(pace, (is_slow != is_other) & is_tie, self.is_confirmed, is_contradicted, self.batches_vary)
+        first_moves = sorted(self._moves(start), key=lambda account: -account.gain)
+        ends = [self._descend(move) if move.gain > 0 else start for move in first_moves[:2]]
+        ends.sort(key=lambda account: -account.gain)
+        best, rival = ends[0], ends[-1]
 
-    def _descend(self) -> float:
-        """Improve one stage at a time, and return the log-likelihood that it gains."""
-        total = 0.0
-        for _ in range(2 * len(self.times)):
-            moves = [(*self._improve(stage), stage) for stage in range(len(self.times))]
-            gain, proposal, stage = max(moves, key=lambda move: move[0])
-            if gain < 1:
+        is_slow, is_slow_in_rival = best.pace.any(axis=2), rival.pace.any(axis=2)
+        names_others = (is_slow_in_rival & ~is_slow).any()
+        is_tie = names_others and rival.gain > best.gain - PENALTY / 2
+        is_rivalled = is_tie & (is_slow != is_slow_in_rival)
+        is_contradicted = self.fixed + self.fixed_error < best.pace.max(axis=2) / 2
+        return Paces(best.pace, is_rivalled, self.is_confirmed, is_contradicted, self.batches_vary)
+
+    def _confirmed(self) -> np.ndarray:
+        """Shards of an optimizer may differ. They do if many ranks that take longer over theirs are otherwise sound."""
+        is_slower = self.fixed > max(self.least, DEVIATIONS * self.fixed_error)
+        no_pace = np.zeros_like(self.times)
+        times = [self._less_sizes(stage, no_pace, self.noise.own)[0] for stage in self.stages]
+        overall = np.nanmean(times, axis=2)
+        usual = np.nanmedian(np.where(is_slower, np.nan, overall), axis=1, keepdims=True)
+        agreeing = (is_slower & (overall - usual > self.fixed / 2)).sum(axis=1, keepdims=True)
+        return is_slower & (3 * agreeing >= 2 * is_slower.sum(axis=1, keepdims=True))
+
+    def _beyond_any_size(self) -> _Account:
+        """The ranks that would be slow even if batches varied twice as much as they do."""
+        noise = self.noise
+        variance = noise.loading**2 * (noise.own + 4 * noise.of_sizes + noise.unsteady)
+        proposals = (self._propose(stage, self.times[stage], variance[stage], credit=0) for stage in self.stages)
+        account = _Account(tuple(proposals))
+        for stage in self.stages:
+            is_slow = account.stages[stage].pace.any(axis=1, keepdims=True)
+            if is_slow.any():  # With the sizes taken out, their paces are known more finely.
+                pace, penalty = self._improve(account, stage).stages[stage]
+                account = account.with_stage(stage, _Proposal(pace * is_slow, penalty))
+        return account
+
+    def _descend(self, account: _Account) -> _Account:
+        for _ in range(2 * len(self.stages)):
+            better = max(self._moves(account), key=lambda move: move.gain)
+            if better.gain < account.gain + 1:
                 break
-            total, self.chosen[stage] = total + gain, proposal
-        return total
+            account = better
+        return account
 
-    def _improve(self, stage: int) -> tuple[float, _Proposal]:
-        """A stage's slow ranks given those of the others, and the log-likelihood that they gain over its own."""
-        proposal = self._propose(stage, *self._less_sizes(stage, self.noise), credit=PENALTY)
+    def _moves(self, account: _Account) -> list[_Account]:
+        return [self._improve(account, stage) for stage in self.stages]
+
+    def _improve(self, account: _Account, stage: int) -> _Account:
+        """Choose one stage's slow ranks anew, given those of the others."""
+        times, variance = self._less_sizes(stage, account.pace, self.noise.own)
+        proposal = self._propose(stage, times, variance, credit=PENALTY)
         # The model is right only to a few percent, and such errors are not to decide between the stages.
-        times, variance = self._less_sizes(stage, self.noise + (self.least / 2) ** 2)
+        times, variance = self._less_sizes(stage, account.pace, self.noise.own + (self.least / 2) ** 2)
 
         def misfit(proposal: _Proposal) -> float:
             left = times - proposal.pace
-            return float(np.nansum((left - np.nanmean(left, axis=0)) ** 2 / (2 * variance))) + proposal.penalty
+            left -= np.nanmean(left, axis=0)
+            return float(np.nansum(left**2 / (2 * variance))) + proposal.penalty
 
-        return misfit(self.chosen[stage]) - misfit(proposal), proposal
+        gain = misfit(account.stages[stage]) - misfit(proposal)
+        return account.with_stage(stage, proposal, gain)
 
-    def _less_sizes(self, stage: int, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    def _less_sizes(self, stage: int, pace: np.ndarray, own_variance: float) -> tuple[np.ndarray, np.ndarray]:
         """A stage's times less the sizes that the other stages show for the same microbatches, and their variance."""
-        others = np.delete((self.times - [chosen.pace for chosen in self.chosen]) / self.loading, stage, axis=0)
+        noise = self.noise
+        others = np.delete((self.times - pace) / noise.loading, stage, axis=0)
         others -= np.nanmean(others, axis=1, keepdims=True)
-        count = (~np.isnan(others)).sum(axis=0)
-        trust = count * self.size_variance / (count * self.size_variance + noise)
-        size = self.loading[stage] * trust * np.nansum(others, axis=0) / np.maximum(count, 1)
-        variance = noise + (1 - trust) * self.size_variance + self.unsteady
-        return self.times[stage] - size, self.loading[stage] ** 2 * variance
+        count = np.isfinite(others).sum(axis=0)
+        shown_size = np.nansum(others, axis=0) / np.maximum(count, 1)
+        trust = count * noise.of_sizes / (count * noise.of_sizes + own_variance)
+        variance = own_variance + (1 - trust) * noise.of_sizes + noise.unsteady
+        loading = noise.loading[stage]
+        return self.times[stage] - loading * trust * shown_size, loading**2 * variance
 
     def _propose(self, stage: int, times: np.ndarray, variance: np.ndarray, credit: float) -> _Proposal:
         """A rank whose fixed work is slower too gets the `credit`, in log-likelihood."""
-        present = np.flatnonzero(~np.isnan(times).all(axis=1))
+        present = np.flatnonzero(np.isfinite(times).any(axis=1))
         if len(present) < 2:
-            return _Proposal(np.zeros_like(times), 0.0)
+            return _Proposal(np.zeros_like(times))
         # Most of a stage may be slow, so the search starts from its quickest ranks.
-        overall = np.nanmean(times - np.nanmean(times, axis=0), axis=1)[present]
-        sound = present[np.argsort(overall)[: max(len(present) // 8, 1 + (len(present) > 4))]]
+        overall = np.nanmean(times - np.nanmean(times, axis=0), axis=1)
+        quickest_first = present[np.argsort(overall[present])]
+        sound = quickest_first[: max(len(present) // 8, 2 if len(present) > 4 else 1)]
         for _ in range(3):
             above = np.nan_to_num(times - np.nanmedian(times[sound], axis=0))
-            pace, penalty = self._slow_steps(stage, above, variance + np.median(variance) / len(sound), credit)
-            sound = present[~pace[present].any(axis=1)] if not pace[present].any(axis=1).all() else sound
-        return _Proposal(pace, penalty + np.log1p(pace.any(axis=1).sum()))
+            baseline_variance = np.median(variance) / len(sound)
+            pace, penalty = self._slow_steps(stage, above, variance + baseline_variance, credit)
+            is_sound = ~pace[present].any(axis=1)
+            if is_sound.any():
+                sound = present[is_sound]
+        slow_ranks = pace.any(axis=1).sum()
+        return _Proposal(pace, penalty + np.log1p(slow_ranks))
 
-    def _slow_steps(
-        self, stage: int, above: np.ndarray, variance: np.ndarray, credit: float
-    ) -> tuple[np.ndarray, float]:
-        """For each rank, the set of its slowest steps that stands out most, if any does. Also their penalties' sum."""
-        steps = above.shape[1]
+    def _slow_steps(self, stage: int, above: np.ndarray, variance: np.ndarray, credit: float) -> _Proposal:
+        """Score each rank's slowest step, its two slowest, and so on. The rank is slow if the best score is above 0."""
+        ranks, steps = np.arange(len(above)), above.shape[1]
         order = np.argsort(-above, axis=1, kind="stable")
         slowest = np.take_along_axis(above, order, axis=1)
         slowest[:, 0] = slowest[:, min(1, steps - 1)]  # One bad step is no slow rank.
-        count = np.arange(1, steps + 1)
         weight = 1 / np.take_along_axis(variance, order, axis=1)
-        variance = 1 / np.cumsum(weight, axis=1)  # Of each level.
-        level = np.cumsum(weight * slowest, axis=1) * variance
+        level_variance = 1 / np.cumsum(weight, axis=1)
+        level = np.cumsum(weight * slowest, axis=1) * level_variance
 
         # Each change between slow and sound costs as much as choosing its step does.
-        place = np.argsort(order, axis=1)
-        opens = np.sign(np.diff(place, axis=1))
-        switches = np.pad(opens, ((0, 0), (0, 1))) - np.pad(opens, ((0, 0), (1, 0)))
-        penalty = np.cumsum(np.take_along_axis(switches, order, axis=1), axis=1) * 2 * np.log(steps)
-        fixed = self.fixed[stage, :, None]
-        is_confirmed = self.is_confirmed[stage, :, None] & (level > fixed / 2)
-        score = level**2 / (2 * variance) - penalty - PENALTY + credit * is_confirmed
-        score[(level < self.least) | (count < min(2, steps))] = -np.inf
+        penalty = 2 * np.log(steps) * _switches(order)
+        is_confirmed = self.is_confirmed[stage, :, None] & (level > self.fixed[stage, :, None] / 2)
+        score = level**2 / (2 * level_variance) - penalty - PENALTY + credit * is_confirmed
+        score[level < self.least] = -np.inf
+        score[:, : min(1, steps - 1)] = -np.inf
+        count = np.nan_to_num(score, nan=-np.inf).argmax(axis=1)
+        best = ranks, count
+        is_slow = score[best] > 0
+        is_slow_step = is_slow[:, None] & (np.argsort(order, axis=1) <= count[:, None])
 
-        ranks, best = np.arange(len(above)), np.nan_to_num(score, nan=-np.inf).argmax(axis=1)
-        is_slow, pace = score[ranks, best] > 0, level[ranks, best]
         # Where batches vary much, the fixed work measures the pace more finely.
-        is_finer = is_confirmed[ranks, best] & (variance[ranks, best] > max(self.fixed_error, self.least) ** 2)
-        pace = np.where(is_finer, self.fixed[stage], pace)
-        in_slow_step = is_slow[:, None] & (place <= best[:, None])
+        is_coarse = level_variance[best] > max(self.fixed_error, self.least) ** 2
+        pace = np.where(is_confirmed[best] & is_coarse, self.fixed[stage], level[best])
         # Ranks that are slow in the same steps have one cause, and pay for those steps once.
-        payers = np.unique(in_slow_step, axis=0, return_index=True)[1]
-        paid = (penalty[ranks, best] * is_slow)[payers].sum() - credit * is_confirmed[ranks, best][is_slow].sum()
-        return np.where(in_slow_step, pace[:, None], 0), float(paid)
+        _, payers = np.unique(is_slow_step, axis=0, return_index=True)
+        paid = (penalty[best] * is_slow)[payers].sum()
+        credited = credit * (is_confirmed[best] & is_slow).sum()
+        return _Proposal(np.where(is_slow_step, pace[:, None], 0), float(paid - credited))
 
 
-def _scatter(samples: np.ndarray) -> np.ndarray:
-    """The variance of each step's mean, by how its microbatches differ beyond what they do in every step."""
-    if samples.shape[2] > 2:
-        samples = samples - np.nanmedian(samples, axis=2, keepdims=True)
-    return np.nanvar(samples, axis=3, ddof=1) / np.isfinite(samples).sum(axis=3)
-
-
-def _variance(samples: np.ndarray, of_one: bool = False) -> float:
-    """Of a step's mean, or `of_one` microbatch. It comes from the median rank, and from neighbours' differences."""
-
-    def along(values: np.ndarray, axis: int) -> float:
-        differences = np.abs(np.diff(values, axis=axis))
-        # The median absolute difference of two normal draws is 0.954 standard deviations.
-        return float(np.nan_to_num(np.nanmedian(differences) / 0.954) ** 2) if differences.size else 0.0
-
-    means = np.nanmean(samples, axis=3)
-    _, pipelines, steps = means.shape
-    count = max(np.isfinite(samples).sum() / max(np.isfinite(means).sum(), 1), 1)
-    of_steps = along(means, 2) if steps > 2 else along(means, 1) if pipelines >= 8 else 0.0
-    of_ranks = np.nanmean(_scatter(samples), axis=2)
-    of_microbatches = float(np.nan_to_num(np.nanquantile(of_ranks, 0.5, method="lower")))
-    return max(along(samples, 3) / count, of_microbatches, of_steps) * (count if of_one else 1)
+def _switches(order: np.ndarray) -> np.ndarray:
+    """How often each rank changes between slow and sound, with its first one, two, ... steps in `order` slow."""
+    place = np.argsort(order, axis=1)
+    # Of two neighbouring steps, the one that turns slow first adds a change between them, and the other takes it away.
+    left_is_first = np.sign(np.diff(place, axis=1))
+    added = np.pad(left_is_first, ((0, 0), (0, 1))) - np.pad(left_is_first, ((0, 0), (1, 0)))
+    return np.cumsum(np.take_along_axis(added, order, axis=1), axis=1)

@@ -25,6 +25,10 @@ class Removal(NamedTuple):
     is_upper_bound: bool = False  # No change gains all of it, so what it would uncover is no finding.
     outside_ms: float = 0.0  # Of the time that lies outside the step's graph.
 
+    @property
+    def is_empty(self) -> bool:
+        return not (len(self.share.pieces) or self.fills_bubble or self.outside_ms)
+
 
 def durations_without(step: Step, removals: Collection[Removal]) -> Durations:
     return step.graph.durations.without(*(removal.share for removal in removals))
@@ -75,12 +79,6 @@ class Cost:
         is_alone = values[0] - usual >= MOST * np.maximum(values - usual, 0).sum()
         return next(iter(sums)) if is_far_above and is_alone else None
 
-    def typical_rank(self) -> tuple[str, float]:
-        """The rank that holds most of it, or else the mean rank, in words, and its milliseconds per step."""
-        if (rank := self.main("rank")) is not None:
-            return f"rank {rank}", self.by("rank")[rank]
-        return "the mean rank", self.step.per_step_ms(float(self.share.total.sum())) / len(self.step.graph.ranks)
-
 
 def price(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list[Cost]]:
     """The causes that are worth a row, in order, and then those that gain half as much."""
@@ -92,7 +90,7 @@ def price(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list
 
 
 def _select(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list[Cost]]:
-    left = {cause: of for cause, of in removals.items() if len(of.share.pieces) or of.fills_bubble or of.outside_ms}
+    left = {cause: removal for cause, removal in removals.items() if not removal.is_empty}
     found: list[Cost] = []
     near_misses: list[Cost] = []
     rows = 0
@@ -123,6 +121,8 @@ def _price_each(step: Step, removals: Mapping[str, Removal], after: tuple[Remova
         # Nothing gains more than it takes off the longest chain.
         on_chain_ms = step.per_step_ms(removal.share.only(is_critical[removal.share.pieces]).total.sum())
         if removal.fills_bubble or not least_ms or on_chain_ms + removal.outside_ms >= least_ms:
-            gain_ms = max(step_ms - ms_without(step, (*after, removal), durations.without(removal.share)), 0.0)
-            costs += [Cost(cause, gain_ms, removal.share, step, after)] if gain_ms >= least_ms else []
+            shorter_ms = ms_without(step, (*after, removal), durations.without(removal.share))
+            gain_ms = max(step_ms - shorter_ms, 0.0)
+            if gain_ms >= least_ms:
+                costs.append(Cost(cause, gain_ms, removal.share, step, after))
     return costs

@@ -1,6 +1,7 @@
 """What each rank costs the step: its part of what the replay gains without the time that it takes above its peers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,32 +13,40 @@ from moescope.analysis.step.pieces import Role
 from moescope.analysis.step.step import Step
 
 
-def split_by_rank(
-    step: Step, share: Share, after: Sequence[Removal] = (), weight: np.ndarray | None = None
-) -> np.ndarray:
-    """Each rank's part of the gain from removing a share, in milliseconds. The one with most of it is removed first.
+class _Tier(NamedTuple):
+    """Ranks that are removed together."""
 
-    Ranks that hide each other's cost, as those of one node do, divide their joint gain by their `weight`, which is by
-    default their part of the share.
+    ranks: np.ndarray
+    gain_ms: float
+
+    @property
+    def per_rank_ms(self) -> float:
+        return self.gain_ms / len(self.ranks)
+
+
+def split_by_rank(step: Step, share: Share, after: Sequence[Removal], weight: np.ndarray) -> np.ndarray:
+    """Each rank's part of the gain from removing a share, in milliseconds. The one of most weight is removed first.
+
+    Ranks that hide each other's cost, as those of one node do, divide their joint gain by their weights.
     """
     owner = step.graph.pieces.rank[share.pieces]
-    weight = np.bincount(owner, share.total, len(step.graph.layout.node)) if weight is None else weight
     ranks = np.argsort(-weight, kind="stable")[: (weight > 0).sum()]
-    base, tiers = durations_without(step, after), list[tuple[np.ndarray, float]]()
+    base = durations_without(step, after)
     step_ms, done = ms_without(step, after, base), 0
+    tiers: list[_Tier] = []
     while done < len(ranks):
         until = done + 1 if done < 4 else 4 * done  # Each replay of a wide job takes long.
         removed = share if until >= len(ranks) else share.only(np.isin(owner, ranks[:until]))
         shorter_ms = ms_without(step, after, base.without(removed))
-        tier, gain_ms = ranks[done:until], step_ms - shorter_ms
-        while tiers and tiers[-1][1] / len(tiers[-1][0]) < gain_ms / len(tier):
-            above, above_ms = tiers.pop()
-            tier, gain_ms = np.append(above, tier), above_ms + gain_ms
-        tiers.append((tier, gain_ms))
+        tier = _Tier(ranks[done:until], step_ms - shorter_ms)
+        while tiers and tiers[-1].per_rank_ms < tier.per_rank_ms:
+            above = tiers.pop()
+            tier = _Tier(np.append(above.ranks, tier.ranks), above.gain_ms + tier.gain_ms)
+        tiers.append(tier)
         step_ms, done = shorter_ms, until
     costs = np.zeros(len(weight))
-    for tier, gain_ms in tiers:
-        costs[tier] = max(gain_ms, 0) * weight[tier] / weight[tier].sum()
+    for members, gain_ms in tiers:
+        costs[members] = max(gain_ms, 0) * weight[members] / weight[members].sum()
     return costs
 
 
@@ -66,12 +75,14 @@ def _above_peers(step: Step, durations: Durations) -> Share:
     # The host's time and the gaps are compared as wholes, and compute stage by stage.
     stage, layer = (np.where(pieces.computes, label, -2) for label in (pieces.stage, pieces.layer))
     is_own = ~pieces.communicates & (pieces.role != Role.APART)
-    above = []
-    for times, keys in ((durations.work * is_own, [pieces.role, stage, layer]), (np.maximum(durations.gap, 0), [])):
+
+    def above_median(times: np.ndarray, *keys: np.ndarray) -> np.ndarray:
         operations = GroupBy(pieces.step, pp_stage, *keys)
         of_rank = GroupBy(operations.ids, pieces.rank)
         totals, peers = of_rank.sum(times), GroupBy(operations.ids[of_rank.first])
         share = np.maximum(1 - peers.quantile(totals)[peers.ids] / np.maximum(totals, 1), 0)
-        above.append(times * share[of_rank.ids])
-    late = Share(np.arange(len(pieces)), *above)
+        return times * share[of_rank.ids]
+
+    work = above_median(durations.work * is_own, pieces.role, stage, layer)
+    late = Share(np.arange(len(pieces)), work, above_median(np.maximum(durations.gap, 0)))
     return late.only(late.total > 0)

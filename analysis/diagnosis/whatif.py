@@ -214,7 +214,7 @@ class _Prediction:
     def _removal(self, fix: str) -> Removal:
         if (removal := removal_of(self.case, self.step, fix)) is None:
             raise CannotAnswer(f"{self.source.path} cannot show {fix}. `moescope diagnose` says what that needs.")
-        if fix in self.changes.fixes and not (len(removal.share.pieces) or removal.fills_bubble or removal.outside_ms):
+        if fix in self.changes.fixes and removal.is_empty:
             self.notes.append(f"No {fix} was found, so removing it changes nothing.")
         return removal
 

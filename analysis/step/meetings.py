@@ -26,7 +26,8 @@ class Meetings:
         self.peers[DATA] = GroupBy(pp_stage, place % self.sizes["tp"]).ids
         for index, axis in enumerate(_FASTEST_AXES_FIRST):
             stride = prod(self.sizes[faster] for faster in _FASTEST_AXES_FIRST[:index])
-            self.peers[AXES.index(axis)] = GroupBy(pp_stage, place // (stride * self.sizes[axis]), place % stride).ids
+            along_slower, along_faster = place // (stride * self.sizes[axis]), place % stride
+            self.peers[AXES.index(axis)] = GroupBy(pp_stage, along_slower, along_faster).ids
         self.inner_axes = [axis for axis in (CP, EP, TP) if self.sizes[AXES[axis]] > 1]
 
     def likely_axis(self, rows: np.ndarray) -> np.ndarray:
@@ -50,29 +51,32 @@ class Meetings:
         operations = GroupBy(pieces.stage[rows], pieces.phase[rows], pieces.microbatch[rows] >= 0)
         # A few microbatches of each step show it as well as all.
         sample = np.flatnonzero(pieces.microbatch[rows] < 4)
-        rows, arrived, left, operation = rows[sample], arrived[sample], left[sample], operations.ids[sample]
+        rows, arrived, left = rows[sample], arrived[sample], left[sample]
+
+        def by_operation(ns: np.ndarray) -> np.ndarray:
+            return np.bincount(operations.ids[sample], ns, operations.size)
+
+        sliver = by_operation(left - arrived) / SLIVER
         shown = np.full(operations.size, -1)
         for axis in reversed(axes):
             groups = self.along(rows, axis)
-            last_arrival, last_leaving = groups.max(arrived)[groups.ids], groups.max(left)[groups.ids]
-            came_apart, left_apart, left_before_last, inside = (
-                np.bincount(operation, ns, operations.size)
-                for ns in (
-                    last_arrival - arrived,
-                    last_leaving - left,
-                    np.maximum(last_arrival - left, 0),
-                    left - arrived,
-                )
-            )
+            last_arrival = groups.max(arrived)[groups.ids]
+            came_apart = by_operation(last_arrival - arrived)
+            left_apart = by_operation(groups.max(left)[groups.ids] - left)
+            left_before_last = by_operation(np.maximum(last_arrival - left, 0))
             # Ranks that also come together show it only by ending closer together than any two kernels would.
-            exact = inside / SLIVER / 10 * (axis in (CP, TP))
-            shown[(left_apart < TOGETHER * came_apart + exact) & (left_before_last <= inside / SLIVER)] = axis
+            exact = sliver / 10 if axis in (CP, TP) else 0
+            leave_together = left_apart < TOGETHER * came_apart + exact
+            shown[leave_together & (left_before_last <= sliver)] = axis
         return shown[operations.ids]
 
     def groups(self, rows: np.ndarray, axis: np.ndarray | int, arrived: np.ndarray, left: np.ndarray) -> np.ndarray:
         """A number for each row's meeting, or -1. Those who had left before another came met among themselves."""
-        group, open_rows = self.along(rows, axis).ids.astype(np.int64), np.arange(len(rows))
-        latest_leaving = left + np.maximum(5 * (left - arrived) // SLIVER, np.minimum(left - arrived, SLACK_NS))
+        group = self.along(rows, axis).ids.astype(np.int64)
+        inside = left - arrived
+        clock_error = np.maximum(5 * inside // SLIVER, np.minimum(inside, SLACK_NS))
+        latest_leaving = left + clock_error
+        open_rows = np.arange(len(rows))
         while len(open_rows):
             within = GroupBy(group[open_rows])
             left_early = latest_leaving[open_rows] < within.max(arrived[open_rows])[within.ids]

@@ -11,6 +11,27 @@ from moescope.analysis.step.times import StepTimes
 
 _KINDS = ("kernel", "stage", "communication", "copy", "launch", "wait")
 KERNEL, STAGE, COMMUNICATION, COPY, LAUNCH, WAIT = range(6)
+# A chain ends with its step. It may begin earlier, where steps overlap, and that part is cut off. So is what a piece
+# overlaps of the one before it, which shows as a wait of less than nothing.
+_LAID_OUT = """
+    WITH parts AS (
+        SELECT * REPLACE (2 * place AS place, 'wait' AS kind, 0 AS usual_ns), wait_ns AS ns FROM links
+        UNION ALL SELECT * REPLACE (2 * place + 1 AS place), run_ns FROM links),
+    running AS (SELECT *, sum(ns) OVER (PARTITION BY chain ORDER BY place)::BIGINT AS sum_ns FROM parts),
+    rising AS (SELECT *, min(sum_ns) OVER (PARTITION BY chain ORDER BY place DESC) AS reached_ns FROM running),
+    extents AS (
+        SELECT chain, last_step, measured_ns, arg_min(begin_ns, place) AS origin_ns,
+               greatest(max(reached_ns), 0) AS length_ns, greatest(length_ns - measured_ns, 0) AS cut_ns
+        FROM rising JOIN chains USING (chain) GROUP BY chain, last_step, measured_ns),
+    path AS (
+        SELECT step, rank, microbatch, layer, stage, phase, name, stream, kind,
+               origin_ns + greatest(lag(reached_ns) OVER (PARTITION BY chain ORDER BY place), cut_ns) AS start_ns,
+               origin_ns + greatest(reached_ns, cut_ns) AS end_ns, usual_ns
+        FROM rising JOIN extents USING (chain)
+        UNION ALL BY NAME
+        SELECT last_step AS step, 'wait' AS kind, origin_ns + length_ns AS start_ns, origin_ns + measured_ns AS end_ns
+        FROM extents)
+    FROM path WHERE end_ns > start_ns ORDER BY start_ns"""
 _DELAYS = """
     WITH parts AS (
         SELECT rank, kind, coalesce(stage, name) AS part, sum(end_ns - start_ns) / 1e6 AS ms,
@@ -26,43 +47,27 @@ def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
     """Each piece on the chain gives up to two rows: the wait until it began, and its run."""
     pieces, (gap, work) = graph.pieces, graph.durations
     chain, by_its_start = graph.longest_chain(graph.durations)
-    arrives_only = by_its_start & (graph.wiring.group[chain] >= 0)
-    wait_ns = np.where(by_its_start, gap[chain], 0)
-    run_ns = np.where(arrives_only, 0, work[chain])
-    rows = chain.repeat(2)
-    lengths = np.column_stack((wait_ns, run_ns)).ravel().astype(np.int64)
-    kinds = np.column_stack((np.full(len(chain), WAIT), _kinds(graph, chain))).ravel()
-
-    # The chain is laid out from its window's beginning. What came before that is cut off.
-    windows = GroupBy(graph.window[graph.rank_steps.ids[rows]])
-    total = np.cumsum(lengths)
-    reached = total - (total - lengths)[windows.first][windows.ids]
-    origin = graph.begin[graph.rank_steps.ids[rows[windows.first]]]
-    measured = np.rint(1e6 * (times.ms if windows.size == len(times.ms) else times.ms.sum(keepdims=True)))
-    length = np.maximum(reached[np.append(windows.first[1:], len(rows)) - 1], 0)
-    outside = measured.astype(np.int64) - length
-    cut_off = np.maximum(-outside, 0)[windows.ids]
-    start = np.maximum(reached - lengths, cut_off)
-    end = np.maximum(reached, cut_off)
-    kept = np.flatnonzero(end > start)
-
+    only_arrives = by_its_start & (graph.wiring.group[chain] >= 0)
     operations = GroupBy(pieces.name, pieces.role, pieces.phase)
-    usual = np.where(kinds == WAIT, 0, operations.mean(work)[operations.ids[rows]])
-    columns = graph.labels(rows[kept], names=True) | {
-        "stream": nullable(pieces.stream[rows[kept]]),
-        "kind": text_column(_KINDS, kinds[kept]),
-        "start_ns": (origin[windows.ids] + start)[kept],
-        "end_ns": (origin[windows.ids] + end)[kept],
-        "usual_ns": usual[kept],
+    rank_step = graph.rank_steps.ids[chain]
+    links = graph.labels(chain, names=True) | {
+        "stream": nullable(pieces.stream[chain]),
+        "kind": text_column(_KINDS, _kinds(graph, chain)),
+        "place": np.arange(len(chain)),
+        "chain": graph.window[rank_step],
+        "begin_ns": graph.begin[rank_step],
+        "wait_ns": np.where(by_its_start, gap[chain], 0).astype(np.int64),
+        "run_ns": np.where(only_arrives, 0, work[chain]).astype(np.int64),
+        "usual_ns": operations.mean(work)[operations.ids[chain]],
     }
-    untraced = {
-        "step": nullable(times.step[-windows.size :].astype(np.int32)),
-        "kind": ["wait"] * windows.size,
-        "start_ns": origin + length,
-        "end_ns": origin + length + outside,
+    count = int(graph.window.max()) + 1
+    measured_ms = times.ms if count == len(times.ms) else times.ms.sum(keepdims=True)
+    chains = {
+        "chain": np.arange(count),
+        "last_step": nullable(times.step[-count:].astype(np.int32)),
+        "measured_ns": np.rint(1e6 * measured_ms).astype(np.int64),
     }
-    both = [pa.table(columns), pa.table(untraced).filter(outside > 0)]
-    return pa.concat_tables(both, promote_options="default").sort_by("start_ns")
+    return query(_LAID_OUT, links=links, chains=chains)
 
 
 def _kinds(graph: StepGraph, rows: np.ndarray) -> np.ndarray:

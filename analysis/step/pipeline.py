@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moescope.analysis.sources.columns import take
-from moescope.analysis.sources.grouping import GroupBy, asof_join, join, shared_keys
+from moescope.analysis.sources.grouping import GroupBy, asof_join, changes, join, shared_keys
 from moescope.analysis.step.pieces import BACKWARD, COUNTING, FORWARD, WEIGHTS, Pieces, Role
 from moescope.analysis.step.timing_rows import COMPUTE_STREAM
 
@@ -34,14 +34,16 @@ class _Passes(NamedTuple):
 def pipeline_stages(pieces: Pieces, pp: int, stage_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Each rank's stage, by the layers that it holds or else by the mesh, and its place among that stage's ranks."""
     by_rank = GroupBy(pieces.rank)
-    ranks, has_layer = pieces.rank[by_rank.first], pieces.computes & (pieces.layer >= 0)
-    stage = GroupBy(by_rank.min(np.where(has_layer, pieces.layer, np.iinfo(pieces.layer.dtype).max))).ids
+    ranks = pieces.rank[by_rank.first]
+    has_layer = pieces.computes & (pieces.layer >= 0)
+    first_layer = by_rank.min(np.where(has_layer, pieces.layer, np.iinfo(pieces.layer.dtype).max))
+    stage, by_mesh = GroupBy(first_layer).ids, ranks // stage_size
     if stage.max() == 0 and pp > 1:
-        stage = ranks // stage_size
-    in_blocks = GroupBy(ranks // stage_size, stage).size == GroupBy(stage).size == GroupBy(ranks // stage_size).size
+        stage = by_mesh
+    agrees_with_mesh = GroupBy(by_mesh, stage).size == GroupBy(stage).size == GroupBy(by_mesh).size
     stages, places = np.full((2, ranks[-1] + 1), -1)
     stages[ranks] = stage
-    places[ranks] = ranks % stage_size if in_blocks else GroupBy(stage).row_number()
+    places[ranks] = ranks % stage_size if agrees_with_mesh else GroupBy(stage).row_number()
     return stages, places
 
 
@@ -90,7 +92,7 @@ def _chunks(pieces: Pieces, stages: np.ndarray, in_pass: np.ndarray) -> tuple[np
         rows = np.flatnonzero(in_pass)
         return rows, stages[pieces.rank[rows]]
     chunk_of_layer = np.zeros(int(pieces.layer.max()) + 1, np.int32)
-    chunk_of_layer[pieces.layer[layered[layers.first]]] = np.cumsum(np.diff(holder, prepend=holder[0]) != 0)
+    chunk_of_layer[pieces.layer[layered[layers.first]]] = np.cumsum(changes(holder)) - 1
     holds_only_the_head = ~np.isin(stages, holder)
     rows = np.flatnonzero(in_pass & ((pieces.layer >= 0) | holds_only_the_head[pieces.rank]))
     return rows, take(chunk_of_layer, pieces.layer[rows], chunk_of_layer.max() + 1)
@@ -105,11 +107,14 @@ def _recognise_transfers(pieces: Pieces, rank_step: np.ndarray, consumers: np.nd
     is_frequent = pieces.microbatch[waits] >= 0
     for stage in np.unique(pieces.stage[waits[is_before_consumer]]):
         of_stage = pieces.stage[waits] == stage
+        if (pieces.role[waits[of_stage]] == Role.EXCHANGE).any():
+            continue
+        preceded = np.unique(following[of_stage & is_before_consumer])
+        precedes_most = 2 * len(preceded) >= len(consumers)
+        # The wait at a step's end may have the same name, and outweigh the others.
         counted = of_stage & is_frequent if (of_stage & is_frequent).any() else of_stage
-        preceded = len(np.unique(following[of_stage & is_before_consumer]))
         waited = pieces.blocked[waits] * counted
-        is_named = (pieces.role[waits[of_stage]] == Role.EXCHANGE).any()
-        if not is_named and 2 * preceded >= len(consumers) and 2 * waited[is_before_consumer].sum() > waited.sum():
+        if precedes_most and 2 * waited[is_before_consumer].sum() > waited.sum():
             pieces.role[pieces.stage == stage] = Role.PIPELINE
 
 
@@ -118,19 +123,23 @@ def _transfer_rows(pieces: Pieces, rank_step: np.ndarray, passes: _Passes) -> tu
     first, last = passes.first, passes.last
     rows = np.flatnonzero((pieces.role == Role.PIPELINE) & (pieces.microbatch >= 0))
     has_phases = pieces.phase[rows].any()
-    keys = [rank_step, pieces.microbatch, np.where(pieces.phase == COUNTING, FORWARD, pieces.phase) * has_phases]
+    phase = np.where(pieces.phase == COUNTING, FORWARD, pieces.phase)
+    keys = [rank_step, pieces.microbatch, phase] if has_phases else [rank_step, pieces.microbatch]
     of_row, of_pass = shared_keys([key[rows] for key in keys], [key[first] for key in keys])
     # Our recorder's convention: a receive names the layer that waits for it, and a send names none.
     has_layer = pieces.layer[rows] >= 0
     follows_convention = has_phases and has_layer.any() and not has_layer.all()
     sends, receives = (~has_layer, has_layer) if follows_convention else (slice(None), slice(None))
-    middle_of_last, middle_of_first = ((pieces.start[at] + pieces.end[at]) // 2 for at in (last, first))
-    send = take(rows[sends], asof_join(of_row[sends], pieces.start[rows[sends]], of_pass, middle_of_last, later=True))
-    receive = take(rows[receives], asof_join(of_row[receives], pieces.end[rows[receives]], of_pass, middle_of_first))
+    ending = (pieces.start[last] + pieces.end[last]) // 2
+    sent_next = asof_join(of_row[sends], pieces.start[rows[sends]], of_pass, ending, later=True)
+    beginning = (pieces.start[first] + pieces.end[first]) // 2
+    received_last = asof_join(of_row[receives], pieces.end[rows[receives]], of_pass, beginning)
+    send, receive = take(rows[sends], sent_next), take(rows[receives], received_last)
     # A row with no labels that stands just before a pass is its receive.
     before = np.maximum(first - 1, 0)
     is_bare = (pieces.role[before] == Role.PIPELINE) & (pieces.microbatch[before] < 0)
-    return send, np.where((receive < 0) & is_bare & (rank_step[before] == rank_step[first]), before, receive)
+    is_bare &= rank_step[before] == rank_step[first]
+    return send, np.where((receive < 0) & is_bare, before, receive)
 
 
 def _by_times(
@@ -138,27 +147,37 @@ def _by_times(
 ) -> np.ndarray:
     """A send and its receive end together. Where other pairs of ranks fit that far better, ranks were renumbered."""
     pipelines, rank = pipelines.copy(), pieces.rank[passes.first]
+
+    def ends(ranks: np.ndarray, rows: np.ndarray, message: np.ndarray, messages: np.ndarray) -> np.ndarray:
+        """[ranks, messages]: when each rank's transfer of each message ended, or NaN."""
+        chosen = np.isin(rank, ranks) & (rows >= 0) & np.isin(message, messages)
+        places = np.searchsorted(ranks, rank[chosen]), np.searchsorted(messages, message[chosen])
+        found = np.full((len(ranks), len(messages)), np.nan)
+        found[places] = pieces.end[rows[chosen]] - pieces.start[0]
+        return found
+
     for stage in range(int(stages.max())):
         senders, receivers = np.flatnonzero(stages == stage), np.flatnonzero(stages == stage + 1)
-        sent = np.flatnonzero((stages[rank] == stage) & (send >= 0))
-        received = np.flatnonzero((stages[rank] == stage + 1) & (receive >= 0))
-        messages = np.intersect1d(passes.makes[sent], passes.needs[received])
+        sent = passes.makes[(stages[rank] == stage) & (send >= 0)]
+        received = passes.needs[(stages[rank] == stage + 1) & (receive >= 0)]
+        messages = np.intersect1d(sent, received)
         if len(messages) < 4 or not 1 < len(senders) == len(receivers):
             continue
-        ends = np.full((2, len(senders), len(messages)), np.nan)
-        sides = (senders, sent, passes.makes, send), (receivers, received, passes.needs, receive)
-        for of_side, (ranks, chosen, message, rows) in zip(ends, sides, strict=True):
-            chosen = chosen[np.isin(message[chosen], messages)]
-            places = np.searchsorted(ranks, rank[chosen]), np.searchsorted(messages, message[chosen])
-            of_side[places] = pieces.end[rows[chosen]] - pieces.start[0]
-        ends = ends[:, :, ~np.isnan(ends).any(axis=(0, 1))]
-        if not ends.size:
-            continue
+        misfit = _misfit(ends(senders, send, passes.makes, messages), ends(receivers, receive, passes.needs, messages))
+        best_sender = misfit.argmin(axis=0)
+        is_one_to_one = len(np.unique(best_sender)) == len(best_sender)
+        is_assumed = pipelines[senders][:, None] == pipelines[receivers]
+        if is_one_to_one and 16 * misfit.min(axis=0).sum() < misfit[is_assumed].sum():
+            pipelines[receivers] = pipelines[senders][best_sender]
+    return pipelines
+
+
+def _misfit(sent: np.ndarray, received: np.ndarray) -> np.ndarray:
+    """[senders, receivers]: the sum of squared differences of their ends, over the messages that all have."""
+    ends = np.array([sent, received])
+    ends = ends[:, :, ~np.isnan(ends).any(axis=(0, 1))]
+    if ends.size:
         ends -= ends.mean(axis=(0, 1))
         ends -= ends.mean(axis=2, keepdims=True)  # Which takes out each rank's clock.
-        squares = (ends**2).sum(axis=2)
-        misfit = np.maximum(squares[0][:, None] + squares[1] - 2 * ends[0] @ ends[1].T, 0)
-        best, assumed = misfit.argmin(axis=0), pipelines[senders][:, None] == pipelines[receivers]
-        if len(np.unique(best)) == len(best) and 16 * misfit.min(axis=0).sum() < misfit[assumed].sum():
-            pipelines[receivers] = pipelines[senders][best]
-    return pipelines
+    squares = (ends**2).sum(axis=2)
+    return np.maximum(squares[0][:, None] + squares[1] - 2 * ends[0] @ ends[1].T, 0)

@@ -177,7 +177,8 @@ class Step:
             has_transfers = (self.graph.pieces.role == Role.PIPELINE).any()
             waited_ns = self.waits.exposed_ns[self.waits.in_pipeline].sum() if has_transfers else 0
             return float(self.per_step_ms(waited_ns)) / len(self.graph.ranks)
-        gap, work = (self._operations.mean(ns)[self._operations.ids] for ns in durations or self.graph.durations)
+        operations = self._operations
+        gap, work = (operations.mean(ns)[operations.ids] for ns in durations or self.graph.durations)
         work[self.graph.pieces.role == Role.PIPELINE] = 0
         alike = Durations(gap, work)
         return self.replayed_ms(alike) - self.replayed_ms(alike, Link.PIPELINE)
@@ -197,12 +198,13 @@ class Step:
         graph, (gap, work) = self.graph, self.graph.durations
         pieces, edges = graph.pieces, graph.wiring.edges
         is_unmatched = pieces.communicates & (graph.wiring.group < 0)
-        is_unmatched[edges.waiting[pieces.rank[edges.awaited] != pieces.rank[edges.waiting]]] = False
-        from_work = graph.rank_ends(Durations(np.minimum(gap, 0), np.where(is_unmatched, 0, work)))
-        lost_ns = (graph.rank_ends(graph.durations) - from_work).sum()
+        crosses_ranks = pieces.rank[edges.awaited] != pieces.rank[edges.waiting]
+        is_unmatched[edges.waiting[crosses_ranks]] = False
+        work_alone = Durations(np.minimum(gap, 0), np.where(is_unmatched, 0, work))
+        lost_ns = (graph.rank_ends(graph.durations) - graph.rank_ends(work_alone)).sum()
         if self.record == "timing":  # A gap may be a wait also where a later collective makes up for it.
-            on_compute = pieces.stream == COMPUTE_STREAM
-            lost_ns = max(lost_ns, (np.maximum(gap, 0) + work * is_unmatched)[on_compute].sum())
+            stood_ns = np.maximum(gap, 0) + work * is_unmatched
+            lost_ns = max(lost_ns, stood_ns[pieces.stream == COMPUTE_STREAM].sum())
         lost_ns /= len(graph.ranks)
         lost_ms = self.per_step_ms(lost_ns) + max(self.outside_ms, 0)
         return max(100 * (1 - lost_ms / self.measured_ms), 0.0) if self.measured_ms else 100.0

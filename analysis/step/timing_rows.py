@@ -7,7 +7,7 @@ import numpy as np
 
 from moescope.analysis.sources.columns import batches
 from moescope.analysis.sources.derived.intervals import end_to_end, reach_before
-from moescope.analysis.sources.grouping import GroupBy, changes
+from moescope.analysis.sources.grouping import NEVER, GroupBy, changes
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import pieces as columns
 from moescope.analysis.step.pieces import COUNTING, FORWARD, SLIVER, Names, Pieces, Role, read_columns
@@ -81,27 +81,38 @@ def _sort_key(pieces: Pieces) -> np.ndarray:
 def _roles(pieces: Pieces, stages: list[str], start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """A stage is a transfer if compute stands waiting for it, or if it is named as one and runs beside other stages."""
     sliver = (end - start) // SLIVER
-    overlaps = (start + sliver < reach_before(end)) | (np.append(start[1:], end[-1]) < end - sliver)
-    blocks = np.bincount(pieces.stage, pieces.blocked, len(stages)) > 0
-    runs_beside = np.bincount(pieces.stage, np.where(overlaps, 1, -1), len(stages)) > 0
-    is_empty = np.bincount(pieces.stage, end - start, len(stages)) == 0
-    roles = []
-    for index, name in enumerate(stages):
-        named = next((role for role, pattern in _ROLES.items() if re.search(pattern, name.lower())), Role.COMPUTE)
-        if named <= Role.EXPERTS and blocks[index]:
-            named = Role.WAIT
-        elif named >= Role.EXCHANGE and blocks.any() and not (blocks | runs_beside | is_empty)[index]:
-            named = Role.COMPUTE
-        roles.append(named)
-    return np.array(roles, np.int8)[pieces.stage]
+    overlaps_earlier = start + sliver < reach_before(end)
+    overlaps_next = np.append(start[1:], end[-1]) < end - sliver
+
+    def by_stage(values: np.ndarray) -> np.ndarray:
+        return np.bincount(pieces.stage, values, len(stages))
+
+    blocks = by_stage(pieces.blocked) > 0
+    mostly_overlaps = by_stage(np.where(overlaps_earlier | overlaps_next, 1, -1)) > 0
+    may_transfer = blocks | mostly_overlaps | (by_stage(end - start) == 0)
+    roles = np.array([_role_by_name(name) for name in stages], np.int8)
+    if blocks.any():  # Otherwise the record states no waits, and only the names can tell.
+        roles[(roles >= Role.EXCHANGE) & ~may_transfer] = Role.COMPUTE
+    roles[(roles <= Role.EXPERTS) & blocks] = Role.WAIT
+    return roles[pieces.stage]
+
+
+def _role_by_name(stage: str) -> Role:
+    for role, pattern in _ROLES.items():
+        if re.search(pattern, stage.lower()):
+            return role
+    return Role.COMPUTE
 
 
 def _on_compute(pieces: Pieces, start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """All but the transfers that ran beside compute, or beside another transfer that compute stood waiting for."""
-    on_compute, sliver = ~pieces.communicates, (end - start) // SLIVER
+    on_compute = ~pieces.communicates
+    sliver = (end - start) // SLIVER
+    blocks_throughout = pieces.blocked >= end - start - 5 * sliver
+    rows = np.flatnonzero(pieces.communicates & blocks_throughout)
     work = np.flatnonzero(on_compute)
-    rows = np.flatnonzero(pieces.communicates & (pieces.blocked >= end - start - 5 * sliver))
-    next_under_way = np.append(start[work] + sliver[work], 2**62)[np.searchsorted(work, rows)]
+    under_way = np.append(start[work] + sliver[work], -NEVER)
+    next_under_way = under_way[np.searchsorted(work, rows)]
     rows = rows[next_under_way >= end[rows]]
     is_alone = (start[rows] + sliver[rows] >= reach_before(end[rows])) | (start[rows] == end[rows])
     on_compute[rows[is_alone]] = True

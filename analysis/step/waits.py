@@ -27,25 +27,35 @@ def recorded_waits(graph: StepGraph) -> Waits:
 
 def find_waits(graph: StepGraph, timeline: Timeline, durations: Durations, blocked: np.ndarray | None = None) -> Waits:
     """`blocked` is the waiting that the record states. The rest follows from the timeline."""
-    pieces, wiring = graph.pieces, graph.wiring
+    pieces = graph.pieces
+    rows = np.flatnonzero(pieces.communicates)
+    in_pipeline = pieces.role[rows] == Role.PIPELINE
+    peer_ns = _until_last_member(graph.wiring.group[rows], timeline.start[rows], timeline.end[rows])
     shift = end_to_end(graph.rank_steps, *timeline)[graph.rank_steps.ids]
     start, end = timeline.start + shift, timeline.end + shift
-    rows = np.flatnonzero(pieces.communicates)
-    opened, closed, in_pipeline = start[rows], end[rows], pieces.role[rows] == Role.PIPELINE
-    members = np.flatnonzero(wiring.group[rows] >= 0)
-    groups = GroupBy(wiring.group[rows[members]])
-    last_start = groups.max(timeline.start[rows[members]])[groups.ids] + shift[rows[members]]
-    all_arrived = opened.copy()
-    all_arrived[members] = np.clip(last_start, opened[members], closed[members])
+    opened, closed = start[rows], end[rows]
+    all_arrived = opened + peer_ns
+
+    # A stated wait lies at its transfer's end.
+    exposed = np.zeros(len(rows), np.int64) if blocked is None else blocked[rows].astype(np.int64)
+    is_stated = exposed > 0
+    stood_from = closed - exposed
+    late = np.where(peer_ns > 0, np.maximum(all_arrived - stood_from, 0), 0)
 
     work = np.flatnonzero(pieces.role < Role.COPY)
-    # In a `timing` table, the gap before a stage is the host's work.
-    host_ns = np.maximum(durations.gap[work], 0) * wiring.chained[work] if graph.pauses else np.zeros(len(work))
-    exposed = np.zeros(len(rows), np.int64) if blocked is None else blocked[rows].astype(np.int64)
-    late = np.where(all_arrived > opened, np.maximum(exposed - (closed - all_arrived), 0), 0)
-    stated, others = np.flatnonzero(exposed > 0), np.flatnonzero(exposed == 0)
-    busy_from = np.append(start[work] - host_ns.astype(np.int64), np.maximum(closed - exposed, opened)[stated])
-    busy = Cover(busy_from, np.append(end[work], closed[stated]))
+    work_from = start[work]
+    if graph.pauses:  # In a `timing` table, the gap before a stage is the host's work.
+        host_ns = np.maximum(durations.gap[work], 0) * graph.wiring.chained[work]
+        work_from -= host_ns.astype(np.int64)
+    busy_from = np.append(work_from, np.maximum(stood_from, opened)[is_stated])
+    busy = Cover(busy_from, np.append(end[work], closed[is_stated]))
+    others = np.flatnonzero(exposed == 0)
     times = opened[others], closed[others], all_arrived[others]
     exposed[others], late[others] = exposure(busy, *times, in_pipeline[others])
-    return Waits(rows, in_pipeline, all_arrived - opened, exposed, late)
+    return Waits(rows, in_pipeline, peer_ns, exposed, late)
+
+
+def _until_last_member(group: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    groups = GroupBy(group)
+    last_start = np.clip(groups.max(start)[groups.ids], start, end)
+    return np.where(group >= 0, last_start - start, 0)

@@ -8,8 +8,8 @@ from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced, rank_words
 from moescope.analysis.diagnosis.finding import Finding, ms
-from moescope.analysis.step.capture import STALL_NS
 from moescope.analysis.step.graph import Share
+from moescope.analysis.step.launches import STALL_NS
 from moescope.analysis.step.pieces import Role
 
 

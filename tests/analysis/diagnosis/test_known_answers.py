@@ -56,7 +56,7 @@ def test_layers_are_found_among_kernels_of_unknown_names(capture):
     source = capture("b300_qwen3_moe")
     assert layers(source) == list(range(48))
     times = {row["stage"]: row["time_ms"] for row in stage_times(source, by=["stage"]).rows}
-    assert times["mlp"] == approx(3.38, rel=0.05)
+    assert times["mlp"] == approx(3.38 + 0.23, abs=0.01)  # With the kernel that sums each token's experts.
 
 
 def test_a_sleeping_rank_costs_what_the_next_run_gained(capture):

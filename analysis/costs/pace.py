@@ -91,7 +91,24 @@ class _Fit:
         is_tie = names_others and rival.gain > best.gain - PENALTY / 2
         is_rivalled = is_tie & (is_slow != is_slow_in_rival)
         is_contradicted = self.fixed + self.fixed_error < best.pace.max(axis=2) / 2
-        return Paces(best.pace, is_rivalled, self.is_confirmed, is_contradicted, self.batches_vary)
+        pace = best.pace + np.array([self._of_whole_stage(stage, best) for stage in self.stages])
+        return Paces(pace, is_rivalled, self.is_confirmed, is_contradicted, self.batches_vary)
+
+    def _of_whole_stage(self, stage: int, account: _Account) -> np.ndarray:
+        """[pipelines, steps]. A stage that is all slow has no sound rank, but it may have sound steps."""
+        pace, weights = np.zeros_like(self.times[stage]), self._weights(account)
+        if len(self.stages) < 2 or pace.shape[1] < 4:
+            return pace
+        against_others = weights[stage] - np.nanmedian(np.delete(weights, stage, axis=0), axis=0)
+        above = against_others - np.sort(against_others)[1]
+        least = max(3 * self.least, 2 * DEVIATIONS * np.sqrt(self._weight_variance))
+        is_slow = above > max(least, np.sort(above)[-2] / 2)
+        slower = np.nanmean(above[is_slow]) - np.nanmean(above[~is_slow])
+        # Otherwise the other stages became quicker, or batches changed for all of them.
+        rise = np.nanmean(weights[stage, is_slow]) - np.nanmean(weights[stage, ~is_slow])
+        if is_slow.sum() > 1 and abs(rise - slower) < slower / 3:
+            pace[:, is_slow] = slower
+        return np.where(np.isfinite(self.times[stage]), pace, 0)
 
     def _confirmed(self) -> np.ndarray:
         """Shards of an optimizer may differ. They do if many ranks that take longer over theirs are otherwise sound."""
@@ -140,7 +157,25 @@ class _Fit:
             return float(np.nansum(left**2 / (2 * variance))) + proposal.penalty
 
         gain = misfit(account.stages[stage]) - misfit(proposal)
+        gain += self._unsteady_weights(account) - self._unsteady_weights(account.with_stage(stage, proposal))
         return account.with_stage(stage, proposal, gain)
+
+    def _unsteady_weights(self, account: _Account) -> float:
+        """The misfit of stages whose weights would change from step to step. No stage gains or loses layers."""
+        weights = self._weights(account)
+        weights -= np.nanmean(weights, axis=0)
+        weights -= np.nanmedian(weights, axis=1, keepdims=True)
+        variance = self._weight_variance + (self.least / 2) ** 2
+        return float(np.nansum(weights**2) / (2 * variance))
+
+    def _weights(self, account: _Account) -> np.ndarray:
+        """[stages, steps]"""
+        return np.nanmean(self.times - account.pace, axis=1)
+
+    @property
+    def _weight_variance(self) -> float:
+        pipelines = self.times.shape[1]
+        return (self.noise.own + self.noise.of_sizes) / pipelines
 
     def _less_sizes(self, stage: int, pace: np.ndarray, own_variance: float) -> tuple[np.ndarray, np.ndarray]:
         """A stage's times less the sizes that the other stages show for the same microbatches, and their variance."""

@@ -3,6 +3,7 @@
 import pytest
 from pytest import approx
 
+from benchmarks import retimed
 from moescope.analysis.questions import Source, diagnose, diff, stage_times, stragglers
 from moescope.analysis.timeline.steps import step_times, summary
 
@@ -107,3 +108,17 @@ def test_a_slow_rank_is_named_with_the_step_at_which_it_began(shared, name, rank
     (row,) = diagnose(Source(shared / "retimed" / name)).rows
     assert (row["cause"], row["rank"], row["step"]) == ("slow_rank", rank, step)
     assert row["share_pct"] == approx(share_pct, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("job", "fault"),
+    [
+        ("uneven_sequences", retimed.Fault((22, 28, 37), 1.3, (4, 5, 7, 9, 12, 14, 15, 22, 24), slows_optimizer=False)),
+        ("heavy_last_stage", retimed.Fault((2, 3), 1.6, tuple(range(12, 19)))),
+    ],
+    ids=["on_and_off_in_two_stages", "a_whole_stage_turns_slow"],
+)
+def test_ranks_that_are_slow_in_some_steps_are_named_and_no_others(shared, tmp_path, job, fault):
+    retimed.write_job(shared / "jobs" / job, fault, {"pipeline": "idle", "layers": "blocks"}, tmp_path)
+    rows = of_cause(diagnose(Source(tmp_path)), "slow_rank")
+    assert {row["rank"]: row["step"] for row in rows} == dict.fromkeys(fault.ranks, fault.steps[0])

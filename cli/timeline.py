@@ -74,13 +74,17 @@ def stages(
 def stragglers(
     source: OpenSource,
     where: Selection,
-    by: Annotated[Literal["rank", "collective"], typer.Option(help="What a row is.")] = "rank",
+    by: Annotated[
+        Literal["rank", "collective", "machine"],
+        typer.Option(help="What a row is; `machine` gives each rank's readings."),
+    ] = "rank",
     top: TopOption = 20,
 ) -> Report:
     """Which rank reaches collectives last, and what that costs the others."""
+    from moescope.analysis.timeline.readings import machine_readings
     from moescope.analysis.timeline.stragglers import stragglers
 
-    return stragglers(source, where, by, top)
+    return machine_readings(source, where) if by == "machine" else stragglers(source, where, by, top)
 
 
 @question(captures=True)
@@ -149,11 +153,14 @@ def timeline(
     from_ms: Annotated[float, typer.Option(help="Where the window starts, from the start of the chosen steps.")] = 0,
     to_ms: Annotated[float | None, typer.Option(help="Where it ends.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Merge neighbours to stay near this many rows.")] = 200,
+    most_ranks: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Show so many ranks, those that delayed the step; 0 is all.")
+    ] = 0,
 ) -> Report:
     """What ran when, on each rank and stream."""
     from moescope.analysis.timeline.window import window
 
-    return window(source, where, from_ms, to_ms, limit)
+    return window(source, where, from_ms, to_ms, limit, most_ranks)
 
 
 @question(captures=True)

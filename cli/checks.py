@@ -90,7 +90,7 @@ def run(
 
     checkpoint_checks = []
     if checkpoint:
-        from moescope.trainer.checkpoint_files import newest_sound
+        from moescope.trainer.checkpoint_index import newest_sound
 
         checkpoint_checks = [checkpoint_check(run, newest_sound(run.path))]
     return _judge(chain(check_run(run, steps, ranks), checkpoint_checks))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from moescope.planning.architecture import Architecture
-from moescope.planning.config import Config, Recompute
+from moescope.planning.config import Config
+from moescope.planning.config_keys import Recompute
 from moescope.planning.counts import layer_shapes, ranks_reached
 from moescope.planning.schedules import Part
 

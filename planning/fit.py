@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from moescope.planning.config import Config, Recompute
+from moescope.planning.config import Config
+from moescope.planning.config_keys import Recompute
 from moescope.planning.errors import InputError
 from moescope.planning.memory import MAX_STAGES, MemoryModel, RankMemory
 

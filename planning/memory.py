@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moescope.planning.activations import part_activations
-from moescope.planning.config import Config, Recompute
+from moescope.planning.config import Config
+from moescope.planning.config_keys import Recompute
 from moescope.planning.counts import Shapes, first_alike, layer_shapes
 from moescope.planning.errors import InputError
 from moescope.planning.moments import Term, moments

@@ -13,7 +13,6 @@ from moescope.planning.schedules import Action, Backward, Forward, Part, Transfe
 from moescope.planning.stage_order import ENTER, LEAVE, Pass, stage_order
 
 TimingLabel = tuple[str, int | None, str | None, int | None]  # A row of `timing`: stage, layer, phase and microbatch.
-COUNTING = "c"  # The phase of the extra forward pass that a global balance loss needs.
 
 
 class TaskKind(NamedTuple):

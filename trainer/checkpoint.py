@@ -27,7 +27,7 @@ from torch import Tensor
 from moescope.instrumentation.schema import whole_file
 from moescope.planning.config import Config, from_dict, to_dict
 from moescope.planning.errors import InputError
-from moescope.trainer.checkpoint_files import (
+from moescope.trainer.checkpoint_index import (
     FORMAT,
     DamagedCheckpoint,
     RankIndex,
@@ -43,6 +43,14 @@ from moescope.trainer.checkpoint_files import (
 )
 from moescope.trainer.parallel.groups import Groups
 from moescope.trainer.parallel.shard import Shard
+
+
+def load_checkpoint(run: Path, step: int, state: dict[str, Shard]) -> None:
+    """Fill each of this rank's shards with its rows, whichever mesh saved them. `newest_sound` has verified them."""
+    checkpoint = CheckpointWeights(run, step, verify=False)
+    for name, shard in state.items():
+        if shard.rows:
+            shard.fill(checkpoint.get(name, shard.rows))
 
 
 class CheckpointWeights:

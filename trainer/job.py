@@ -16,7 +16,7 @@ from moescope.planning.hub import model_folder
 from moescope.planning.placement import Placement, with_placement
 from moescope.trainer.data.corpus import open_corpus
 from moescope.trainer.data.mixture import Mixture
-from moescope.trainer.job_checks import data_notes, model_notes, model_tokenizer, resume_notes
+from moescope.trainer.job_notes import data_notes, model_notes, model_tokenizer, resume_notes
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Gradient clipping, AdamW and Muon on a rank's shards, and the learning rate's schedules."""
+"""The learning rate's schedules, gradient clipping, and the update of a rank's shards."""
 
 import math
 from dataclasses import replace
@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim.adamw import adamw
 
 from moescope.planning.config import Config
+from moescope.trainer.muon import muon_step
 from moescope.trainer.parallel.shard import Shard
 
 
@@ -59,7 +60,7 @@ class Optimizer:
         self._adamw(self.decaying, self.config.optimizer.weight_decay, lr, step)
         self._adamw(self.not_decaying, 0.0, lr, step)
         for name in self.muon:
-            self._muon(name, lr)
+            muon_step(self.parameters[name], self.state[f"{name}:momentum"].values, lr, self.config.optimizer)
 
     def zero_grad(self) -> None:
         for shard in self.parameters.values():
@@ -86,30 +87,6 @@ class Optimizer:
             lr=lr, beta1=beta1, beta2=beta2, eps=self.config.optimizer.eps, weight_decay=weight_decay,
             amsgrad=False, maximize=False, fused=True,
         )  # fmt: skip
-
-    def _muon(self, name: str, lr: float) -> None:
-        """Nesterov momentum, orthogonalised, and scaled as in arXiv:2502.16982 to share AdamW's learning rate."""
-        optimizer, shard, momentum = self.config.optimizer, self.parameters[name], self.state[f"{name}:momentum"].values
-        (gradient,) = _gradients([shard])
-        momentum.mul_(optimizer.momentum).add_(gradient)
-        update = gradient.add(momentum, alpha=optimizer.momentum)
-        if shard.cut is None:
-            update = orthogonalized(update)
-        else:
-            update = shard.cut.take(orthogonalized(shard.cut.gather(update))).view_as(update)
-        shard.values.mul_(1 - lr * optimizer.weight_decay)
-        shard.values.add_(update, alpha=-lr * 0.2 * math.sqrt(max(shard.shape[-2:])))
-
-
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value of each matrix near 1."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices.mT if tall else matrices
-    x = (x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
-    return (x.mT if tall else x).to(matrices.dtype)
 
 
 def _gradients(shards: list[Shard]) -> list[Tensor]:

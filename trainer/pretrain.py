@@ -16,9 +16,10 @@ from torch import Tensor
 
 from moescope.instrumentation import Recorder
 from moescope.trainer.balance import Balancer
-from moescope.trainer.checkpoint import CheckpointWeights, Saver
-from moescope.trainer.checkpoint_files import newest_sound
-from moescope.trainer.data.loader import ValidationSet, open_loader
+from moescope.trainer.checkpoint import Saver, load_checkpoint
+from moescope.trainer.checkpoint_index import newest_sound
+from moescope.trainer.data.loader import open_loader
+from moescope.trainer.data.validation import ValidationSet
 from moescope.trainer.executor import Executor
 from moescope.trainer.failures import TrainingFailed
 from moescope.trainer.job import Job
@@ -29,6 +30,7 @@ from moescope.trainer.models.linear import Projection, forget_fp8_weights, use_f
 from moescope.trainer.operators.libraries import require_fp8
 from moescope.trainer.optimizer import Optimizer, learning_rate, squared_grad_norm
 from moescope.trainer.parallel.groups import Groups, size_of, total
+from moescope.trainer.parallel.shard import Shard
 from moescope.trainer.parallel.sharding import Sharding
 from moescope.trainer.parallel.spares import Spares
 from moescope.trainer.run_start import begin_run, open_recorder
@@ -123,10 +125,10 @@ class Trainer:
 
         weights = self.sharding.parameters | self.sharding.buffers
         self.state = weights | self.optimizer.state | self.balancer.state  # What a checkpoint holds.
-        source = CheckpointWeights(job.run, step, verify=False) if step else _first_weights(job)
-        for name, shard in (self.state if step else weights).items():
-            if shard.rows:
-                shard.fill(source.get(name, shard.rows))
+        if step:
+            load_checkpoint(job.run, step, self.state)
+        else:
+            _load_first_weights(job, weights)
 
     def step(self, step: int, executor: Executor, vote: Callable[[], Votes] = Votes) -> tuple[dict[str, float], Votes]:
         """Forward and backward through all microbatches, then clipping and the update. Returns the metrics."""
@@ -175,12 +177,17 @@ class Trainer:
         return loss, aux_loss, math.sqrt(squares), Votes(*map(bool, votes))
 
 
-def _first_weights(job: Job) -> WeightSource:
+def _load_first_weights(job: Job, shards: dict[str, Shard]) -> None:
+    source: WeightSource
     if job.init is None:
-        return InitialWeights(job.config.model, job.config.train.seed)
-    from moescope.trainer.huggingface.read import FolderWeights
+        source = InitialWeights(job.config.model, job.config.train.seed)
+    else:
+        from moescope.trainer.huggingface.read import FolderWeights
 
-    return FolderWeights(job.init)
+        source = FolderWeights(job.init)
+    for name, shard in shards.items():
+        if shard.rows:
+            shard.fill(source.get(name, shard.rows))
 
 
 def _require_saved(saver: Saver, recorder: Recorder) -> None:

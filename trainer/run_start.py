@@ -5,7 +5,7 @@ import torch
 from moescope.instrumentation import Recorder
 from moescope.planning.config import to_dict
 from moescope.planning.counts import parameters
-from moescope.trainer.checkpoint_files import set_aside_after
+from moescope.trainer.checkpoint_index import set_aside_after
 from moescope.trainer.data.corpus import keep_tokenizer
 from moescope.trainer.data.loader import Loader
 from moescope.trainer.huggingface.base import keep_base

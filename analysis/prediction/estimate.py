@@ -189,7 +189,8 @@ def fitting_meshes(
             f"{_layout(smallest.config)} with all recomputed. Use more GPUs, a shorter "
             "train.seq_len or optimizer.name=muon."
         )
-    ranked, rows = fastest(fitting, device, imbalance, top), []
+    ranked = fastest(fitting, device, imbalance, top)
+    rows: list[dict[str, Any]] = []
     for mesh in ranked:
         settings = _settings(config, mesh.fitted.config, overrides)
         rows.append(

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 TO_PRINT = ("numpy", "pyarrow", "typer", "rich")
 TO_TRAIN = ("torch", "triton", "psutil", *TO_PRINT)
 TO_RESUME = ("safetensors", "msgspec")
-TO_ANALYSE = ("duckdb", "msgspec", "platformdirs", "xopen", "xxhash")
+TO_ANALYSE = ("duckdb", "msgspec", "loky", "platformdirs", "xxhash")
 OPTIONAL = ("flash-attn-4", "deep_gemm", "fla-core", "tilelang", "nvidia-ml-py", "transformers")
 
 

@@ -13,10 +13,8 @@ from torch import Tensor
 from moescope.planning.config import Config
 from moescope.trainer.data.corpus import Corpus, open_corpus
 from moescope.trainer.data.mixture import Mixture
-from moescope.trainer.data.order import Order, held_out_size, spread_over
+from moescope.trainer.data.order import Order, held_out_size
 from moescope.trainer.data.shuffle import Location
-
-IGNORED = -1  # The target of padding, which the loss skips.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,29 +75,6 @@ def open_loader(config: Config, tokenizer: str = "", mixtures: Sequence[Mixture]
         earlier.pop()
     weights, held_out = config.data.weights, held_out_size(config)
     return Loader(corpus, train.seed, train.global_batch, train.seq_len, weights, held_out, earlier)
-
-
-class ValidationSet:
-    """The same sequences at every evaluation, as whole global batches. Padding fills the last."""
-
-    def __init__(self, config: Config, loader: Loader) -> None:
-        train = config.train
-        self.global_batch, self.seq_len = train.global_batch, train.seq_len
-        if config.data.eval_path:
-            self.corpus = open_corpus(config.data.eval_path, config.model.vocab_size, "data.eval_path")
-            self.locations = spread_over(self.corpus, train.seq_len, train.eval_batches * train.global_batch)
-        else:
-            self.corpus, self.locations = loader.corpus, loader.order.held_out
-        self.tokens = len(self.locations) * train.seq_len
-        self.batches = -(-len(self.locations) // train.global_batch)
-
-    def batch(self, index: int, rows: Sequence[int]) -> Batch:
-        """These rows of a global batch, counted from 0."""
-        samples, count = [index * self.global_batch + row for row in rows], len(self.locations)
-        # Padding repeats real sequences, which route as evenly as any others.
-        batch = read_batch(self.corpus, [self.locations[sample % count] for sample in samples], self.seq_len, samples)
-        batch.targets[batch.samples >= count] = IGNORED
-        return batch
 
 
 def read_batch(corpus: Corpus, locations: Sequence[Location], seq_len: int, samples: Sequence[int]) -> Batch:

@@ -29,12 +29,12 @@ class Order:
         if first_shares := domain_shares(corpus, earlier[0].weights if earlier else weights):
             held = domain_counts(first_shares, held_out)
             self.pools = {
-                domain: Pool(corpus, corpus.shards_of(domain), seq_len, f"{seed} domain {domain}", held[domain])
+                domain: Pool(corpus, corpus.shards_of(domain), seq_len, seed, held[domain], domain)
                 for domain in (*first_shares, *corpus.domains)
             }
             self.sizes = {domain: pool.training_size for domain, pool in self.pools.items()}
         else:
-            self.pools = {"": Pool(corpus, list(range(len(corpus.shards))), seq_len, str(seed), held_out)}
+            self.pools = {"": Pool(corpus, list(range(len(corpus.shards))), seq_len, seed, held_out)}
             self.by_domain = PoolByDomain(self.pools[""], corpus) if earlier else None
             self.sizes = self.by_domain.sizes if self.by_domain else {"": self.pools[""].training_size}
 
@@ -42,7 +42,7 @@ class Order:
         self.shares = domain_shares(corpus, weights or self.sizes) if weights or earlier else {}
         for domain in self.shares or [""]:
             if self.sizes[domain] == 0:
-                raise _too_short(corpus, seq_len, domain or None)
+                raise too_short(corpus, seq_len, domain or None)
         self.held_out = [location for pool in self.pools.values() for location in pool.held_out()]
         if held_out and not self.held_out:
             raise InputError(
@@ -84,14 +84,7 @@ def held_out_size(config: Config) -> int:
     return train.eval_batches * train.global_batch if train.eval_every and not config.data.eval_path else 0
 
 
-def spread_over(corpus: Corpus, seq_len: int, most: int) -> list[Location]:
-    pool = Pool(corpus, list(range(len(corpus.shards))), seq_len, key="", wanted_held_out=0)
-    if pool.size == 0:
-        raise _too_short(corpus, seq_len, None)
-    return pool.spread(most)
-
-
-def _too_short(corpus: Corpus, seq_len: int, domain: str | None) -> InputError:
+def too_short(corpus: Corpus, seq_len: int, domain: str | None) -> InputError:
     lacking = f"no domain of {corpus.name} has" if domain is None else f"the domain {domain!r} of {corpus.name} lacks"
     return InputError(
         f"{lacking} the {seq_len + 1} tokens that one sequence needs. Tokenize more text, or shorten the sequences."

@@ -42,7 +42,7 @@ def array_batches(sequences: np.ndarray) -> list[LazyBatch]:
 
 def corpus_batches(corpus: Corpus, seq_len: int, max_sequences: int | None) -> list[LazyBatch]:
     """Every token but a shard's first is a target once, unless `max_sequences` picks some, equally from each domain."""
-    pools = {domain: Pool(corpus, corpus.shards_of(domain), seq_len, "", 0) for domain in corpus.domains}
+    pools = {domain: Pool(corpus, corpus.shards_of(domain), seq_len, seed=0) for domain in corpus.domains}
     tails: dict[str, list[tuple[list[Location], int]]] = {domain: [] for domain in pools}
     for index, shard in enumerate(corpus.shards):
         if length := (shard.tokens - 1) % seq_len:  # What is left of a shard is a shorter sequence.

@@ -1,4 +1,4 @@
-"""The shuffle: a pool visits each sequence once in an epoch, in an order that follows from the seed in its key."""
+"""The shuffle: a pool visits each sequence once in an epoch, in an order that follows from `train.seed`."""
 
 import hashlib
 from functools import lru_cache
@@ -19,8 +19,17 @@ class Location(NamedTuple):
 class Pool:
     """The sequences of some shards."""
 
-    def __init__(self, corpus: Corpus, shards: list[int], seq_len: int, key: str, wanted_held_out: int) -> None:
-        self.shards, self.seq_len, self.key = shards, seq_len, key
+    def __init__(
+        self,
+        corpus: Corpus,
+        shards: list[int],
+        seq_len: int,
+        seed: int,
+        wanted_held_out: int = 0,
+        domain: str | None = None,
+    ) -> None:
+        self.shards, self.seq_len = shards, seq_len
+        self.seed = str(seed) if domain is None else f"{seed} domain {domain}"
         # A sequence's last target is the next one's first token.
         self.first_sequence = np.cumsum([0] + [(corpus.shards[shard].tokens - 1) // seq_len for shard in shards])
         self.size = int(self.first_sequence[-1])
@@ -44,25 +53,25 @@ class Pool:
     def sequences(self, epoch: int, places: np.ndarray) -> np.ndarray:
         """Those at these places of an epoch."""
         if epoch:
-            places = shuffled(places, self.training_size, f"{self.key} {epoch}")
-        return shuffled(places, self.size, f"{self.key} 0") if self.held_out_size or not epoch else places
+            places = shuffled(places, self.training_size, f"{self.seed} {epoch}")
+        return shuffled(places, self.size, f"{self.seed} 0") if self.held_out_size or not epoch else places
 
     def locate(self, sequence: int) -> Location:
         index = int(np.searchsorted(self.first_sequence, sequence, side="right")) - 1
         return Location(self.shards[index], (sequence - int(self.first_sequence[index])) * self.seq_len)
 
 
-def shuffled(indices: np.ndarray, size: int, key: str) -> np.ndarray:
+def shuffled(indices: np.ndarray, size: int, seed: str) -> np.ndarray:
     """These entries of a random permutation of range(size), without holding the permutation.
 
     A Feistel network permutes the next power of four, and is applied again until it lands inside the range.
-    Unlike a library's generator, it gives the same order in every version of everything.
+    torch.randperm would need memory for every sequence, and may give another order in another version.
     """
     bits = ((size - 1).bit_length() + 1) // 2
     entries, outside = indices.copy(), np.arange(len(indices))
     while len(outside):
         left, right = np.divmod(entries[outside], 1 << bits)
-        for noise in _round_noise(key, bits):
+        for noise in _round_noise(seed, bits):
             left, right = right, left ^ noise[right]
         entries[outside] = left << bits | right
         outside = outside[entries[outside] >= size]
@@ -70,8 +79,8 @@ def shuffled(indices: np.ndarray, size: int, key: str) -> np.ndarray:
 
 
 @lru_cache(maxsize=4096)
-def _round_noise(key: str, bits: int) -> np.ndarray:
+def _round_noise(seed: str, bits: int) -> np.ndarray:
     """[4 rounds, 2^bits]."""
-    words = (f"{key} {turn} {half}".encode() for turn in range(4) for half in range(1 << bits))
+    words = (f"{seed} {turn} {half}".encode() for turn in range(4) for half in range(1 << bits))
     digests = b"".join(hashlib.blake2b(word, digest_size=8).digest() for word in words)
     return np.frombuffer(digests, "<i8").reshape(4, -1) & ((1 << bits) - 1)

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from moescope.planning.families.deepseek_v2 import DeepSeek
 from moescope.trainer.models.layer import Context, Core, Layer, Router, Routing
 from moescope.trainer.models.linear import Linear
-from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate, yarn_gain
+from moescope.trainer.models.parts import GatedMLP, RMSNorm, rotate
 from moescope.trainer.models.qwen3_moe import Experts
-from moescope.trainer.parallel.ring import latent_ring_attention
+from moescope.trainer.models.yarn import yarn_gain
+from moescope.trainer.parallel.ring_attention import latent_ring_attention
 
 LATENT_EPS = 1e-6  # The released code gives the latents' norms this, whatever the config says.
 

@@ -27,7 +27,8 @@ from moescope.planning.architecture import Architecture
 from moescope.trainer.models.linear import Embedding
 from moescope.trainer.models.parts import RMSNorm, rotary_table
 from moescope.trainer.operators.attention import attention
-from moescope.trainer.parallel.ring import Ring, ring_attention
+from moescope.trainer.parallel.ring import Ring
+from moescope.trainer.parallel.ring_attention import ring_attention
 
 
 @dataclass(frozen=True, slots=True)

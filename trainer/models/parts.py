@@ -1,12 +1,11 @@
 """What all families have in common: RMSNorm, SwiGLU and RoPE. On a GPU, torch.compile fuses this plain PyTorch."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moescope.planning.architecture import Architecture
+from moescope.trainer.models import yarn
 from moescope.trainer.models.linear import Linear
 
 
@@ -56,30 +55,10 @@ def rotate(x: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def rotary_table(arch: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The two factors of `rotate`, each [length, 1, features], stretched by YaRN (arXiv:2309.00071) if it is on."""
+    """The two factors of `rotate`, each [length, 1, features], stretched by YaRN if it is on."""
     pairs = torch.arange(arch.rotary_dim // 2, dtype=torch.float32, device=positions.device)
     frequencies = 1 / arch.rope_theta ** (2 * pairs / arch.rotary_dim)
-    if arch.yarn_factor > 1:
-        # Pairs that turn often within the original length stay as they are, slow ones are interpolated.
-        low, high = _pair_turning(arch, arch.yarn_beta_fast), _pair_turning(arch, arch.yarn_beta_slow)
-        if arch.yarn_truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, arch.rotary_dim - 1)
-        ramp = ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
-        frequencies = frequencies.lerp(frequencies / arch.yarn_factor, ramp)
-    gain = yarn_gain(arch, 1.0)
-    if arch.yarn_mscale and arch.yarn_mscale_all_dim:
-        gain = yarn_gain(arch, arch.yarn_mscale) / yarn_gain(arch, arch.yarn_mscale_all_dim)
+    frequencies, gain = yarn.stretched(arch, frequencies), yarn.rotary_gain(arch)
     angles = positions.float()[:, None, None] * frequencies
     cos, sin = angles.cos() * gain, angles.sin() * gain
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-
-
-def yarn_gain(arch: Architecture, mscale: float) -> float:
-    """By how much YaRN lengthens queries and keys, to keep attention as sharp over the longer context."""
-    return 1 + 0.1 * mscale * math.log(arch.yarn_factor)
-
-
-def _pair_turning(arch: Architecture, turns: float) -> float:
-    """The index of the pair of features that makes this many turns over the original length."""
-    return arch.rotary_dim / 2 * math.log(arch.yarn_original_length / (2 * math.pi * turns), arch.rope_theta)

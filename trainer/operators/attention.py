@@ -4,7 +4,7 @@
 `attend_backward` are its pieces, for ring attention to run a block of keys at a time.
 """
 
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -57,7 +57,7 @@ def attention(
     """
     mask = Mask(0, window, documents, documents, blocks, block_size)
     if choose(q, k, v, mask, needs_lse=sinks is not None) == "sdpa":
-        with sdpa_kernel(SDPA_ORDER, set_priority=True):
+        with sdpa_kernel(SDPA_ORDER, set_priority=True):  # Autograd has this one's backward.
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return apply_function(_Attention, q, k, v, sinks, scale, window, documents, blocks, block_size)
 
@@ -91,17 +91,18 @@ def sinks_backward(d_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Te
     return -(share * (d_out.float() * out).sum(-1)).sum((0, 2)).to(sinks.dtype)
 
 
-def _forward_and_backward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _implementation(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> ModuleType:
+    """The module whose `forward` and `backward` run. The backward has the same inputs, and so gets the same one."""
     match choose(q, k, v, mask, needs_lse=True):
         case "flash-attn-4":
             from moescope.trainer.operators import attention_flash4
 
-            return attention_flash4.forward, attention_flash4.backward
+            return attention_flash4
         case "triton":
             from moescope.trainer.operators import attention_kernel
 
-            return attention_kernel.forward, attention_kernel.backward
-    return attention_cpu.forward, attention_cpu.backward
+            return attention_kernel
+    return attention_cpu
 
 
 def _by_token(x: Tensor) -> Tensor:
@@ -122,8 +123,7 @@ def _forward(
     k_documents: Tensor | None, blocks: Tensor | None, block_size: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     mask = Mask(offset, window, q_documents, k_documents, blocks, block_size)
-    forward, _ = _forward_and_backward(q, k, v, mask)
-    out, lse = forward(*map(_by_token, (q, k, v)), scale, mask)
+    out, lse = _implementation(q, k, v, mask).forward(*map(_by_token, (q, k, v)), scale, mask)
     return _by_token(out), lse.contiguous()
 
 
@@ -133,7 +133,7 @@ def _backward(
     window: int | None, q_documents: Tensor | None, k_documents: Tensor | None, blocks: Tensor | None, block_size: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     mask = Mask(offset, window, q_documents, k_documents, blocks, block_size)
-    _, backward = _forward_and_backward(q, k, v, mask)
+    backward = _implementation(q, k, v, mask).backward
     d_q, d_k, d_v = backward(*map(_by_token, (d_out, q, k, v, out)), lse.contiguous(), scale, mask)
     return _by_token(d_q), _by_token(d_k), _by_token(d_v)
 

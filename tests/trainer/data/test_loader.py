@@ -16,11 +16,12 @@ from moescope.planning.config import load_config
 from moescope.planning.errors import InputError
 from moescope.trainer.data import mixture
 from moescope.trainer.data.corpus import Corpus, open_corpus
-from moescope.trainer.data.loader import IGNORED, Loader, ValidationSet, open_loader, rank_sequences, zigzag
+from moescope.trainer.data.loader import Loader, open_loader, rank_sequences, zigzag
 from moescope.trainer.data.mixture import Mixture
 from moescope.trainer.data.order import Order
 from moescope.trainer.data.shards import TokenShard
 from moescope.trainer.data.shuffle import shuffled
+from moescope.trainer.data.validation import IGNORED, ValidationSet
 
 # Written in format 1 from "abcdefg" and "hijk" in the domain letters, and "0123456789" in digits. Never write it again.
 FORMAT_1 = Path(__file__).parent / "corpus_format_1"

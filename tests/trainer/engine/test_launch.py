@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moescope.trainer.checkpoint_files import steps
+from moescope.trainer.checkpoint_index import steps
 from tests.support import ROOT, moescope
 from tests.trainer.jobs import SMALL, Run, mesh, start, train, wrap
 

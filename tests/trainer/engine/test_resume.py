@@ -20,7 +20,7 @@ from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.trainer.checkpoint import CheckpointWeights
-from moescope.trainer.checkpoint_files import steps
+from moescope.trainer.checkpoint_index import steps
 from tests.support import ask, moescope
 from tests.trainer.jobs import mesh, start, train, worst, wrap
 

@@ -1,4 +1,4 @@
-"""What a job's tokenizer, model, data and resume are checked for. Each gives notes for the user, or a refusal."""
+"""The notes that a job starts with, on its model, its data and what a resume changes. A mismatch is refused."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,8 @@ from moescope.planning.config import FINE_TUNING_LR, Config, to_dict
 from moescope.planning.errors import InputError
 from moescope.planning.hf_config import HfModel, read_model
 from moescope.trainer.data.corpus import Corpus, open_corpus, same_tokenizer
-from moescope.trainer.data.order import Order, held_out_size, spread_over
+from moescope.trainer.data.order import Order, held_out_size
+from moescope.trainer.data.validation import spread_over
 
 # A checkpoint's tensors and its place in the data depend on these, so a resume cannot change them.
 _FIXED = ("model.", "train.seed", "train.global_batch", "train.seq_len", "optimizer.name")

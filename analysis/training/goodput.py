@@ -71,7 +71,7 @@ def goodput_over_time(source: Source, buckets: int = 200) -> Report:
 
 
 def _shares(source: Source, buckets: int) -> list[Share]:
-    history = History(source)
+    history = History.of(source)
     shares = [
         share for share in (*_within_steps(history, buckets), *_around_steps(source, history)) if share.seconds > 0
     ]
@@ -124,22 +124,21 @@ def _within_steps(history: History, buckets: int) -> Iterator[Share]:
     slow = history.is_kept & ~is_unsteady & (excess[history.is_kept & ~is_unsteady].sum() > 0)
     unrecorded *= unrecorded.sum() > 0
     paced = busy - np.where(slow | is_unsteady, excess, 0) - unrecorded
-    by_row = {
-        "training": np.where(history.is_kept, paced, 0),
-        "redone": np.where(history.is_kept, 0, paced),
-        "startup": np.where(history.is_warm_up, excess, 0),
-        "profiling": np.where(history.is_profiled, excess, 0),
-        "slow_steps": np.where(slow, excess, 0),
-        "unrecorded": unrecorded,
-        "checkpoints": history.checkpoint_s,
-        "evaluation": history.eval_s,
+    by_row: dict[str, tuple[np.ndarray, np.ndarray | bool]] = {
+        "training": (paced, history.is_kept),
+        "redone": (paced, ~history.is_kept),
+        "startup": (excess, history.is_warm_up),
+        "profiling": (excess, history.is_profiled),
+        "slow_steps": (excess, slow),
+        "unrecorded": (unrecorded, True),
+        "checkpoints": (history.checkpoint_s, True),
+        "evaluation": (history.eval_s, True),
     }
-    began_s = history.wall_s.cumsum() - history.wall_s
-    bucket = began_s * buckets // (history.wall_s.sum() or 1)
-    firsts = np.flatnonzero(np.append(True, (np.diff(bucket) != 0) | (np.diff(history.job) != 0)))
-    lasts = np.append(firsts[1:], len(bucket)) - 1
-    for part, seconds in by_row.items():
-        sums = np.add.reduceat(seconds, firsts)
+    ends_bucket = np.searchsorted(history.wall_s.cumsum(), np.linspace(0, history.wall_s.sum(), buckets + 1)[1:-1])
+    lasts = np.unique([*ends_bucket, *np.flatnonzero(np.diff(history.job)), len(history.job) - 1])
+    firsts = np.append(0, lasts[:-1] + 1)
+    for part, (seconds, counts) in by_row.items():
+        sums = np.add.reduceat(np.where(counts, seconds, 0), firsts)
         positive = sums.clip(0)  # What the quick stretches gained is taken off the others.
         positive *= max(sums.sum(), 0) / (positive.sum() or 1)
         for last, part_s in zip(lasts.tolist(), positive.tolist(), strict=True):

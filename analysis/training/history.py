@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
+import pyarrow as pa
 
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.times import WARM_UP_STEPS, profiled_steps
@@ -12,7 +14,7 @@ from moescope.analysis.training.pace import Pace, fit_pace, spread
 HINT = "record the job, or give its printed log. transformers times its steps only with include_num_input_tokens_seen"
 
 _ROWS = """
-    SELECT step, {steps} AS steps, {job} AS job, {is_kept} AS is_kept, step_time_s AS seconds,
+    SELECT step, {steps}::INTEGER AS steps, {job} AS job, {is_kept} AS is_kept, step_time_s AS seconds,
            tokens_per_s * step_time_s AS tokens, coalesce(wall_s, step_time_s) AS wall_s,
            coalesce(checkpoint_s, 0) AS checkpoint_s, coalesce(eval_s, 0) AS eval_s, coalesce(rollout_s, 0) AS rollout_s
     FROM {table} WHERE coalesce(wall_s, {unclocked}) BETWEEN 0 AND 1e9"""
@@ -52,6 +54,15 @@ class History:
         if self._extend_warm_up(job_starts):
             self.stretches = self._fit()
 
+    @staticmethod
+    def of(source: Source, last_step: int | None = None) -> "History":
+        """Several questions need the whole run's, and a long one takes seconds."""
+        if last_step:
+            return History(source, last_step)
+        if History not in source.held:
+            source.held[History] = History(source)
+        return cast(History, source.held[History])
+
     def best_seconds(self) -> np.ndarray:
         """Each row's step time at the steady best pace. A row that is not steady takes that of the next that is."""
         if not self.stretches:
@@ -88,6 +99,18 @@ class History:
         return bool(self.is_warm_up.sum() > before)
 
 
+def sorted_columns(source: Source, tables: list[str], sql: str, keys: list[str]) -> dict[str, np.ndarray]:
+    """A query's answer. Sorted by DuckDB and fetched whole, millions of steps would take three times their size."""
+    with source.open(tables) as db:
+        reader = db.sql(sql).to_arrow_reader(1 << 17)
+        pieces = {field.name: [pa.array([], field.type).to_numpy(False)] for field in reader.schema}
+        for batch in reader:
+            for name, arrays in pieces.items():
+                arrays.append(batch[name].to_numpy(zero_copy_only=False).copy())
+    order = np.lexsort([np.concatenate(pieces[key]) for key in reversed(keys)])
+    return {name: np.concatenate(pieces.pop(name))[order] for name in list(pieces)}
+
+
 def _read(source: Source, last_step: int | None) -> dict[str, np.ndarray]:
     source.require("metrics", HINT)
     # Format 1 does not number its jobs, and they precede any that are numbered.
@@ -100,8 +123,7 @@ def _read(source: Source, last_step: int | None) -> dict[str, np.ndarray]:
     queries = {"metrics": _ROWS.format(table="metrics", job=job, is_kept=True, **forms)}
     if source.has(table := "superseded_metrics"):
         queries[table] = _ROWS.format(table=table, job="job", is_kept=False, **forms)
-    rows = source.query(list(queries), f"FROM ({' UNION ALL '.join(queries.values())}) ORDER BY job, step")
-    columns = {name: rows[name].to_numpy() for name in rows.column_names}
+    columns = sorted_columns(source, list(queries), " UNION ALL ".join(queries.values()), ["job", "step"])
     selected = np.flatnonzero(columns["is_kept"] & (columns["step"] <= (last_step or np.inf)))
     if not len(selected):
         raise source.lacks("step times", HINT)

@@ -1,6 +1,5 @@
 """Split the times of steps that did equal work into a level, stalls above it, and noise."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ LASTING = 8  # This many slow steps on end are a new level. Fewer are stalls.
 LEAST_CHANGE = 0.02  # Of a step's time. Real jobs wander by less.
 LEAST_STALL = 0.1
 DEVIATIONS = 4  # Beyond noise, for a stall and for a change of level.
+_FFT_ROWS = 1 << 17  # A longer series is transformed in pieces, which takes less time and memory.
 _BLOCKS = 200  # A slope is fitted to this many means.
 
 
@@ -29,7 +29,7 @@ def fit_pace(seconds: np.ndarray) -> Pace:
         level = np.full(count, np.median(seconds))
         return Pace(level, level, np.zeros(count, bool), np.zeros(count, bool), 0, False)
     # A first guess that holds however many steps stall. Pure noise stands about one deviation above this floor.
-    floor = _rolling(_rolling(seconds, LASTING, np.min), LASTING, np.max, backwards=True)
+    floor = _rolling(_rolling(seconds, LASTING, np.minimum), LASTING, np.maximum, backwards=True)
     height = seconds / floor - 1
     stalls = height > max((DEVIATIONS + 1) * np.quantile(height, 0.4), LEAST_STALL)
     for _ in range(2):
@@ -42,7 +42,7 @@ def fit_pace(seconds: np.ndarray) -> Pace:
     level, is_ramp = _level(seconds, ~stalls)
 
     # A few quick steps set no pace.
-    lasted = level if is_ramp else _rolling(level, int(np.clip(count // 10, LASTING, 4 * LASTING)), np.max)
+    lasted = level if is_ramp else _rolling(level, int(np.clip(count // 10, LASTING, 4 * LASTING)), np.maximum)
     best_yet = np.minimum.accumulate(lasted)
     rise = (level - best_yet).max()
     return Pace(level, best_yet, stalls, is_due, period, creeps=bool(np.diff(level).max() < rise / 3))
@@ -58,9 +58,9 @@ def block_means(values: np.ndarray, size: int) -> np.ndarray:
     return values[len(values) % size :].reshape(-1, size).mean(axis=1)
 
 
-def _rolling(values: np.ndarray, size: int, reduce: Callable[..., np.ndarray], backwards: bool = False) -> np.ndarray:
+def _rolling(values: np.ndarray, size: int, reduce: np.ufunc, backwards: bool = False) -> np.ndarray:
     """Over the window that begins at each value, or ends there. A window that would leave the series stays inside."""
-    reduced = reduce(sliding_window_view(values, size), axis=1)
+    reduced = reduce.reduce(sliding_window_view(values, len(values) - size + 1))
     return np.pad(reduced, (size - 1, 0) if backwards else (0, size - 1), "edge")
 
 
@@ -72,8 +72,9 @@ def _period(excess: np.ndarray) -> tuple[int, np.ndarray]:
     count, fewest = len(excess), 4
     # One long stall must not outweigh the rest.
     clipped = excess.clip(0, np.partition(excess, -fewest)[-fewest])
-    power = np.abs(np.fft.rfft(clipped - clipped.mean(), 2 ** int(np.log2(3 * count)))) ** 2
-    repeats = np.fft.irfft(power)[2 : count // (fewest - 1) + 1]
+    pieces = np.array_split(clipped - clipped.mean(), 1 + count // _FFT_ROWS)
+    power = sum(np.abs(np.fft.rfft(piece, 2 ** int(np.log2(3 * len(pieces[0]))))) ** 2 for piece in pieces)
+    repeats = np.fft.irfft(power)[2 : len(pieces[0]) // (fewest - 1) + 1]
     period = 2 + int((repeats >= 0.8 * repeats.max()).argmax())  # Its multiples do as well.
     phase = int(np.bincount(np.arange(count) % period, clipped).argmax())
     others = np.delete(excess, slice(phase, None, period))

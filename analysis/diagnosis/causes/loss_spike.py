@@ -8,6 +8,7 @@ from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, valid_changes
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
+from moescope.analysis.training.history import sorted_columns
 from moescope.analysis.training.loss_rises import Rise, loss_rises
 from moescope.planning.config import Config
 
@@ -15,8 +16,8 @@ FEWEST_STEPS = 3
 HINT = "give the recorder each step's loss"
 
 _LOSSES = """
-    SELECT step, loss, coalesce(grad_norm, 0), coalesce(step_time_s, 0) * 1e3 FROM metrics
-    WHERE loss IS NOT NULL AND step <= {last_step} ORDER BY step"""
+    SELECT step, loss, coalesce(grad_norm, 0) AS norm, coalesce(step_time_s, 0) * 1e3 AS time_ms FROM metrics
+    WHERE loss IS NOT NULL AND step <= {last_step}"""
 _FIRST_NON_FINITE = "FROM faults WHERE kind = 'non_finite' AND {} ORDER BY step, layer, rank LIMIT 1"
 
 
@@ -73,8 +74,8 @@ def _losses(source: Source, where: Selection) -> list[np.ndarray]:
     """The steps before the selection give the level, and later ones must not change the answer."""
     if not source.has("metrics"):
         return [np.zeros(0)] * 4
-    losses = source.query("metrics", _LOSSES.format(last_step=where.last("step") or "step"))
-    return [column.to_numpy() for column in losses.columns]
+    sql = _LOSSES.format(last_step=where.last("step") or "step")
+    return list(sorted_columns(source, ["metrics"], sql, ["step"]).values())
 
 
 def _traced(source: Source, where: Selection) -> Finding | None:

@@ -48,7 +48,7 @@ _ROOT_CAUSES = {
 
 
 def find(case: Case) -> list[Finding]:
-    history = History(case.source, case.where.last("step"))
+    history = History.of(case.source, case.where.last("step"))
     is_selected = history.is_kept & case.where.mask("step", history.step)
     is_steady = is_selected & ~history.is_warm_up & (history.seconds >= 0)
     rollout = _rollout(history, is_steady if is_steady.any() else is_selected)

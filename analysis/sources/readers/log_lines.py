@@ -25,6 +25,7 @@ BLOCK_BYTES = 1 << 20
 _NUMBER = r" *([-+\d.,eEnaif]+)"  # Also nan and inf.
 _STAMP = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?"
 # The trainer's own stamp is finer than one that a launcher puts before it, and may be in another time zone.
+_OWN_STAMPS = ("split(split(line, '] iteration')[1], '[')[-1]", "right(split(line, ' - ')[1], 23)")
 _STAMPS = (rf"({_STAMP})(?:\] +iteration| - )", f"datetime: ({_STAMP})", f"({_STAMP})")
 _COMPACT_STAMP = r"\b(\d{8} \d\d:\d\d:\d\d)"
 _MEGATRON = r"iteration +(\d+)/ *\d+ \|"
@@ -73,20 +74,21 @@ _RANKS = (
     r"\[default(\d+)\]", r"^ *(\d+): ",
 )  # fmt: skip
 
-_FIGURES = {
-    "step": (r"iteration +(\d+)/", f"step:{_NUMBER}"),
-    "loss": (rf"\| (?:lm[ _])?loss:{_NUMBER}", f"loss:{_NUMBER}"),
-    "aux_loss": (f"load_balancing_loss:{_NUMBER}", None),
-    "grad_norm": (f"grad norm:{_NUMBER}", f"grad_norm:{_NUMBER}"),
-    "lr": (f"learning rate:{_NUMBER}", None),
-    "printed_ms": (rf"time per iteration \(ms\):{_NUMBER}", None),
-    "printed_s": (rf"time per iteration \(s\):{_NUMBER}", None),
-    "batch": (f"global batch size:{_NUMBER}", None),
-    "nan_steps": (f"nan iterations:{_NUMBER}", None),
-    "rate": (None, f"ps:{_NUMBER}"),
-    "mfu_pct": (None, f"mfu:{_NUMBER}"),
-    "memory_gib": (None, f"memory:{_NUMBER}"),
-    "memory_pct": (None, rf"GiB\({_NUMBER}"),
+# The text around each figure in Megatron's line, and in TorchTitan's. Regular expressions take twice as long.
+_FIGURES: dict[str, tuple[list[str], list[str]]] = {
+    "step": (["iteration {}/"], ["step:{} "]),
+    "loss": (["| lm loss:{}|", "| lm_loss:{}|", "| loss:{}|"], ["loss:{} "]),
+    "aux_loss": (["load_balancing_loss:{}|"], []),
+    "grad_norm": (["grad norm:{}|"], ["grad_norm:{} "]),
+    "lr": (["learning rate:{}|"], []),
+    "printed_ms": (["per iteration (ms):{}|", "per iteration (ms):{}/"], []),  # Primus adds a running mean.
+    "printed_s": (["per iteration (s):{}|"], []),
+    "batch": (["global batch size:{}|"], []),
+    "nan_steps": (["nan iterations:{}|"], []),
+    "rate": ([], ["ps:{} "]),
+    "mfu_pct": ([], ["mfu:{}%"]),
+    "memory_gib": ([], ["memory:{}GiB"]),
+    "memory_pct": ([], ["GiB({}%"]),
 }
 TABLE = f"""
     CREATE TABLE lines (position BIGINT, kind VARCHAR, time DOUBLE, rank INTEGER, detail VARCHAR,
@@ -137,7 +139,8 @@ def _batches(file: Path, position: int) -> Iterator[pa.RecordBatch]:
 
     rest = b""
     for block in TextFile(file, BLOCK_BYTES):
-        text = rest + block.translate(_PLAIN)
+        is_plain = block.isascii() and b"\r" not in block and b"\0" not in block
+        text = rest + (block if is_plain else block.translate(_PLAIN))
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1
         yield batch(text, ends)
         position += len(ends)
@@ -151,8 +154,14 @@ def _parse() -> str:
     def group(pattern: str) -> str:
         return f"regexp_extract(line, {literal(pattern)}, 1)"
 
-    def number(pattern: str | None) -> str:
-        return f"try_cast(replace({group(pattern)}, ',', '') AS DOUBLE)" if pattern else "NULL"
+    def between(form: str) -> str:
+        before, after = map(literal, form.split("{}"))
+        if form.endswith(" "):  # Spaces also pad the number, and commas group its digits.
+            return f"try_cast(replace(split(ltrim(split(line, {before})[2]), ' ')[1], ',', '') AS DOUBLE)"
+        return f"try_cast(split(split(line, {before})[2], {after})[1] AS DOUBLE)"
+
+    def figure(forms: list[str]) -> str:
+        return f"coalesce({', '.join([*map(between, forms), 'NULL'])})"
 
     def matches(pattern: str) -> str:
         return f"regexp_matches(line, {literal(pattern)})"
@@ -160,15 +169,16 @@ def _parse() -> str:
     kinds = " ".join(f"WHEN {matches(pattern)} THEN '{kind}'" for kind, pattern in EVENTS.items())
     details = " ".join(f"WHEN '{kind}' THEN {group(pattern)}" for kind, pattern in EVENTS.items())
     figures = ", ".join(
-        f"CASE WHEN is_megatron THEN {number(megatron)} WHEN is_titan THEN {number(titan)} END AS {name}"
+        f"CASE WHEN is_megatron THEN {figure(megatron)} WHEN is_titan THEN {figure(titan)} END AS {name}"
         for name, (megatron, titan) in _FIGURES.items()
     )
-    stamps = [f"try_cast(replace({group(stamp)}, ',', '.') AS TIMESTAMP)" for stamp in _STAMPS]
+    stamps = [f"try_cast(replace({text}, ',', '.') AS TIMESTAMP)" for text in [*_OWN_STAMPS, *map(group, _STAMPS)]]
     stamps.append(f"try_strptime({group(_COMPACT_STAMP)}, '%Y%m%d %H:%M:%S')")
+    ranks = ", ".join(f"try_cast({group(rank)} AS INTEGER)" for rank in _RANKS)
     return f"""
         SELECT position, kind, epoch(coalesce({", ".join(stamps)})) AS time, {figures},
                is_titan AND contains(line, ' - INFO - ') AS has_milliseconds,
-               CASE WHEN kind <> 'step' THEN coalesce({", ".join(map(number, _RANKS))}) END AS rank,
+               CASE WHEN kind <> 'step' THEN coalesce({ranks}) END AS rank,
                CASE WHEN kind <> 'step' THEN CASE kind {details} END END AS detail
         FROM (SELECT *, CASE WHEN is_megatron OR is_titan THEN 'step'
                              WHEN {matches(_ANY_EVENT)} THEN CASE {kinds} END END AS kind

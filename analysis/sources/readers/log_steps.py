@@ -18,12 +18,15 @@ _HAS_WHOLE_SECONDS = "SELECT coalesce(bool_and(time = round(time) AND NOT has_mi
 # Every rank may print a step. In TorchTitan the ranks outside the last pipeline stage print a loss of -1 or less.
 _STEPS = """
     CREATE TABLE steps AS
-    SELECT {job} AS job, step::INTEGER AS step, min(time) AS time, max(wall_s) AS wall_s,
-           max(loss) FILTER (rate IS NULL OR NOT loss <= -1) AS loss, max(aux_loss) AS aux_loss,
-           max(grad_norm) AS grad_norm, max(lr) AS lr, max(coalesce(printed_ms / 1e3, printed_s)) AS printed_s,
-           max(nan_steps) AS nan_steps, max(batch) AS batch, max(tokens) AS tokens, avg(rate) AS rate,
-           avg(mfu_pct) AS mfu_pct, max(memory_gib) * 2 ** 30 / 1e9 AS memory_gb, max(memory_pct) AS memory_pct
-    FROM step_lines GROUP BY ALL"""
+    SELECT *, row_number() OVER job_steps AS place, lag(step) OVER job_steps AS step_before,
+           lag(time) OVER job_steps AS time_before, lead(step) OVER job_steps AS next_step
+    FROM (SELECT {job} AS job, step::INTEGER AS step, min(time) AS time, max(wall_s) AS wall_s,
+                 max(loss) FILTER (rate IS NULL OR NOT loss <= -1) AS loss, max(aux_loss) AS aux_loss,
+                 max(grad_norm) AS grad_norm, max(lr) AS lr, max(coalesce(printed_ms / 1e3, printed_s)) AS printed_s,
+                 bool_or(nan_steps > 0) AS had_nan, max(batch) AS batch, max(tokens) AS tokens, avg(rate) AS rate,
+                 avg(mfu_pct) AS mfu_pct, max(memory_gib) * 2 ** 30 / 1e9 AS memory_gb, max(memory_pct) AS memory_pct
+          FROM step_lines GROUP BY ALL)
+    WINDOW job_steps AS (PARTITION BY job ORDER BY step)"""
 # What followed each logged step. Ranks print one save several times, and a rank may print several saves.
 _AFTER_STEPS = """
     CREATE TABLE following AS
@@ -41,23 +44,23 @@ _AFTER_STEPS = """
           GROUP BY ALL)
     GROUP BY ALL"""
 _INTERVALS = """
-    CREATE TABLE intervals AS
-    SELECT *, row_number() OVER job_steps AS place, lead(step) OVER job_steps IS NULL AS is_last,
-           step - coalesce(lag(step) OVER job_steps, CASE WHEN first_step <= step THEN first_step - 1 END,
-                           greatest(2 * step - lead(step) OVER job_steps, 0)) AS logged_steps,
-           coalesce(wall_s, time - coalesce(lag(time) OVER job_steps, started)) AS clock_s,
-           lag(checkpoint_s) OVER job_steps AS saving_s, lag(eval_s) OVER job_steps AS evaluating_s,
-           coalesce(lag(saves AND checkpoint_s IS NULL) OVER job_steps, false) AS has_untimed_save,
-           coalesce(lag(val_loss IS NOT NULL AND eval_s IS NULL) OVER job_steps, false) AS has_untimed_eval
+    CREATE VIEW intervals AS
+    SELECT *, next_step IS NULL AS is_last,
+           step - coalesce(step_before, CASE WHEN first_step <= step THEN first_step - 1 END,
+                           greatest(2 * step - next_step, 0)) AS logged_steps,
+           coalesce(wall_s, time - coalesce(time_before, started)) AS clock_s,
+           coalesce(had_save AND saving_s IS NULL, false) AS has_untimed_save,
+           coalesce(had_eval AND evaluating_s IS NULL, false) AS has_untimed_eval
     FROM steps JOIN jobs USING (job) LEFT JOIN following USING (job, step)
-    WINDOW job_steps AS (PARTITION BY job ORDER BY step)"""
+    LEFT JOIN (SELECT job, step AS step_before, checkpoint_s AS saving_s, eval_s AS evaluating_s, saves AS had_save,
+                      val_loss IS NOT NULL AS had_eval FROM following) USING (job, step_before)"""
 # A line gives the mean of the steps since the line before. A pause of unknown length is what the clock has left over.
 _METRICS = """
     WITH spans AS (
         SELECT *, greatest(logged_steps, 1) AS steps,
                CASE WHEN clock_s >= 0 THEN clock_s - coalesce(saving_s, 0) - coalesce(evaluating_s, 0) END AS busy_s
         FROM intervals),
-    timed AS (
+    timed AS NOT MATERIALIZED (
         SELECT *, CASE
             -- Megatron prints a job's first step by itself, and then counts it into the next line's mean.
             WHEN place = 2 AND printed_s * steps > busy_s + {tick_s} AND busy_s > 0 THEN busy_s / steps
@@ -78,7 +81,7 @@ _METRICS = """
     SELECT step,
            -- Megatron leaves out a loss that is not a number, and prints 0 where every step was skipped.
            CASE WHEN batch IS NULL OR loss <> 0 THEN loss
-                WHEN nan_steps > 0 OR isnan(grad_norm) THEN 'nan'::DOUBLE END AS loss,
+                WHEN had_nan OR isnan(grad_norm) THEN 'nan'::DOUBLE END AS loss,
            aux_loss, grad_norm, lr, coalesce(step_s, CASE WHEN clock_s IS NULL THEN mean_step_s END) AS step_time_s,
            coalesce(coalesce(tokens, batch * seq_length, job_tokens) / nullif(step_s, 0), rate * ranks) AS tokens_per_s,
            CASE WHEN clock_s >= 0 THEN clock_s ELSE steps * step_s + saved_s + evaluated_s END
@@ -100,5 +103,5 @@ def write_metrics(db: duckdb.DuckDBPyConnection, jobs: list[PrintedJob], job_of_
     db.execute(_STEPS.format(job=job_of_line))
     db.execute(_AFTER_STEPS.format(job=job_of_line, kinds=FOLLOWING))
     has_whole_seconds = scalar(db, _HAS_WHOLE_SECONDS)
-    db.execute(f"DROP VIEW step_lines; DROP TABLE lines; {_INTERVALS}; DROP TABLE steps")
+    db.execute(f"DROP VIEW step_lines; DROP TABLE lines; {_INTERVALS}")
     db.execute(f"COPY ({_METRICS.format(tick_s=int(has_whole_seconds))}) TO {literal(file)} (FORMAT parquet)")

@@ -85,7 +85,7 @@ def _mean_step_s(history: list[Line], last: Line) -> float | None:
     spans = zip([0, *(entry["step"] for entry in logged)], logged, strict=False)
     loss_sum = sum(entry["loss"] * (entry["step"] - start) for start, entry in spans)
     # After a resume, older versions count all steps in the rate and only their own in the loss. Newer ones do neither.
-    has_all_steps = (last["train_steps_per_second"] + 0.001) * runtime >= steps
+    has_all_steps = (last["train_steps_per_second"] + 0.001) * (runtime + 0.0001) >= steps  # Both are rounded.
     has_all_losses = not abs(last["train_loss"] * steps) < 0.99 * abs(loss_sum)
     if not (has_all_steps and has_all_losses and steps and math.isfinite(runtime)):
         return None

@@ -9,6 +9,7 @@ environment that has `pip install HolisticTraceAnalysis`. nsys must be on PATH.
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -19,13 +20,14 @@ from statistics import median
 
 from benchmarks.processes import Usage, measure
 
-SHARED = Path(os.environ.get("MOESCOPE_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = Path(os.environ.get("MOESCOPE_SHARED", ROOT.parent / "shared"))
 HTA = """
 import sys
 from hta.trace_analysis import TraceAnalysis
 print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False))
 """
-TARGETS = {"kernels": 1.5, "ranges": 5, "breakdown": 8}  # How many times as fast as the peer the first answer is.
+TARGETS = {"kernels": 3, "ranges": 10, "breakdown": 15}  # How many times as fast as the peer the first answer is.
 # Asked next, on the converted tables. Other options make each a new question, for which no answer is stored.
 NEXT_OPTIONS = {"kernels": ["--top", "21"], "ranges": ["--top", "21"], "breakdown": ["--by", "step"]}
 
@@ -54,6 +56,8 @@ def main() -> None:
     parser.add_argument("--only", choices=TARGETS, action="append")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
+    for package in ("analysis", "cli", "instrumentation", "planning"):  # As pip does for the peer, and for a wheel.
+        compileall.compile_dir(ROOT / package, quiet=1)
     for question in args.only or TARGETS:
         if question == "breakdown":
             capture, name, width, repeats = "kineto/h800_deepseek_dualpipe.json.gz", "ranks", 8, 16

@@ -1,5 +1,6 @@
 """The command table, and the one place where errors become exit statuses."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -101,7 +102,7 @@ def _global_options(
 def main() -> None:
     if can_trim_startup(sys.argv[1:]):
         startup.trim()
-    program = typer.main.get_command(app)
+    program = typer.main.get_command(_with_only(sys.argv[1:2]))
     _add_range_checks(program)
     try:
         program(prog_name="moescope")
@@ -115,6 +116,20 @@ def main() -> None:
         if error.name not in TRAIN_EXTRA:
             raise
         _exit_with(2, f"error: this command needs {error.name}. Add the `train` extra: pip install 'moescope[train]'")
+
+
+def _with_only(named: list[str]) -> typer.Typer:
+    """The program with just the named command, if it is one. Typer takes 40 ms to build the options of all."""
+    commands = [
+        command
+        for command in app.registered_commands
+        if command.callback and typer.main.get_command_name(command.callback.__name__) in named
+    ]
+    if not commands:
+        return app
+    narrowed = copy.copy(app)
+    narrowed.registered_commands, narrowed.registered_groups = commands, []
+    return narrowed
 
 
 def can_trim_startup(arguments: list[str]) -> bool:

@@ -18,7 +18,8 @@ class _NoPandas:
 
 def trim() -> None:
     """Call this before numpy and Arrow are imported. It saves about half a second."""
-    sys.meta_path.insert(0, _NoPandas)  # Arrow would import it only to ask whether a list is a Series.
+    # Any `pa.array` imports pandas, in 0.2 s, to ask whether it was given a Series. Arrow has no setting against it.
+    sys.meta_path.insert(0, _NoPandas)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin when they start, and no matrix needs them.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # So that Arrow reuses what numpy has freed.
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.

@@ -1,8 +1,9 @@
-"""How long each view of the dashboard takes to draw in Chromium, and how much it sends.
+"""How soon each view of the dashboard shows something in Chromium, how long all of it takes, and how much it sends.
 
 python -m benchmarks.dashboard SOURCE... [--converted] [--repeats N]
 
-The sources that the docs report are a capture of a million kernels and `python -m benchmarks.synthetic FOLDER`.
+The docs report a capture of a million kernels (benchmarks.timeline), `python -m benchmarks.synthetic FOLDER`, and a run
+of 1,024 ranks (benchmarks.width).
 """
 
 import argparse
@@ -13,6 +14,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 from playwright.sync_api import Browser
@@ -33,36 +35,49 @@ VIEWS = {
     "compare": ["tab=whatif&link=2"],
     "sql": [""],
 }
-LOADING = "(loading the application, once)"
+# When the line under the title appears, and when the first figures of an answer do.
+_WATCH = """() => {
+    const began = performance.now(), marks = {standing: '.ms-standing', answer: '.ms-tile, .ms-statement, .stDataFrame'}
+    window.seen = {}
+    window.watcher?.disconnect()
+    window.watcher = new MutationObserver(() => {
+        for (const [mark, selector] of Object.entries(marks))
+            if (document.querySelector(selector)) window.seen[mark] ??= (performance.now() - began) / 1e3
+    })
+    window.watcher.observe(document.body, {childList: true, subtree: true})
+}"""
 
 
-def tour(browser: Browser, small: Path, source: Path) -> dict[str, tuple[float, float]]:
-    """Seconds and megabytes for each view that draws something, from a new server.
+class Sample(NamedTuple):
+    standing_s: float  # Until it says what the source is and how its job stands, and shows progress.
+    answer_s: float
+    whole_s: float
+    sent_mb: float
+
+
+def tour(browser: Browser, small: Path, source: Path) -> dict[str, Sample]:
+    """Each view that draws something, from a new server.
 
     The small run is seen first, which has the browser fetch its scripts and the server import its modules.
     """
     taken, sizes = {}, []
     with dashboard(small, source) as address, browser.new_context(viewport=LAPTOP) as context:
         page = context.new_page()
-        network = context.new_cdp_session(page)
-        network.send("Network.enable")
-        network.on("Network.loadingFinished", lambda loaded: sizes.append(loaded["encodedDataLength"]))
         page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: sizes.append(len(frame))))
-        began = time.perf_counter()
         page.goto(address)
         drawn(page)
-        seconds = time.perf_counter() - began
         visit(page, f"source={small.name}&page=sql")
-        taken[LOADING] = seconds, sum(sizes) / 1e6
         for name, more in ((name, more) for name, tabs in VIEWS.items() for more in tabs):
+            visit(page, "source=none&page=sql")  # An empty page, so that nothing of the last view counts.
             sizes.clear()
+            page.evaluate(_WATCH)
             began = time.perf_counter()
             visit(page, f"{urlencode({'source': source.name, 'page': name})}&{more}")
-            seconds = time.perf_counter() - began
+            seconds, seen = time.perf_counter() - began, page.evaluate("window.seen")
             if page.locator(".stException").count():
                 sys.exit(f"{name} {more}: {page.locator('.stException').first.inner_text()}")
             if page.locator(".js-plotly-plot, .stDataFrame").count():
-                taken[f"{name} {more}"] = seconds, sum(sizes) / 1e6
+                taken[f"{name} {more}"] = Sample(seen["standing"], seen["answer"], seconds, sum(sizes) / 1e6)
     return taken
 
 
@@ -87,17 +102,16 @@ def main() -> None:
                 for samples in (first, again):
                     for view, sample in tour(browser, small, link).items():
                         samples[view].append(sample)
-            print(f"{source.name}, the median of {options.repeats}\n  {'view':<34}   first    again     sent")
+            print(f"{source.name}, the median of {options.repeats}")
+            print(f"  {'view':<30}  standing  an answer     whole     again     sent")
             for view in first:
-                seconds, megabytes = map(median, zip(*first[view], strict=True))
-                later = median(seconds for seconds, _ in again[view])
-                miss = view != LOADING and (seconds > LIMIT_S or megabytes > LIMIT_MB)
+                sample = Sample(*map(median, zip(*first[view], strict=True)))
+                later_s = median(sample.whole_s for sample in again[view])
+                miss = max(sample.standing_s, later_s) > LIMIT_S or sample.sent_mb > LIMIT_MB
                 missed += miss
-                print(
-                    f"  {view:<34}{seconds:6.2f} s {later:6.2f} s {megabytes:5.2f} MB{'  MISSED' if miss else ''}",
-                    flush=True,
-                )
-    print(f"FAIL: {missed} view(s) past {LIMIT_S} s or {LIMIT_MB} MB" if missed else "PASS")
+                times = "".join(f"{seconds:8.2f} s" for seconds in (*sample[:3], later_s))
+                print(f"  {view:<30}{times} {sample.sent_mb:5.2f} MB{'  MISSED' if miss else ''}", flush=True)
+    print(f"FAIL: {missed} past {LIMIT_S} s or {LIMIT_MB} MB" if missed else "PASS")
     sys.exit(bool(missed))
 
 

@@ -107,8 +107,9 @@ def _path_shares(step: Step, number: int | None = None) -> dict[int, float]:
 
 def _holders(step: Step, number: int | None) -> str:
     shares = _path_shares(step, number)
-    ranks = [rank for rank, share in shares.items() if share >= NOTABLE][:3]
-    if len(step.graph.ranks) == 1 or not ranks:
+    ranks = [rank for rank, share in shares.items() if share >= NOTABLE]
+    del ranks[min(3, len(step.graph.ranks) - 1) :]  # That all ranks hold all of it says nothing.
+    if not ranks:
         return ""
     share = sum(shares[rank] for rank in ranks)
     if len(ranks) == 1:

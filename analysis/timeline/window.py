@@ -129,6 +129,6 @@ def window(
 def _longest(db: duckdb.DuckDBPyConnection, visible: str, ranks: int) -> str:
     sql = f"SELECT name, rank, end_ns - start_ns {visible} AND lane <> '{CRITICAL_LANE}' ORDER BY 3 DESC, 2, 1 LIMIT 1"
     for name, rank, length_ns in db.sql(sql).fetchall():
-        among = f"of all {ranks:,} ranks " if ranks > 1 else ""
+        among = "of any selected rank " if ranks > 1 else ""
         return f"The longest piece {among}in this window is {name[:70]}, on rank {rank}: {length_ns / 1e6:,.3f} ms."
     return "Nothing runs in this window."

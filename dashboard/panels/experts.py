@@ -191,11 +191,11 @@ def paths(source: Source, where: Selection) -> Panel:
 
 def typical_tokens(source: Source, where: Selection, expert: int) -> Panel:
     def draw(report: Report) -> go.Figure:
-        rows = sorted(report.rows, key=lambda row: -row["lift"])
+        rows = report.rows
         names = [row["token"] or f"token {row['token_id']}" for row in rows]
         return charts.ranking(rows, names, "lift", "Lift (× its share of all tokens)")
 
-    about = "Frequent tokens that it takes beyond its share. A lift of 2 means twice as often as other tokens."
+    about = "Tokens that it takes beyond its share, the best attested first. A lift of 2 is twice as often as others."
     question = ask("typical-tokens", tokens.typical_tokens, source, where, expert=expert, top=20)
     return Panel(f"Typical tokens of expert {expert} in layer {where.layer}", about, question, draw)
 

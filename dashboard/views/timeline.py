@@ -43,7 +43,7 @@ def page(view: View) -> None:
 
 
 def one_step(view: View, only: bool = False) -> Selection:
-    """The sidebar's steps, with a list to change them. Where it has none, a run's last step or a whole capture.
+    """The sidebar's steps, with a list to change them. Where it has none, a run's last steady step, or a whole capture.
 
     With `only`, a selection of several steps is narrowed to the last.
     """
@@ -51,7 +51,7 @@ def one_step(view: View, only: bool = False) -> Selection:
     if timed := view.cached_call(timed_steps):
         if only and where.step is not None and (chosen := [step for step in timed if where.holds("step", step)]):
             where = view.narrowed(step=chosen[-1])
-        unset = "the last" if view.cached_call(typical_steps) else "all"
+        unset = "last steady" if view.cached_call(typical_steps) else "all"
         shown = unset if view.where.step is None else str(where.step)
         steps = list(dict.fromkeys([unset, *map(str, timed), shown]))
         url.mirror("Step", "one_step", steps, shown, lambda step: url.select_step(None if step == unset else step))

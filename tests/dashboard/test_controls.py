@@ -15,6 +15,11 @@ def x_range(page):
     return page.locator(".js-plotly-plot").first.evaluate("chart => chart._fullLayout.xaxis.range")
 
 
+def button(page, title):
+    """Ours, and not that of a chart's own toolbar."""
+    return page.locator(".stButton", has_text=title).locator("button")
+
+
 def sidebar(page, title):
     return page.get_by_role("textbox", name=title)
 
@@ -31,7 +36,7 @@ def test_the_sidebars_step_holds_after_a_list_a_slider_or_a_zoom_was_used(page):
     show(page, "work/run", "timeline")
     choose(page, "Step", "5")
     expect(sidebar(page, "Step")).to_have_value("5")
-    act(page, page.get_by_role("button", name="Zoom in").click)
+    act(page, button(page, "Zoom in").click)
     assert "to" not in type_in(page, "Step", "6") and scope() == "step 6"
     go_to(page, "experts")
     act(page, lambda: page.get_by_role("slider").press("ArrowLeft"))
@@ -65,8 +70,8 @@ def test_zooming_out_ends_at_the_whole_and_panning_at_its_end(page):
     assert x_range(page) == pytest.approx([0.75 * whole[1], whole[1]], rel=1e-3)
     expect(page.get_by_role("button", name="Later")).to_be_disabled()
     show(page, DEEPSEEK, "timeline", **{"from": 1, "to": whole[1] / 2})
-    assert "to" not in act(page, page.get_by_role("button", name="Zoom out").click) and x_range(page) == whole
-    expect(page.get_by_role("button", name="Zoom out")).to_be_disabled()
+    assert "to" not in act(page, button(page, "Zoom out").click) and x_range(page) == whole
+    expect(button(page, "Zoom out")).to_be_disabled()
 
 
 def test_a_page_opens_at_its_top_and_the_header_takes_no_click(page):

@@ -83,7 +83,7 @@ def _rows(source: Source, query: str, timeout_s: float | None) -> Iterator[duckd
 
 
 def _critical_path(source: Source) -> pa.Table:
-    return Step.of(source, record=choose_record(source, ALL, finest=True)).critical_path.drop_columns("usual_ns")
+    return Step.of(source, record=choose_record(source, ALL, finest=True)).critical_path
 
 
 def _interrupt_after(db: duckdb.DuckDBPyConnection, timeout_s: float, done: threading.Event) -> None:

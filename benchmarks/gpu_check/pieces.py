@@ -52,7 +52,7 @@ def all_pieces(gpus: int) -> list[Piece]:
     pieces += [
         Piece("exchange", others, training.exchange, 150),
         Piece("resume", others, training.resume, 150),
-        Piece("attach", others, training.attach, 90),
+        Piece("attach", others, training.attach, 150),
         Piece("faults", "Training and capture with planted faults", loop.train_and_capture, 90, is_timed=True),
     ]
     if not packages.missing(packages.TO_ANALYSE):

@@ -64,7 +64,7 @@ def exchange(runner: Runner) -> Iterator[Row]:
 
 
 def attach(runner: Runner) -> Iterator[Row]:
-    yield runner.probe("attach", runner.new_run())
+    yield from runner.lines("benchmarks.gpu_check.attached", *([] if runner.gpus else ["--stand-in"]))
 
 
 def _train(runner: Runner, preset: str, settings: str, *options: str, run: Path | None = None) -> Path:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +23,10 @@ ENDLESS = "model.num_layers=2 train.global_batch=2 train.steps=100000 optimizer.
 def alive(group):
     """The processes of a process group, zombies aside."""
     found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            state, _, process_group, *_ = stat.read_text().rpartition(")")[2].split()
-        except OSError:
-            continue
-        if int(process_group) == group and state != "Z":
-            found.append(stat.parent.name)
+    for process in psutil.process_iter(["status"]):
+        with suppress(ProcessLookupError):
+            if process.info["status"] != psutil.STATUS_ZOMBIE and os.getpgid(process.pid) == group:
+                found.append(process.pid)
     return found
 
 

@@ -86,7 +86,7 @@ def entries() -> list[tuple[float, int, Path]]:
     """Each entry's time of last use, bytes and folder, the oldest first. Nothing else under the root is ours."""
     found = []
     for path in root().glob("v[0-9]*/*"):
-        if re.fullmatch(r"v\d+/([0-9a-f]{32}|digests|answers)", f"{path.parent.name}/{path.name}"):
+        if re.fullmatch(r"v\d+/([0-9a-f]{32}|digests)", f"{path.parent.name}/{path.name}"):
             with suppress(OSError):  # Another process is changing it.
                 found.append((path.stat().st_mtime, sum(file.stat().st_size for file in path.rglob("*")), path))
     return sorted(found)

@@ -18,7 +18,6 @@ from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, vocabulary
 from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures
 from moescope.analysis.sources.discovery import FileKind
-from moescope.analysis.sources.readers import events
 from moescope.analysis.sources.readers.parts import read_part
 from moescope.analysis.sources.readers.trace import Progress, Trace, convert, is_converted
 from moescope.instrumentation.labels import ALL_AXES
@@ -173,10 +172,10 @@ class Capture:
 
     @cached_property
     def _members(self) -> list[RankSource]:
-        if new := [trace for trace in self.traces if not is_converted(trace.file, trace.kind)]:
-            self.progress(f"Reading {len(new):,} files" if new[1:] else f"Reading {new[0].file.name}")
-            tasks = [partial(convert, trace.file, trace.kind, [table]) for trace in new for table in events.COLUMNS]
-            workers.in_threads(tasks, min(CORES, 4))
+        new = [trace for trace in self.traces if not is_converted(trace.file, trace.kind)]
+        if len(new) > 1:
+            self.progress(f"Reading {len(new):,} files")
+            workers.in_threads([partial(convert, trace.file, trace.kind) for trace in new], min(CORES, 4))
         members, notes = assign_ranks(self.traces)
         self._notes += notes
         return members

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -59,13 +60,10 @@ def _remove_abandoned_spills() -> None:
 
 def _owner_is_alive(folder: Path) -> bool:
     """A dashboard keeps its folder for as long as it runs, however long it stands idle."""
-    if os.name != "posix":  # On Windows, signal 0 is Ctrl-C.
-        return False
-    try:
-        os.kill(int(folder.name.removeprefix(SPILL_PREFIX).partition("-")[0]), 0)
-    except (ProcessLookupError, ValueError, OverflowError):
-        return False
-    return True
+    import psutil
+
+    pid = re.match(rf"{SPILL_PREFIX}(\d{{1,9}})-", folder.name)
+    return pid is not None and psutil.pid_exists(int(pid[1]))
 
 
 def cursor(db: duckdb.DuckDBPyConnection | None) -> duckdb.DuckDBPyConnection:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import concat, distinct, numbers, take
+from moescope.analysis.sources.grouping import asof_join, shared_keys
 from moescope.analysis.sources.readers import events, kineto_json, kineto_repair
 from moescope.analysis.sources.readers.kineto_columns import EventBatch, category
 from moescope.analysis.sources.readers.kineto_json import Event, Header, Scalar
@@ -104,12 +105,9 @@ class _Tables:
 
 def _latest_calls(activity: pa.Table, calls: pa.Table) -> np.ndarray:
     """For each row, the last call with its correlation id before its start, or −1. Processes repeat the ids."""
-    ids, starts = (np.append(numbers(calls, name), numbers(activity, name)) for name in ("correlation", "start_ns"))
-    order = np.lexsort((starts, ids))
-    latest = np.empty_like(order)
-    latest[order] = take(order, np.maximum.accumulate(np.where(order < len(calls), np.arange(len(order)), -1)))
-    call, wanted = latest[len(calls) :], ids[len(calls) :]
-    return np.where((ids[call] == wanted) & (wanted >= 0), call, -1)
+    made, wanted = shared_keys([numbers(calls, "correlation")], [numbers(activity, "correlation")])
+    call = asof_join(made, numbers(calls, "start_ns"), wanted, numbers(activity, "start_ns"))
+    return np.where(numbers(activity, "correlation") >= 0, call, -1)
 
 
 def _track_owners(kernels: pa.Table, calls: pa.Table) -> dict[int, int] | None:

@@ -1,5 +1,6 @@
 """Read a SQLite database without writing to it or beside it: small tables by row, and large ones into Arrow."""
 
+import math
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -83,14 +84,17 @@ def for_each_chunk(
 
 def _rowid_spans(db: sqlite3.Connection, table: str) -> Iterator[tuple[int, int]]:
     """The first and last row id of each chunk. Gaps, which deleted rows leave, are skipped."""
-    (final,) = db.execute(f"SELECT max(rowid) FROM {table}").fetchone()
-    first = -(2**63)
-    while final is not None and first <= final:
-        (found,) = db.execute(f"SELECT min(rowid) FROM {table} WHERE rowid >= ?", [first]).fetchone()
-        if found is None or found < first:
-            return
-        first = found + CHUNK_ROWS
-        yield found, min(first - 1, final)
+    (first,), (final,) = (db.execute(f"SELECT {end}(rowid) FROM {table}").fetchone() for end in ("min", "max"))
+    if first is None or final is None:
+        return
+    ids = max(final - first + 1, 1)
+    rounds = math.ceil(ids / (THREADS * CHUNK_ROWS))  # Every thread gets as many chunks.
+    size = min(max(math.ceil(ids / (THREADS * rounds)), CHUNK_ROWS // 10), CHUNK_ROWS)
+    while first is not None:
+        last = min(first + size - 1, final)
+        yield first, last
+        (following,) = db.execute(f"SELECT min(rowid) FROM {table} WHERE rowid > ?", [last]).fetchone()
+        first = following if following is not None and last < following <= final else None
 
 
 def _uri(file: Path) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -106,10 +106,10 @@ class Trace:
         _Summary(about, surveys).save(folder)
 
 
-def convert(file: Path, kind: FileKind, tables: Iterable[str] = tuple(events.COLUMNS)) -> None:
-    """Put a file's tables in the cache. This is a task for `workers`."""
+def convert(file: Path, kind: FileKind) -> None:
+    """Put all of a file's tables in the cache. This is a task for `workers`."""
     trace = Trace(file, kind)
-    for table in tables:
+    for table in events.COLUMNS:
         trace.survey(table)
 
 

@@ -167,8 +167,12 @@ def test_of_two_runs_in_one_folder_one_is_read_and_the_other_is_named(tmp_path):
             " globalPid, 4 AS graphId FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE streamId = 7",
             "--cuda-graph-trace=node",
         ),
+        ("UPDATE NVTX_EVENTS SET eventType = 34", None),
+        ("CREATE TABLE OSRT_API AS SELECT 1 AS start, 2 AS end, NULL AS globalTid, 1 AS nameId", None),
+        ("UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET rowid = rowid << 40", None),
+        ("ALTER TABLE StringIds RENAME TO Old; CREATE TABLE StringIds AS SELECT * FROM Old", None),
     ],
-    ids=["no-nvtx", "older", "newer", "odd-range", "graphs"],
+    ids=["no-nvtx", "older", "newer", "odd-range", "graphs", "only-marks", "short-calls", "sparse", "unindexed"],
 )
 def test_other_nsight_schemas_give_the_same_answer(tmp_path, change, note):
     with sqlite3.connect(nsight(tmp_path / "profile.sqlite", job())) as db:

@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,11 @@ from moescope.instrumentation import attach, schema
 EXPERTS, TOP_K, WIDTH, LAYERS, VOCAB = 8, 2, 16, 2, 32
 SHAPE, STEPS, WARM_UP_STEPS = (2, 16), 5, 2
 PADDING = 0
+
+
+class Output(NamedTuple):
+    loss: Tensor
+    choices: list[Tensor]
 
 
 class Router(nn.Linear):
@@ -60,12 +65,12 @@ class Model(nn.Module):
         super().__init__()
         self.embed, self.layers = nn.Embedding(VOCAB, WIDTH), nn.ModuleList(Layer() for _ in range(LAYERS))
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> SimpleNamespace:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Output:
         hidden, choices = self.embed(input_ids).flatten(0, 1), []
         for layer in self.layers:
             hidden, expert_ids = layer(hidden)
             choices.append(expert_ids)
-        return SimpleNamespace(loss=hidden.square().mean(), choices=choices)
+        return Output(loss=hidden.square().mean(), choices=choices)
 
 
 def train(way: str, device: str, compiler: str, run: Path | None) -> tuple[list[float], Counter[tuple[int, int, int]]]:
@@ -82,12 +87,12 @@ def train(way: str, device: str, compiler: str, run: Path | None) -> tuple[list[
     tokens = torch.zeros(SHAPE, dtype=torch.int64, device=device)
     losses, chosen = [], Counter[tuple[int, int, int]]()
 
-    def one_step() -> SimpleNamespace:
+    def one_step() -> Output:
         output = forward(tokens, tokens != PADDING)
         output.loss.backward()
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
-        return SimpleNamespace(loss=output.loss.detach(), choices=output.choices)
+        return Output(loss=output.loss.detach(), choices=output.choices)
 
     with attach(model, run) if run else nullcontext():
         for step in range(1, STEPS + 1):

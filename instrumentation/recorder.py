@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from moescope.instrumentation import process_end, schema
+from moescope.instrumentation import process_end, schema, torch_private
 from moescope.instrumentation.background.root import Facts, RunSettings
 from moescope.instrumentation.background.step_tables import StepRecord, StepTables
 from moescope.instrumentation.background.thread import STUCK_AFTER_S, Background
@@ -369,8 +369,10 @@ class Recorder:
         for name, value in values.items():
             if name == "step" or (isinstance(value, Tensor) and value.numel() != 1):
                 raise RecordingError(f"the metric {name} cannot be stored. Give one number, and leave out the step.")
-            if isinstance(value, Tensor):
-                numbers[name] = self.routing.to_host(value.reshape(()), torch.float64)
+            if not all(placement.is_replicate() for placement in getattr(value, "placements", ())):
+                self.note(f"The {name} that the loop gives is one rank's part of a DTensor. Give its full_tensor().")
+            elif isinstance(value, Tensor):
+                numbers[name] = self.routing.to_host(torch_private.local_part(value).reshape(()), torch.float64)
             elif value is not None:
                 numbers[name] = float(value)
         return numbers

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from moescope.instrumentation.redaction import without_secrets
 
@@ -35,6 +35,7 @@ SUPERSEDED = "superseded"  # A folder for each job whose steps were trained agai
 BLOCKS = "load_blocks"  # A file for each long part of `load`, with its sums over steps 1-100, 101-200, ...
 BLOCK_STEPS = 100
 LOCK_FILE = ".lock"
+LOCK_WAIT_S = 2  # A reader takes the lock for a moment, and the last job's ranks may still be closing.
 TRIGGER_ROUTING = "trigger-routing"
 TRIGGER_PROFILE = "trigger-profile"
 MAX_RUN_FILE_BYTES = 256 << 20  # Each resume under a new placement adds well under 1 MB.
@@ -87,7 +88,7 @@ TABLES: dict[str, dict[str, str]] = {
     "rollout": _TOKEN_COLUMNS,
     "faults": {
         "step": "INTEGER", "rank": "INTEGER", "layer": "SMALLINT", "kind": "VARCHAR", "stage": "VARCHAR",
-        "expert": "SMALLINT", "tokens": "BIGINT", "of_tokens": "BIGINT",
+        "tokens": "BIGINT", "of_tokens": "BIGINT",
     },
     "machine": {
         "step": "INTEGER", "rank": "INTEGER", "time": "DOUBLE", "sm_clock_mhz": "INTEGER",
@@ -242,25 +243,30 @@ def require_unused(run: Path) -> None:
         raise RecordingError(f"{run} already holds a run, and a run is never overwritten. Resume it, or name another.")
 
 
-@contextmanager
-def locked(run: Path, shared: bool = False) -> Iterator[None]:
-    """Hold the run's lock, which the system releases when the process ends, however it ends."""
+def take_lock(run: Path, file: IO[bytes], exclusive: bool) -> None:
+    """Lock the run's open lock file. The system releases it when the process ends, however it ends."""
     import fcntl
 
-    with open(run / LOCK_FILE, "a+b") as file:
-        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
+    deadline = time.monotonic() + LOCK_WAIT_S
+    while True:
         try:
-            try:
-                fcntl.flock(file, mode)
-            except BlockingIOError:  # A reader takes it for a moment, to see whether a job lives.
-                time.sleep(0.2)
-                fcntl.flock(file, mode)
+            return fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise RecordingError(
-                f"{run} is being written by another job. Stop that job, or name another run."
-            ) from None
+            if time.monotonic() > deadline:
+                raise RecordingError(
+                    f"{run} is being written by another job. Stop that job, or name another run."
+                ) from None
+            time.sleep(0.05)
         except OSError as error:  # Some network file systems are mounted without locks.
-            warn(f"{run} cannot be locked ({error.strerror}), so nothing keeps a second job out of it.")
+            if exclusive:
+                warn(f"{run} cannot be locked ({error.strerror}), so nothing keeps a second job out of it.")
+            return None
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    with open(run / LOCK_FILE, "a+b") as file:
+        take_lock(run, file, exclusive=True)
         yield
 
 

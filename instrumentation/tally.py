@@ -42,7 +42,7 @@ class Tally:
         with torch.inference_mode(False):
             self.counts = torch.zeros(num_layers, 2 * self._width, dtype=torch.int32, device=device)
             self._mismatches = torch.zeros(num_layers, 2, dtype=torch.int64, device=device)
-            self._graphed_sums = torch.zeros(num_layers, device=device)
+            self._graphed_sums = torch.zeros(num_layers, dtype=torch.float32, device=device)
             self._edges = torch.arange(num_experts + 1, device=device)
             self._ones = lru_cache(maxsize=256)(torch.ones(1, dtype=torch.int32, device=device).expand)
             self._rows = self.counts.unbind()

@@ -31,9 +31,9 @@ def attach(model: Any, run: str | Path, *, evaluation: bool = False, **options: 
     `model` is a module, the list of its chunks, or a transformers Trainer. With `evaluation`, passes in eval mode or
     without gradients are counted too, and each is a step.
     """
-    trainer, model = (
-        (model, model.model) if is_a(model, "Trainer") and comes_from(model, "transformers") else (None, model)
-    )
+    trainer = None
+    if is_a(model, "Trainer") and comes_from(model, "transformers"):
+        trainer, model = model, model.model
     parts = [model] if isinstance(model, nn.Module) else list(model) if isinstance(model, list | tuple) else []
     if not parts or not all(isinstance(part, nn.Module) for part in parts):
         raise RecordingError(

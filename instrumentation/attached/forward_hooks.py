@@ -104,6 +104,7 @@ class ForwardHooks:
             self._last = None if self.current.postponed is None else self.current
         given = zip(Tokens(*tensors), self.current.tokens, strict=True)
         self.current.tokens = Tokens(*(outer if inner is None else inner for inner, outer in given))
+        self.current.batches = {}  # A wrapper may call its model twice, with other sequences.
 
     def _open(self, depth: int, has_gradients: bool) -> Pass:
         """A loop may train in eval mode, as `from_pretrained` leaves a model, or evaluate with gradients on."""

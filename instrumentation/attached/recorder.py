@@ -74,7 +74,7 @@ class AttachedRecorder(Recorder):
         self.trains_in_eval_mode = False
         with torch.inference_mode(False):
             # The loss's total and weight, and the auxiliary loss's. Graphs add to it too.
-            self._loss_sums = torch.zeros(2, 2, device=self.job.device)
+            self._loss_sums = torch.zeros(2, 2, dtype=torch.float32, device=self.job.device)
         self._compared_until = 0
         self._evaluation_began: Bookmark | None = None  # Of passes in eval mode with no training between them.
         self.attempt(self._begin_step, None)

@@ -1,11 +1,9 @@
 """Claiming a run folder for one job, and keeping its run.json. Only the background thread uses this."""
 
-import fcntl
 import os
 import platform
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -15,10 +13,8 @@ from typing import Any
 from moescope.instrumentation import schema
 from moescope.instrumentation.background import earlier_jobs
 from moescope.instrumentation.job import Job
-from moescope.instrumentation.schema import RecordingError
 
 ROUTING_ASKED, PROFILE_ASKED = 1, 2  # Bits of what the trigger files ask for.
-LOCK_WAIT_S = 2  # A reader takes the lock for a moment, and the last job's ranks may still be closing.
 MAX_NOTES = 20
 ANOTHER_MODEL = "The folder held a run of a model with other experts. Its rows are now the `superseded_` tables."
 
@@ -32,18 +28,7 @@ class FolderLock:
         self._file = open(self._path, "a+b")  # noqa: SIM115 It is held until the job ends.
 
     def take(self, exclusive: bool) -> None:
-        deadline = time.monotonic() + LOCK_WAIT_S
-        while True:
-            try:
-                return fcntl.flock(self._file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise RecordingError(
-                        f"{self._path.parent} is being written by another job. Stop that job, or name another run."
-                    ) from None
-                time.sleep(0.05)
-            except OSError:  # Some network file systems are mounted without locks.
-                return None
+        schema.take_lock(self._path.parent, self._file, exclusive)
 
     def is_intact(self) -> bool:
         """False once the folder was removed, also if another run now stands in its place."""
@@ -151,7 +136,7 @@ def take_triggers(run: Path) -> int:
     return asked
 
 
-def _router_sizes(info: dict[str, Any]) -> tuple[int, int] | None:
+def _router_sizes(info: dict[str, Any]) -> tuple[int, int | None] | None:
     """None if it states no experts, as a pipeline's dense stage may not."""
     sizes = info.get("routing") or {}
     return (sizes["num_experts"], sizes.get("top_k")) if sizes.get("num_experts") else None

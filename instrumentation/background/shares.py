@@ -26,13 +26,9 @@ class Share:
 
     step: int
     ranks: dict[int, Row] = field(default_factory=dict)  # Rows of `rank_steps`.
-    given: dict[str, tuple[int, float]] = field(
-        default_factory=dict
-    )  # The loop's metrics, with the rank that gave each.
+    given: dict[str, tuple[int, float]] = field(default_factory=dict)  # The loop's metrics, with who gave each.
     means: dict[str, list[Weighted]] = field(default_factory=dict)  # Metrics to which every rank contributes.
-    counts: dict[tuple[int, ...], np.ndarray] = field(
-        default_factory=dict
-    )  # Experts' counts, by the layers they are of.
+    counts: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)  # Of experts, by the layers they are of.
     rows: dict[str, list[Row]] = field(default_factory=dict)  # Of small tables, which rank 0 writes.
     parts: dict[str, list[pa.Table]] = field(default_factory=dict)  # Of large ones, which a group's first rank writes.
 

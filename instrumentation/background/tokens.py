@@ -90,7 +90,7 @@ class TokenRows:
                 kept &= budget.cut(call.layer, columns, real & kept)
             for table, is_picked in (("routing", kept & real), ("padding_routing", kept & ~real)):
                 if is_picked.any():
-                    pieces[table].append(pick(call, columns, slice(None) if is_picked.all() else is_picked))
+                    pieces[table].append(_pick(call, columns, slice(None) if is_picked.all() else is_picked))
         return {table: self.table(step, rows) for table, rows in pieces.items() if rows}
 
     def table(self, step: int, pieces: Sequence[LayerRows]) -> pa.Table:
@@ -172,7 +172,7 @@ def sequence_columns(token_ids: np.ndarray, prompt_tokens: int) -> np.ndarray:
     return np.array([*(-1 if digest is None else digest for digest in digests), prompt_tokens])[:, None]
 
 
-def pick(call: TokenCall, columns: np.ndarray, picked: np.ndarray | slice) -> LayerRows:
+def _pick(call: TokenCall, columns: np.ndarray, picked: np.ndarray | slice) -> LayerRows:
     weights = None if call.weights is None else call.weights.reshape(call.expert_ids.shape)[picked]
     margins = None if call.margins is None else call.margins[picked]
     return LayerRows(call.layer, call.microbatch, columns[:, picked], call.expert_ids[picked], weights, margins)

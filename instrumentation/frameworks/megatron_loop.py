@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from moescope.instrumentation.attached.forward_hooks import ForwardHooks
 from moescope.instrumentation.attached.interception import Call
 from moescope.instrumentation.attached.optimizer_hooks import OptimizerHooks
@@ -42,10 +44,10 @@ def _follow_optimizers(recorder: AttachedRecorder, optimizers: OptimizerHooks) -
     def end(call: Call) -> None:
         if call.state:
             has_updated, norm, *_ = call.result if isinstance(call.result, tuple) else (True, None)
-            recorder.state.found |= {SKIPPED: 1} if has_updated is False else {}
-            recorder.state.found |= (
-                {} if norm is None or (isinstance(norm, float) and not norm) else {"grad_norm": norm}
-            )
+            if has_updated is False:
+                recorder.state.found[SKIPPED] = 1
+            if isinstance(norm, Tensor) or norm:  # Without clipping it returns 0.
+                recorder.state.found["grad_norm"] = norm
             optimizers.end(call.args[0], is_last=True, error=call.error)
 
     def on_zero_grad(call: Call) -> None:

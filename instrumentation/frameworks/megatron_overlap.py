@@ -31,10 +31,8 @@ class _Plans:
     def __init__(self, recorder: AttachedRecorder, hooks: ForwardHooks, model: nn.Module) -> None:
         self._recorder, self._hooks, self._model = recorder, hooks, model
         self._layers = {id(one.owner): one.layer for one in hooks.chunk.boundaries if one.opens_layer}
-        self._begin, self._end = (
-            recorder.interceptor.guard(self._begin_node),
-            recorder.interceptor.guard(self._end_node),
-        )
+        self._begin = recorder.interceptor.guard(self._begin_node)
+        self._end = recorder.interceptor.guard(self._end_node)
 
     def follow(self, call: Call) -> None:
         if call.args[0] is not self._model or (plan := call.result) is None:
@@ -62,11 +60,8 @@ class _Plans:
         """These functions run on the node's own stream, once that has waited for the node before."""
         for name, phase in (("forward_func", "f"), ("backward_func", "b")):
             labels = (current.microbatch, layer, stage, phase)
-            setattr(
-                node,
-                name,
-                partial(self._run, getattr(node, name), current, labels, on_output if phase == "f" else None),
-            )
+            timed = partial(self._run, getattr(node, name), current, labels, on_output if phase == "f" else None)
+            setattr(node, name, timed)
         if getattr(node, "delay_wgrad_compute", False) and node.bwd_dw_callables:
             labels = (current.microbatch, layer, stage, "w")
             node.bwd_dw_callables = [

@@ -13,6 +13,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from moescope.instrumentation import attach, schema
 from moescope.instrumentation.background import thread as background
@@ -41,9 +44,28 @@ def train(fault=None, steps=STEPS, run=None):
     return {"losses": losses}
 
 
-HANG = (
-    threading.Event()
-)  # Whatever hangs does so until the job's last step is over, so a job that waited would never end.
+def train_sharded(run):
+    """Under FSDP2 no rank has the whole gradient. The first step clips it, and the second does not."""
+    model, norms = qwen(), []
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with attach(model, run) as recorder:
+        for clips in (True, False):
+            tokens = text(2, 8, seed=dist.get_rank())
+            model(tokens, labels=tokens).loss.backward()
+            norms.append(torch.cat([one.grad.full_tensor().flatten() for one in model.parameters()]).norm().item())
+            if clips:
+                norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                recorder.metrics(mine=norm.redistribute(placements=[Replicate()]))
+                recorder.metrics(partial=DTensor.from_local(torch.ones(()), norm.device_mesh, [Partial()]))
+            optimizer.step()
+            optimizer.zero_grad()
+    return norms
+
+
+# Whatever hangs does so until the job's last step is over, so a job that waited would never end.
+HANG = threading.Event()
 
 
 @contextmanager
@@ -102,6 +124,7 @@ def main(folder, seeds):
     for short in (0, 1):  # DDP's recipe for ranks that run out of data at different steps.
         steps = STEPS - 2 * (rank == short)
         results[f"uneven-{short}"] = train(lambda *_: nullcontext(), steps, folder / f"uneven-{short}")
+    results["sharded"] = train_sharded(folder / "sharded")
     (folder / f"rank-{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

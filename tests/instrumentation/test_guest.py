@@ -62,6 +62,15 @@ def test_a_rank_that_runs_out_of_data_early_is_no_fault(jobs, short):
     assert run_status(run).status == "finished" and schema.read_run(run)["last_step"] == STEPS
 
 
+def test_a_sharded_gradients_norm_is_joined_without_a_collective(jobs):
+    folder, _, ranks = jobs
+    assert column(folder / "sharded", "metrics", "grad_norm") == pytest.approx(ranks[0]["sharded"], rel=1e-4)
+    assert column(folder / "sharded", "metrics", "mine") == [pytest.approx(ranks[0]["sharded"][0], rel=1e-4), None]
+    assert column(folder / "sharded", "metrics", "partial") == [None, None] and "full_tensor" in notes(
+        folder / "sharded"
+    )
+
+
 def in_a_child(function, *arguments):
     process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
     process.start()

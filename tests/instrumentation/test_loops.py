@@ -15,9 +15,10 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
-from moescope.instrumentation import attach, schema
+from moescope.instrumentation import Recorder, attach, schema
 from moescope.instrumentation.clocks import HostClock
 from tests.instrumentation.small import EXPERTS, VOCAB, column, loads, notes, qwen, rows, text, tokens_by_step
+from tests.support import moescope
 
 
 def backward(model, tokens=None, **inputs):
@@ -204,6 +205,23 @@ def test_an_optimizer_of_master_weights_ends_the_step(tmp_path):
 # The loss
 
 
+def test_the_default_dtype_changes_no_figure(tmp_path, request):
+    model = qwen()
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.bfloat16)
+    with attach(model, tmp_path):
+        loss = backward(model)
+    assert column(tmp_path, "metrics", "loss") == [pytest.approx(loss)] and not notes(tmp_path)
+
+
+def test_a_loss_that_is_given_every_tenth_step_fails_no_check(tmp_path):
+    with Recorder(tmp_path) as recorder:
+        for step in range(1, 46):
+            with recorder.step():
+                recorder.metrics(loss=None if step % 10 else 5 - step / 100)
+    assert moescope("check", "run", tmp_path).stdout.split()[-1] == "PASS"
+
+
 def test_a_loss_at_the_head_of_a_tuple_is_found(tmp_path):
     with attach(model := qwen(), tmp_path):
         loss, *_ = model(text(2, 8), labels=text(2, 8), return_dict=False)
@@ -337,6 +355,21 @@ def test_a_sequence_has_one_digest_and_its_own_positions_however_it_is_batched(t
     assert sequences("padded", "digest", "prefix_digest") == sequences("packed", "digest", "prefix_digest") == expected
     assert [found[0] for found in sequences("padded", "domain", "token_id")] == [("code", None), ("prose", None)]
     assert [found[0] for found in sequences("packed", "prompt_tokens")] == [(None,), (5,)]
+
+
+def test_a_wrapper_that_calls_its_model_twice_has_two_samples(tmp_path):
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.policy = qwen()
+
+        def forward(self, chosen, rejected):
+            return self.policy(chosen).logits.mean() - self.policy(rejected).logits.mean()
+
+    with attach(pair := Pair(), tmp_path, token_ids=True):
+        pair(text(1, 8), text(1, 8, seed=1)).backward()
+    kept = [(row["sample"], row["token_id"]) for row in rows(tmp_path, "routing") if row["layer"] == 0]
+    assert kept == [(sample, token) for sample in (0, 1) for token in text(8, seed=sample).tolist()]
 
 
 def test_a_tokens_margin_is_the_gap_to_the_next_expert(tmp_path):

@@ -151,7 +151,7 @@ def released(tmp_path):
 
 def test_a_released_run_is_judged_by_its_lock_and_the_age_of_its_parts(released, monkeypatch):
     monkeypatch.setattr(liveness, "on_local_disk", lambda path: True)
-    with schema.locked(released, shared=True):
+    with schema.locked(released):
         assert run_status(released).status == "running"
     assert run_status(released).status == "killed"
     monkeypatch.setattr(liveness, "on_local_disk", lambda path: False)  # Its lock may be held on another machine.
@@ -159,7 +159,7 @@ def test_a_released_run_is_judged_by_its_lock_and_the_age_of_its_parts(released,
     for path in released.iterdir():
         os.utime(path, (time.time() - 3600,) * 2)
     assert run_status(released).status == "killed"
-    with schema.locked(released, shared=True):
+    with schema.locked(released):
         assert run_status(released).status == "stalled"
 
 

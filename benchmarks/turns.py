@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 
 @dataclass(frozen=True, slots=True)
 class Trainee:
@@ -82,6 +84,5 @@ def _train_in_turns(trainee: Trainee, steps: int, turn: Any, done: Any) -> None:
 
 def _disturbed_s() -> float:
     """How long the hypervisor has held a core back, plus how long some thread has waited for one. Linux counts both."""
-    stat, pressure = Path("/proc/stat"), Path("/proc/pressure/cpu")
-    stolen = int(stat.read_text().split()[8]) / os.sysconf("SC_CLK_TCK") if stat.exists() else 0
+    stolen, pressure = getattr(psutil.cpu_times(), "steal", 0), Path("/proc/pressure/cpu")  # No library reads pressure.
     return stolen + (int(pressure.read_text().split()[4].removeprefix("total=")) / 1e6 if pressure.exists() else 0)

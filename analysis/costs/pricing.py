@@ -1,6 +1,6 @@
 """Price by replay: the costliest is removed first, and each later one is priced without those above it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -31,7 +31,8 @@ class Removal(NamedTuple):
 
 
 def durations_without(step: Step, removals: Collection[Removal]) -> Durations:
-    return step.graph.durations.without(*(removal.share for removal in removals))
+    shares = [removal.share for removal in removals if len(removal.share.pieces)]
+    return step.graph.durations.without(*shares) if shares else step.graph.durations
 
 
 def ms_without(step: Step, removals: Collection[Removal], durations: Durations | None = None) -> float:
@@ -80,49 +81,81 @@ class Cost:
         return next(iter(sums)) if is_far_above and is_alone else None
 
 
-def price(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list[Cost]]:
-    """The causes that are worth a row, in order, and then those that gain half as much."""
-    found, near_misses = _select(step, removals)
-    if any(earlier.cost_ms < later.cost_ms for earlier, later in pairwise(found)):
-        # Thresholds decide only which causes get a row. Among those, the costliest is removed first.
-        found, _ = _select(step, {cost.cause: removals[cost.cause]._replace(least_pct=0) for cost in found})
-    return found, near_misses
+class Pricing:
+    """The causes of one step. Each set of them is replayed at most once, since a wide job's replay takes long."""
 
+    def __init__(self, step: Step, removals: Mapping[str, Removal]) -> None:
+        self.step = step
+        self.removals = {cause: removal for cause, removal in removals.items() if not removal.is_empty}
+        self._replayed_ms = {frozenset[str](): step.measured_ms}
+        self._bubble_ms: dict[frozenset[str], float] = {}
+        self._on_chain_ms: dict[frozenset[str], dict[str, float]] = {}
 
-def _select(step: Step, removals: Mapping[str, Removal]) -> tuple[list[Cost], list[Cost]]:
-    left = {cause: removal for cause, removal in removals.items() if not removal.is_empty}
-    found: list[Cost] = []
-    near_misses: list[Cost] = []
-    rows = 0
-    while priced := _price_each(step, left, tuple(removals[cost.cause] for cost in found)):
-        worth_a_row = [cost for cost in priced if cost.share_pct >= removals[cost.cause].least_pct]
-        if not worth_a_row and rows == len(found):
-            near_misses = priced
-        # One that falls short is removed on trial, since it may hide a larger one. Only then does it get a row.
-        found.append(max(worth_a_row or priced, key=lambda cost: cost.cost_ms))
-        if left.pop(found[-1].cause).is_upper_bound:
-            left = {cost.cause: left[cost.cause] for cost in worth_a_row if cost.cause in left}
-        if worth_a_row:
-            rows, near_misses = len(found), []
-    return found[:rows], near_misses
+    def costs(self) -> tuple[list[Cost], list[Cost]]:
+        """The causes that are worth a row, in order, and then those that gain half as much."""
+        found, near_misses = self._select({cause: removal.least_pct for cause, removal in self.removals.items()})
+        if any(earlier.cost_ms < later.cost_ms for earlier, later in pairwise(found)):
+            # Thresholds decide only which causes get a row. Among those, the costliest is removed first.
+            found, _ = self._select({cost.cause: 0 for cost in found})
+        return found, near_misses
 
+    def gain_ms(self, cause: str, after: Sequence[str] = ()) -> float:
+        return max(self._ms_without(after) - self._ms_without([*after, cause]), 0.0)
 
-def _price_each(step: Step, removals: Mapping[str, Removal], after: tuple[Removal, ...]) -> list[Cost]:
-    """Those that gain half of what a row needs, or more."""
-    if not removals:
-        return []
-    durations = durations_without(step, after)
-    step_ms = ms_without(step, after, durations) if after else step.measured_ms
-    is_critical = np.zeros(len(step.graph.pieces), bool)
-    is_critical[step.graph.longest_chain(durations)[0]] = True
-    costs = []
-    for cause, removal in removals.items():
-        least_ms = removal.least_pct / 200 * step.measured_ms
-        # Nothing gains more than it takes off the longest chain.
-        on_chain_ms = step.per_step_ms(removal.share.only(is_critical[removal.share.pieces]).total.sum())
-        if removal.fills_bubble or not least_ms or on_chain_ms + removal.outside_ms >= least_ms:
-            shorter_ms = ms_without(step, (*after, removal), durations.without(removal.share))
-            gain_ms = max(step_ms - shorter_ms, 0.0)
-            if gain_ms >= least_ms:
-                costs.append(Cost(cause, gain_ms, removal.share, step, after))
-    return costs
+    def _select(self, least_pct: dict[str, float]) -> tuple[list[Cost], list[Cost]]:
+        found: list[Cost] = []
+        near_misses: list[Cost] = []
+        rows = 0
+        while priced := self._price_each(least_pct, [cost.cause for cost in found]):
+            worth_a_row = [cost for cost in priced if cost.share_pct >= least_pct[cost.cause]]
+            if not worth_a_row and rows == len(found):
+                near_misses = priced
+            # One that falls short is removed on trial, since it may hide a larger one. Only then does it get a row.
+            costliest = max(worth_a_row or priced, key=lambda cost: cost.cost_ms)
+            found.append(costliest)
+            if self.removals[costliest.cause].is_upper_bound:
+                least_pct = {cost.cause: least_pct[cost.cause] for cost in worth_a_row}
+            least_pct.pop(costliest.cause, None)
+            if worth_a_row:
+                rows, near_misses = len(found), []
+        return found[:rows], near_misses
+
+    def _price_each(self, least_pct: Mapping[str, float], after: list[str]) -> list[Cost]:
+        """Those that gain half of what a row needs, or more."""
+        costs, removed = [], tuple(self.removals[cause] for cause in after)
+        for cause, pct in least_pct.items():
+            least_ms = pct / 200 * self.step.measured_ms
+            if self._may_gain(cause, least_ms, after) and (gain_ms := self.gain_ms(cause, after)) >= least_ms:
+                costs.append(Cost(cause, gain_ms, self.removals[cause].share, self.step, removed))
+        return costs
+
+    def _may_gain(self, cause: str, least_ms: float, after: list[str]) -> bool:
+        """Nothing gains more than it takes off the longest chain, which one replay shows for all causes."""
+        if not least_ms or self.removals[cause].fills_bubble:
+            return True
+        changed, graph = self._changing_durations(after), self.step.graph
+        if changed not in self._on_chain_ms:
+            is_critical = np.zeros(len(graph.pieces), bool)
+            is_critical[graph.longest_chain(self._durations(changed))[0]] = True
+            self._on_chain_ms[changed] = {
+                name: self.step.per_step_ms(share.only(is_critical[share.pieces]).total.sum())
+                for name, (share, *_) in self.removals.items()
+            }
+        return self._on_chain_ms[changed][cause] + self.removals[cause].outside_ms >= least_ms
+
+    def _ms_without(self, causes: Sequence[str]) -> float:
+        changed, removals = self._changing_durations(causes), [self.removals[cause] for cause in causes]
+        if changed not in self._replayed_ms:
+            self._replayed_ms[changed] = self.step.replayed_ms(self._durations(changed))
+        step_ms = self._replayed_ms[changed] - sum(removal.outside_ms for removal in removals)
+        if any(removal.fills_bubble for removal in removals):
+            if changed not in self._bubble_ms:
+                self._bubble_ms[changed] = self.step.bubble_ms(self._durations(changed))
+            step_ms -= self._bubble_ms[changed]
+        return max(step_ms, 0.0)
+
+    def _changing_durations(self, causes: Sequence[str]) -> frozenset[str]:
+        return frozenset(cause for cause in causes if len(self.removals[cause].share.pieces))
+
+    def _durations(self, without: frozenset[str]) -> Durations:
+        return durations_without(self.step, [self.removals[cause] for cause in sorted(without)])

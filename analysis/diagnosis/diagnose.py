@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from moescope.analysis.costs.model import CostModel
-from moescope.analysis.costs.pricing import Cost, ms_without, price
+from moescope.analysis.costs.pricing import Cost, Pricing
 from moescope.analysis.diagnosis.catalog import CAUSES
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Finding, ms
@@ -154,13 +154,12 @@ class _Search:
     def _replay(self, step: Step, causes: list[Cause]) -> None:
         case, model = self.case, step.derived(CostModel)
         removals = {cause.name: removal for cause in causes if (removal := cause.removes(case, model))}
-        costs, near_misses = price(step, removals)
+        pricing = Pricing(step, removals)
+        costs, near_misses = pricing.costs()
         case.replayed |= removals.keys()
         describers = {cause.name: cause.describe for cause in causes if cause.describe}
         for cost in costs:
-            hidden = (
-                _hidden_note(cost, step.measured_ms - ms_without(step, [removals[cost.cause]])) if cost.after else ""
-            )
+            hidden = _hidden_note(cost, pricing.gain_ms(cost.cause))
             found = describers[cost.cause](case, cost)
             case.findings += [replace(finding, evidence=finding.evidence + hidden) for finding in found]
         case.notes += [model.devices.doubt] if model.devices.doubt and not self.step else []
@@ -182,7 +181,7 @@ def _hidden_note(cost: Cost, alone_ms: float) -> str:
     """A sentence if the causes above hide this one, so that removing it alone would disappoint."""
     if alone_ms >= cost.cost_ms / 2:
         return ""
-    return f" Removing only this cause gains {ms(max(alone_ms, 0))}: the rest comes once those above it are fixed too."
+    return f" Removing only this cause gains {ms(alone_ms)}: the rest comes once those above it are fixed too."
 
 
 def _cannot_show(causes: list[Cause]) -> list[str]:

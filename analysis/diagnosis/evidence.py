@@ -40,10 +40,13 @@ def figure_in(report: Report, column: str, **row: object) -> Figure:
 
 def in_stages(step: Step, rank: int | None, column: str = "per_step_ms", **row: object) -> Ask:
     """The step's parts, on one rank or on the mean one."""
-    where = Selection(step.where.step, rank)
-    figure = figure_in(grouped_stages(step.source, where, ["stage"]), column, **row)
+    stages = grouped_stages(step.source, Selection(step.where.step, rank), ["stage"])
+    return ask_stages(step, rank, figure_in(stages, column, **row))
+
+
+def ask_stages(step: Step, rank: int | None, figure: Figure) -> Ask:
     question, by = ("stages", "stage") if has_stages(step.source) else ("replay", "part")
-    return Ask(question, where, {"by": by}, figure)
+    return Ask(question, Selection(step.where.step, rank), {"by": by}, figure)
 
 
 def in_host_time(step: Step, rank: int | None, doing: str, column: str = "per_step_ms") -> Ask:

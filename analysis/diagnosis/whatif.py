@@ -105,7 +105,7 @@ class _Prediction:
     def answer(self) -> tuple[dict[str, Any], list[str]]:
         source, step, changes, config = self.source, self.step, self.changes, self.config
         removals = self._removals()
-        durations = durations_without(step, removals) if removals else step.graph.durations
+        durations = durations_without(step, removals)
         durations = with_faster_kernels(step, durations, changes)
         row: dict[str, Any] = {"measured_ms": step.measured_ms, "ranks": len(step.graph.ranks), "extrapolated": False}
         if self.replanned:

@@ -67,7 +67,7 @@ def replan(
     changed = _replay(new_graph, [costs.time(task) for task in new_graph.tasks])
 
     outside_ms = step.outside_ms
-    ends = GroupBy(graph.window).max(graph.rank_ends(graph.durations))
+    ends = GroupBy(graph.window).max(graph.recorded_ends)
     planned_pct = 100 * unchanged.step_ms / (ends[-len(as_run.steps) :].mean() / 1e6)
     if abs(planned_pct - 100) > ORDINARY_PCT:
         raise CannotAnswer(

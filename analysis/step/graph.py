@@ -169,8 +169,13 @@ class StepGraph:
 
     def length_ns(self, durations: Durations, cut: Link | None = None) -> float:
         """Of all replayed windows together. `cut` leaves out the waits of one kind."""
-        ends = self.rank_ends(durations, cut)
+        is_recorded = durations is self.durations and cut is None
+        ends = self.recorded_ends if is_recorded else self.rank_ends(durations, cut)
         return float(np.maximum(GroupBy(self.window).max(ends), 0).sum())
+
+    @cached_property
+    def recorded_ends(self) -> np.ndarray:
+        return self.rank_ends(self.durations)
 
     def rank_ends(self, durations: Durations, cut: Link | None = None) -> np.ndarray:
         """When each of `rank_steps` ends in the replay."""

@@ -173,12 +173,21 @@ class Step:
 
         Were they left as they are, the bubble would be charged for every late microbatch and every slow link.
         """
+        if durations is None or durations is self.graph.durations:
+            return self._recorded_bubble_ms
+        return self._bubble_ms(durations)
+
+    @cached_property
+    def _recorded_bubble_ms(self) -> float:
+        return self._bubble_ms(self.graph.durations)
+
+    def _bubble_ms(self, durations: Durations) -> float:
         if not self.has_pipeline:  # Where the other ends are not in the record, all that is known is that ranks waited.
             has_transfers = (self.graph.pieces.role == Role.PIPELINE).any()
             waited_ns = self.waits.exposed_ns[self.waits.in_pipeline].sum() if has_transfers else 0
             return float(self.per_step_ms(waited_ns)) / len(self.graph.ranks)
         operations = self._operations
-        gap, work = (operations.mean(ns)[operations.ids] for ns in durations or self.graph.durations)
+        gap, work = (operations.mean(ns)[operations.ids] for ns in durations)
         work[self.graph.pieces.role == Role.PIPELINE] = 0
         alike = Durations(gap, work)
         return self.replayed_ms(alike) - self.replayed_ms(alike, Link.PIPELINE)
@@ -201,7 +210,7 @@ class Step:
         crosses_ranks = pieces.rank[edges.awaited] != pieces.rank[edges.waiting]
         is_unmatched[edges.waiting[crosses_ranks]] = False
         work_alone = Durations(np.minimum(gap, 0), np.where(is_unmatched, 0, work))
-        lost_ns = (graph.rank_ends(graph.durations) - graph.rank_ends(work_alone)).sum()
+        lost_ns = (graph.recorded_ends - graph.rank_ends(work_alone)).sum()
         if self.record == "timing":  # A gap may be a wait also where a later collective makes up for it.
             stood_ns = np.maximum(gap, 0) + work * is_unmatched
             lost_ns = max(lost_ns, stood_ns[pieces.stream == COMPUTE_STREAM].sum())

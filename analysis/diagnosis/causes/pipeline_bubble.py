@@ -5,8 +5,8 @@ import numpy as np
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
-from moescope.analysis.diagnosis.evidence import in_stages, priced
-from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
+from moescope.analysis.diagnosis.evidence import ask_stages, priced
+from moescope.analysis.diagnosis.finding import Figure, Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.report import counted
 
 # Every pipeline has a bubble. With the customary 4 × pp microbatches 1F1B idles for 11% at pp = 2, and 16% at pp = 4.
@@ -18,7 +18,8 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
-    graph, config, ask = cost.step.graph, case.source.config, in_stages(cost.step, None, stage="bubble")
+    graph, config = cost.step.graph, case.source.config
+    ask = ask_stages(cost.step, None, Figure("per_step_ms", cost.step.bubble_ms(), {"stage": "bubble"}))
     stages, microbatches = len(np.unique(graph.layout.pp_stage[graph.ranks])), int(graph.pieces.microbatch.max()) + 1
     evidence = f"Filling and draining the pipeline takes {ms(ask.value)} {cost.step.period}"
     evidence += (

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -145,14 +146,17 @@ class _Search:
         for record in dict.fromkeys(filter(None, [chosen, "capture" if source.on_gpu else None])):
             try:
                 step = Step.of(source, where, record)  # type: ignore[arg-type]
-                step.graph  # noqa: B018
+                step.graph.durations  # noqa: B018
             except CannotAnswer as reason:
                 self.case.notes += [str(reason)] if record == chosen else []
             else:
                 yield step
 
     def _replay(self, step: Step, causes: list[Cause]) -> None:
-        case, model = self.case, step.derived(CostModel)
+        case = self.case
+        with ThreadPoolExecutor(1) as second_core:  # The first replays need nothing of the model.
+            second_core.submit(lambda: (step.explained_pct, step.bubble_ms()))
+            model = step.derived(CostModel)
         removals = {cause.name: removal for cause in causes if (removal := cause.removes(case, model))}
         pricing = Pricing(step, removals)
         costs, near_misses = pricing.costs()

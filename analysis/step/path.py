@@ -1,10 +1,9 @@
-"""The longest chain of a step graph as rows on the recorded clock, and the ranks that it runs through."""
+"""The longest chain of a step graph as rows on the recorded clock."""
 
 import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import nullable
-from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import Role, query, text_column
 from moescope.analysis.step.times import StepTimes
@@ -15,7 +14,7 @@ KERNEL, STAGE, COMMUNICATION, COPY, LAUNCH, WAIT = range(6)
 # overlaps of the one before it, which shows as a wait of less than nothing.
 _LAID_OUT = """
     WITH parts AS (
-        SELECT * REPLACE (2 * place AS place, 'wait' AS kind, 0 AS usual_ns), wait_ns AS ns FROM links
+        SELECT * REPLACE (2 * place AS place, 'wait' AS kind), wait_ns AS ns FROM links
         UNION ALL SELECT * REPLACE (2 * place + 1 AS place), run_ns FROM links),
     running AS (SELECT *, sum(ns) OVER (PARTITION BY chain ORDER BY place)::BIGINT AS sum_ns FROM parts),
     rising AS (SELECT *, min(sum_ns) OVER (PARTITION BY chain ORDER BY place DESC) AS reached_ns FROM running),
@@ -26,21 +25,12 @@ _LAID_OUT = """
     path AS (
         SELECT step, rank, microbatch, layer, stage, phase, name, stream, kind,
                origin_ns + greatest(lag(reached_ns) OVER (PARTITION BY chain ORDER BY place), cut_ns) AS start_ns,
-               origin_ns + greatest(reached_ns, cut_ns) AS end_ns, usual_ns
+               origin_ns + greatest(reached_ns, cut_ns) AS end_ns
         FROM rising JOIN extents USING (chain)
         UNION ALL BY NAME
         SELECT last_step AS step, 'wait' AS kind, origin_ns + length_ns AS start_ns, origin_ns + measured_ns AS end_ns
         FROM extents)
     FROM path WHERE end_ns > start_ns ORDER BY start_ns"""
-_DELAYS = """
-    WITH parts AS (
-        SELECT rank, kind, coalesce(stage, name) AS part, sum(end_ns - start_ns) / 1e6 AS ms,
-               sum(usual_ns) / 1e6 AS usual_ms
-        FROM path WHERE coalesce(step, $step) = $step AND rank IS NOT NULL GROUP BY ALL)
-    SELECT rank, sum(ms) AS path_ms, 100 * path_ms / sum(path_ms) OVER () AS share_pct,
-           sum(ms - usual_ms) AS above_usual_ms, arg_max(kind, (ms - usual_ms, ms)) AS kind,
-           arg_max(part, (ms - usual_ms, ms)) AS longest_over_usual
-    FROM parts GROUP BY rank ORDER BY path_ms DESC, rank"""
 
 
 def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
@@ -48,7 +38,6 @@ def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
     pieces, (gap, work) = graph.pieces, graph.durations
     chain, by_its_start = graph.longest_chain(graph.durations)
     only_arrives = by_its_start & (graph.wiring.group[chain] >= 0)
-    operations = GroupBy(pieces.name, pieces.role, pieces.phase)
     rank_step = graph.rank_steps.ids[chain]
     links = graph.labels(chain, names=True) | {
         "stream": nullable(pieces.stream[chain]),
@@ -58,7 +47,6 @@ def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
         "begin_ns": graph.begin[rank_step],
         "wait_ns": np.where(by_its_start, gap[chain], 0).astype(np.int64),
         "run_ns": np.where(only_arrives, 0, work[chain]).astype(np.int64),
-        "usual_ns": operations.mean(work)[operations.ids[chain]],
     }
     count = int(graph.window.max()) + 1
     measured_ms = times.ms if count == len(times.ms) else times.ms.sum(keepdims=True)
@@ -79,8 +67,3 @@ def _kinds(graph: StepGraph, rows: np.ndarray) -> np.ndarray:
         COMMUNICATION: role >= Role.EXCHANGE,
     }
     return np.select(list(choices.values()), list(choices), KERNEL if graph.kernel_classes else STAGE)
-
-
-def delays(graph: StepGraph, path: pa.Table, step: int) -> pa.Table:
-    """`above_usual_ms` is how much longer a rank's pieces on the path took than such pieces do on average."""
-    return query(_DELAYS.replace("$step", str(step)), path=path)

@@ -76,7 +76,8 @@ def choose_steps(source: Source, where: Selection, record: Record | None = None)
 
     step_rows = int(rows.rows[np.isin(rows.step, times.step)].max())
     is_quick = record == "timing" and where.step is None
-    wanted = max(QUICK_ROWS // step_rows, 4) if is_quick else len(times.step)
+    fewest = 4 if 4 * step_rows <= MOST_ROWS else 2  # Two tell a slow rank from one bad step.
+    wanted = max(QUICK_ROWS // step_rows, fewest) if is_quick else len(times.step)
     count = min(wanted, max(MOST_ROWS // step_rows, 1))
     if count < len(times.step):
         fact = f"Read the last {counted(count, 'step')} of the {len(times.step):,} that it has."
@@ -132,10 +133,6 @@ class Step:
     def critical_path(self) -> pa.Table:
         """A row for each piece on it, and for each stretch that nothing recorded explains. They add up to the steps."""
         return path.critical_path(self.graph, self.times)
-
-    def delays(self, step: int | None = None) -> pa.Table:
-        """The ranks that one step, by default the last, waited for, and what took them long. The main one is first."""
-        return path.delays(self.graph, self.critical_path, step or int(self.times.step[-1]))
 
     @property
     def where(self) -> Selection:

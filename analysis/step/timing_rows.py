@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moescope.analysis.sources.columns import batches
+from moescope.analysis.sources.columns import encoded
 from moescope.analysis.sources.derived.intervals import end_to_end, reach_before
 from moescope.analysis.sources.grouping import NEVER, GroupBy, changes
 from moescope.analysis.sources.source import Source
@@ -43,8 +43,8 @@ def step_condition(steps: list[int]) -> str:
 
 def read_timing(source: Source, steps: list[int]) -> TimingRows:
     names = Names()
-    with source.open(["timing"]) as db:
-        read = read_columns(batches(db, _ROWS.format(steps=step_condition(steps))), {"stage": names})
+    sql = _ROWS.format(steps=step_condition(steps))
+    read = read_columns([encoded(source.query("timing", sql))], {"stage": names})
     stage = read.pop("stage").astype(np.int16)
     role, stream = np.zeros((2, len(stage)), np.int8)
     pieces = Pieces(**read, stage=stage, name=stage, role=role, stream=stream)

@@ -32,7 +32,6 @@ class Dag:
         run_of_node = np.repeat(by_start.astype(np.int32), lengths[by_start])
 
         forward = level_of_run[run_of_node[sources]] < level_of_run[run_of_node[targets]]
-        self.broken_edges = int(len(forward) - forward.sum())
         given = np.flatnonzero(forward).astype(np.int32)
         # Each run also follows the node before it, or time 0, which is node -1.
         sources = np.concatenate([sources[given], np.where(chained[starts], starts - 1, -1)], dtype=np.int32)

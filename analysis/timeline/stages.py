@@ -121,7 +121,7 @@ def stage_work(source: Source, where: Selection) -> tuple[pa.Table, list[str]]:
 
 
 def has_stages(source: Source) -> bool:
-    signs = {"activity": "stage IS NOT NULL"} if source.on_gpu else {"ranges": "marks = 'stage'"}
+    signs = {"activity": "stage IS NOT NULL OR layer IS NOT NULL"} if source.on_gpu else {"ranges": "marks = 'stage'"}
     with suppress(CannotAnswer):
         return times_stages(source) or any(
             source.query(table, f"FROM {table} WHERE {sign} LIMIT 1").num_rows for table, sign in signs.items()

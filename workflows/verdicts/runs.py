@@ -61,14 +61,21 @@ def check_run(source: Source, steps: int | None = None, ranks: int | None = None
         len(rows["step"]) == last and rows["step"] == list(range(1, last + 1)),
         f"{len(rows['step'])} recorded, from {rows['step'][0]} to {rows['step'][-1]}, of {last}",
     )
-    losses = rows["loss"]
-    if broken := [step for step, loss in zip(rows["step"], losses, strict=True) if not _finite(loss)]:
-        yield "loss", False, f"it is missing or not finite in step {listed(broken)}"
-        return
+    by_step = dict(zip(rows["step"], rows["loss"], strict=True))
+    if source.config is None:  # Another trainer may log its loss only now and then.
+        by_step = {step: loss for step, loss in by_step.items() if loss is not None}
+    yield "loss", *_has_fallen(by_step)
+
+
+def _has_fallen(by_step: dict[int, float]) -> tuple[bool, str]:
+    if broken := [step for step, loss in by_step.items() if not _finite(loss)]:
+        return False, f"it is missing or not finite in step {listed(broken)}"
+    losses = list(by_step.values())
+    if len(losses) < 2:
+        return False, f"it was recorded in {counted(len(losses), 'step')}, which cannot show that it falls"
     quarter = max(len(losses) // 4, 1)
     before, after = fmean(losses[:quarter]), fmean(losses[-quarter:])
-    found = f"{before:.3f} in the first {counted(quarter, 'step')}, {after:.3f} in the last {quarter}"
-    yield "loss", after < before, found
+    return after < before, f"{before:.3f} in the first {counted(quarter, 'step')}, {after:.3f} in the last {quarter}"
 
 
 def check_alive(run: Path) -> Iterator[Check]:

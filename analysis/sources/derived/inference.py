@@ -357,12 +357,17 @@ def _check_against_repeats(
     counted = groups.max(labels.layer[rows]) + 1
     is_suspect = (counted == 0) | (groups.sum(is_core[rows]) >= 4 * counted)
     is_suspect &= groups.sum(roles[rows] == NORM) >= 4 * np.maximum(counted, 1)
+    is_norm = roles == NORM
+    last_exchange = _previous(kernels.communicates & (kernels.directions >= 0))
+    tokens_are_away = take(kernels.directions, last_exchange) == TO_EXPERTS
     group = np.full(len(roles), -1)
     group[rows] = groups.ids
     for of_pass in split_by(rows[is_suspect[groups.ids]], group):
-        repeats = layers.by_repeats(kernels.names[of_pass], kernels.durations[of_pass], roles[of_pass] == NORM)
+        repeats = layers.by_repeats(kernels.names[of_pass], kernels.durations[of_pass], is_norm[of_pass])
         if repeats.max() + 1 >= 4 * max(counted[group[of_pass[0]]], 0.5):
             in_order = repeats.max() - repeats if is_backward[of_pass[0]] else repeats
-            labels.layer[of_pass] = np.where(repeats >= 0, in_order, -1)
+            # A norm runs while tokens are with the experts only if microbatches overlap, and each repeats the layers.
+            overlaps = 4 * tokens_are_away[of_pass].sum(where=is_norm[of_pass]) > is_norm[of_pass].sum()
+            labels.layer[of_pass] = np.where((repeats >= 0) & ~overlaps, in_order, -1)
             unsure = of_pass[roles[of_pass] < CORE]
             labels.stage[unsure] = stated_stages[unsure]

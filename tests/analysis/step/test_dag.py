@@ -36,7 +36,7 @@ def test_the_replay_agrees_with_one_node_at_a_time(seed):
 
 def test_a_cycle_is_broken_at_the_node_that_was_recorded_first():
     dag = Dag(np.array([False, False]), np.array([0, 1]), np.array([1, 0]), np.array([9, 2]).take)
-    assert (dag.broken_edges, dag.ends(np.array([5, 3])).tolist()) == (1, [8, 3])
+    assert dag.ends(np.array([5, 3])).tolist() == [8, 3]
 
 
 def attention_only(kind):

@@ -62,7 +62,7 @@ def main() -> None:
         moescope("evaluate", MODEL, "--data", shards, *sample, "--record", folder / "released")
         moescope("experts", folder / "released")
         for ep in (2, 8):
-            on_routing(folder / "released" / "routing", ep, spares=[0, 1])
+            on_routing(folder / "released" / "routing", ep, spares=[0, 1], judged=False)
 
 
 def local_text(folder: Path) -> list[str]:

@@ -43,7 +43,8 @@ def main() -> None:
         on_counts(options.counts, options.ep or 32, options.spare)
 
 
-def on_routing(folder: Path, ep: int, spares: list[int]) -> None:
+def on_routing(folder: Path, ep: int, spares: list[int], judged: bool = True) -> None:
+    """The targets are for DeepSeek-V2-Lite, so another model's routing is not `judged`."""
     table = pq.read_table(folder)
     experts = json.loads(table.schema.metadata[b"moescope"])["num_experts"]
     layers, layer = np.unique(table["layer"].to_numpy(), return_inverse=True)
@@ -67,7 +68,7 @@ def on_routing(folder: Path, ep: int, spares: list[int]) -> None:
                 pq.write_table(table.filter(pa.array(fitted[sample])), seen := Path(scratch, "seen.parquet"))
                 ours, took = place(seen, layers, ep, spare)
             unseen = loads[:, ~fitted]
-            compare(name, loads[:, fitted], unseen, ours, took, targets.get(spare) if ep == 8 else None)
+            compare(name, loads[:, fitted], unseen, ours, took, targets.get(spare) if judged and ep == 8 else None)
             if name == "every other sample":
                 draws = np.random.default_rng(0).random((50, unseen.shape[1])).argsort(1)[:, :32]
                 pooled = np.stack([unseen[:, rows].sum(1) for rows in draws], 1)

@@ -27,6 +27,7 @@ TABLES = (
     "kernel_times", "kernels", "activity", "waits", "ranges", "operators", "calls", "steps", "ranks", "clocks",
     "collectives", "range_totals",
 )  # fmt: skip
+UNATTRIBUTED_PCT = 5  # If more of the kernels have no launch record, their note comes first.
 UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
 MANY = 32  # From this many files or processes on, the fixed cost of each matters more than its size.
 PARALLEL_KERNELS = 400_000  # Processes with fewer kernels are attributed in parallel threads.
@@ -246,6 +247,12 @@ class Capture:
                 workers.in_processes(tasks, CORES)
         small = sum(trace.rows("kernels") for trace in self.traces) < PARALLEL_KERNELS * sum(map(len, plan))
         counts = sum(workers.in_threads(tasks, min(CORES, 4) if small else 1), Counter[str]())
+        if lost := counts["unattributed"]:
+            self._notes.insert(
+                0 if 100 * lost > UNATTRIBUTED_PCT * counts["kernels"] else len(self._notes),
+                f"{lost:,} of {counts['kernels']:,} kernels have no launch record, as when they were launched before "
+                "the capture began. They are unattributed: in no range or step.",
+            )
         self._notes += _notes_on(counts)
         self._shards[tables] = folders, counts
         return folders, counts
@@ -317,11 +324,6 @@ def _by_file(notes_by_file: list[tuple[Path, list[str]]]) -> list[str]:
 
 def _notes_on(counts: Counter[str]) -> list[str]:
     notes = []
-    if counts["unattributed"]:
-        notes.append(
-            f"{counts['unattributed']:,} of {counts['kernels']:,} kernels have no launch record, as when they were "
-            "launched before the capture began. They are unattributed: in no range or step."
-        )
     if counts["cut"]:
         notes.append(f"The capture's end cuts off {counted(counts['cut'], 'open range')}.")
     if counts["inferred"]:

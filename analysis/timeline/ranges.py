@@ -29,7 +29,7 @@ def range_times(source: Source, where: Selection = ALL, top: int = 20, operators
             totals += _UNATTRIBUTED
             tables.append("kernels")
     if gpu:
-        notes = [f"Measured on {source.device}.", "Ranges nest, and a kernel counts in each one open at its launch."]
+        notes = [f"Measured on {source.device}. Ranges nest, and a kernel counts in each one open at its launch."]
     else:
         notes = ["This capture has no GPU kernels, so ranges are ranked by their time on the host."]
     found = source.query(

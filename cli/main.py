@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -40,7 +39,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-COMMANDS: dict[str, list[Callable[..., None]]] = {
+COMMANDS: dict[str, list[Any]] = {
     "Start here": [
         improve.demo,
         train.train,

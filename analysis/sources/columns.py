@@ -65,7 +65,7 @@ def split_by(rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
 def map_names(table: pa.Table, column: str, function: Callable[[str], int], missing: int = -1) -> np.ndarray:
     """A number for each row of a text column. The function runs once for each distinct text."""
     texts = table[column].combine_chunks()
-    values = np.array([function(text) for text in texts.dictionary.to_pylist()], dtype=np.int64)
+    values = np.fromiter(map(function, texts.dictionary.to_pylist()), np.int64)
     return take(values, codes(texts), missing)
 
 
@@ -89,7 +89,7 @@ def decoded(indices: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
 
 
 def among(table: pa.Table, column: str, *texts: str) -> np.ndarray:
-    return map_names(table, column, lambda text: text in texts, missing=0).astype(bool)
+    return map_names(table, column, texts.__contains__, missing=0).astype(bool)
 
 
 def rename(table: pa.Table, column: str, function: Callable[[Any], str | None]) -> pa.Array:

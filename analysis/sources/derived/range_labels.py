@@ -66,10 +66,10 @@ class LabelledRanges:
         return take(np.array(list(map(as_number.get, stated, stated)), np.int64), self._codes)
 
     def per_name(self, value: Callable[[str], int]) -> np.ndarray:
-        return take(np.array([value(name) for name in self.names], np.int64), self._codes)
+        return take(np.fromiter(map(value, self.names), np.int64), self._codes)
 
     def where_name(self, chosen: Callable[[str], object]) -> np.ndarray:
-        return self.per_name(lambda name: bool(chosen(name))) > 0
+        return np.fromiter(map(bool, map(chosen, self.names)), bool)[self._codes]
 
     def stating(self, field: str) -> np.ndarray:
         """The ranges that state a field."""

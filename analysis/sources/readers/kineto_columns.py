@@ -30,7 +30,7 @@ _CATEGORIES = {
     "cuda_sync": ("waits", "wait"),
 }
 # The fields that follow from an event's category, name, process and thread; and those that follow from its arguments.
-_SITE = ("kind", "name", "annotation", "process", "thread", "process_as_device")
+_SITE = ("name", "kind", "annotation", "process", "thread", "process_as_device")
 _DETAIL = (
     "device", "stream", "event_stream", "bytes", "collective", "communicator", "group_size", "description", "peer",
     "shapes", "dtypes", "scalars",
@@ -160,13 +160,18 @@ def _expand(
 
 
 def _site(cat: Scalar, stated: Scalar, pid: Scalar, tid: Scalar) -> tuple[Any, ...]:
+    return _name_and_kind(cat or pid, stated) + _place(pid, tid)
+
+
+@lru_cache(maxsize=1 << 10)
+def _place(pid: Scalar, tid: Scalar) -> tuple[int, int, int]:
     process = _process(pid)
-    name, kind = _name_and_kind(cat or pid, stated)
-    return kind, name, kind != "operator", process, _identifier(tid), _integer(process, 31) or 0
+    return process, _identifier(tid), _integer(process, 31) or 0
 
 
 @lru_cache(maxsize=1 << 14, typed=True)  # The ranks of a job repeat each other's names.
-def _name_and_kind(cat: Scalar, stated: Scalar) -> tuple[str, str]:
+def _name_and_kind(cat: Scalar, stated: Scalar) -> tuple[str, str, bool]:
+    """And whether it is an annotation."""
     table, kind = category(cat)
     name = "(unnamed)" if stated is None else str(stated)
     if _WINDOWS_PATH.search(name):
@@ -175,7 +180,7 @@ def _name_and_kind(cat: Scalar, stated: Scalar) -> tuple[str, str]:
         if not name.startswith("aten::"):
             kind = "library" if _LIBRARY.match(name) else "user" if _OLD_ANNOTATION.match(name) else kind
         name = _SUFFIX.sub("", name)
-    return name, kind
+    return name, kind, kind != "operator"
 
 
 @lru_cache(maxsize=1 << 12)
@@ -228,7 +233,6 @@ def _integer(value: Any, bits: int = 63, scale: int = 1) -> int | None:
     return whole if abs(whole := round(value * scale)) < 2**bits else None
 
 
-@lru_cache(maxsize=1 << 10)
 def _process(stated: Scalar) -> int:
     """Tools that merge ranks put a prefix on each id, as in "[TP01] 4711", so no one number tells them apart."""
     found = [int(digits) for digits in re.findall(r"[0-9]{1,9}", str(stated))]
@@ -240,7 +244,6 @@ def _process(stated: Scalar) -> int:
     return prefix << 24 | found[-1] % 2**24  # As Nsight does, with the process in the low bits.
 
 
-@lru_cache(maxsize=1 << 10)
 def _identifier(stated: Scalar) -> int:
     """A process or thread may be given as "stream 7", or by a name alone."""
     digits = re.search(r"\d+", str(stated), re.ASCII)

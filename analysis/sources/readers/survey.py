@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import counted
-from moescope.analysis.sources.columns import among, codes, distinct, map_names, numbers
+from moescope.analysis.sources.columns import among, codes, distinct, numbers
 from moescope.analysis.sources.derived import classes
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.readers.events import COLUMNS
@@ -170,9 +170,9 @@ def _survey_host(found: ProcessSurvey, process: int, rows: pa.Table) -> None:
         threads = numbers(rows, "thread")
         found.main_thread = next((thread for thread in (process, process & _PID) if thread in threads), None)
     if "kind" in rows.column_names:  # Ranges have one, and calls do not.
-        stating = np.flatnonzero(map_names(rows, "name", lambda name: bool(_POSITION.match(name))))
-        for row in rows.select(["name", "start_ns"]).take(stating).to_pylist() if len(stating) else ():
-            found.positions[row["name"]] = min(row["start_ns"], found.positions.get(row["name"], _LATEST_NS))
+        for name in filter(_POSITION.match, rows["name"].combine_chunks().dictionary.to_pylist()):
+            if len(starts := numbers(rows, "start_ns")[among(rows, "name", name)]):
+                found.positions[name] = min(int(starts.min()), found.positions.get(name, _LATEST_NS))
 
 
 def _count_devices(found: ProcessSurvey, rows: pa.Table) -> None:

@@ -20,7 +20,7 @@ NEWBORN_STEPS, PINNED_STEPS, PINNED_SPREAD = 30, 6, 0.02
 def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list[dict[str, Any]]:
     """Rows of `collapse`, the worst first."""
     rows = collapsed_rows(source, where)
-    if rows and (broken := _not_finite_since(source, where)):
+    if rows and (broken := not_finite_since(source, where)):
         notes.append(f"From step {broken} values are not finite, so the routing that follows is not judged.")
         spans = [(low, min(high, broken - 1)) for low, high in where.spans().get("step", [(1, broken)]) if low < broken]
         where = replace(where, step=",".join(f"{low}-{high}" for low, high in spans) or None)
@@ -42,7 +42,7 @@ def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list
     return sorted(rows, key=lambda row: row["spread_now"])
 
 
-def _not_finite_since(source: Source, where: Selection) -> int | None:
+def not_finite_since(source: Source, where: Selection) -> int | None:
     """Where the run broke for good. Top-k of scores that are all NaN takes the same experts for every token."""
     steps = f"step <= {where.last('step') or 'step'}"
     queries = {

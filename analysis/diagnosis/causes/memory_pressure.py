@@ -157,7 +157,7 @@ def _full(source: Source, evidence: str, ask: Ask) -> Finding:
 CAUSE = Cause(
     name="memory_pressure",
     meaning="Memory leaks, is full or fragmented, or the allocator keeps going back to the driver.",
-    needs="a recorded run, a memory snapshot or a GPU capture",
+    needs="a longer run, a memory snapshot or a GPU capture",
     removes=allocator.removes,
     describe=allocator.describe,
     find=find,

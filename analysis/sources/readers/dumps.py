@@ -35,4 +35,4 @@ def dump_kind(file: Path) -> DumpKind | None:
         return "tokens-per-expert"
     if re.search(rb'"logical_count"\s*:\s*\[', start):
         return "sglang"
-    return "routed-experts" if re.search(rb'"routed_experts"\s*:\s*"', head) else None
+    return "routed-experts" if re.search(rb'"routed_experts"\s*:\s*["\[]', head) else None

@@ -97,6 +97,7 @@ TABLE = f"""
 
 # A progress bar ends its lines in a carriage return. DuckDB takes only valid text, and no figure needs more than ASCII.
 _PLAIN = bytes.maketrans(b"\r\0" + bytes(range(128, 256)), b"\n " + b"?" * 128)
+_NO_BREAK_SPACE = "\xa0".encode()  # In a log that was copied from a web page.
 
 
 def is_log(file: Path, most_mb: int | None = None) -> bool:
@@ -140,7 +141,7 @@ def _batches(file: Path, position: int) -> Iterator[pa.RecordBatch]:
     rest = b""
     for block in TextFile(file, BLOCK_BYTES):
         is_plain = block.isascii() and b"\r" not in block and b"\0" not in block
-        text = rest + (block if is_plain else block.translate(_PLAIN))
+        text = rest + (block if is_plain else block.replace(_NO_BREAK_SPACE, b" ").translate(_PLAIN))
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1
         yield batch(text, ends)
         position += len(ends)

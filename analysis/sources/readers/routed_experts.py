@@ -1,4 +1,4 @@
-"""An engine's routed experts: [tokens, layers, k] for each sequence, as a .npy file or in base64 inside a response.
+"""An engine's routed experts: [tokens, layers, k] for each sequence, as a .npy file or inside a response.
 
 vLLM's base64 holds a .npy file. SGLang's holds bare int32, so its shape has to be worked out.
 """
@@ -6,6 +6,7 @@ vLLM's base64 holds a .npy file. SGLang's holds bare int32, so its shape has to 
 import base64
 import io
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,15 +65,16 @@ def read_routed_experts(files: Sequence[Path], writer: DumpWriter) -> None:
 def _bare_shape(responses: list[_Response]) -> tuple[int, int]:
     """Layers and k. A token's row holds both, and k is the longest stretch of it in which no id ever repeats."""
     file, ids = responses[0].file, np.concatenate([response.ids for response in responses])
-    widths = (
+    widths = Counter(
         response.ids.size // tokens
         for unrouted in (1, 0)  # The last token is sampled, and as a rule never routed.
         for response in responses
         if (tokens := (response.prompt_tokens or 0) + (response.completion_tokens or 0) - unrouted) > 0
         and response.ids.size % tokens == 0
     )
-    width = next((width for width in widths if not any(response.ids.size % width for response in responses)), None)
-    if width is None:
+    # Counts that are of something else divide a few responses by chance.
+    width, agreeing = next(iter(widths.most_common(1)), (1, 0))
+    if 2 * agreeing <= len(responses) or any(response.ids.size % width for response in responses):
         raise InputError(
             f"{file}: its routed_experts do not divide by its prompt_tokens and completion_tokens, which give their "
             "shape. Save whole responses, or each array as a .npy of [tokens, layers, k]."
@@ -113,20 +115,31 @@ def _json_values(content: bytes) -> list[Any]:
 
 def _within(file: Path, value: Any, usage: dict[str, Any]) -> Iterator[_Response]:
     """The counts of tokens stand beside `routed_experts`, or under `usage` further out."""
-    if isinstance(value, dict):
+    is_dict = isinstance(value, dict)
+    if is_dict:
         usage = usage | (value.get("usage") or {}) | value
-        if isinstance(packed := value.get("routed_experts"), str):
+        if routed := value.get("routed_experts"):
             counts = (usage.get(name) and int(usage[name]) for name in ("prompt_tokens", "completion_tokens"))
-            yield _Response(file, _array(base64.b64decode(packed)), *counts)
-    for inner in value.values() if isinstance(value, dict) else value:
-        if isinstance(inner, dict | list):
-            yield from _within(file, inner, usage)
+            yield _Response(file, _array(base64.b64decode(routed) if isinstance(routed, str) else routed), *counts)
+    parts = [part for key, part in value.items() if key != "routed_experts"] if is_dict else value
+    found = [response for part in parts if isinstance(part, dict | list) for response in _within(file, part, usage)]
+    is_shared = is_dict and value.get("usage") and len(found) > 1 and all(each[2:] == found[0][2:] for each in found)
+    yield from _with_own_counts(found) if is_shared else found
 
 
-def _array(data: bytes) -> np.ndarray:
-    if not data.startswith(b"\x93NUMPY"):
+def _with_own_counts(choices: list[_Response]) -> list[_Response]:
+    """A response's `usage` counts the prompt once, and the completions of all its choices together."""
+    prompt, completions = choices[0].prompt_tokens or 0, choices[0].completion_tokens or 0
+    width = sum(choice.ids.size for choice in choices) / max(len(choices) * (prompt - 1) + completions, 1)
+    if not (width and width.is_integer()):
+        return choices
+    return [choice._replace(completion_tokens=choice.ids.size // int(width) + 1 - prompt) for choice in choices]
+
+
+def _array(data: bytes | list[Any]) -> np.ndarray:
+    if isinstance(data, bytes) and not data.startswith(b"\x93NUMPY"):
         return np.frombuffer(data, "<i4")
-    array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    array = np.load(io.BytesIO(data), allow_pickle=False) if isinstance(data, bytes) else np.array(data)
     if array.ndim != 3 or array.dtype.kind not in "iu":
         raise ValueError(f"it holds {array.dtype} {array.shape}, and not integers as [tokens, layers, k]")
     return array

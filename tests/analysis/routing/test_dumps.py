@@ -212,6 +212,18 @@ def test_the_shape_of_sglangs_bare_routed_experts_is_worked_out(tmp_path, layers
     assert prompts["prompt_tokens"].to_pylist() == [150, 30]
 
 
+@pytest.mark.parametrize("form", ["choices", "lists"])
+def test_several_choices_under_one_usage_and_plain_lists_keep_their_shape(tmp_path, form):
+    random = np.random.default_rng(0)
+    routed = [random.random((9 + new, 6, 64)).argsort()[..., :4].astype("<i4") for new in (21, 30, 17)]
+    packed = [ids.tolist() if form == "lists" else base64.b64encode(ids.tobytes()).decode() for ids in routed]
+    usage = {"prompt_tokens": 10, "completion_tokens": 68}
+    (tmp_path / "r.json").write_text(json.dumps({"choices": [{"routed_experts": p} for p in packed], "usage": usage}))
+    sql = "SELECT expert_ids FROM routing ORDER BY sample, position, layer"
+    read = Source(tmp_path / "r.json").query("routing", sql)[0].to_pylist()
+    assert read == np.concatenate(routed).reshape(-1, 4).tolist()
+
+
 def test_bare_routed_experts_of_unknown_shape_are_refused(tmp_path):
     response = sglang_response(random_choices((2, 2), 256, 8), 2)
     write_lines(tmp_path / "short.json", [response])

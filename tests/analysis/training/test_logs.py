@@ -128,7 +128,7 @@ def test_a_folder_is_the_jobs_of_one_run_or_is_refused(tmp_path):
 
 def test_compression_carriage_returns_stray_bytes_and_a_cut_last_line_change_nothing(tmp_path):
     plain = Megatron().launch().train(12).write(tmp_path / "plain")
-    text = plain.read_bytes().replace(b"\n", b"\r\n 50%|\xff\xe2\x96\x88\0|\r")
+    text = plain.read_bytes().replace(b"\n", b"\r\n 50%|\xff\xe2\x96\x88\0|\r").replace(b":  ", ":\xa0 ".encode())
     (tmp_path / "messy").write_bytes(gzip.compress(text + text.splitlines()[-2].replace(b"12/", b"13/")[:190]))
     assert rows(tmp_path / "messy") == rows(plain)
 

@@ -14,6 +14,7 @@ from moescope.analysis.routing.load import expert_load
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.routing.traffic import traffic
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources.dispatch import read_batches, served
 from moescope.analysis.sources.source import Source
 from moescope.cli.main import app
 from moescope.instrumentation import schema
@@ -53,7 +54,7 @@ def test_a_run_with_copies_is_judged_by_what_its_ranks_served(run):
     assert column(expert_load(source, by="rank", ep=4), "assignments") == [12, 2, 2, 0]
     (row,) = batch_imbalance(source).rows
     assert row["rank_imbalance"] == row["step_rank_imbalance"] == 5 / 4
-    assert loads.served(source, [1, 2]).assignments.tolist() == [[5, 3], [5, 3]]
+    assert served(read_batches(source, Selection()), source.run.placements, as_run=True).tolist() == [[5, 3], [5, 3]]
     # The copy took the batch's first two, which are rank 0's.
     assert column(traffic(source), "assignments") == [4, 4, 6, 2]
     assert column(traffic(source, Selection(rank="1", step="1")), "assignments") == [0, 0, 3, 1]
@@ -66,8 +67,8 @@ def test_another_placement_is_judged_by_its_own_copies_or_none(run):
     assert column(batch_imbalance(source, placement=COPIES), "rank_imbalance") == [1]
     assert column(traffic(source, placement=Placement(2)), "assignments") == [8, 0, 6, 2]
     assert column(traffic(source, placement=COPIES), "assignments") == [2, 6, 6, 2]
-    assert loads.served(source, [1], spare=0).assignments.tolist() == [[7, 1]]
-    assert loads.served(source, [1], spare=1).assignments.tolist() == [[4, 4]]
+    assert loads.served(source, [1], None, spare=0)[1].tolist() == [[7, 1]]
+    assert loads.served(source, [1], None, spare=1)[1].tolist() == [[4, 4]]
 
 
 def test_steps_whose_copies_are_lost_are_left_out_and_never_judged_by_homes(run):

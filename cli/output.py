@@ -81,7 +81,7 @@ def emit(report: Report, format: Format = Format.table, out: Path | None = None,
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(text, encoding="utf-8")
-    say_notes(notes, verbose)
+    say_notes([note for note in notes if note != report.headline], verbose)
     if verdict:
         # CSV or JSON on stdout has to stay parseable.
         print(verdict, file=sys.stdout if format == Format.table or out else sys.stderr)

@@ -16,8 +16,9 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from moescope.instrumentation import heartbeat_probes as probes
 from moescope.instrumentation import liveness, schema
@@ -285,7 +286,7 @@ class Heartbeat:
             count_again=self._count,
             **self._standstill,
         )
-        text = json.dumps(asdict(beat), separators=(",", ":")).encode()
+        text = json.dumps(beat, default=_fields, separators=(",", ":")).encode()
         self._file_bytes = max(self._file_bytes, len(text))
         try:
             os.pwrite(self._descriptor, text.ljust(self._file_bytes), 0)
@@ -298,3 +299,8 @@ class Heartbeat:
         if not self._warned:
             self._warned = True
             schema.warn(f"{self._run}: rank {self._job.rank}'s heartbeat is incomplete ({error}). Training goes on.")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """`asdict` would copy every value first, which is most of a beat's cost."""
+    return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -14,8 +14,9 @@ from moescope.instrumentation import schema
 
 PART_BYTES = 64 << 20  # The most that a part holds, in memory.
 REWRITE_BYTES = 64 << 20  # A part is sealed once its saves together have written this much.
-# A reader lags by at most a tenth of the job's age, and never by more than this. Fewer saves make fewer, longer parts.
-MAX_LAG_S, MAX_STEPS_LAG_S = 120, 30
+# A reader lags by a tenth of the job's age, within these limits. Fewer saves make fewer, longer parts.
+MIN_LAG_S, MIN_METRICS_LAG_S, MAX_LAG_S, MAX_STEPS_LAG_S = 5, 1, 120, 30
+BYTES_PER_LAG_S = 100_000  # A large part waits longer, since each save encodes all of it again.
 _STEP_TABLES = ("metrics", "rank_steps", "faults", "machine")
 ROW_GROUP_ROWS = 1 << 17
 
@@ -118,7 +119,9 @@ class Writer:
     def _save(self, table: str, part: _Part) -> None:
         now = time.monotonic()
         max_lag_s = MAX_STEPS_LAG_S if table in _STEP_TABLES else MAX_LAG_S
-        self._save_due[table] = now + min(max((now - self._started) / 10, 1), max_lag_s)
+        min_lag_s = MIN_METRICS_LAG_S if table == "metrics" else MIN_LAG_S
+        lag_s = max((now - self._started) / 10, part.size / BYTES_PER_LAG_S, min_lag_s)
+        self._save_due[table] = now + min(lag_s, max_lag_s)
         part.earlier = [_joined(table, part.earlier)] if part.earlier else []
         try:
             if self._may_write():

@@ -66,7 +66,7 @@ def goodput_over_time(source: Source, buckets: int = 200) -> Report:
         rows += [(from_h, to_h, job if job > 0 else None, step, part, s / 3600) for job, _, step, part, s, _ in stretch]
         from_h = to_h
     restarts = len({share.job for share in shares} - {0}) - 1
-    headline = whole.headline + (f" It was restarted {counted(restarts, 'time')}." if restarts else "")
+    headline = whole.headline + (f" It had {counted(restarts, 'restart')}." if restarts else "")
     return Report(pa.table(list(zip(*rows, strict=True)), schema=OVER_TIME), whole.notes, headline=headline)
 
 

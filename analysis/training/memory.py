@@ -47,7 +47,8 @@ _PEAKS = """
 def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     """By rank, the peak and where it fell. By stage, each one's peak and what it left allocated. By holder, what was
     alive at the peak. By time, every stage in order."""
-    source.require("memory", _HINT)
+    if not source.has("memory"):
+        raise source.lacks("memory figures", _HINT)
     on_cpu = source.device == "CPU"
     notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] if on_cpu else []
     if by == "rank":

@@ -113,7 +113,7 @@ def _summary(history: Replay, step: int | None, rank: int) -> Snapshot:
         rank=rank,
         has_history=bool(history.events),
         peak=history.allocated[history.peak],
-        reserved=max(history.reserved),
+        reserved=max(*history.reserved, history.allocated[history.peak]),  # A history may leave segments out.
         fragmented=sum(stranded),
         largest_free=max((size for sizes in free for size in sizes), default=0),
         is_expandable=any(segment.get("is_expandable") for segment in history.segments),

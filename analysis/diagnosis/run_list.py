@@ -27,9 +27,11 @@ COLUMNS = pa.schema(
 _URGENCY = ("stalled", "killed", "failed", "unreadable", "unknown", "running", "stopped", "finished")
 
 
-def list_runs(runs: Sequence[Path], progress: Callable[[str], object] = lambda message: None) -> Report:
-    """A row for each run, those that need attention first, and then the most recent."""
-    rows = [_row(run, progress) for run in runs]
+def list_runs(
+    runs: Sequence[Path], progress: Callable[[str], object] = lambda message: None, with_findings: bool = True
+) -> Report:
+    """A row for each run, those that need attention first, and then the most recent. Only the findings are slow."""
+    rows = [_row(run, progress, with_findings) for run in runs]
     rows.sort(key=lambda row: row.get("last_progress") or "", reverse=True)
     rows.sort(key=lambda row: _URGENCY.index(row["status"]))
     statuses = ", ".join(f"{count} {word}" for word, count in Counter(row["status"] for row in rows).items())
@@ -37,7 +39,7 @@ def list_runs(runs: Sequence[Path], progress: Callable[[str], object] = lambda m
     return Report(pa.Table.from_pylist(rows, COLUMNS), ("last_progress is in UTC.",), headline=headline)
 
 
-def _row(run: Path, progress: Callable[[str], object]) -> dict[str, Any]:
+def _row(run: Path, progress: Callable[[str], object], with_findings: bool) -> dict[str, Any]:
     try:
         if not schema.is_run(run):
             return _row_of_dumps(Source(run))
@@ -53,6 +55,8 @@ def _row(run: Path, progress: Callable[[str], object]) -> dict[str, Any]:
         "ranks": status.run.segments[-1].ranks,
         "detail": status.reason,
     }
+    if not with_findings:
+        return row
     progress(f"Diagnosing {run.name}")
     try:
         findings = cached_report([run], "diagnose", lambda: diagnose(Source(run, progress))).rows

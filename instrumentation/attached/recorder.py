@@ -373,7 +373,8 @@ class AttachedRecorder(Recorder):
         if self._steps:
             if any(chunk.routers for chunk in self.layout.chunks):
                 self.note(
-                    "No routing was recorded: the model ran, but not its routers. A fused kernel may replace them."
+                    "No routing was recorded: steps ran, but not the model's routers. A fused kernel may replace them, "
+                    "or a trainer the model, as `model_init` does."
                 )
         elif self.uncounted_passes:
             passes = (

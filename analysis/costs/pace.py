@@ -111,14 +111,20 @@ class _Fit:
         return np.where(np.isfinite(self.times[stage]), pace, 0)
 
     def _confirmed(self) -> np.ndarray:
-        """Shards of an optimizer may differ. They do if many ranks that take longer over theirs are otherwise sound."""
+        """Shards of an optimizer may differ. They do if the ranks that take longer over theirs are otherwise sound."""
         is_slower = self.fixed > max(self.least, DEVIATIONS * self.fixed_error)
         no_pace = np.zeros_like(self.times)
         times = [self._less_sizes(stage, no_pace, self.noise.own)[0] for stage in self.stages]
         overall = np.nanmean(times, axis=2)
         usual = np.nanmedian(np.where(is_slower, np.nan, overall), axis=1, keepdims=True)
-        agreeing = (is_slower & (overall - usual > self.fixed / 2)).sum(axis=1, keepdims=True)
-        return is_slower & (3 * agreeing >= 2 * is_slower.sum(axis=1, keepdims=True))
+        is_slow_otherwise = overall - usual > self.fixed / 2
+        agreeing = (is_slower & is_slow_otherwise).sum(axis=1, keepdims=True)
+        most_agree = 3 * agreeing >= 2 * is_slower.sum(axis=1, keepdims=True)
+        # Where batches vary much, a slow rank may seem sound by chance. Then nothing speaks against its fixed work.
+        error = np.sqrt((self.noise.own + self.noise.of_sizes) / self.times.shape[2])
+        is_sound_otherwise = is_slower & ~(overall - usual > self.fixed - 2 * error)
+        none_disagree = (agreeing > 0) & ~is_sound_otherwise.any(axis=1, keepdims=True)
+        return is_slower & (most_agree | none_disagree & (self.fixed > 3 * self.least))
 
     def _beyond_any_size(self) -> _Account:
         """The ranks that would be slow even if batches varied twice as much as they do."""
@@ -220,7 +226,9 @@ class _Fit:
 
         # Each change between slow and sound costs as much as choosing its step does.
         penalty = 2 * np.log(steps) * _switches(order)
-        is_confirmed = self.is_confirmed[stage, :, None] & (level > self.fixed[stage, :, None] / 2)
+        fixed = self.fixed[stage, :, None]
+        fits_fixed = level > np.minimum(fixed / 2, fixed - 2 * np.sqrt(level_variance))
+        is_confirmed = self.is_confirmed[stage, :, None] & fits_fixed
         score = level**2 / (2 * level_variance) - penalty - PENALTY + credit * is_confirmed
         score[level < self.least] = -np.inf
         score[:, : min(1, steps - 1)] = -np.inf

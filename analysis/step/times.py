@@ -87,6 +87,10 @@ _LOADING_A_MODEL = f"""
         WHERE kind = 'copy' AND contains(name, 'HtoD') GROUP BY rank
         HAVING copied_ns - min(start_ns + offset_ns) > {START_UP_NS}
         AND 2 * sum(end_ns - start_ns) FILTER (end_ns <= product_ns) > sum(end_ns - start_ns))"""
+_FREEING_STEPS = f"""
+    SELECT DISTINCT step FROM calls JOIN steps USING (rank)
+    WHERE regexp_matches(name, {literal(ALLOCATOR_CALLS)}) AND contains(name, 'Free')
+    AND calls.start_ns BETWEEN steps.start_ns AND steps.end_ns"""
 _START_UP = {
     "some ranks wait there for others whose profilers had not started": """
         SELECT max(end_ns + offset_ns) FROM collectives WHERE startup""",
@@ -185,6 +189,8 @@ def capture_times(source: Source) -> StepTimes:
     is_steady &= cycle == cycle[is_steady].max(initial=0)
     whole = np.flatnonzero(is_steady)
     is_steady[whole[: _slow_first_steps((steps.ms - steps.between_ms)[whole])]] = False
+    if len(whole) > 2 and _only_first_frees_memory(source, steps.step[whole]):
+        is_steady[whole[0]] = False
     return StepTimes(steps.step, steps.ms, is_steady, notes, since_ns, steps.between_ms)
 
 
@@ -195,6 +201,12 @@ def profiled_steps(source: Source) -> list[int]:
     if not all(named) and source.on_gpu:
         steps += source.query("steps", "SELECT DISTINCT step FROM steps WHERE whole")["step"].to_pylist()
     return steps
+
+
+def _only_first_frees_memory(source: Source, steps: np.ndarray) -> bool:
+    """Then the allocator was still settling, as it is after libraries have tried out their workspaces."""
+    freeing = source.query(["calls", "steps"], _FREEING_STEPS)["step"].to_numpy()
+    return np.flatnonzero(np.isin(steps, freeing)).tolist() == [0]
 
 
 def _slow_first_steps(ms: np.ndarray) -> int:

@@ -8,9 +8,10 @@ from moescope.analysis.diagnosis.finding import Finding, ms
 from moescope.analysis.step.times import ALLOCATOR_CALLS
 
 _CALLS = """
-    SELECT count(*) FILTER (contains(name, 'Free')) AS frees, count(*) - frees AS allocations,
-           (SELECT count(*) FROM activity) AS kernels
-    FROM calls WHERE regexp_matches(name, $allocator)"""
+    SELECT count(*) FILTER (contains(name, 'Free')) AS frees, count(*) - frees AS allocations
+    FROM calls WHERE regexp_matches(name, $allocator) AND (len($steps) = 0 OR EXISTS (
+        FROM steps WHERE list_contains($steps, step) AND steps.rank = calls.rank
+        AND calls.start_ns BETWEEN steps.start_ns AND steps.end_ns))"""
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
@@ -22,12 +23,13 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 def describe(case: Case, cost: Cost) -> list[Finding]:
     rank = cost.main("rank")
     ask = in_host_time(cost.step, rank, "allocator")
-    (calls,) = case.source.query(["calls", "activity"], _CALLS, allocator=ALLOCATOR_CALLS).to_pylist()
+    steps, kernels = cost.step.steps, cost.step.graph.pieces.computes.sum()
+    (calls,) = case.source.query(["calls", "steps"], _CALLS, allocator=ALLOCATOR_CALLS, steps=steps).to_pylist()
     evidence = (
         f"The host of {rank_words(rank)} waits {ms(ask.value)} {cost.step.period} for the driver, which allocates "
-        f"{calls['allocations']:,} times and frees {calls['frees']:,} times in the capture."
+        f"{calls['allocations']:,} times and frees {calls['frees']:,} times in all."
     )
-    if 10 * min(calls["allocations"], calls["frees"]) > calls["kernels"]:
+    if 10 * min(calls["allocations"], calls["frees"]) > kernels:
         evidence += " So nearly every tensor goes to the driver: no pool keeps freed memory."
         action = (
             "Switch the caching allocator on: unset PYTORCH_NO_CUDA_MEMORY_CACHING or PYTORCH_NO_HIP_MEMORY_CACHING. "

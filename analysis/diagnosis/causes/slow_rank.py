@@ -46,7 +46,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         began = slow.steps[0] if slow.steps != step.steps else None
         ended = slow.steps[-1] if slow.steps[-1:] != step.steps[-1:] else None
         host = host_of(case.source, slow.rank, next(iter(step.steps), None))
-        findings.append(priced(of_rank, evidence, action, ask, rank=slow.rank, step=began, last_step=ended, host=host))
+        place = {"rank": slow.rank, "layer": _slow_layer(of_rank, slow), "host": host}
+        findings.append(priced(of_rank, evidence, action, ask, step=began, last_step=ended, **place))
     return findings
 
 
@@ -74,9 +75,19 @@ def _evidence(cost: Cost, slow: SlowRank) -> str:
     evidence = f"R{name[1:]} takes {slow.times:.2f}× its peers' time over {work}, {when}."
     stage, stage_ms = next(iter(cost.by("stage").items()), (None, 0.0))
     if stage is not None:
-        layer = "" if cost.main("layer") is None else f", nearly all in layer {cost.main('layer')}"
-        evidence += f" The largest part is {stage} ({ms(stage_ms)} {step.period}){layer}."
+        layer = _slow_layer(cost, slow)
+        within = "" if layer is None else f", nearly all in layer {layer}"
+        evidence += f" The largest part is {stage} ({ms(stage_ms)} {step.period}){within}."
     return evidence
+
+
+def _slow_layer(cost: Cost, slow: SlowRank) -> int | None:
+    """The one layer that holds most of the loss, if the rank has others."""
+    if (layer := cost.main("layer")) is None:
+        return None
+    pieces = cost.step.graph.pieces
+    held = pieces.layer[(pieces.rank == slow.rank) & pieces.computes]
+    return layer if ((held >= 0) & (held != layer)).any() else None
 
 
 def _action(rank: int) -> str:

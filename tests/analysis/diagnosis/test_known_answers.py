@@ -62,9 +62,9 @@ def test_layers_are_found_among_kernels_of_unknown_names(capture):
 
 def test_a_sleeping_rank_costs_what_the_next_run_gained(capture):
     before, after = capture("sleeping_rank/before"), capture("sleeping_rank/after")
-    first = diagnose(before).rows[0]
+    (first,) = diagnose(before).rows
     assert (first["cause"], first["rank"], first["cost_ms"]) == ("host_stall", 2, approx(978, rel=0.03))
-    assert diff(before, after, by="step").rows[0]["change_ms"] == approx(-978, rel=0.1)
+    assert diff(before, after, by="step").rows[0]["change_ms"] == approx(-978, rel=0.01)
 
 
 def test_steps_that_overlap_on_the_gpu_have_their_period(capture):

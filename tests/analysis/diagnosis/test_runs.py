@@ -192,7 +192,7 @@ def test_too_few_microbatches_are_a_bubble_and_enough_are_not(tmp_path):
 
 def test_in_a_pipeline_a_slow_stage_differs_from_a_heavy_one(tmp_path):
     slow = pipeline(tmp_path / "slow", 8, layer_ms=(10, 20))
-    assert causes(slow) == [("slow_rank", approx(80, abs=0.01), 1, 1)]
+    assert causes(slow) == [("slow_rank", approx(80, abs=0.01), 1, None)]
     # The step takes 170 ms. With 15 ms on either stage it would take nine turns of that.
     heavy = pipeline(tmp_path / "heavy", 8, head_ms=10)
     assert causes(heavy) == [("uneven_stages", approx(35, abs=0.01), 1, None)]

@@ -36,8 +36,13 @@ class Devices:
     doubtful: Share = NOTHING  # What other ranks take longer, where their devices need not be why.
     doubt: str = ""  # Why not, and what would tell.
     had_more_tokens: bool = False  # Some of those did.
+    suspects: set[int] = field(default_factory=set)  # The ranks that take longer over work that no batch changes.
     were_compared: bool = False
     run_same_layers: bool = True  # Otherwise some ranks were compared on layers that are only built alike.
+
+    @property
+    def slow_ranks(self) -> set[int]:
+        return {slow.rank for slow in self.slow}
 
 
 def find_slow_devices(step: Step, work: np.ndarray, is_evidence: np.ndarray) -> Devices:
@@ -76,6 +81,7 @@ class _Comparison:
         pace = np.zeros((len(self.peers), len(step.times.step)))
         pace[ranks] = paces.pace[self.peers[ranks], self.place[ranks]]
         found = Devices(were_compared=True, run_same_layers=self.run_same_layers)
+        found.suspects = set(ranks[paces.is_suspect[self.peers[ranks], self.place[ranks]]].tolist())
         if not pace.any():
             return found
         excess, breadth = self._excess(pace)

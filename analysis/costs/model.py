@@ -53,6 +53,11 @@ class CostModel:
             self.imbalance = self._take(self.experts.surplus)
             is_uncounted[self.experts.pieces] = False
             self.devices = find_slow_devices(step, self.left.work, is_own_work & ~is_uncounted)
+        if is_uncounted.any() and self.devices.suspects - self.devices.slow_ranks:
+            # More tokens lengthen the experts, and a larger shard the optimizer. Only a slow device lengthens both.
+            with_experts = find_slow_devices(step, self.left.work, is_own_work)
+            if self.devices.slow_ranks < with_experts.slow_ranks <= self.devices.suspects:
+                self.devices = with_experts
         self._take(self.devices.excess)
         if is_uncounted.any():
             by_tokens = self.imbalance or NOTHING

@@ -29,7 +29,8 @@ class Samples(NamedTuple):
 class Paces:
     pace: np.ndarray  # [stages, pipelines, steps]
     is_rivalled: np.ndarray  # [stages, pipelines]: slow in only one of two accounts that explain the times as well.
-    is_confirmed: np.ndarray  # Its fixed work is slower too.
+    is_suspect: np.ndarray  # Its fixed work is slower, whatever the rest is.
+    is_confirmed: np.ndarray  # Both are.
     is_contradicted: np.ndarray  # Its fixed work was timed, and is not.
     batches_vary: bool
 
@@ -76,6 +77,7 @@ class _Fit:
         self.fixed = fixed - sound
         steps = min(samples.fixed.shape[2], 4)
         self.fixed_error = np.sqrt(step_variance(samples.fixed[..., None]) / steps)
+        self.is_suspect = self.fixed > max(least, DEVIATIONS * self.fixed_error)
         self.is_confirmed = self._confirmed()
 
     def run(self) -> Paces:
@@ -92,7 +94,7 @@ class _Fit:
         is_rivalled = is_tie & (is_slow != is_slow_in_rival)
         is_contradicted = self.fixed + self.fixed_error < best.pace.max(axis=2) / 2
         pace = best.pace + np.array([self._of_whole_stage(stage, best) for stage in self.stages])
-        return Paces(pace, is_rivalled, self.is_confirmed, is_contradicted, self.batches_vary)
+        return Paces(pace, is_rivalled, self.is_suspect, self.is_confirmed, is_contradicted, self.batches_vary)
 
     def _of_whole_stage(self, stage: int, account: _Account) -> np.ndarray:
         """[pipelines, steps]. A stage that is all slow has no sound rank, but it may have sound steps."""
@@ -112,8 +114,7 @@ class _Fit:
 
     def _confirmed(self) -> np.ndarray:
         """Shards of an optimizer may differ. They do if the ranks that take longer over theirs are otherwise sound."""
-        is_slower = self.fixed > max(self.least, DEVIATIONS * self.fixed_error)
-        no_pace = np.zeros_like(self.times)
+        is_slower, no_pace = self.is_suspect, np.zeros_like(self.times)
         times = [self._less_sizes(stage, no_pace, self.noise.own)[0] for stage in self.stages]
         overall = np.nanmean(times, axis=2)
         usual = np.nanmedian(np.where(is_slower, np.nan, overall), axis=1, keepdims=True)

@@ -53,7 +53,7 @@ def split_by_rank(step: Step, share: Share, after: Sequence[Removal], weight: np
 def slow_rank_costs(step: Step, after: Sequence[Removal] = ()) -> np.ndarray:
     devices, graph = step.derived(CostModel).devices, step.graph
     lost = np.bincount(graph.pieces.rank[devices.excess.pieces], devices.excess.work, len(graph.layout.node))
-    is_slow = np.isin(np.arange(len(lost)), [slow.rank for slow in devices.slow])
+    is_slow = np.isin(np.arange(len(lost)), list(devices.slow_ranks))
     return split_by_rank(step, devices.excess, after, np.maximum(lost, 1) * is_slow)
 
 

@@ -61,11 +61,17 @@ def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSa
         steps.append(times.step.tolist())
         parts = (_per_step(source, where, kind) for kind in kinds)
         sides.append([_whole("step", times.own_ms), *filter(None, parts)])
-        notes += [f"{source.path}: {note}" for note in times.notes]
+        notes += [_of_source(source, note) for note in times.notes]
     about = (
         f"Times are per step on {a.device}: the mean of {counted(len(steps[0]), 'step')} in A and {len(steps[1])} in B."
     )
     return PairedSamples(sides[0], sides[1], True, [about, *notes], steps)
+
+
+def _of_source(source: Source, note: str) -> str:
+    if isinstance(note, Note):
+        return Note(f"{source.path}: {note.fact}", note.option, note.advice)
+    return f"{source.path}: {note}"
 
 
 def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSamples:

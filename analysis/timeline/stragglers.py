@@ -73,7 +73,7 @@ def _costliest_rank(step: Step, where: Selection, ranks: pa.Table) -> str:
     among = " of the selected ranks" if where.rank is not None else ""
     costs = "costs" if len(ranks) == 1 else f"costs most{among}:"
     headline = f"Rank {first['rank']} {costs} {first['per_step_ms']:,.1f} ms {step.period}."
-    slow = [slow.rank for slow in step.derived(CostModel).devices.slow]
+    slow = sorted(step.derived(CostModel).devices.slow_ranks)
     if not slow:
         return f"{headline} No device is shown to be slower than its peers."
     return f"{headline} Slow over equal work: {'ranks' if slow[1:] else 'rank'} {spans_text(slow, most=6)}."

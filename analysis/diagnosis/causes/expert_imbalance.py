@@ -16,6 +16,7 @@ from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.rerouting import rerouted
 from moescope.analysis.report import Note, counted
 from moescope.analysis.routing.batches import batch_imbalance
+from moescope.analysis.routing.collapse_filter import not_finite_since
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import dispatch, layout
@@ -37,6 +38,8 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     if model.imbalance is None or case.ep not in (None, case.source.segments[-1].mesh.get("ep")):
         return None
     share = model.imbalance.only(~np.isin(model.graph.pieces.layer[model.imbalance.pieces], case.collapsed_layers))
+    if broken := not_finite_since(case.source, case.where):
+        share = share.only(model.graph.pieces.step[share.pieces] < broken)
     if fit := model.experts:
         rank_layers = GroupBy(fit.layer, fit.rank)
         is_hot = rank_layers.sum(fit.assignments) >= HOT_LAYER * np.maximum(rank_layers.sum(fit.mean_assignments), 1)
@@ -89,6 +92,8 @@ def find(case: Case) -> list[Finding]:
         fact = "The experts are not known to be spread over ranks, so imbalance was not judged."
         case.notes.append(Note(fact, "ep", "To judge it as if N ranks shared them, give {} N."))
         raise CannotAnswer(fact)
+    if not_finite_since(source, where):
+        raise CannotAnswer("Scores that are not finite send all tokens to the same experts.")
     # A whole step's figure, since small batches are uneven by chance alone.
     rows = [row for row in batch_imbalance(source, where, ep=ep).rows if row["layer"] not in case.collapsed_layers]
     figures = {row["layer"]: row["step_rank_imbalance"] for row in rows if row["step_rank_imbalance"]}

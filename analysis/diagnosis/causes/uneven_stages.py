@@ -23,7 +23,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     step, config, weights = cost.step, case.source.config, cost.model.weights
     assert weights
     pp_stage, stage_ms = step.graph.layout.pp_stage, weights.stage_ms
-    heaviest, slow = int(stage_ms.argmax()), {slow.rank for slow in cost.model.devices.slow}
+    heaviest, slow = int(stage_ms.argmax()), cost.model.devices.slow_ranks
     ranks = np.flatnonzero(pp_stage == heaviest).tolist()
     rank = next((rank for rank in ranks if rank not in slow), ranks[0])
     ask = in_stages(step, rank, kind="compute")

@@ -93,6 +93,13 @@ def test_padding_that_overloads_a_rank_is_named_and_packing_is_advised(tmp_path)
     assert "Padding is the imbalance: it is 50%" in row["evidence"] and row["action"].startswith("Pack ")
 
 
+@pytest.mark.parametrize("ep", [None, 4])
+def test_the_routing_that_follows_a_nan_is_no_imbalance(tmp_path, ep):
+    run = attached(tmp_path, lambda step, *_: (400, 0, 0, 0) if step >= 5 else (100, 100, 100, 100))
+    put(run, "metrics", [row | {"loss": 5 if row["step"] < 5 else np.nan} for row in rows_of(run, "metrics")])
+    assert [row["cause"] for row in diagnose(Source(run), ep=ep).rows] == ["loss_spike"]
+
+
 def test_a_placements_gain_is_predicted(tmp_path):
     evened = Placement(2, {layer: [[0, 2], [1, 3]] for layer in (0, 1)})
     (row,) = whatif(Source(attached(tmp_path, leaning)), placement=evened).rows

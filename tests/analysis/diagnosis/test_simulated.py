@@ -106,6 +106,14 @@ def test_uneven_batches_neither_hide_a_slow_rank_nor_make_one_of_a_busy_rank(tmp
     assert {(row["cause"], row["rank"]) for row in rows if row["cause"] != "uneven_batches"} == {(fault.cause, 7)}
 
 
+@pytest.mark.parametrize("seed", [7015, 7155])
+def test_a_slow_rank_that_happens_to_get_short_batches_is_told_by_its_optimizer(tmp_path, seed):
+    job, rows = diagnose_job(draw_job(seed), "capture", tmp_path)
+    slow = {rank for fault in job.faults if fault.cause == "slow_rank" for rank in fault.ranks}
+    assert {row["rank"] for row in rows if row["cause"] == "slow_rank"} == slow
+    assert "expert_imbalance" not in [row["cause"] for row in rows]
+
+
 def test_a_cost_that_the_causes_above_hide_says_what_it_gains_alone(tmp_path):
     job, rows = diagnose_job(draw_job(2047), "capture", tmp_path)  # A pause falls while all wait for a slow node.
     truth = {fault.cause: cost for fault, cost in true_costs(job).items()}

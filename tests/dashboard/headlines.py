@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from statistics import mean
 
 from tests.dashboard.gestures import ask
 
@@ -46,7 +47,8 @@ def expected(command):
         case "kernels", _:
             return most("total_time_ms", "--top=0")
         case "kernel", "caller":
-            return most("total_time_ms")
+            heaviest = max(row["total_time_ms"] for row in ask("kernels", words[0]))  # The page opens on it.
+            return 100 * most("total_time_ms") / heaviest
         case "kernel", "duration":
             return sum(row["instances"] for row in rows())
         case "ranges", _:
@@ -107,7 +109,9 @@ def expected(command):
         case "routing-cost", None:
             return most("cost_ms") or None
         case "routing-cost", "batch":
-            return None
+            return most("us_per_assignment", "--by=layer") or None
+        case "batches", _:  # Every layer has the same tokens, so the layers weigh alike.
+            return mean(row["rank_imbalance"] or row["batch_max_vio"] + 1 for row in rows())
         case "memory", "holder":
             return 1e3 * gb if (gb := most("size_gb")) < 1 else gb
         case "memory", _:
@@ -126,6 +130,6 @@ def expected(command):
             return sum(row["waiting_count"] for row in rows())
         case "churn", _:
             return max(row["tokens"] for row in rows("--by=layer"))
-        case "batches" | "collapse", _:
+        case "collapse", _:
             return None
     raise AssertionError(f"No number is known for the headline of `{command}`.")

@@ -172,7 +172,7 @@ def rows_axis(names: Sequence[object], width: int = 48) -> dict[str, Any]:
 
 
 def rows_height(count: int, row_px: int = 24, around: int = 60) -> int:
-    return around + min(max(count, 2), 64) * (row_px if count <= 30 else 16)
+    return max(around + min(count, 64) * (row_px if count <= 30 else 16), 124)  # An axis needs so much.
 
 
 def ranking(

@@ -16,6 +16,12 @@ from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.analysis.timeline.delay import few_ranks_note
 
 Refusal = CannotAnswer | InputError
+# Where no step is selected, these questions are not of all that the source holds.
+_UNSELECTED = dict.fromkeys(
+    ("kernels", "kernel", "ranges", "breakdown", "roofline", "timeline", "perfetto"), "the whole capture"
+) | dict.fromkeys(
+    ("stages", "stragglers", "critical-path", "schedule", "replay", "diagnose", "whatif", "diff"), "the steady part"
+)
 _FLAGS = {"start_ms": "from_ms", "end_ms": "to_ms", "changes": "set"}
 
 
@@ -33,7 +39,7 @@ class Question:
             return ""
         words = [_in_words(column, spans) for column, spans in self.where.spans().items()]
         if self.where.step is None:
-            words.insert(0, "all steps" if any(source.run for source in self.sources) else "the whole source")
+            words.insert(0, _UNSELECTED.get(self.command.split()[1], "all steps"))
         return ", ".join(words)
 
     def file_name(self, ending: str) -> str:

@@ -103,14 +103,11 @@ class View:
 
     def shown_ranks(self, where: Selection) -> list[int] | None:
         """The few ranks to draw, if the job has more than a figure can show."""
-        return self.stored("Finding the critical path…", shown_ranks, where, kind=list[int] | None)
-
-    def stored(self, doing: str, function: Callable[..., T], *arguments: object, kind: Any) -> T:
-        """As `cached_call`, for what is slow: it shows progress, and its value of this `kind` outlasts the server."""
-        compute = partial(function, self.source, *arguments)
-        return self._stored(doing, (function.__qualname__, arguments), compute, kind)
+        find = partial(shown_ranks, self.source, where)
+        return self._stored("Finding the critical path…", ("ranks", where), find, list[int] | None)
 
     def _stored(self, doing: str, what: object, compute: Callable[[], T], kind: Any) -> T:
+        """For what is slow: it shows progress, and its value, of this `kind`, outlasts the server."""
         with st.spinner(doing, show_time=True):
             return self._cached(what, [self.source], partial(cached_value, [self.source.path], what, compute, kind))
 

@@ -75,13 +75,6 @@ def open_pieces(source: Source, where: Selection, with_host: bool = False) -> It
         yield Pieces(db, note, step)
 
 
-def length_ms(source: Source, where: Selection) -> float:
-    """Where the timeline of these steps ends."""
-    with open_pieces(source, where) as pieces:
-        origin, last = pieces.db.sql(_EXTENT).fetchall()[0]
-    return (last - origin) / 1e6 if origin is not None else 0.0
-
-
 def window(
     source: Source,
     where: Selection = ALL,
@@ -102,7 +95,7 @@ def window(
         low = origin + round(start_ms * 1e6)
         high = last if end_ms is None else origin + round(end_ms * 1e6)
         visible = f"FROM pieces WHERE end_ns >= {low} AND start_ns <= {high}"
-        ranks = sorted(rank for (rank,) in db.sql("SELECT DISTINCT rank FROM pieces WHERE rank NOT NULL").fetchall())
+        ranks = [rank for rank in step.graph.ranks.tolist() if where.holds("rank", rank)] if step else _ranks(db)
         said = [why_slow(step) if step else "", _longest(db, visible, len(ranks))]
         is_whole = not start_ms and end_ms is None
         headline, *notes = filter(None, [*(said if is_whole else reversed(said)), note])
@@ -124,6 +117,10 @@ def window(
             {visible} GROUP BY rank, lane, {stretch} ORDER BY rank, lane, start_ms"""
         ).to_arrow_table()
     return source.answer(table, notes, headline=headline)
+
+
+def _ranks(db: duckdb.DuckDBPyConnection) -> list[int]:
+    return [rank for (rank,) in db.sql("SELECT DISTINCT rank FROM pieces WHERE rank NOT NULL ORDER BY 1").fetchall()]
 
 
 def _longest(db: duckdb.DuckDBPyConnection, visible: str, ranks: int) -> str:

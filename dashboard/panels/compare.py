@@ -18,7 +18,7 @@ from moescope.dashboard.text import distinct_names, number
 
 _CHANGES = {
     "faster": charts.BLUE, "vanished": charts.SKY, "slower": charts.RED, "appeared": charts.ORANGE,
-    "noise": charts.PALE, "same": charts.GREY, "unequal work": charts.GRID,
+    "noise": charts.PALE, "same": charts.GREY, "no verdict": charts.GRID,
 }  # fmt: skip
 
 
@@ -32,9 +32,9 @@ def speed(a: Source, b: Source, where: Selection, force: bool = False) -> Panel:
         ]
         drawn = charts.ranking(
             rows, [row["name"] for row in rows], "change_ms", f"Change from A to B (ms per {units})",
-            [row["verdict"] or "unequal work" for row in rows], _CHANGES,
+            [row["verdict"] or "no verdict" for row in rows], _CHANGES,
         )  # fmt: skip
-        reach = max(abs(row["change_ms"]) for row in rows) * 1.15 or 1
+        reach = max(abs(row["change_ms"]) for row in rows) * 1.3 or 1
         return drawn.update_layout(yaxis=charts.rows_axis(names, 50), xaxis_range=[-reach, reach], margin_r=12)
 
     about = "The largest changes by stage, range and kernel. Noise is a change that steps of one source differ by too."

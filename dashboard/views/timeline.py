@@ -9,11 +9,11 @@ from typing import get_args
 import streamlit as st
 
 from moescope.analysis.explore.extent import timed_steps, typical_steps
+from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.step import choose_record
 from moescope.analysis.timeline.perfetto import export_perfetto
-from moescope.analysis.timeline.window import length_ms
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import ask, command
 from moescope.dashboard.panels import timeline
@@ -33,7 +33,9 @@ def page(view: View) -> None:
     start, end = max(url.get_number("from") or 0, 0), url.get_number("to")
     if end is None or end <= start:
         start, end = 0, None
-    whole_ms = view.stored("Reading the steps…", length_ms, where, kind=float)
+    if not isinstance(whole := view.answer(timeline.timeline(source, where).question), Report):
+        raise whole
+    whole_ms = max(whole.table["end_ms"].to_pylist(), default=0)
     with st.container(horizontal=True, gap="xsmall"):
         _buttons(start, end, whole_ms)
     with controls:

@@ -55,6 +55,9 @@ class Reader:
         run_app([self.source], self.uploads, f"{urlencode({'source': self.source.name})}&page={view}")
         return self.panels
 
+    def flags(self):
+        return [text for text in map(plain, self.said) if FLAG.search(text)]
+
 
 def plain(html):
     return unescape(re.sub("<code>.*?</code>|<[^>]*>", "", html))
@@ -73,7 +76,7 @@ def check_headlines(reader):
             if command not in checked and (value := expected(command)) is not None:
                 assert says(headline, value), (command, headline, value)
             checked.add(command)
-    assert [text for text in map(plain, reader.said) if FLAG.search(text)] == []
+    assert reader.flags() == []
     return checked
 
 
@@ -123,6 +126,8 @@ def test_the_same_holds_for_a_run_of_our_trainer(sources, tmp_path, monkeypatch)
     reader = Reader(sources["work/run"], tmp_path, monkeypatch)
     assert len(check_headlines(reader)) >= 30
     assert "input_stall" in check_evidence(reader)
+    run_app([sources["work/run"], sources["work/twin"]], tmp_path, "source=run&page=compare&other=twin")
+    assert reader.flags() == []
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from benchmarks.synthetic import write_run
 
 LIMIT_S, LIMIT_MB = 2, 5
 VIEWS = {
+    "runs": [""],
     "overview": [""],
     "replay": [""],
     "training": [""],
@@ -76,8 +77,10 @@ def tour(browser: Browser, small: Path, source: Path) -> dict[str, Sample]:
             seconds, seen = time.perf_counter() - began, page.evaluate("window.seen")
             if page.locator(".stException").count():
                 sys.exit(f"{name} {more}: {page.locator('.stException').first.inner_text()}")
-            if page.locator(".js-plotly-plot, .stDataFrame").count():
-                taken[f"{name} {more}"] = Sample(seen["standing"], seen["answer"], seconds, sum(sizes) / 1e6)
+            if page.locator(".js-plotly-plot, .stDataFrame, .ms-run").count():
+                taken[f"{name} {more}"] = Sample(
+                    min(seen.values()), seen.get("answer", seconds), seconds, sum(sizes) / 1e6
+                )
     return taken
 
 

@@ -28,7 +28,7 @@ BETWEEN_STAGES = {
     "untimed": "#D9C9A3", "idle": "#D9C9A3", "untraced wait": "#F2B8B0", "copies": "#C3B1F5",
     "communication": "#F0E442",
 }  # fmt: skip
-PASSES = {"forward": "#44619D", "backward": "#1FA8A0", "weight gradient": "#A9629B"}
+PASSES = {"forward": "#44619D", "backward": "#12857E", "weight gradient": "#A9629B"}
 # A class of kernels takes the colour of the stage in which it usually runs.
 CLASSES = {
     "attention": BLUE, "gemm": SKY, "grouped_gemm": GREEN, "communication": ORANGE, "permute": RED, "copy": PINK,

@@ -17,7 +17,7 @@ from moescope.analysis.diagnosis.diagnose import Diagnosis, as_report, diagnosis
 from moescope.analysis.diagnosis.finding import Finding
 from moescope.analysis.diagnosis.verdict import Verdict
 from moescope.analysis.diagnosis.whatif import FIXABLE, removal_of
-from moescope.analysis.report import Report, counted
+from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
@@ -55,7 +55,7 @@ class Outline:
     def gains_in_words(self) -> str:
         measured_ms, gain_ms = self.measured_ms or 0, sum(self.gains.values())
         times = f"{measured_ms:,.1f} ms would be {measured_ms - gain_ms:,.1f}"
-        return f"Without {counted(len(self.gains), 'cause')}, {times}: {gain_ms / measured_ms:.0%} less, by replay."
+        return f"Without {' and '.join(self.gains)}, {times}: {gain_ms / measured_ms:.0%} less, by replay."
 
 
 class DiagnosisViews:

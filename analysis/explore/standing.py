@@ -19,7 +19,8 @@ def standing(source: Source) -> Standing:
     if status := status_of(source):
         return Standing(status.status, status.reason)
     if source.log and source.log.status:
-        return Standing(source.log.status, "Its log says so." if source.log.jobs[-1].status else "By its log's age.")
+        reasons = {"running": "Its log has grown lately.", "stalled": "Its log has stopped growing."}
+        return Standing(source.log.status, reasons.get(source.log.status, ""))
     return Standing()
 
 

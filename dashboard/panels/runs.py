@@ -17,8 +17,8 @@ from moescope.dashboard.text import label
 WAITS_DRAWN = 40  # Those nearest the cause. The table has all.
 
 
-def question(runs: Sequence[Path], progress: Callable[[str], object]) -> Question:
-    return Question(command("runs", *map(str, runs)), (), lambda: list_runs(runs, progress))
+def question(runs: Sequence[Path], progress: Callable[[str], object], with_findings: bool = True) -> Question:
+    return Question(command("runs", *map(str, runs)), (), lambda: list_runs(runs, progress, with_findings))
 
 
 def waiting(source: Source) -> Panel:

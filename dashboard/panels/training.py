@@ -87,7 +87,8 @@ def wall_clock(source: Source) -> Panel:
 def life(source: Source) -> Panel:
     def draw(report: Report) -> go.Figure:
         rows = report.rows
-        unit, per_hour = _clock_unit(max(row["to_h"] for row in rows))
+        whole_h = max(row["to_h"] for row in rows)
+        unit, per_hour = _clock_unit(whole_h)
         traces = []
         for part, colour in _PART_COLOURS.items():
             if of_part := [row for row in rows if row["part"] == part and row["to_h"] > row["from_h"]]:
@@ -95,6 +96,7 @@ def life(source: Source) -> Panel:
                     x=[row["from_h"] * per_hour for row in of_part],
                     y=[100 * row["hours"] / (row["to_h"] - row["from_h"]) for row in of_part],
                     width=[(row["to_h"] - row["from_h"]) * per_hour for row in of_part],
+                    showlegend=sum(row["hours"] for row in of_part) > whole_h / 2000,  # Less cannot be seen.
                     offset=0, name=PARTS[part], marker={"color": colour, "line_width": 0},
                     customdata=[text.number(row["step"]) for row in of_part],
                     hovertemplate=f"{PARTS[part]}: %{{y:.1f}}%<br>step %{{customdata}}<extra></extra>",

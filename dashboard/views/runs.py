@@ -25,19 +25,35 @@ def page(view: View) -> None:
     names = {str(path): name for name, path in view.sources.items() if is_job(path) and _may_open(view, name)}
     if not names:
         raise CannotAnswer("None of the sources is a run. To get one, train with moescope or attach its recorder.")
-    question = runs.question([view.sources[name] for name in names.values()], view.progress)
-    if not isinstance(report := question.answer(), Report):
-        raise report
+    jobs = [view.sources[name] for name in names.values()]
+    # Statuses come at once, where diagnoses take seconds. Meanwhile a job keeps the finding that it last had.
+    if not isinstance(quick := runs.question(jobs, view.progress, with_findings=False).answer(), Report):
+        raise quick
+    known = st.session_state.setdefault("top findings", {})
     with st.container(border=True, gap="xsmall"):
-        st.html(markup.heading("Runs", "Those that need attention come first. " + live.read_at()))
-        st.html(markup.statement(report.headline))
-        for index, row in enumerate(report.rows[:LISTED]):
+        st.html(markup.heading("Jobs", f"Those that need attention come first. {live.read_at()}"))
+        st.html(markup.statement(quick.headline))
+        lines = {}
+        for index, row in enumerate(quick.rows[:LISTED]):
+            name = names[row["run"]]
             with st.container(horizontal=True, vertical_alignment="center", key=f"run-{index}"):
-                st.html(markup.run_row(names[row["run"]], row["status"], _progress(row), view.words(_top_finding(row))))
-                place = {"source": names[row["run"]], "page": "overview"} | dict.fromkeys(url.SELECTION)
+                lines[name] = st.empty()
+                lines[name].html(_line(name, row, known.get((name, row["status"]), "Diagnosing…")))
+                place = {"source": name, "page": "overview"} | dict.fromkeys(url.SELECTION)
                 st.button("Open", key=f"open-{index}", on_click=url.go, kwargs=place)
-        footer(question, report, "Runs")
+        question = runs.question(jobs, view.progress)
+        if not isinstance(report := question.answer(), Report):
+            raise report
+        for row in report.rows:
+            if (name := names[row["run"]]) in lines:
+                known[name, row["status"]] = view.words(_top_finding(row))
+                lines[name].html(_line(name, row, known[name, row["status"]]))
+        footer(question, report, "Jobs")
     live.redraw_every(REFRESH_S)
+
+
+def _line(name: str, row: Row, finding: str) -> str:
+    return markup.run_row(name, row["status"], _progress(row), finding)
 
 
 def _is_hung(view: View) -> bool:

@@ -209,6 +209,7 @@ def to_hf(model: Architecture) -> dict[str, Any]:
     config: dict[str, Any] = {"model_type": model.HF_TYPES[0], "architectures": [model.HF_CLASS], **_ONLY_VALUE}
     config |= {name: getattr(model, key) for key, (name, _) in (_COMMON | model.HF_FIELDS).items()}
     config |= {"num_key_value_heads": model.kv_heads, "rope_theta": model.rope_theta}
+    config |= dict.fromkeys(TOKEN_FIELDS)  # Left out, they would be those of the family's released tokenizer.
     config["rope_scaling"] = {"rope_type": "default"}
     if model.yarn_factor > 1:
         yarn = {name: getattr(model, key) for key, (name, _) in _YARN.items()}
@@ -219,7 +220,7 @@ def to_hf(model: Architecture) -> dict[str, Any]:
 
 def exported_config(base: HfModel, model: Architecture) -> dict[str, Any]:
     """The base's own config.json, changed only where it would misdescribe the exported weights."""
-    written = to_hf(model)
+    written = {name: value for name, value in to_hf(model).items() if name not in TOKEN_FIELDS}
     config = {name: value for name, value in base.fields.items() if name != "quantization_config"}
     if model != base.architecture:
         config = {name: config[name] for name in _INERT if name in config} | written

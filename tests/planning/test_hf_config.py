@@ -1,10 +1,12 @@
 import contextlib
+from dataclasses import replace
 
 import pytest
+from transformers import AutoConfig
 
 from moescope.planning.config import load_config, presets
 from moescope.planning.errors import InputError
-from moescope.planning.hf_config import from_hf, to_hf
+from moescope.planning.hf_config import exported_config, from_hf, parse_model, to_hf
 
 # The fields of the released models' config.json, in the older layout that they were published in.
 RELEASED = {
@@ -62,6 +64,15 @@ def test_a_big_preset_is_the_released_model(preset):
 def test_a_config_survives_the_way_out_and_back(preset):
     written = to_hf(load_config(preset).model)
     assert to_hf(from_hf(written)) == written
+
+
+@pytest.mark.parametrize("preset", [name for name in presets() if name.startswith("tiny-")])
+def test_an_export_has_its_bases_special_tokens_and_never_transformers_defaults(preset):
+    model = load_config(preset).model
+    loaded = AutoConfig.for_model(**to_hf(model))
+    assert (loaded.bos_token_id, loaded.eos_token_id, loaded.pad_token_id) == (None, None, None)
+    base = parse_model(to_hf(model) | {"pad_token_id": 7})
+    assert exported_config(base, replace(model, norm_eps=1e-3))["pad_token_id"] == 7
 
 
 @pytest.mark.parametrize(

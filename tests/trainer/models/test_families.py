@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from moescope.checks.counts import measure_saved
 from moescope.checks.model import check_statically
 from moescope.planning.activations import block_bytes
-from moescope.planning.config import load_config
+from moescope.planning.config import load_config, presets
 from moescope.planning.errors import InputError
 from moescope.planning.families import Qwen35Moe
 from moescope.trainer.huggingface.read import FolderWeights
@@ -18,16 +18,7 @@ from moescope.trainer.models.initial import InitialWeights
 from moescope.trainer.models.layer import Context
 from tests.trainer.models.peers import CASES, distance, load_peer, peer, some_tokens
 
-TINY = [
-    "tiny-qwen3",
-    "tiny-deepseek-v2",
-    "tiny-gpt-oss",
-    "tiny-dense",
-    "tiny-deepseek-v3",
-    "tiny-qwen3.5",
-    "tiny-mixtral",
-    "tiny-granite",
-]
+TINY = [name for name in presets() if name.startswith("tiny-")]
 
 
 def assert_alike(ours, theirs, scratch):
@@ -84,7 +75,7 @@ def test_norm_topk_prob_decides_whether_a_tokens_weights_sum_to_one(normalised):
     torch.testing.assert_close(routing.weights.sum(-1), torch.ones(9) if normalised else best_two)
 
 
-@pytest.mark.parametrize("preset", TINY[:3])
+@pytest.mark.parametrize("preset", ["tiny-qwen3", "tiny-deepseek-v2", "tiny-gpt-oss"])
 def test_the_balancing_bias_chooses_experts_but_does_not_weigh_them(preset):
     arch = load_config(preset).model
     router, tokens = load_model(arch, InitialWeights(arch, 0)).layers["1"].router, torch.randn(9, arch.hidden_size)
@@ -160,7 +151,7 @@ def test_gated_deltanet_refuses_more_cp_ranks_than_it_has_heads_for():
 
 
 @pytest.mark.parametrize(
-    "preset", ["tiny-qwen3", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in TINY[1:])]
+    "preset", [name if name == "tiny-qwen3" else pytest.param(name, marks=pytest.mark.exhaustive) for name in TINY]
 )
 def test_the_bytes_planned_for_a_compiled_layer_are_what_the_compiler_saves(preset):
     arch = load_config(preset, ["model.num_layers=4"]).model

@@ -35,6 +35,8 @@ def shown(source: Source, finding: Finding) -> Panel:
         where = None if ask.question == "sql" else ask.where
         question = Question(ask.command(source.path), (source,), partial(answer, source, ask), where)
         draw = partial(_marked, figure) if figure and figure.row else None
+        if finding.cause == "memory_pressure" and ask.question == "sql":
+            draw = _leak
         panel = Panel("Evidence", "The answer of the command that the finding names.", question, draw)
     return replace(panel, state=partial(figure_in_words, figure=figure)) if figure else panel
 
@@ -54,6 +56,12 @@ def beside(source: Source, finding: Finding) -> Iterator[Panel]:
         yield memory.holders(source, Selection(steps.step, finding.rank))
     if finding.cause == "crash" and source.has("metrics") and finding.ask.question != "metrics":
         yield training.training({"run": source}, steps, ("loss", "step_time_s"))
+
+
+def _leak(report: Report) -> go.Figure:
+    steps, held = report.table.columns[:2]
+    line = charts.line(steps.to_pylist(), [size and size / 1e6 for size in held.to_pylist()], "held", charts.BLUE)
+    return charts.figure([line], "Step", "Memory in use (MB)")
 
 
 def _marked(figure: Figure, report: Report) -> go.Figure:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from moescope.analysis.sources.catalog import catalog
 from tests.analysis.live.support import make_run, write_rows
 from tests.analysis.traces import GEMM, Process
 from tests.support import SHARED
@@ -24,9 +25,16 @@ def shared_sources(always):
     found = [source for pattern in patterns for source in SHARED.glob(pattern)]
     found += [case for case in SHARED.glob("cases/*") if not (case / "config.json").exists()]
     found = [source for source in found if source.suffix != ".md" and source.parent.name != "licences"]
+    # As the dashboard lists them: a folder of one file is that file, and one of several captures is each of those.
+    listed = [path for source in found for path in catalog([source]).values()]
+    found = [path for path in listed if path.parent not in listed]
     assert not found or set(always) <= {source.name for source in found}
     return [
-        pytest.param(source, id=source.name, marks=() if source.name in always else pytest.mark.exhaustive)
+        pytest.param(
+            source,
+            id=source.relative_to(SHARED).as_posix(),
+            marks=() if source.name in always else pytest.mark.exhaustive,
+        )
         for source in sorted(found)
     ]
 

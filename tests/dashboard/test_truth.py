@@ -76,7 +76,7 @@ def check_headlines(reader):
             if command not in checked and (value := expected(command)) is not None:
                 assert says(headline, value), (command, headline, value)
             checked.add(command)
-    assert reader.flags() == []
+    assert reader.flags() == [] and not any("was not given" in text for text in reader.said)
     return checked
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -79,7 +80,9 @@ class DiagnosisViews:
             figures = row | {"step_ms": step.measured_ms if step else row["step_ms"]}
         except CannotAnswer:
             figures = None
-        return Outline(result.verdict, tuple(result.findings), steps, step.measured_ms if step else None, figures)
+        outline = Outline(result.verdict, tuple(result.findings), steps, step.measured_ms if step else None, figures)
+        # It is stored in the cache, which takes none of numpy's numbers.
+        return msgspec.convert(msgspec.to_builtins(outline, enc_hook=lambda number: number.item()), Outline)
 
 
 def step_parts(source: Source, where: Selection) -> Report:

@@ -80,6 +80,7 @@ def find(case: Case) -> list[Finding]:
     step_s = history.seconds + history.rollout_s
     slowest = main.rows[step_s[main.rows].argmax()]
     figure = Figure("max_step_time_s", float(step_s[slowest]), {"step": int(history.step[slowest])})
+    sentences.append(f"The slowest is step {history.step[slowest]}, at {ms(1e3 * figure.value)}.")
     finding = Finding(
         cause="slow_steps",
         cost_ms=float(1e3 * lost_s / history.steps[is_steady].sum()),

@@ -95,8 +95,8 @@ class StepTables:
             counts = self._with_tokens(tally.counts[layers], layers, tally)
             if len(wrong := np.flatnonzero(counts[:, 0, INVALID])):
                 raise RecordingError(
-                    f"step {step}, layer {layers[wrong[0]]}: {counts[wrong[0], 0, INVALID]} expert id(s) are past the "
-                    f"last of num_experts = {counts.shape[2] - 2}. Give the model's number of experts, and ids from 0."
+                    f"step {step}, layer {layers[wrong[0]]}: an expert id is past the last of num_experts = "
+                    f"{counts.shape[2] - 2}. Give the model's number of experts, and ids from 0."
                 )
             share.counts[tuple(layers)] = counts
             self._last_row.setdefault("tokens", int(counts[0, 0, TOKENS]))

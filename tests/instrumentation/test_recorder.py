@@ -282,7 +282,7 @@ def test_wrong_routing_is_refused_with_its_place(tmp_path):
             with pytest.raises(RecordingError, match=f"layer {arguments[0]}"):
                 recorder.route(*arguments, **options)
         recorder.route(1, IDS + 1)
-    with pytest.raises(RecordingError, match=r"step 1, layer 1: 1 expert id\(s\) are past"):
+    with pytest.raises(RecordingError, match="step 1, layer 1: an expert id is past"):
         recorder.close()
     assert not schema.parts(tmp_path, "routing")
 

@@ -46,7 +46,7 @@ def test_outside_a_checkout_no_installed_skill_points_to_what_is_not_there(tmp_p
 
 
 def test_a_checkout_gets_all_skills_and_has_the_files_that_they_name(tmp_path):
-    (tmp_path / "trainer").symlink_to(ROOT / "trainer")
+    (tmp_path / "checks").symlink_to(ROOT / "checks")
     answer = ask("skills", "install", tmp_path)
     assert len(answer["rows"]) == 2 * 18 and answer["notes"] == []
     for name in EDIT_THE_SOURCE:

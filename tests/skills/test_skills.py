@@ -157,7 +157,7 @@ def break_input(skill, runs):
             return "estimate:", command
         case "instrument-a-trainer":
             edit_table(runs / "mine", "routing", lambda rows: rows.filter(pc.field("layer") == 0))
-            return "layers: 1 layer(s)", command
+            return "layers: 1 layer,", command
         case "diagnose-run":
             edit_table(runs / "patient", "metrics", lambda rows: scale(rows, "loss", float("nan"), step=7))
             return "loss_spike:", command

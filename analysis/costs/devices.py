@@ -85,7 +85,8 @@ class _Comparison:
         if not pace.any():
             return found
         excess, breadth = self._excess(pace)
-        is_slow, slowest = pace.any(axis=1), pace.max(axis=1)
+        slowest = pace.max(axis=1)
+        is_slow = slowest > 0
         # Attention's time follows the square of a sequence's length at most.
         by_tokens = is_slow & (slowest < 2 * self._more_tokens(pace))
         is_doubtful, found.doubt = self._doubts(paces, is_slow, breadth, by_tokens)

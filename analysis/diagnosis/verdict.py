@@ -12,6 +12,7 @@ from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.pieces import Role
 from moescope.analysis.step.step import EXPLAINED_PCT, Step
+from moescope.analysis.timeline.machine import short_of_cores
 from moescope.analysis.training.goodput import is_wasteful
 
 
@@ -41,6 +42,7 @@ def verdict(
         doubts.append("It has no stage times or kernels, and so cannot show where a step's time goes.")
     else:
         doubts.append(step.derived(CostModel).devices.doubt)
+        doubts.append(short_of_cores(source, step.steps, step.measured_ms))
         doubts.append("The record explains the step poorly." if step.explained_pct < EXPLAINED_PCT else None)
     if step is None or any(doubts):
         return Verdict("unchecked", "No finding, but not known to be healthy.", next(filter(None, doubts)))

@@ -48,6 +48,14 @@ def readings_against_peers(source: Source, rank: int, steps: list[int], slow_ran
     return text + (f" It has uncorrected memory errors: {own['errors']:,}." if own.get("errors") else "")
 
 
+def short_of_cores(source: Source, steps: list[int], step_ms: float) -> str:
+    """A sentence, if the ranks stood waiting for a core for so long that the step's time is the machine's."""
+    waited_ms = _readings(source, steps).get("core_wait_ms", 0)
+    if waited_ms < step_ms / 4:
+        return ""
+    return f"The mean rank waited {waited_ms:,.1f} ms of a {step_ms:,.1f} ms step for a core. Give the job its own."
+
+
 def unlike_conditions(sides: list[tuple[Source, list[int]]], step_ms: float, change_ms: float) -> str:
     """How the machines differed during two sources' steps, if that could account for half of the change or more."""
     a, b = (_readings(source, steps) for source, steps in sides)

@@ -163,7 +163,7 @@ def test_runs_under_other_clocks_get_no_verdict(tmp_path):
     assert diff(slower_code, cool).rows[0]["verdict"] == "faster"
 
 
-def test_a_run_on_a_busier_machine_gets_no_verdict(tmp_path):
+def test_a_run_on_a_busier_machine_gets_no_verdict_and_is_not_healthy(tmp_path):
     def waiting_for_a_core(run, cpu_wait_s):
         put(run, "rank_steps", [{"step": s, "rank": rank, "cpu_wait_s": cpu_wait_s} for s in STEPS for rank in (0, 1)])
         return Source(run)
@@ -171,6 +171,7 @@ def test_a_run_on_a_busier_machine_gets_no_verdict(tmp_path):
     busy = waiting_for_a_core(attached(tmp_path / "a", speed=(2, 2), device="cpu"), 0.06)
     report = diff(busy, waiting_for_a_core(attached(tmp_path / "b", device="cpu"), 0))
     assert report.rows[0]["verdict"] is None and "waited 60.0 ms a step for a core" in report.headline
+    assert diagnose(busy).verdict.tone == "unchecked" and "for a core" in diagnose(busy).headline
 
 
 def test_a_change_that_no_stage_holds_is_called_unexplained(tmp_path):

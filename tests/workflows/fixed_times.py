@@ -8,7 +8,7 @@ OTHER_STAGE_NS, GAP_NS = 200_000, 20_000
 
 
 def fix_times(run):
-    """Each stage takes a fixed time, in the recorded order, with no garbage-collector pause. Losses stay real."""
+    """Each stage takes a fixed time, in the recorded order, with no pause or wait for a core. Losses stay real."""
     now, step_s = 1_700_000_000 * 10**9, {}
     for part in sorted(run.glob("timing/*.parquet")):
         table = pq.read_table(part)
@@ -26,4 +26,8 @@ def fix_times(run):
         for row in rows:
             seconds = step_s.get(row["step"], max(step_s.values()))
             row.update(step_time_s=seconds, tokens_per_s=row["tokens_per_s"] * row["step_time_s"] / seconds)
+        pq.write_table(pa.Table.from_pylist(rows, table.schema), part)
+    for part in run.glob("rank_steps/*.parquet"):
+        table = pq.read_table(part)
+        rows = [row | {"cpu_wait_s": 0} for row in table.to_pylist()]
         pq.write_table(pa.Table.from_pylist(rows, table.schema), part)

@@ -64,6 +64,8 @@ class StepCapture:
             if is_whole:
                 self._warn_if_starved()
                 self._meet()
+        if is_whole:
+            self._meet()  # nsys stops on one rank's word, so a quicker rank's next step would leak into the capture.
         if self._profile:
             self._profile.stop()
             if is_whole:
@@ -75,7 +77,7 @@ class StepCapture:
             torch.cuda.synchronize(self._job.device)
         self._meetings += 1
         if self._job.size > 1:
-            self._all_came &= self._background.meet(3 * self._step + self._meetings, MEETING_S * self._all_came)
+            self._all_came &= self._background.meet(4 * self._step + self._meetings, MEETING_S * self._all_came)
 
     def _warn_if_starved(self) -> None:
         began, waited_before_s = self._began

@@ -56,7 +56,7 @@ def roofline(
     if known:
         notes.append(f"Peaks are dense ones from the {known.source}.")
     elif not (peak_tflops or peak_gb_s):
-        advice = "Name a device with {}, or give --peak-tflops and --peak-gb-s."
+        advice = "Name a device with {}, or give its peaks."
         notes.append(Note(f"No peaks are known for {source.device}.", "device", advice))
     bandwidth = peak_gb_s or (known.bandwidth_gbs if known else None)
     rows = [

@@ -38,8 +38,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     beyond = ", beyond what an exchange between CPU processes normally takes" if step.on_cpu else ""
     still_ms = ask.value / len(step.graph.ranks) / len(step.times.step)
     evidence = (
-        f"The mean rank stands still for {ms(still_ms)} {step.period} in {what}. The cost is of all transfers{beyond}, "
-        "without their waits for a late peer."
+        f"The mean rank stands still for {ms(still_ms)} {step.period} in {what}, or {ms(ask.value)} over all ranks and "
+        f"steps. The cost is of all transfers{beyond}, without their waits for a late peer."
     )
     action = (
         "Overlap it with more compute, send fewer and larger messages, or keep the group within a node. If the "

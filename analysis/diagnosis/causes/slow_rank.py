@@ -39,6 +39,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         if mates := nodes.get(step.graph.layout.node[slow.rank]):
             evidence += f" So does every rank of its node, {mates}."
             action = f"Drain the node of ranks {mates}, and check its cooling, its power supply and its other jobs."
+        if alone[slow.rank] != costs[slow.rank]:
+            evidence += f" With no other cause removed, it costs {ms(alone[slow.rank])} {step.period}."
         evidence += readings_against_peers(case.source, slow.rank, slow.steps, [other.rank for other in slow_ranks])
         ask = Ask(
             "stragglers", step.where, {"top": 0}, Figure("per_step_ms", float(alone[slow.rank]), {"rank": slow.rank})

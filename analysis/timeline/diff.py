@@ -9,8 +9,8 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.database import connect
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline import diff_samples
+from moescope.analysis.timeline.conditions import unlike_conditions
 from moescope.analysis.timeline.diff_samples import By
-from moescope.analysis.timeline.machine import unlike_conditions
 from moescope.planning.errors import CannotAnswer
 
 _PARTS: tuple[By, ...] = ("stage", "range", "kernel")

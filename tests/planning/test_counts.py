@@ -28,7 +28,7 @@ def test_parameters_and_flops_are_what_pytorch_counts_in_transformers(case):
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         theirs(tokens)
     # Their plain attention also works out the scores that the mask then hides.
-    windows = [arch.window(layer) or 23 for layer in range(3)]
+    windows = [arch.window(layer) or 23 for layer in range(arch.num_layers)]
     hidden = sum(not 0 <= query - key < window for window in windows for query in range(23) for key in range(23))
     wasted = 2 * hidden * arch.num_heads * (arch.head_dim + arch.value_dim)
     assert counts.flops_per_token(arch, 23) * 23 / 3 == pytest.approx(counter.get_total_flops() - wasted, rel=1e-3)

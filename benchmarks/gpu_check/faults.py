@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,7 +22,7 @@ from moescope.trainer.models.layer import Layer
 PHASES = (HEALTHY, "input_stall", "host_sync", "launch_bound")  # A fault has the name of the cause that it should give.
 # Each fault adds this to a step of about 100 ms. The planted kernels are few enough to take a small part of it: their
 # time leaves with the fault, but stays in a replay that only removes the cause.
-FAULT_S, SYNCS, LAUNCHES = 0.04, 400, 1_000
+FAULT_S, LAUNCHES = 0.03, 1_000
 
 
 def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row]:
@@ -31,7 +31,9 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
     captured = {phase: warm_up + (index + 1) * (timed + 1) for index, phase in enumerate(PHASES)}
     run_step, read_batch, attention = Executor.run, Loader.batch, Layer.attention
     plan = Sampler.plan
+    job = plan_job(str(CONFIG), settings, run, until=max(captured.values()))
     due: set[str] = set()  # The fault that has yet to strike in this step.
+    passes = Counter[Layer]()  # In this step.
 
     def strikes(fault: str) -> bool:
         was_due = fault in due
@@ -39,6 +41,8 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
         return was_due
 
     def faulty_step(executor: Executor, step: int) -> Any:
+        due.clear()
+        passes.clear()
         due.update(phase for phase, last in captured.items() if last - timed <= step <= last)
         return run_step(executor, step)
 
@@ -53,12 +57,16 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
         return read_batch(loader, *args)
 
     def faulty_attention(layer: Layer, hidden: torch.Tensor, *args: Any) -> Any:
-        if strikes("host_sync"):
-            counter = torch.zeros((), device=hidden.device)
-            _repeat_slowly(lambda: counter.add_(1).item(), SYNCS // shrink)
+        passes[layer] += 1
+        if "host_sync" in due and layer is next(iter(passes)) and passes[layer] > 1:
+            # Without the sync, the last microbatch's queued backward would hide what the host does next.
+            hidden.flatten()[0].item()
+            _keep_host_busy(FAULT_S / (job.config.microbatches - 1))
         if strikes("launch_bound"):
             counter = torch.zeros((), device=hidden.device)
-            _repeat_slowly(lambda: counter.add_(1), LAUNCHES // shrink)
+            for _ in range(LAUNCHES // shrink):
+                counter.add_(1)
+                _keep_host_busy(FAULT_S / LAUNCHES)
         return attention(layer, hidden, *args)
 
     with (
@@ -67,7 +75,7 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
         mock.patch.object(Loader, "batch", faulty_batch),
         mock.patch.object(Layer, "attention", faulty_attention),
     ):
-        launch(plan_job(str(CONFIG), settings, run, until=max(captured.values())))
+        launch(job)
     seconds = metric(run, "step_time_s")
     return [
         {
@@ -80,10 +88,8 @@ def train_with_faults(run: Path, settings: list[str], dry_run: bool) -> list[Row
     ]
 
 
-def _repeat_slowly(call: Callable[[], object], times: int) -> None:
-    """Spread the calls over FAULT_S, with the host busy in between, as it is in a loop of Python."""
-    for _ in range(times):
-        until = time.perf_counter() + FAULT_S / times
-        call()
-        while time.perf_counter() < until:
-            pass
+def _keep_host_busy(seconds: float) -> None:
+    """As a loop of Python does. A sleep this short would overshoot."""
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        pass

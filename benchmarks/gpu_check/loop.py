@@ -17,7 +17,7 @@ from benchmarks.gpu_check.runner import ROOT, Row, Runner, read_table, rows_of, 
 CONFIG = ROOT / "benchmarks" / "configs" / "planted-faults.toml"
 DRY_RUN = (
     "model.num_layers=1 model.vocab_size=264 model.hidden_size=32 model.num_heads=1 model.num_kv_heads=1 "
-    "model.head_dim=16 model.num_experts=4 model.top_k=2 model.expert_width=16 train.seq_len=16 train.global_batch=1 "
+    "model.head_dim=16 model.num_experts=4 model.top_k=2 model.expert_width=16 train.seq_len=16 train.global_batch=2 "
     "train.micro_batch=1"
 )
 HEALTHY = "healthy"

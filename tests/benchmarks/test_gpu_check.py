@@ -27,13 +27,18 @@ def capture(phase):
     process.range("step=9", 0, 200 + delay + WORK_US).range("stage=data", 10, data_end)
     process.range("layer=0 stage=attention phase=f", data_end + 1, 2000 + delay)
     process.copy("HtoD", data_end - 5, data_end - 3, launch=data_end - 8)
-    for at in range(110, 110 + delay, 100 if phase == "host_sync" else 40) if phase != "input_stall" else ():
+    for at in range(110, 110 + delay, 40) if phase == "launch_bound" else ():
         process.kernel("vectorized_elementwise_kernel", at + 3, at + 4, launch=at + 1)
-        if phase == "host_sync":
-            process.copy("DtoH", at + 7, at + 8, launch=at + 5, bytes=4).call("cudaStreamSynchronize", at + 6, at + 9)
-    for index in range(100):
-        start = 150 + delay + 1000 * index
-        process.kernel(GEMM, start, start + 1000, launch=140 + delay + 10 * index)
+    for microbatch in range(5):
+        held_back = delay * microbatch // 4 if phase == "host_sync" else delay
+        start = 150 + held_back + 20_000 * microbatch
+        launch = start - 10 if phase == "host_sync" else 140 + delay + 200 * microbatch
+        for index in range(20):
+            process.kernel(GEMM, start + 1000 * index, start + 1000 * (index + 1), launch=launch + 10 * index)
+        if phase == "host_sync" and microbatch < 4:
+            end = start + 20_000
+            process.copy("DtoH", end, end + 1, launch=launch + 200, bytes=4)
+            process.call("cudaStreamSynchronize", launch + 202, end + 2)
     return process.document()
 
 

@@ -115,7 +115,7 @@ def _gather(before: Source, after: Source | None, where: Selection, brief: bool)
         document.cards = [(card, finding.ask.command(source.path)) for finding, card in findings.cards(outline)]
         document.said.add(found.headline)
         document.notes = document.unsaid(found.notes)
-        document.tiles = findings.tiles(outline.summary, outline)
+        document.tiles = findings.tiles(source, outline.summary, outline)
         for panel in _diagnosed_panels(diagnosed, outline, brief):
             add(panel)
     else:

@@ -10,6 +10,7 @@ from moescope.analysis.diagnosis.finding import Finding
 from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
 from moescope.analysis.report import counted
 from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.sources.source import Source
 from moescope.dashboard.charts import Row
 from moescope.dashboard.markup import Tile, Tone
 from moescope.dashboard.panel import Question, command, steps_in_words
@@ -50,7 +51,7 @@ def verdict(outline: Outline | str) -> tuple[Tone, str, str]:
     return tones[outline.verdict.tone], outline.verdict.headline, outline.verdict.detail
 
 
-def tiles(row: Row | None, outline: Outline | None = None) -> list[Tile]:
+def tiles(source: Source, row: Row | None, outline: Outline | None = None) -> list[Tile]:
     """Of the row of `summary`, which an outline has for the steps that were diagnosed."""
     if row is None:
         return []
@@ -73,7 +74,9 @@ def tiles(row: Row | None, outline: Outline | None = None) -> list[Tile]:
     if row["mfu_pct"]:
         shown.append(Tile("MFU", f"{row['mfu_pct']:.1f}", "%", "model FLOPs over the peak"))
     if row["goodput_pct"] is not None:
-        shown.append(Tile("Goodput", f"{row['goodput_pct']:.0f}", "%", "of the whole run's wall clock"))
+        knows_starts = source.jobs and all(job.started for job in source.jobs)
+        meaning = "of the whole run's wall clock" if knows_starts else "at most: its starts were not timed"
+        shown.append(Tile("Goodput", f"{row['goodput_pct']:.0f}", "%", meaning))
     return shown
 
 

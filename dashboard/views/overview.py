@@ -24,7 +24,7 @@ def page(view: View) -> None:
     if source.run and isinstance(
         first := view.answer(ask("summary", summary, source, Selection(view.where.step))), Report
     ):
-        tiles.html(markup.tiles(findings.tiles(first.rows[0])))
+        tiles.html(markup.tiles(findings.tiles(source, first.rows[0])))
     # Routing files may not say how their experts were spread over ranks, and imbalance depends on that.
     ep = group_size(view) if not source.run and source.has("load") else None
     diagnosed = DiagnosisViews(source, view.where, ep)
@@ -33,7 +33,7 @@ def page(view: View) -> None:
     banner.html(markup.verdict(tone, head, view.words(rest)))
     if not isinstance(outline, Outline):
         return
-    tiles.html(markup.tiles(findings.tiles(outline.summary, outline)))
+    tiles.html(markup.tiles(findings.tiles(source, outline.summary, outline)))
     _cards(view, outline, ep)
     # A thing is said once per page, so these are filled in the order in which they have a claim to it.
     figures = st.container()

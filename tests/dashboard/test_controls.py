@@ -208,8 +208,8 @@ def banner(page):
     ("content", "cause"),
     [
         (b"", "the file is empty"),
-        (b"<!DOCTYPE html><html></html>", "a web page"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        pytest.param(b"<!DOCTYPE html><html></html>", "a web page", marks=pytest.mark.exhaustive),
+        pytest.param(b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer", marks=pytest.mark.exhaustive),
         (gzip.compress(b'{"traceEvents": []}')[:10] + b"\xff" * 40, "damaged"),
     ],
     ids=["empty", "web page", "LFS pointer", "damaged gzip"],

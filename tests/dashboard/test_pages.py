@@ -41,7 +41,12 @@ FILLED = {
 }
 
 
-@pytest.mark.parametrize("source", KINDS)
+def first_of(sources, count):
+    """The others are left to `make test-all`."""
+    return [*sources[:count], *(pytest.param(source, marks=pytest.mark.exhaustive) for source in sources[count:])]
+
+
+@pytest.mark.parametrize("source", first_of(KINDS, 2))
 def test_every_page_draws_or_says_how_to_capture_what_it_needs(page, source):
     show(page, source, "sql")
     for name in PAGES:
@@ -58,7 +63,7 @@ def test_every_page_draws_or_says_how_to_capture_what_it_needs(page, source):
         assert "EXAMPLE_SECRET" not in page.content()
 
 
-@pytest.mark.parametrize("source", KINDS[:3])
+@pytest.mark.parametrize("source", first_of(KINDS[:3], 2))
 def test_the_kernels_and_the_step_time_drawn_are_the_command_lines(page, sources, source):
     show(page, source, "kernels")
     times = [row["total_time_ms"] for row in ask("kernels", sources[source])]
@@ -275,9 +280,7 @@ TABS = {
 }
 
 
-@pytest.mark.parametrize(
-    "source", [*KINDS[:2], *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in KINDS[2:])]
-)
+@pytest.mark.parametrize("source", first_of(KINDS, 1))
 def test_the_command_under_each_figure_gives_its_table(roots, source, tmp_path, monkeypatch):
     shown, original = {}, View.show
 

@@ -105,18 +105,14 @@ def check_evidence(reader):
     return causes
 
 
-@pytest.mark.parametrize(
-    "source", shared_sources(always=("uneven_sequences", "h100_after.sqlite", "law.parquet", "gpu_error"))
-)
+@pytest.mark.parametrize("source", shared_sources(always=("heavy_last_stage", "h100_after.sqlite")))
 def test_each_headline_holds_the_number_of_its_question(source, tmp_path, monkeypatch):
     check_headlines(Reader(source, tmp_path, monkeypatch))
 
 
 @pytest.mark.parametrize(
     "source",
-    shared_sources(
-        always=("uneven_sequences", "heavy_last_stage", "slow_worker", "unlabelled_loader.sqlite", "host_frozen")
-    ),
+    shared_sources(always=("uneven_sequences", "heavy_last_stage", "unlabelled_loader.sqlite", "host_frozen")),
 )
 def test_each_findings_evidence_page_shows_its_figure_of_its_steps(source, tmp_path, monkeypatch):
     check_evidence(Reader(source, tmp_path, monkeypatch))

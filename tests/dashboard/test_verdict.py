@@ -10,7 +10,7 @@ from moescope.planning.errors import CannotAnswer, InputError
 from tests.dashboard.gestures import act, ask, bars, choose, hover_over, run_app, show, traces
 from tests.dashboard.inputs import WIDE_SLOW_RANK, shared_sources
 
-ALWAYS = ("law.parquet", "slow_worker", "gpu_error", "hot_rank_by_layer", "sglang.pt", "a100_stream_waits.json.gz")
+ALWAYS = ("law.parquet", "slow_worker", "gpu_error", "sglang.pt", "a100_megatron_tp8")
 
 
 @pytest.mark.parametrize("source", shared_sources(ALWAYS))

@@ -53,8 +53,8 @@ def page(view: View) -> None:
     panel = plan.meshes(
         uploaded.get(name, name), device, gpus, [f"{key}={value}" for key, value in settings.items() if value]
     )
-    if isinstance(first := view.answer(panel.question), Report):
-        view.skip(*(note for note in first.notes if first.rows[0]["command"] in note))  # It gets a box of its own.
+    if isinstance(planned := view.answer(panel.question), Report):
+        view.skip(*(note for note in planned.notes if planned.rows[0]["command"] in note))  # It has its own box.
     if report := view.show(panel):
         with st.container(border=True, gap="xsmall"):
             st.html(markup.heading("Start it", "The whole line for one of these meshes."))

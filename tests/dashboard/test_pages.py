@@ -86,7 +86,7 @@ def test_the_heat_map_holds_the_command_lines_loads(page, sources, source):
     assert cells == pytest.approx({(row["layer"], row["expert"]): row["load_ratio"] for row in rows}, rel=1e-6)
     hottest = max(rows, key=lambda row: row["load_ratio"])
     expect(page.locator(".ms-statement").first).to_contain_text(
-        f"expert {hottest['expert']} of layer {hottest['layer']}"
+        f"Expert {hottest['expert']} of layer {hottest['layer']}"
     )
     top_of_scale = page.locator(".js-plotly-plot").first.evaluate("chart => chart._fullData[0].zmax")
     assert 2**top_of_scale == pytest.approx(max(hottest["load_ratio"], 2))

@@ -22,7 +22,7 @@ def says(sentence, value):
 
 
 def expected(command):
-    """None for a question whose headline is a verdict in words."""
+    """A list where rows may tie, and None for a question whose headline is a verdict in words."""
     name, *words = shlex.split(command)[1:]
 
     def option(flag):
@@ -54,7 +54,8 @@ def expected(command):
         case "ranges", _:
             return most("gpu_time_ms", "--top=0") or most("cpu_time_ms", "--top=0")
         case "roofline", _:
-            return max(rows("--top=0"), key=lambda row: row["time_ms"])["tflop_s"]
+            longest_ms = most("time_ms", "--top=0")
+            return [row["tflop_s"] for row in rows("--top=0") if row["time_ms"] == longest_ms]
         case "breakdown", "collective":
             return most("exposed_comm_ms")
         case "breakdown", None:

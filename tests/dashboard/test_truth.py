@@ -4,6 +4,7 @@ import re
 from html import unescape
 from urllib.parse import urlencode
 
+import numpy as np
 import pytest
 
 from moescope.analysis.diagnosis.diagnose import diagnose
@@ -74,7 +75,7 @@ def check_headlines(reader):
             keys = [key[1:] for key in charts.take_legend(figure)] if figure else []
             assert len(set(keys)) == len(keys), f"two keys of {panel.title} look alike: {keys}"
             if command not in checked and (value := expected(command)) is not None:
-                assert says(headline, value), (command, headline, value)
+                assert any(says(headline, tied) for tied in np.atleast_1d(value)), (command, headline, value)
             checked.add(command)
     assert reader.flags() == [] and not any("was not given" in text for text in reader.said)
     return checked

@@ -52,7 +52,8 @@ def expected(command):
         case "kernel", "duration":
             return sum(row["instances"] for row in rows())
         case "ranges", _:
-            return most("gpu_time_ms", "--top=0") or most("cpu_time_ms", "--top=0")
+            ranges = [row for row in rows("--top=0") if row["range_name"] != "(unattributed)"]
+            return max(row["gpu_time_ms"] or 0 for row in ranges) or max(row["cpu_time_ms"] for row in ranges)
         case "roofline", _:
             longest_ms = most("time_ms", "--top=0")
             return [row["tflop_s"] for row in rows("--top=0") if row["time_ms"] == longest_ms]

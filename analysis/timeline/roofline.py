@@ -75,7 +75,7 @@ def roofline(
         )
     first = rows[0]
     of_peak = "" if first["compute_pct"] is None else f", {first['compute_pct']:.0f}% of the peak"
-    what = "The whole step" if first["name"] == "step" else f"Most time goes to {first['name']}, which"
+    what = "The whole step" if first["name"] == "step" else f"The longest, {first['name']},"
     headline = f"{what} reaches {first['tflop_s']:,.3g} TFLOP/s{of_peak}."
     return source.answer(pa.Table.from_pylist(rows), notes, headline=headline)
 

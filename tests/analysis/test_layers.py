@@ -20,7 +20,7 @@ def imports_from_above(layer, code):
                     yield name
 
 
-@pytest.mark.parametrize("layer", HEIGHT)
+@pytest.mark.parametrize("layer", sorted(HEIGHT))
 def test_a_layer_imports_nothing_above_it(layer):
     files = [*(ROOT / "analysis" / layer).rglob("*.py"), *(ROOT / "analysis").glob(f"{layer}.py")]
     assert files

@@ -34,9 +34,8 @@ def shown(source: Source, finding: Finding) -> Panel:
     else:
         where = None if ask.question == "sql" else ask.where
         question = Question(ask.command(source.path), (source,), partial(answer, source, ask), where)
-        draw = partial(_marked, figure) if figure and figure.row else None
-        if finding.cause == "memory_pressure" and ask.question == "sql":
-            draw = _leak
+        bars = partial(_marked, figure) if figure and figure.row else None
+        draw = _leak if finding.cause == "memory_pressure" and ask.question == "sql" else bars
         panel = Panel("Evidence", "The answer of the command that the finding names.", question, draw)
     return replace(panel, state=partial(figure_in_words, figure=figure)) if figure else panel
 

@@ -124,7 +124,7 @@ def test_an_uploaded_log_shows_the_life_of_its_run_with_its_restart_and_slow_ste
     planted = {"slow steps": 100, "time between jobs": 600, "steps redone after a restart": 100}
     assert {name: seconds[name] for name in planted} == pytest.approx(planted, rel=0.05)
     steps = [step for step in reached["y"] if step is not None]
-    assert steps[-1] == 350 and steps != sorted(steps) and "restarted 1 time" in statement(page, 1)
+    assert steps[-1] == 350 and steps != sorted(steps) and "It had 1 restart." in statement(page, 1)
 
 
 def test_an_uploaded_snapshot_shows_its_peak_and_no_error_begins_with_its_temporary_folder(page, tmp_path):

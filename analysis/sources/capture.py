@@ -232,7 +232,7 @@ class Capture:
 
         units = len(self._members)
         # Most of the work on a small process is the same for these tables, so where they are many it is done once.
-        together = ("activity", "waits", "steps", "ranges") if units >= MANY else ("activity", "waits", "steps")
+        together = ("activity", "waits", "steps", *(("ranges", "calls") if units >= MANY else ()))
         tables = together if table in together else (table,)
         if tables in self._shards:
             return self._shards[tables]
@@ -241,8 +241,7 @@ class Capture:
         folders = [self.folder / f"{tables[0]}-{index}" for index in range(len(plan))]
         tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, plan, strict=True)]
         if not all(folder.exists() for folder in folders):
-            matching = "kernels to their launches" if "activity" in tables else "ranges to their kernels"
-            self.progress(f"Matching {matching} on {counted(units, 'rank')}")
+            self.progress(f"Matching kernels, launches and ranges on {counted(units, 'rank')}")
             if units >= WORTH_WORKERS_PROCESSES:
                 workers.in_processes(tasks, CORES)
         small = sum(trace.rows("kernels") for trace in self.traces) < PARALLEL_KERNELS * sum(map(len, plan))

@@ -116,9 +116,9 @@ class _BufferedParquet:
 
 
 def _add(unit: ShardProcess, vocabulary: NameRules, files: dict[str, _BufferedParquet]) -> Counter[str]:
-    if "calls" in files:
-        for batch in unit.tables.batches("calls", list(COLUMNS["calls"])):
-            files["calls"].add(_on_host(unit, batch))
+    for batch in unit.tables.batches("calls", list(COLUMNS["calls"])) if "calls" in files else ():
+        files["calls"].add(_on_host(unit, batch))
+    if set(files) == {"calls"}:
         return Counter()
     from moescope.analysis.sources.derived.attribution import Attribution
 

@@ -3,6 +3,7 @@
 import json
 import os
 from decimal import Decimal
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from moescope.analysis.explore.sql import run_sql
 from moescope.analysis.sources import capture, workers
-from moescope.analysis.sources.readers import kineto, kineto_repair
+from moescope.analysis.sources.readers import kineto, kineto_repair, trace
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from tests.analysis.traces import GEMM, Process, write
@@ -102,9 +103,21 @@ def test_workers_share_the_files_and_import_nothing_from_the_working_folder(rank
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
 
 
+def test_a_worker_gets_its_tasks_as_they_were_before_this_process_began_its_own(tmp_path):
+    shared = bytearray(b"before")
+    tasks = []
+    for number in range(8):
+        tasks += [partial(shared.extend, b"after"), partial((tmp_path / f"{number}.txt").write_bytes, shared)]
+    workers.in_processes(tasks, 2)
+    assert [file.read_bytes() for file in tmp_path.glob("*.txt")] == [b"before"] * 8
+
+
+def convert_or_die(survivor, file, kind):
+    return trace.convert(file, kind) if os.getpid() == survivor else os._exit(9)
+
+
 def test_what_a_worker_that_died_leaves_is_done_here(ranks, monkeypatch):
-    here, convert = os.getpid(), capture.convert
-    monkeypatch.setattr(capture, "convert", lambda *file: convert(*file) if os.getpid() == here else os._exit(9))
+    monkeypatch.setattr(capture, "convert", partial(convert_or_die, os.getpid()))
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
 
 

@@ -89,7 +89,9 @@ def _first_below(values: np.ndarray, start: int, limit: float) -> int:
 
 def _median_of_three_before(values: np.ndarray) -> np.ndarray:
     padded = np.pad(values, (3, 0), "edge")
-    return np.median([padded[:-3], padded[1:-2], padded[2:-1]], axis=0)
+    first, second, third = padded[:-3], padded[1:-2], padded[2:-1]
+    # np.median would copy all three twice, which on millions of steps is the command's peak of memory.
+    return third.clip(np.minimum(first, second), np.maximum(first, second))
 
 
 def _median_before(values: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from moescope.instrumentation import schema
 
 BLOCK = schema.BLOCK_STEPS
 _STEPS = "SELECT step, step AS last_step, layer, expert, assignments, tokens"
+_SUMS = "SELECT step, last_step, layer, expert, assignments, tokens"  # The recorder's have more columns.
 _BLOCKS = f"""
     SELECT min(step) AS step, max(step) AS last_step, layer, expert, sum(assignments)::BIGINT AS assignments,
            sum(tokens)::BIGINT AS tokens
@@ -80,7 +81,7 @@ def _of_long_run(source: Source, where: Selection, buckets: int) -> ExpertCounts
         start, stop = -(-(low - 1) // BLOCK) * BLOCK + 1, high if high == last else high // BLOCK * BLOCK
         edges = [(low, high)]
         if by_blocks and start < stop:
-            pieces.append(between(blocks, start, stop))
+            pieces.append(f"{_SUMS} {between(blocks, start, stop)}")
             edges = [(low, start - 1), (stop + 1, high)]
         pieces += [f"{_STEPS} {between(parts, a, b)}" for a, b in edges if a <= b]
     return _bucketed(Subquery([], " UNION ALL ".join(pieces)), origin, spans[-1][1], width, buckets)

@@ -4,6 +4,7 @@ import json
 import math
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from pytest import approx
 
@@ -23,6 +24,7 @@ from moescope.cli import routing as commands
 from moescope.cli.main import app
 from moescope.cli.placement import placement
 from moescope.instrumentation import schema
+from moescope.instrumentation.writer import write_blocks
 from moescope.planning import packing
 from moescope.planning.errors import CannotAnswer, InputError
 from tests.routing_files import column, tokens, write_routing, write_run
@@ -61,11 +63,18 @@ def test_tokens_may_take_varying_numbers_of_experts(tmp_path):
         export_npz(source, tmp_path / "npz")
 
 
-@pytest.mark.parametrize("summarised", [False, True])
-def test_a_long_run_gives_exact_sums_for_any_steps(tmp_path, monkeypatch, summarised):
+@pytest.mark.parametrize(
+    ("summarised", "sealed"),
+    [(False, []), (True, []), (True, range(7)), (True, [0, 1, 2]), (True, [4, 5])],
+    ids=["direct", "by the reader", "by the recorder", "by the recorder first", "by the recorder later"],
+)
+def test_a_long_run_gives_exact_sums_for_any_steps(tmp_path, monkeypatch, summarised, sealed):
     monkeypatch.setattr(layout, "DIRECT_BYTES", 0 if summarised else 1 << 40)
     rows = load_rows(range(1, 1051), lambda step: [[step, step, 2, 0], [6, 0, 0, 0]])
     source = Source(write_run(tmp_path, 4, 2, parts=7, load=rows))
+    for part in (schema.parts(source.path, "load")[index] for index in sealed):
+        load = pq.read_table(part, columns=["step", "layer", "expert", "assignments", "tokens"])
+        write_blocks(load.append_column("padding", [np.zeros(len(load), np.int64)]), part)
     for text, steps in {
         None: range(1, 1051),
         "37-842": range(37, 843),

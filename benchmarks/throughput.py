@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,21 +36,23 @@ from moescope.trainer.device import tune_process
 from moescope.trainer.job import plan_job
 from moescope.trainer.launch import launch
 
-Turn = Callable[[], AbstractContextManager[None]]
+GiveWay = Callable[[], None]  # Lets the other side take a step, and returns when that is done.
 STEPS, KEPT = 25, 10
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CONFIG = Path(__file__).parent / "configs" / ("one-gpu.toml" if DEVICE.type == "cuda" else "cpu.toml")
 TARGET = 1.5 if DEVICE.type == "cuda" else None  # Speed on a CPU is no target.
 
 
-def train_moescope(settings: Sequence[str], steps: int, turn: Turn) -> tuple[list[float], float]:
+def train_moescope(settings: Sequence[str], steps: int, give_way: GiveWay) -> tuple[list[float], float]:
     """The seconds that each step took, and the last loss."""
     step = Recorder.step
 
     @contextmanager
     def in_turn(recorder: Recorder, *args: Any, **options: Any) -> Iterator[None]:
-        with turn(), step(recorder, *args, **options):
+        with step(recorder, *args, **options):
             yield
+        with recorder.stage("eval"):  # Any other wait between steps would be part of the next one's time.
+            give_way()
 
     Recorder.step = in_turn
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +65,7 @@ def train_moescope(settings: Sequence[str], steps: int, turn: Turn) -> tuple[lis
     return [row["step_time_s"] for row in rows], rows[-1]["loss"]
 
 
-def train_transformers(settings: Sequence[str], steps: int, turn: Turn) -> tuple[list[float], float]:
+def train_transformers(settings: Sequence[str], steps: int, give_way: GiveWay) -> tuple[list[float], float]:
     """A plain loop. In bf16 it keeps no fp32 master weights, which only saves it time."""
     import transformers
 
@@ -101,9 +103,9 @@ def train_transformers(settings: Sequence[str], steps: int, turn: Turn) -> tuple
 
     seconds = []
     for step in range(1, steps + 1):
-        with turn():
-            start, last = time.perf_counter(), train_step(step)
-            seconds.append(time.perf_counter() - start)
+        start, last = time.perf_counter(), train_step(step)
+        seconds.append(time.perf_counter() - start)
+        give_way()
     return seconds, last
 
 
@@ -123,17 +125,18 @@ def peak_flops(config: Config) -> float | None:
 
 
 def _side(train: Callable[..., Any], barrier: Any, first: bool, *arguments: Any) -> Any:
-    @contextmanager
-    def turn() -> Iterator[None]:
-        if not first:
-            barrier.wait()
-        yield
-        for _ in range(2 if first else 1):
-            barrier.wait()
+    def give_way() -> None:
+        barrier.wait()
+        barrier.wait()
 
     tune_process(DEVICE.type)
     try:
-        return train(*arguments, turn)
+        if not first:
+            barrier.wait()
+        result = train(*arguments, give_way)
+        if first:
+            barrier.wait()
+        return result
     except BaseException:
         barrier.abort()
         raise

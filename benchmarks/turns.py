@@ -65,15 +65,18 @@ def take_turns(trainees: Mapping[str, Trainee], steps: int) -> dict[str, list[fl
 def _train_in_turns(trainee: Trainee, steps: int, turn: Any, done: Any) -> None:
     from moescope.instrumentation import Recorder
 
+    def wait(recorder: Recorder) -> None:
+        with recorder.stage("eval"):  # Any other wait between steps would be part of the next one's time.
+            done.release()
+            turn.acquire()
+
     @contextmanager
     def in_turn(recorder: Recorder, number: int, **options: Any) -> Iterator[None]:
-        done.release()
-        turn.acquire()
+        wait(recorder)
         with step(recorder, number, **options):
             yield
         if number == steps:
-            done.release()
-            turn.acquire()
+            wait(recorder)
 
     step, Recorder.step = Recorder.step, in_turn
     with trainee.log.open("w") as log:

@@ -188,7 +188,8 @@ def _differences(a: Source, b: Source) -> Iterator[tuple[str, str]]:
         if key == "data.fingerprint":
             yield key, "their corpora differ"
         else:
-            yield key, f"{key} is {first[key]} in A and {second[key]} in B"
+            in_a, in_b = ("empty" if settings[key] == "" else settings[key] for settings in (first, second))
+            yield key, f"{key} is {in_a} in A and {in_b} in B"
 
 
 def _settings(source: Source) -> dict[str, Any]:

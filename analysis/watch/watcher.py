@@ -200,8 +200,11 @@ class Watcher:
         events = []
         for cause in CAUSES:
             now, reported = self._found.get(cause, []), self._reported.get(cause, ())
-            another_rank = cause == "slow_rank" and {alert.rank for alert in now} - {alert.rank for alert in reported}
-            if now and (not reported or another_rank):
+            blamed, blamed_before = ({alert.rank for alert in alerts} for alerts in (now, reported))
+            another_rank = cause == "slow_rank" and blamed - blamed_before
+            # The heartbeats that follow an ending may show that the first rank to go was only the victim.
+            is_corrected = cause in ("hang", "crash") and None not in blamed and blamed.isdisjoint(blamed_before)
+            if now and (not reported or another_rank or is_corrected):
                 events.append(self._event("alert", now, status))
                 self._reported[cause] = [*reported, *now]
             elif reported and not now:

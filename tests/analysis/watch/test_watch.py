@@ -20,7 +20,7 @@ from moescope.analysis.watch.watcher import Watcher
 from moescope.cli.main import app
 from moescope.planning.errors import InputError
 from tests.analysis.live.support import make_run, wait_for, write_beat, write_rows
-from tests.analysis.live.test_status import IDLE, WAITS
+from tests.analysis.live.test_status import FAILED, IDLE, WAITS
 from tests.support import moescope, program
 
 EXPERTS = 8
@@ -212,3 +212,14 @@ def test_a_real_prometheus_scrapes_watch_and_fires_the_shipped_hang_rule(tmp_pat
 def test_a_port_that_is_taken_is_refused_by_name(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="--port"):
         Exporter(tmp_path).serve(taken.getsockname()[1])
+
+
+def test_a_crash_is_told_again_if_later_heartbeats_blame_another_rank(tmp_path):
+    make_run(tmp_path)
+    watcher = Watcher(tmp_path)
+    write_beat(tmp_path, 0)
+    write_beat(tmp_path, 1, ended="failed", failure=FAILED | {"time": 2})
+    assert [event["rank"] for event in watcher.poll().events] == [1]
+    write_beat(tmp_path, 0, ended="failed", failure=FAILED | {"time": 1})
+    assert [(event["event"], event["rank"]) for event in watcher.poll().events] == [("alert", 0)]
+    assert watcher.poll().events == []

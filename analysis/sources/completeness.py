@@ -145,9 +145,12 @@ def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable], sampled: set
 def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> None:
     """Leave out the steps that some rank lacks. If that is all of them, keep what still stands on its own."""
     table = tables[name]
+    writers: dict[int, set[int]] = defaultdict(set)  # By the first step of each segment.
+    for step, ranks in table.ranks_by_step.items():
+        writers[run.segment_at(step).first_step] |= ranks
     lacking = {}
     for step, ranks in table.ranks_by_step.items():
-        if missing := _expected_ranks(run, name, step, tables) - ranks:
+        if missing := _expected_ranks(run, name, step, tables, writers) - ranks:
             lacking[step] = missing
     if name == "dispatch" and lacking and len(lacking) == len(table.ranks_by_step):
         # A rank may have routed no token. Then the others' assignments add up to the step's.
@@ -185,13 +188,15 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
         table.faults.append(f"{fault} The job may not have written them. If it did, copy every node's part of the run.")
 
 
-def _expected_ranks(run: Run, name: str, step: int, tables: dict[str, VerifiedTable]) -> set[int]:
+def _expected_ranks(
+    run: Run, name: str, step: int, tables: dict[str, VerifiedTable], writers: dict[int, set[int]]
+) -> set[int]:
     segment = run.segment_at(step)
     everyone = {rank for rank in range(segment.ranks or 0) if step < segment.absent_from.get(rank, math.inf)}
     if name == "timing":
         return everyone
-    # A pipeline stage with only dense layers routes nothing. One that left no timing either is missing.
-    stages = {segment.pipeline_stage(rank) for rank in tables[name].ranks_by_step[step]}
+    # A pipeline stage with only dense layers routes in no step. One that left no timing either is missing.
+    stages = {segment.pipeline_stage(rank) for rank in writers[segment.first_step]}
     timed = tables["timing"].ranks_by_step.get(step) or everyone
     return {rank for rank in everyone if segment.pipeline_stage(rank) in stages or rank not in timed}
 

@@ -23,6 +23,7 @@ from moescope.analysis.sources import run_parts
 from moescope.analysis.timeline.steps import summary
 from moescope.instrumentation import schema
 from moescope.instrumentation.writer import write_part
+from tests import routing_files
 from tests.support import ROOT, moescope
 
 RELEASED = ROOT / "tests/fixtures/format-1/run"
@@ -135,3 +136,15 @@ def test_a_damaged_segment_is_refused_by_name(run, segment):
 def test_an_incomplete_run_fails_its_check(run):
     part(run, "dispatch", 1).unlink()
     assert "lacks rank 1" in moescope("check", "run", run, status=1).stdout
+
+
+@pytest.mark.parametrize(("routed_until", "last_step"), [(4, 4), (0, 6)], ids=["killed", "dense"])
+def test_a_stage_that_routed_earlier_is_missing_and_not_dense(tmp_path, routed_until, last_step):
+    """Rank 0 was killed between its parts of `timing` and of `dispatch`, or else has only dense layers."""
+    places = [(step, rank) for step in range(1, 7) for rank in (0, 1)]
+    timing = [(step, 0, rank, rank, "mlp", "f", 0, 1) for step, rank in places]
+    dispatch = [(step, 0, rank, rank, rank, 0, 2, 1) for step, rank in places if rank or step <= routed_until]
+    segments = [{"first_step": 1, "last_step": None, "mesh": {"pp": 2}, "placement": None}]
+    source = Source(routing_files.write_run(tmp_path, 4, 2, segments, timing=timing, dispatch=dispatch))
+    assert source.query("dispatch", "SELECT max(step) FROM dispatch")[0].to_pylist() == [last_step]
+    assert any("`dispatch` lacks rank 0 in steps 5-6" in fault for fault in source.faults) == bool(routed_until)

@@ -126,7 +126,7 @@ def frames(line):
     return [
         {"filename": "??", "line": 0, "name": "c10::cuda::CUDACachingAllocator::malloc"},
         {"filename": "/venv/site-packages/torch/nn/modules/linear.py", "line": 125, "name": "forward"},
-        {"filename": "/work/model.py", "line": line, "name": "forward"},
+        {"filename": "src/model.py", "line": line, "name": "forward"},
     ]
 
 

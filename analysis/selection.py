@@ -76,6 +76,11 @@ def spans_text(numbers: Iterable[int], most: int | None = None) -> str:
     return ",".join(shown if len(shown) == len(spans) else [*shown, "…"])
 
 
+def ranks_text(ranks: Collection[int]) -> str:
+    """As a sentence gives them: "rank 3", "ranks 0-2, 5"."""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans_text(ranks, most=8).replace(',', ', ')}"
+
+
 def _parse(column: str, text: str) -> Spans:
     spans = []
     for part in text.split(","):

@@ -106,6 +106,6 @@ def _launch(job: "Job") -> None:
 
 
 def _explain_failure(run: Path) -> str | None:
-    from moescope.analysis.live.incidents import explain_failure
+    from moescope.analysis.diagnosis.incidents import explain_failure
 
     return explain_failure(run)

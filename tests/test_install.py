@@ -73,6 +73,8 @@ def test_without_the_train_extra_questions_and_the_dashboard_work_and_train_name
     assert "moescope[train]" in run(moescope, "doctor", cwd=tmp_path).stdout
     run(moescope, "skills", "install", tmp_path / "skills", cwd=tmp_path)
     assert len({file.parent.name for file in (tmp_path / "skills").rglob("SKILL.md")}) == 16
+    run(moescope, "monitoring", tmp_path / "monitoring", cwd=tmp_path)
+    assert (tmp_path / "monitoring/alert_rules.yml").exists()
     run(moescope, "report", trace, "--out", "report.html", cwd=tmp_path)
     assert GEMM in (tmp_path / "report.html").read_text()
 

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from moescope.analysis.diagnosis.diagnose import diagnose, findings_of
-from moescope.analysis.live.flight_dumps import read_dumps
-from moescope.analysis.live.status import RunStatus, run_status
+from moescope.analysis.live.status import last_written, run_status
 from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.answers import cached_report
+from moescope.analysis.sources.readers.flight import read_dumps
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
@@ -46,12 +46,12 @@ def _row(run: Path, progress: Callable[[str], object], with_findings: bool) -> d
         status = run_status(run)
     except (InputError, OSError) as error:
         return {"run": str(run), "status": "unreadable", "detail": str(error)}
-    moved = datetime.fromtimestamp(_last_progress(status), UTC)
+    moved = max((state.beat.moved for state in status.ranks), default=None) or last_written(status.run)
     row = {
         "run": str(run),
         "status": status.status,
-        "step": max((state.position.step for state in status.ranks), default=status.run.last_step),
-        "last_progress": moved.strftime("%Y-%m-%d %H:%M:%S"),
+        "step": status.step,
+        "last_progress": _in_utc(moved),
         "ranks": status.run.segments[-1].ranks,
         "detail": status.reason,
     }
@@ -70,21 +70,16 @@ def _row(run: Path, progress: Callable[[str], object], with_findings: bool) -> d
 def _row_of_dumps(source: Source) -> dict[str, Any]:
     """Dumps show a job as it stood when they were taken, and not whether it has ended since."""
     hangs, dumps = findings_of("hang", source), source.contents.flight_dumps
-    taken = datetime.fromtimestamp(max(dump.stat().st_mtime for dump in dumps), UTC)
     return {
         "run": str(source.path),
         "status": "stalled" if hangs else "unknown",
-        "last_progress": taken.strftime("%Y-%m-%d %H:%M:%S"),
-        "ranks": len(read_dumps(dumps)[0].views),
+        "last_progress": _in_utc(max(dump.stat().st_mtime for dump in dumps)),
+        "ranks": len(read_dumps(dumps, notes=[])),
         "top_finding": "hang" if hangs else None,
         "rank": hangs[0].rank if hangs else None,
         "detail": hangs[0].evidence if hangs else "Its dumps show no collective that is waiting.",
     }
 
 
-def _last_progress(status: RunStatus) -> float:
-    """In seconds since the epoch. Without heartbeats, it is when a part was last put in place."""
-    if status.ranks:
-        return max(state.beat.moved for state in status.ranks)
-    written = [status.run.folder / name for name in (schema.RUN_FILE, *schema.TABLES)]
-    return max(path.stat().st_mtime for path in written if path.exists())
+def _in_utc(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"

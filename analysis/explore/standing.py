@@ -7,7 +7,6 @@ from moescope.analysis.report import counted
 from moescope.analysis.sources.source import Source
 
 UNDER_WAY = ("running", "stalled")
-UNHEALTHY = ("stalled", "killed", "failed")
 
 
 class Standing(NamedTuple):

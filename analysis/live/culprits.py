@@ -1,14 +1,14 @@
 """Find the ranks at fault in a hang: those that the others wait for, and that wait for nobody."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from functools import partial
+from statistics import mode
+from typing import Literal, NamedTuple
 
-from moescope.analysis.live.endings import Death
+from moescope.analysis.live.heartbeats import RankState
 from moescope.analysis.live.wait_graph import Blocked, Wait, WaitGraph
 from moescope.instrumentation import labels
-from moescope.instrumentation.flight_recorder import GLOO_SUFFIX
+from moescope.instrumentation.flight_recorder import GLOO_SUFFIX, Operation
 
 Reason = Literal[
     "frozen",  # Its process does not run.
@@ -26,8 +26,7 @@ Reason = Literal[
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")  # One member may finish these before another.
 
 
-@dataclass(frozen=True, slots=True)
-class Culprit:
+class Culprit(NamedTuple):
     rank: int | None
     reason: Reason
     wait: Wait | None = None  # The one that shows it best.
@@ -35,17 +34,17 @@ class Culprit:
 
 def find_culprits(graph: WaitGraph) -> list[Culprit]:
     """Evidence against a rank by itself comes first. Only where there is none must a cycle be broken."""
-    views = graph.views
-    found = [_culprit(graph, rank, "frozen") for rank, view in views.items() if view.frozen]
-    if any(view.blocked == Blocked.UNRECORDED for view in views.values()):
-        outside = (rank for rank, view in views.items() if view.blocked == Blocked.NO and graph.pending.get(rank) == [])
-        return found + [_culprit(graph, rank, "absent") for rank in outside if not views[rank].frozen]
+    blocked = {rank: view.blocked for rank, view in graph.views.items()}
+    idle = [rank for rank, pending in graph.pending.items() if not pending]
+    found = _accuse(graph, sorted(graph.frozen), "frozen")
+    if Blocked.UNRECORDED in blocked.values():
+        return found + _accuse(graph, [rank for rank in idle if blocked[rank] == Blocked.NO], "absent")
     found += _wrong_sizes(graph) or _behind_on_device(graph, by=2)
     found += _mismatched(graph)
-    idle = [rank for rank, pending in graph.pending.items() if not pending and rank in graph.awaiting]
+    awaited = [rank for rank in idle if rank in graph.awaiting]
     # One that stands in communication may wait in a way that is not recorded, as in DeepEP or a gloo receive.
-    least = Blocked.NO if found else min((views[rank].blocked or Blocked.NO for rank in idle), default=Blocked.NO)
-    found += [_culprit(graph, rank, "absent") for rank in idle if (views[rank].blocked or Blocked.NO) <= least]
+    least = Blocked.NO if found else min((blocked[rank] for rank in awaited), default=Blocked.NO)
+    found += _accuse(graph, [rank for rank in awaited if blocked[rank] == least], "absent")
     found += _absent_but_for_sends(graph, found)
     found += _without_record(graph, found)
     if not found:
@@ -54,14 +53,17 @@ def find_culprits(graph: WaitGraph) -> list[Culprit]:
     return sorted(unique.values(), key=lambda culprit: culprit.rank or 0)
 
 
-def _culprit(graph: WaitGraph, rank: int, reason: Reason) -> Culprit:
-    """With the collective that it is most clearly missing from: the first to begin of those that lack only roots."""
+def _accuse(graph: WaitGraph, ranks: Iterable[int], reason: Reason) -> list[Culprit]:
+    """Each with the collective that it most clearly misses: the first to begin of those that lack only roots."""
 
-    def clarity(wait: Wait) -> tuple[bool, bool, int, int]:
+    def clarity(rank: int, wait: Wait) -> tuple[bool, bool, int, int]:
         also_waiting = sum(bool(graph.pending.get(other)) for other in wait.waits_for)
         return rank in wait.queued, wait.operation.is_p2p, also_waiting, wait.operation.issued_ns
 
-    return Culprit(rank, reason, min(graph.awaiting.get(rank, ()), key=clarity, default=None))
+    return [
+        Culprit(rank, reason, min(graph.awaiting.get(rank, ()), key=partial(clarity, rank), default=None))
+        for rank in ranks
+    ]
 
 
 def _behind_on_device(graph: WaitGraph, by: int) -> list[Culprit]:
@@ -91,19 +93,20 @@ def _mismatched(graph: WaitGraph) -> list[Culprit]:
     found = []
     for wait in graph.waits:
         largest, *others = wait.variants()
-        if not others:
-            continue
         ranks = [rank for variant in others for rank in variant]
-        if len(others[0]) == len(largest):
-            sides = (largest, others[0])
-            ahead = [side for side, other in (sides, sides[::-1]) if _went_past(graph, side[0], wait, other[0])]
-            unusual = [side for side in sides if _out_of_order(graph, side[0])]
-            if len(ahead) != 1 and len(unusual) != 1:
-                found += [Culprit(rank, "undecided", wait) for rank in wait.waiting]
-                continue
-            ranks = ahead[0] if len(ahead) == 1 else unusual[0]
+        if others and len(others[0]) == len(largest):
+            ranks = _side_at_fault(graph, wait, largest, others[0])
+        if others and not ranks:
+            found += [Culprit(rank, "undecided", wait) for rank in wait.waiting]
         found += [Culprit(rank, "mismatch", wait) for rank in ranks]
     return found
+
+
+def _side_at_fault(graph: WaitGraph, wait: Wait, *sides: list[int]) -> list[int]:
+    """Of two that are equally large, or neither."""
+    ahead = [side for side, other in (sides, sides[::-1]) if _went_past(graph, side[0], wait.issued[other[0]])]
+    unusual = [side for side in sides if _out_of_order(graph, side[0])]
+    return next((suspects[0] for suspects in (ahead, unusual) if len(suspects) == 1), [])
 
 
 def _only_sends(graph: WaitGraph, rank: int) -> bool:
@@ -115,9 +118,9 @@ def _absent_but_for_sends(graph: WaitGraph, found: list[Culprit]) -> list[Culpri
     shared = [c.wait for c in found if c.reason in ("frozen", "absent") and c.wait and not c.wait.operation.is_p2p]
     return [
         Culprit(rank, "absent", wait)
-        for wait in {id(wait): wait for wait in shared}.values()
+        for wait in dict.fromkeys(shared)
         for rank in wait.missing
-        if graph.views[rank].on_gpu and graph.pending[rank] and _only_sends(graph, rank)
+        if _on_gpu(graph, rank) and graph.pending[rank] and _only_sends(graph, rank)
     ]
 
 
@@ -126,61 +129,63 @@ def _without_record(graph: WaitGraph, found: list[Culprit]) -> list[Culprit]:
     named = {culprit.rank for culprit in found if culprit.rank is not None}
     explained = graph.held_up_by(named) | named
     waits = [wait for wait in graph.waits if wait.unknown and not wait.missing and explained.isdisjoint(wait.issued)]
-    if waits and not found and 2 * len(graph.pending) < len(graph.views):
-        return [Culprit(None, "unknown", waits[0])]
-    ranks = {rank for wait in waits for rank in wait.unknown} if 2 * len(graph.pending) >= len(graph.views) else set()
-    return [_culprit(graph, rank, "no_record") for rank in ranks]
+    if 2 * len(graph.pending) >= len(graph.views):
+        return _accuse(graph, {rank for wait in waits for rank in wait.unknown}, "no_record")
+    return [Culprit(None, "unknown", waits[0])] if waits and not found else []
 
 
 def _by_position(graph: WaitGraph) -> list[Culprit]:
     """No collective is recorded as waiting. Heartbeats may still show who stands outside communication."""
-    blocked = {rank: view.blocked for rank, view in graph.views.items() if view.blocked is not None}
-    if not blocked:
-        return []
-    ranks = [rank for rank, level in blocked.items() if level == min(blocked.values())]
-    if len(ranks) == len(blocked) > 1:
-        return [Culprit(None, "everyone")]
-    return [Culprit(rank, "absent") for rank in ranks]
+    blocked = {rank: view.blocked for rank, view in graph.views.items() if view.state}
+    least = min(blocked.values(), default=None)
+    ranks = [rank for rank, level in blocked.items() if level == least]
+    return [Culprit(None, "everyone")] if len(ranks) == len(blocked) > 1 else _accuse(graph, ranks, "absent")
 
 
 def _in_cycle(graph: WaitGraph) -> list[Culprit]:
     """Every rank that is waited for waits itself."""
     incomplete = [wait for wait in graph.waits if wait.missing and not wait.operation.is_p2p]
-    skipped = [(rank, wait) for wait in incomplete for rank in wait.missing if _went_past(graph, rank, wait)]
+    missing = [(rank, wait) for wait in incomplete for rank in wait.missing]
+    skipped = [(rank, wait) for rank, wait in missing if _went_past(graph, rank, wait.operation)]
     skippers = {rank for rank, _ in skipped}
     if found := [Culprit(rank, "order", wait) for rank, wait in skipped if skippers.isdisjoint(wait.issued)]:
         return found
     # On a CPU, a rank that computes waits for nothing, whatever it has posted in advance.
-    computing = [rank for rank in graph.awaiting if _computes(graph, rank)]
-    if computing and not all(_computes(graph, rank) for rank in graph.views):
-        return [_culprit(graph, rank, "absent") for rank in computing]
-    absent = sorted({rank for wait in incomplete for rank in wait.missing})
-    in_transfers = [rank for rank in absent if all(operation.is_p2p for operation in graph.pending[rank])]
-    if in_transfers:
-        sending = [rank for rank in in_transfers if _only_sends(graph, rank)]
-        return [_culprit(graph, rank, "absent") for rank in sending or in_transfers]
+    computing = {rank for rank, view in graph.views.items() if view.blocked == Blocked.NO and not _on_gpu(graph, rank)}
+    if computing & graph.awaiting.keys() and len(computing) < len(graph.views):
+        return _accuse(graph, computing & graph.awaiting.keys(), "absent")
     if not incomplete:
         return [Culprit(None, "transfer", min(graph.waits, key=lambda wait: (bool(wait.queued), bool(wait.missing))))]
-    unusual = [rank for rank in absent if _out_of_order(graph, rank)]
-    behind = [rank for wait in incomplete for rank in wait.missing if _behind_its_peers(graph, rank, wait)]
+    absent = {rank for rank, _ in missing}
+    if in_transfers := [rank for rank in absent if all(operation.is_p2p for operation in graph.pending[rank])]:
+        sending = [rank for rank in in_transfers if _only_sends(graph, rank)]
+        return _accuse(graph, sending or in_transfers, "absent")
+    unusual = {rank for rank in absent if _out_of_order(graph, rank)}
+    behind = {rank for rank, wait in missing if _behind_its_peers(graph, rank, wait)}
     for ranks in (unusual, behind):
-        if 0 < len(set(ranks)) < len(absent):
-            return [_culprit(graph, rank, "order") for rank in ranks]
-    return _minority(incomplete)
+        if ranks and ranks != absent:
+            return _accuse(graph, ranks, "order")
+    shares = {wait: len(wait.missing) / (len(wait.missing) + len(wait.issued)) for wait in incomplete}
+    least = min(shares.values())
+    reason: Reason = "order" if least < 0.5 else "undecided"  # The minority is at fault, if there is one.
+    return [Culprit(rank, reason, wait) for rank, wait in missing if shares[wait] == least]
 
 
-def _computes(graph: WaitGraph, rank: int) -> bool:
-    view = graph.views.get(rank)
-    return view is not None and view.blocked == Blocked.NO and not view.on_gpu
+def _on_gpu(graph: WaitGraph, rank: int) -> bool:
+    """There the host runs ahead, so its position says little about what it waits for. A dump may be of either."""
+    state = graph.state(rank)
+    return state is None or state.beat.on_gpu
 
 
-def _went_past(graph: WaitGraph, rank: int, wait: Wait, witness: int | None = None) -> bool:
+def _went_past(graph: WaitGraph, rank: int, operation: Operation) -> bool:
     """Whether a rank has been through, and left, the stage in which another issued this collective."""
-    view, place = graph.views[rank], (wait.operation if witness is None else wait.issued[witness]).place
-    label = labels.parse(place or "")
-    if label and label.step is not None and view.step is not None and view.step > label.step:
+    state, place = graph.state(rank), operation.place
+    if state is None or place is None:
+        return False
+    label, trail = labels.parse(place), state.beat.trail
+    if label and label.step is not None and state.position.step > label.step:
         return True
-    return place is not None and "stage=" in place and place in view.trail and place != view.trail[-1]
+    return "stage=" in place and place in trail and place != trail[-1]
 
 
 def _out_of_order(graph: WaitGraph, rank: int) -> bool:
@@ -189,65 +194,33 @@ def _out_of_order(graph: WaitGraph, rank: int) -> bool:
 
 def _behind_its_peers(graph: WaitGraph, rank: int, wait: Wait) -> bool:
     """Whether the ranks that it waits beside have each done, in their own group of this kind, what it has not."""
-    fellow_waiters = next(
-        (other.issued for other in graph.waits if rank in other.issued and not other.operation.is_p2p), {}
-    )
-    counts = Counter(
-        count for peer in fellow_waiters if peer != rank for count in _counts(graph, peer, wait.description)
-    )
-    named = wait.description not in ("", "undefined")
-    return named and bool(counts) and counts.most_common(1)[0][0] >= wait.operation.seq
+    beside = next((other.issued for other in graph.waits if rank in other.issued and not other.operation.is_p2p), {})
+    groups = [group for peer in beside if peer != rank for group in graph.recorded[peer].groups.values()]
+    counts = [group.issued for group in groups if group.description == wait.description and group.issued is not None]
+    return wait.is_named and bool(counts) and mode(counts) >= wait.operation.seq
 
 
-def _counts(graph: WaitGraph, rank: int, description: str) -> Iterable[int]:
-    collectives = graph.views[rank].collectives
-    groups = collectives.groups.values() if collectives else ()
-    return (group.issued for group in groups if group.description == description and group.issued is not None)
-
-
-def _minority(incomplete: list[Wait]) -> list[Culprit]:
-    def share(wait: Wait) -> float:
-        return len(wait.missing) / (len(wait.missing) + len(wait.issued))
-
-    clearest = [wait for wait in incomplete if share(wait) == min(map(share, incomplete))]
-    reason: Reason = "order" if share(clearest[0]) < 0.5 else "undecided"
-    return [Culprit(rank, reason, wait) for wait in clearest for rank in wait.missing]
-
-
-def first_difference(graph: WaitGraph, culprit: Culprit) -> str | None:
-    """The label of the stage whose collective a rank left out.
+def first_difference(graph: WaitGraph, rank: int, wait: Wait) -> labels.Label | None:
+    """The stage whose collective a rank left out.
 
     Collectives of equal size pair up whatever they are for, so the job may have gone on for a few more.
     """
-    if culprit.wait is None or culprit.rank is None or not (witnesses := set(culprit.wait.issued) - {culprit.rank}):
-        return None
-    witness = next(rank for ranks in culprit.wait.variants() for rank in ranks if rank in witnesses)
-    operation = culprit.wait.issued[witness]
+    witness = next(other for ranks in wait.variants() for other in ranks if other != rank)
 
-    def places(rank: int) -> dict[int, str | None]:
-        collectives = graph.views[rank].collectives
-        operations = collectives.operations if collectives else []
-        return {op.seq: op.place for op in operations if op.group == operation.group and not op.is_p2p}
+    def places(member: int) -> dict[int, str | None]:
+        operations = graph.recorded[member].operations
+        return {op.seq: op.place for op in operations if op.group == wait.operation.group and not op.is_p2p}
 
-    expected, actual, seq = places(witness), places(culprit.rank), operation.seq
+    expected, actual, seq = places(witness), places(rank), wait.operation.seq
     # Once it has left one out, it issues each collective where the witness issues the next.
     while seq - 1 in expected and actual.get(seq - 1, "") == expected.get(seq):
         seq -= 1
-    return expected.get(seq)
+    return labels.parse(expected.get(seq) or "")
 
 
-def skipped_before_abort(graph: WaitGraph, deaths: Sequence[Death]) -> tuple[int, Death] | None:
-    """A rank that left out a collective, and the one that died of it.
-
-    gloo aborts whichever rank receives more bytes than it expects, and that may be the healthy one.
-    """
-    for death in deaths:
-        position = death.state.position
-        if not (death.aborted and position.state == "in"):
-            continue
-        for rank, view in graph.views.items():
-            issued_in = [operation.place for operation in view.collectives.operations] if view.collectives else []
-            went_past = position.label in view.trail[:-1] and position.label not in issued_in
-            if went_past and issued_in and issued_in[-1] in view.trail[view.trail.index(position.label) :]:
-                return rank, death
-    return None
+def has_skipped(state: RankState, label: str) -> bool:
+    """Whether a rank went through this stage without a collective, and issued one in a later stage."""
+    trail = state.beat.trail
+    issued_in = [operation.place for operation in state.beat.collectives.operations] if state.beat.collectives else []
+    went_past = label in trail[:-1] and label not in issued_in
+    return went_past and bool(issued_in) and issued_in[-1] in trail[trail.index(label) :]

@@ -1,8 +1,5 @@
 """The machine that each rank ran on, so that a finding can name the one to drain."""
 
-from __future__ import annotations
-
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,37 +13,26 @@ if TYPE_CHECKING:
 
 class _HostsFile(msgspec.Struct):
     format: int
-    hosts: tuple[str, ...]
+    hosts: list[str]
 
 
-def read_hosts(run: Path) -> tuple[str, ...]:
+def read_hosts(run: Path) -> dict[int | None, str]:
     """By rank, for the run's newest job. Empty if the file is gone, as from a run that was shared."""
     try:
-        file = run / liveness.HOSTS_FILE
-        return _parse(file, file.stat().st_mtime_ns)
+        stored = msgspec.json.decode((run / liveness.HOSTS_FILE).read_bytes(), type=_HostsFile)
     except (OSError, msgspec.DecodeError):
-        return ()
+        return {}
+    return dict(enumerate(stored.hosts)) if stored.format == liveness.FORMAT else {}
 
 
-@lru_cache(maxsize=8)
-def _parse(file: Path, modified_ns: int) -> tuple[str, ...]:
-    stored = msgspec.json.decode(file.read_bytes(), type=_HostsFile)
-    return stored.hosts if stored.format == liveness.FORMAT else ()
-
-
-def host_of(source: Source, rank: int | None, step: int | None = None) -> str | None:
+def host_of(source: "Source", rank: int | None, step: int | None = None) -> str | None:
     """None if it is not known or must not be named. A `step` before the last resume may have run anywhere."""
-    if rank is None or source.run is None or not source.name_hosts:
+    is_earlier_job = step is not None and step < source.segments[-1].first_step
+    if source.run is None or not source.name_hosts or is_earlier_job:
         return None
-    if step is not None and step < source.segments[-1].first_step:
-        return None
-    hosts = read_hosts(source.run.folder)
-    return hosts[rank] if 0 <= rank < len(hosts) else None
+    return read_hosts(source.run.folder).get(rank)
 
 
-def describe_rank(source: Source, rank: int, step: int | None = None) -> str:
-    return rank_on_host(rank, host_of(source, rank, step))
-
-
-def rank_on_host(rank: int, host: str | None) -> str:
+def describe_rank(source: "Source", rank: int, step: int | None = None) -> str:
+    host = host_of(source, rank, step)
     return f"rank {rank} (host {host})" if host else f"rank {rank}"

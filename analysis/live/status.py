@@ -1,6 +1,5 @@
 """Work out whether a run is running, stalled, killed or finished from its heartbeats, since run.json may be stale."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,20 +8,19 @@ from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 from moescope.analysis.live.culprits import Culprit, find_culprits
-from moescope.analysis.live.endings import Ending, failure_of, find_ending, is_in_collective
-from moescope.analysis.live.heartbeats import RankState, job_time, rank_states, read_beats, silence_limit_s
-from moescope.analysis.live.wait_graph import Blocked, RankView, WaitGraph
+from moescope.analysis.live.endings import Ending, find_ending
+from moescope.analysis.live.heartbeats import RankState, job_time, rank_states, read_beats
+from moescope.analysis.live.wait_graph import WaitGraph, graph_of_heartbeats, waiting_unheard
 from moescope.analysis.report import counted
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.instrumentation import liveness, schema
-from moescope.instrumentation.labels import COMM_STAGES
 from moescope.instrumentation.liveness import Beat
 
 if TYPE_CHECKING:
     from moescope.analysis.sources.source import Source
 
 Status = Literal["running", "stalled", "killed", "stopped", "failed", "finished"]
-STATUSES: tuple[Status, ...] = ("running", "stalled", "killed", "stopped", "failed", "finished")
+UNHEALTHY = ("stalled", "killed", "failed")
 
 STARTING_S = 120  # From claiming the folder to the first heartbeat.
 # A run without heartbeats shows that it lives only by its parts, which its writer saves at least every two minutes.
@@ -35,14 +33,18 @@ class RunStatus:
     reason: str  # A sentence.
     run: Run
     ranks: Sequence[RankState] = ()  # Empty for a run without heartbeats.
-    ending: Ending = field(default_factory=Ending)  # Which rank failed or died first.
-    graph: WaitGraph | None = None  # Who waits for whom, if the job stands still or ended so.
+    graph: WaitGraph = field(default_factory=WaitGraph)  # Who waits for whom, if the job stands still or ended badly.
     culprits: Sequence[Culprit] = ()  # The roots of that waiting.
+    ending: Ending = field(default_factory=Ending)  # Which rank failed or died first.
 
     @property
     def healthy(self) -> bool:
         """Whether nothing has ended or halted the job against its will. It may still be slow."""
-        return self.status in ("running", "stopped", "finished")
+        return self.status not in UNHEALTHY
+
+    @property
+    def step(self) -> int | None:
+        return max((state.position.step for state in self.ranks), default=self.run.last_step)
 
     @property
     def still_s(self) -> float | None:
@@ -72,34 +74,43 @@ def status_of(source: "Source") -> RunStatus | None:
 
 def unhealthy(source: "Source") -> str | None:
     """A sentence if the source is a run that has failed, been killed or stalled. No verdict may then pass it whole."""
-    if source.log and source.log.status in ("failed", "killed", "stalled"):
-        return f"{source.path} is not healthy: its status is {source.log.status}. `diagnose` says more."
-    status = status_of(source)
-    if status is None or status.healthy:
+    job = source.log or status_of(source)
+    if job is None or job.status not in UNHEALTHY:
         return None
-    return f"{source.path} is not healthy: its status is {status.status}. {status.reason} `diagnose` says more."
+    reason = f" {job.reason}" if isinstance(job, RunStatus) else ""
+    return f"{source.path} is not healthy: its status is {job.status}.{reason} `diagnose` says more."
 
 
 def status_at(folder: Path, beats: Sequence[Beat], now: float) -> RunStatus:
     """`now` is on the job's clock."""
     ranks = rank_states(folder, beats, now)
     run = load_run(folder)  # After the beats, since rank 0 writes its last one after run.json.
-    if not ranks:
-        return _without_heartbeats(run)
-    if run.status == "finished":  # Rank 0 has. Another may yet have failed, or be stuck in the last step.
-        ended_well = not any(state.beat.ended == "failed" or _is_in_training(state, run) for state in ranks)
-        if ended_well:
+    match _closed_as(run, ranks):
+        case "finished":
             return RunStatus("finished", "It trained to its end.", run, ranks)
-    ends = {state.beat.ended for state in ranks}
-    if run.status == "failed" or any(failure_of(state) and state.life != "alive" for state in ranks):
-        return _ended_badly("failed", "It ended in an error.", run, ranks)
-    if run.status == "stopped" or None not in ends:
-        if run.status != "stopped" and "failed" in ends:
+        case "failed":
             return _ended_badly("failed", "It ended in an error.", run, ranks)
-        if run.status != "stopped" and ends == {"finished"}:
-            return RunStatus("finished", "It trained to its end.", run, ranks)
-        return RunStatus("stopped", "It was told to stop before its end.", run, ranks)
-    return _unended(run, ranks)
+        case "running":
+            return _unended(run, ranks) if ranks else _without_heartbeats(run)
+        case _:  # A loop may close its recorder with any word.
+            return RunStatus("stopped", "It was told to stop before its end.", run, ranks)
+
+
+def _closed_as(run: Run, ranks: Sequence[RankState]) -> str | None:
+    """The job's own word. run.json has only rank 0's: another may yet have failed, or be stuck in the last step."""
+    ends = {state.beat.ended for state in ranks}
+    is_training = any(_is_in_training(state, run) for state in ranks)
+    if not ranks or (run.status == "finished" and "failed" not in ends and not is_training):
+        return run.status
+    if any(state.failure and state.life != "alive" for state in ranks):
+        return "failed"
+    if run.status in ("failed", "stopped"):
+        return run.status
+    if None in ends:
+        return "running"
+    if "failed" in ends:
+        return "failed"
+    return "finished" if ends == {"finished"} else "stopped"
 
 
 def _is_in_training(state: RankState, run: Run) -> bool:
@@ -108,58 +119,48 @@ def _is_in_training(state: RankState, run: Run) -> bool:
 
 def _unended(run: Run, ranks: Sequence[RankState]) -> RunStatus:
     working = [state for state in ranks if state.life != "ended"]
-    if dead := [state for state in working if state.life == "dead"]:
-        return _ended_badly(
-            "killed", f"{len(dead)} of its {counted(len(ranks), 'rank')} died without an error.", run, ranks
-        )
+    if dead := sum(state.life == "dead" for state in working):
+        return _ended_badly("killed", f"{dead} of its {counted(len(ranks), 'rank')} died without an error.", run, ranks)
     if all(state.life == "silent" and state.process is None for state in working):
         silent_s = min(state.silent_s for state in working)
         return _ended_badly("killed", f"No rank has sent a heartbeat for {duration(silent_s)}.", run, ranks)
-    unheard = _waiting_unheard(ranks)
-    frozen = [state for state in working if state.life in ("silent", "stopped") and state.rank not in unheard]
+    unheard = waiting_unheard(ranks)
     working = [state for state in working if state.rank not in unheard]
-    if not frozen and not _all_stand_still(working):
+    frozen = [state for state in working if state.life != "alive"]
+    if not frozen and not all(state.is_stalled for state in working):
         step = max(state.position.step for state in ranks)
         return RunStatus("running", f"It is at step {step}.", run, ranks)
-    graph = wait_graph(run, ranks)
+    graph = graph_of_heartbeats(ranks, run.segments[-1].ranks or 0)
     culprits = find_culprits(graph)
     if not frozen and (excuse := _excuse(working, culprits)):
-        return RunStatus("running", excuse, run, ranks, graph=graph)
+        return RunStatus("running", excuse, run, ranks, graph)
     still_s = max(state.silent_s for state in frozen) if frozen else min(map(_still_s, working))
     reason = f"{'A rank has not run' if frozen else 'No rank has moved'} for {duration(still_s)}."
     if (ending := find_ending(run.folder, ranks)).failures:  # It caught its error, or hangs in cleaning up after it.
-        return RunStatus("stalled", reason, run, ranks, ending, graph)
-    return RunStatus("stalled", reason, run, ranks, graph=graph, culprits=culprits)
+        return RunStatus("stalled", reason, run, ranks, graph, ending=ending)
+    return RunStatus("stalled", reason, run, ranks, graph, culprits)
 
 
 def _ended_badly(status: Status, reason: str, run: Run, ranks: Sequence[RankState]) -> RunStatus:
-    """The job may have hung first, and only then been ended by a timeout or by hand."""
     ending = find_ending(run.folder, ranks)
-    graph = wait_graph(run, ranks)
-    if ending.deaths and ending.deaths[0].from_outside:
-        return RunStatus("killed", f"Rank {ending.deaths[0].state.rank} was killed.", run, ranks, ending, graph)
-    if ending.all_killed:
+    graph = graph_of_heartbeats(ranks, run.segments[-1].ranks or 0)
+    if ending.deaths and ending.deaths[0].was_killed:
+        status, reason = "killed", f"Rank {ending.deaths[0].rank} was killed."
+    elif ending.deaths:  # It aborted, or crashed.
+        status, reason = "failed", f"Rank {ending.deaths[0].rank} {ending.deaths[0].death}."
+    elif ending.all_killed:
         status, reason = "killed", f"Its {len(ranks)} ranks died within a second of each other."
-    if ending.deaths:  # It aborted, or crashed.
-        status, reason = "failed", f"Rank {ending.deaths[0].state.rank} {ending.deaths[0].how}."
     if ending.failures or ending.deaths:
-        return RunStatus(status, reason, run, ranks, ending, graph)
-    heard = [state for state in ranks if graph.views[state.rank].blocked != Blocked.UNRECORDED]
-    moving = [state for state in heard if state.life != "ended" and not graph.views[state.rank].frozen]
-    if not ending.timed_out and not (moving and _all_stand_still(moving)):
-        return RunStatus(status, reason, run, ranks, ending)
-    culprits = find_culprits(graph)
-    if not ending.timed_out and _excuse(moving, culprits):
-        return RunStatus(status, reason, run, ranks, ending)
-    return RunStatus(status, reason, run, ranks, ending, graph, culprits)
+        return RunStatus(status, reason, run, ranks, graph, ending=ending)
+    # The job may have hung first, and only then been ended by a timeout or by hand.
+    culprits, halted = find_culprits(graph), waiting_unheard(ranks) | graph.frozen
+    working = [state for state in ranks if state.life != "ended" and state.rank not in halted]
+    had_stalled = working and all(state.is_stalled for state in working) and not _excuse(working, culprits)
+    return RunStatus(status, reason, run, ranks, graph, culprits if ending.timed_out or had_stalled else (), ending)
 
 
 def _still_s(state: RankState) -> float:
     return state.beat.still_s + (state.silent_s if state.life != "alive" else 0)
-
-
-def _all_stand_still(ranks: Sequence[RankState]) -> bool:
-    return all(state.beat.still_s >= state.beat.stall_after_s for state in ranks)
 
 
 def _excuse(ranks: Sequence[RankState], culprits: Sequence[Culprit]) -> str | None:
@@ -173,82 +174,24 @@ def _excuse(ranks: Sequence[RankState], culprits: Sequence[Culprit]) -> str | No
     return None
 
 
-def _waiting_unheard(ranks: Sequence[RankState]) -> set[int]:
-    """DeepEP holds the GIL while it waits, which stops the heartbeat too. So where a rank stands still outside all
-    communication, those that fell silent before it were waiting for it.
-    """
-    outside = [state for state in ranks if state.beat.still_s and _blocked(state) == Blocked.NO]
-    outside = [state for state in outside if state.beat.collectives and not is_in_collective(state)]
-    if not outside:
-        return set()
-    heard_until = max(state.beat.time for state in outside)
-    unheard = set()
-    for state in ranks:
-        is_silent = heard_until - state.beat.time > 2 * state.beat.interval_s and state.life != "ended"
-        existed = "stopped" not in (state.process, state.last_seen_as) and state.last_seen_as != "dead"
-        may_exchange = state.position.stage in COMM_STAGES or (state.beat.on_gpu and not state.exact)
-        if is_silent and existed and may_exchange:
-            unheard.add(state.rank)
-    return unheard
-
-
-def _blocked(state: RankState) -> Blocked:
-    beat, position = state.beat, state.position
-    if beat.call or position.state == "waiting" or (beat.failure and beat.failure.kind in ("echo", "timeout")):
-        return Blocked.IN_CALL
-    return Blocked.IN_COMM_STAGE if position.state == "in" and position.stage in COMM_STAGES else Blocked.NO
-
-
-def wait_graph(run: Run, ranks: Sequence[RankState]) -> WaitGraph:
-    """Who waits for whom, as of each rank's last heartbeat."""
-    newest = max(state.beat.time for state in ranks)
-    views = dict.fromkeys(range(run.segments[-1].ranks or 0), RankView())
-    any_alive, unheard = any(state.life == "alive" for state in ranks), _waiting_unheard(ranks)
-    for state in ranks:
-        beat, position = state.beat, state.position
-        frozen = False
-        if state.rank in unheard:
-            views[state.rank] = RankView(blocked=Blocked.UNRECORDED)
-            continue
-        if state.life not in ("alive", "ended"):  # What counts is whether it ceased to run before the rest did.
-            silent_first = newest - beat.time > silence_limit_s(beat)
-            frozen = silent_first or "stopped" in (state.process, state.last_seen_as)
-            frozen |= state.life == "silent" and (any_alive or state.process == "alive")
-        views[state.rank] = RankView(
-            collectives=None if frozen else beat.collectives,
-            frozen=frozen,
-            blocked=_blocked(state),
-            on_gpu=beat.on_gpu,
-            step=position.step,
-            trail=tuple(beat.trail),
-        )
-    return WaitGraph(views)
-
-
 def _without_heartbeats(run: Run) -> RunStatus:
     """An older moescope wrote it, or `live/` was removed. The lock and the age of the parts have to tell."""
-    match run.status:
-        case "failed":
-            return RunStatus("failed", "It ended in an error.", run)
-        case "finished":
-            return RunStatus("finished", "It trained to its end.", run)
-        case "running":
-            pass
-        case _:  # A loop may close its recorder with any word.
-            return RunStatus("stopped", "It was told to stop before its end.", run)
-    folder = run.folder
-    # Putting a part in place changes its folder.
-    written = [folder / name for name in (schema.RUN_FILE, schema.CHECKPOINTS, *schema.TABLES)]
-    quiet_s = max(time.time() - max(path.stat().st_mtime for path in written if path.exists()), 0)
-    lock = _lock_state(folder)
+    quiet_s = max(time.time() - last_written(run), 0)
     quiet = f"It has no heartbeats, and has written nothing for {duration(quiet_s)}."
+    lock, live = _lock_state(run.folder), run.folder / liveness.FOLDER
     if lock == "held":
         return RunStatus("running" if quiet_s < QUIET_PARTS_S else "stalled", f"Its job holds the lock. {quiet}", run)
-    starting = (folder / liveness.FOLDER).is_dir() and quiet_s < STARTING_S and not os.listdir(folder / liveness.FOLDER)
+    is_starting = live.is_dir() and quiet_s < STARTING_S and not any(live.iterdir())
     # Locks on a network file system may not reach other machines.
-    if starting or (lock == "free" and quiet_s < QUIET_PARTS_S and not liveness.on_local_disk(folder)):
+    if is_starting or (lock == "free" and quiet_s < QUIET_PARTS_S and not liveness.on_local_disk(run.folder)):
         return RunStatus("running", quiet, run)
     return RunStatus("killed", f"No process holds its lock. {quiet}", run)
+
+
+def last_written(run: Run) -> float:
+    """Putting a part in place changes its folder."""
+    paths = [run.folder / name for name in (schema.RUN_FILE, schema.CHECKPOINTS, *schema.TABLES)]
+    return max(path.stat().st_mtime for path in paths if path.exists())
 
 
 def _lock_state(folder: Path) -> Literal["held", "free", "none"]:

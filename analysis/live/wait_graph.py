@@ -1,11 +1,14 @@
 """The graph of unfinished collectives in a job that stands still: which ranks wait in each, and for whom."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
+from moescope.analysis.live.heartbeats import RankState, silence_limit_s
 from moescope.instrumentation.flight_recorder import GLOO_SUFFIX, Collectives, Operation
+from moescope.instrumentation.labels import COMM_STAGES
 
 # Every member gives these a tensor of the same size and type.
 _SAME_SIZE = ("all_reduce", "allreduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
@@ -20,19 +23,16 @@ class Blocked(IntEnum):
     UNRECORDED = 3  # In an exchange outside torch.distributed, such as DeepEP's.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RankView:
-    """What is known of one rank. All but `collectives` comes from a heartbeat."""
+class RankView(NamedTuple):
+    """What is known of one rank. A dump gives only its collectives."""
 
     collectives: Collectives | None = None
+    state: RankState | None = None
+    blocked: Blocked = Blocked.NO
     frozen: bool = False  # Its process does not run.
-    blocked: Blocked | None = None
-    on_gpu: bool = True  # There the host runs ahead, so its position says little about what it waits for.
-    step: int | None = None
-    trail: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Wait:
     """One collective, send or receive that has not finished. The lists hold ranks."""
 
@@ -46,6 +46,10 @@ class Wait:
     @property
     def operation(self) -> Operation:
         return next(iter(self.issued.values()))
+
+    @property
+    def is_named(self) -> bool:
+        return self.description not in ("", "undefined")
 
     @property
     def waiting(self) -> list[int]:
@@ -71,20 +75,24 @@ def signature(operation: Operation) -> tuple[object, ...]:
 class WaitGraph:
     """The ranks, and the operations in which they wait for each other."""
 
-    def __init__(self, views: Mapping[int, RankView]) -> None:
+    def __init__(self, views: Mapping[int, RankView] = {}) -> None:
         self.views = views
-        self._recorded = {rank: view.collectives for rank, view in views.items() if view.collectives}
+        self.frozen = {rank for rank, view in views.items() if view.frozen}
+        self.recorded = {rank: view.collectives for rank, view in views.items() if view.collectives}
         self._members = self._find_members()
-        self.pending = {rank: self._unfinished(collectives) for rank, collectives in self._recorded.items()}
+        self.pending = {rank: self._unfinished(collectives) for rank, collectives in self.recorded.items()}
         self.waits = self._find_waits()
         self.awaiting: dict[int, list[Wait]] = defaultdict(list)  # By the rank that they wait for.
         for wait in self.waits:
             for rank in wait.waits_for:
                 self.awaiting[rank].append(wait)
 
+    def state(self, rank: int) -> RankState | None:
+        return self.views.get(rank, RankView()).state
+
     def issued(self, rank: int, group: str) -> int:
         """How many collectives a rank has issued in a group."""
-        known = self._recorded[rank].groups.get(group)
+        known = self.recorded[rank].groups.get(group)
         return (known.issued or 0) if known else 0
 
     def finished(self, rank: int, group: str) -> int:
@@ -96,7 +104,7 @@ class WaitGraph:
         first = wait.operation
         calls = list(wait.issued.values())
         for rank in wait.finished:
-            calls += [op for op in self._recorded[rank].operations if (op.group, op.seq) == (first.group, first.seq)]
+            calls += self._calls(rank, first)
         is_whole = len(calls) == len(self._members.get(first.group, ())) and len(set(map(signature, calls))) == 1
         if not (is_whole and first.name.startswith(("all_to_all", "alltoall"))):
             return None
@@ -108,17 +116,20 @@ class WaitGraph:
         reached, frontier, followed = set(sources), list(sources), set()
         while frontier:
             for wait in self.awaiting.get(frontier.pop(), ()):
-                if id(wait) not in followed:
-                    followed.add(id(wait))
+                if wait not in followed:
+                    followed.add(wait)
                     frontier += [rank for rank in wait.issued if rank not in reached]
                     reached.update(wait.issued)
         return reached - sources
+
+    def _calls(self, rank: int, collective: Operation) -> list[Operation]:
+        return [op for op in self.recorded[rank].operations if (op.group, op.seq) == (collective.group, collective.seq)]
 
     def _find_members(self) -> dict[str, tuple[int, ...]]:
         """gloo's dumps list no members, so there they are the ranks that have used the group."""
         stated: dict[str, tuple[int, ...]] = {}
         users = defaultdict(list)
-        for rank, collectives in self._recorded.items():
+        for rank, collectives in self.recorded.items():
             for key, group in collectives.groups.items():
                 users[key].append(rank)
                 if key not in stated and (group.ranges or group.description == "default_pg"):
@@ -128,15 +139,12 @@ class WaitGraph:
     def _unfinished(self, collectives: Collectives) -> list[Operation]:
         """gloo retires a collective that has timed out like one that has finished, but its peers show which it was."""
         pending = [operation for operation in collectives.operations if operation.pending]
-        if (
-            pending
-            or not collectives.operations
-            or not (last := collectives.operations[-1]).group.endswith(GLOO_SUFFIX)
-        ):
+        if pending or not collectives.operations or not collectives.operations[-1].group.endswith(GLOO_SUFFIX):
             return pending
+        last = collectives.operations[-1]
         for rank in self._members[last.group]:
-            if peer := self._recorded.get(rank):
-                theirs = [op for op in peer.operations if (op.group, op.seq) == (last.group, last.seq)]
+            if rank in self.recorded:
+                theirs = self._calls(rank, last)
                 if self.issued(rank, last.group) < last.seq or (theirs and signature(theirs[0]) != signature(last)):
                     return [last]
         return []
@@ -146,7 +154,7 @@ class WaitGraph:
         collectives: dict[tuple[str, int], Wait] = {}
         transfers = []
         for rank, operations in self.pending.items():
-            groups, seen = self._recorded[rank].groups, set()
+            groups, seen = self.recorded[rank].groups, set()
             for operation in operations:
                 description = groups[operation.group].description if operation.group in groups else ""
                 key = (operation.group, operation.name, operation.peer) if operation.is_p2p else operation.group
@@ -158,10 +166,10 @@ class WaitGraph:
                     wait.issued[rank] = operation
                 elif operation.peer is not None:
                     transfers.append(wait := Wait(description, {rank: operation}))
-                    (wait.missing if operation.peer in self._recorded else wait.unknown).append(operation.peer)
+                    (wait.missing if operation.peer in self.recorded else wait.unknown).append(operation.peer)
         for (group, seq), wait in collectives.items():
             for rank in self._members.get(group, ()):
-                if rank not in self._recorded:
+                if rank not in self.recorded:
                     wait.unknown.append(rank)
                 elif self.issued(rank, group) < seq:
                     wait.missing.append(rank)
@@ -170,3 +178,48 @@ class WaitGraph:
                 elif self.pending[rank][0] is not wait.issued.get(rank):
                     wait.queued.append(rank)
         return [*collectives.values(), *transfers]
+
+
+def graph_of_dumps(dumps: Sequence[Collectives | None]) -> WaitGraph:
+    return WaitGraph({rank: RankView(collectives) for rank, collectives in enumerate(dumps)})
+
+
+def graph_of_heartbeats(ranks: Sequence[RankState], world_size: int) -> WaitGraph:
+    """Who waits for whom, as of each rank's last heartbeat."""
+    views = dict.fromkeys(range(world_size), RankView())
+    newest = max((state.beat.time for state in ranks), default=0)
+    any_alive, unheard = any(state.life == "alive" for state in ranks), waiting_unheard(ranks)
+    for state in ranks:
+        # What counts is whether it ceased to run before the rest did.
+        ceased_first = state.is_stopped or newest - state.beat.time > silence_limit_s(state.beat)
+        ceased_first |= state.life == "silent" and (any_alive or state.process == "alive")
+        if state.rank in unheard:
+            views[state.rank] = RankView(None, state, Blocked.UNRECORDED)
+        elif ceased_first and state.life not in ("alive", "ended"):
+            views[state.rank] = RankView(None, state, _blocked(state), frozen=True)
+        else:
+            views[state.rank] = RankView(state.beat.collectives, state, _blocked(state))
+    return WaitGraph(views)
+
+
+def waiting_unheard(ranks: Sequence[RankState]) -> set[int]:
+    """DeepEP holds the GIL while it waits, which stops the heartbeat too. So where a rank stands still outside all
+    communication, those that fell silent before it were waiting for it.
+    """
+    outside = [state for state in ranks if state.beat.still_s and _blocked(state) == Blocked.NO]
+    outside = [state for state in outside if state.beat.collectives and not state.is_in_collective]
+    heard_until = max((state.beat.time for state in outside), default=0)
+    unheard = set()
+    for state in ranks:
+        is_silent = heard_until - state.beat.time > 2 * state.beat.interval_s and state.life != "ended"
+        may_exchange = state.position.stage in COMM_STAGES or (state.beat.on_gpu and not state.exact)
+        if is_silent and may_exchange and not state.is_stopped and state.last_seen_as != "dead":
+            unheard.add(state.rank)
+    return unheard
+
+
+def _blocked(state: RankState) -> Blocked:
+    position = state.position
+    if state.beat.call or position.state == "waiting" or state.failed_in_a_wait:
+        return Blocked.IN_CALL
+    return Blocked.IN_COMM_STAGE if position.state == "in" and position.stage in COMM_STAGES else Blocked.NO

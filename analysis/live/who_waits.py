@@ -3,11 +3,11 @@
 import pyarrow as pa
 
 from moescope.analysis.live.culprits import find_culprits
-from moescope.analysis.live.flight_dumps import read_dumps
 from moescope.analysis.live.status import status_of
-from moescope.analysis.live.wait_graph import Wait
+from moescope.analysis.live.wait_graph import Wait, graph_of_dumps
 from moescope.analysis.report import Report, counted
-from moescope.analysis.selection import spans_text
+from moescope.analysis.selection import ranks_text, spans_text
+from moescope.analysis.sources.readers.flight import read_dumps
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
@@ -30,11 +30,12 @@ def who_waits(source: Source) -> Report:
     if status := status_of(source):
         graph, culprits, notes = status.graph, status.culprits, [status.reason]
     elif source.contents.flight_dumps:
-        graph, notes = read_dumps(source.contents.flight_dumps)
+        notes = []
+        graph = graph_of_dumps(read_dumps(source.contents.flight_dumps, notes))
         culprits = find_culprits(graph)
     else:
         raise source.lacks("heartbeats or flight-recorder dumps", "record the job, or name the folder of its dumps")
-    if graph is None or not graph.waits:
+    if not graph.waits:
         raise CannotAnswer(f"{source.path}: no rank is known to wait for another. {' '.join(notes)}")
 
     rows: list[dict[str, object]] = []
@@ -61,8 +62,7 @@ def who_waits(source: Source) -> Report:
         add(wait, [rank for rank in wait.waits_for if rank not in wait.issued], depth + 1)
     waiting = counted(len(row_of_rank) - len(at_fault), "rank")
     if at_fault:
-        whom = f"{'ranks' if at_fault[1:] else 'rank'} {spans_text(at_fault, most=8).replace(',', ', ')}"
-        headline = f"The job waits for {whom}, with {waiting} held up."
+        headline = f"The job waits for {ranks_text(at_fault)}, with {waiting} held up."
     elif any(culprit.reason == "unknown" for culprit in culprits):
         headline = f"Too few ranks left a record to say who holds up the {waiting} that did."
     else:

@@ -1,7 +1,6 @@
 """A watched job's state as Prometheus metrics, in a file or on a port of this machine."""
 
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -10,8 +9,8 @@ from prometheus_client import CollectorRegistry, start_http_server, write_to_tex
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from moescope.analysis.live.heartbeats import Life
-from moescope.analysis.live.status import STATUSES
+from moescope.analysis.live.heartbeats import Life, fullest_memory
+from moescope.analysis.live.status import Status
 from moescope.analysis.watch.watcher import CAUSES, Poll
 from moescope.planning.errors import InputError
 
@@ -55,34 +54,24 @@ class Exporter(Collector):
         if (poll := self.poll) is None:
             return
         ranks = poll.run_status.ranks if poll.run_status else ()
-        beats, lives = [state.beat for state in ranks], Counter(state.life for state in ranks)
-        yield self._labelled(
-            "status", "1 for the run's status now.", ["status"], {(name,): name == poll.status for name in STATUSES}
-        )
-        firing = {(cause,): any(alert.cause == cause for alert in poll.alerts) for cause in CAUSES}
+        statuses = {(name,): name == poll.status for name in get_args(Status)}
+        yield self._labelled("status", "1 for the run's status now.", ["status"], statuses)
+        alerts = {cause: [alert for alert in poll.alerts if alert.cause == cause][:MAX_CULPRITS] for cause in CAUSES}
+        firing = {(cause,): bool(alerts[cause]) for cause in CAUSES}
         yield self._labelled("alert", "1 while there is an alert of this cause.", ["cause"], firing)
-        culprits: dict[tuple[object, ...], float] = {}
-        for cause in CAUSES:
-            alerts = [alert for alert in poll.alerts if alert.cause == cause][:MAX_CULPRITS]
-            culprits |= {(cause, alert.rank, alert.host, alert.stage): 1 for alert in alerts}
-        yield self._labelled(
-            "culprit", "1 for each rank that an alert names.", ["cause", "rank", "host", "stage"], culprits
-        )
-        yield self._labelled(
-            "ranks", "How many ranks are in this state.", ["state"], {(life,): lives[life] for life in get_args(Life)}
-        )
-        spreads: dict[tuple[object, ...], float] = {(layer,): spread for layer, spread in poll.spreads.items()}
+        named = {(cause, alert.rank, alert.host, alert.stage): 1 for cause in CAUSES for alert in alerts[cause]}
+        labels = ["cause", "rank", "host", "stage"]
+        yield self._labelled("culprit", "1 for each rank that an alert names.", labels, named)
+        lives = {(life,): sum(state.life == life for state in ranks) for life in get_args(Life)}
+        yield self._labelled("ranks", "How many ranks are in this state.", ["state"], lives)
+        spreads = {(layer,): spread for layer, spread in poll.spreads.items()}
         yield self._labelled("router_spread", "1 when a layer's experts share its load evenly.", ["layer"], spreads)
         for column, (name, meaning) in _STEP_METRICS.items():
             yield self._single(name, meaning, poll.metrics.get(column))
-        yield self._single(
-            "still_seconds",
-            "How long it is since any rank moved.",
-            poll.run_status.still_s if poll.run_status else None,
-        )
-        device = max((beat.device_memory for beat in beats if beat.device_memory), default=None)
+        still_s = poll.run_status.still_s if poll.run_status else None
+        yield self._single("still_seconds", "How long it is since any rank moved.", still_s)
+        device, host = fullest_memory([state.beat for state in ranks])
         yield self._single("device_memory_ratio", "The highest peak of any GPU's allocator, of its memory.", device)
-        host = max((beat.host_memory for beat in beats if beat.host_memory), default=None)
         yield self._single("host_memory_ratio", "The fullest host's memory in use, of its limit.", host)
         yield self._single("last_poll_timestamp_seconds", "When the run was last read.", poll.time)
 

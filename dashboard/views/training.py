@@ -4,7 +4,8 @@ import math
 
 import streamlit as st
 
-from moescope.analysis.explore.standing import UNDER_WAY, UNHEALTHY
+from moescope.analysis.explore.standing import UNDER_WAY
+from moescope.analysis.live.status import UNHEALTHY
 from moescope.analysis.report import Report
 from moescope.analysis.sources.catalog import has_steps
 from moescope.dashboard import markup, url

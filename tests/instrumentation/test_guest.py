@@ -14,8 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from moescope.analysis.diagnosis.incidents import incidents
 from moescope.analysis.explore.sql import run_sql
-from moescope.analysis.live.incidents import incidents
 from moescope.analysis.live.status import run_status
 from moescope.analysis.sources.source import Source
 from moescope.instrumentation import Recorder, attach, machine, schema

@@ -6,7 +6,7 @@ from dataclasses import replace
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.causes import allocator
 from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, halve_and_double, valid_changes
-from moescope.analysis.live.hosts import rank_on_host, read_hosts
+from moescope.analysis.live.hosts import describe_rank, host_of
 from moescope.analysis.live.status import status_of
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources.source import Source
@@ -114,10 +114,9 @@ def _now(source: Source) -> Iterator[Finding | None]:
     status = status_of(source)
     if not status:
         return
-    hosts = dict(enumerate(read_hosts(status.run.folder) if source.name_hosts else ()))
     beats = [state.beat for state in status.ranks if not state.beat.ended]
     for beat in sorted(beats, key=lambda beat: (-(beat.device_memory or 0), -(beat.host_memory or 0))):
-        who = rank_on_host(beat.rank, hosts.get(beat.rank))
+        who = describe_rank(source, beat.rank)
         if (share := beat.device_memory or 0) > FULL:
             finding = _full(
                 source, f"Tensors on {who} have taken up to {share:.0%} of its GPU's memory.", Ask("summary")
@@ -133,7 +132,7 @@ def _now(source: Source) -> Iterator[Finding | None]:
         else:
             yield from [None] if beat.device_memory else []
             continue
-        yield replace(finding, rank=beat.rank, host=hosts.get(beat.rank), step=beat.position.step)
+        yield replace(finding, rank=beat.rank, host=host_of(source, beat.rank), step=beat.position.step)
 
 
 def _logged(case: Case) -> Iterator[Finding | None]:

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from moescope.analysis.diagnosis.diagnose import diagnose
-from moescope.analysis.live.incidents import incidents
+from moescope.analysis.diagnosis.incidents import incidents
 from moescope.analysis.live.status import run_status
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.diff import diff

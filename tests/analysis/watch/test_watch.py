@@ -223,3 +223,19 @@ def test_a_crash_is_told_again_if_later_heartbeats_blame_another_rank(tmp_path):
     write_beat(tmp_path, 0, ended="failed", failure=FAILED | {"time": 1})
     assert [(event["event"], event["rank"]) for event in watcher.poll().events] == [("alert", 0)]
     assert watcher.poll().events == []
+
+
+def test_a_rank_that_gloo_aborted_is_not_blamed_before_its_peer_has_listed_its_collectives(tmp_path):
+    """Rank 0 left out the collective of `reduce_norm`, and its next one was too large for rank 1."""
+    make_run(tmp_path)
+    watcher = Watcher(tmp_path)
+    peer = {"stage": "reduce_grads", "sightings": [{"rank": 1, "process": "dead", "position": None}]}
+    write_beat(tmp_path, 1, age_s=0.5, stage="reduce_norm")
+    (tmp_path / "live/rank00001.signal.txt").write_text("Fatal Python error: Aborted\n")
+    write_beat(tmp_path, 0, **peer)
+    (event,) = watcher.poll().events
+    assert (event["cause"], event["rank"]) == ("crash", None) and "too early" in event["evidence"]
+    trail = ["step=9 stage=reduce_norm", "step=9 stage=reduce_grads"]
+    issued = {"group": "0/gloo", "name": "all_reduce", "pending": True, "seq": 5, "place": trail[1]}
+    write_beat(tmp_path, 0, trail=trail, collectives={"operations": [issued]}, **peer)
+    assert [(event["rank"], event["stage"]) for event in watcher.poll().events] == [(0, "reduce_norm")]

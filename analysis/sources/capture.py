@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -15,10 +16,10 @@ import pyarrow.parquet as pq
 from moescope.analysis.report import Note, counted
 from moescope.analysis.sources import cache, workers
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
-from moescope.analysis.sources.derived import classes, vocabulary
+from moescope.analysis.sources.derived import classes, shards, vocabulary
 from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures
 from moescope.analysis.sources.discovery import FileKind
-from moescope.analysis.sources.readers.parts import read_part
+from moescope.analysis.sources.readers.parts import read_parts
 from moescope.analysis.sources.readers.trace import Progress, Trace, convert, is_converted
 from moescope.instrumentation.labels import ALL_AXES
 from moescope.planning.errors import InputError
@@ -29,10 +30,8 @@ TABLES = (
 )  # fmt: skip
 UNATTRIBUTED_PCT = 5  # If more of the kernels have no launch record, their note comes first.
 UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
-MANY = 32  # From this many files or processes on, the fixed cost of each matters more than its size.
-PARALLEL_KERNELS = 400_000  # Processes with fewer kernels are attributed in parallel threads.
+PARALLEL_KERNELS = 400_000  # Shards with fewer kernels are attributed in parallel threads.
 WORTH_A_WORKER_BYTES = 30 << 20  # Starting one takes as long as converting this much JSON.
-WORTH_WORKERS_PROCESSES = 100
 _FILE_OVERHEAD_BYTES = 512 << 10  # Any file, however small, takes as long as this much JSON.
 _COMPRESSION_RATIO = 15
 
@@ -93,7 +92,7 @@ class Capture:
         return captures[chosen - 1]
 
     def _steps_of(self, trace: Trace) -> set[int]:
-        batches = (read_part(part, "ranges", ["name"]) for part in trace.parts("ranges"))
+        batches = (read_parts([trace.path(part)], "ranges", ["name"]) for part in trace.parts("ranges"))
         names = list({name for batch in batches for name in batch["name"].unique().to_pylist()})
         return {meaning.step for meaning in self._user_vocabulary.meanings(names) if meaning.step is not None}
 
@@ -123,7 +122,7 @@ class Capture:
             return None
         match name:
             case "kernel_times":  # Needs no ranges or launches, so a plain ranking converts one table.
-                if parts := [part for trace in self.traces for part in trace.parts("kernels")]:
+                if parts := [trace.path(part) for trace in self.traces for part in trace.parts("kernels")]:
                     return f"SELECT name, end_ns - start_ns AS duration_ns FROM {parquet(parts)}"
                 return "SELECT NULL::VARCHAR AS name, NULL::BIGINT AS duration_ns WHERE false"
             case "kernels":
@@ -155,9 +154,7 @@ class Capture:
         return f"FROM {parquet(self._parts('ranges'))}"
 
     def _convert_new_files(self) -> None:
-        """Convert on several cores. A few Nsight exports are left to be converted a table at a time."""
-        many = len(self._files) >= MANY
-        new = [entry for entry in self._files if (many or entry[1] != "sqlite") and not is_converted(*entry)]
+        new = [(file, kind) for file, kind in self._files if not is_converted(file, kind)]
         new.sort(key=lambda entry: _conversion_bytes(entry[0]), reverse=True)
         count = min(CORES, len(new), sum(_conversion_bytes(file) for file, _ in new) // WORTH_A_WORKER_BYTES)
         if count > 1:
@@ -173,10 +170,6 @@ class Capture:
 
     @cached_property
     def _members(self) -> list[RankSource]:
-        new = [trace for trace in self.traces if not is_converted(trace.file, trace.kind)]
-        if len(new) > 1:
-            self.progress(f"Reading {len(new):,} files")
-            workers.in_threads([partial(convert, trace.file, trace.kind) for trace in new], min(CORES, 4))
         members, notes = assign_ranks(self.traces)
         self._notes += notes
         return members
@@ -226,26 +219,36 @@ class Capture:
     def _parts(self, table: str) -> list[Path]:
         return [folder / f"{table}.parquet" for folder in self._write_shards(table)[0]]
 
+    @cached_property
+    def _plan(self) -> list[list[shards.Process]]:
+        return shards.plan(self.traces, self._members)
+
     def _write_shards(self, table: str) -> tuple[list[Path], Counter[str]]:
         """The folders that hold a table's shards, and what was counted in making them."""
-        from moescope.analysis.sources.derived import shards
-
-        units = len(self._members)
-        # Most of the work on a small process is the same for these tables, so where they are many it is done once.
-        together = ("activity", "waits", "steps", *(("ranges", "calls") if units >= MANY else ()))
-        tables = together if table in together else (table,)
+        together = ["activity", "waits", "steps"]
+        if len(self._plan) < len(self._members) // 2:  # Opening small parts again would cost more than these tables.
+            together += ["ranges", "calls"]
+        tables = tuple(together) if table in together else (table,)
         if tables in self._shards:
             return self._shards[tables]
         known = self._vocabulary if "activity" in tables else self._user_vocabulary
-        plan = shards.plan(self.traces, self._members)
-        folders = [self.folder / f"{tables[0]}-{index}" for index in range(len(plan))]
-        tasks = [partial(shards.write, f, shard, tables, known) for f, shard in zip(folders, plan, strict=True)]
+        folders = [self.folder / f"{tables[0]}-{number}" for number in range(len(self._plan))]
         if not all(folder.exists() for folder in folders):
-            self.progress(f"Matching kernels, launches and ranges on {counted(units, 'rank')}")
-            if units >= WORTH_WORKERS_PROCESSES:
-                workers.in_processes(tasks, CORES)
-        small = sum(trace.rows("kernels") for trace in self.traces) < PARALLEL_KERNELS * sum(map(len, plan))
-        counts = sum(workers.in_threads(tasks, min(CORES, 4) if small else 1), Counter[str]())
+            from moescope.analysis.sources.derived import attribution
+
+            def write(number: int) -> None:
+                processes = self._plan[number]
+                try:
+                    cache.entry(folders[number], partial(attribution.write, number, processes, tables, known))
+                except InputError as error:
+                    others = " or a file beside it" if processes[1:] else ""
+                    raise InputError(f"{processes[0].trace.file}{others}: {error}") from None
+
+            self.progress(f"Matching kernels, launches and ranges on {counted(len(self._members), 'rank')}")
+            small = sum(trace.rows("kernels") for trace in self.traces) < PARALLEL_KERNELS * len(folders)
+            with ThreadPoolExecutor(min(CORES, 4) if small else 1) as pool:
+                list(pool.map(write, range(len(folders))))
+        counts = sum((Counter(json.loads((folder / "counts.json").read_text())) for folder in folders), Counter[str]())
         if lost := counts["unattributed"]:
             self._notes.insert(
                 0 if 100 * lost > UNATTRIBUTED_PCT * counts["kernels"] else len(self._notes),

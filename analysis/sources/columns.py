@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+
+from moescope.analysis.sources.grouping import order_by
 
 if TYPE_CHECKING:
     import duckdb
@@ -39,6 +42,11 @@ def concat(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables).unify_dictionaries().combine_chunks()
 
 
+def extend(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    """The table with these columns added, or in place of those that have their names."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
 def numbers(table: pa.Table, column: str, missing: int = -1) -> np.ndarray:
     values = table[column]
     if values.null_count == len(values):
@@ -58,7 +66,7 @@ def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def split_by(rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
     """The rows grouped by their key, each group in its given order."""
-    rows = rows[np.argsort(keys[rows], kind="stable")]
+    rows = rows[order_by(keys[rows])]
     return np.split(rows, np.flatnonzero(np.diff(keys[rows])) + 1) if len(rows) else []
 
 
@@ -80,7 +88,7 @@ def without_unused_names(table: pa.Table) -> pa.Table:
     used = np.bincount(codes(texts), minlength=len(texts.dictionary)) > 0
     indices = (np.cumsum(used, dtype=np.int32) - 1)[codes(texts)]
     kept = pa.DictionaryArray.from_arrays(indices, texts.dictionary.filter(used))
-    return table.set_column(table.column_names.index("name"), "name", kept)
+    return extend(table, {"name": kept})
 
 
 def decoded(indices: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
@@ -88,8 +96,15 @@ def decoded(indices: np.ndarray, names: Sequence[str]) -> pa.DictionaryArray:
     return pa.DictionaryArray.from_arrays(nullable(indices.astype(np.int32)), pa.array(names, pa.string()))
 
 
+def named(table: pa.Table, column: str, test: Callable[[str], object]) -> np.ndarray:
+    """Where a text column passes a test, which runs once for each distinct text. Null does not pass."""
+    texts = table[column].combine_chunks()
+    passes = np.fromiter(map(test, texts.dictionary.to_pylist()), bool)
+    return np.append(passes, False)[codes(texts)]
+
+
 def among(table: pa.Table, column: str, *texts: str) -> np.ndarray:
-    return map_names(table, column, texts.__contains__, missing=0).astype(bool)
+    return named(table, column, texts.__contains__)
 
 
 def rename(table: pa.Table, column: str, function: Callable[[Any], str | None]) -> pa.Array:
@@ -112,13 +127,17 @@ def nullable(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
     return pa.array(values, mask=values < 0 if missing is None else missing)
 
 
-def parquet_writer(file: Path, like: pa.Table) -> pq.ParquetWriter:
-    """Times hardly repeat, and trying a dictionary on them takes longer than all else in writing."""
-    repeating = [name for name in like.column_names if not name.endswith("_ns") and name not in _COUNTERS]
+def write_parquet(file: Path, tables: Iterable[pa.Table]) -> None:
+    """Write one or more tables. Times hardly repeat, and trying a dictionary on them takes longer than all else."""
+    rest = iter(tables)
+    first = next(rest)
+    repeating = [name for name in first.column_names if not name.endswith("_ns") and name not in _COUNTERS]
     searched = ["rank", "step", "layer", "start_ns", "marks"]
-    return pq.ParquetWriter(
-        file, like.schema, compression="lz4", use_dictionary=repeating, write_statistics=searched, store_schema=False
-    )
+    with pq.ParquetWriter(
+        file, first.schema, compression="lz4", use_dictionary=repeating, write_statistics=searched, store_schema=False
+    ) as writer:
+        for table in itertools.chain([first], rest):
+            writer.write_table(table, row_group_size=BATCH_ROWS)
 
 
 def encoded(table: pa.Table) -> pa.Table:

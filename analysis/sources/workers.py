@@ -1,24 +1,16 @@
-"""Fill the cache on several cores: in threads, or in other processes where the work holds the GIL."""
+"""Fill the cache in several processes, since reading JSON holds the GIL."""
 
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
-from operator import call
-from typing import TypeVar
 
 from moescope.analysis.sources import startup
 
-T = TypeVar("T")
 MAX_PROCESSES = 8
 IDLE_S = 10  # The workers of a question that was killed end after this.
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # Also for a worker that the pool starts later, in place of one that grew.
-
-
-def in_threads(tasks: Sequence[Callable[[], T]], count: int) -> list[T]:
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(call, tasks))
 
 
 def in_processes(tasks: Sequence[Callable[[], object]], count: int) -> None:

@@ -9,17 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moescope.analysis.sources.columns import (
-    BATCH_ROWS,
     among,
     codes,
     decoded,
+    extend,
     fetch,
     map_names,
     nullable,
     numbers,
-    parquet_writer,
     split_by,
     take,
+    write_parquet,
 )
 from moescope.analysis.sources.database import scalar
 from moescope.analysis.sources.derived import clocks, matching
@@ -95,9 +95,7 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Ran
         "transfer_ns": np.where(transfers & ~pipeline, rest, 0),
         "unknown_ns": np.where(~transfers & ~pipeline, rest, 0),
     }
-    table = pa.table({name: comm[name] for name in comm.column_names if name != "is_shard"} | added)
-    with parquet_writer(folder / "collectives.parquet", table) as writer:
-        writer.write_table(table, row_group_size=BATCH_ROWS)
+    write_parquet(folder / "collectives.parquet", [extend(comm.drop_columns("is_shard"), added)])
     member_ranks, member_files = np.array(sorted({(m.rank, m.file) for m in members}), np.int32).reshape(-1, 2).T
     reference = aligned.reference[clock_of_file[member_files]]
     of_members = {

@@ -11,7 +11,7 @@ from moescope.analysis.sources.columns import map_names, numbers, split_by, take
 from moescope.analysis.sources.derived import classes
 from moescope.analysis.sources.derived.intervals import nearest
 from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
-from moescope.analysis.sources.readers.parts import read_part
+from moescope.analysis.sources.readers.parts import read_parts
 from moescope.analysis.sources.readers.trace import Trace
 
 FEWEST_INSTANCES = 4
@@ -59,7 +59,7 @@ def _first_kernels(trace: Trace, member: RankSource, places: dict[str, int]) -> 
     """Three rows: each kernel's place among the names, its start and its end."""
     found, base_ns = np.empty((3, 0), np.int64), trace.about["base_ns"]
     for part in trace.parts("kernels", member.process):
-        batch = read_part(part, "kernels", ["device", "name", "start_ns", "end_ns"])
+        batch = read_parts([trace.path(part)], "kernels", ["device", "name", "start_ns", "end_ns"])
         codes = map_names(batch, "name", lambda name: places.get(name, -1))
         rows = np.array([codes, numbers(batch, "start_ns") + base_ns, numbers(batch, "end_ns") + base_ns])
         found = np.concatenate((found, rows[:, numbers(batch, "device") == member.device]), axis=1)

@@ -8,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moescope.analysis.sources.columns import among, decoded, map_names, nullable, numbers, pick, take
+from moescope.analysis.sources.columns import among, decoded, map_names, named, nullable, numbers, pick, take
 from moescope.analysis.sources.derived import classes
 from moescope.analysis.sources.derived.groups import axis_of
+from moescope.analysis.sources.derived.intervals import RangeStacks
 from moescope.analysis.sources.derived.launches import Launches
 from moescope.analysis.sources.derived.shapes import tensor_bytes
+from moescope.analysis.sources.derived.threads import ThreadAxis
+from moescope.analysis.sources.grouping import asof_join
 from moescope.instrumentation.labels import ALL_AXES
 
 OPERATIONS = tuple(classes.COLLECTIVES)
@@ -34,20 +37,20 @@ class CommCalls:
         return np.array([*(axis in axes for axis in ALL_AXES), False])[self.axes]
 
 
-def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> CommCalls:
+def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table, axis: ThreadAxis) -> CommCalls:
     """`inner` are the operators and library ranges that launch something or have a payload."""
     activity = launches.activity
     # `nccl:all_to_all` says more than the `ncclGroupEnd` inside it or the SendRecv kernel that it launches.
     operation_of_range = map_names(inner, "name", _operation_of_range)
     names_operation = among(inner, "kind", "library") & (operation_of_range >= 0)
-    call = launches.innermost(inner, names_operation)
+    call = RangeStacks(*axis.spans(inner), names_operation).innermost(launches.points)
     operations = _first_known(
         map_names(activity, "collective", _operation),
         take(operation_of_range, call),
         map_names(activity, "name", _operation),
     )
 
-    payloads, kernels = _payloads(launches, is_comm, inner)
+    payloads, kernels = _payloads(launches, is_comm, inner, axis)
     source, moved = np.full(len(is_comm), -1), np.zeros((2, len(is_comm)))
     source[kernels] = payloads
     direction_of_range = map_names(inner, "name", _direction)
@@ -73,24 +76,21 @@ def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> CommCa
     return CommCalls(np.where(is_comm, operations, -1), np.where(is_comm, axes, -1), columns)
 
 
-def _payloads(launches: Launches, is_comm: np.ndarray, inner: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+def _payloads(
+    launches: Launches, is_comm: np.ndarray, inner: pa.Table, axis: ThreadAxis
+) -> tuple[np.ndarray, np.ndarray]:
     """The ranges with a payload, and the kernel that each describes: the next that its thread launches.
 
     Only NCCL launches after the range has closed, when a group of calls ends.
     """
-    threads, starts, ends = (numbers(inner, column) for column in ("thread", "start_ns", "end_ns"))
-    has_payload = numbers(inner, "bytes") >= 0
-    is_nccl = map_names(launches.activity, "name", lambda name: "ccl" in name[:12], 0)
-    found = [np.empty((2, 0), np.int64)]
-    for thread in np.unique(threads[has_payload]):
-        launched = np.flatnonzero(is_comm & (launches.threads == thread))
-        launched = launched[np.argsort(launches.starts[launched], kind="stable")]
-        payloads = np.flatnonzero((threads == thread) & has_payload)
-        kernels = take(launched, np.searchsorted(launches.starts[launched], starts[payloads]))
-        described = (kernels >= 0) & ((take(launches.starts, kernels) < ends[payloads]) | (take(is_nccl, kernels) > 0))
-        found.append(np.array([payloads[described], kernels[described]]))
-    payloads, kernels = np.concatenate(found, axis=1)
-    return payloads, kernels
+    payloads, launched = np.flatnonzero(numbers(inner, "bytes") >= 0), np.flatnonzero(is_comm & launches.known)
+    starts, ends = axis.spans(inner.take(payloads))
+    points = launches.points[launched]
+    following = asof_join(axis.thread(points), axis.time(points), axis.thread(starts), axis.time(starts), later=True)
+    kernels = take(launched, following)
+    is_nccl = take(named(launches.activity, "name", lambda name: "ccl" in name[:12]), kernels) > 0
+    described = (kernels >= 0) & ((take(points, following) < ends) | is_nccl)
+    return payloads[described], kernels[described]
 
 
 def _stated_or(stated: pa.ChunkedArray, of_ranges: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:

@@ -14,6 +14,14 @@ def reach_before(ends: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(np.concatenate(([NEVER], ends)))[:-1]
 
 
+def reach_in_lane(lanes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """For intervals in any order: the latest end among those of its lane that start before each, or NEVER."""
+    reach = np.empty_like(ends)
+    for rows in split_by(order_by(starts), lanes):
+        reach[rows] = reach_before(ends[rows])
+    return reach
+
+
 def nearest(ordered: np.ndarray, times: np.ndarray) -> np.ndarray:
     """For each time, the index of the nearest value in a sorted array."""
     later = np.minimum(np.searchsorted(ordered, times), len(ordered) - 1)
@@ -70,31 +78,26 @@ def exposure(
 
 
 class RangeStacks:
-    """Ranges on threads. Answers are positions in the arrays given, or −1."""
+    """The chosen ones of some ranges, whose threads lie end to end on one axis. Answers are rows of all, or −1."""
 
-    def __init__(self, threads: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
-        self._size = len(starts)
-        self._threads = {}
-        for rows in split_by(np.lexsort((-ends, starts)), threads) if len(starts) else []:
-            self._threads[threads[rows[0]]] = (rows, starts[rows], ends[rows], _enclosing(ends[rows]))
+    def __init__(self, starts: np.ndarray, ends: np.ndarray, chosen: np.ndarray) -> None:
+        rows = np.flatnonzero(chosen)
+        self._size, self._rows = len(starts), rows[np.lexsort((-ends[rows], starts[rows]))]
+        self._starts, self._ends = starts[self._rows], ends[self._rows]
+        self._enclosing = _enclosing(self._ends)
 
-    def innermost(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The range opened last among those open on each thread at each time."""
-        found = np.full(len(times), -1)
-        for thread, (rows, starts, ends, enclosing) in self._threads.items():
-            on_thread = np.flatnonzero(threads == thread)
-            at = np.searchsorted(starts, times[on_thread], side="right") - 1
-            closed = np.flatnonzero(at >= 0)
-            while len(closed := closed[(at[closed] >= 0) & (ends[at[closed]] <= times[on_thread[closed]])]):
-                at[closed] = enclosing[at[closed]]
-            found[on_thread] = take(rows, at)
-        return found
+    def innermost(self, points: np.ndarray) -> np.ndarray:
+        """The range opened last among those open at each point."""
+        at = np.searchsorted(self._starts, points, side="right") - 1
+        closed = np.flatnonzero(at >= 0)
+        while len(closed := closed[(at[closed] >= 0) & (self._ends[at[closed]] <= points[closed])]):
+            at[closed] = self._enclosing[at[closed]]
+        return take(self._rows, at)
 
     def parents(self) -> np.ndarray:
         """The innermost range that encloses each."""
         found = np.full(self._size, -1)
-        for rows, _, _, enclosing in self._threads.values():
-            found[rows] = take(rows, enclosing)
+        found[self._rows] = take(self._rows, self._enclosing)
         return found
 
 

@@ -1,4 +1,4 @@
-"""Label a timestamp from all that a trace states: the user's ranges, then a library's, then autograd's and FSDP's.
+"""Label a point in time from all that a trace states: the user's ranges, then a library's, then autograd's and FSDP's.
 
 A later source only fills in what the earlier ones leave open.
 """
@@ -8,8 +8,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import map_names, numbers, take
-from moescope.analysis.sources.derived.intervals import RangeStacks
+from moescope.analysis.sources.columns import map_names, named, numbers, take
 from moescope.analysis.sources.derived.range_labels import (
     BACKWARD,
     COMBINE,
@@ -20,6 +19,7 @@ from moescope.analysis.sources.derived.range_labels import (
     UserRanges,
 )
 from moescope.analysis.sources.derived.vocabulary import NameRules
+from moescope.analysis.sources.grouping import asof_join, join, order_by
 
 _BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function: |\w+Backward\d*$")
 # FSDP2 opens short ranges at the edges of a layer. Those of a layer's submodules are no edges of it.
@@ -30,111 +30,101 @@ _FSDP_EDGE = re.compile(
 
 def label_carriers(ranges: pa.Table, vocabulary: NameRules) -> pa.Table:
     """Those of the operators and library ranges that `Labeller` needs."""
-    ranges = ranges.select(["thread", "name", "start_ns", "end_ns", "sequence", "bytes"])
     names = ranges["name"].combine_chunks().dictionary.to_pylist()
-    meanings = zip(names, vocabulary.meanings(names), strict=True)
-    labelling_names = {
-        name for name, meaning in meanings if meaning.stage or meaning.phase or name.startswith("FSDP::")
-    }
-    named = map_names(
-        ranges, "name", lambda name: name in labelling_names or bool(_BACKWARD_NODE.match(name)), missing=0
-    )
-    return ranges.filter((named > 0) | (numbers(ranges, "sequence") >= 0))
+    meanings = dict(zip(names, vocabulary.meanings(names), strict=True))
+
+    def labels(name: str) -> object:
+        return meanings[name].stage or meanings[name].phase or name.startswith("FSDP::") or _BACKWARD_NODE.match(name)
+
+    ranges = ranges.select(["process", "thread", "name", "start_ns", "end_ns", "sequence", "bytes"])
+    return ranges.filter(named(ranges, "name", labels) | (numbers(ranges, "sequence") >= 0))
 
 
 class Labeller:
     def __init__(self, user_ranges: UserRanges, inner: pa.Table, vocabulary: NameRules) -> None:
         """`inner` are the ranges that `label_carriers` chooses."""
-        self.user_ranges = user_ranges
-        self._inner = stated = LabelledRanges(inner, vocabulary, user_ranges.stages)
+        self._user_ranges, self._axis = user_ranges, user_ranges.axis
+        self._inner = LabelledRanges(inner, self._axis, vocabulary, user_ranges.stages)
         self._sequences = np.where(numbers(inner, "bytes") < 0, numbers(inner, "sequence"), -1)
-        self._is_node = stated.where_name(_BACKWARD_NODE.match)
-        nodes = np.flatnonzero(self._is_node)
-        self._outermost = self._stacks(nodes[self._stacks(nodes).parents() < 0])
+        self._is_node = named(inner, "name", _BACKWARD_NODE.match)
+        is_nested = self._inner.stacks(self._is_node).parents() >= 0
+        self._outermost = self._inner.stacks(self._is_node & ~is_nested)
+        self._backward_threads = self._find_backward_threads()
 
-    def at(self, threads: np.ndarray, times: np.ndarray) -> Labels:
-        outermost_node = self._outermost.innermost(threads, times)
-        labels = self.user_ranges.at(threads, times, (outermost_node >= 0) | self._on_backward_thread(threads))
+    def at(self, points: np.ndarray) -> Labels:
+        outermost_node = self._outermost.innermost(points)
+        in_backward = (outermost_node >= 0) | np.isin(self._axis.thread(points), self._backward_threads)
+        labels = self._user_ranges.at(points, in_backward)
         if len(self._inner.starts):
-            self._fill_from_libraries(labels, threads, times, outermost_node >= 0)
-            self._fill_from_forward(labels, threads, times, outermost_node)
-            self._fill_from_fsdp(labels, threads, times)
+            is_complete = self._user_ranges.is_complete(self._axis.process(points))
+            self._fill_from_libraries(labels, points, (outermost_node >= 0) & ~is_complete)
+            self._fill_from_forward(labels, points, outermost_node)
+            self._fill_from_fsdp(labels, points, is_complete)
         return labels
 
-    def _stacks(self, rows: np.ndarray) -> RangeStacks:
-        return RangeStacks(self._inner.threads[rows], self._inner.starts[rows], self._inner.ends[rows])
-
-    def _on_backward_thread(self, threads: np.ndarray) -> np.ndarray:
+    def _find_backward_threads(self) -> np.ndarray:
         """Automodel's backward has the names of its forward. Without operators, only the thread tells them apart."""
-        stated, main = self.user_ranges.stated, self.user_ranges.main_thread
-        labelling = np.unique(stated.threads[stated.stating("stage")])
-        if self._is_node.any() or main not in labelling or len(labelling) == 1:
-            return np.zeros(len(threads), bool)
-        return np.isin(threads, labelling[labelling != main])
+        stated = self._user_ranges.stated
+        threads = np.unique(self._axis.thread(stated.starts[stated.values("stage") >= 0]))
+        main = self._user_ranges.main_threads[threads]
+        has_nodes = np.isin(self._axis.processes[threads], self._inner.process[self._is_node])
+        return threads[(threads != main) & np.isin(main, threads) & ~has_nodes]
 
-    def _fill_from_libraries(self, labels: Labels, threads: np.ndarray, times: np.ndarray, in_node: np.ndarray) -> None:
+    def _fill_from_libraries(self, labels: Labels, points: np.ndarray, in_node: np.ndarray) -> None:
         inner = self._inner
-        phases = inner.at("phase", threads, times)
-        unstated = labels.phase < 0
-        if not self.user_ranges.complete:  # A backward node may be computing weight gradients.
-            unstated |= in_node & (labels.phase == BACKWARD) & (phases > BACKWARD)
+        phases = inner.at("phase", points)
+        # A backward node may be computing weight gradients.
+        unstated = (labels.phase < 0) | (in_node & (labels.phase == BACKWARD) & (phases > BACKWARD))
         labels.phase[unstated] = phases[unstated]
-        labels.layer[:] = np.where(labels.layer < 0, inner.at("layer", threads, times), labels.layer)
-        if not len(inner.stating("stage")):
-            return
-        call = inner.innermost("stage", threads, times)
+        labels.layer[:] = np.where(labels.layer < 0, inner.at("layer", points), labels.layer)
+        call = inner.innermost("stage", points)
         stages = take(inner.values("stage"), call)
-        swapped = (take(inner.per_range("swaps"), call, 0) > 0) & (labels.phase >= BACKWARD)
+        swapped = (take(inner.values("swaps"), call) > 0) & (labels.phase >= BACKWARD)
         stages[swapped] = DISPATCH + COMBINE - stages[swapped]
         unstated = (stages >= 0) & ((labels.stage < 0) | (labels.stage == WHOLE_BLOCK))
         labels.stage[unstated] = stages[unstated]
 
-    def _fill_from_forward(
-        self, labels: Labels, threads: np.ndarray, times: np.ndarray, outermost_node: np.ndarray
-    ) -> None:
+    def _fill_from_forward(self, labels: Labels, points: np.ndarray, outermost_node: np.ndarray) -> None:
         """Give a backward node the labels of the forward operator that has its sequence number."""
-        fields = [field for field in ("stage", "layer", "microbatch") if len(self.user_ranges.stated.stating(field))]
-        unstated = np.zeros(len(times), bool)
-        for field in fields:
-            unstated |= getattr(labels, field) < 0
+        stated = self._user_ranges.stated
+        fields = [field for field in ("stage", "layer", "microbatch") if (stated.values(field) >= 0).any()]
+        unstated = np.any([getattr(labels, field) < 0 for field in fields], axis=0)
         rows = np.flatnonzero(unstated & (outermost_node >= 0))
         if not len(rows):
             return
         inner, numbered = self._inner, self._sequences >= 0
-        nodes, operators = np.flatnonzero(numbered & self._is_node), np.flatnonzero(numbered & ~self._is_node)
-        wanted = take(self._sequences[nodes], self._stacks(nodes).innermost(threads[rows], times[rows]))
+        wanted = take(self._sequences, inner.stacks(numbered & self._is_node).innermost(points[rows]))
+        operators = np.flatnonzero(numbered & ~self._is_node)
+        operators = operators[order_by(inner.times[operators])]  # Of operators with one number, the last made the node.
         # Each thread counts for itself, so a forward that is recomputed inside a node serves only that node.
-        recomputed_in = self._outermost.innermost(inner.threads[operators], inner.starts[operators])
-        keys = (recomputed_in + 1) << 40 | self._sequences[operators]
-        order = np.lexsort((inner.starts[operators], keys))  # Of operators with one number, the last made the node.
-        forward = np.full(len(rows), -1)
-        for key in (wanted, (outermost_node[rows] + 1) << 40 | wanted):
-            place = take(order, np.searchsorted(keys[order], key, side="right") - 1)
-            forward = np.where((wanted >= 0) & (take(keys, place) == key), take(operators, place), forward)
+        recomputed_in = self._outermost.innermost(inner.starts[operators])
+        keys = [inner.process[operators], recomputed_in, self._sequences[operators]]
+        process = self._axis.process(points[rows])
+        recomputed = join(keys, [process, outermost_node[rows], wanted])
+        original = join(keys, [process, np.full(len(rows), -1), wanted])
+        forward = take(operators, np.where(recomputed >= 0, recomputed, original))
+
         rows, forward = rows[forward >= 0], forward[forward >= 0]
-        forward_labels = self.user_ranges.at(inner.threads[forward], inner.starts[forward], np.zeros(len(rows), bool))
-        labels.phase[rows] = np.where(
-            (labels.phase[rows] < 0) & (forward_labels.stage >= 0), BACKWARD, labels.phase[rows]
-        )
+        forward_labels = self._user_ranges.at(inner.starts[forward], np.zeros(len(rows), bool))
+        labels.phase[rows[(labels.phase[rows] < 0) & (forward_labels.stage >= 0)]] = BACKWARD
         for field in fields:
             known = getattr(labels, field)
             known[rows] = np.where(known[rows] < 0, getattr(forward_labels, field), known[rows])
 
-    def _fill_from_fsdp(self, labels: Labels, threads: np.ndarray, times: np.ndarray) -> None:
+    def _fill_from_fsdp(self, labels: Labels, points: np.ndarray, is_complete: np.ndarray) -> None:
         """What is launched between the range before a layer and the range after it is that layer's."""
         inner = self._inner
-        edges = {name: match for name in inner.names if (match := _FSDP_EDGE.match(name))}
-        if not edges or self.user_ranges.complete:
+        layers = map_names(inner.table, "name", lambda name: int(edge[3]) if (edge := _FSDP_EDGE.match(name)) else -1)
+        rows = np.flatnonzero(layers >= 0)
+        if not len(rows):
             return
-        rows = np.flatnonzero(inner.where_name(edges.get))
-        rows = rows[np.argsort(inner.starts[rows], kind="stable")]
-        layers = inner.per_name(lambda name: int(edges[name][3]) if name in edges else -1)[rows]
-        opens = inner.where_name(lambda name: name.startswith("FSDP::pre_"))[rows]
-        backward = inner.where_name(lambda name: "_backward" in name.partition(" ")[0])[rows]
-        opened = np.maximum.accumulate(np.where(opens, np.arange(len(rows)), -1))
-        counting = opens | (take(layers, opened) == layers)  # A layer may be closed after the next has opened.
-        current = np.where(opens, layers, -1)[counting]
-        edge = np.searchsorted(inner.starts[rows[counting]], times, side="right") - 1
-        inside = (take(current, edge) >= 0) & (threads >= 0)
-        labels.layer[:] = np.where(inside & (labels.layer < 0), take(current, edge), labels.layer)
-        labels.phase[inside & (labels.phase < 0) & (take(backward[counting], edge) > 0)] = BACKWARD
+        rows = rows[order_by(inner.process[rows], inner.times[rows])]
+        opens = named(inner.table, "name", lambda name: name.startswith("FSDP::pre_"))
+        backward = named(inner.table, "name", lambda name: "_backward" in name.partition(" ")[0])
+        opened = np.maximum.accumulate(np.where(opens[rows], np.arange(len(rows)), -1))
+        rows = rows[take(layers[rows], opened) == layers[rows]]  # A layer may be closed after the next has opened.
+        last = asof_join(inner.process[rows], inner.times[rows], self._axis.process(points), self._axis.time(points))
+        edge = take(rows, last)
+        inside = (edge >= 0) & opens[edge] & ~is_complete
+        labels.layer[:] = np.where(inside & (labels.layer < 0), layers[edge], labels.layer)
+        labels.phase[inside & (labels.phase < 0) & backward[edge]] = BACKWARD

@@ -5,87 +5,69 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import among, map_names, nullable, numbers, pick, take
-from moescope.analysis.sources.derived.intervals import RangeStacks, reach_before
-from moescope.analysis.sources.grouping import NEVER
+from moescope.analysis.sources.columns import among, named, nullable, numbers, pick, take
+from moescope.analysis.sources.derived.intervals import reach_in_lane
+from moescope.analysis.sources.derived.threads import ThreadAxis
+from moescope.analysis.sources.grouping import NEVER, asof_join, join, order_by
 
 _BLOCKS = re.compile(r"Synchronize|^(cuda|cu|hip)(Mem)?Free(Host)?(_v\d)?$|Memcpy(?!.*Async)")
 
 
 class Launches:
-    def __init__(self, activity: pa.Table, calls: pa.Table) -> None:
-        starts, ids = numbers(calls, "start_ns"), numbers(calls, "correlation")
+    """For each row of activity, its launch call's start and end, and that start as a point on the threads' axis."""
+
+    def __init__(self, activity: pa.Table, calls: pa.Table, axis: ThreadAxis) -> None:
+        self.activity, self._calls = activity, calls
+        self.process, wanted = numbers(activity, "process"), numbers(activity, "correlation")
         # A runtime call and the driver call inside it can share an id. The outer one is the launch.
-        order = np.lexsort((starts, ids))
-        wanted = numbers(activity, "correlation")
-        call = take(order, np.searchsorted(ids[order], wanted))
-        call[(take(ids, call) != wanted) | (wanted < 0)] = -1
+        outer_last = order_by(numbers(calls, "start_ns"))[::-1]
+        # Correlation ids restart in each process, so the id alone would join across ranks.
+        keys = [numbers(calls, column)[outer_last] for column in ("process", "correlation")]
+        self._call = np.where(wanted >= 0, take(outer_last, join(keys, [self.process, wanted])), -1)
+        self.known = self._call >= 0
+        self.starts = take(numbers(calls, "start_ns"), self._call, NEVER)
+        self.ends = take(numbers(calls, "end_ns"), self._call, NEVER)
+        self.points = take(axis.spans(calls)[0], self._call)
 
-        self._calls, self._call = calls, call
-        self.activity, self.known = activity, call >= 0
-        self.threads = take(numbers(calls, "thread"), call)
-        self.starts, self.ends = take(starts, call, NEVER), take(numbers(calls, "end_ns"), call, NEVER)
+    def columns(self, rank_keys: np.ndarray) -> dict[str, pa.Array | np.ndarray]:
+        starts, ends = numbers(self.activity, "start_ns"), numbers(self.activity, "end_ns")
+        busy_until = reach_in_lane(rank_keys, starts, ends)
+        idle_from = np.where(busy_until == NEVER, starts, np.minimum(starts, busy_until))
+        host_late = np.clip(self.ends, idle_from, starts) - idle_from
 
-    def innermost(self, ranges: pa.Table, chosen: np.ndarray) -> np.ndarray:
-        """For each piece of activity, the innermost of the chosen ranges that was open at its launch, or −1."""
-        stacks = RangeStacks(*(numbers(ranges, column)[chosen] for column in ("thread", "start_ns", "end_ns")))
-        return take(np.flatnonzero(chosen), stacks.innermost(self.threads, self.starts))
-
-    def _syncs(self) -> np.ndarray:
-        """The starts and ends of the host's waits for the GPU, in order of their ends."""
-        activity, calls = self.activity, self._calls
-        is_blocking = map_names(calls, "name", lambda name: bool(_BLOCKS.search(name)), missing=0).astype(bool)
-        # An "asynchronous" copy to pageable host memory returns only when it is done.
-        to_host = among(activity, "kind", "copy") & (map_names(activity, "name", lambda name: "DtoH" in name) > 0)
-        is_blocking[self._call[to_host & (self.ends >= numbers(activity, "end_ns"))]] = True
-        blocking = [numbers(calls, column)[is_blocking] for column in ("start_ns", "end_ns")]
-        syncs = np.concatenate((blocking, self._spins()), axis=1)
-        return syncs[:, np.argsort(syncs[1], kind="stable")]
-
-    def _spins(self) -> np.ndarray:
-        """Starts and ends of syncs that no call shows: DeepEP's host spins on memory until its notify kernel ends."""
-        notifies = np.flatnonzero(
-            self.known & (map_names(self.activity, "name", lambda n: "::notify_dispatch" in n) > 0)
-        )
-        launches = np.sort(self.starts[self.known])
-        following = np.append(launches, NEVER)[np.searchsorted(launches, self.starts[notifies], side="right")]
-        waited = following > numbers(self.activity, "start_ns")[notifies]
-        spin_ends = np.minimum(following, numbers(self.activity, "end_ns")[notifies])
-        return np.array([self.ends[notifies], spin_ends])[:, waited]
-
-    def columns(self, one_rank: bool) -> dict[str, pa.Array]:
-        """With `one_rank` the process is a rank. Otherwise each of its devices is."""
-        sync_starts, sync_ends = self._syncs()
-        last_sync = np.searchsorted(sync_ends, self.starts, side="right") - 1
+        sync_process, sync_starts, sync_ends = np.concatenate((self._blocking_calls(), self._spins()), axis=1)
+        last_sync = np.full(len(starts), -1)
+        last_sync[self.known] = asof_join(sync_process, sync_ends, self.process[self.known], self.starts[self.known])
+        # The host was late because of a sync if it stood in one when the device went idle, and launched only after it.
+        sync = asof_join(sync_process, sync_ends, self.process, idle_from, later=True)
+        synced = (sync >= 0) & (take(sync_starts, sync) <= idle_from) & (take(sync_ends, sync) <= self.starts)
         return {
-            "thread": nullable(self.threads),
+            "thread": pick(self._calls["thread"], self._call),
             "launch": pick(self._calls["name"], self._call),
             "launch_start_ns": nullable(self.starts, ~self.known),
             "launch_end_ns": nullable(self.ends, ~self.known),
             "sync_end_ns": nullable(take(sync_ends, last_sync), last_sync < 0),
-            **{
-                name: pa.array(values)
-                for name, values in self._idle(one_rank, sync_starts, sync_ends, last_sync).items()
-            },
-        }
-
-    def _idle(
-        self, one_rank: bool, sync_starts: np.ndarray, sync_ends: np.ndarray, last_sync: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        starts, ends, devices = (numbers(self.activity, column) for column in ("start_ns", "end_ns", "device"))
-        ranks = np.zeros_like(devices) if one_rank else devices
-        idle_from = starts.copy()  # When the device ran out of work.
-        for rank in np.unique(ranks):
-            rows = np.flatnonzero(ranks == rank)
-            rows = rows[np.argsort(starts[rows], kind="stable")]
-            idle_from[rows[1:]] = np.minimum(starts[rows], reach_before(ends[rows]))[1:]
-        host_late = np.clip(self.ends, idle_from, starts) - idle_from
-        # The host was late because of a sync if it stood in one when the device went idle, and launched only after it.
-        first_after = np.searchsorted(sync_ends, idle_from)
-        synced = (first_after <= last_sync) & (take(sync_starts, first_after) <= idle_from)
-        return {
             "idle_ns": starts - idle_from,
             "idle_launch_ns": np.where(synced, 0, host_late),
             "idle_sync_ns": np.where(synced, host_late, 0),
             "idle_between_ns": np.where(self.known, starts - idle_from - host_late, 0),
         }
+
+    def _blocking_calls(self) -> np.ndarray:
+        """The process, start and end of each call in which the host waits for the GPU."""
+        activity, calls = self.activity, self._calls
+        is_blocking = named(calls, "name", _BLOCKS.search)
+        # An "asynchronous" copy to pageable host memory returns only when it is done.
+        to_host = among(activity, "kind", "copy") & named(activity, "name", lambda name: "DtoH" in name)
+        is_blocking[self._call[to_host & (self.ends >= numbers(activity, "end_ns"))]] = True
+        return np.array([numbers(calls, column)[is_blocking] for column in ("process", "start_ns", "end_ns")])
+
+    def _spins(self) -> np.ndarray:
+        """The same for syncs that no call shows: DeepEP's host spins on memory until its notify kernel ends."""
+        notifies = np.flatnonzero(self.known & named(self.activity, "name", lambda name: "::notify_dispatch" in name))
+        process, launches = self.process[notifies], self.starts[self.known]
+        following = asof_join(self.process[self.known], launches, process, self.starts[notifies] + 1, later=True)
+        next_launch = take(launches, following, NEVER)
+        waited = next_launch > numbers(self.activity, "start_ns")[notifies]
+        spin_ends = np.minimum(next_launch, numbers(self.activity, "end_ns")[notifies])
+        return np.array([process, self.ends[notifies], spin_ends])[:, waited]

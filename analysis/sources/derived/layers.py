@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from moescope.analysis.sources.columns import named, split_by
 from moescope.analysis.sources.derived.range_labels import LabelledRanges
 from moescope.analysis.sources.grouping import GroupBy, order_by
 
@@ -32,18 +33,26 @@ def by_repeats(names: np.ndarray, durations: np.ndarray, is_norm: np.ndarray) ->
     return layers
 
 
-def number_virtual_stages(ranges: LabelledRanges, position: tuple[int, int | None]) -> None:
+def number_virtual_stages(ranges: LabelledRanges, positions: list[tuple[int, int | None]]) -> None:
     """Megatron's ranges count layers within a model chunk. Its interleaved schedule tells which chunk a pass is of.
 
-    A rank takes its chunks in turn, for as many microbatches as there are stages, and their number follows from how
-    many passes it warms up with. Where that does not fit, the layers are withdrawn, since they would pool the chunks'.
+    `positions` has each process's pipeline stage, and the number of stages.
     """
-    rows, (stage, stages) = np.flatnonzero(ranges.where_name(_WITHIN_CHUNK.match)), position
-    if not len(rows) or not stages or stages == 1:
-        return
-    rows = rows[order_by(ranges.starts[rows])]
-    first, second = ranges.values("layer").copy(), ranges.values("backward_layer").copy()
-    is_backward = ranges.where_name(lambda name: name.endswith("b"))[rows]
+    in_chunk = np.flatnonzero(named(ranges.table, "name", _WITHIN_CHUNK.match))
+    is_backward = named(ranges.table, "name", lambda name: name.endswith("b"))
+    for rows in split_by(in_chunk[order_by(ranges.times[in_chunk])], ranges.process):
+        stage, stages = positions[ranges.process[rows[0]]]
+        if stages and stages > 1:
+            _number_chunks(ranges, rows, is_backward[rows], stage, stages)
+
+
+def _number_chunks(ranges: LabelledRanges, rows: np.ndarray, is_backward: np.ndarray, stage: int, stages: int) -> None:
+    """A rank takes its chunks in turn, for as many microbatches as there are stages.
+
+    Their number follows from how many passes it warms up with. Where that does not fit, the layers are withdrawn,
+    since they would pool the chunks'.
+    """
+    first, second = ranges.values("layer"), ranges.values("backward_layer")
     forward = np.where(is_backward & (second[rows] < 0), -1, first[rows])
     backward = np.where(is_backward & (second[rows] < 0), first[rows], second[rows])
 
@@ -56,11 +65,7 @@ def number_virtual_stages(ranges: LabelledRanges, position: tuple[int, int | Non
     def in_the_model(layer: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         return np.where((layer >= 0) & fits, (chunk % max(chunks, 1) * stages + stage) * per_chunk + layer, -1)
 
-    forward, backward = (
-        in_the_model(forward, forward_pass // stages),
-        in_the_model(backward, -1 - backward_pass // stages),
-    )
+    forward = in_the_model(forward, forward_pass // stages)
+    backward = in_the_model(backward, -1 - backward_pass // stages)
     second[rows] = np.where(second[rows] >= 0, backward, -1)
     first[rows] = np.where(forward >= 0, forward, backward)
-    ranges.set_field("layer", first)
-    ranges.set_field("backward_layer", second)

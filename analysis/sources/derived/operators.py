@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 from moescope.analysis.sources.columns import fetch, numbers, rename
 from moescope.analysis.sources.database import parquet
 from moescope.analysis.sources.derived.classes import kernel_class
-from moescope.analysis.sources.derived.intervals import RangeStacks
+from moescope.analysis.sources.derived.intervals import RangeStacks, end_to_end
+from moescope.analysis.sources.grouping import GroupBy
 
 
 def derive(db: duckdb.DuckDBPyConnection, ranges: list[Path], folder: Path) -> None:
@@ -23,8 +24,11 @@ def derive(db: duckdb.DuckDBPyConnection, ranges: list[Path], folder: Path) -> N
                    shapes, dtypes, scalars, kernels, gpu_ns, (hash(file, process, thread) >> 1)::BIGINT AS stack
             FROM {parquet([shard])} WHERE kind = 'operator'""",
         )
-        stacks, starts, ends = (numbers(operators, column) for column in ("stack", "start_ns", "end_ns"))
-        parents, self_ns = RangeStacks(stacks, starts, ends).parents(), ends - starts
+        starts, ends = numbers(operators, "start_ns"), numbers(operators, "end_ns")
+        threads = GroupBy(numbers(operators, "stack"))
+        shift = end_to_end(threads, starts, ends)[threads.ids]
+        parents = RangeStacks(starts + shift, ends + shift, np.ones(len(operators), bool)).parents()
+        self_ns = ends - starts
         np.subtract.at(self_ns, parents[parents >= 0], (ends - starts)[parents >= 0])
         operators = operators.drop_columns("stack").append_column("self_ns", [np.maximum(self_ns, 0)])
         operators = operators.append_column("class", rename(operators, "name", kernel_class))

@@ -1,6 +1,5 @@
-"""Look up step, microbatch, layer, stage and phase from the user's ranges that are open at a timestamp."""
+"""Look up step, microbatch, layer, stage and phase from the user's ranges that are open at a point in time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -8,13 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import codes, decoded, nullable, numbers, pick, take
+from moescope.analysis.sources.columns import codes, decoded, named, nullable, numbers, pick, take
 from moescope.analysis.sources.derived.dialects import COUNTS, MOE_BLOCK
 from moescope.analysis.sources.derived.intervals import RangeStacks
+from moescope.analysis.sources.derived.threads import ThreadAxis
 from moescope.analysis.sources.derived.vocabulary import NameRules
+from moescope.analysis.sources.grouping import GroupBy, join, order_by
 from moescope.instrumentation.labels import LAYER_STAGES, OTHER_STAGES, PHASES
 
-# Stages and phases are handled as indices. A process's other stage names are numbered after these.
+# Stages and phases are handled as indices. A shard's other stage names are numbered after these.
 STAGES = (*LAYER_STAGES, "dense_mlp", "shared_experts", MOE_BLOCK, *OTHER_STAGES)
 ATTENTION, DISPATCH, MLP, COMBINE, AGGREGATE, DENSE_MLP, SHARED_EXPERTS, WHOLE_BLOCK = range(8)
 EMBED, HEAD, PIPELINE, GATHER_PARAMS, REDUCE_GRADS, OPTIMIZER = map(
@@ -27,7 +28,7 @@ MARKS = ("wait", "stage", "step")
 
 @dataclass(slots=True)
 class Labels:
-    """The labels of some timestamps: a number in each field, or −1."""
+    """The labels of some points: a number in each field, or −1."""
 
     step: np.ndarray
     microbatch: np.ndarray
@@ -48,137 +49,115 @@ class Labels:
 class LabelledRanges:
     """Ranges with what their names mean. `stages` numbers the stage names, and grows by those that are new."""
 
-    def __init__(self, ranges: pa.Table, vocabulary: NameRules, stages: list[str]) -> None:
-        names = ranges["name"].combine_chunks()
-        self.names: list[str] = names.dictionary.to_pylist()
-        self.meanings = vocabulary.meanings(self.names)
-        self.threads, self.starts, self.ends = (numbers(ranges, column) for column in ("thread", "start_ns", "end_ns"))
-        self._codes = codes(names)
-        stages += sorted({meaning.stage for meaning in self.meanings if meaning.stage} - set(stages))
+    def __init__(self, table: pa.Table, axis: ThreadAxis, vocabulary: NameRules, stages: list[str]) -> None:
+        self.table, self.process = table, numbers(table, "process")
+        self.starts, self.ends = axis.spans(table)
+        self.times = axis.time(self.starts)
+        self._names = table["name"].combine_chunks()
+        self._meanings = vocabulary.meanings(self._names.dictionary.to_pylist())
+        stages += sorted({meaning.stage for meaning in self._meanings if meaning.stage} - set(stages))
         self._stages = stages
-        self._fields: dict[str, tuple[np.ndarray, np.ndarray, RangeStacks]] = {}
-
-    def per_range(self, field: str) -> np.ndarray:
-        """A field of each range's meaning as a number, or −1."""
-        words = {"stage": self._stages, "phase": PHASES}.get(field, ())
-        as_number: dict[Any, int] = {None: -1} | {word: place for place, word in enumerate(words)}
-        stated = list(map(attrgetter(field), self.meanings))
-        return take(np.array(list(map(as_number.get, stated, stated)), np.int64), self._codes)
-
-    def per_name(self, value: Callable[[str], int]) -> np.ndarray:
-        return take(np.fromiter(map(value, self.names), np.int64), self._codes)
-
-    def where_name(self, chosen: Callable[[str], object]) -> np.ndarray:
-        return np.fromiter(map(bool, map(chosen, self.names)), bool)[self._codes]
-
-    def stating(self, field: str) -> np.ndarray:
-        """The ranges that state a field."""
-        return self._field(field)[0]
+        self._values: dict[str, np.ndarray] = {}
+        self._stating: dict[str, RangeStacks] = {}
 
     def values(self, field: str) -> np.ndarray:
-        return self._field(field)[1]
+        """A field of each range's meaning as a number, or −1. It may be changed in place until it is looked up."""
+        if field not in self._values:
+            words = {"stage": self._stages, "phase": PHASES}.get(field, ())
+            as_number: dict[Any, int] = {None: -1} | {word: place for place, word in enumerate(words)}
+            stated = list(map(attrgetter(field), self._meanings))
+            self._values[field] = np.array(list(map(as_number.get, stated, stated)), np.int64)[codes(self._names)]
+        return self._values[field]
 
-    def set_field(self, field: str, values: np.ndarray) -> None:
-        stating = np.flatnonzero(values >= 0)
-        self._fields[field] = (
-            stating,
-            values,
-            RangeStacks(self.threads[stating], self.starts[stating], self.ends[stating]),
-        )
+    def stacks(self, chosen: np.ndarray) -> RangeStacks:
+        return RangeStacks(self.starts, self.ends, chosen)
 
-    def innermost(self, field: str, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def innermost(self, field: str, points: np.ndarray) -> np.ndarray:
         """The innermost open range that states a field."""
-        stating, _, stacks = self._field(field)
-        return take(stating, stacks.innermost(threads, times))
+        if field not in self._stating:
+            self._stating[field] = self.stacks(self.values(field) >= 0)
+        return self._stating[field].innermost(points)
 
-    def at(self, field: str, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
-        if not len(self.stating(field)):
-            return np.full(len(times), -1)
-        return take(self.values(field), self.innermost(field, threads, times))
-
-    def outer_stages(self) -> np.ndarray:
-        """For each range that states a stage, the nearest one around it that does too."""
-        stating, _, stacks = self._field("stage")
-        found = np.full(len(self.starts), -1)
-        found[stating] = take(stating, stacks.parents())
-        return found
-
-    def _field(self, field: str) -> tuple[np.ndarray, np.ndarray, RangeStacks]:
-        if field not in self._fields:
-            self.set_field(field, self.per_range(field))
-        return self._fields[field]
+    def at(self, field: str, points: np.ndarray) -> np.ndarray:
+        return take(self.values(field), self.innermost(field, points))
 
 
 class UserRanges:
     """The user's ranges. A thread that has none open, as autograd's, inherits the main thread's."""
 
-    def __init__(self, ranges: pa.Table, main_thread: int | None, vocabulary: NameRules) -> None:
-        """`main_thread` is None if no thread has the process's id."""
-        self._names, self.stages = ranges["name"], list(STAGES)
-        self.stated = stated = LabelledRanges(ranges, vocabulary, self.stages)
-        self.complete = any(meaning.complete for meaning in stated.meanings)
-        self._all = RangeStacks(stated.threads, stated.starts, stated.ends)
-        stated.set_field("step", self._steps())
-        if main_thread is None and len(stated.threads):
-            # In a container the ids may differ. The thread that marks the steps, or else most ranges, drives the job.
-            marking = stated.threads[stated.stating("step")]
-            ids, counts = np.unique(marking if len(marking) else stated.threads, return_counts=True)
-            main_thread = ids[counts.argmax()]
-        self.main_thread = -1 if main_thread is None else main_thread
+    def __init__(self, ranges: pa.Table, axis: ThreadAxis, vocabulary: NameRules) -> None:
+        self.axis, self.stages = axis, list(STAGES)
+        self.stated = stated = LabelledRanges(ranges, axis, vocabulary, self.stages)
+        self._complete = np.unique(stated.process[stated.values("complete") > 0])
+        self._all = stated.stacks(np.ones(len(ranges), bool))
+        self._number_steps()
+        self.main_threads = self._find_main_threads()
 
-    def inherits_main_ranges(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Where the main thread's ranges count too, because the thread has no user range of its own open."""
-        found = (threads != self.main_thread) & (threads >= 0)
-        found[found] = self._all.innermost(threads[found], times[found]) < 0
-        return found
+    def is_complete(self, process: np.ndarray) -> np.ndarray:
+        """Whether each of these processes labels every stage."""
+        return np.isin(process, self._complete)
 
-    def range_name(self, threads: np.ndarray, times: np.ndarray) -> pa.Array:
-        return pick(self._names, self._all.innermost(self._label_threads(threads, times), times))
+    def label_points(self, points: np.ndarray) -> np.ndarray:
+        """Each point, moved to the main thread if its own has no user range open."""
+        moved = self.axis.moved(points, self.main_threads)
+        off_main = np.flatnonzero(self.axis.thread(moved) != self.axis.thread(points))
+        in_own_range = off_main[self._all.innermost(points[off_main]) >= 0]
+        moved[in_own_range] = points[in_own_range]
+        return moved
 
-    def at(self, threads: np.ndarray, times: np.ndarray, in_backward: np.ndarray) -> Labels:
-        """`in_backward` marks the timestamps that are known to lie in a backward pass."""
-        label_threads, main = self._label_threads(threads, times), np.where(threads >= 0, self.main_thread, -1)
-        found = {field: self.stated.at(field, label_threads, times) for field in FIELDS}
-        for field in ("step", "microbatch") if (label_threads != main).any() else ():
-            found[field] = np.where(found[field] >= 0, found[field], self.stated.at(field, main, times))
-        if self.complete:
-            return Labels(**found)
-        found["phase"][in_backward & (found["phase"] < 0)] = BACKWARD
+    def range_name(self, points: np.ndarray) -> pa.Array:
+        return pick(self.stated.table["name"], self._all.innermost(self.label_points(points)))
+
+    def at(self, points: np.ndarray, in_backward: np.ndarray) -> Labels:
+        """`in_backward` marks the points that are known to lie in a backward pass."""
+        stated, is_complete = self.stated, self.is_complete(self.axis.process(points))
+        points, on_main = self.label_points(points), self.axis.moved(points, self.main_threads)
+
+        def here_or_on_main(field: str) -> np.ndarray:
+            ranges = stated.innermost(field, points)
+            missing = np.flatnonzero((ranges < 0) & (points != on_main))
+            ranges[missing] = stated.innermost(field, on_main[missing])
+            return ranges
+
+        found = {field: stated.at(field, points) for field in ("layer", "stage", "phase")}
+        found |= {field: take(stated.values(field), here_or_on_main(field)) for field in ("step", "microbatch")}
+        found["phase"][in_backward & ~is_complete & (found["phase"] < 0)] = BACKWARD
         for field in ("microbatch", "layer"):
-            if len(self.stated.stating(f"backward_{field}")):
-                pair = self.stated.innermost(field, label_threads, times)
-                pair = np.where(pair >= 0, pair, self.stated.innermost(field, main, times))
-                of_forward, of_backward = (
-                    take(self.stated.values(name), pair) for name in (field, f"backward_{field}")
-                )
-                in_pair = np.where(found["phase"] >= BACKWARD, of_backward, of_forward)
-                found[field] = np.where(of_backward >= 0, in_pair, found[field])
+            if (stated.values(f"backward_{field}") >= 0).any():
+                pair = here_or_on_main(field)
+                of_backward = take(stated.values(f"backward_{field}"), pair)
+                in_pair = np.where(found["phase"] >= BACKWARD, of_backward, take(stated.values(field), pair))
+                found[field] = np.where((of_backward >= 0) & ~is_complete, in_pair, found[field])
         return Labels(**found)
 
     def marks(self) -> np.ndarray:
         """What each range itself marks, as an index into MARKS. Of nested stages one counts, so that times add up."""
         stated = self.stated
         stages = stated.values("stage")
-        is_stage = stages >= 0
-        if not self.complete:
-            outer = stated.outer_stages()
-            is_stage &= (outer < 0) | (take(stages, outer) == WHOLE_BLOCK)
-            is_stage[outer[is_stage & (outer >= 0)]] = False
-        waits = stated.per_range("is_wait") > 0
+        outer = stated.stacks((stages >= 0) & ~self.is_complete(stated.process)).parents()
+        is_stage = (stages >= 0) & ((outer < 0) | (take(stages, outer) == WHOLE_BLOCK))
+        is_stage[outer[is_stage & (outer >= 0)]] = False
+        waits = stated.values("is_wait") > 0
         is_step = stated.values("step") >= 0
         return np.select([waits, is_stage, is_step], [MARKS.index(mark) for mark in ("wait", "stage", "step")], -1)
 
-    def _label_threads(self, threads: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The thread whose ranges label each timestamp."""
-        return np.where(self.inherits_main_ranges(threads, times), self.main_thread, threads)
-
-    def _steps(self) -> np.ndarray:
+    def _number_steps(self) -> None:
         stated = self.stated
-        steps = stated.per_range("step")
-        from_recorder = (steps >= 0) & stated.where_name(lambda name: "step=" in name)
-        if from_recorder.any():  # The profiler counts its own steps from where it started.
-            return np.where(from_recorder, steps, -1)
-        if not (steps >= 0).any():
-            unnumbered = np.flatnonzero(stated.per_range("is_step") > 0)
-            steps[unnumbered[np.argsort(stated.starts[unnumbered])]] = np.arange(1, len(unnumbered) + 1)
-        return steps
+        steps, process = stated.values("step"), stated.process
+        from_recorder = (steps >= 0) & named(stated.table, "name", lambda name: "step=" in name)
+        # The profiler counts its own steps from where it started.
+        steps[np.isin(process, process[from_recorder]) & ~from_recorder] = -1
+        unnumbered = np.flatnonzero((stated.values("is_step") > 0) & ~np.isin(process, process[steps >= 0]))
+        unnumbered = unnumbered[order_by(stated.times[unnumbered])]
+        steps[unnumbered] = 1 + GroupBy(process[unnumbered]).row_number()
+
+    def _find_main_threads(self) -> np.ndarray:
+        """For each thread, the one that has its process's id.
+
+        In a container the ids may differ. The thread that marks the steps, or else most ranges, drives the job.
+        """
+        axis, threads = self.axis, self.axis.thread(self.stated.starts)
+        ranges = np.bincount(threads, minlength=len(axis.processes))
+        steps = np.bincount(threads, self.stated.values("step") >= 0, minlength=len(axis.processes))
+        likeliest_last = np.lexsort((-ranges, -steps, ~axis.has_process_id))[::-1]
+        return likeliest_last[join([axis.processes[likeliest_last]], [axis.processes])]

@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import count
 
 from moescope.analysis.sources.derived.groups import axis_of, place_in
-from moescope.analysis.sources.readers.survey import ProcessSurvey
+from moescope.analysis.sources.readers.parts import Part
 from moescope.analysis.sources.readers.trace import Trace
 from moescope.instrumentation.labels import ALL_AXES, AXES, Label, parse
 
 _PITHTRAIN = re.compile(r"(rank=\d+); ([^;]+);.*")
-Surveys = dict[str, ProcessSurvey]  # One process's, by table.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,39 +93,38 @@ def first_of_each_rank(members: list[RankSource]) -> list[RankSource]:
     return list({member.rank: member for member in reversed(members)}.values())[::-1]
 
 
-def surveyed_processes(trace: Trace) -> dict[int, Surveys]:
-    """Each process that has activity or ranges."""
-    found: dict[int, Surveys] = defaultdict(dict)
-    for table in ("kernels", "copies", "ranges", "calls"):
-        for process, survey in trace.survey(table).processes.items():
-            if table != "calls" or process in found:
-                found[process][table] = survey
-    return dict(sorted(found.items()))
+def parts_by_process(trace: Trace) -> dict[int, list[Part]]:
+    """Each process that has activity or ranges, with the parts of those and of its calls."""
+    found = defaultdict(list)
+    for table in ("kernels", "copies", "ranges"):
+        for part in trace.parts(table):
+            found[part.process].append(part)
+    return {process: trace.parts("calls", process) + found[process] for process in sorted(found)}
 
 
 def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str]) -> list[RankSource]:
-    processes, about = surveyed_processes(trace), trace.about
+    processes, about = parts_by_process(trace), trace.about
     merged = _merged_ranks(trace, processes, alone)
     if merged:
         notes.append(f"{trace.file.name} holds {len(merged)} ranks, which are numbered by device and then by process.")
     members = []
-    for process, tables in processes.items():
-        label = _position_label(tables) or Label()
+    for process, parts in processes.items():
+        label = _position_label(parts) or Label()
         stated = about["rank"] if label.rank is None else label.rank
-        graphs = tables["copies"].graph_devices if "copies" in tables else ()
-        devices: list[int | None] = [*sorted({*_devices(tables, "kernels"), *graphs})]
+        graphs = [device for part in parts for device in part.graph_devices]
+        devices: list[int | None] = [*sorted({*_devices(parts, "kernels"), *graphs})]
         if merged:
             devices = [device for device in devices if (process, device) in merged]
         elif not devices and (label.rank is not None or not on_gpu):
             devices = [None]
-        start = about["base_ns"] + min(table.start_ns for table in tables.values())
-        end = about["base_ns"] + max(table.end_ns for table in tables.values())
+        start = about["base_ns"] + min(part.start_ns for part in parts)
+        end = about["base_ns"] + max(part.end_ns for part in parts)
         whole = stated is not None and not (merged and len(devices) > 1)
         for device in devices[:1] if whole else devices:
             rank = merged.get((process, device), stated)
             member = RankSource(file, process, device, whole, rank, start, end, about["world_size"])
-            members.append(_with_position(member, label, {} if merged else about["groups"], tables))
-        if stated is None and (others := set(_devices(tables, "copies")) - set(devices)):
+            members.append(_with_position(member, label, {} if merged else about["groups"], parts))
+        if stated is None and (others := set(_devices(parts, "copies")) - set(devices)):
             notes.append(
                 f"{trace.file.name}: a process only copies on device {min(others)}, which is therefore no rank; "
                 "`breakdown` leaves those copies out."
@@ -134,18 +132,20 @@ def _members(file: int, trace: Trace, on_gpu: bool, alone: bool, notes: list[str
     return members
 
 
-def _devices(tables: Surveys, table: str) -> dict[int, int]:
+def _devices(parts: list[Part], table: str) -> dict[int, int]:
     """How many rows of the table each device has."""
-    return dict(sorted(tables[table].devices.items())) if table in tables else {}
+    return sum((Counter(part.devices) for part in parts if part.table == table), Counter())
 
 
-def _merged_ranks(trace: Trace, processes: dict[int, Surveys], alone: bool) -> dict[tuple[int, int | None], int]:
+def _merged_ranks(trace: Trace, processes: dict[int, list[Part]], alone: bool) -> dict[tuple[int, int | None], int]:
     """The rank of each (process, device), if a file that states one rank holds several. It keeps one's header."""
     stated, world_size = trace.about["rank"], trace.about["world_size"]
     if stated is None or any(map(_position_label, processes.values())):
         return {}
-    kernels = {process: devices for process, tables in processes.items() if (devices := _devices(tables, "kernels"))}
-    device_processes = [(max(devices, key=devices.__getitem__), process) for process, devices in kernels.items()]
+    kernels = {process: devices for process, parts in processes.items() if (devices := _devices(parts, "kernels"))}
+    device_processes = [
+        (max(sorted(devices), key=devices.__getitem__), process) for process, devices in kernels.items()
+    ]
     if len(device_processes) == 1 and alone:  # Ranks in containers all have the same process id.
         ((process, devices),) = kernels.items()
         busy = [(device, process) for device, rows in devices.items() if 2 * rows >= max(devices.values())]
@@ -156,13 +156,12 @@ def _merged_ranks(trace: Trace, processes: dict[int, Surveys], alone: bool) -> d
     return {(process, device): first + index for index, (device, process) in enumerate(sorted(device_processes))}
 
 
-def _position_names(tables: Surveys) -> list[str]:
-    starts = tables["ranges"].positions if "ranges" in tables else {}
-    return sorted(starts, key=starts.__getitem__)
+def _position_names(parts: list[Part]) -> list[str]:
+    return [name for _, name in sorted(position for part in parts for position in part.positions)]
 
 
-def _position_label(tables: Surveys) -> Label | None:
-    for name in _position_names(tables):
+def _position_label(parts: list[Part]) -> Label | None:
+    for name in _position_names(parts):
         match = _PITHTRAIN.fullmatch(name)
         if label := (parse(f"{match[1]} {match[2]}") or parse(match[1])) if match else parse(name):
             return label
@@ -170,15 +169,15 @@ def _position_label(tables: Surveys) -> Label | None:
 
 
 def _with_position(
-    member: RankSource, label: Label, groups: dict[str, list[int | None]], tables: Surveys
+    member: RankSource, label: Label, groups: dict[str, list[int | None]], parts: list[Part]
 ) -> RankSource:
     """The member with its position: from its label, else from its described process groups, else its `PP:` ranges."""
     position: dict[str, tuple[int, int | None]] = {}
     keys: dict[str, str] = {}
-    if stages := [int(match[1]) for name in _position_names(tables) if (match := re.match(r"PP:(\d{1,9})", name))]:
+    if stages := [int(match[1]) for name in _position_names(parts) if (match := re.match(r"PP:(\d{1,9})", name))]:
         position["pp"] = min(stages), None  # In looped and V-shaped schedules alike, rank r has stage r first.
     groups = dict(groups)
-    for description, communicator, size in tables["kernels"].groups if "kernels" in tables else []:
+    for description, communicator, size in (group for part in parts for group in part.groups):
         if member.rank is not None and communicator and (place := place_in(communicator, size, member.rank)):
             groups.setdefault(description, place)
     for description, (index, size, first) in groups.items():

@@ -1,163 +1,124 @@
-"""Write the attributed tables in shards: a Parquet file for several processes, with ranks and on one time axis.
+"""Attribute a capture in shards, each of one large process or of many small ones, which are worked out together.
 
 A job of thousands of ranks then has tens of files, and a query over all ranks opens no more.
 """
 
-import json
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from moescope.analysis.sources import cache
-from moescope.analysis.sources.columns import BATCH_ROWS, concat, nullable, numbers, parquet_writer
-from moescope.analysis.sources.derived.process import ProcessTables
-from moescope.analysis.sources.derived.ranks import RankSource, surveyed_processes
-from moescope.analysis.sources.derived.vocabulary import NameRules
+from moescope.analysis.sources.columns import concat, extend, nullable, numbers, take
+from moescope.analysis.sources.derived.ranks import RankSource, parts_by_process
+from moescope.analysis.sources.derived.threads import ThreadAxis
+from moescope.analysis.sources.grouping import NEVER, GroupBy, join
 from moescope.analysis.sources.readers.events import COLUMNS
+from moescope.analysis.sources.readers.parts import Part, read_parts
 from moescope.analysis.sources.readers.trace import Trace
-from moescope.planning.errors import InputError
 
-SHARD_ROWS = 300_000  # Of all tables together. A larger process is a shard by itself.
-_FEWEST_SHARDS = 8  # Enough to keep several cores busy.
-_TIMES = ("start_ns", "end_ns", "launch_start_ns", "launch_end_ns", "sync_end_ns", "operator_start_ns")
+SHARD_ROWS = 200_000  # Of all tables together. A larger process is a shard by itself.
 
 
 @dataclass(frozen=True, slots=True)
-class ShardProcess:
+class Process:
     """One process of one file."""
 
-    number: int
     file: int
-    path: Path
-    process: int
-    tables: ProcessTables
+    trace: Trace
+    pid: int
+    parts: list[Part]
+    members: list[RankSource]
     shift_ns: int  # What puts its times on the capture's axis.
-    members: tuple[RankSource, ...]
-    rows: int
+    last_ns: int  # The file's end.
+
+    @property
+    def is_one_rank(self) -> bool:
+        """Otherwise each of its devices is one."""
+        return any(member.whole_process or member.device is None for member in self.members)
 
 
-def plan(traces: list[Trace], members: list[RankSource]) -> list[list[ShardProcess]]:
+def plan(traces: list[Trace], members: list[RankSource]) -> list[list[Process]]:
     """The processes of each shard, in order of rank."""
-    by_process: dict[tuple[int, int], list[RankSource]] = {}
+    members_of = defaultdict(list)
     for member in members:
-        by_process.setdefault((member.file, member.process), []).append(member)
+        members_of[member.file, member.process].append(member)
     origin = min(trace.about["base_ns"] for trace in traces)
-    units: list[ShardProcess] = []
+    processes = []
     for file, trace in enumerate(traces):
-        processes = surveyed_processes(trace)
-        ends = (survey.end_ns for surveys in processes.values() for name, survey in surveys.items() if name != "calls")
-        last_ns, shift_ns = max(ends, default=0), trace.about["base_ns"] - origin
-        for process, surveys in (processes or {0: {}}).items():  # Even an empty trace gives its tables their columns.
-            parts = {table: trace.parts(table, process) for table in COLUMNS}
-            main_threads = (survey.main_thread for survey in surveys.values() if survey.main_thread is not None)
-            tables = ProcessTables(parts, next(main_threads, None), last_ns)
-            ranks, rows = tuple(by_process.get((file, process), ())), sum(survey.rows for survey in surveys.values())
-            units.append(ShardProcess(len(units), file, trace.file, process, tables, shift_ns, ranks, rows))
-    units.sort(key=lambda unit: unit.members[0].rank or 0 if unit.members else -1)
-    limit = min(SHARD_ROWS, sum(unit.rows for unit in units) // _FEWEST_SHARDS)
-    shards: list[list[ShardProcess]] = []
+        ends = [part.end_ns for table in ("kernels", "copies", "ranges") for part in trace.parts(table)]
+        shift_ns, last_ns = trace.about["base_ns"] - origin, max(ends, default=0)
+        for pid, parts in parts_by_process(trace).items():
+            parts += trace.parts("waits", pid)
+            processes.append(Process(file, trace, pid, parts, members_of[file, pid], shift_ns, last_ns))
+    processes.sort(key=lambda process: process.members[0].rank or 0 if process.members else -1)
+
+    shards: list[list[Process]] = [[]]  # Even an empty capture gives its tables their columns.
     held = 0
-    for unit in units:
-        if not shards or held + unit.rows > limit:
+    for process in processes:
+        rows = sum(part.rows for part in process.parts)
+        if held and held + rows > SHARD_ROWS:
             shards.append([])
             held = 0
-        shards[-1].append(unit)
-        held += unit.rows
+        shards[-1].append(process)
+        held += rows
     return shards
 
 
-def write(folder: Path, units: list[ShardProcess], tables: tuple[str, ...], vocabulary: NameRules) -> Counter[str]:
-    """Make a cache entry with `TABLE.parquet` for each of the tables. Returns what was counted on the way."""
+class Shard:
+    """Reads the rows of some processes, on the capture's time axis. A row's `process` is an index into `processes`."""
 
-    def fill(draft: Path) -> None:
-        draft.mkdir()
-        files = {table: _BufferedParquet(draft / f"{table}.parquet") for table in tables}
-        counts: Counter[str] = Counter()
-        for unit in units:
-            try:
-                counts.update(_add(unit, vocabulary, files))
-            except InputError as error:
-                raise InputError(f"{unit.path}: {error}") from None
-        for file in files.values():
-            file.close()
-        (draft / "counts.json").write_text(json.dumps(counts))
+    def __init__(self, processes: list[Process]) -> None:
+        self.processes = processes
+        self._whole: dict[str, pa.Table] = {}
+        self._shift_ns = np.array([process.shift_ns for process in processes], np.int64)
+        self._last_ns = np.array([process.last_ns for process in processes], np.int64)
+        self._is_one_rank = np.array([process.is_one_rank for process in processes], bool)
+        self.axis = ThreadAxis([process.parts for process in processes], self._shift_ns, self._last_ns)
 
-    return Counter(json.loads((cache.entry(folder, fill) / "counts.json").read_text()))
+    def batches(self, table: str, names: list[str]) -> Iterator[pa.Table]:
+        """These columns of all rows, and `cut` where the capture's end closes a range. There is always a batch."""
+        parts = [(index, part) for index, process in enumerate(self.processes) for part in process.parts]
+        parts = [(index, part) for index, part in parts if part.table == table]
+        if len(self.processes) == 1 and parts:  # Its ranges may not fit in memory.
+            yield from (self._read([part], table, names) for part in parts)
+            return
+        if table not in self._whole:  # Opening a small part takes longer than reading it, so each is opened once.
+            self._whole[table] = self._read(parts, table, list(COLUMNS[table]))
+        yield self._whole[table].select([*names, "process", "cut"])
 
+    def fetch(self, tables: list[str], names: list[str]) -> pa.Table:
+        return concat([batch for table in tables for batch in self.batches(table, names)]).drop_columns("cut")
 
-class _BufferedParquet:
-    """Gathers small tables into row groups."""
+    def rank_keys(self, activity: pa.Table) -> np.ndarray:
+        """A number that is equal for the rows of one rank, which is a process or else one of its devices."""
+        process = numbers(activity, "process")
+        return GroupBy(process, np.where(self._is_one_rank[process], 0, numbers(activity, "device"))).ids
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._held, self._rows = path, list[pa.Table](), 0
-        self._writer: pq.ParquetWriter | None = None
+    def with_ranks(self, rows: pa.Table, on_host: bool) -> pa.Table:
+        """The rows with their rank, file and pid. What the host does for none of its devices goes to its first rank."""
+        process = numbers(rows, "process")
+        first_ranks = np.array([p.members[0].rank if p.members else -1 for p in self.processes], np.int32)
+        ranks = np.where(on_host | self._is_one_rank[process], first_ranks[process], -1)
+        if "device" in rows.column_names:
+            members = [(index, member) for index, p in enumerate(self.processes) for member in p.members]
+            on_devices = [(index, member.device, member.rank) for index, member in members if member.device is not None]
+            owners, devices, device_ranks = np.array(on_devices, np.int64).reshape(-1, 3).T
+            member = join([owners, devices], [process, numbers(rows, "device")])
+            ranks = np.where(member >= 0, take(device_ranks, member), ranks)
+        files = np.array([p.file for p in self.processes], np.int32)
+        pids = np.array([p.pid for p in self.processes], np.int64)
+        origin = pa.table({"rank": nullable(ranks.astype(np.int32)), "file": files[process], "process": pids[process]})
+        return extend(origin, {name: rows[name] for name in rows.column_names if name != "process"})
 
-    def add(self, rows: pa.Table) -> None:
-        self._held.append(rows)
-        self._rows += len(rows)
-        if self._rows >= BATCH_ROWS:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush()
-        assert self._writer is not None  # Every process gives a table, if only an empty one.
-        self._writer.close()
-
-    def _flush(self) -> None:
-        if self._held:
-            rows, self._held, self._rows = concat(self._held), [], 0
-            self._writer = self._writer or parquet_writer(self._path, rows)
-            self._writer.write_table(rows, row_group_size=BATCH_ROWS)
-
-
-def _add(unit: ShardProcess, vocabulary: NameRules, files: dict[str, _BufferedParquet]) -> Counter[str]:
-    for batch in unit.tables.batches("calls", list(COLUMNS["calls"])) if "calls" in files else ():
-        files["calls"].add(_on_host(unit, batch))
-    if set(files) == {"calls"}:
-        return Counter()
-    from moescope.analysis.sources.derived.attribution import Attribution
-
-    one_rank = any(member.whole_process for member in unit.members)
-    pp = unit.members[0].position.get("pp", (0, None)) if unit.members else (0, None)
-    attribution = Attribution(unit.tables, vocabulary, one_rank, "activity" in files, pp)
-    if "activity" in files:
-        activity = attribution.activity()
-        ids, ranks = (unit.number << 32) + np.arange(len(activity)), _ranks(unit, numbers(activity, "device"))
-        files["activity"].add(_with_rank_and_shift(unit, activity.append_column("id", pa.array(ids)), ranks))
-        rows, after = attribution.waits()
-        after_ids = nullable(ids[after], after < 0)
-        files["waits"].add(pa.table({"rank": nullable(ranks[rows]), "id": ids[rows], "after_id": after_ids}))
-        files["steps"].add(_on_host(unit, attribution.steps()))
-    for batch in attribution.ranges() if "ranges" in files else ():
-        files["ranges"].add(_on_host(unit, batch))
-    for batch in attribution.totals() if "totals" in files else ():
-        files["totals"].add(batch)
-    return attribution.counts
-
-
-def _on_host(unit: ShardProcess, rows: pa.Table) -> pa.Table:
-    devices = numbers(rows, "device") if "device" in rows.column_names else np.full(len(rows), -1)
-    return _with_rank_and_shift(unit, rows, _ranks(unit, devices, on_host=True))
-
-
-def _ranks(unit: ShardProcess, devices: np.ndarray, on_host: bool = False) -> np.ndarray:
-    """Each row's rank, or −1. What the host does for none of its devices goes to its first rank."""
-    first = unit.members[0] if unit.members else None
-    covers_all = first and (on_host or first.whole_process or first.device is None)
-    ranks = np.full(len(devices), first.rank if first and covers_all else -1, np.int32)
-    for member in unit.members:
-        ranks[devices == member.device] = member.rank or 0  # Every member has a rank by now.
-    return ranks
-
-
-def _with_rank_and_shift(unit: ShardProcess, rows: pa.Table, ranks: np.ndarray) -> pa.Table:
-    columns = dict(zip(rows.column_names, rows.columns, strict=True))
-    if unit.shift_ns:
-        columns |= {name: pc.add(columns[name], unit.shift_ns) for name in _TIMES if name in columns}
-    origin = {"file": np.full(len(rows), unit.file, np.int32), "process": np.full(len(rows), unit.process)}
-    return pa.table({"rank": nullable(ranks)} | origin | columns)
+    def _read(self, parts: list[tuple[int, Part]], table: str, names: list[str]) -> pa.Table:
+        rows = read_parts([self.processes[index].trace.path(part) for index, part in parts], table, names)
+        process = np.repeat(np.array([index for index, _ in parts], np.int64), [part.rows for _, part in parts])
+        starts, ends = numbers(rows, "start_ns"), numbers(rows, "end_ns", NEVER)
+        cut = ends == NEVER
+        if cut.any():
+            ends = np.where(cut, self._last_ns[process], ends)
+        if self._shift_ns.any():
+            starts, ends = starts + self._shift_ns[process], ends + self._shift_ns[process]
+        return extend(rows, {"start_ns": starts, "end_ns": ends, "process": process, "cut": cut})

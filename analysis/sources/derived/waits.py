@@ -1,4 +1,4 @@
-"""Turn a process's recorded stream waits into pairs of activity: one could not start before the other had ended.
+"""Turn recorded stream waits into pairs of activity: one could not start before the other had ended.
 
 Correlation ids count a process's CUDA calls in order, so they say what a stream held when an event was recorded on it.
 """
@@ -6,7 +6,8 @@ Correlation ids count a process's CUDA calls in order, so they say what a stream
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import distinct, numbers, take
+from moescope.analysis.sources.columns import numbers, take
+from moescope.analysis.sources.grouping import GroupBy
 
 # A stream that has run nothing since it waited passes its waits on to whoever waits for it, as FSDP's streams do.
 _HOPS, _WAITS_PASSED_ON = 3, 2
@@ -17,9 +18,10 @@ def dependencies(activity: pa.Table, waits: pa.Table) -> tuple[np.ndarray, np.nd
     """Rows of activity, and the row that each waited for, which is −1 where the trace does not say."""
     if not len(waits) or not len(activity):
         return np.arange(0), np.arange(0)
-    devices = np.concatenate([numbers(activity, "device"), numbers(waits, "device"), numbers(waits, "device")])
+    tables = (activity, waits, waits)
+    processes, devices = (np.concatenate([numbers(rows, key) for rows in tables]) for key in ("process", "device"))
     streams = np.concatenate([numbers(activity, "stream"), numbers(waits, "stream"), numbers(waits, "event_stream")])
-    queues = distinct(distinct(devices)[1] << 32 | distinct(streams)[1])[1]
+    queues = GroupBy(processes, devices, streams).ids.astype(np.int64)
     on_queue, waiting_queue, event_queue = np.split(queues, [len(activity), len(activity) + len(waits)])
     starts, ends, launches = (numbers(activity, column) for column in ("start_ns", "end_ns", "correlation"))
     wait_calls, recorded = numbers(waits, "correlation"), numbers(waits, "event_correlation")

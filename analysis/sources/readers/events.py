@@ -7,6 +7,7 @@ from typing import TypedDict
 
 import pyarrow as pa
 
+LATEST_NS = 4 * 10**18  # Sums of two times must fit 64 bits.
 INT32, INT64, TEXT = pa.int32(), pa.int64(), pa.dictionary(pa.int32(), pa.string())
 # What a trace may state about a communication call. `description` is that of its process group.
 _COMMUNICATION = {

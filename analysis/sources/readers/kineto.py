@@ -1,7 +1,6 @@
 """Convert PyTorch profiler (Kineto) JSON to Parquet tables, all in one pass over the file."""
 
 import re
-import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -22,26 +21,19 @@ _BATCH_ROWS = 100_000
 _ON_HOST = ("calls", "ranges")
 
 
-def convert(file: Path, folder: Path) -> tuple[events.About, dict[str, TableWriter]]:
-    """Write every table into a new folder."""
-    text = TextFile(file, _BLOCK_BYTES)
-    for read in (kineto_json.read, kineto_repair.read):
-        folder.mkdir()
-        tables = _Tables(folder)
-        if header := read(text, tables.add):
-            break
-        shutil.rmtree(folder)
-    assert header is not None  # The repair gives an answer or raises.
+def convert(file: Path, writers: dict[str, TableWriter]) -> events.About:
+    text, tables = TextFile(file, _BLOCK_BYTES), _Tables(writers)
+    header = kineto_json.read(text, tables.add, kineto_repair.read)
     header.notes[:0] = text.notes
     header.partial |= text.cut
-    return _about(header, tables.finish()), tables.writers
+    return _about(header, tables.finish())
 
 
 class _Tables:
     """Writes host events as they come. Device events are held until the end, when their launching process is known."""
 
-    def __init__(self, folder: Path) -> None:
-        self.writers = {table: TableWriter(table, folder) for table in events.COLUMNS}
+    def __init__(self, writers: dict[str, TableWriter]) -> None:
+        self._writers = writers
         self._batches = {table: EventBatch(table) for table in events.COLUMNS}
         self._held: dict[str, list[pa.Table]] = defaultdict(list)
         self._processes: dict[str, Counter[int]] = {table: Counter() for table in _ON_HOST}
@@ -100,7 +92,7 @@ class _Tables:
 
     def _write(self, table: str, rows: pa.Table) -> None:
         self._chunks += 1
-        self.writers[table].add(f"{self._chunks:06}", rows)
+        self._writers[table].add(f"{self._chunks:06}", rows)
 
 
 def _latest_calls(activity: pa.Table, calls: pa.Table) -> np.ndarray:

@@ -7,6 +7,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -75,6 +76,7 @@ class Header:
 
 
 Consumer = Callable[[list[Event]], None]
+Repair = Callable[[Path, bytes, Iterator[bytes], Consumer], Header]
 INVALID = (ValueError, RecursionError)  # What decoding raises.
 
 
@@ -99,9 +101,9 @@ def decode(array: bytes | Raw) -> list[Event]:
         return [event for event in _ANY.decode(array) if event.ph == "X"]
 
 
-def read(text: TextFile, consume: Consumer) -> Header | None:
-    """Hand over the events in their order. None if the file needs repair, which may show only after some of them."""
-    head, blocks = split_head(text)
+def read(text: TextFile, consume: Consumer, repair: Repair) -> Header:
+    """Hand over the events in their order. From the first piece that is not valid, `repair` reads the rest."""
+    head, blocks = _split_head(text)
     pending, enough = bytearray(b"["), 0
     for block in blocks:
         pending += block
@@ -114,17 +116,17 @@ def read(text: TextFile, consume: Consumer) -> Header | None:
             del pending[1:following]
             enough = 0
         elif len(pending) > MAX_EVENT_BYTES:
-            return None
+            return repair(text.file, head, itertools.chain([bytes(pending[1:])], blocks), consume)
         else:
             enough = min(2 * len(pending), MAX_EVENT_BYTES)
     last = _parse_leniently(_decode_last, head + pending)
     if last is None:
-        return None
+        return repair(text.file, head, iter([bytes(pending[1:])]), consume)
     consume(last[0])
     return Header(last[1])
 
 
-def split_head(text: TextFile) -> tuple[bytes, Iterator[bytes]]:
+def _split_head(text: TextFile) -> tuple[bytes, Iterator[bytes]]:
     """What stands before the array of events, and the blocks that follow its opening bracket."""
     blocks, seen = iter(text), b""
     for block in blocks:

@@ -11,8 +11,8 @@ from typing import Any
 
 from moescope.analysis.report import counted
 from moescope.analysis.sources.readers import kineto_json
-from moescope.analysis.sources.readers.kineto_json import MAX_EVENT_BYTES, MAX_HEAD_BYTES, Consumer, Header, split_head
-from moescope.analysis.sources.readers.text import TextFile, decode
+from moescope.analysis.sources.readers.kineto_json import MAX_EVENT_BYTES, MAX_HEAD_BYTES, Consumer, Header
+from moescope.analysis.sources.readers.text import decode
 from moescope.planning.errors import InputError
 
 _EVENTS_AT_ONCE = 1000
@@ -27,16 +27,15 @@ _VALUE_END = re.compile(r'"(?=\s*(?:,\s*"[^"\n]{1,80}"\s*:|\}\s*(?:\}|,\s*"|\Z))
 _STRICT = json.JSONDecoder(parse_float=str, parse_constant=str)
 
 
-def read(text: TextFile, consume: Consumer) -> Header:
-    """Hand over the events that are whole or can be repaired, in their order."""
-    head, blocks = split_head(text)
-    reader = _RepairingReader(text.file, blocks)
+def read(file: Path, head: bytes, blocks: Iterator[bytes], consume: Consumer) -> Header:
+    """Hand over the events that are whole or can be repaired, in their order. `head` stands before their array."""
+    reader = _RepairingReader(file, blocks)
     repaired = (json.dumps(_typed(event), ensure_ascii=False) for event in reader.events() if event.get("ph") == "X")
     while some := ",".join(itertools.islice(repaired, _EVENTS_AT_ONCE)):
         try:
             events = kineto_json.decode(f"[{some}]".encode(errors="replace"))
         except kineto_json.INVALID:
-            raise InputError(f"{text.file}: its events are not those of a profiler trace. Capture it again.") from None
+            raise InputError(f"{file}: its events are not those of a profiler trace. Capture it again.") from None
         consume(events)
     tail, bare = reader.buffer[reader.at :], not head.strip()
     fields = None if bare else _object(decode(head) + "[" + tail)

@@ -8,14 +8,13 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from moescope.analysis.sources.database import spill_prefix
-from moescope.analysis.sources.readers import events, sqlite
+from moescope.analysis.sources.readers import events, nsight_events, sqlite
 from moescope.analysis.sources.readers.nsight_events import CUPTI, ORIGINS
+from moescope.analysis.sources.readers.survey import TableWriter
 from moescope.planning.errors import InputError
 
 _KNOWN = ["StringIds", *(origin.table for origins in ORIGINS.values() for origin in origins)]
@@ -25,7 +24,16 @@ def is_export(db: sqlite3.Connection) -> bool:
     return any(sqlite.columns(db, table) for table in _KNOWN)
 
 
-def about(file: Path) -> events.About:
+def convert(file: Path, writers: dict[str, TableWriter]) -> events.About:
+    """Write those tables of an export that have a writer."""
+    about = _about(file)
+    for table, writer in writers.items():
+        for origin in ORIGINS[table]:
+            nsight_events.convert(file, origin, writer.add)
+    return about
+
+
+def _about(file: Path) -> events.About:
     with sqlite.connect(file) as db:
         if not is_export(db):
             raise InputError(
@@ -65,9 +73,8 @@ def about(file: Path) -> events.About:
         }
 
 
-@contextmanager
-def exported(report: Path) -> Iterator[Path]:
-    """A report's SQLite export. It holds the job's environment, so it lives briefly, in a private folder."""
+def convert_report(report: Path, writers: dict[str, TableWriter]) -> events.About:
+    """The report's export holds the job's environment, so it lives briefly, in a private folder."""
     nsys = shutil.which("nsys")
     if nsys is None:
         raise InputError(
@@ -81,8 +88,7 @@ def exported(report: Path) -> Iterator[Path]:
             command = [nsys, "export", "--type=sqlite", *payloads, "--force-overwrite=true", "-o", target.name]
             done = subprocess.run([*command, link.name], cwd=folder, capture_output=True, text=True, errors="replace")
             if done.returncode == 0 and target.is_file():
-                yield target
-                return
+                return convert(target, writers)
         complaint = " ".join((done.stderr or done.stdout).replace(link.name, report.name).split())[-400:]
         raise InputError(
             f"{report}: {nsys} cannot export it: {complaint} If a newer Nsight Systems made it, install that version "

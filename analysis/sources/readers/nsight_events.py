@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moescope.analysis.sources.columns import decoded, distinct, map_names, numbers, pick, rename
+from moescope.analysis.sources.columns import decoded, distinct, extend, map_names, numbers, pick, rename
 from moescope.analysis.sources.grouping import asof_join, shared_keys
 from moescope.analysis.sources.readers import events, sqlite
 from moescope.analysis.sources.readers.text import decode
@@ -57,13 +57,8 @@ _VALUE = r'"\s*:\s*(?:\{"\w+"\s*:\s*)?"?'
 _NUMBER = r"(?P<found>\d{1,18})\b"
 
 
-def convert(file: Path, table: str, store: Callable[[str, pa.Table], None]) -> None:
-    """Hand over one of our tables in chunks, each with a name that sorts in the file's order."""
-    for origin in ORIGINS[table]:
-        _convert(file, origin, store)
-
-
-def _convert(file: Path, origin: Origin, store: Callable[[str, pa.Table], None]) -> None:
+def convert(file: Path, origin: Origin, store: Callable[[str, pa.Table], None]) -> None:
+    """Hand over a table's rows in chunks, each with a name that sorts in the file's order."""
     with sqlite.connect(file) as db:
         present, has_strings = sqlite.columns(db, origin.table), bool(sqlite.columns(db, "StringIds"))
     if not present:
@@ -94,12 +89,11 @@ def _chosen(wanted: dict[str, list[str]], present: set[str]) -> dict[str, str]:
 
 def _with_process(rows: pa.Table) -> pa.Table:
     """A global id holds a process's id above its lowest 24 bits, and in those a thread's."""
-    columns = dict(zip(rows.column_names, rows.columns, strict=True))
-    if "tid" in columns:
+    if "tid" in rows.column_names:
         ids = numbers(rows, "tid", missing=0)
-        return pa.table(columns | {"process": ids >> 24, "thread": ids & 0xFFFFFF})
+        return extend(rows, {"process": ids >> 24, "thread": ids & 0xFFFFFF})
     devices = numbers(rows, "device", missing=0).astype(np.int32)
-    return pa.table(columns | {"process": numbers(rows, "pid", missing=0) >> 24, "device": devices})
+    return extend(rows, {"process": numbers(rows, "pid", missing=0) >> 24, "device": devices})
 
 
 def _named(chunk: pa.Table, kind: str, with_strings: Path | None) -> pa.Table:

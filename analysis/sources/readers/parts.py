@@ -1,12 +1,31 @@
 """The cache's files of a trace's table. A part holds some rows of one process, so that a process is read by itself."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from moescope.analysis.sources.columns import extend
 from moescope.analysis.sources.readers.events import COLUMNS
+
+
+@dataclass(slots=True)
+class Part:
+    """What a part holds. That is all that numbering the ranks needs, so it reads no table."""
+
+    name: str
+    table: str
+    process: int
+    rows: int
+    start_ns: int
+    end_ns: int
+    threads: list[int] = field(default_factory=list)
+    devices: dict[int, int] = field(default_factory=dict)  # How many rows each has.
+    graph_devices: list[int] = field(default_factory=list)  # Those that replay CUDA graphs with untraced kernels.
+    groups: list[tuple[str, str | None, int | None]] = field(default_factory=list)  # Description, communicator, size.
+    positions: list[tuple[int, str]] = field(default_factory=list)  # Start and name of ranges that place it in the job.
 
 
 def write_part(file: Path, rows: pa.Table) -> None:
@@ -26,10 +45,15 @@ def write_part(file: Path, rows: pa.Table) -> None:
         )
 
 
-def read_part(file: Path, table: str, names: Iterable[str]) -> pa.Table:
-    """These columns, of which one that the file lacks is null."""
-    names = list(names)
-    with pa.OSFile(bytes(file)) as stream:
-        rows = pq.ParquetFile(stream, pre_buffer=False).read(names, use_threads=False)
-    present, types = rows.column_names, COLUMNS[table]
-    return pa.table({name: rows[name] if name in present else pa.nulls(len(rows), types[name]) for name in names})
+def read_parts(files: list[Path], table: str, names: Iterable[str]) -> pa.Table:
+    """These columns of all the files. One that a file lacks is null."""
+    schema = pa.schema({name: COLUMNS[table][name] for name in names})
+    if not files:
+        return schema.empty_table()
+    parts = []
+    for file in files:
+        with pa.OSFile(bytes(file)) as stream:
+            parts.append(pq.ParquetFile(stream, pre_buffer=False).read(schema.names, use_threads=False))
+    rows = pa.concat_tables(parts, promote_options="default").combine_chunks()
+    absent = {field.name: pa.nulls(len(rows), field.type) for field in schema if field.name not in rows.column_names}
+    return extend(rows, absent).select(schema.names)

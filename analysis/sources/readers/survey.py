@@ -1,48 +1,28 @@
-"""Store a table as it is converted: drop rows with impossible times, cut overrunning kernels, and survey the rest.
+"""Store a table as it is converted: drop rows with impossible times, cut overrunning kernels, and survey the rest."""
 
-The survey is all that numbering the ranks and classing the kernels need, so neither reads a table.
-"""
-
-import re
 import threading
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from moescope.analysis.report import counted
-from moescope.analysis.sources.columns import among, codes, distinct, numbers
+from moescope.analysis.sources.columns import among, codes, distinct, extend, numbers
 from moescope.analysis.sources.derived import classes
-from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.sources.readers.events import COLUMNS
-from moescope.analysis.sources.readers.parts import read_part, write_part
+from moescope.analysis.sources.grouping import NEVER, GroupBy, order_by
+from moescope.analysis.sources.readers.events import COLUMNS, LATEST_NS
+from moescope.analysis.sources.readers.parts import Part, read_parts, write_part
 
 OVERRUN_NS = 200_000  # Kernels of one stream may overlap a little, as with programmatic dependent launch.
-_LATEST_NS = 4 * 10**18  # Sums of two times must fit 64 bits.
-_NO_TIME = -(2**63)
-_PID = 0xFFFFFF  # Nsight keeps the machine in the bits above.
-_POSITION = re.compile(r"rank=\d|PP:\d+[FBIW]0$")
-
-
-@dataclass(slots=True)
-class ProcessSurvey:
-    start_ns: int = _LATEST_NS
-    end_ns: int = -_LATEST_NS
-    rows: int = 0
-    parts: list[str] = field(default_factory=list)  # The names of its files.
-    main_thread: int | None = None  # The thread that has the process's id, if that has a row.
-    devices: dict[int, int] = field(default_factory=dict)  # How many rows each has.
-    graph_devices: set[int] = field(default_factory=set)  # Those that replay CUDA graphs whose kernels were not traced.
-    groups: list[tuple[str, str | None, int | None]] = field(default_factory=list)  # Description, communicator, size.
-    positions: dict[str, int] = field(default_factory=dict)  # When each range began that states its place in the job.
+_POSITION = r"^(rank=\d|PP:\d+[FBIW]0$)"
 
 
 @dataclass(slots=True)
 class Survey:
-    processes: dict[int, ProcessSurvey] = field(default_factory=dict)
+    parts: list[Part] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     kernel_ns: int = 0
     ambiguous_ns: dict[str, int] = field(default_factory=dict)  # Of kernels whose name leaves open if they communicate.
@@ -68,7 +48,7 @@ class TableWriter:
             chunk = chunk.filter(is_timed)
         processes, process_of_row = distinct(numbers(chunk, "process"))
         chunk = chunk.select([column for column in COLUMNS[self._table] if column in chunk.column_names])
-        chunk = chunk.take(_grouped(process_of_row)) if len(processes) > 1 else chunk
+        chunk = chunk.take(order_by(process_of_row)) if len(processes) > 1 else chunk
         sizes = np.bincount(process_of_row)
         for process, size, end in zip(processes.tolist(), sizes, np.cumsum(sizes), strict=True):
             file, rows = self._folder / f"{self._table}-{name}-{process}.parquet", chunk.slice(end - size, size)
@@ -78,19 +58,9 @@ class TableWriter:
                 write_part(file, rows)
                 self._with_zeros.append((file, process))
 
-    def finish(self, kernel_parts: Callable[[], list[Path]]) -> Survey:
-        zeros, are_lost = 0, False
-        if self._with_zeros:
-            parts = list(self._folder.glob(f"{self._table}-*"))
-            are_lost = _far_from_zero(parts if self._table == "kernels" else parts + kernel_parts())
-        for file, process in sorted(self._with_zeros):
-            rows = read_part(file, self._table, COLUMNS[self._table])
-            kept = rows.filter(numbers(rows, "start_ns") != 0) if are_lost else rows
-            zeros += len(rows) - len(kept)
-            file.unlink()
-            if len(kept):
-                self._keep(file, process, kept)
-
+    def finish(self, kernels_folder: Path) -> Survey:
+        zeros = self._keep_those_with_zeros(kernels_folder) if self._with_zeros else 0
+        self._survey.parts.sort(key=lambda part: part.name)
         notes = self._survey.notes
         if self._untimed:
             notes.append(f"left out {self._untimed:,} of its {self._table} with a negative duration or no time")
@@ -104,25 +74,26 @@ class TableWriter:
             )
         return self._survey
 
+    def _keep_those_with_zeros(self, kernels_folder: Path) -> int:
+        """Returns how many rows were left out."""
+        are_lost = _far_from_zero({*self._folder.glob(f"{self._table}-*"), *kernels_folder.glob("kernels-*")})
+        left_out = 0
+        for file, process in self._with_zeros:
+            rows = read_parts([file], self._table, COLUMNS[self._table])
+            kept = rows.filter(numbers(rows, "start_ns") != 0) if are_lost else rows
+            left_out += len(rows) - len(kept)
+            file.unlink()
+            if len(kept):
+                self._keep(file, process, kept)
+        return left_out
+
     def _keep(self, file: Path, process: int, rows: pa.Table) -> None:
         if self._table == "kernels":
             rows = self._cut_overruns(rows)
+            with self._lock:
+                self._survey_kernels(rows)
         write_part(file, rows)
-        starts = numbers(rows, "start_ns")
-        first_ns, last_ns = int(starts.min()), int(max(starts.max(), numbers(rows, "end_ns", _NO_TIME).max()))
-        with self._lock:
-            found = self._survey.processes.setdefault(process, ProcessSurvey())
-            found.start_ns, found.end_ns = min(found.start_ns, first_ns), max(found.end_ns, last_ns)
-            found.rows += len(rows)
-            found.parts.append(file.name)
-            if self._table in ("calls", "ranges"):
-                _survey_host(found, process, rows)
-            elif self._table in ("kernels", "copies"):
-                _count_devices(found, rows)
-            if self._table == "copies":
-                found.graph_devices.update(np.unique(numbers(rows, "device")[among(rows, "kind", "graph")]).tolist())
-            elif self._table == "kernels":
-                self._survey_kernels(found, rows)
+        self._survey.parts.append(_describe(file.name, self._table, process, rows))
 
     def _cut_overruns(self, kernels: pa.Table) -> pa.Table:
         rows, new_ends = _overruns(kernels)
@@ -134,9 +105,9 @@ class TableWriter:
             for name, cut_ns in zip(kernels["name"].take(rows).to_pylist(), ends[rows] - new_ends, strict=True):
                 self._cut_ns[name] += int(cut_ns)
         ends[rows] = new_ends
-        return kernels.set_column(kernels.column_names.index("end_ns"), "end_ns", pa.array(ends))
+        return extend(kernels, {"end_ns": ends})
 
-    def _survey_kernels(self, found: ProcessSurvey, kernels: pa.Table) -> None:
+    def _survey_kernels(self, kernels: pa.Table) -> None:
         survey, names = self._survey, kernels["name"].combine_chunks()
         durations = numbers(kernels, "end_ns") - numbers(kernels, "start_ns")
         counts, totals = np.bincount(codes(names)), np.bincount(codes(names), durations)
@@ -148,11 +119,28 @@ class TableWriter:
                 survey.ambiguous_ns[name] = survey.ambiguous_ns.get(name, 0) + int(totals[code])
                 if recorded[code] == counts[code]:
                     survey.recorded.add(name)
-        if len(described := _stating(kernels, "description")):
-            firsts = described[GroupBy(codes(kernels["description"].combine_chunks())[described]).first]
-            for row in kernels.select(["description", "communicator", "group_size"]).take(firsts).to_pylist():
-                if (group := tuple(row.values())) not in found.groups:
-                    found.groups.append(group)
+
+
+def _describe(name: str, table: str, process: int, rows: pa.Table) -> Part:
+    starts, ends = numbers(rows, "start_ns"), numbers(rows, "end_ns", NEVER)
+    part = Part(name, table, process, len(rows), int(starts.min()), int(max(starts.max(), ends.max())))
+    if table in ("calls", "ranges"):
+        part.threads = distinct(numbers(rows, "thread"))[0].tolist()
+    else:
+        devices, device_of_row = distinct(numbers(rows, "device"))
+        part.devices = dict(zip(devices.tolist(), np.bincount(device_of_row).tolist(), strict=True))
+    if table == "ranges":
+        names = rows["name"].combine_chunks()
+        for code in np.flatnonzero(pc.match_substring_regex(names.dictionary, _POSITION)):
+            if len(named := starts[codes(names) == code]):
+                part.positions.append((int(named.min()), names.dictionary[code].as_py()))
+    elif table == "copies":
+        part.graph_devices = np.unique(numbers(rows, "device")[among(rows, "kind", "graph")]).tolist()
+    elif table == "kernels" and len(described := _stating(rows, "description")):
+        firsts = described[GroupBy(codes(rows["description"].combine_chunks())[described]).first]
+        groups = rows.select(["description", "communicator", "group_size"]).take(firsts)
+        part.groups = [tuple(group.values()) for group in groups.to_pylist()]
+    return part
 
 
 def _stating(rows: pa.Table, column: str) -> np.ndarray:
@@ -160,40 +148,19 @@ def _stating(rows: pa.Table, column: str) -> np.ndarray:
     return np.flatnonzero(rows[column].is_valid()) if column in rows.column_names else np.arange(0)
 
 
-def _grouped(ids: np.ndarray) -> np.ndarray:
-    """A stable order by small ids. As one or two bytes they are sorted in linear time."""
-    return np.argsort(ids.astype(np.min_scalar_type(ids.max())), kind="stable")
-
-
-def _survey_host(found: ProcessSurvey, process: int, rows: pa.Table) -> None:
-    if found.main_thread is None:
-        threads = numbers(rows, "thread")
-        found.main_thread = next((thread for thread in (process, process & _PID) if thread in threads), None)
-    if "kind" in rows.column_names:  # Ranges have one, and calls do not.
-        for name in filter(_POSITION.match, rows["name"].combine_chunks().dictionary.to_pylist()):
-            if len(starts := numbers(rows, "start_ns")[among(rows, "name", name)]):
-                found.positions[name] = min(int(starts.min()), found.positions.get(name, _LATEST_NS))
-
-
-def _count_devices(found: ProcessSurvey, rows: pa.Table) -> None:
-    devices, device_of_row = distinct(numbers(rows, "device"))
-    for device, count in zip(devices.tolist(), np.bincount(device_of_row).tolist(), strict=True):
-        found.devices[device] = found.devices.get(device, 0) + count
-
-
 def _has_times(table: str, batch: pa.Table) -> np.ndarray:
-    starts, ends = numbers(batch, "start_ns", _NO_TIME), numbers(batch, "end_ns", _NO_TIME)
-    ended = (starts <= ends) & (ends <= _LATEST_NS)
+    starts, ends = numbers(batch, "start_ns", NEVER), numbers(batch, "end_ns", NEVER)
+    ended = (starts <= ends) & (ends <= LATEST_NS)
     if table == "ranges":  # One may still be open when the capture ends.
-        ended |= ends == _NO_TIME
-    return (starts > -_LATEST_NS) & (starts < _LATEST_NS) & ended
+        ended |= ends == NEVER
+    return (starts > -LATEST_NS) & (starts < LATEST_NS) & ended
 
 
-def _far_from_zero(parts: list[Path]) -> bool:
+def _far_from_zero(files: set[Path]) -> bool:
     """Zero is a real time in a trace that starts there, and a lost timestamp where all others lie far from it."""
-    count, first, last = 0, _LATEST_NS, 0
-    for part in parts:
-        starts = np.unique(numbers(read_part(part, "kernels", ["start_ns"]), "start_ns"))
+    count, first, last = 0, LATEST_NS, 0
+    for file in files:
+        starts = np.unique(numbers(read_parts([file], "kernels", ["start_ns"]), "start_ns"))
         if len(starts := starts[starts > 0]):
             count, first, last = count + len(starts), min(first, int(starts[0])), max(last, int(starts[-1]))
     return count > 0 and (first >= 10**9 or (count >= 10 and first > 100 * (last - first) / count))
@@ -202,18 +169,14 @@ def _far_from_zero(parts: list[Path]) -> bool:
 def _overruns(kernels: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """The rows of one process that outlast the whole of the next kernel in their stream, and when that one starts."""
     starts, ends = numbers(kernels, "start_ns"), numbers(kernels, "end_ns")
-    if not np.any(ends - starts > OVERRUN_NS):
-        return np.arange(0), np.arange(0)
     streams = GroupBy(numbers(kernels, "device"), numbers(kernels, "stream"))
-    order = np.argsort(starts, kind="stable")  # Nearly in order already, and so quicker than one sort by both.
-    order = order[_grouped(streams.ids[order])]
+    order = order_by(streams.ids, starts)
     earlier, later = order[:-1], order[1:]
-    suspects = np.flatnonzero((ends - starts > OVERRUN_NS)[earlier])
-    earlier, later, launches = earlier[suspects], later[suspects], numbers(kernels, "correlation")
+    overlaps = ends[earlier] - starts[later] > OVERRUN_NS
+    earlier, later, launches = earlier[overlaps], later[overlaps], numbers(kernels, "correlation")
     # The branches of one CUDA graph run side by side, and may be reported on one stream.
     in_one_graph = (launches[earlier] == launches[later]) & (launches[earlier] >= 0)
     overruns = (streams.ids[earlier] == streams.ids[later]) & (ends[earlier] > ends[later]) & ~in_one_graph
-    overruns &= ends[earlier] - starts[later] > OVERRUN_NS
     earlier, later = earlier[overruns], later[overruns]
     # Where many overlap, the profiler's stream is no queue, and the durations are not at fault.
     rare = np.bincount(streams.ids[earlier], minlength=streams.size) <= streams.count // 8

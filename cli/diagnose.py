@@ -22,13 +22,12 @@ SHOWN_IN_FULL = 3  # Findings per cause that get a paragraph. The table lists th
 
 def _show_diagnosis(report: Report, format: Format, out: Path | None, verbose: bool) -> None:
     """The answer in a sentence comes first. Sentences do not fit a table's cells, so the evidence follows the table."""
-    from moescope.analysis.diagnosis.diagnose import DiagnosisReport
+    from moescope.analysis.diagnosis.diagnose import Diagnosis
 
-    if format != Format.table or not isinstance(diagnosed := report, DiagnosisReport):
+    if format != Format.table or not isinstance(diagnosed := report, Diagnosis):
         emit(report, format, out, verbose)
         return
-    assert diagnosed.verdict
-    answer = printable(f"{diagnosed.verdict.headline} {diagnosed.verdict.detail}")
+    answer = printable(report.headline)
     figures = Report(report.table.select(["cause", "cost_ms", "share_pct", "rank", "layer"]))
     causes = [finding.cause for finding in diagnosed.findings]
     paragraphs = "".join(

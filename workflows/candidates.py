@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from moescope.analysis.diagnosis.diagnose import diagnosis
+from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.finding import Change
 from moescope.analysis.prediction.loads import MOST_SPARES
 from moescope.analysis.routing.placement import propose
@@ -19,9 +19,9 @@ ALLOWABLE = ("batch", "precision", "balance")
 def candidates(run: Source, config: Config, placement: Path) -> Iterator[tuple[Change, str | None]]:
     """Changes that keep the number of ranks, each with the cause that it addresses. Some may give no valid config."""
     try:
-        found = diagnosis(run).findings
+        found = diagnose(run).findings
     except CannotAnswer:
-        found = []
+        found = ()
     causes = {finding.cause for finding in found}
     for finding in found:
         for change in finding.changes:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from moescope.analysis.diagnosis.diagnose import diagnosis
+from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.whatif import whatif
 from moescope.analysis.report import Report
 from moescope.analysis.routing.load import expert_load
@@ -58,7 +58,7 @@ def demo(out: Path, progress: Callable[[str], object] = lambda message: None) ->
     busiest = experts.table.sort_by([("assignments", "descending")])[:5]
     yield f"Most loaded experts: moescope experts {name} --by expert", replace(experts, table=busiest)
 
-    found = diagnosis(run).findings
+    found = diagnose(run).findings
     lines = [
         f"Finding: {finding.cause}{f', {finding.cost_ms:.0f} ms per step' if finding.cost_ms else ''}. "
         f"{finding.evidence}"

@@ -9,8 +9,8 @@ from moescope.analysis.costs.pace import Paces, Samples, fit_paces
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.layout import USUAL_NODE
-from moescope.analysis.step.graph import NOTHING, Share
 from moescope.analysis.step.pieces import BACKWARD, COUNTING, WEIGHTS, arrays
+from moescope.analysis.step.replay import NOTHING, Share
 from moescope.analysis.step.step import Step
 from moescope.analysis.step.timing_rows import step_condition
 from moescope.planning.counts import attention_work
@@ -109,7 +109,7 @@ class _Comparison:
 
     def _samples(self) -> Samples:
         rank, microbatch = self.pieces.rank[self.rows], self._microbatches()
-        step_index = self._step_index(self.rows)
+        step_index = self.step.times.index_of(self.pieces.step[self.rows])
         samples = GroupBy(step_index, rank, microbatch)
         actual = samples.sum(self.work[self.rows])
         usual = samples.sum(self._usual(np.ones(len(self.rows), bool)))
@@ -146,7 +146,7 @@ class _Comparison:
     def _excess(self, pace: np.ndarray) -> tuple[Share, np.ndarray]:
         """What the slow steps lose, and for each rank the share of their time that lies in slower operations."""
         pieces, group = self.pieces, self.step.graph.wiring.group
-        slowness = np.exp(pace[pieces.rank, self._step_index(slice(None))])
+        slowness = np.exp(pace[pieces.rank, self.step.times.index_of(pieces.step)])
         saved = np.where(pieces.computes, 1 - 1 / slowness, 0)
 
         # The loss lies in the operations that run longer than the rank's batches explain.
@@ -213,10 +213,6 @@ class _Comparison:
             tokens = ranks.mean(rows.tokens[is_slow])
             more[rows.rank[is_slow][ranks.first]] = np.log(tokens / rows.tokens[~is_slow].mean())
         return more
-
-    def _step_index(self, rows: np.ndarray | slice) -> np.ndarray:
-        steps = self.step.times.step
-        return np.minimum(np.searchsorted(steps, self.step.graph.pieces.step[rows]), len(steps) - 1)
 
     def _may_lack_sound_peers(self) -> bool:
         """All of a stage that fits one node may be slow. Our trainer's layers that are built alike then stand in."""

@@ -8,8 +8,8 @@ import pyarrow as pa
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import dispatch, layout
 from moescope.analysis.sources.grouping import GroupBy, join
-from moescope.analysis.step.graph import Share
 from moescope.analysis.step.pieces import FORWARD, arrays, query
+from moescope.analysis.step.replay import Share
 from moescope.analysis.step.step import Step
 
 PRECISE = 0.08  # A slope is trusted if its standard error is under this much of the mean time per assignment.
@@ -26,6 +26,19 @@ _SERVED = """
     FROM entries JOIN by_rank USING (step, layer, ep_group, microbatch, ep_rank)
          JOIN batches USING (step, layer, ep_group, microbatch)
     ORDER BY entry"""
+
+# Time is not quite linear in tokens, so a slope taken near one load misleads about a very different one. What a starved
+# rank saves against itself in the other layers shows the slope over the whole distance.
+_STARVED = """
+    WITH means AS (
+        SELECT layer, rank, avg(count) AS count, avg(more) AS more, avg(time) AS time FROM points GROUP BY layer, rank),
+    against_other_layers AS (
+        SELECT layer, more, avg(count) OVER elsewhere - count AS fewer, avg(time) OVER elsewhere - time AS quicker,
+               avg(count) OVER (PARTITION BY layer) AS usual
+        FROM means WINDOW elsewhere AS (
+            PARTITION BY rank ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING EXCLUDE CURRENT ROW))
+    SELECT max(quicker / fewer) FILTER (fewer > usual / 5 AND -more > usual / 5) AS slope
+    FROM against_other_layers GROUP BY layer ORDER BY layer"""
 
 
 @dataclass(slots=True)
@@ -135,19 +148,8 @@ def _slopes(layer: np.ndarray, rank: np.ndarray, batches: GroupBy, count: np.nda
         is_better = (agrees | ~is_precise) & ~np.isnan(wider)
         slope = np.where(is_better, wider, slope)
         error = np.where(is_better, wider_error, error)
-
-    # Time is not quite linear in tokens, so a slope taken near one load misleads about a very different one. What a
-    # starved rank saves against itself in the other layers shows the slope over the whole distance.
-    first = rank_layers.first
-    rows_elsewhere = ranks.count[ranks.ids[first]] - rank_layers.count
-
-    def less_than_elsewhere(values: np.ndarray) -> np.ndarray:
-        elsewhere = ranks.sum(values)[ranks.ids[first]] - rank_layers.sum(values)
-        return elsewhere / np.maximum(rows_elsewhere, 1) - rank_layers.mean(values)
-
-    fewer, quicker = less_than_elsewhere(count), less_than_elsewhere(time)
-    is_starved = np.minimum(fewer, -rank_layers.mean(more)) > layers.mean(count)[layers.ids[first]] / 5
-    np.fmax.at(slope, layers.ids[first[is_starved]], quicker[is_starved] / fewer[is_starved])
+    points = {"layer": layer, "rank": rank, "count": count, "more": more, "time": time}
+    slope = np.fmax(slope, query(_STARVED, points=points)["slope"].to_numpy())
     return np.clip(slope, 0, steepest)[layers.ids]
 
 

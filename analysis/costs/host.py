@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.derived.clocks import on_aligned_clock
-from moescope.analysis.sources.derived.intervals import Cover, end_to_end
+from moescope.analysis.sources.derived.intervals import Cover
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import NOTHING, Link, Share, Spans, StepGraph
+from moescope.analysis.step.graph import Spans, StepGraph, on_one_axis
 from moescope.analysis.step.launches import STALL_NS
 from moescope.analysis.step.pieces import LOADER_NAMES, Role, arrays
+from moescope.analysis.step.replay import NOTHING, Link, Share
 from moescope.analysis.step.step import Step
 from moescope.analysis.step.times import ALLOCATOR_CALLS
 
@@ -67,8 +68,8 @@ def host_time(step: Step) -> HostTime:
 def idle_ns(step: Step, share: Share) -> np.ndarray:
     """For each of these launch calls, how much of its part the rank's GPU stood idle."""
     graph, pieces = step.graph, step.graph.pieces
-    shift = end_to_end(graph.rank_steps, pieces.start, pieces.end)[graph.rank_steps.ids]
-    start, end, on_device = pieces.start + shift, pieces.end + shift, pieces.role != Role.LAUNCH
+    start, end = on_one_axis(graph.rank_steps, pieces.timeline)
+    on_device = pieces.role != Role.LAUNCH
     began = end[share.pieces] - graph.durations.work[share.pieces].astype(np.int64)
     busy = Cover(start[on_device], end[on_device]).within(began, end[share.pieces])
     return np.minimum(end[share.pieces] - began - busy, share.work)
@@ -122,17 +123,14 @@ def _of_capture(step: Step) -> HostTime:
     if not len(calls):
         return HostTime()
     spans = arrays(step.source.query(["ranges", "calls", "activity", "clocks"], _NAMED))
-    left, named = graph.durations.work.copy(), {}
-    so_far = np.zeros(len(spans.doing), bool)
-    for doing in ("gc", "data", "allocator"):
-        if doing in spans.doing:
-            so_far |= spans.doing == doing
-            union = Spans(spans.rank[so_far], spans.start_ns[so_far], spans.end_ns[so_far])
-            covered = _during(graph, union, calls)
-            uncovered = graph.durations.work[covered.pieces] - covered.work
-            share = Share(covered.pieces, left[covered.pieces] - uncovered)
-            named[doing] = share.only(share.work > 0)
-            left[covered.pieces] = uncovered
+    left, named = graph.durations.work.copy(), dict[str, Share]()
+    for doing in [doing for doing in ("gc", "data", "allocator") if doing in spans.doing]:
+        # Spans of several kinds may overlap, so each kind gets what it adds to those before it.
+        so_far = np.isin(spans.doing, [*named, doing])
+        covered = _during(graph, Spans(spans.rank[so_far], spans.start_ns[so_far], spans.end_ns[so_far]), calls)
+        uncovered = graph.durations.work[covered.pieces] - covered.work
+        added = Share(covered.pieces, left[covered.pieces] - uncovered)
+        named[doing], left[covered.pieces] = added.only(added.work > 0), uncovered
 
     after_sync = edges.waiting[edges.link == Link.SYNC]
     waited = (pieces.end - pieces.start - graph.durations.work)[after_sync]

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.costs.devices import find_slow_devices
+from moescope.analysis.costs.devices import Devices, find_slow_devices
 from moescope.analysis.costs.experts import ExpertFit, counted_batches, fit_experts
 from moescope.analysis.costs.host import host_time
 from moescope.analysis.costs.sizes import Sizes, fit_sizes
 from moescope.analysis.sources.columns import take
 from moescope.analysis.sources.grouping import GroupBy, asof_join
-from moescope.analysis.step.graph import NOTHING, Share
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import NOTHING, Share
 from moescope.analysis.step.step import Step
 from moescope.planning.errors import CannotAnswer
 
@@ -39,32 +39,20 @@ class CostModel:
         pieces = self.graph.pieces
         is_expert = self._experts()
         is_spread = is_expert & (self.graph.layout.ep_group >= 0)[pieces.rank]
-        # A stage in which a rank waits for another need not take equally long.
-        is_own_work = pieces.computes & (self.graph.wiring.group < 0)
-        comparable_ns = self.left.work[is_own_work & ~is_spread].sum()
-        if comparable_ns < self.left.work[pieces.computes].sum() / 10:
-            is_own_work = pieces.computes
+        is_own_work = self._own_work(is_spread)
 
         self.devices = find_slow_devices(step, self.left.work, is_own_work & ~is_spread)
         self.experts = self._fit_experts(np.flatnonzero(is_expert & (pieces.layer >= 0)))
-        self.imbalance: Share | None = None
-        is_uncounted = is_spread.copy()
+        by_tokens, is_uncounted = NOTHING, is_spread.copy()
         if self.experts and is_spread.any():  # With their tokens taken out, the experts are equal work too.
-            self.imbalance = self._take(self.experts.surplus)
-            is_uncounted[self.experts.pieces] = False
+            by_tokens = self._take(self.experts.surplus)
+            is_uncounted[by_tokens.pieces] = False
             self.devices = find_slow_devices(step, self.left.work, is_own_work & ~is_uncounted)
-        if is_uncounted.any() and self.devices.suspects - self.devices.slow_ranks:
-            # More tokens lengthen the experts, and a larger shard the optimizer. Only a slow device lengthens both.
-            with_experts = find_slow_devices(step, self.left.work, is_own_work)
-            if self.devices.slow_ranks < with_experts.slow_ranks <= self.devices.suspects:
-                self.devices = with_experts
-        self._take(self.devices.excess)
         if is_uncounted.any():
-            by_tokens = self.imbalance or NOTHING
-            by_time = self._take(self._above_expert_group(is_uncounted))
-            rows = np.append(by_tokens.pieces, by_time.pieces)
-            self.imbalance = Share(rows, np.append(by_tokens.work, by_time.work))
-
+            self.devices = self._confirmed_by_experts(is_own_work)
+        self._take(self.devices.excess)
+        by_time = self._take(self._above_expert_group(np.flatnonzero(is_uncounted)))
+        self.imbalance = by_tokens.joined(by_time) if is_spread.any() else None
         self.sizes = self._sizes(np.flatnonzero(pieces.computes & ~is_spread & (pieces.phase > 0)))
         self.weights = self._weights()
 
@@ -85,6 +73,21 @@ class CostModel:
             return is_named
         return pieces.computes & (pieces.layer >= 0)
 
+    def _own_work(self, is_spread: np.ndarray) -> np.ndarray:
+        """A stage in which a rank waits for another need not take equally long. It serves only if little else does."""
+        computes, work = self.graph.pieces.computes, self.left.work
+        waits_for_nobody = computes & (self.graph.wiring.group < 0)
+        is_enough = work[waits_for_nobody & ~is_spread].sum() >= work[computes].sum() / 10
+        return waits_for_nobody if is_enough else computes
+
+    def _confirmed_by_experts(self, is_own_work: np.ndarray) -> Devices:
+        """More tokens lengthen the experts, and a larger shard the optimizer. Only a slow device lengthens both."""
+        found = self.devices
+        if found.suspects <= found.slow_ranks:
+            return found
+        with_experts = find_slow_devices(self.step, self.left.work, is_own_work)
+        return with_experts if found.slow_ranks < with_experts.slow_ranks <= found.suspects else found
+
     def _fit_experts(self, rows: np.ndarray) -> ExpertFit | None:
         step, work = self.step, self.left.work
         if len(rows) and step.steps and step.source.run and step.source.definition("dispatch"):
@@ -94,10 +97,9 @@ class CostModel:
                 return fit_experts(step, rows, work, slowness, counted_batches(step, rows))
         return None
 
-    def _above_expert_group(self, is_uncounted: np.ndarray) -> Share:
+    def _above_expert_group(self, rows: np.ndarray) -> Share:
         """For experts whose tokens were not counted: each rank's time above its group's mean, batch by batch."""
         pieces, work = self.graph.pieces, self.left.work
-        rows = np.flatnonzero(is_uncounted)
         # Without labels, a batch is what lies before one collective.
         has_labels = (pieces.layer[rows] >= 0) & (pieces.microbatch[rows] >= 0)
         collective = np.zeros(len(rows), np.int64)
@@ -109,8 +111,7 @@ class CostModel:
         ep_group = self.graph.layout.ep_group[pieces.rank[rows]]
         batches = GroupBy(ep_group, collective, *(label * has_labels for label in labels))
         of_rank = GroupBy(batches.ids, pieces.rank[rows])
-        above = _above_mean(of_rank.sum(work[rows]), GroupBy(batches.ids[of_rank.first]))
-        return Share(rows, work[rows] * above[of_rank.ids])
+        return Share(rows, work[rows] * _above_mean(work[rows], of_rank, batches.ids))
 
     def _next_exchange(self, rows: np.ndarray) -> np.ndarray:
         """The group of the all-to-all that follows each piece, or without any of the next collective, or -1."""
@@ -142,11 +143,12 @@ class CostModel:
         work_per_rank = work / stage_ranks[stage]
         stage_ms = self.step.per_step_ms(np.bincount(stage, work_per_rank, len(stage_ranks)))
 
-        halves = GroupBy(is_backward, stage)
-        above = _above_mean(halves.sum(work_per_rank), GroupBy(is_backward[halves.first]))
-        return Weights(self._take(Share(rows, work * above[halves.ids])), stage_ms)
+        above = _above_mean(work_per_rank, GroupBy(is_backward, stage), is_backward)
+        return Weights(self._take(Share(rows, work * above)), stage_ms)
 
 
-def _above_mean(times: np.ndarray, peers: GroupBy) -> np.ndarray:
-    """The share of each time that lies above the mean of its peers. It is negative for the quicker ones."""
-    return 1 - peers.mean(times)[peers.ids] / np.maximum(times, 1)
+def _above_mean(work: np.ndarray, groups: GroupBy, peers: np.ndarray) -> np.ndarray:
+    """For each row, the share of its group's time above the mean of the groups with its `peers`. It may be negative."""
+    totals, alike = groups.sum(work), GroupBy(peers[groups.first])
+    usual = alike.mean(totals)[alike.ids]
+    return (1 - usual / np.maximum(totals, 1))[groups.ids]

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from moescope.analysis.costs.model import CostModel
-from moescope.analysis.step.graph import NOTHING, Durations, Share
+from moescope.analysis.step.replay import NOTHING, Durations, Share
 from moescope.analysis.step.step import Step
 
 NOTABLE_PCT = 5  # Of a step. A cause that costs less gets no row, unless its evidence is certain.
@@ -68,6 +69,9 @@ class Cost:
         largest_first = np.argsort(-sums, kind="stable")[: (sums > 0).sum()]
         return {labels[code]: float(self.step.per_step_ms(sums[code])) for code in largest_first}
 
+    def largest(self, key: Literal["layer", "stage", "name"]) -> Any:
+        return next(iter(self.by(key)), None)
+
     def main(self, key: Literal["rank", "layer"]) -> int | None:
         """The one rank or layer that holds most of it, or None if it is spread out."""
         sums = self.by(key)
@@ -87,9 +91,8 @@ class Pricing:
     def __init__(self, step: Step, removals: Mapping[str, Removal]) -> None:
         self.step = step
         self.removals = {cause: removal for cause, removal in removals.items() if not removal.is_empty}
-        self._replayed_ms = {frozenset[str](): step.measured_ms}
-        self._bubble_ms: dict[frozenset[str], float] = {}
-        self._on_chain_ms: dict[frozenset[str], dict[str, float]] = {}
+        self._ms_without = cache(lambda causes: ms_without(step, self._removals_of(causes)))
+        self._on_chain_ms = cache(self._time_on_longest_chain)
 
     def costs(self) -> tuple[list[Cost], list[Cost]]:
         """The causes that are worth a row, in order, and then those that gain half as much."""
@@ -100,7 +103,7 @@ class Pricing:
         return found, near_misses
 
     def gain_ms(self, cause: str, after: Sequence[str] = ()) -> float:
-        return max(self._ms_without(after) - self._ms_without([*after, cause]), 0.0)
+        return max(self._ms_without(frozenset(after)) - self._ms_without(frozenset([*after, cause])), 0.0)
 
     def _select(self, least_pct: dict[str, float]) -> tuple[list[Cost], list[Cost]]:
         found: list[Cost] = []
@@ -133,29 +136,15 @@ class Pricing:
         """Nothing gains more than it takes off the longest chain, which one replay shows for all causes."""
         if not least_ms or self.removals[cause].fills_bubble:
             return True
-        changed, graph = self._changing_durations(after), self.step.graph
-        if changed not in self._on_chain_ms:
-            is_critical = np.zeros(len(graph.pieces), bool)
-            is_critical[graph.longest_chain(self._durations(changed))[0]] = True
-            self._on_chain_ms[changed] = {
-                name: self.step.per_step_ms(share.only(is_critical[share.pieces]).total.sum())
-                for name, (share, *_) in self.removals.items()
-            }
-        return self._on_chain_ms[changed][cause] + self.removals[cause].outside_ms >= least_ms
+        return self._on_chain_ms(frozenset(after))[cause] + self.removals[cause].outside_ms >= least_ms
 
-    def _ms_without(self, causes: Sequence[str]) -> float:
-        changed, removals = self._changing_durations(causes), [self.removals[cause] for cause in causes]
-        if changed not in self._replayed_ms:
-            self._replayed_ms[changed] = self.step.replayed_ms(self._durations(changed))
-        step_ms = self._replayed_ms[changed] - sum(removal.outside_ms for removal in removals)
-        if any(removal.fills_bubble for removal in removals):
-            if changed not in self._bubble_ms:
-                self._bubble_ms[changed] = self.step.bubble_ms(self._durations(changed))
-            step_ms -= self._bubble_ms[changed]
-        return max(step_ms, 0.0)
+    def _time_on_longest_chain(self, after: frozenset[str]) -> dict[str, float]:
+        step = self.step
+        chain, _ = step.graph.longest_chain(durations_without(step, self._removals_of(after)))
+        is_critical = np.zeros(len(step.graph.pieces), bool)
+        is_critical[chain] = True
+        critical = {cause: share.only(is_critical[share.pieces]) for cause, (share, *_) in self.removals.items()}
+        return {cause: step.per_step_ms(share.total.sum()) for cause, share in critical.items()}
 
-    def _changing_durations(self, causes: Sequence[str]) -> frozenset[str]:
-        return frozenset(cause for cause in causes if len(self.removals[cause].share.pieces))
-
-    def _durations(self, without: frozenset[str]) -> Durations:
-        return durations_without(self.step, [self.removals[cause] for cause in sorted(without)])
+    def _removals_of(self, causes: frozenset[str]) -> list[Removal]:
+        return [self.removals[cause] for cause in sorted(causes)]

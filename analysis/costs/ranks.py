@@ -8,8 +8,8 @@ import numpy as np
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import Removal, durations_without, ms_without
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import Durations, Share
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Durations, Share
 from moescope.analysis.step.step import Step
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import NOTHING, Share, StepGraph
+from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import WEIGHTS, arrays, query
+from moescope.analysis.step.replay import NOTHING, Share
 
 # Noise strikes two halves of a microbatch apart, and long sequences slow both. What they share must be so much more.
 SHARED_TIMES = 2

@@ -15,7 +15,7 @@ from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Finding, ms
 from moescope.analysis.diagnosis.verdict import Verdict, verdict
 from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection
+from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.step import Step, choose_record
 from moescope.analysis.step.times import CAPTURE_HINT
@@ -31,73 +31,61 @@ COLUMNS = pa.schema(
 )  # fmt: skip
 
 
-@dataclass(slots=True)
-class Diagnosis:
-    findings: list[Finding]
-    verdict: Verdict
-    notes: list[str]
-    step: Step | None  # None for a source without stage times or kernels.
-    goodput: Report | None  # Of the whole run, unless steps were selected.
-
-
-@dataclass(frozen=True, slots=True)
-class DiagnosisReport(Report):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diagnosis(Report):
     """The rows' findings, whose evidence and settings stand apart here."""
 
-    findings: tuple[Finding, ...] = ()
-    verdict: Verdict | None = None
-    goodput: Report | None = None
+    findings: tuple[Finding, ...]
+    verdict: Verdict
+    goodput: Report | None  # Of the whole run, unless steps were selected.
+    steps: str | None  # Those that were replayed, as a selection.
+    measured_ms: float | None  # Their mean. None for a source without stage times or kernels.
 
 
-def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> DiagnosisReport:
-    """A row for each cause, with its cost in milliseconds per step. A healthy source has none."""
-    return as_report(source, diagnosis(source, where, ep))
+def diagnose(source: Source, where: Selection = ALL, ep: int | None = None) -> Diagnosis:
+    """A row for each cause, with its cost in milliseconds per step. A healthy source has none.
 
-
-def as_report(source: Source, result: Diagnosis) -> DiagnosisReport:
-    rows = []
-    for finding in result.findings:
-        row = {name: getattr(finding, name, None) for name in COLUMNS.names}
-        row["command"] = finding.ask.command(source.path)
-        row["evidence"] = f"{finding.evidence} See: {row['command']}"
-        if finding.changes:
-            row["action"] = f"{finding.action} Try: {', or '.join(finding.options)}"
-            row["settings"] = " ".join(finding.changes[0])
-        rows.append(row)
-    headline = f"{result.verdict.headline} {result.verdict.detail}"
-    report = source.answer(pa.Table.from_pylist(rows, COLUMNS), result.notes if rows else [headline, *result.notes])
-    findings = tuple(result.findings)
-    return DiagnosisReport(report.table, report.notes, None, headline, findings, result.verdict, result.goodput)
-
-
-def diagnosis(source: Source, where: Selection = ALL, ep: int | None = None) -> Diagnosis:
-    """All that `diagnose` finds, as data. `ep` is the size of an expert group, for routing that does not say."""
+    `ep` is the size of an expert group, for routing that does not say.
+    """
     search = _Search(Case(source, Selection(step=where.step), ep))
     search.run(CAUSES)
-    case, step, is_urgent = search.case, search.step, search.urgent > 0
+    case, step = search.case, search.step
     if not (case.findings or search.checked - {"bad_capture"} or source.contents.flight_dumps):
         why = " ".join(case.notes) or f"To get what it needs, train with moescope, or {CAPTURE_HINT}."
         within = f" in step {where.step}" if case.where else ""
         raise CannotAnswer(f"{source.path} has no times, routing or losses{within} that could show a cause. {why}")
-    if step and not is_urgent:
+    if step and not search.urgent:
         step.require(where)
-    if source.contents.flight_dumps and not is_urgent:
-        case.notes.append("The dumps show no collective that is waiting.")
-    if source.log or (source.snapshots and not source.contents.traces):
-        case.notes.append("To learn where a step's time goes, record the job with `attach`, or capture a step.")
-    elif source.run or source.contents.traces or search.checked:
-        case.notes += _cannot_show(
-            [cause for cause in CAUSES if cause.name not in search.checked and not cause.is_urgent]
-        )
-    case.notes += search.method_notes
-    findings = [found for place, found in enumerate(case.findings) if place < search.urgent or _holds(where, found)]
-    left_out = len(case.findings) - len(findings)
     whole_run = None
     with suppress(CannotAnswer):
         whole_run = goodput(source) if where.step is None else None
-    case.notes += [whole_run.headline, *whole_run.notes[:1]] if whole_run else []
-    judged = verdict(source, step, findings, left_out, whole_run)
-    return Diagnosis(findings, judged, case.notes, step, whole_run)
+
+    findings = [found for place, found in enumerate(case.findings) if place < search.urgent or _holds(where, found)]
+    judged = verdict(source, step, findings, len(case.findings) - len(findings), whole_run)
+    headline = f"{judged.headline} {judged.detail}"
+    notes = [*case.notes, *search.limits(), *search.method_notes]
+    notes += [whole_run.headline, *whole_run.notes[:1]] if whole_run else []
+    table = pa.Table.from_pylist([_row(source, finding) for finding in findings], COLUMNS)
+    return Diagnosis(
+        table,
+        source.answer(table, notes if findings else [headline, *notes]).notes,
+        headline=headline,
+        findings=tuple(findings),
+        verdict=judged,
+        goodput=whole_run,
+        steps=spans_text(step.steps) if step and step.steps else None,
+        measured_ms=step.measured_ms if step else None,
+    )
+
+
+def _row(source: Source, finding: Finding) -> dict[str, object]:
+    row = {name: getattr(finding, name, None) for name in COLUMNS.names}
+    row["command"] = finding.ask.command(source.path)
+    row["evidence"] = f"{finding.evidence} See: {row['command']}"
+    if finding.changes:
+        row["action"] = f"{finding.action} Try: {', or '.join(finding.options)}"
+        row["settings"] = " ".join(finding.changes[0])
+    return row
 
 
 def findings_of(name: str, source: Source, where: Selection = ALL) -> list[Finding]:
@@ -130,6 +118,20 @@ class _Search:
                 costs = [other.cost_ms or 0 for other in case.findings]
                 above = [place for place, cost_ms in enumerate(costs, 1) if cost_ms >= (finding.cost_ms or 0)]
                 case.findings.insert(max([self.urgent, *above]), finding)
+
+    def limits(self) -> Iterator[str]:
+        """What the source could not show."""
+        source = self.case.source
+        if source.contents.flight_dumps and not self.urgent:
+            yield "The dumps show no collective that is waiting."
+        by_need = defaultdict(list)
+        for cause in (cause for cause in CAUSES if cause.name not in self.checked and not cause.is_urgent):
+            by_need[cause.needs].append(cause.name)
+        if source.log or (source.snapshots and not source.contents.traces):
+            yield "To learn where a step's time goes, record the job with `attach`, or capture a step."
+        elif by_need and (source.run or source.contents.traces or self.checked):
+            listed = "; ".join(f"{', '.join(names)} (needs {need})" for need, names in by_need.items())
+            yield f"This source cannot show {listed}."
 
     def _find(self, cause: Cause) -> list[Finding]:
         with suppress(CannotAnswer):
@@ -186,14 +188,6 @@ def _hidden_note(cost: Cost, alone_ms: float) -> str:
     if alone_ms >= cost.cost_ms / 2:
         return ""
     return f" Removing only this cause gains {ms(alone_ms)}: the rest comes once those above it are fixed too."
-
-
-def _cannot_show(causes: list[Cause]) -> list[str]:
-    by_need = defaultdict(list)
-    for cause in causes:
-        by_need[cause.needs].append(cause.name)
-    listed = "; ".join(f"{', '.join(names)} (needs {need})" for need, names in by_need.items())
-    return [f"This source cannot show {listed}."] if listed else []
 
 
 def _holds(where: Selection, finding: Finding) -> bool:

@@ -80,8 +80,14 @@ def valid_changes(config: Config | None, *changes: Mapping[str, object]) -> tupl
     return tuple(dict.fromkeys(found))
 
 
-def halve_and_double(config: Config, less: str, more: str) -> dict[str, object]:
+def larger_micro_batch(config: Config | None) -> dict[str, object]:
+    return {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
+
+
+def halve_and_double(config: Config | None, less: str, more: str) -> dict[str, object]:
     """The same ranks, with one axis of the mesh halved and another doubled. An odd size gives no valid config."""
+    if config is None:
+        return {}
     sizes = to_dict(config)["parallel"]
     change: dict[str, object] = {
         f"parallel.{less}": 0 if sizes[less] % 2 else sizes[less] // 2,

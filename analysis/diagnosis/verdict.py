@@ -12,7 +12,7 @@ from moescope.analysis.report import Report, counted
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.pieces import Role
 from moescope.analysis.step.step import EXPLAINED_PCT, Step
-from moescope.analysis.timeline.conditions import short_of_cores
+from moescope.analysis.timeline.readings import short_of_cores
 from moescope.analysis.training.goodput import is_wasteful
 
 

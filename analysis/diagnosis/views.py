@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import durations_without
 from moescope.analysis.costs.ranks import rank_costs
 from moescope.analysis.diagnosis.cause import Case
-from moescope.analysis.diagnosis.diagnose import Diagnosis, as_report, diagnosis
+from moescope.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from moescope.analysis.diagnosis.finding import Finding
 from moescope.analysis.diagnosis.verdict import Verdict
 from moescope.analysis.diagnosis.whatif import FIXABLE, removal_of
@@ -22,8 +23,8 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import Link, Timeline
 from moescope.analysis.step.pieces import Role, query
+from moescope.analysis.step.replay import Link, Timeline
 from moescope.analysis.step.step import Step
 from moescope.analysis.timeline.delay import few_ranks_note, ranks_that_matter
 from moescope.analysis.timeline.stages import grouped_stages
@@ -67,20 +68,17 @@ class DiagnosisViews:
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:
-        return diagnosis(self.source, self.where, self.ep)
+        return diagnose(self.source, self.where, self.ep)
 
     def findings(self) -> Report:
-        return as_report(self.source, self._diagnosis)
+        return self._diagnosis
 
     def outline(self) -> Outline:
-        result, step = self._diagnosis, self._diagnosis.step
-        steps = spans_text(step.steps) or None if step else None
-        try:
-            (row,) = summary(self.source, Selection(step=steps or self.where.step)).rows
-            figures = row | {"step_ms": step.measured_ms if step else row["step_ms"]}
-        except CannotAnswer:
-            figures = None
-        outline = Outline(result.verdict, tuple(result.findings), steps, step.measured_ms if step else None, figures)
+        found, figures = self._diagnosis, None
+        with suppress(CannotAnswer):
+            (row,) = summary(self.source, Selection(step=found.steps or self.where.step)).rows
+            figures = row | {"step_ms": found.measured_ms or row["step_ms"]}
+        outline = Outline(found.verdict, found.findings, found.steps, found.measured_ms, figures)
         # It is stored in the cache, which takes none of numpy's numbers.
         return msgspec.convert(msgspec.to_builtins(outline, enc_hook=lambda number: number.item()), Outline)
 
@@ -97,7 +95,7 @@ def rank_table(step: Step, where: Selection = ALL) -> Report:
     """What each selected rank costs the step, as `stragglers` gives it, with its pipeline stage and node."""
     layout, costs = step.graph.layout, step.derived(rank_costs)
     ranks = step.graph.ranks[where.mask("rank", step.graph.ranks)]
-    slow = [slow.rank for slow in step.derived(CostModel).devices.slow]
+    slow = list(step.derived(CostModel).devices.slow_ranks)
     columns = {
         "rank": ranks,
         "cost_ms": costs[ranks],
@@ -134,7 +132,7 @@ def replayed_pieces(step: Step, where: Selection, without: Sequence[str]) -> Rep
     begin = graph.begin[graph.rank_steps.ids]
     timelines = {
         "measured": Timeline(pieces.start - begin, pieces.end - begin),
-        "replayed": graph.replay(durations_without(step, removals), cut),
+        "replayed": graph.wiring.replay(durations_without(step, removals), cut),
     }
     labels = graph.labels(rows, names=True) | {"lane": np.where(pieces.communicates[rows], "communication", "compute")}
     both = pa.concat_tables(

@@ -19,7 +19,7 @@ from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import Durations, Link
+from moescope.analysis.step.replay import Durations, Link
 from moescope.analysis.step.step import Step, choose_record
 from moescope.analysis.step.waits import Waits, find_waits
 from moescope.planning.config import Config, override, to_dict
@@ -146,7 +146,9 @@ class _Prediction:
         def exposed_ms(waits: Waits) -> float:
             return step.per_step_ms(waits.exposed_ns[~waits.in_pipeline].sum()) / len(graph.ranks)
 
-        before, after = (exposed_ms(find_waits(graph, graph.replay(of), of)) for of in (graph.durations, durations))
+        before, after = (
+            exposed_ms(find_waits(graph, graph.wiring.replay(of), of)) for of in (graph.durations, durations)
+        )
         return {
             "predicted_ms": predicted_ms,
             "bubble_ms": 0.0 if fills_bubble else step.bubble_ms(durations),

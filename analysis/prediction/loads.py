@@ -25,13 +25,13 @@ def served(
     """
     batches = dispatch.read_batches(source, Selection(step=spans_text(steps)), every_step=True)
     placement = placement or _in_force(source, steps[0])
-    spare, node = placement.spare if spare is None else spare, layout.ranks_per_node(source, None)
-    first = dispatch.starts(batches.keys["layer"])
-    by_layer = [
-        _with_copies(loads, placement, layer, spare, node)
-        for layer, loads in zip(batches.keys["layer"][first].tolist(), np.split(batches.loads, first[1:]), strict=True)
-    ]
-    return batches, np.concatenate(by_layer)
+    return batches, _by_rank(source, batches, placement, placement.spare if spare is None else spare)
+
+
+def _by_rank(source: Source, batches: dispatch.Batches, placement: Placement, spare: int) -> np.ndarray:
+    layer, node = batches.keys["layer"], layout.ranks_per_node(source, None)
+    layers = np.unique(layer).tolist()
+    return np.concatenate([_with_copies(batches.loads[layer == of], placement, of, spare, node) for of in layers])
 
 
 def _in_force(source: Source, step: int) -> Placement:
@@ -41,31 +41,19 @@ def _in_force(source: Source, step: int) -> Placement:
     raise CannotAnswer(f"{source.path} does not say which rank held which expert.")
 
 
-def fewest_spares(source: Source, steps: list[int]) -> tuple[int, float]:
-    """The spare experts that remove most of these steps' imbalance, and the share of it that they remove.
-
-    They are tried on a few layers. (0, 0.0) says that no more than the run had would help.
-    """
-    config = source.config
-    if config is None or config.mesh.ep == 1:
-        return 0, 0.0
+def fewest_spares(source: Source, config: Config, steps: list[int]) -> int:
+    """The spare experts that remove most of these steps' imbalance, tried on a few layers. 0 if no more would help."""
     layers = config.model.moe_layers[:: -(-len(config.model.moe_layers) // LAYERS_TRIED)]
-    where = Selection(step=",".join(map(str, steps)), layer=",".join(map(str, layers)))
-    batches, spans = dispatch.read_batches(source, where, every_step=True), layout.placements(source, None)
-    placement = _in_force(source, steps[0])
-    as_run = dispatch.served(batches, spans, as_run=True)
+    batches = dispatch.read_batches(source, Selection(spans_text(steps), layer=spans_text(layers)), every_step=True)
+    placement, experts = _in_force(source, steps[0]), config.model.num_experts
+    as_run = dispatch.served(batches, layout.placements(source, None), as_run=True)
     even = as_run.sum() / placement.ep
-    excess, best = as_run.max(1).sum() - even, (0, 0.0)
-    experts, node = batches.loads.shape[1], layout.ranks_per_node(source, None)
+    excess, best, best_left = as_run.max(axis=1).sum() - even, 0, 1.0
     for spare in range(config.parallel.spare_experts + 1, min(MOST_SPARES, experts - experts // placement.ep) + 1):
-        peaks = 0
-        for layer in np.unique(batches.keys["layer"]).tolist():
-            loads = batches.loads[batches.keys["layer"] == layer]
-            peaks += _with_copies(loads, placement, layer, spare, node).max(1).sum()
-        removed = float(1 - (peaks - even) / excess) if excess > 0 else 0.0
-        if removed > best[1] + 0.05:
-            best = spare, removed
-        if removed >= ENOUGH:
+        left = (_by_rank(source, batches, placement, spare).max(axis=1).sum() - even) / excess if excess > 0 else 1
+        if left < best_left - 0.05:
+            best, best_left = spare, left
+        if left <= 1 - ENOUGH:
             break
     return best
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.analysis.sources.grouping import GroupBy, join, order_by
-from moescope.analysis.step.graph import Durations
 from moescope.analysis.step.pieces import PHASES
+from moescope.analysis.step.replay import Durations
 from moescope.analysis.step.step import Step
 from moescope.planning.config import Config
 from moescope.planning.errors import CannotAnswer

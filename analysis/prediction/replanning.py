@@ -15,8 +15,8 @@ from moescope.analysis.prediction.nominal import machine
 from moescope.analysis.prediction.task_durations import TaskDurations
 from moescope.analysis.report import counted
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import Durations
 from moescope.analysis.step.planned import PlannedGraph, PlannedStep
+from moescope.analysis.step.replay import Durations
 from moescope.analysis.step.step import MOST_ROWS, Step
 from moescope.planning.config import Config
 from moescope.planning.devices import find_device

@@ -5,9 +5,9 @@ import numpy as np
 from moescope.analysis.costs.experts import ExpertFit, served_by
 from moescope.analysis.prediction import loads
 from moescope.analysis.prediction.nominal import Machine, machine
-from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import Share, StepGraph
+from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Share
 from moescope.analysis.step.step import Step
 from moescope.planning.config import Config
 from moescope.planning.copies import copy_bytes
@@ -56,7 +56,7 @@ def _in_every_step(graph: StepGraph, saved: Share, last_step: int) -> Share:
     """In steps whose tokens were not read, each rank's experts in a layer save what they do on average in the last."""
     pieces = graph.pieces
     rows = np.union1d(np.flatnonzero(pieces.role == Role.EXPERTS), saved.pieces)
-    alike, at = GroupBy(*pieces.columns(rows, "rank", "layer", "phase").values()), np.searchsorted(rows, saved.pieces)
+    alike, at = pieces.group_by(rows, "rank", "layer", "phase"), np.searchsorted(rows, saved.pieces)
     work, in_last = np.zeros(len(rows)), pieces.step[rows] == last_step
     work[at] = saved.work
     on_average = (alike.sum(work * in_last) / np.maximum(alike.sum(in_last), 1))[alike.ids]

@@ -8,8 +8,8 @@ import numpy as np
 from moescope.analysis.prediction.changes import Changes, name_contains
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import Durations
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Durations
 from moescope.analysis.step.step import Step
 from moescope.analysis.step.times import CAPTURE_HINT, step_times
 from moescope.planning.errors import CannotAnswer

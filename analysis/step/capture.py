@@ -6,9 +6,10 @@ from moescope.analysis.sources.columns import batches, numbers, take
 from moescope.analysis.sources.derived.clocks import SLACK_NS, on_aligned_clock
 from moescope.analysis.sources.grouping import NEVER, GroupBy, changes, join, order_by
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import Edges, RankLayout, StepGraph, Wiring, started_ahead
+from moescope.analysis.step.graph import RankLayout, StepGraph, started_ahead
 from moescope.analysis.step.launches import STALL_NS, HostSteps, LaunchRecords, host_lane
 from moescope.analysis.step.pieces import PHASE_SQL, SLIVER, Names, Pieces, Role, read_columns, text_column
+from moescope.analysis.step.replay import Edges, Wiring
 from moescope.analysis.step.streams import inferred_stream_waits, recorded_stream_waits
 from moescope.analysis.step.times import StepTimes
 
@@ -73,10 +74,11 @@ def capture_graph(source: Source, times: StepTimes) -> StepGraph:
 
     pieces.rearrange(slice(None), [launches])
     chained = ~changes(pieces.rank) & ~changes(pieces.stream)
+    group, leaves_early = with_launches(group, -1), with_launches(leaves_early)
     guess = "Where the trace records no stream's wait, a kernel is taken to need what last ended on another."
     return StepGraph(
         pieces=pieces,
-        wiring=Wiring(chained, edges, with_launches(group, -1), with_launches(leaves_early)),
+        wiring=Wiring(chained, edges, group, leaves_early, pieces.role == Role.PIPELINE, pieces.timeline),
         rank_steps=GroupBy(pieces.rank),
         window=np.zeros(len(begin), np.int32),
         begin=begin,

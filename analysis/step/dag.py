@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from moescope.analysis.sources.grouping import GroupBy, order_by
+from moescope.analysis.sources.grouping import GroupBy, changes, order_by
 
 NodeTimes = Callable[[np.ndarray], np.ndarray]
 _WINDOW_CELLS = 4096  # How many nodes one round of `_sweep` looks at, over all lanes.
@@ -23,34 +23,36 @@ class Dag:
     def __init__(
         self, chained: np.ndarray, sources: np.ndarray, targets: np.ndarray, recorded_time: NodeTimes | None = None
     ) -> None:
-        self.size = count = len(chained)
+        self.size = len(chained)
         # A run is a stretch of one lane. The runs of one level wait only for runs of earlier levels.
-        starts, lengths, widths = _sweep(chained, sources, targets, recorded_time)
-        first_runs = np.cumsum(widths) - widths
-        level_of_run = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
-        by_start = order_by(starts)
-        run_of_node = np.repeat(by_start.astype(np.int32), lengths[by_start])
+        first_node, run_length, level_width = _sweep(chained, sources, targets, recorded_time)
+        first_run = _sum_before(level_width)
+        level = np.arange(len(level_width), dtype=np.int32).repeat(level_width)
+        by_node = order_by(first_node)
+        run = by_node.astype(np.int32).repeat(run_length[by_node])
 
-        forward = level_of_run[run_of_node[sources]] < level_of_run[run_of_node[targets]]
-        given = np.flatnonzero(forward).astype(np.int32)
-        # Each run also follows the node before it, or time 0, which is node -1.
-        sources = np.concatenate([sources[given], np.where(chained[starts], starts - 1, -1)], dtype=np.int32)
-        targets = np.concatenate([targets[given], starts], dtype=np.int32)
-        first_places = np.cumsum(lengths) - lengths
-        places = (first_places - starts).astype(np.int32)[run_of_node] + np.arange(count, dtype=np.int32)
-        order = order_by(places[targets])
-        self._sources, self._targets = sources[order], targets[order]
-        self._given = np.append(given, np.full(len(starts), -1, np.int32))[order]
-        edges_until = np.cumsum(np.bincount(places[targets], minlength=count), dtype=np.int32)
-        self._last_edge = edges_until[places] - 1  # The last edge into a node's run, up to the node.
-        self._bounds = np.append(np.append(0, edges_until)[first_places[first_runs]], len(order)).tolist()
+        # An edge that reaches no later level closes a cycle. A run follows the node before it, or node -1 at time 0.
+        given = np.flatnonzero(level[run[sources]] < level[run[targets]]).astype(np.int32)
+        sources = np.concatenate([sources[given], np.where(chained[first_node], first_node - 1, -1)], dtype=np.int32)
+        targets = np.concatenate([targets[given], first_node], dtype=np.int32)
+        given = np.append(given, np.full(len(first_node), -1, np.int32))
+
+        # The edges stand in the order in which the sweep visited their targets.
+        first_visit = _sum_before(run_length)
+        visit = (first_visit - first_node).astype(np.int32)[run] + np.arange(self.size, dtype=np.int32)
+        order = order_by(visit[targets])
+        self._sources, self._targets, self._given = sources[order], targets[order], given[order]
+        edges_before = np.zeros(self.size + 1, np.int32)
+        np.cumsum(np.bincount(visit[targets], minlength=self.size), out=edges_before[1:])
+        self._level_bounds = [*edges_before[first_visit[first_run]].tolist(), len(order)]
+        self._last_edge = edges_before[1:][visit] - 1  # The last edge into a node's run, up to the node.
         self._feeds = np.append(self._last_edge, np.int32(len(order)))[self._sources]
 
         # One running maximum serves a whole level, since each run's values are lifted above those of the one before.
-        self._lift = 2**61 // (int(widths.max(initial=0)) + 1)
-        place_in_level = (np.arange(len(starts)) - first_runs[level_of_run]).astype(np.int32)
-        self._lifts = np.append(place_in_level[run_of_node[self._targets]], np.int32(0))
-        self._bias = (self._lifts[:-1] - self._lifts[self._feeds]) * np.int64(self._lift)
+        self._lift = np.int64(2**61 // (int(level_width.max(initial=0)) + 1))
+        place_in_level = (np.arange(len(first_node)) - first_run[level]).astype(np.int32)
+        self._lifts = np.append(place_in_level[run[self._targets]], np.int32(0))
+        self._bias = (self._lifts[:-1] - self._lifts[self._feeds]) * self._lift
 
     def ends(self, durations: np.ndarray, cut: np.ndarray | None = None, nodes: np.ndarray | None = None) -> np.ndarray:
         """The ends of `nodes`, or of all. Durations are integers, and `cut` marks edges to leave out."""
@@ -61,7 +63,7 @@ class Dag:
         sums, delays = self._delays(durations, None)
         last_nodes = nodes[GroupBy(groups).argmax(self._ends(sums, delays, nodes))]
         raises = np.append(True, delays[1:-1] != delays[:-2])
-        raises[self._bounds[:-1]] = True
+        raises[self._level_bounds[:-1]] = True
         binding = np.maximum.accumulate(np.where(raises, np.arange(len(raises), dtype=np.int32), 0))
         stretches = []
         for node in last_nodes[::-1].tolist():
@@ -74,7 +76,7 @@ class Dag:
 
     def _ends(self, sums: np.ndarray, delays: np.ndarray, nodes: np.ndarray | slice) -> np.ndarray:
         edges = self._last_edge[nodes]
-        return delays[edges] - self._lifts[edges] * np.int64(self._lift) + sums[1:][nodes]
+        return delays[edges] - self._lifts[edges] * self._lift + sums[1:][nodes]
 
     def _delays(self, durations: np.ndarray, cut: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         sums = np.zeros(len(durations) + 2, np.int64)
@@ -85,7 +87,7 @@ class Dag:
         if cut is not None:
             weights[np.append(cut, False)[self._given]] -= 2**61
         delays, feeds = np.zeros(len(weights) + 1, np.int64), self._feeds
-        for low, high in pairwise(self._bounds):
+        for low, high in pairwise(self._level_bounds):
             offered = delays.take(feeds[low:high])
             offered += weights[low:high]
             np.maximum.accumulate(offered, out=delays[low:high])
@@ -115,25 +117,31 @@ def _sweep(
         if not len(active):
             stuck = np.flatnonzero(is_next)
             active = stuck[:1] if recorded_time is None else stuck[[recorded_time(stuck).argmin()]]
+        # Each active lane runs up to the first node that still waits, or to the end of the window.
         is_next[active] = False
         window = free[active[:, None] + ahead[: min(max(_WINDOW_CELLS // len(active), 6), longest)]]
         window[:, -1] = False
         length = window.argmin(axis=1) + 1
         following = active + length
         is_next[following[continues[following]]] = True
+
         first = first_follower[active]
         reached = followers[_ranges(first, first_follower[following] - first)]
         np.subtract.at(missing, reached, one)
-        reached = reached[missing[reached] == 0]
-        free[reached] = continues[reached]
+        released = reached[missing[reached] == 0]
+        free[released] = continues[released]
         starts.append(active[::-1])  # Later nodes have larger running sums, and so smaller delays.
         lengths.append(length[::-1])
         done += int(length.sum())
-        candidates = np.concatenate([reached, following[missing[following] == 0]])
+        candidates = np.concatenate([released, following[missing[following] == 0]])
         active = np.sort(candidates[is_next[candidates]])
-        active = np.concatenate([active[:1], active[1:][active[1:] != active[:-1]]])
+        active = active[changes(active)]
     widths = np.array([len(level) for level in starts[1:]], np.int64)
     return np.concatenate(starts), np.concatenate(lengths), widths
+
+
+def _sum_before(counts: np.ndarray) -> np.ndarray:
+    return np.cumsum(counts) - counts
 
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

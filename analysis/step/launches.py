@@ -7,8 +7,8 @@ import numpy as np
 from moescope.analysis.sources.columns import take
 from moescope.analysis.sources.derived.clocks import SLACK_NS
 from moescope.analysis.sources.grouping import NEVER, asof_join, changes, join, order_by
-from moescope.analysis.step.graph import Edges, Link
 from moescope.analysis.step.pieces import Pieces, Role
+from moescope.analysis.step.replay import Edges, Link
 
 STALL_NS = 1_000_000  # Python takes some tens of microseconds for a launch. A host that takes this long did more.
 FULL_QUEUE = 950  # With about a thousand launches pending, CUDA makes the host wait.

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.database import cursor
-from moescope.analysis.sources.grouping import asof_join, shared_keys
+from moescope.analysis.sources.grouping import GroupBy, asof_join, shared_keys
+from moescope.analysis.step.replay import Timeline
 
 PHASES = (None, "f", "b", "w", "c")  # `c` is a forward pass that belongs to no microbatch's own work.
 NO_PHASE, FORWARD, BACKWARD, WEIGHTS, COUNTING = range(5)
@@ -67,6 +68,13 @@ class Pieces:
     def is_backward(self) -> np.ndarray:
         return (self.phase == BACKWARD) | (self.phase == WEIGHTS)
 
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(self.start, self.end)
+
+    def middle(self, rows: np.ndarray) -> np.ndarray:
+        return (self.start[rows] + self.end[rows]) // 2
+
     def take(self, rows: np.ndarray, **changed: Any) -> "Pieces":
         """A copy of these rows, with some columns set anew."""
         taken = Pieces(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -82,6 +90,9 @@ class Pieces:
 
     def columns(self, rows: np.ndarray, *names: str) -> dict[str, np.ndarray]:
         return {name: getattr(self, name)[rows] for name in names}
+
+    def group_by(self, rows: np.ndarray, *names: str) -> GroupBy:
+        return GroupBy(*self.columns(rows, *names).values())
 
     def next_user(self, transfers: np.ndarray, users: np.ndarray, keys: Sequence[np.ndarray]) -> np.ndarray:
         """For each transfer, the first of `users` with the same keys to be under way after it has ended, or -1."""

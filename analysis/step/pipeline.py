@@ -9,8 +9,17 @@ import numpy as np
 
 from moescope.analysis.sources.columns import take
 from moescope.analysis.sources.grouping import GroupBy, asof_join, changes, join, shared_keys
-from moescope.analysis.step.pieces import BACKWARD, COUNTING, FORWARD, WEIGHTS, Pieces, Role
+from moescope.analysis.step.pieces import BACKWARD, COUNTING, FORWARD, WEIGHTS, Pieces, Role, query
 from moescope.analysis.step.timing_rows import COMPUTE_STREAM
+
+# The wait at a step's end may have the same name as those of the microbatches, and outweigh them.
+_BEFORE_CONSUMERS = """
+    WITH weighed AS (
+        SELECT *, CASE WHEN microbatch >= 0 OR max(microbatch) OVER (PARTITION BY stage) < 0 THEN blocked END AS ns
+        FROM waits)
+    SELECT stage FROM weighed GROUP BY stage
+    HAVING 2 * count(DISTINCT next_work) FILTER (is_before_consumer) >= {consumers}
+       AND 2 * sum(ns) FILTER (is_before_consumer) > sum(ns)"""
 
 
 class Handovers(NamedTuple):
@@ -100,22 +109,14 @@ def _chunks(pieces: Pieces, stages: np.ndarray, in_pass: np.ndarray) -> tuple[np
 
 def _recognise_transfers(pieces: Pieces, rank_step: np.ndarray, consumers: np.ndarray) -> None:
     """Whatever it is called, a stage is the pipeline's if compute waits in it just before passes that need an input."""
-    waits = np.flatnonzero(pieces.communicates & (pieces.blocked > 0))
+    rows = np.flatnonzero((pieces.role > Role.EXCHANGE) & (pieces.blocked > 0))
     work = np.flatnonzero(pieces.computes)
-    following = take(work, np.minimum(np.searchsorted(work, waits), len(work) - 1))
-    is_before_consumer = np.isin(following, consumers) & (rank_step[following] == rank_step[waits])
-    is_frequent = pieces.microbatch[waits] >= 0
-    for stage in np.unique(pieces.stage[waits[is_before_consumer]]):
-        of_stage = pieces.stage[waits] == stage
-        if (pieces.role[waits[of_stage]] == Role.EXCHANGE).any():
-            continue
-        preceded = np.unique(following[of_stage & is_before_consumer])
-        precedes_most = 2 * len(preceded) >= len(consumers)
-        # The wait at a step's end may have the same name, and outweigh the others.
-        counted = of_stage & is_frequent if (of_stage & is_frequent).any() else of_stage
-        waited = pieces.blocked[waits] * counted
-        if precedes_most and 2 * waited[is_before_consumer].sum() > waited.sum():
-            pieces.role[pieces.stage == stage] = Role.PIPELINE
+    next_work = take(work, np.searchsorted(work, rows))
+    is_before_consumer = np.isin(next_work, consumers) & (rank_step[next_work] == rank_step[rows])
+    waits = pieces.columns(rows, "stage", "microbatch", "blocked")
+    waits |= {"next_work": next_work, "is_before_consumer": is_before_consumer}
+    stages = query(_BEFORE_CONSUMERS.format(consumers=len(consumers)), waits=waits)["stage"].to_numpy()
+    pieces.role[np.isin(pieces.stage, stages)] = Role.PIPELINE
 
 
 def _transfer_rows(pieces: Pieces, rank_step: np.ndarray, passes: _Passes) -> tuple[np.ndarray, np.ndarray]:
@@ -130,10 +131,8 @@ def _transfer_rows(pieces: Pieces, rank_step: np.ndarray, passes: _Passes) -> tu
     has_layer = pieces.layer[rows] >= 0
     follows_convention = has_phases and has_layer.any() and not has_layer.all()
     sends, receives = (~has_layer, has_layer) if follows_convention else (slice(None), slice(None))
-    ending = (pieces.start[last] + pieces.end[last]) // 2
-    sent_next = asof_join(of_row[sends], pieces.start[rows[sends]], of_pass, ending, later=True)
-    beginning = (pieces.start[first] + pieces.end[first]) // 2
-    received_last = asof_join(of_row[receives], pieces.end[rows[receives]], of_pass, beginning)
+    sent_next = asof_join(of_row[sends], pieces.start[rows[sends]], of_pass, pieces.middle(last), later=True)
+    received_last = asof_join(of_row[receives], pieces.end[rows[receives]], of_pass, pieces.middle(first))
     send, receive = take(rows[sends], sent_next), take(rows[receives], received_last)
     # A row with no labels that stands just before a pass is its receive.
     before = np.maximum(first - 1, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moescope.analysis.step.dag import Dag
+from moescope.analysis.step.replay import Durations, Edges, Wiring
 from moescope.planning.config import Config
 from moescope.planning.tasks import StepLayout, TaskKind, step_layout, step_tasks
 
@@ -27,30 +27,18 @@ class PlannedGraph:
         kind_numbers = {kind: number for number, kind in enumerate(self.kinds)}
         self.kind_of_task = np.array([kind_numbers[task.kind] for task in tasks])
         numbers = {task: number for number, task in enumerate(tasks)}
-        edges = np.array([(numbers[needed], number) for task, number in numbers.items() for needed in task.inputs], int)
-        needed, needing = edges.reshape(-1, 2).T
+        inputs = [(numbers[needed], number) for task, number in numbers.items() for needed in task.inputs]
+        needed, needing = np.array(inputs, int).reshape(-1, 2).T
         lanes = [(task.pp_rank, task.stream) for task in tasks]
         follows = np.array([False] + [lane == before for before, lane in pairwise(lanes)])
 
-        # A collective has two nodes on each rank, its arrival and its end, and one for each group between them.
-        sizes = np.array([{"ep": ep, "stage": stage_size, None: 1}[task.group] for task in tasks])
-        self._last_nodes = np.cumsum(1 + (sizes > 1)) - 1
-        first_nodes = self._last_nodes - (sizes > 1)
-        self._rank_nodes, self.stage_size = int(self._last_nodes[-1]) + 1, stage_size
-        chained = np.ones(self._rank_nodes, bool)
-        chained[first_nodes] = follows
-        ranks = np.arange(stage_size)[:, None]
-        offsets, meeting = ranks * self._rank_nodes, np.flatnonzero(sizes > 1)
-        groups = stage_size // sizes[meeting]
-        joins = stage_size * self._rank_nodes + np.cumsum(groups) - groups + ranks // sizes[meeting]
-        sources = [offsets + self._last_nodes[needed], offsets + first_nodes[meeting], joins]
-        targets = [offsets + first_nodes[needing], joins, offsets + self._last_nodes[meeting]]
-        self._nodes = stage_size * self._rank_nodes + int(groups.sum())
-        self._dag = Dag(
-            np.append(np.tile(chained, stage_size), np.zeros(int(groups.sum()), bool)),
-            np.concatenate(sources, axis=None),
-            np.concatenate(targets, axis=None),
-        )
+        # The pieces are all tasks of the first rank of each stage, then those of the second, and so on.
+        self.stage_size, rank = stage_size, np.arange(stage_size)[:, None]
+        edges = Edges.of(rank * len(tasks) + needed, rank * len(tasks) + needing)
+        members = np.array([{"ep": ep, "stage": stage_size, None: 1}[task.group] for task in tasks])
+        group = np.where(members > 1, np.arange(len(tasks)) * stage_size + rank // members, -1).ravel()
+        none = np.zeros(len(group), bool)
+        self._wiring = Wiring(np.tile(follows, stage_size), edges, group, leaves_early=none, in_pipeline=none)
 
         on_compute = np.array([task.stream == "compute" for task in tasks])
         is_pipeline = np.array([task.label[0] == "pipeline" for task in tasks])
@@ -62,10 +50,8 @@ class PlannedGraph:
 
     def replay(self, ms: np.ndarray) -> PlannedStep:
         """`ms` is how long each task takes on each rank: [ranks of a stage, tasks]."""
-        durations = np.zeros(self._nodes, np.int64)
-        by_rank = durations[: self.stage_size * self._rank_nodes].reshape(self.stage_size, -1)
-        by_rank[:, self._last_nodes] = np.rint(ms * 1e6)
-        ends = self._dag.ends(durations)[: by_rank.size].reshape(by_rank.shape)[:, self._last_nodes] / 1e6
+        durations = Durations(gap=np.zeros(ms.size), work=1e6 * ms.ravel())
+        ends = self._wiring.ends(durations, np.arange(ms.size)).reshape(ms.shape) / 1e6
         stood = (np.diff(ends, axis=1, prepend=0) - np.where(self._is_collective, 0, ms)).mean(axis=0)
         bubble = np.bincount(self._pp_rank, stood * (self._counted & self._after_pipeline)).min()
         exposed = stood[self._counted & ~self._after_pipeline].sum() / self._pp

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +13,13 @@ from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import path
 from moescope.analysis.step.capture import capture_graph
-from moescope.analysis.step.graph import Durations, Link, StepGraph
-from moescope.analysis.step.pieces import Role, arrays
+from moescope.analysis.step.graph import StepGraph
+from moescope.analysis.step.pieces import arrays
+from moescope.analysis.step.replay import Durations, Link
 from moescope.analysis.step.times import CAPTURE_HINT, StepTimes, capture_times, run_times
 from moescope.analysis.step.timing import timing_graph
 from moescope.analysis.step.timing_rows import COMPUTE_STREAM
-from moescope.analysis.step.waits import Waits, recorded_waits
+from moescope.analysis.step.waits import Waits, find_waits
 from moescope.instrumentation.labels import GC_STAGE
 from moescope.planning.errors import CannotAnswer
 
@@ -27,11 +28,6 @@ Record = Literal["timing", "capture"]
 # Of `timing` or of kernels. The first keeps an answer within a second, and a diagnosis of the second takes about 1 GB.
 QUICK_ROWS, MOST_ROWS = 200_000, 3_200_000
 EXPLAINED_PCT = 75  # Below this, a record says too little of its step to call it healthy.
-
-
-class Choice(NamedTuple):
-    record: Record
-    times: StepTimes
 
 
 def times_stages(source: Source) -> bool:
@@ -54,11 +50,8 @@ def choose_record(source: Source, where: Selection, finest: bool = False) -> Rec
     return "timing" if uncaptured.num_rows and not (finest and where.step is None) else "capture"
 
 
-def choose_steps(source: Source, where: Selection, record: Record | None = None) -> Choice:
+def choose_steps(source: Source, where: Selection, record: Record) -> StepTimes:
     """The latest steady steps of the selection that the record holds, as many as can be read at once."""
-    record = record or choose_record(source, where)
-    if record is None:
-        raise source.lacks("stage times or GPU kernels", f"train with moescope, attach its recorder, or {CAPTURE_HINT}")
     if record == "timing":
         times, rows = run_times(source), _timing_rows(source, where)
     else:
@@ -83,7 +76,7 @@ def choose_steps(source: Source, where: Selection, record: Record | None = None)
         fact = f"Read the last {counted(count, 'step')} of the {len(times.step):,} that it has."
         times = times.only(np.arange(len(times.step))[-count:])
         times.notes.insert(0, Note(fact, "step", "Choose others with {}."))
-    return Choice(record, times)
+    return times
 
 
 def _timing_rows(source: Source, where: Selection) -> Any:
@@ -97,9 +90,8 @@ def _timing_rows(source: Source, where: Selection) -> Any:
 class Step:
     """The mean of the chosen steps. It always holds all ranks and layers. Times in milliseconds are per step."""
 
-    def __init__(self, source: Source, where: Selection = ALL, choice: Choice | None = None) -> None:
-        self.source = source
-        self.record, self.times = choice or choose_steps(source, where)
+    def __init__(self, source: Source, record: Record, times: StepTimes) -> None:
+        self.source, self.record, self.times = source, record, times
         self.steps: list[int] = self.times.step.tolist() if self.times.is_marked else []
         self.measured_ms = float(self.times.ms.mean())
         self._derived: dict[object, object] = {}
@@ -107,12 +99,16 @@ class Step:
     @staticmethod
     def of(source: Source, where: Selection = ALL, record: Record | None = None) -> "Step":
         """The source keeps its latest Step of one step, and of several, for the next question."""
-        choice = choose_steps(source, where, record)
-        key = Step, choice.record, len(choice.times.step) == 1
+        record = record or choose_record(source, where)
+        if record is None:
+            hint = f"train with moescope, attach its recorder, or {CAPTURE_HINT}"
+            raise source.lacks("stage times or GPU kernels", hint)
+        times = choose_steps(source, where, record)
+        key = Step, record, len(times.step) == 1
         held = cast(Step | None, source.held.get(key))
-        if held is None or not np.array_equal(held.times.step, choice.times.step):
-            held = source.held[key] = Step(source, choice=choice)
-        held.times = choice.times  # Its notes speak of this selection.
+        if held is None or not np.array_equal(held.times.step, times.step):
+            held = source.held[key] = Step(source, record, times)
+        held.times = times  # Its notes speak of this selection.
         return held
 
     def derived(self, build: Callable[["Step"], T]) -> T:
@@ -127,7 +123,8 @@ class Step:
 
     @cached_property
     def waits(self) -> Waits:
-        return recorded_waits(self.graph)
+        graph = self.graph
+        return find_waits(graph, graph.pieces.timeline, graph.durations, graph.pieces.blocked)
 
     @cached_property
     def critical_path(self) -> pa.Table:
@@ -161,9 +158,9 @@ class Step:
 
     @cached_property
     def has_pipeline(self) -> bool:
-        graph = self.graph
-        is_paired = (graph.pieces.role == Role.PIPELINE) & (graph.wiring.group >= 0)
-        return bool(is_paired.any() or (graph.wiring.edges.link == Link.PIPELINE).any())
+        wiring = self.graph.wiring
+        is_paired = wiring.in_pipeline & (wiring.group >= 0)
+        return bool(is_paired.any() or (wiring.edges.link == Link.PIPELINE).any())
 
     def bubble_ms(self, durations: Durations | None = None) -> float:
         """What filling and draining take: the gain if no rank waited for the pipeline, with all microbatches alike.
@@ -180,12 +177,12 @@ class Step:
 
     def _bubble_ms(self, durations: Durations) -> float:
         if not self.has_pipeline:  # Where the other ends are not in the record, all that is known is that ranks waited.
-            has_transfers = (self.graph.pieces.role == Role.PIPELINE).any()
+            has_transfers = self.graph.wiring.in_pipeline.any()
             waited_ns = self.waits.exposed_ns[self.waits.in_pipeline].sum() if has_transfers else 0
             return float(self.per_step_ms(waited_ns)) / len(self.graph.ranks)
         operations = self._operations
         gap, work = (operations.mean(ns)[operations.ids] for ns in durations)
-        work[self.graph.pieces.role == Role.PIPELINE] = 0
+        work[self.graph.wiring.in_pipeline] = 0
         alike = Durations(gap, work)
         return self.replayed_ms(alike) - self.replayed_ms(alike, Link.PIPELINE)
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from moescope.analysis.sources.grouping import NEVER, asof_join, changes, join, order_by
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import Edges, Link
 from moescope.analysis.step.pieces import Pieces, arrays
+from moescope.analysis.step.replay import Edges, Link
 
 BACK_TO_BACK_NS = 5_000  # A kernel that starts this soon after it could have waited for nothing else.
 

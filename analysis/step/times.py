@@ -118,13 +118,16 @@ class StepTimes:
     def is_marked(self) -> bool:
         return -1 not in self.step
 
+    def index_of(self, steps: np.ndarray) -> np.ndarray:
+        """Work in no step counts with the first."""
+        return np.minimum(np.searchsorted(self.step, steps), len(self.step) - 1)
+
     def only(self, kept: np.ndarray) -> "StepTimes":
         between_ms = (self.ms - self.own_ms)[kept]
         return StepTimes(self.step[kept], self.ms[kept], self.is_steady[kept], [*self.notes], self.since_ns, between_ms)
 
     def within(self, where: Selection) -> "StepTimes":
-        spans = where.spans().get("step", [(-1, np.inf)])
-        return self.only(np.any([(low <= self.step) & (self.step <= high) for low, high in spans], axis=0))
+        return self.only(where.mask("step", self.step))
 
     def judged(self) -> "StepTimes":
         """The steady steps, or all where none is."""

@@ -10,12 +10,13 @@ from moescope.analysis.sources.derived import clocks
 from moescope.analysis.sources.grouping import GroupBy, changes, join, order_by
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.gaps import GapWaits, find_gap_waits
-from moescope.analysis.step.graph import Edges, Link, RankLayout, Spans, StepGraph, Wiring, started_ahead
+from moescope.analysis.step.graph import RankLayout, Spans, StepGraph, on_one_axis, started_ahead
 from moescope.analysis.step.meetings import DATA, EP, TOGETHER, WORLD, Meetings
 from moescope.analysis.step.pieces import SLIVER, Role, query
 from moescope.analysis.step.pipeline import Handovers, find_handovers, pipeline_stages
+from moescope.analysis.step.replay import Edges, Link, Wiring
 from moescope.analysis.step.times import StepTimes
-from moescope.analysis.step.timing_rows import COMPUTE_STREAM, on_one_axis, read_timing
+from moescope.analysis.step.timing_rows import COMPUTE_STREAM, read_timing
 
 UNTRACED_WAIT = "untraced wait"
 _BY_CAUSALITY = f"""
@@ -120,8 +121,7 @@ class _Builder:
 
     def drop_impossible_handovers(self) -> None:
         pieces, found = self.pieces, self.handovers
-        half_made = (pieces.start[found.producer] + pieces.end[found.producer]) // 2
-        is_possible = half_made <= pieces.start[found.consumer]
+        is_possible = pieces.middle(found.producer) <= pieces.start[found.consumer]
         if not is_possible.all():
             self.warnings.append(
                 f"{(~is_possible).sum():,} of {len(is_possible):,} pipeline transfers would arrive before they were "
@@ -201,7 +201,7 @@ class _Builder:
         pieces, rank_step = self.pieces, self.rank_steps.ids
         main = np.flatnonzero(pieces.stream == COMPUTE_STREAM)
         side = np.flatnonzero(pieces.stream != COMPUTE_STREAM)
-        start, end = on_one_axis(pieces)
+        start, end = on_one_axis(self.rank_steps, pieces.timeline)
         sliver = (end[main] - start[main]) // SLIVER
         nearly_ended = np.maximum.accumulate(end[main] - sliver)
         before = take(main, np.searchsorted(nearly_ended, start[side], "right") - 1)
@@ -287,7 +287,8 @@ class _Builder:
         edges = Edges(new_row[awaited], new_row[waiting], link)
         leaves_early = np.zeros(len(order), bool)
         leaves_early[new_row[self.buffered_sends]] = True
-        return rank_steps, Wiring(chained, edges, self.group[order], leaves_early)
+        in_pipeline = pieces.role == Role.PIPELINE
+        return rank_steps, Wiring(chained, edges, self.group[order], leaves_early, in_pipeline, pieces.timeline)
 
     def _begin(self, windows: GroupBy, step_index: np.ndarray) -> np.ndarray:
         """Each rank's step begins with the first rank's, unless it ends a whole step later than that.

@@ -1,22 +1,32 @@
 """Read a `timing` table of any trainer into pieces, and tell which of them ran on the compute stream."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 
 from moescope.analysis.sources.columns import encoded
-from moescope.analysis.sources.derived.intervals import end_to_end, reach_before
+from moescope.analysis.sources.derived.intervals import reach_before
 from moescope.analysis.sources.grouping import NEVER, GroupBy, changes
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step import pieces as columns
-from moescope.analysis.step.pieces import COUNTING, FORWARD, SLIVER, Names, Pieces, Role, read_columns
+from moescope.analysis.step.graph import on_one_axis
+from moescope.analysis.step.pieces import (
+    COUNTING,
+    FORWARD,
+    LOADER_NAMES,
+    PHASE_SQL,
+    SLIVER,
+    Names,
+    Pieces,
+    Role,
+    read_columns,
+)
+from moescope.analysis.step.replay import Timeline
 from moescope.instrumentation.labels import GC_STAGE
 
 COMPUTE_STREAM = 0  # A transfer beside it runs on a stream that is numbered by its role.
 # What a stage's name suggests. Whether it is a transfer is decided by how it behaves.
 _ROLES = {
-    Role.DATA: columns.LOADER_NAMES,
+    Role.DATA: LOADER_NAMES,
     Role.ROLLOUT: r"^rollout$",
     Role.APART: r"^(checkpoint|eval)$",
     Role.PIPELINE: r"pipeline|p2p|(^|_)(send|recv|receive)",
@@ -25,15 +35,9 @@ _ROLES = {
     Role.EXPERTS: r"^(mlp|moe|(routed_|moe_)?experts?(_\w+)?)$",
 }
 _ROWS = f"""
-    SELECT step, rank, microbatch, layer, coalesce(stage, 'unlabelled') AS stage, {columns.PHASE_SQL} AS phase,
+    SELECT step, rank, microbatch, layer, coalesce(stage, 'unlabelled') AS stage, {PHASE_SQL} AS phase,
            start_ns AS start, end_ns AS "end", greatest(blocked_ns, 0) AS blocked
     FROM timing WHERE {{steps}} AND end_ns >= start_ns AND start_ns > -(2 ** 62) AND rank BETWEEN 0 AND 2 ** 24"""
-
-
-class TimingRows(NamedTuple):
-    pieces: Pieces  # By step and rank, in order of their starts.
-    pauses: Pieces
-    stages: list[str]
 
 
 def step_condition(steps: list[int]) -> str:
@@ -41,7 +45,8 @@ def step_condition(steps: list[int]) -> str:
     return f"step BETWEEN {steps[0]} AND {steps[-1]} AND step IN {(*steps, steps[0])}"
 
 
-def read_timing(source: Source, steps: list[int]) -> TimingRows:
+def read_timing(source: Source, steps: list[int]) -> tuple[Pieces, Pieces, list[str]]:
+    """The stages' pieces by step, rank and start, the garbage collector's pauses, and the stages' names."""
     names = Names()
     sql = _ROWS.format(steps=step_condition(steps))
     read = read_columns([encoded(source.query("timing", sql))], {"stage": names})
@@ -55,25 +60,22 @@ def read_timing(source: Source, steps: list[int]) -> TimingRows:
         raise source.lacks("timed stage in the steps that were read", "wrap each in `Recorder.stage`")
     pieces.rearrange(kept[np.argsort(_sort_key(pieces)[kept], kind="stable")])
 
-    start, end = on_one_axis(pieces)
+    start, end = _on_one_axis(pieces)
     pieces.role = _roles(pieces, list(names.codes), start, end)
     pieces.stream = np.where(_on_compute(pieces, start, end), np.int8(COMPUTE_STREAM), pieces.role)
     _number_microbatches(pieces)
     while _cut_outer_stages(pieces, start, end):
-        start, end = on_one_axis(pieces)
-    return TimingRows(pieces, pauses, list(names.codes))
+        start, end = _on_one_axis(pieces)
+    return pieces, pauses, list(names.codes)
 
 
-def on_one_axis(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and the ends on an axis on which each rank's step follows the one before it."""
-    rank_steps = GroupBy(pieces.step, pieces.rank)
-    shift = end_to_end(rank_steps, pieces.start, pieces.end)[rank_steps.ids]
-    return pieces.start + shift, pieces.end + shift
+def _on_one_axis(pieces: Pieces) -> Timeline:
+    return on_one_axis(GroupBy(pieces.step, pieces.rank), pieces.timeline)
 
 
 def _sort_key(pieces: Pieces) -> np.ndarray:
     """Of rows that start together, an empty one comes first, and otherwise the longer, which may hold the other."""
-    start, end = on_one_axis(pieces)
+    start, end = _on_one_axis(pieces)
     length_class = np.where(end > start, 63 - np.frexp(end - start)[1], 0)
     return start * 64 + length_class
 
@@ -126,8 +128,7 @@ def _number_microbatches(pieces: Pieces) -> None:
     if (pieces.microbatch[in_pass & pieces.computes] >= 0).any():
         rows = rows[pieces.phase[rows] == FORWARD]
         pieces.phase[rows] = COUNTING
-    labels = pieces.columns(rows, "step", "rank", "layer", "stage", "phase")
-    pieces.microbatch[rows] = GroupBy(*labels.values()).row_number()
+    pieces.microbatch[rows] = pieces.group_by(rows, "step", "rank", "layer", "stage", "phase").row_number()
 
 
 def _cut_outer_stages(pieces: Pieces, start: np.ndarray, end: np.ndarray) -> bool:

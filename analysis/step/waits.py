@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moescope.analysis.sources.derived.intervals import Cover, end_to_end, exposure
+from moescope.analysis.sources.derived.intervals import Cover, exposure
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import Durations, StepGraph, Timeline
+from moescope.analysis.step.graph import StepGraph, on_one_axis
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Durations, Timeline
 
 
 class Waits(NamedTuple):
@@ -20,19 +21,13 @@ class Waits(NamedTuple):
     late_ns: np.ndarray  # and this much of that for the last member.
 
 
-def recorded_waits(graph: StepGraph) -> Waits:
-    pieces = graph.pieces
-    return find_waits(graph, Timeline(pieces.start, pieces.end), graph.durations, pieces.blocked)
-
-
 def find_waits(graph: StepGraph, timeline: Timeline, durations: Durations, blocked: np.ndarray | None = None) -> Waits:
     """`blocked` is the waiting that the record states. The rest follows from the timeline."""
     pieces = graph.pieces
     rows = np.flatnonzero(pieces.communicates)
     in_pipeline = pieces.role[rows] == Role.PIPELINE
     peer_ns = _until_last_member(graph.wiring.group[rows], timeline.start[rows], timeline.end[rows])
-    shift = end_to_end(graph.rank_steps, *timeline)[graph.rank_steps.ids]
-    start, end = timeline.start + shift, timeline.end + shift
+    start, end = on_one_axis(graph.rank_steps, timeline)
     opened, closed = start[rows], end[rows]
     all_arrived = opened + peer_ns
 

@@ -76,7 +76,7 @@ def why_slow(step: Step) -> str:
         holders = _holders(step, None)
         return holders and f"{holders[0].upper()}{holders[1:]} of the critical path."
     number, step_ms = step.steps[step.times.ms.argmax()], step.times.ms.max()
-    steady = choose_steps(step.source, ALL, step.record).times
+    steady = choose_steps(step.source, ALL, step.record)
     median = np.argsort(steady.ms)[(len(steady.ms) - 1) // 2]
     usual, usual_ms = int(steady.step[median]), steady.ms[median]
     sentence = f"Step {number}{', the longest,' if step.steps[1:] else ''} took {step_ms:,.1f} ms"
@@ -87,7 +87,7 @@ def why_slow(step: Step) -> str:
     holders = _holders(step, number)
     if step_ms - usual_ms <= NOTABLE * usual_ms:
         return f"{sentence}, and {holders} of its critical path." if holders else f"{sentence}."
-    other = Step(step.source, choice=choose_steps(step.source, Selection(step=usual), step.record))
+    other = Step(step.source, step.record, choose_steps(step.source, Selection(step=usual), step.record))
     (grown,) = query(_GROWN, slow=_path_parts(step, number), usual=_path_parts(other, usual)).to_pylist()
     sentence += f", with {grown['grown_ms']:,.1f} ms more of {grown['part']} on its critical path"
     return f"{sentence}, of which {holders}." if holders else f"{sentence}."

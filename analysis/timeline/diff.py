@@ -3,14 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from moescope.analysis.live.status import unhealthy
 from moescope.analysis.report import Note, Report, counted
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.database import connect
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.pieces import query
 from moescope.analysis.timeline import diff_samples
-from moescope.analysis.timeline.conditions import unlike_conditions
 from moescope.analysis.timeline.diff_samples import By
+from moescope.analysis.timeline.readings import unlike_conditions
 from moescope.planning.errors import CannotAnswer
 
 _PARTS: tuple[By, ...] = ("stage", "range", "kernel")
@@ -21,10 +23,11 @@ _LARGEST = "round(abs(change_ms) * calls, 6) DESC, round(a_ms, 6) DESC, name"
 # Welch's interval for the difference of two means.
 _COMPARE = """
     WITH sides AS (
-        SELECT side, place, kind, per, name, count, ms / count AS mean,
+        SELECT side, list_position({kinds}, kind) AS place, kind, per, name, count, ms / count AS mean,
                CASE per WHEN 'call' THEN count ELSE instances / count END AS instances,
                greatest(squares - ms ** 2 / count, 0) / nullif(count - 1, 0) / count AS variance
-        FROM samples),
+        FROM (SELECT 'a' AS side, * FROM a UNION ALL SELECT 'b', * FROM b)
+        QUALIFY count(DISTINCT side) OVER (PARTITION BY kind) = 2),
     paired AS (
         SELECT kind, name, a.mean AS a_ms, b.mean AS b_ms, coalesce(b_ms, 0) - coalesce(a_ms, 0) AS change_ms,
                100 * change_ms / nullif(a_ms, 0) AS change_pct,
@@ -32,22 +35,23 @@ _COMPARE = """
                      / nullif(a.variance ** 2 / (a.count - 1) + b.variance ** 2 / (b.count - 1), 0), 1) + 1e-9) AS dof,
                {t_quantiles}[least(dof, 1000)::BIGINT] * sqrt(a.variance + b.variance) AS noise_ms,
                a.instances AS a_instances, b.instances AS b_instances, place, per,
-               CASE per WHEN 'call' THEN least(a.count, b.count) ELSE 1 END AS calls
+               least(a.count, b.count) AS fewest, CASE per WHEN 'call' THEN fewest ELSE 1 END AS calls
         FROM (FROM sides WHERE side = 'a') a FULL JOIN (FROM sides WHERE side = 'b') b USING (place, kind, per, name))
-    SELECT * EXCLUDE (dof, per),
-           CASE WHEN per = 'capture' AND NOT {equal_work} OR NOT {is_fair} THEN NULL
+    FROM paired ORDER BY place"""
+_LARGEST_ROWS = f"""
+    SELECT kind, name, a_ms, b_ms, change_ms, change_pct, noise_ms, a_instances, b_instances,
+           CASE WHEN per = 'capture' AND NOT {{equal_work}} OR NOT {{is_fair}} THEN NULL
                 WHEN a_ms IS NULL THEN 'appeared' WHEN b_ms IS NULL THEN 'vanished'
                 WHEN abs(change_ms) < 1e-6 THEN 'same' WHEN abs(change_ms) <= noise_ms THEN 'noise'
                 WHEN change_ms > 0 THEN 'slower' ELSE 'faster' END AS verdict, per
-    FROM paired"""
-_LARGEST_ROWS = f"""
-    SELECT * EXCLUDE (place, calls) FROM compared WHERE kind <> 'idle' OR a_ms > 0 OR b_ms > 0
+    FROM compared WHERE kind <> 'idle' OR a_ms > 0 OR b_ms > 0
     QUALIFY {{top}} = 0 OR row_number() OVER (PARTITION BY kind ORDER BY {_LARGEST}) <= {{top}}
     ORDER BY place, {_LARGEST}"""
 # Stages add up to all but the idle time, and so nearly do kernels.
 _EXPLAINED = """
     SELECT sum(change_ms) FROM compared WHERE kind IN ('stage', 'kernel') AND per <> 'call'
     GROUP BY place ORDER BY place LIMIT 1"""
+_NO_SHARED_KERNEL = "SELECT 1 FROM compared WHERE kind = 'kernel' HAVING bool_and(a_ms IS NULL OR b_ms IS NULL)"
 
 
 def diff(
@@ -64,42 +68,28 @@ def diff(
     _refuse_unlike(a, b, unlike := _unlike(a, b, marked), force)
     kinds: list[By] = [kind for kind in ("idle", *_PARTS) if by in (None, kind)]
     measured = (diff_samples.by_step if all(marked) else diff_samples.without_steps)(a, b, where, kinds)
-    sides = [{part.kind: part for part in side} for side in (measured.a, measured.b)]
-    shared = [kind for kind in sides[0] if kind in sides[1]]
-    if by in _PARTS and by not in shared:
+    in_a, in_b = (pa.concat_tables(side, promote_options="permissive") for side in measured.sides)
+    sql = _COMPARE.format(kinds=in_a["kind"].unique().to_pylist(), t_quantiles=_t_quantiles())
+    compared = query(sql, a=in_a, b=in_b)
+    if by in _PARTS and by not in compared["kind"].to_pylist():
         fact = f"{a.path} and {b.path} do not both have times of equal work by {by}."
         raise CannotAnswer(Note(fact, "by", "Leave out {}."))
-    if "kernel" in shared and set.isdisjoint(*(set(side["kernel"].table["name"].to_pylist()) for side in sides)):
+    if query(_NO_SHARED_KERNEL, compared=compared).num_rows:
         _refuse_unlike(a, b, unlike := [*unlike, "they share no kernel"], force)
 
-    conditions = ""
+    (whole,), conditions = compared.slice(0, 1).to_pylist(), ""
     if measured.steps:
-        a_ms, b_ms = (
-            side[0].table["ms"][0].as_py() / side[0].table["count"][0].as_py() for side in (measured.a, measured.b)
-        )
-        conditions = unlike_conditions(list(zip((a, b), measured.steps, strict=True)), a_ms, b_ms - a_ms)
-
-    with connect() as db:
-        parts = []
-        for side, held in zip("ab", sides, strict=True):
-            for place, kind in enumerate(shared):
-                db.register(f"{side}_{place}", held[kind].table)
-                stated = f"'{side}' AS side, {place} AS place, '{kind}' AS kind, '{held[kind].per}' AS per"
-                parts.append(f"SELECT {stated}, name, count, ms, squares, instances FROM {side}_{place}")
-        db.execute(f"CREATE VIEW samples AS {' UNION ALL '.join(parts)}")
-        sql = _COMPARE.format(equal_work=measured.equal_work, is_fair=not conditions, t_quantiles=_t_quantiles())
-        db.execute(f"CREATE TABLE compared AS {sql}")
-        table = db.sql(_LARGEST_ROWS.format(top=top)).to_arrow_table()
-        explained = db.sql(_EXPLAINED).fetchall()
-
+        sides = list(zip((a, b), measured.steps, strict=True))
+        conditions = unlike_conditions(sides, whole["a_ms"], whole["change_ms"])
+    sql = _LARGEST_ROWS.format(top=top, equal_work=measured.equal_work, is_fair=not conditions)
+    table = query(sql, compared=compared)
     problems = [f"{source.path}: {problem}" for source in (a, b) if (problem := unhealthy(source))]
     notes = [*problems, *measured.notes, *(f"They are unlike: {difference}." for difference in unlike)]
     notes += [note for source in (a, b) for note in source.answer(table).notes]
-    fewest = min(side[0].table["count"][0].as_py() for side in (measured.a, measured.b))
-    if fewest < 2 and measured.equal_work:
-        notes.append(f"With one {measured.a[0].per} on a side, noise cannot be told from change.")
-    whole = table.slice(0, 1).to_pylist()[0]
-    headline = _headline(whole, conditions, explained[0][0] if explained else None)
+    if whole["fewest"] < 2 and measured.equal_work:
+        notes.append(f"With one {whole['per']} on a side, noise cannot be told from change.")
+    explained = query(_EXPLAINED, compared=compared)[0].to_pylist()
+    headline = _headline(table.slice(0, 1).to_pylist()[0], conditions, next(iter(explained), None))
     report = Report(table, tuple(dict.fromkeys(notes)), headline=headline)
     if fail_above is None:
         return report
@@ -108,7 +98,7 @@ def diff(
     if problems and where.step is None:
         advice = Note("A job that went wrong passes no gate.", "step", "To judge some of its steps, name them with {}.")
         return replace(report, notes=(*report.notes, advice), passed=False)
-    return _judge(report, (a, b), fewest, fail_above)
+    return _judge(report, (a, b), whole["fewest"], fail_above)
 
 
 def _t_quantiles() -> list[float]:

@@ -1,8 +1,9 @@
 """Measure two sources in units of equal work, for `diff`: steps, or else whole captures, repeats or single calls."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,36 +21,41 @@ from moescope.analysis.timeline.steps import selected_times
 from moescope.planning.errors import CannotAnswer
 
 By = Literal["step", "idle", "stage", "range", "kernel"]
-SCHEMA = pa.schema(
-    {"name": pa.string(), "count": pa.int64(), "ms": pa.float64(), "squares": pa.float64(), "instances": pa.float64()}
-)
+# A name that a unit of work lacks took no time in it.
+_OF_MEAN_RANK = """
+    WITH chosen AS ({rows}),
+    size AS (
+        SELECT greatest(count(DISTINCT rank), 1) AS ranks, greatest(count(DISTINCT {unit}), 1) AS units FROM chosen),
+    by_unit AS (
+        SELECT name, units, sum(ns) / 1e6 / ranks AS ms, count(*) / ranks AS instances
+        FROM chosen, size GROUP BY name, {unit}, ranks, units)
+    SELECT '{kind}' AS kind, '{per}' AS per, name, units AS count, sum(ms) AS ms, sum(ms * ms) AS squares,
+           sum(instances) AS instances
+    FROM by_unit GROUP BY name, units"""
+# The kernels of a capture's last ranges may have run after its end.
+_OF_CALLS = """
+    SELECT '{kind}' AS kind, 'call' AS per, name, count(*) AS count, sum(ns) / 1e6 AS ms,
+           sum((ns / 1e6) ** 2) AS squares, count(*)::DOUBLE AS instances
+    FROM ({rows}) WHERE ns > 0 GROUP BY name"""
 
 
-@dataclass(frozen=True, slots=True)
-class Samples:
-    """For each name: over `count` units of work, the sum of its times in `ms`, of their `squares`, and `instances`."""
+class Samples(NamedTuple):
+    """For each `kind` and `name`, over `count` units of work: the sum of its `ms`, their `squares`, and `instances`.
 
-    kind: str
-    per: str  # The unit of work: step, capture, repeat or call.
-    table: pa.Table
+    The unit is `per`: a step, capture, repeat or call. Each source's tables are led by that of the whole unit.
+    """
 
-
-@dataclass(frozen=True, slots=True)
-class PairedSamples:
-    """Both sources' samples, each list led by those of the whole unit."""
-
-    a: list[Samples]
-    b: list[Samples]
+    sides: list[list[pa.Table]]
     equal_work: bool
     notes: list[str]
-    steps: list[list[int]] = field(default_factory=list)  # Of each source, where they mark any.
+    steps: list[list[int]] | None = None  # Of each source, where they mark any.
 
 
 def marks_steps(source: Source) -> bool:
     return source.has("metrics") or source.has("steps")
 
 
-def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSamples:
+def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> Samples:
     sides, steps, notes = [], [], []
     for source in (a, b):
         times = selected_times(source, where)
@@ -65,7 +71,7 @@ def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSa
     about = (
         f"Times are per step on {a.device}: the mean of {counted(len(steps[0]), 'step')} in A and {len(steps[1])} in B."
     )
-    return PairedSamples(sides[0], sides[1], True, [about, *notes], steps)
+    return Samples(sides, True, [about, *notes], steps)
 
 
 def _of_source(source: Source, note: str) -> str:
@@ -74,79 +80,53 @@ def _of_source(source: Source, note: str) -> str:
     return f"{source.path}: {note}"
 
 
-def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> PairedSamples:
+def without_steps(a: Source, b: Source, where: Selection, kinds: list[By]) -> Samples:
     kernels = [_kernels(source, where) for source in (a, b)]
-    spans = [_whole("capture", np.array([capture_times(source).ms.sum()])) for source in (a, b)]
     calls = [repeats.sums_by_name(table, np.ones(len(table))) for table in kernels]
+    sides = [[_whole("capture", capture_times(source).ms.sum(keepdims=True))] for source in (a, b)]
     if calls[0] == calls[1]:
-        sides = [
-            [span, *filter(None, (_per_unit(source, where, kind, "capture") for kind in kinds))]
-            for source, span in zip((a, b), spans, strict=True)
-        ]
+        for side, source in zip(sides, (a, b), strict=True):
+            side += filter(None, (_per_unit(source, where, kind, "capture") for kind in kinds))
         about = f"Times are of the whole captures on {a.device}, which mark no steps and run each kernel equally often."
-        return PairedSamples(sides[0], sides[1], True, [about])
+        return Samples(sides, True, [about])
 
-    found = repeats.find(*kernels)
-    sides = []
-    for index, source in enumerate((a, b)):
-        if found:
-            side = [_whole("repeat", found[index].durations_ns.mean(axis=0) / 1e6)]
-            side += [
-                _per_repeat(kernels[index], found[index], kind)
-                for kind in kinds
-                if kind != "range" and (source.on_gpu or kind != "idle")
-            ]
-            side += [_per_call(source, where, kind) for kind in kinds if kind == "range"]
-        else:
-            side = [spans[index], *(_per_call(source, where, kind) for kind in kinds if kind in ("range", "kernel"))]
-        sides.append([samples for samples in side if samples.table.num_rows])
-    if found:
-        in_a, in_b = (f"{side.durations_ns.shape[1]} ({side.covered:.0%} of its time)" for side in found)
-        marker = found[0].marker.removeprefix("void ").partition("<")[0][:60]
-        about = (
-            f"The captures mark no steps, so times on {a.device} are per repeat, from one {marker} to the next: the "
-            f"mean of {in_a} in A and {in_b} in B. Ranges are timed per call."
-        )
-    else:
+    if (found := repeats.find(*kernels)) is None:
+        for side, source in zip(sides, (a, b), strict=True):
+            side += [_per_call(source, where, kind) for kind in kinds if kind in ("range", "kernel")]
         about = (
             f"The captures mark no steps and repeat nothing alike, so their lengths say nothing of speed and get no "
             f"verdict. Kernels and ranges are timed per call on {a.device}."
         )
-    return PairedSamples(sides[0], sides[1], found is not None, [about])
+        return Samples(sides, False, [about])
+
+    for side, source, table, repeated in zip(sides, (a, b), kernels, found, strict=True):
+        side[0] = _whole("repeat", repeated.durations_ns.mean(axis=0) / 1e6)
+        side += [_per_repeat(table, repeated, kind) for kind in kinds if kind != "range"]
+        side += [_per_call(source, where, "range")] if "range" in kinds else []
+    in_a, in_b = (f"{side.durations_ns.shape[1]} ({side.covered:.0%} of its time)" for side in found)
+    marker = found[0].marker.removeprefix("void ").partition("<")[0][:60]
+    about = (
+        f"The captures mark no steps, so times on {a.device} are per repeat, from one {marker} to the next: the "
+        f"mean of {in_a} in A and {in_b} in B. Ranges are timed per call."
+    )
+    return Samples(sides, True, [about])
 
 
-def _whole(unit: str, times_ms: np.ndarray) -> Samples:
-    row = [unit, len(times_ms), times_ms.sum(), np.square(times_ms).sum(), len(times_ms)]
-    return Samples(unit, unit, pa.table([[value] for value in row], schema=SCHEMA))
+def _whole(per: str, times_ms: np.ndarray) -> pa.Table:
+    sql = _OF_MEAN_RANK.format(rows=f"SELECT *, 0 AS rank, '{per}' AS name FROM units", unit="unit", kind=per, per=per)
+    return query(sql, units={"unit": np.arange(len(times_ms)), "ns": 1e6 * times_ms})
 
 
-def _pieces(source: Source, kind: By) -> tuple[str, str] | None:
+def _pieces(source: Source, kind: By) -> tuple[str, str]:
     """A table of a capture, and a query for its pieces' `rank`, `step`, `name` and `ns`."""
-    if not source.contents.traces:
-        return None
     if kind == "range":
         ns = "gpu_ns" if source.on_gpu else "end_ns - start_ns"
-        return (
-            "ranges",
-            f"SELECT rank, step, name, {ns} AS ns FROM ranges WHERE marks IS NULL AND NOT name LIKE 'rank=%'",
-        )
+        return "ranges", f"SELECT *, {ns} AS ns FROM ranges WHERE marks IS NULL AND NOT name LIKE 'rank=%'"
     ns, table = ("end_ns - start_ns", "kernels") if source.on_gpu else ("self_ns", "operators")
-    return table, f"SELECT rank, step, name, {ns} AS ns FROM {table}"
+    return table, f"SELECT *, {ns} AS ns FROM {table}"
 
 
-def _sums(rows: str, unit: str) -> str:
-    """SQL for the samples of the mean rank. A name that a unit lacks took no time in it."""
-    return f"""
-        WITH chosen AS ({rows}),
-             size AS (SELECT greatest(count(DISTINCT rank), 1) AS ranks, greatest(count(DISTINCT {unit}), 1) AS units
-                      FROM chosen)
-        SELECT name, units AS count, sum(ms) AS ms, sum(ms * ms) AS squares, sum(instances) AS instances
-        FROM (SELECT name, units, sum(ns) / 1e6 / ranks AS ms, count(*) / ranks AS instances
-              FROM chosen, size GROUP BY name, {unit}, ranks, units)
-        GROUP BY name, units"""
-
-
-def _per_step(source: Source, where: Selection, kind: By) -> Samples | None:
+def _per_step(source: Source, where: Selection, kind: By) -> pa.Table | None:
     is_timed = kind in ("stage", "idle") and choose_record(source, where) == "timing"
     if not is_timed and where.step is None:
         if not (source.contents.traces and source.has("steps")):
@@ -157,37 +137,29 @@ def _per_step(source: Source, where: Selection, kind: By) -> Samples | None:
     return None
 
 
-def _per_unit(source: Source, where: Selection, kind: By, per: str, is_timed: bool = False) -> Samples | None:
-    unit = "step" if per == "step" else "0 * rank"
+def _per_unit(source: Source, where: Selection, kind: By, per: str, is_timed: bool = False) -> pa.Table | None:
+    sums = partial(_OF_MEAN_RANK.format, kind=kind, per=per, unit="step" if per == "step" else "0 * rank")
     if is_timed or (kind == "stage" and has_stages(source)) or (kind == "idle" and source.on_gpu):
         rows = f"""SELECT rank, step, concat_ws(' ', stage, phase) AS name, adds_ns AS ns FROM work
                    WHERE adds_ns IS NOT NULL AND kind <> 'apart' AND (kind = 'untimed') = {kind == "idle"}"""
-        table = query(_sums(rows, unit), work=stage_work(source, where)[0])
-    elif kind in ("range", "kernel") and (pieces := _pieces(source, kind)):
-        table = source.query(pieces[0], _sums(pieces[1], unit), where)
-    else:
-        return None
-    return Samples(kind, per, table) if table.num_rows else None
+        return query(sums(rows=rows), work=stage_work(source, where)[0])
+    if kind in ("range", "kernel") and source.contents.traces:
+        table, rows = _pieces(source, kind)
+        return source.query(table, sums(rows=rows), where)
+    return None
 
 
-def _per_repeat(kernels: pa.Table, found: repeats.Repeats, kind: By) -> Samples:
+def _per_repeat(kernels: pa.Table, found: repeats.Repeats, kind: By) -> pa.Table:
     columns = {"kernel": "name, ns", "idle": "'idle' AS name, idle_ns AS ns"}
     rows = f"""SELECT rank, repeat, {columns.get(kind, "concat_ws(' ', stage, phase) AS name, ns")} FROM kernels
                WHERE repeat >= 0 AND (stage IS NOT NULL OR {kind != "stage"})"""
-    return Samples(
-        kind, "repeat", query(_sums(rows, "repeat"), kernels=kernels.append_column("repeat", [found.numbers]))
-    )
+    sql = _OF_MEAN_RANK.format(rows=rows, unit="repeat", kind=kind, per="repeat")
+    return query(sql, kernels=kernels.append_column("repeat", [found.numbers]))
 
 
-def _per_call(source: Source, where: Selection, kind: By) -> Samples:
-    pieces = _pieces(source, kind)
-    assert pieces is not None  # A capture has ranges and kernels.
-    # The kernels of a capture's last ranges may have run after its end.
-    sql = f"""
-        SELECT name, count(*) AS count, sum(ns) / 1e6 AS ms, sum((ns / 1e6) ** 2) AS squares,
-               count(*)::DOUBLE AS instances
-        FROM ({pieces[1]}) WHERE ns > 0 GROUP BY name"""
-    return Samples(kind, "call", source.query(pieces[0], sql, where))
+def _per_call(source: Source, where: Selection, kind: By) -> pa.Table:
+    table, rows = _pieces(source, kind)
+    return source.query(table, _OF_CALLS.format(rows=rows, kind=kind), where)
 
 
 def _kernels(source: Source, where: Selection) -> pa.Table:

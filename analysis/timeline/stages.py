@@ -1,7 +1,8 @@
 """Time by layer, stage and phase: how much communication is hidden, and how large the pipeline's bubble is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,10 @@ from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.database import literal
-from moescope.analysis.sources.derived.intervals import Cover, end_to_end, exposure
+from moescope.analysis.sources.derived.intervals import Cover, exposure
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.source import Source
+from moescope.analysis.step.graph import on_one_axis
 from moescope.analysis.step.pieces import Role, query
 from moescope.analysis.step.step import Step, choose_record, times_stages
 from moescope.instrumentation.labels import LAYER_STAGES, PHASES
@@ -131,15 +133,26 @@ def has_stages(source: Source) -> bool:
 
 def _work(step: Step) -> pa.Table:
     """The rows' `adds_ns` add up to each rank's steps, but for evaluation and checkpoints, which come on top."""
+    adds_ns, in_bubble = _adds_ns(step), _bubble_ns(step)
+    parts = [_pieces(step, adds_ns, in_bubble), _bubble(step, in_bubble)]
+    if pauses := step.graph.pauses:
+        paused = {"step": pauses.step, "rank": pauses.rank, "time_ns": pauses.end - pauses.start}
+        parts.append(_named("gc", "waiting", paused))
+    return pa.concat_tables([*parts, *_untimed(step, adds_ns)], promote_options="permissive")
+
+
+def _pieces(step: Step, adds_ns: np.ndarray, in_bubble: np.ndarray) -> pa.Table:
     graph, pieces, waits = step.graph, step.graph.pieces, step.waits
     rows = np.flatnonzero(pieces.role != Role.LAUNCH)
-    adds_ns, in_bubble = _adds_ns(step), _bubble_ns(step)
-    time_ns = pieces.end - pieces.start
+    time_ns, adds_ns = pieces.end - pieces.start, adds_ns.copy()
+    adds_ns[waits.pieces] -= in_bubble
     exposed_ns = np.full(len(pieces), -1)
     exposed_ns[waits.pieces] = np.minimum(waits.exposed_ns, time_ns[waits.pieces])
-    adds_ns[waits.pieces] = waits.exposed_ns - in_bubble
     kinds = [_KINDS.get(role, "communication" if role >= Role.EXCHANGE else "compute") for role in Role]
-    timed = graph.labels(rows) | {
+    stages, stage = [*graph.stages, "copies", "communication", UNLABELLED], pieces.stage[rows]
+    choices = [pieces.role[rows] == Role.COPY, (stage < 0) & pieces.communicates[rows], stage < 0]
+    columns = {
+        "stage": pa.array(stages).take(np.select(choices, len(graph.stages) + np.arange(3), stage)),
         "kind": pa.array(kinds).take(pieces.role[rows]),
         "start_ns": pieces.start[rows],
         "end_ns": pieces.end[rows],
@@ -148,48 +161,47 @@ def _work(step: Step) -> pa.Table:
         "exposed_ns": nullable(exposed_ns[rows]),
         "adds_ns": adds_ns[rows],
     }
-    stages, stage = [*graph.stages, "copies", "communication", UNLABELLED], pieces.stage[rows]
-    choices = [pieces.role[rows] == Role.COPY, (stage < 0) & pieces.communicates[rows], stage < 0]
-    timed["stage"] = pa.array(stages).take(np.select(choices, len(graph.stages) + np.arange(3), stage))
+    return pa.table(graph.labels(rows) | columns)
 
-    waited, bubble_ns = waits.pieces[in_bubble > 0], in_bubble[in_bubble > 0]
-    bubble = {name: label for name, label in graph.labels(waited).items() if name in ("step", "rank", "microbatch")}
-    bubble |= {"start_ns": pieces.end[waited] - bubble_ns, "end_ns": pieces.end[waited], "time_ns": bubble_ns}
-    parts = [pa.table(timed), pa.table(bubble | {"adds_ns": bubble_ns} | _named(BUBBLE, "waiting", len(waited)))]
-    if graph.pauses:
-        paused = {"rank": graph.pauses.rank, "time_ns": graph.pauses.end - graph.pauses.start}
-        parts.append(pa.table({"step": graph.pauses.step} | paused | _named("gc", "waiting", len(graph.pauses.rank))))
 
-    adds_ns[pieces.role == Role.APART] = 0
-    adds_ns[waits.pieces] = waits.exposed_ns
-    steps, size = step.times.step, len(graph.layout.node)
-    turn = np.minimum(np.searchsorted(steps, pieces.step), len(steps) - 1)
-    timed_ns = np.bincount(turn * size + pieces.rank, adds_ns, len(steps) * size).reshape(-1, size)[:, graph.ranks]
-    between_ns = np.broadcast_to(1e6 * (step.times.ms - step.times.own_ms)[:, None], timed_ns.shape)
-    rests = {"untimed" if step.record == "timing" else "idle": 1e6 * step.times.own_ms[:, None] - timed_ns}
-    rests |= {"between steps": between_ns} if between_ns.any() else {}
-    rank_steps = {"step": nullable(steps.repeat(len(graph.ranks))), "rank": np.tile(graph.ranks, len(steps))}
+def _bubble(step: Step, in_bubble: np.ndarray) -> pa.Table:
+    rows, ns = step.waits.pieces[in_bubble > 0], in_bubble[in_bubble > 0]
+    labels = {name: label for name, label in step.graph.labels(rows).items() if name in ("step", "rank", "microbatch")}
+    end = step.graph.pieces.end[rows]
+    return _named(BUBBLE, "waiting", labels | {"start_ns": end - ns, "end_ns": end, "time_ns": ns, "adds_ns": ns})
+
+
+def _untimed(step: Step, adds_ns: np.ndarray) -> Iterator[pa.Table]:
+    """What is left of each rank's steps."""
+    pieces, ranks, times = step.graph.pieces, step.graph.ranks, step.times
+    timed_ns = np.zeros((len(times.step), ranks[-1] + 1))
+    np.add.at(timed_ns, (times.index_of(pieces.step), pieces.rank), np.where(pieces.role == Role.APART, 0.0, adds_ns))
+    rests = {"untimed" if step.record == "timing" else "idle": 1e6 * times.own_ms[:, None] - timed_ns[:, ranks]}
+    if np.any(times.between_ms):
+        rests["between steps"] = 1e6 * (times.ms - times.own_ms).repeat(len(ranks))
+    rank_steps = {"step": nullable(times.step.repeat(len(ranks))), "rank": np.tile(ranks, len(times.step))}
     for name, rest_ns in rests.items():
-        times = dict.fromkeys(("time_ns", "adds_ns"), np.rint(rest_ns).ravel().astype(np.int64))
-        parts.append(pa.table(rank_steps | times | _named(name, "untimed", rest_ns.size)))
-    return pa.concat_tables(parts, promote_options="permissive")
+        ns = np.rint(rest_ns).ravel().astype(np.int64)
+        yield _named(name, "untimed", rank_steps | {"time_ns": ns, "adds_ns": ns})
 
 
-def _named(stage: str, kind: str, rows: int) -> dict[str, pa.Array]:
-    return {"stage": pa.repeat(stage, rows), "kind": pa.repeat(kind, rows)}
+def _named(stage: str, kind: str, columns: dict[str, Any]) -> pa.Table:
+    rows = len(columns["rank"])
+    return pa.table(columns | {"stage": pa.repeat(stage, rows), "kind": pa.repeat(kind, rows)})
 
 
 def _adds_ns(step: Step) -> np.ndarray:
-    """For work, what nothing that started earlier covers. Copies count where no kernel runs beside them."""
+    """For work, what nothing that started earlier covers. Copies count where no kernel runs, and waits as exposed."""
     graph, pieces = step.graph, step.graph.pieces
-    shift = end_to_end(graph.rank_steps, pieces.start, pieces.end)[graph.rank_steps.ids]
-    start, end, adds_ns = pieces.start + shift, pieces.end + shift, np.zeros(len(pieces), np.int64)
+    start, end = on_one_axis(graph.rank_steps, pieces.timeline)
+    adds_ns = np.zeros(len(pieces), np.int64)
     is_kernel = (pieces.role != Role.COPY) & (pieces.role != Role.LAUNCH)
     for chosen, above in ((pieces.role < Role.COPY, np.arange(0)), (pieces.role == Role.COPY, is_kernel)):
         rows = np.flatnonzero(chosen)
         if len(rows):
             times = start[rows], end[rows], start[rows], np.zeros(len(rows), bool)
             adds_ns[rows] = exposure(Cover(start[above], end[above]), *times)[0]
+    adds_ns[step.waits.pieces] = step.waits.exposed_ns
     return adds_ns
 
 

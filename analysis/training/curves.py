@@ -6,7 +6,8 @@ import pyarrow as pa
 
 from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
-from moescope.analysis.sources.source import CannotAnswer, Source
+from moescope.analysis.sources.source import Source
+from moescope.planning.errors import CannotAnswer
 
 HINT = "record the job, or give its printed log"
 # A mean would smooth away the one step that a reader of these is looking for.

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from moescope.analysis.costs.experts import ExpertFit
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import NOTABLE_PCT, Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
@@ -56,7 +55,7 @@ def busiest_rank(cost: Cost, layer: int | None) -> int:
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
-    source, step, fit = case.source, cost.step, cost.model.experts
+    step, fit = cost.step, cost.model.experts
     above = replace(cost, share=cost.share.only(cost.share.work > 0))
     layers = above.by("layer")
     layer = next(iter(layers))
@@ -71,7 +70,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         evidence += f" Its busiest experts: {row['experts']}." if row["experts"] else ""
         ask = Ask("routing-cost", step.where, figure=Figure("rank_imbalance", row["rank_imbalance"], {"layer": layer}))
     else:
-        ask = in_stages(step, rank, stage=next(iter(above.by("stage"))) or "unlabelled")
+        ask = in_stages(step, rank, stage=above.largest("stage") or "unlabelled")
         evidence = (
             f"Rank {rank}'s experts take {ms(ask.value)} {step.period}, longer than their group's mean"
             f"{'' if layer is None else f', above all in layer {layer}'}, while its other work does not. The source "
@@ -80,7 +79,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     if len({busiest_rank(cost, other) for other in list(layers)[:4] if layers[other] > layers[layer] / 2}) > 1:
         evidence += " In other layers, other ranks are the busiest."
     finding = priced(cost, evidence, "", ask, rank=rank, layer=layer)
-    return [_advised(case, finding, step.where, _spares_that_pay(cost, fit) if fit and source.config else None)]
+    return [_advised(case, finding, step.where, _spares_that_pay(cost))]
 
 
 def find(case: Case) -> list[Finding]:
@@ -137,12 +136,8 @@ def _advised(case: Case, finding: Finding, where: Selection, spares: int | None)
         "alone. Overlap or a smaller ep hides more of it, and a stronger balance term removes it."
     )
     changes: list[dict[str, object]] = [{"parallel.spare_experts": spares}] if spares else []
-    changes += [
-        {"parallel.placement": "FILE"},
-        {"parallel.schedule": "dualpipev"},
-        halve_and_double(config, "ep", "dp"),
-    ]
-    changes += [{"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)}]
+    changes += [{"parallel.placement": "FILE"}, {"parallel.schedule": "dualpipev"}]
+    changes += [halve_and_double(config, "ep", "dp"), {"balance.bias_rate": max(2 * config.balance.bias_rate, 0.001)}]
     return replace(finding, action=action, changes=valid_changes(source.config, *changes))
 
 
@@ -187,11 +182,10 @@ def _for_another_trainer(case: Case, where: Selection) -> str:
     )
 
 
-def _spares_that_pay(cost: Cost, fit: ExpertFit) -> int | None:
+def _spares_that_pay(cost: Cost) -> int | None:
     """How many copies of busy experts each rank should hold. They take memory, so they must win back a quarter."""
-    step, config = cost.step, cost.step.source.config
-    spares = loads.fewest_spares(step.source, np.unique(fit.step).tolist())[0]
-    if config is None or spares <= config.parallel.spare_experts:
+    step, config, fit = cost.step, cost.step.source.config, cost.model.experts
+    if not (config and fit and (spares := loads.fewest_spares(step.source, config, np.unique(fit.step).tolist()))):
         return None
     predicted_ms = step.replayed_ms(step.graph.durations.without(*rerouted(step, fit, None, spares)))
     return spares if step.measured_ms - predicted_ms > cost.cost_ms / 4 else None

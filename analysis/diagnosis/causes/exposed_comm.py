@@ -6,10 +6,9 @@ from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced, short_name
-from moescope.analysis.diagnosis.finding import Change, Finding, halve_and_double, ms, valid_changes
-from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import Share
+from moescope.analysis.diagnosis.finding import Finding, halve_and_double, larger_micro_batch, ms, valid_changes
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Share
 from moescope.planning.config import Config
 
 # Between processes on a CPU an exchange takes the cores that compute: threads are woken and bytes are copied. That is
@@ -23,7 +22,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     if not len(share.pieces):
         return None
     if model.step.on_cpu:  # A slow link delays every message, and a busy machine only some.
-        alike = GroupBy(*pieces.columns(share.pieces, "rank", "layer", "stage", "phase", "microbatch").values())
+        alike = pieces.group_by(share.pieces, "rank", "layer", "stage", "phase", "microbatch")
         allowed_ns = 1e6 * CPU_EXCHANGE_MS * np.where(pieces.role[share.pieces] == Role.COLLECTIVE, 5, 1)
         share = Share(share.pieces, np.clip(alike.quantile(share.work, 0.25)[alike.ids] - allowed_ns, 0, share.work))
     # The first and the last transfer of a step have nothing to hide behind, however well a job overlaps.
@@ -32,9 +31,9 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
     step, config = cost.step, case.source.config
-    stage = next(iter(cost.by("stage")))
+    stage = cost.largest("stage")
     ask = in_stages(step, None, "exposed_ms", stage=stage or "communication")
-    what = stage or f"transfers, above all {short_name(next(iter(cost.by('name'))))}"
+    what = stage or f"transfers, above all {short_name(cost.largest('name'))}"
     beyond = ", beyond what an exchange between CPU processes normally takes" if step.on_cpu else ""
     still_ms = ask.value / len(step.graph.ranks) / len(step.times.step)
     evidence = (
@@ -45,21 +44,19 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         "Overlap it with more compute, send fewer and larger messages, or keep the group within a node. If the "
         "bandwidth is far below the link's, check the link."
     )
-    return [priced(cost, evidence, action, ask, changes=_changes(config, stage) if config else ())]
+    return [priced(cost, evidence, action, ask, changes=valid_changes(config, *_changes(config, stage)))]
 
 
-def _changes(config: Config, stage: str | None) -> tuple[Change, ...]:
-    larger = {"train.micro_batch": 2 * config.train.micro_batch}
+def _changes(config: Config | None, stage: str | None) -> list[dict[str, object]]:
+    larger = larger_micro_batch(config)
     match stage:
         case "dispatch" | "combine":
-            return valid_changes(
-                config, {"parallel.schedule": "dualpipev"}, halve_and_double(config, "ep", "dp"), larger
-            )
+            return [{"parallel.schedule": "dualpipev"}, halve_and_double(config, "ep", "dp"), larger]
         case "pipeline":
-            return valid_changes(config, halve_and_double(config, "pp", "dp"), larger)
+            return [halve_and_double(config, "pp", "dp"), larger]
         case "attention":
-            return valid_changes(config, halve_and_double(config, "cp", "dp"))
-    return valid_changes(config, halve_and_double(config, "dp", "ep"), halve_and_double(config, "dp", "pp"))
+            return [halve_and_double(config, "cp", "dp")]
+    return [halve_and_double(config, "dp", "ep"), halve_and_double(config, "dp", "pp")]
 
 
 NEEDS = "transfers, timed on every rank"

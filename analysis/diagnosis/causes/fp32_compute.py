@@ -9,7 +9,7 @@ from moescope.analysis.diagnosis.causes.small_gemms import is_small_gemm
 from moescope.analysis.diagnosis.evidence import in_kernels, priced, short_name
 from moescope.analysis.diagnosis.finding import Finding, ms, valid_changes
 from moescope.analysis.sources.derived.classes import product_precision
-from moescope.analysis.step.graph import Share
+from moescope.analysis.step.replay import Share
 from moescope.planning.devices import DEVICES, find_device
 
 
@@ -29,7 +29,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
-    source, step, kernel = case.source, cost.step, next(iter(cost.by("name")))
+    source, step, kernel = case.source, cost.step, cost.largest("name")
     ask, work = in_kernels(step, kernel), step.graph.durations.work
     share = work[cost.share.pieces].sum() / work[step.graph.pieces.computes].sum()
     peaks = f"the peaks of {source.device}" if find_device(source.device) else "the least gain among the known GPUs"

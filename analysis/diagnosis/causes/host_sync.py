@@ -21,7 +21,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
-    step, rank, caller = cost.step, cost.main("rank"), short_name(next(iter(cost.by("name"))))
+    step, rank, caller = cost.step, cost.main("rank"), short_name(cost.largest("name"))
     ask = in_host_time(step, rank, "syncs")
     evidence = (
         f"After it has waited for the GPU, the host of {rank_words(rank)} takes {ms(ask.value)} {step.period} to "

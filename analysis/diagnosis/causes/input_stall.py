@@ -14,7 +14,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 def describe(case: Case, cost: Cost) -> list[Finding]:
     step, rank = cost.step, cost.main("rank")
     if step.record == "timing":
-        ask = in_stages(step, rank, stage=next(iter(cost.by("stage"))))
+        ask = in_stages(step, rank, stage=cost.largest("stage"))
     else:
         ask = in_host_time(step, rank, "loader")
     action = "Put tokenized data on a local disk, and load ahead of the step in more worker processes."

@@ -13,7 +13,7 @@ from moescope.analysis.diagnosis.evidence import (
     rank_words,
     uses_graphs,
 )
-from moescope.analysis.diagnosis.finding import Finding, ms, valid_changes
+from moescope.analysis.diagnosis.finding import Finding, larger_micro_batch, ms, valid_changes
 from moescope.analysis.report import counted
 
 
@@ -37,8 +37,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         action = f"{GROUPED_GEMM} {action}"
     elif rank is not None and len(step.graph.ranks) > 1:
         action = f"Only rank {rank}'s host is so slow: check its CPU affinity and the other processes on its cores."
-    larger = {"train.micro_batch": 2 * config.train.micro_batch} if config else {}
-    return [priced(cost, evidence, action, ask, changes=valid_changes(config, {"train.compile": True}, larger))]
+    changes = valid_changes(config, {"train.compile": True}, larger_micro_batch(config))
+    return [priced(cost, evidence, action, ask, changes=changes)]
 
 
 CAUSE = Cause(name="launch_bound", meaning=__doc__, needs=NEEDS_LAUNCHES, removes=removes, describe=describe)

@@ -12,7 +12,7 @@ from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, ms
 from moescope.analysis.live.hosts import describe_rank, host_of
 from moescope.analysis.selection import spans_text
 from moescope.analysis.step.step import Step
-from moescope.analysis.timeline.conditions import readings_against_peers
+from moescope.analysis.timeline.readings import readings_against_peers
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:

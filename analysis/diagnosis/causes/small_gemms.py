@@ -6,7 +6,7 @@ from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import NOTABLE_PCT, ORDINARY_PCT, Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import GROUPED_GEMM, in_kernels, loops_over_experts, priced, short_name
-from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
+from moescope.analysis.diagnosis.finding import Finding, halve_and_double, larger_micro_batch, ms, valid_changes
 
 # A kernel spends some microseconds starting and draining whatever its size. Under this, they are a large part of it.
 SMALL_US = 20
@@ -26,7 +26,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
-    config, kernel = case.source.config, next(iter(cost.by("name")))
+    config, kernel = case.source.config, cost.largest("name")
     ask = in_kernels(cost.step, kernel)
     evidence = (
         f"Matrix products of under {SMALL_US} µs each take so long, first of them {short_name(kernel)} "
@@ -34,10 +34,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     )
     action = "Give each product more rows with a larger batch, and join projections that share an input."
     action = f"{GROUPED_GEMM} {action}" if loops_over_experts(cost.step) else action
-    if config is None:
-        return [priced(cost, evidence, action, ask)]
-    larger = {"train.micro_batch": 2 * config.train.micro_batch}, halve_and_double(config, "dp", "ep")
-    return [priced(cost, evidence, action, ask, changes=valid_changes(config, *larger))]
+    changes = valid_changes(config, larger_micro_batch(config), halve_and_double(config, "dp", "ep"))
+    return [priced(cost, evidence, action, ask, changes=changes)]
 
 
 CAUSE = Cause(name="small_gemms", meaning=__doc__, needs="a GPU capture", removes=removes, describe=describe)

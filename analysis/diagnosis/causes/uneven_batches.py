@@ -4,9 +4,8 @@ from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import figure_in, priced
-from moescope.analysis.diagnosis.finding import Ask, Finding, ms, valid_changes
+from moescope.analysis.diagnosis.finding import Ask, Finding, larger_micro_batch, ms, valid_changes
 from moescope.analysis.selection import Selection
-from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.timeline.stages import grouped_stages
 
 
@@ -17,7 +16,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 def describe(case: Case, cost: Cost) -> list[Finding]:
     step, config, sizes, pieces = cost.step, case.source.config, cost.model.sizes, cost.step.graph.pieces
     assert sizes
-    microbatches = GroupBy(*pieces.columns(cost.share.pieces, "step", "rank", "microbatch").values())
+    microbatches = pieces.group_by(cost.share.pieces, "step", "rank", "microbatch")
     longest = cost.share.pieces[microbatches.first[microbatches.sum(cost.share.work).argmax()]]
     number, rank, microbatch = (int(label[longest]) for label in (pieces.step, pieces.rank, pieces.microbatch))
     where, row = Selection(step.where.step, rank), {"step": number, "microbatch": microbatch}
@@ -32,7 +31,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         "Pack sequences so that each microbatch has about the same sum of squared lengths, which attention's time "
         "follows, and deal them out evenly over the data-parallel ranks."
     )
-    changes = valid_changes(config, {"train.micro_batch": 2 * config.train.micro_batch}) if config else ()
+    changes = valid_changes(config, larger_micro_batch(config))
     ask = Ask("stages", where, {"by": "step,microbatch"}, figure)
     return [priced(cost, evidence, action, ask, rank=None, layer=None, changes=changes)]
 

@@ -33,7 +33,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         f"work. Rank {rank} computes for {ms(ask.value)} {step.period}."
     )
     layer_stage, layer_ms = _layers(cost)
-    changes = valid_changes(config, halve_and_double(config, "pp", "dp")) if config else ()
+    changes = valid_changes(config, halve_and_double(config, "pp", "dp"))
     action = _suspect_devices(layer_stage, layer_ms, heaviest) + _layers_to_move(stage_ms, layer_stage, layer_ms)
     return [priced(cost, evidence, action, ask, rank=rank, layer=None, changes=changes)]
 

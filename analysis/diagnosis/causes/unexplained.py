@@ -8,9 +8,9 @@ from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced, rank_words
 from moescope.analysis.diagnosis.finding import Finding, ms
-from moescope.analysis.step.graph import Share
 from moescope.analysis.step.launches import STALL_NS
 from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Share
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
@@ -35,7 +35,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     )
     is_outside = step.outside_ms > max(gap_ms + work_ms, cost.cost_ms / 2)
     rank = None if is_outside and len(step.graph.ranks) > 1 else cost.main("rank")
-    stage = next(iter(cost.by("stage")), None)
+    stage = cost.largest("stage")
     if work_ms > gap_ms and not is_outside and devices.doubt:
         ask = in_stages(step, rank, kind="compute")
         evidence, action = f"{rank_words(rank).capitalize()} computes for {ms(ask.value)} {step.period}.", devices.doubt

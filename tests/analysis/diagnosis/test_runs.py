@@ -11,7 +11,7 @@ import pytest
 from pytest import approx
 from typer.testing import CliRunner
 
-from moescope.analysis.diagnosis.diagnose import diagnose, diagnosis
+from moescope.analysis.diagnosis.diagnose import diagnose
 from moescope.analysis.diagnosis.finding import Ask, Finding
 from moescope.analysis.diagnosis.routing_cost import routing_cost
 from moescope.analysis.diagnosis.verdict import verdict
@@ -141,7 +141,7 @@ def test_one_bad_step_does_not_make_a_slow_rank(tmp_path):
 def test_a_slow_link_is_exposed_communication_with_settings_to_try(tmp_path):
     run = expert_parallel(tmp_path, link_ms=1, settings=["parallel.schedule=1f1b"])
     assert causes(run) == [("exposed_comm", approx(24), None, None)]
-    assert diagnosis(Source(run)).findings[0].changes == (
+    assert diagnose(Source(run)).findings[0].changes == (
         ("parallel.schedule=dualpipev",), ("parallel.ep=1", "parallel.dp=2"), ("train.micro_batch=2",),
     )  # fmt: skip
 

@@ -8,7 +8,7 @@ from pytest import approx
 
 from moescope.analysis.questions import Source, critical_path, diagnose, diff, stragglers, whatif
 from moescope.analysis.selection import ALL
-from moescope.analysis.step.graph import Edges
+from moescope.analysis.step.replay import Edges
 from moescope.analysis.step.step import EXPLAINED_PCT, Step
 from moescope.analysis.timeline.stages import grouped_stages
 from moescope.analysis.timeline.steps import summary
@@ -71,7 +71,7 @@ def test_all_questions_agree_on_the_step_the_bubble_and_the_waiting(shared, name
     "name", ["jobs/slow_worker", "jobs/uneven_sequences", "jobs/heavy_last_stage", "captures/a100_megatron_tp8"]
 )
 def test_a_graph_without_its_edges_between_ranks_does_not_explain_the_step(shared, name):
-    whole, cut = Step(Source(shared / name)), Step(Source(shared / name))
+    whole, cut = Step.of(Source(shared / name)), Step.of(Source(shared / name))
     graph, edges = whole.graph, whole.graph.wiring.edges
     within_a_rank = graph.pieces.rank[edges.awaited] == graph.pieces.rank[edges.waiting]
     edges = Edges(*(column[within_a_rank] for column in edges))

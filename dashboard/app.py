@@ -9,6 +9,7 @@ import streamlit as st
 
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.catalog import catalog
+from moescope.analysis.sources.source import CannotAnswer, InputError
 from moescope.dashboard import charts, live, markup, url
 from moescope.dashboard.text import digest
 from moescope.dashboard.uploads import show_problems, upload_button, uploaded_sources
@@ -28,7 +29,6 @@ from moescope.dashboard.views import (
     timeline,
     training,
 )
-from moescope.planning.errors import CannotAnswer, InputError
 
 PAGES = {
     "runs": ("All jobs", "list", runs.page),

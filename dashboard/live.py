@@ -8,10 +8,9 @@ import streamlit as st
 
 from moescope.analysis.explore.standing import UNDER_WAY, description, standing
 from moescope.analysis.sources.cache import stamp
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import InputError, Source
 from moescope.dashboard import markup
 from moescope.dashboard.view import Opened, View
-from moescope.planning.errors import InputError
 
 UNDER_WAY_S, ENDED_S = 2, 15  # How often a job's status is read. One that has ended may be resumed.
 REST = 5  # A page that is slow to draw stays this many times as long as that took, before it takes in new steps.

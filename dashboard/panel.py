@@ -12,9 +12,8 @@ import pyarrow.compute as pc
 
 from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import Selection, Spans
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.analysis.timeline.delay import few_ranks_note
-from moescope.planning.errors import CannotAnswer, InputError
 
 Refusal = CannotAnswer | InputError
 # Where no step is selected, these questions are not of all that the source holds.

@@ -15,7 +15,7 @@ from moescope.analysis.explore.extent import shown_ranks, typical_steps
 from moescope.analysis.report import Report, counted
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import cache
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.dashboard import charts, markup
 from moescope.dashboard.markup import Tile, Tone
 from moescope.dashboard.panel import Panel, Question, worded
@@ -36,7 +36,6 @@ from moescope.dashboard.panels import (
 )
 from moescope.dashboard.terms import TERMS
 from moescope.dashboard.text import code, markdown, number, shorten, spreadsheet
-from moescope.planning.errors import CannotAnswer, InputError
 
 HTML_ROWS, MARKDOWN_ROWS = 50, 10
 _OPTIONS = {option: f"--{option}" for option in ("step", "rank", "layer", "names")}  # All that `report` takes.

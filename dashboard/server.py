@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from moescope.analysis.sources.discovery import discover
-from moescope.planning.errors import InputError
+from moescope.analysis.sources.source import InputError
 
 FIRST_PORT = 8501
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

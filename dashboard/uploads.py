@@ -10,8 +10,8 @@ import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from moescope.analysis.sources.discovery import ACCEPTED, discover
+from moescope.analysis.sources.source import InputError
 from moescope.dashboard import markup, url
-from moescope.planning.errors import InputError
 
 
 def uploaded_sources(uploads: Path) -> dict[str, Path]:

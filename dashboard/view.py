@@ -20,13 +20,12 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.answers import SLOW_S, cached_report, cached_value
 from moescope.analysis.sources.cache import stamp
 from moescope.analysis.sources.catalog import require_inside
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import CannotAnswer, InputError, Source
 from moescope.dashboard import charts, markup
 from moescope.dashboard.panel import Panel, Question, Refusal, worded
 from moescope.dashboard.panels.findings import typical
 from moescope.dashboard.table import command_line, footer, grid
 from moescope.dashboard.text import digest
-from moescope.planning.errors import CannotAnswer, InputError
 
 T = TypeVar("T")
 SIDEBAR = {"step": "Step", "rank": "Rank", "layer": "Layer"}

@@ -10,12 +10,12 @@ from moescope.analysis.report import Report
 from moescope.analysis.routing.placement import propose
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
+from moescope.analysis.sources.source import CannotAnswer
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Question, command
 from moescope.dashboard.panels import compare, findings
 from moescope.dashboard.view import View
 from moescope.dashboard.views.experts import group_size
-from moescope.planning.errors import CannotAnswer
 
 TABS = {"compare": "Compare two sources", "whatif": "What if", "placement": "Place the experts"}
 SIZES = [2**power for power in range(11)]

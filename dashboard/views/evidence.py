@@ -4,10 +4,10 @@ import streamlit as st
 
 from moescope.analysis.diagnosis.finding import Finding
 from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
+from moescope.analysis.sources.source import CannotAnswer
 from moescope.dashboard import markup, url
 from moescope.dashboard.panels import evidence, findings
 from moescope.dashboard.view import View
-from moescope.planning.errors import CannotAnswer
 
 
 def link(outline: Outline, finding: Finding, ep: int | None) -> dict[str, object]:

@@ -10,11 +10,11 @@ import streamlit as st
 
 from moescope.analysis.explore.extent import DEVICE_NAMES, PRESET_NAMES
 from moescope.analysis.report import Report
+from moescope.analysis.sources.source import CannotAnswer
 from moescope.dashboard import markup, url
 from moescope.dashboard.panels import plan
 from moescope.dashboard.text import digest
 from moescope.dashboard.view import View
-from moescope.planning.errors import CannotAnswer
 
 GPU_COUNTS = sorted({*(2**power for power in range(14)), 72, 144, 288, 576})
 LENGTHS = [2**power for power in range(10, 18)]

@@ -2,10 +2,10 @@
 
 from moescope.analysis.diagnosis.views import DiagnosisViews, Outline
 from moescope.analysis.selection import Selection
+from moescope.analysis.sources.source import CannotAnswer
 from moescope.dashboard import url
 from moescope.dashboard.panels import findings, replay
 from moescope.dashboard.view import View
-from moescope.planning.errors import CannotAnswer
 
 
 def page(view: View) -> None:

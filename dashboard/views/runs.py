@@ -7,13 +7,13 @@ import streamlit as st
 from moescope.analysis.live.status import status_of
 from moescope.analysis.report import Report
 from moescope.analysis.sources.catalog import is_job, require_inside
+from moescope.analysis.sources.source import CannotAnswer, InputError
 from moescope.dashboard import live, markup, url
 from moescope.dashboard.charts import Row
 from moescope.dashboard.panels import findings, runs
 from moescope.dashboard.table import footer
 from moescope.dashboard.text import number
 from moescope.dashboard.view import View
-from moescope.planning.errors import CannotAnswer, InputError
 
 LISTED = 50  # The table has all.
 REFRESH_S = 15

@@ -7,12 +7,11 @@ import streamlit as st
 from moescope.analysis.explore.examples import examples
 from moescope.analysis.explore.sql import count_rows, run_sql, schema
 from moescope.analysis.report import Report
-from moescope.analysis.sources.source import Source
+from moescope.analysis.sources.source import InputError, Source
 from moescope.dashboard import markup, url
 from moescope.dashboard.panel import Question, ask, command
 from moescope.dashboard.table import command_line, footer, grid
 from moescope.dashboard.view import View
-from moescope.planning.errors import InputError
 
 ROWS = 5000
 DOWNLOAD_ROWS = 1_000_000  # A download passes through memory.

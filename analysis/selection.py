@@ -81,6 +81,11 @@ def ranks_text(ranks: Collection[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans_text(ranks, most=8).replace(',', ', ')}"
 
 
+def named(noun: str, numbers: Collection[int]) -> str:
+    """Numbers with their noun: "step 7", "ranks 1,3-9"."""
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans_text(numbers, most=6)}"
+
+
 def _parse(column: str, text: str) -> Spans:
     spans = []
     for part in text.split(","):

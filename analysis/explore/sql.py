@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import duckdb
-import pyarrow as pa
 
 from moescope.analysis.report import Report
 from moescope.analysis.selection import ALL
@@ -44,7 +43,7 @@ def _rows(source: Source, query: str, timeout_s: float | None) -> Iterator[duckd
     named = [table for table in TABLES if (table in words or _CATALOG.search(query)) and source.definition(table)]
     with source.open(named, private=True) as db:
         if "critical_path" in words and choose_record(source, ALL):
-            db.register("critical_path", _critical_path(source))
+            db.register("critical_path", Step.of(source, record=choose_record(source, ALL, finest=True)).critical_path)
         stated = " ".join(source.definition(table) or "" for table in named)
         files = [name.replace("''", "'") for name in re.findall(r"'((?:[^']|'')*\.parquet)'", stated)]
         files += [re.sub(r"\[([\[*?])\]", r"\1", name) for name in files]
@@ -82,10 +81,6 @@ def _rows(source: Source, query: str, timeout_s: float | None) -> Iterator[duckd
             done.set()
 
 
-def _critical_path(source: Source) -> pa.Table:
-    return Step.of(source, record=choose_record(source, ALL, finest=True)).critical_path
-
-
 def _interrupt_after(db: duckdb.DuckDBPyConnection, timeout_s: float, done: threading.Event) -> None:
     """Repeatedly, since DuckDB forgets an interrupt that comes before the query has begun to run."""
     done.wait(timeout_s)
@@ -97,15 +92,9 @@ def _interrupt_after(db: duckdb.DuckDBPyConnection, timeout_s: float, done: thre
 
 def schema(source: Source) -> Report:
     """A row for each column of each table that the source has."""
-    rows = []
-    for table in filter(source.definition, TABLES):
-        with source.open([table]) as db:
-            view = db.sql(f"FROM {table}")
-            rows += [
-                {"table": table, "column": name, "type": str(kind)}
-                for name, kind in zip(view.columns, view.types, strict=True)
-            ]
-    return source.answer(pa.Table.from_pylist(rows))
+    sql = """SELECT table_name AS "table", column_name AS "column", data_type AS type
+             FROM duckdb_columns() WHERE NOT internal ORDER BY table_oid, column_index"""
+    return source.answer(source.query([table for table in TABLES if source.definition(table)], sql))
 
 
 def _may_hold(source: Source, table: str) -> bool:

@@ -35,4 +35,5 @@ def description(source: Source) -> str:
         return f"{counted(len(contents.flight_dumps), 'flight-recorder dump')}."
     if contents.snapshots:
         return f"{counted(len(contents.snapshots), 'memory snapshot')}."
-    return f"Routing, in {counted(len([*contents.routing, *contents.npz, *contents.dumps]), 'file')}."
+    files = len(contents.routing) + sum(map(len, contents.dumps.values()))
+    return f"Routing, in {counted(files, 'file')}."

@@ -10,6 +10,7 @@ from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.dispatch import group_sizes, read_batches, served, starts
+from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
 from moescope.planning.placement import Placement
@@ -31,13 +32,10 @@ def batch_imbalance(
     if not spans or all(placed.ep == 1 for _, _, placed in spans):
         spans = []
         notes.append(Note("Rank imbalance needs the experts to be on several ranks.", "ep", layout.NAME_EP))
-    first = starts(keys["layer"], keys["step"])
-    step_loads = np.add.reduceat(loads, first, dtype=int)
     as_run = layout.is_as_run(source, spans, placement)
     by_rank = served(batches, spans, as_run) if spans else np.zeros((len(loads), 1))
     ranks = group_sizes(keys["step"], spans) if spans else np.ones(len(loads))
-    peak, mean, holder = _over_ranks(by_rank, ranks)
-    step_peak, step_mean, _ = _over_ranks(np.add.reduceat(by_rank, first), ranks[first])
+    peak, mean = by_rank.max(1), by_rank.sum(1) / ranks
     if as_run and batches.by_copies is not None:
         notes.append("A rank's assignments are those that it served, with its copies of other ranks' experts.")
     elif placement and placement.spare:
@@ -51,35 +49,30 @@ def batch_imbalance(
         if by == "batch":
             columns = {name: keys[name] for name in ("step", "microbatch", "ep_group", "layer")}
             columns |= {"assignments": loads.sum(1), "max_vio": max_vio, "busiest_expert": loads.argmax(1)}
-            columns |= {"rank_imbalance": peak / mean, "busiest_ep_rank": np.ma.masked_less(holder, 0)}
+            columns |= {
+                "rank_imbalance": peak / mean,
+                "busiest_ep_rank": np.ma.array(by_rank.argmax(1), mask=peak == 0),
+            }
             order = np.argsort(-(peak - mean) if spans else -(loads.max(1) - loads.mean(1)), kind="stable")
             columns = {name: column[order[: top or None]] for name, column in columns.items()}
             notes.append("The batches stand in order of the assignments by which the busiest exceeds the mean.")
         else:
-            values, group = np.unique(keys[by], return_inverse=True)
-            step_group = group[first]
-            worst = np.zeros(len(values))
-            np.maximum.at(worst, group, max_vio)
-
-            def ratio(groups: np.ndarray, above: np.ndarray, below: np.ndarray) -> np.ndarray:
-                return np.bincount(groups, above) / np.bincount(groups, below)
-
+            first = starts(keys["layer"], keys["step"])
+            group, step_group = GroupBy(keys[by]), GroupBy(keys[by][first])
+            step_loads = np.add.reduceat(loads, first, dtype=int)
+            step_peak = np.add.reduceat(by_rank, first).max(1)
+            even_load, even_rank = group.sum(loads.mean(1)), group.sum(mean)
             columns = {
-                by: values,
-                "batches": np.bincount(group),
-                "batch_max_vio": ratio(group, loads.max(1), loads.mean(1)) - 1,
-                "worst_max_vio": worst,
-                "step_max_vio": ratio(step_group, step_loads.max(1), step_loads.mean(1)) - 1,
-                "rank_imbalance": ratio(group, peak, mean),
-                "step_rank_imbalance": ratio(step_group, step_peak, step_mean),
+                by: keys[by][group.first],
+                "batches": group.count,
+                "batch_max_vio": group.sum(loads.max(1)) / even_load - 1,
+                "worst_max_vio": group.max(max_vio),
+                "step_max_vio": step_group.sum(step_loads.max(1)) / even_load - 1,
+                "rank_imbalance": group.sum(peak) / even_rank,
+                "step_rank_imbalance": step_group.sum(step_peak) / even_rank,
             }
     arrays = {name: pa.array(column, from_pandas=True) for name, column in columns.items()}
     return source.answer(pa.table(arrays), notes, headline=headline)
-
-
-def _over_ranks(by_rank: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each batch: the busiest rank's assignments, the mean rank's, and which rank is the busiest, or -1."""
-    return by_rank.max(1), by_rank.sum(1) / ranks, np.where(by_rank.any(1), by_rank.argmax(1), -1)
 
 
 def capacity_drops(

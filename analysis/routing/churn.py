@@ -1,6 +1,6 @@
 """How the routing of the same tokens differs: between rollout and training, or between two checkpoints or runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import duckdb
@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Report, counted
-from moescope.analysis.routing.matching import Matcher, Tokens
+from moescope.analysis.routing.matching import Matcher, Sequences
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.columns import numbers
-from moescope.analysis.sources.readers import routing
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
@@ -56,13 +55,36 @@ _FIGURES = """
     GROUP BY ALL ORDER BY 1"""
 
 
-@dataclass(frozen=True, slots=True)
 class _Side:
-    view: str
-    name: str
-    source: Source
-    tokens: pa.Table  # A row for each, in order of sample, step and position.
-    layers: list[int]
+    """One of the two records, as a view named `view` of these rows."""
+
+    def __init__(self, db: duckdb.DuckDBPyConnection, view: str, name: str, source: Source, rows: str) -> None:
+        self.db, self.view, self.name, self.source = db, view, name, source
+        db.execute(f"CREATE TEMP VIEW {view} AS {rows}")
+        self.layers = [layer for (layer,) in db.sql(f"SELECT DISTINCT layer FROM {view} ORDER BY 1").fetchall()]
+        self.tokens = db.sql(
+            f"""SELECT step, sample, position, max(token_id) AS token_id, max(digest) AS digest,
+                       max(prefix_digest) AS prefix_digest, count(*) > count(DISTINCT layer) AS is_doubled
+                FROM {view} GROUP BY ALL ORDER BY sample, step, position"""
+        ).to_arrow_table()
+        for token in self.tokens.filter(self.tokens["is_doubled"]).slice(0, 1).to_pylist():
+            raise CannotAnswer(
+                f"{name} holds position {token['position']} of sample {token['sample']} twice in step {token['step']}. "
+                "Give each sequence a sample number of its own."
+            )
+
+    def sequences(self, layers: list[int], slots: int) -> Sequences:
+        self.db.register("listed", self.tokens.append_column("token", pa.array(np.arange(len(self.tokens)))))
+        experts = np.full((len(self.tokens), len(layers[:MATCHING_LAYERS]), slots), -1, np.int16)
+        for index, layer in enumerate(layers[:MATCHING_LAYERS]):
+            rows = self.db.sql(
+                f"""SELECT token, expert_ids[:{slots}] AS ids
+                    FROM {self.view} JOIN listed USING (step, sample, position) WHERE layer = {layer}"""
+            ).to_arrow_table()
+            ids = rows["ids"].combine_chunks()
+            token, slot = np.nonzero(np.arange(slots) < ids.value_lengths().to_numpy()[:, None])
+            experts[numbers(rows, "token")[token], index, slot] = ids.flatten().to_numpy()
+        return Sequences(self.tokens, experts)
 
 
 def churn(
@@ -86,8 +108,8 @@ def churn(
         rows_b = f"SELECT * REPLACE (list_transform(expert_ids, lambda id: {renumbered}) AS expert_ids) FROM ({rows_b})"
     names = ("the rollout", "training") if is_own_rollout else (a.path.name, b.path.name)
     with a.open([]) as db:
-        first, second = _read_side(db, "a", names[0], a, rows_a), _read_side(db, "b", names[1], b, rows_b)
-        matcher, layers_a, layers_b = _match(db, first, second)
+        first, second = _Side(db, "a", names[0], a, rows_a), _Side(db, "b", names[1], b, rows_b)
+        matcher, layers_a, layers_b = _match(first, second)
         model_layers = layers_b if (bool(b.run), layers_b) > (bool(a.run), layers_a) else layers_a
         layers = [row for row in zip(model_layers, layers_a, layers_b, strict=True) if where.holds("layer", row[0])]
         if not layers:
@@ -129,27 +151,11 @@ def _rows(source: Source, where: Selection, of_rollout: bool = False) -> str:
 def _require_one_model(a: Source, b: Source) -> None:
     fewer, more = sorted((a, b), key=lambda source: layout.sizes(source).experts)
     counts = layout.sizes(fewer).experts, layout.sizes(more).experts
-    if counts[0] != counts[1] and (fewer.run or routing.states_experts(fewer.contents)):
+    if counts[0] != counts[1] and (fewer.run or not all(file.inferred for file in fewer.routing_files)):
         raise CannotAnswer(f"{fewer.path} has {counts[0]} experts and {more.path} {counts[1]}. Compare one model's.")
 
 
-def _read_side(db: duckdb.DuckDBPyConnection, view: str, name: str, source: Source, rows: str) -> _Side:
-    db.execute(f"CREATE TEMP VIEW {view} AS {rows}")
-    tokens = db.sql(
-        f"""SELECT step, sample, position, max(token_id) AS token_id, max(digest) AS digest,
-                   max(prefix_digest) AS prefix_digest, count(*) > count(DISTINCT layer) AS is_doubled
-            FROM {view} GROUP BY ALL ORDER BY sample, step, position"""
-    ).to_arrow_table()
-    for token in tokens.filter(tokens["is_doubled"]).slice(0, 1).to_pylist():
-        raise CannotAnswer(
-            f"{name} holds position {token['position']} of sample {token['sample']} twice in step {token['step']}. "
-            "Give each sequence a sample number of its own."
-        )
-    layers = [layer for (layer,) in db.sql(f"SELECT DISTINCT layer FROM {view} ORDER BY 1").fetchall()]
-    return _Side(view, name, source, tokens, layers)
-
-
-def _match(db: duckdb.DuckDBPyConnection, first: _Side, second: _Side) -> tuple[Matcher, list[int], list[int]]:
+def _match(first: _Side, second: _Side) -> tuple[Matcher, list[int], list[int]]:
     """The matched tokens, and the layers of each side that are the same ones.
 
     A run has the model's numbers, but an engine may count only the layers with experts. So layers are paired by number
@@ -163,7 +169,7 @@ def _match(db: duckdb.DuckDBPyConnection, first: _Side, second: _Side) -> tuple[
     slots = max(layout.sizes(a).top_k, layout.sizes(b).top_k)
     tried = []
     for layers_a, layers_b in pairings:
-        matcher = Matcher(_tokens(db, first, layers_a, slots), _tokens(db, second, layers_b, slots))
+        matcher = Matcher(first.sequences(layers_a, slots), second.sequences(layers_b, slots))
         tried += [] if matcher.a.free.all() else [(matcher, layers_a, layers_b)]
     if not tried:
         raise CannotAnswer(
@@ -182,21 +188,6 @@ def _pairs(first: _Side, second: _Side, matcher: Matcher) -> pa.Table:
         # A run's positions may count left padding. An engine's count from the prompt's first token.
         columns[f"{side.view}_start"] = sequences.low[sequences.of_token[rows]] * bool(side.source.run)
     return pa.table(columns)
-
-
-def _tokens(db: duckdb.DuckDBPyConnection, side: _Side, layers: list[int], slots: int) -> Tokens:
-    db.register("listed", side.tokens.append_column("token", pa.array(np.arange(len(side.tokens)))))
-    experts = np.full((len(side.tokens), len(layers[:MATCHING_LAYERS]), slots), -1, np.int16)
-    for index, layer in enumerate(layers[:MATCHING_LAYERS]):
-        rows = db.sql(
-            f"""SELECT token, expert_ids[:{slots}] AS ids FROM {side.view} JOIN listed USING (step, sample, position)
-                WHERE layer = {layer}"""
-        ).to_arrow_table()
-        ids = rows["ids"].combine_chunks()
-        token, slot = np.nonzero(np.arange(slots) < ids.value_lengths().to_numpy()[:, None])
-        experts[numbers(rows, "token")[token], index, slot] = ids.flatten().to_numpy()
-    names = ("step", "sample", "position", "token_id", "digest", "prefix_digest")
-    return Tokens(**{name: numbers(side.tokens, name) for name in names}, experts=experts)
 
 
 def _above_chance(matcher: Matcher) -> float:

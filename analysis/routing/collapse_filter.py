@@ -1,10 +1,10 @@
 """Filter the detected router collapses, dropping the dips that are normal early in training."""
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 from moescope.analysis.report import counted
+from moescope.analysis.routing.counts import spans_within, within
 from moescope.analysis.routing.health import COLLAPSED, collapsed_rows, health
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
@@ -22,14 +22,12 @@ def collapsed_layers(source: Source, where: Selection, notes: list[str]) -> list
     rows = collapsed_rows(source, where)
     if rows and (broken := not_finite_since(source, where)):
         notes.append(f"From step {broken} values are not finite, so the routing that follows is not judged.")
-        spans = [(low, min(high, broken - 1)) for low, high in where.spans().get("step", [(1, broken)]) if low < broken]
-        where = replace(where, step=",".join(f"{low}-{high}" for low, high in spans) or None)
-        rows = collapsed_rows(source, where) if spans else []
+        if not spans_within(where, 1, broken - 1):
+            return []
+        where = within(where, 1, broken - 1)
+        rows = collapsed_rows(source, where)
     if rows and source.has("metrics"):
-        last = (
-            source.query("metrics", f"SELECT max(step) FROM metrics WHERE {where.condition(['step'])}")[0][0].as_py()
-            or 0
-        )
+        [last] = source.row("metrics", f"SELECT coalesce(max(step), 0) FROM metrics WHERE {where.condition(['step'])}")
         low = len(rows)
         if last < YOUNG_STEPS:
             dipping = _dipping(source, last) if last < NEWBORN_STEPS else set()

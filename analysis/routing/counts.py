@@ -1,23 +1,25 @@
 """SQL for each expert's assignments over buckets of steps, from which every load-balance metric is computed."""
 
+import math
 from bisect import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moescope.analysis.report import Note
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
-from moescope.analysis.sources.database import parquet
+from moescope.analysis.sources.database import literal, parquet
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema
 
 BLOCK = schema.BLOCK_STEPS
 _STEPS = "SELECT step, step AS last_step, layer, expert, assignments, tokens"
 _SUMS = "SELECT step, last_step, layer, expert, assignments, tokens"  # The recorder's have more columns.
+_BLOCK = f"(step - 1) // {BLOCK}"
 _BLOCKS = f"""
     SELECT min(step) AS step, max(step) AS last_step, layer, expert, sum(assignments)::BIGINT AS assignments,
            sum(tokens)::BIGINT AS tokens
-    FROM part GROUP BY (step - 1) // {BLOCK}, layer, expert ORDER BY step, layer, expert"""
+    FROM part GROUP BY {_BLOCK}, layer, expert ORDER BY step, layer, expert"""
 
 
 def balance(experts: int) -> str:
@@ -44,60 +46,47 @@ class ExpertCounts:
 def counts(source: Source, where: Selection, buckets: int) -> ExpertCounts:
     """Load in about this many buckets of steps at most, or step by step for 0."""
     layout.sizes(source)
-    if where.rank is not None:
-        return _of_ranks(source, where, buckets)
-    if counted := _of_long_run(source, where, buckets):
+    table, notes = "load", []
+    if where.rank is not None:  # `load` is summed over ranks, so a rank's own tokens come from the finer tables.
+        table = "dispatch"
+        sampled = ", on sampled steps" if source.run else ""
+        notes.append(f"Counts are of the tokens that the selected ranks routed{sampled}.")
+    elif counted := _of_long_run(source, where, buckets):
         return counted
-    source.require("load", layout.RECORD)
-    first, last = _range(source, ["load"], "SELECT min(step), max(step) FROM load", where)
-    return _bucketed(Subquery(["load"], f"{_STEPS} FROM load"), first, last, _width(first, last, buckets), buckets)
+    source.require(table, layout.RECORD if table == "load" else layout.SAMPLE)
+    first, last = source.row(table, f"SELECT min(step), max(step) FROM {table}", where)
+    rows = Subquery([table], f"{_STEPS} FROM {table}")
+    if table == "dispatch" and not source.run and source.has("routing"):
+        rows = Subquery(["routing"], f"{_STEPS} FROM (SELECT *, n AS assignments FROM ({by_key('step')}))")
+    return _bucketed(rows, first, last, _width(first, last, buckets), buckets, *notes)
 
 
 def _of_long_run(source: Source, where: Selection, buckets: int) -> ExpertCounts | None:
-    """Whole blocks come from the sums, and the steps at either end from the few parts that hold them."""
-    sums = layout.summarised(source, "load", _BLOCKS, schema.BLOCKS)
+    """Blocks come from their sums. Those in which the selection starts or ends come from the parts that hold them."""
+    sums = layout.summaries(source, "load", _BLOCKS, schema.BLOCKS)
     begins = [named[0] for part in sums if (named := schema.part_origin(part))]
     if not sums or len(begins) < len(sums):
         return None
-    parts, blocks, layers = list(sums), list(sums.values()), where.condition(["layer"])
-    ends = f"SELECT min(step), max(last_step) FROM {parquet([blocks[0], blocks[-1]])} WHERE {layers}"
-    first, last = _range(source, [], ends, Selection())
-    spans = [
-        (max(low, first), min(high, last)) for low, high in _merged(where) if last and low <= last and high >= first
-    ]
-    if not spans:
+    parts, blocks = list(sums), list(sums.values())
+    ends = f"SELECT min(step), max(last_step) FROM {parquet([blocks[0], blocks[-1]])}"
+    run_first, run_last = source.row([], f"{ends} WHERE {where.condition(['layer'])}")
+    if run_last is None or not (spans := spans_within(where, run_first, run_last)):
         return None  # The plain way explains what the selection misses.
-    origin, width = spans[0][0], _width(spans[0][0], spans[-1][1], buckets)
-    by_blocks = buckets == 1 or width >= BLOCK // 4
-    if by_blocks:
-        origin, width = (origin - 1) // BLOCK * BLOCK + 1, -(-width // BLOCK) * BLOCK
 
     def between(files: list[Path], low: int, high: int) -> str:
         holding = files[max(bisect(begins, low) - 1, 0) : max(bisect(begins, high), 1)]
-        return f"FROM {parquet(holding)} WHERE step BETWEEN {low} AND {high} AND {layers}"
+        return f"FROM {parquet(holding)} WHERE step BETWEEN {low} AND {high} AND {where.condition()}"
 
-    pieces = []
-    for low, high in spans:
-        start, stop = -(-(low - 1) // BLOCK) * BLOCK + 1, high if high == last else high // BLOCK * BLOCK
-        edges = [(low, high)]
-        if by_blocks and start < stop:
-            pieces.append(f"{_SUMS} {between(blocks, start, stop)}")
-            edges = [(low, start - 1), (stop + 1, high)]
-        pieces += [f"{_STEPS} {between(parts, a, b)}" for a, b in edges if a <= b]
-    return _bucketed(Subquery([], " UNION ALL ".join(pieces)), origin, spans[-1][1], width, buckets)
-
-
-def _of_ranks(source: Source, where: Selection, buckets: int) -> ExpertCounts:
-    """`load` is summed over ranks, so a rank's own tokens come from the finer tables."""
-    source.require("dispatch", layout.SAMPLE)
-    first, last = _range(source, ["dispatch"], "SELECT min(step), max(step) FROM dispatch", where)
-    if source.run or not source.has("routing"):
-        rows = Subquery(["dispatch"], f"{_STEPS} FROM dispatch")
-    else:
-        sql = f"""SELECT step, step AS last_step, layer, expert, n AS assignments, tokens FROM ({by_key("step")})"""
-        rows = Subquery(["routing"], sql)
-    note = "Counts are of the tokens that the selected ranks routed" + (", on sampled steps." if source.run else ".")
-    return _bucketed(rows, first, last, _width(first, last, buckets), buckets, note)
+    first, last = min(low for low, _ in spans), max(high for _, high in spans)
+    width = _width(first, last, buckets)
+    pieces = [f"{_STEPS} {between(parts, first, last)}"]
+    if buckets == 1 or width >= BLOCK // 4:
+        first, width = (first - 1) // BLOCK * BLOCK + 1, math.ceil(width / BLOCK) * BLOCK
+        borders = {low - 1 for low, _ in spans} | {high for _, high in spans if high < run_last}
+        edges = sorted({border // BLOCK for border in borders if border % BLOCK})
+        pieces = [f"{_SUMS} {between(blocks, first, last)} AND {_BLOCK} NOT IN {literal(edges)}"]
+        pieces += [f"{_STEPS} {between(parts, edge * BLOCK + 1, (edge + 1) * BLOCK)}" for edge in edges]
+    return _bucketed(Subquery([], " UNION ALL ".join(pieces)), first, last, width, buckets)
 
 
 def by_key(key: str) -> str:
@@ -123,20 +112,14 @@ def _bucketed(rows: Subquery, origin: int, last: int, width: int, buckets: int, 
 
 
 def _width(first: int, last: int, buckets: int) -> int:
-    return -(-(last - first + 1) // buckets) if buckets else 1
+    return math.ceil((last - first + 1) / buckets) if buckets else 1
 
 
-def _range(source: Source, tables: list[str], sql: str, where: Selection) -> tuple[int, int]:
-    first, last = source.query(tables, sql, where).columns
-    return first[0].as_py(), last[0].as_py()
+def spans_within(where: Selection, first: int, last: int) -> list[tuple[int, int]]:
+    """The selected steps from `first` to `last`."""
+    spans = ((max(low, first), min(high, last)) for low, high in where.spans().get("step", [(first, last)]))
+    return [(low, high) for low, high in spans if low <= high]
 
 
-def _merged(where: Selection) -> list[tuple[int, int]]:
-    """The selected steps as spans in order, none of which overlap."""
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(where.spans().get("step", [(0, 2**31 - 1)])):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(merged[-1][1], high))
-        else:
-            merged.append((low, high))
-    return merged
+def within(where: Selection, first: int, last: int) -> Selection:
+    return replace(where, step=",".join(f"{low}-{high}" for low, high in spans_within(where, first, last)))

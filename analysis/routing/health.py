@@ -8,12 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from moescope.analysis.report import Report
-from moescope.analysis.routing.counts import ExpertCounts, balance, counts
+from moescope.analysis.routing.counts import ExpertCounts, balance, counts, within
 from moescope.analysis.routing.load import least_even
 from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources import layout
+from moescope.analysis.sources.database import parquet
 from moescope.analysis.sources.readers.filler import Filler, find_filler
-from moescope.analysis.sources.source import Source, Subquery
+from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
 HOT = 2  # A hot expert has this multiple of the mean load, which costs its rank as much as one more expert.
@@ -36,13 +37,11 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
     counted = counts(source, where, buckets)
     weights = "SELECT 0 AS step, 0 AS layer, 0 AS tokens, 0.0 AS top, 0.0 AS share WHERE false"
     tables = [*counted.query.tables]
-    if source.has("routing"):
-        summary = where.rank is None and layout.summaries(source, "routing", _WEIGHTS.format("part"))
-        if summary:
-            weights = f"FROM {summary} WHERE {where.condition(['step', 'layer'])}"
-        else:
-            weights = _WEIGHTS.format("routing")
-            tables.append("routing")
+    if where.rank is None and (summaries := layout.summaries(source, "routing", _WEIGHTS.format("part"))):
+        weights = f"FROM {parquet(summaries.values())} WHERE {where.condition()}"
+    elif source.has("routing"):
+        weights = _WEIGHTS.format("routing")
+        tables.append("routing")
     table = source.query(
         tables,
         f"""
@@ -59,9 +58,9 @@ def health(source: Source, where: Selection = ALL, buckets: int = 100) -> Report
     return source.answer(table, [*counted.notes, *([note] if gaps else [])], headline=least_even(table))
 
 
-def _figures(source: Source, counted: ExpertCounts) -> Subquery:
+def _figures(source: Source, counted: ExpertCounts) -> str:
     experts = layout.sizes(source).experts
-    sql = f"""
+    return f"""
         SELECT bucket, step, last_step, layer, tokens, assignments, assignments / tokens AS experts_per_token, max_vio,
                cv, entropy,
                -- Entropy cannot fall below that of k experts, so it is rescaled to make that 0.
@@ -71,7 +70,6 @@ def _figures(source: Source, counted: ExpertCounts) -> Subquery:
         FROM (SELECT (step - {counted.origin}) // {counted.width} AS bucket, min(step) AS step,
                      max(last_step) AS last_step, layer, {balance(experts)}, list(n) AS loads
               FROM ({counted.query}) GROUP BY bucket, layer)"""
-    return Subquery(counted.query.tables, sql)
 
 
 def collapse(source: Source, where: Selection = ALL) -> Report:
@@ -84,7 +82,7 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
         )
     last = max(points[-1]["step"] for points in series.values())
     last_step = max(points[-1]["last_step"] for points in series.values())
-    busiest = _busiest(source, _within(where, last, last_step))
+    busiest = _busiest(source, within(where, last, last_step))
     rows: list[tuple[Any, ...]] = []
     for layer, points in series.items():
         collapsed = all(point["spread"] < COLLAPSED for point in points[-COLLAPSED_BUCKETS:])
@@ -96,7 +94,7 @@ def collapse(source: Source, where: Selection = ALL) -> Report:
             index = _onset(points, level)
             began = points[index]["step"]
             if index and points[index - 1]["last_step"] > points[index - 1]["step"]:  # Look again, step by step.
-                near = _within(replace(where, layer=layer), points[index - 1]["step"], points[index]["last_step"])
+                near = within(replace(where, layer=layer), points[index - 1]["step"], points[index]["last_step"])
                 if fine := _series(source, near, 0).get(layer):
                     # Fewer tokens look less even, so single steps need a level of their own.
                     level = min(level, _level([point["spread"] for point in fine if point["step"] < began]))
@@ -139,26 +137,24 @@ def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
     counted = counts(source, where, BUCKETS)
     if counted.width > 1:
         start = counted.last - (counted.last - counted.origin) % counted.width
-        end_of_run = _within(where, start, counted.last)
-        least = MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
-        figures = _figures(source, counts(source, end_of_run, 1))
-        ends = source.query(
-            figures.tables, f"SELECT layer, assignments, spread FROM ({figures})", end_of_run
-        ).to_pylist()
-        if ends and all(end["assignments"] >= least and end["spread"] is not None for end in ends):
-            low = [str(end["layer"]) for end in ends if end["spread"] < COLLAPSED]
-            if not low:
+        ends = _points(source, within(where, start, counted.last), 1)
+        if ends and all(end["spread"] is not None for end in ends):
+            if not (low := [end["layer"] for end in ends if end["spread"] < COLLAPSED]):
                 return []
-            where = replace(where, layer=",".join(low))
+            where = replace(where, layer=spans_text(low))
     return [row for row in collapse(source, where).rows if row["collapsed"]]
 
 
+def _points(source: Source, where: Selection, buckets: int) -> list[dict[str, Any]]:
+    """Each layer's buckets in order. One with too few assignments has no spread."""
+    counted, least = counts(source, where, buckets), MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
+    sql = f"""SELECT layer, step, last_step, dead_experts, CASE WHEN assignments >= {least} THEN spread END AS spread
+              FROM ({_figures(source, counted)}) ORDER BY layer, step"""
+    return source.query(counted.query.tables, sql, where).to_pylist()
+
+
 def _series(source: Source, where: Selection, buckets: int) -> dict[int, list[dict[str, Any]]]:
-    least = MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
-    figures = _figures(source, counts(source, where, buckets))
-    sql = f"""SELECT layer, step, last_step, spread, dead_experts FROM ({figures})
-              WHERE assignments >= {least} AND spread IS NOT NULL ORDER BY layer, step"""
-    points = source.query(figures.tables, sql, where).to_pylist()
+    points = [point for point in _points(source, where, buckets) if point["spread"] is not None]
     return {layer: list(series) for layer, series in groupby(points, lambda point: point["layer"])}
 
 
@@ -182,8 +178,3 @@ def _busiest(source: Source, where: Selection) -> dict[int, str]:
     sql = f"""SELECT layer, array_to_string(list(expert ORDER BY n DESC, expert)[:{top_k}], ', ') AS experts
               FROM ({loads}) WHERE n > 0 GROUP BY layer"""
     return {row["layer"]: row["experts"] for row in source.query(loads.tables, sql, where).to_pylist()}
-
-
-def _within(where: Selection, first: int, last: int) -> Selection:
-    spans = ((max(low, first), min(high, last)) for low, high in where.spans().get("step", [(first, last)]))
-    return replace(where, step=",".join(f"{low}-{high}" for low, high in spans if low <= high))

@@ -4,12 +4,13 @@ Equal digests or token ids prove that two sequences are the same. An engine's ar
 itself must show it: the same token keeps most of its experts, and another token shares only what chance gives.
 """
 
-from dataclasses import dataclass
 from itertools import chain, product
 from math import ceil, log
 
 import numpy as np
+import pyarrow as pa
 
+from moescope.analysis.sources.columns import numbers
 from moescope.instrumentation.schema import MIN_DIGEST_TOKENS, sequence_digest
 
 # Log odds, on top of the number of places that were searched.
@@ -18,31 +19,22 @@ CHANCE_PAIRS = 4096
 _MIX = np.int64(-0x61C8864680B583EB)  # An odd multiplier, to fold several numbers into one key.
 
 
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    """Each is [tokens], in order of sample, step and position, with -1 for what is not known."""
+class Sequences:
+    """`tokens` has a row for each, in order of sample, step and position. `experts` is [tokens, a few layers, k]."""
 
-    step: np.ndarray
-    sample: np.ndarray
-    position: np.ndarray
-    token_id: np.ndarray
-    digest: np.ndarray
-    prefix_digest: np.ndarray
-    experts: np.ndarray  # [tokens, a few layers, k]
-
-
-class _Sequences:
-    def __init__(self, tokens: Tokens) -> None:
-        self.tokens, self.has_ids = tokens, bool((tokens.token_id >= 0).all())
+    def __init__(self, tokens: pa.Table, experts: np.ndarray) -> None:
+        self.position, self.token_id, self.experts = numbers(tokens, "position"), numbers(tokens, "token_id"), experts
+        self.has_ids = bool((self.token_id >= 0).all())
         # A generated sequence may go on over several steps. A sample that comes again starts its positions again.
-        begins = np.r_[True, (np.diff(tokens.sample) != 0) | (np.diff(tokens.position) <= 0)]
+        begins = np.r_[True, (np.diff(numbers(tokens, "sample")) != 0) | (np.diff(self.position) <= 0)]
         self.first, self.of_token = np.flatnonzero(begins), begins.cumsum() - 1
         self.stop = np.r_[self.first[1:], len(begins)]
-        self.low, self.high = tokens.position[self.first], tokens.position[self.stop - 1]
-        self.step, self.sample = tokens.step[self.first], tokens.sample[self.first]
-        self.digest, self.prefix_digest = tokens.digest[self.first], tokens.prefix_digest[self.first]
+        self.low, self.high = self.position[self.first], self.position[self.stop - 1]
+        self.step, self.sample = numbers(tokens, "step")[self.first], numbers(tokens, "sample")[self.first]
+        self.digest = numbers(tokens, "digest")[self.first]  # -1 where it is not known.
+        self.prefix_digest = numbers(tokens, "prefix_digest")[self.first]
         for index in np.flatnonzero(self.digest < 0) if self.has_ids else ():
-            ids = tokens.token_id[self.first[index] : self.stop[index]]
+            ids = self.token_id[self.first[index] : self.stop[index]]
             self.digest[index], self.prefix_digest[index] = sequence_digest(ids) or -1, sequence_digest(ids[:-1]) or -1
         self.free = np.ones(len(begins), bool)
 
@@ -55,13 +47,13 @@ class _Sequences:
 class Matcher:
     """Pairs each token of A with at most one of B. An alignment is A's sequence, B's, and B's position less A's."""
 
-    def __init__(self, a: Tokens, b: Tokens) -> None:
-        self.a, self.b = _Sequences(a), _Sequences(b)
-        self.by_ids = self.a.has_ids and self.b.has_ids
-        self.partner = np.full(len(a.step), -1)  # For each token of A, its index in B.
+    def __init__(self, a: Sequences, b: Sequences) -> None:
+        self.a, self.b = a, b
+        self.by_ids = a.has_ids and b.has_ids
+        self.partner = np.full(len(a.position), -1)  # For each token of A, its index in B.
         self.by_routing = 0  # The tokens that only their routing matched.
         random = np.random.default_rng(0)
-        any_a, any_b = (random.integers(len(tokens.step), size=CHANCE_PAIRS) for tokens in (a, b))
+        any_a, any_b = (random.integers(len(side.position), size=CHANCE_PAIRS) for side in (a, b))
         self._by_chance = self.agreement(any_a, any_b)
         self.chance = float(self._by_chance.mean())
         self._alike = self.chance + (1 - self.chance) / 3  # A token that agrees less than this looks like another.
@@ -72,7 +64,7 @@ class Matcher:
 
     def agreement(self, in_a: np.ndarray, in_b: np.ndarray) -> np.ndarray:
         """For pairs of tokens, the share of their experts that they have in common."""
-        first, second = self.a.tokens.experts[in_a], self.b.tokens.experts[in_b]
+        first, second = self.a.experts[in_a], self.b.experts[in_b]
         shared = sum(((first == second[:, :, [slot]]) & (first >= 0)).sum((1, 2)) for slot in range(second.shape[2]))
         return shared / np.maximum((first >= 0).sum((1, 2)), 1)
 
@@ -110,17 +102,17 @@ class Matcher:
             runs_a, runs_b = _runs(keys_a, width), _runs(keys_b, width)
             i, j = _pair_up(runs_a, runs_b)
             in_a, in_b = free_a[i], free_b[j]
-            hits = np.stack([a.of_token[in_a], b.of_token[in_b], b.tokens.position[in_b] - a.tokens.position[in_a]], 1)
+            hits = np.stack([a.of_token[in_a], b.of_token[in_b], b.position[in_b] - a.position[in_a]], 1)
             # A long prompt that many sequences share would outvote the few tokens that tell them apart.
             _, run, repeats = np.unique(np.r_[runs_a, runs_b], return_inverse=True, return_counts=True)
             found |= _most_voted(hits) | _most_voted(hits[repeats[run[i]] == 2])
         return found
 
-    def _keys(self, side: _Sequences, tokens: np.ndarray) -> list[np.ndarray]:
+    def _keys(self, side: Sequences, tokens: np.ndarray) -> list[np.ndarray]:
         """Numbers that the same token has on both sides: its id, or for each of two layers its set of experts."""
         if self.by_ids:
-            return [side.tokens.token_id[tokens]]
-        ids = side.tokens.experts[tokens, :2].astype(np.int64) + 1
+            return [side.token_id[tokens]]
+        ids = side.experts[tokens, :2].astype(np.int64) + 1
         return list(((ids * _MIX >> 17) * (ids * _MIX >> 41)).sum(2).T)
 
     def _match_contents(self, alignments: set[tuple[int, int, int]]) -> bool:
@@ -139,7 +131,7 @@ class Matcher:
             is_labelled = a.sample[first] == b.sample[second] and overhang == (0, 0)
             agreement = self.agreement(in_a, in_b)
             if self.by_ids:
-                alike = a.tokens.token_id[in_a] == b.tokens.token_id[in_b]
+                alike = a.token_id[in_a] == b.token_id[in_b]
                 holds = alike.all() and (overhang[0] == 0 or len(alike) >= MIN_DIGEST_TOKENS)
             else:
                 alike = agreement >= self._alike
@@ -176,8 +168,8 @@ class Matcher:
 
     def _overlap(self, first: int, second: int, shift: int) -> tuple[np.ndarray, np.ndarray]:
         a, b = self.a, self.b
-        ours = a.tokens.position[a.first[first] : a.stop[first]]
-        theirs = b.tokens.position[b.first[second] : b.stop[second]]
+        ours = a.position[a.first[first] : a.stop[first]]
+        theirs = b.position[b.first[second] : b.stop[second]]
         _, in_a, in_b = np.intersect1d(ours + shift, theirs, assume_unique=True, return_indices=True)
         return a.first[first] + in_a, b.first[second] + in_b
 

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Note, Report, counted
-from moescope.analysis.routing.holdout import LayerBatches, hold_out, sample_chunks
+from moescope.analysis.routing.holdout import hold_out, sample_chunks
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import layout
+from moescope.analysis.sources.columns import split_by
 from moescope.analysis.sources.dispatch import read_batches, served
 from moescope.analysis.sources.source import Source
 from moescope.planning import sglang
@@ -17,7 +18,7 @@ from moescope.planning.architecture import Architecture
 from moescope.planning.copies import copy_bytes, ring
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.placement import Placement
-from moescope.planning.placement_fit import PlacementFit, Target
+from moescope.planning.placement_fit import LayerLoads, PlacementFit, Target
 from moescope.planning.split import best_split, even_split, home_ranks
 
 WORTHWHILE = 0.02  # A smaller gain in the experts' time is lost in the noise of a step.
@@ -39,10 +40,13 @@ class _Candidate:
     held: np.ndarray  # [layers, ranks, slots]
     split: Literal["best", "even", "static", "dynamic"] = "best"  # Of an expert's tokens among its copies.
 
-    def busiest_rank(self, loads: np.ndarray, index: int, nodes: np.ndarray) -> np.ndarray:
+    def busiest_rank(self, loads: list[np.ndarray], nodes: np.ndarray) -> np.ndarray:
+        """Its load in each batch of each layer in turn."""
+        layers = zip(loads, self.held, strict=True)
         if self.split in ("static", "dynamic"):
-            return sglang.busiest_rank(loads, self.held[index], nodes, dynamic=self.split == "dynamic")
-        return (best_split if self.split == "best" else even_split)(loads, self.held[index]).max(1)
+            return np.concatenate([sglang.busiest_rank(*layer, nodes, self.split == "dynamic") for layer in layers])
+        split = best_split if self.split == "best" else even_split
+        return np.concatenate([split(*layer).max(1) for layer in layers])
 
 
 def propose(
@@ -68,8 +72,9 @@ def propose(
     in_force = Placement(ep) if target == "huggingface" else spans[-1][2]
     _check(ep, spare, experts, model)
     batches = read_batches(source, where, pool, or_steps=True)
-    layers, held_out_note = hold_out(batches)
-    if not layers[0].folds and not spare and source.has("routing"):
+    layers = np.unique(batches.keys["layer"]).tolist()
+    folds, weights, held_out_note = hold_out(batches)
+    if not folds and not spare and source.has("routing"):
         raise CannotAnswer(f"{source.path} has a layer with one batch, so none can be held out. Record or select more.")
     nodes = np.arange(ep) // layout.ranks_per_node(source, ranks_per_node)
     if target == "sglang" and len(set(np.bincount(nodes))) > 1:
@@ -78,31 +83,35 @@ def propose(
     group_size = experts // groups if groups and groups > 1 else 0
     fit = PlacementFit(nodes, spare, target, effort, keep_nodes, group_size)
     chunks = sample_chunks(source, where, batches) if spare else None
+    chunk_loads, chunk_batch = chunks or (batches.loads[:0], np.zeros(0, int))
     ran_with_copies = batches.by_copies is not None and layout.is_as_run(source, spans) and target != "huggingface"
     baseline = "current" if in_force.layers or ran_with_copies else "default"
     proposed = "with_copies" if spare else "by_covariance"
 
-    def candidates(seen: list[np.ndarray]) -> dict[str, _Candidate]:
+    def candidates(seen: np.ndarray) -> dict[str, _Candidate]:
         fixed = {"default": Placement(ep), baseline: in_force}
-        held = {name: np.array([fixed[name].held(layer.layer, experts) for layer in layers]) for name in fixed}
-        loads = [layer.seen(rows, chunks) for layer, rows in zip(layers, seen, strict=True)]
+        held = {name: np.array([fixed[name].held(layer, experts) for layer in layers]) for name in fixed}
+        loads = [
+            LayerLoads(batches.loads[rows], weights[rows], chunk_loads[np.isin(chunk_batch, rows)])
+            for rows in split_by(np.flatnonzero(seen), batches.keys["layer"])
+        ]
         return _with_splits(held | fit(loads), target)
 
-    def peaks(tried: dict[str, _Candidate], scored: list[np.ndarray]) -> dict[str, np.ndarray]:
-        """The busiest rank's load in each scored batch, and under "mean" the mean rank's, summed over layers."""
-        loads = [layer.loads[rows] for layer, rows in zip(layers, scored, strict=True)]
-        by_layer = {"mean": [batch_loads.sum(1) / ep for batch_loads in loads]}
-        for name, candidate in tried.items():
-            by_layer[name] = [candidate.busiest_rank(load, index, nodes) for index, load in enumerate(loads)]
+    def peaks(tried: dict[str, _Candidate], scored: np.ndarray) -> dict[str, np.ndarray]:
+        """The busiest rank's load in each scored batch, and under "mean" the mean rank's."""
+        layer_rows = split_by(np.flatnonzero(scored), batches.keys["layer"])
+        loads = [batches.loads[rows] for rows in layer_rows]
+        found = {name: candidate.busiest_rank(loads, nodes) for name, candidate in tried.items()}
+        found["mean"] = batches.loads.sum(1)[scored] / ep
         if ran_with_copies:
-            recorded = served(batches, spans, as_run=True).max(1)
-            by_layer["current"] = [recorded[layer.rows][rows] for layer, rows in zip(layers, scored, strict=True)]
-        return {name: _over_layers(values) for name, values in by_layer.items()}
+            found["current"] = served(batches, spans, as_run=True).max(1)[scored]
+        # Each batch is summed over the layers. They see the same tokens, so they are no independent evidence.
+        place_in_layer = np.concatenate([np.arange(len(rows)) for rows in layer_rows])
+        return {name: np.bincount(place_in_layer, values) for name, values in found.items()}
 
     source.progress(f"Placing {experts} experts on {ep} ranks in {counted(len(layers), 'layer')}.")
-    folds = [list(fold) for fold in zip(*(layer.folds for layer in layers), strict=True)]
-    by_fold = [peaks(candidates(fold), [~rows for rows in fold]) for fold in folds]
-    everything = [np.ones(len(layer.loads), bool) for layer in layers]
+    by_fold = [peaks(candidates(seen), ~seen) for seen in folds]
+    everything = np.ones(len(batches.loads), bool)
     final = candidates(everything)
     fitted = peaks(final, everything)
     scores = {name: np.concatenate([fold[name] for fold in by_fold]) for name in fitted} if folds else fitted
@@ -164,14 +173,6 @@ def _with_splits(held: dict[str, np.ndarray], target: Target) -> dict[str, _Cand
     return rows
 
 
-def _over_layers(peaks: list[np.ndarray]) -> np.ndarray:
-    """Sum each batch over the layers. They see the same tokens, so they are no independent evidence."""
-    total = np.zeros(max(map(len, peaks)))
-    for layer_peaks in peaks:
-        total[: len(layer_peaks)] += layer_peaks
-    return total
-
-
 def _limits(fit: PlacementFit) -> list[str]:
     notes = []
     if fit.group_size:
@@ -211,18 +212,18 @@ def _costs(
     return columns, notes
 
 
-def _as_placement(held: np.ndarray, layers: list[LayerBatches], in_force: Placement, fit: PlacementFit) -> Placement:
+def _as_placement(held: np.ndarray, layers: list[int], in_force: Placement, fit: PlacementFit) -> Placement:
     """Layers that were not selected keep their homes, and get copies round a ring."""
     size = held.shape[2] - fit.spare
     placed = {}
     for layer, homes in in_force.layers.items():
         copies = ring(np.array(homes), fit.spare, fit.nodes, np.zeros(size * len(fit.nodes)))
         placed[layer] = np.hstack([homes, copies]).tolist()
-    for fitted, ranks in zip(layers, held, strict=True):
+    for layer, ranks in zip(layers, held, strict=True):
         if fit.spare and fit.target == "moescope":
-            placed[fitted.layer] = np.hstack([np.sort(ranks[:, :size]), ranks[:, size:]]).tolist()
+            placed[layer] = np.hstack([np.sort(ranks[:, :size]), ranks[:, size:]]).tolist()
         elif fit.spare or fit.group_size:  # Which rank is which matters.
-            placed[fitted.layer] = np.sort(ranks).tolist()
+            placed[layer] = np.sort(ranks).tolist()
         else:
-            placed[fitted.layer] = sorted(np.sort(ranks).tolist())
+            placed[layer] = sorted(np.sort(ranks).tolist())
     return Placement(len(fit.nodes), placed, fit.spare)

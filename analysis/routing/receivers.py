@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
 from moescope.analysis.sources.dispatch import starts
+from moescope.analysis.sources.grouping import GroupBy, join
+from moescope.analysis.sources.readers.routing import EP_GROUP, MICROBATCH
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.planning.placement import Placement
 from moescope.planning.split import home_ranks, taken_by_copies
@@ -34,12 +35,11 @@ def route_to_homes(
     sent = _sent(source)
     with source.open(sent.tables, where) as db:
         query = db.sql(f"SELECT layer, {sender}, expert_ids FROM ({sent}) WHERE {steps}")
-        for rows in pa.RecordBatchReader.from_stream(query):
-            for start in range(0, len(rows), TOKENS_AT_ONCE):
-                layers, senders, ids = rows.slice(start, TOKENS_AT_ONCE).columns
-                token = np.arange(len(ids)).repeat(ids.value_lengths().to_numpy())
-                receiver = homes[layers.to_numpy()[token], ids.flatten().to_numpy()]
-                yield RoutedTokens(senders.to_numpy().astype(np.intp), token, receiver)
+        for rows in query.to_arrow_reader(TOKENS_AT_ONCE):
+            layers, senders, ids = rows.columns
+            token = ids.value_parent_indices().to_numpy()
+            receiver = homes[layers.to_numpy()[token], ids.flatten().to_numpy()]
+            yield RoutedTokens(senders.to_numpy().astype(np.intp), token, receiver)
 
 
 def route_to_copies(
@@ -53,8 +53,7 @@ def route_to_copies(
         rows = source.query(
             sent.tables,
             f"""
-            SELECT step, coalesce(microbatch, sample) AS batch,
-                   CASE WHEN microbatch IS NULL THEN 0 ELSE coalesce(ep_group, 0) END AS ep_group, {sender} AS sender,
+            SELECT step, {MICROBATCH} AS batch, {EP_GROUP} AS ep_group, {sender} AS sender,
                    coalesce({where.condition(["rank"])}, false) AS selected, expert_ids
             FROM ({sent}) WHERE {steps} AND layer = {layer} ORDER BY 1, 2, 3, 4, sample, position""",
             replace(where, rank=None),
@@ -65,7 +64,7 @@ def route_to_copies(
         cell = (np.searchsorted(first, token, "right") - 1) * experts + expert  # A cell is an expert in a batch.
         held = np.array(placement.held(layer, experts))
         if as_run:
-            copies = _recorded(source, layer, steps, placement.ep, np.stack(keys, 1)[first], experts)
+            copies = _recorded(source, layer, steps, placement.ep, [key[first] for key in keys], experts)
         else:
             loads = np.bincount(cell, minlength=len(first) * experts).reshape(-1, experts)
             copied, ranks, taken = taken_by_copies(loads, held)
@@ -83,15 +82,14 @@ def _sent(source: Source) -> Subquery:
 
 
 def _recorded(
-    source: Source, layer: int, steps: str, ep: int, batches: np.ndarray, experts: int
+    source: Source, layer: int, steps: str, ep: int, batches: list[np.ndarray], experts: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each copy's cell, rank and assignments, sorted by cell and rank."""
     sql = f"""
         SELECT step, microbatch, ep_group, expert, rank % {ep}, assignments FROM copies
         WHERE {steps} AND layer = {layer} ORDER BY ALL"""
     *keys, expert, rank, taken = (column.to_numpy() for column in source.query("copies", sql).columns)
-    index = {tuple(key): batch for batch, key in enumerate(batches.tolist())}
-    batch = np.array([index.get(tuple(key), -1) for key in np.stack(keys, 1).tolist()], np.int64)
+    batch = join(batches, keys)
     return (batch * experts + expert)[batch >= 0], rank[batch >= 0], taken[batch >= 0]
 
 
@@ -99,10 +97,7 @@ def _deal(
     cell: np.ndarray, home: np.ndarray, copy_cell: np.ndarray, copy_rank: np.ndarray, taken: np.ndarray
 ) -> np.ndarray:
     """A cell's copies take its first assignments, one copy after the other, and the home keeps the rest."""
-    order = np.argsort(cell, kind="stable")
-    ordinal = np.empty(len(cell), np.int64)
-    ordinal[order] = np.arange(len(cell)) - np.searchsorted(cell[order], cell[order])
     taken_before = np.r_[0, taken.cumsum()]
-    position = taken_before[np.searchsorted(copy_cell, cell)] + ordinal
+    position = taken_before[np.searchsorted(copy_cell, cell)] + GroupBy(cell).row_number()
     copy = np.searchsorted(taken_before[1:], position, "right")
     return np.where(np.r_[copy_cell, -1][copy] == cell, np.r_[copy_rank, -1][copy], home)

@@ -42,7 +42,7 @@ def traffic(
         notes.append("The model's width is not known, so there are no megabytes. A copy is one hidden vector.")
     as_run = layout.is_as_run(source, spans, placement)
     known, left_out = layout.steps_with_known_copies(source, "routing") if as_run else ("true", [])
-    recorded_copies = as_run and layout.has_copies(source)
+    recorded_copies = as_run and source.has("copies")
     if recorded_copies or (placement and placement.spare):
         notes += ["Tokens go to an expert's copies too. The copies' weights and gradients are not counted.", *left_out]
     assignments, tokens, crossings = np.zeros((group, group), int), np.zeros((group, group), int), 0

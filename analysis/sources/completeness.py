@@ -3,13 +3,13 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from moescope.analysis.report import counted
-from moescope.analysis.selection import spans_text
+from moescope.analysis.selection import named
 from moescope.analysis.sources.run_file import Run
 from moescope.analysis.sources.run_parts import BY_WRITER, ParquetPart, count_assignments, inspect_parts, share_a_row
 from moescope.instrumentation import schema
@@ -24,102 +24,88 @@ MANY_PARTS = 2000
 class VerifiedTable:
     """The files and rows of one table that can be trusted, and what is wrong with the rest."""
 
-    files: list[Path] = field(default_factory=list)
-    columns: dict[Path, str] = field(default_factory=dict)  # Of each file, joined.
+    parts: dict[Path, ParquetPart] = field(default_factory=dict)
     condition: str = "true"  # In SQL, which of their rows to use.
     faults: list[str] = field(default_factory=list)
     ranks_by_step: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
-class RunTables(Mapping[str, VerifiedTable]):
-    """A run's tables, each checked when it is first asked for. A source that is no run has none."""
+class RunTables:
+    """A run's tables, each checked when it is first asked for."""
 
-    def __init__(self, run: Run | None) -> None:
-        self._run = run
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self._tables: dict[str, VerifiedTable] = {}
-        self._are_compared = False
         self._checking = threading.RLock()
 
     def __getitem__(self, name: str) -> VerifiedTable:
-        if self._run is None:
-            raise KeyError(name)
         with self._checking:
-            if name in _COMPARED and not self._are_compared:
-                self._compare(self._run)
-            return self._inspected(self._run, name)
+            if name not in self._tables and name in _COMPARED:
+                self._compare()
+            elif name not in self._tables:
+                self._tables[name] = _usable_parts(self.run, name)
+            return self._tables[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(schema.TABLES if self._run else ())
-
-    def __len__(self) -> int:
-        return len(schema.TABLES) if self._run else 0
-
-    @property
-    def known_faults(self) -> list[str]:
-        """Of a run with very many parts, only those of the tables that have been asked for."""
+    def faults(self, is_thorough: bool) -> list[str]:
+        """Of a run with very many parts, only those of the tables that have been asked for, unless `is_thorough`."""
         with self._checking:
-            tables = list((self if self._has_few_parts else self._tables).values())
+            names = schema.TABLES if is_thorough or self._has_few_parts else self._tables
+            tables = [self[name] for name in names]  # Checking one can add to the faults of an earlier one.
         return [fault for table in tables for fault in table.faults]
 
     @cached_property
     def _has_few_parts(self) -> bool:
-        return not self._run or sum(len(schema.parts(self._run.folder, name)) for name in self) <= MANY_PARTS
+        return sum(len(schema.parts(self.run.folder, name)) for name in schema.TABLES) <= MANY_PARTS
 
-    def _inspected(self, run: Run, name: str) -> VerifiedTable:
-        if name not in self._tables:
-            self._tables[name] = _usable_parts(run, name)
-        return self._tables[name]
-
-    def _compare(self, run: Run) -> None:
-        tables = {name: self._inspected(run, name) for name in ("metrics", *_COMPARED)}
-        self._are_compared = True
-        sampled = {step for name in _SAMPLED for step in tables[name].ranks_by_step}
-        if run.status != "running":  # Until a job ends, its tables lag behind it, each by another amount.
-            _find_missing_steps(run, tables, sampled)
+    def _compare(self) -> None:
+        tables = {"metrics": self["metrics"]} | {name: _usable_parts(self.run, name) for name in _COMPARED}
+        if self.run.status != "running":  # Until a job ends, its tables lag behind it, each by another amount.
+            _find_missing_steps(self.run, tables)
         for name in _SAMPLED:
-            _keep_whole_steps(run, name, tables)
+            _keep_whole_steps(self.run, name, tables)
+        self._tables |= tables
 
 
 def _usable_parts(run: Run, name: str) -> VerifiedTable:
     table = VerifiedTable()
     holder: dict[int, dict[int, Path]] = defaultdict(dict)  # By rank and step.
+    parts = inspect_parts(run.folder, name)
     # The recorder's own names go first, so that of a part and its copy it is the copy that is left out.
-    for part in sorted(inspect_parts(run.folder, name), key=lambda part: schema.part_origin(part.file) is None):
-        shown = f"{name}/{part.file.name}"
+    for file in sorted(parts, key=lambda file: schema.part_origin(file) is None):
+        part = parts[file]
         if part.damage:
-            table.faults.append(f"Left out {shown}, which is damaged ({part.damage}). Copy it again.")
-        elif original := _repeated(part, holder):
-            if schema.part_origin(part.file):
+            table.faults.append(f"Left out {name}/{file.name}, which is damaged ({part.damage}). Copy it again.")
+        elif original := _repeated(file, part, holder):
+            if schema.part_origin(file):
                 raise InputError(
-                    f"{part.file} repeats steps of {original.name}, as when a run is copied over its state from "
-                    "before a resume. Copy it again, into an empty folder."
+                    f"{file} repeats steps of {original.name}, as when a run is copied over its state from before a "
+                    "resume. Copy it again, into an empty folder."
                 )
-            table.faults.append(f"Left out {shown}, which repeats rows of {original.name}. Remove it.")
+            table.faults.append(f"Left out {name}/{file.name}, which repeats rows of {original.name}. Remove it.")
         else:
-            table.files.append(part.file)
-            table.columns[part.file] = part.columns
+            table.parts[file] = part
             for rank, steps in part.steps.items():
-                holder[rank].update(dict.fromkeys(steps, part.file))
+                holder[rank].update(dict.fromkeys(steps, file))
                 if name in BY_WRITER:
                     shared = {rank}  # These tables have every step, and a set for each would be slow.
                     table.ranks_by_step.update(dict.fromkeys(steps, shared))
                 elif not part.only_pauses:
                     for step in steps:
                         table.ranks_by_step[step].add(rank)
-    table.files.sort()
     if len(table.faults) > 3:
         table.faults[3:] = [f"Left out {counted(len(table.faults) - 3, 'more part')} of {name} likewise."]
     return table
 
 
-def _repeated(part: ParquetPart, holder: dict[int, dict[int, Path]]) -> Path | None:
+def _repeated(file: Path, part: ParquetPart, holder: dict[int, dict[int, Path]]) -> Path | None:
     """An earlier part that holds rows of this one."""
     shared = {holder[rank][step]: step for rank, steps in part.steps.items() for step in holder[rank].keys() & steps}
-    return next((file for file, step in shared.items() if share_a_row(file, part.file, step)), None)
+    return next((earlier for earlier, step in shared.items() if share_a_row(earlier, file, step)), None)
 
 
-def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable], sampled: set[int]) -> None:
+def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable]) -> None:
     """A step that one table holds, or that run.json says was trained, belongs in the others too."""
+    sampled = {step for name in _SAMPLED for step in tables[name].ranks_by_step}
     trained = {*tables["metrics"].ranks_by_step, *tables["load"].ranks_by_step, *sampled}
     if run.last_step and trained:
         trained.update(range(1 if run.config else max(trained), run.last_step + 1))
@@ -137,7 +123,7 @@ def _find_missing_steps(run: Run, tables: dict[str, VerifiedTable], sampled: set
         absent_by_design = not run.config or (name in ("load", "dispatch") and not run.routing.num_experts)
         if (missing := expected - held.keys()) and (held or not absent_by_design):
             tables[name].faults.append(
-                f"`{name}` lacks {_named('step', missing)} of this run, as when a disk was full or files "
+                f"`{name}` lacks {named('step', missing)} of this run, as when a disk was full or files "
                 "were lost. Figures are of the steps that it holds."
             )
 
@@ -155,7 +141,7 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
     if name == "dispatch" and lacking and len(lacking) == len(table.ranks_by_step):
         # A rank may have routed no token. Then the others' assignments add up to the step's.
         step = min(lacking)
-        if count_assignments(table.files, step) == count_assignments(tables["load"].files, step):
+        if count_assignments(table.parts, step) == count_assignments(tables["load"].parts, step):
             return
     whole = table.ranks_by_step.keys() - lacking.keys()
     if run.status == "running" and whole:
@@ -164,10 +150,10 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
     if not lacking:
         return
     ranks = set().union(*lacking.values())
-    fault = f"`{name}` lacks {_named('rank', ranks)}"
+    fault = f"`{name}` lacks {named('rank', ranks)}"
     if whole:
-        table.condition += f" AND step NOT IN {_sql_list(lacking)}"
-        fault += f" in {_named('step', lacking)}, so figures are of the other steps."
+        table.condition += f" AND step NOT IN {sql_list(lacking)}"
+        fault += f" in {named('step', lacking)}, so figures are of the other steps."
     elif name == "timing":
         fault += ". Figures are of the other ranks alone, and what the missing ones cost the step cannot be seen."
     else:
@@ -176,8 +162,8 @@ def _keep_whole_steps(run: Run, name: str, tables: dict[str, VerifiedTable]) -> 
         kept = {run.segment_at(step).ep_group(rank) for step in lacking for rank in table.ranks_by_step[step]} - groups
         routed_by_token = set().union(*tables["routing"].ranks_by_step.values())
         for affected in [table] if ranks <= routed_by_token else [table, tables["routing"]]:
-            affected.condition += f" AND ep_group NOT IN {_sql_list(groups)}"
-            affected.files = affected.files if kept else []
+            affected.condition += f" AND ep_group NOT IN {sql_list(groups)}"
+            affected.parts = affected.parts if kept else {}
         if kept:
             fault += f". Counts are of the {counted(len(kept), 'whole expert-parallel group')} alone."
         else:
@@ -201,9 +187,5 @@ def _expected_ranks(
     return {rank for rank in everyone if segment.pipeline_stage(rank) in stages or rank not in timed}
 
 
-def _named(noun: str, numbers: Collection[int]) -> str:
-    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans_text(numbers, most=6)}"
-
-
-def _sql_list(numbers: Iterable[int]) -> str:
+def sql_list(numbers: Iterable[int]) -> str:
     return f"({', '.join(map(str, sorted(numbers)))})"

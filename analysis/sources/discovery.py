@@ -2,9 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from moescope.analysis.report import counted
 from moescope.analysis.sources.cache import NAMES_FILE
@@ -17,9 +16,6 @@ from moescope.analysis.sources.readers.text import TextFile, archive_kind
 from moescope.analysis.sources.readers.trainer_state import is_trainer_state
 from moescope.analysis.sources.run_file import Run, load_run
 from moescope.planning.errors import InputError
-
-if TYPE_CHECKING:
-    from moescope.analysis.sources.completeness import RunTables
 
 FileKind = Literal["nsys-rep", "sqlite", "kineto", "parquet", "npz", "flight", "snapshot", "log", "state"] | DumpKind
 ACCEPTED = (
@@ -35,20 +31,12 @@ LISTED_LOG_MB = 4  # How far a text is searched for a trainer's lines, unless it
 class Contents:
     run: Run | None = None
     traces: list[tuple[Path, FileKind]] = field(default_factory=list)
-    routing: list[Path] = field(default_factory=list)  # Parquet files that stand alone.
-    npz: list[Path] = field(default_factory=list)
-    dumps: list[tuple[Path, DumpKind]] = field(default_factory=list)  # Other frameworks' routing.
+    routing: dict[Path, FileKind] = field(default_factory=dict)  # Parquet and .npz files that stand alone.
+    dumps: dict[DumpKind, list[Path]] = field(default_factory=dict)  # Other frameworks' routing.
     flight_dumps: list[Path] = field(default_factory=list)  # Of PyTorch's flight recorder, a file for each rank.
     snapshots: list[Path] = field(default_factory=list)  # Of PyTorch's allocator.
     logs: list[Path] = field(default_factory=list)  # Of one run: what it printed, or else its trainer_state.json.
     notes: list[str] = field(default_factory=list)
-
-    @cached_property
-    def run_tables(self) -> "RunTables":
-        """For each table of a run, its sound files and rows, and what is wrong with the rest."""
-        from moescope.analysis.sources.completeness import RunTables  # It loads numpy and Arrow.
-
-        return RunTables(self.run)
 
 
 def discover(path: Path) -> Contents:
@@ -80,7 +68,7 @@ def discover(path: Path) -> Contents:
     contents = _group_by_kind({file: kind for file, kind in kinds.items() if kind})
     # The folders beneath may hold the dumps of earlier hangs.
     contents.flight_dumps = [file for file in contents.flight_dumps if file.parent == path] or contents.flight_dumps
-    stray = [file for file, kind in kinds.items() if _is_stray(file, kind)]
+    stray = [file for file, kind in kinds.items() if kind is None and file.name != NAMES_FILE]
     shown = ", ".join(_with_cause(file, path) for file in stray[:5]) + (", …" if len(stray) > 5 else "")
     if not any(kinds.values()):
         only = f", only {shown}" if stray else ""
@@ -135,10 +123,6 @@ def _with_cause(file: Path, folder: Path) -> str:
     return str(file.relative_to(folder)) + ("" if cause == _UNKNOWN else f" ({cause})")
 
 
-def _is_stray(file: Path, kind: FileKind | None) -> bool:
-    return kind is None and file.name != NAMES_FILE
-
-
 def _other_database(file: Path) -> bool:
     """A damaged database is not stray: it may be a rank's capture, so reading it must fail aloud."""
     from moescope.analysis.sources.readers import nsight, sqlite
@@ -166,8 +150,8 @@ def _group_by_kind(kinds: dict[Path, FileKind]) -> Contents:
     contents, has_state = Contents(), "state" in kinds.values()
     for file, kind in kinds.items():
         match kind:
-            case "parquet":
-                contents.routing.append(file)
+            case "parquet" | "npz":
+                contents.routing[file] = kind
             case "flight":
                 contents.flight_dumps.append(file)
             case "snapshot":
@@ -176,10 +160,8 @@ def _group_by_kind(kinds: dict[Path, FileKind]) -> Contents:
                 pass  # What transformers prints has no step numbers.
             case "log" | "state":
                 contents.logs.append(file)
-            case "npz":
-                contents.npz.append(file)
             case "sglang" | "router-trace" | "tokens-per-expert" | "megatron-job" | "routed-experts":
-                contents.dumps.append((file, kind))
+                contents.dumps.setdefault(kind, []).append(file)
             case "nsys-rep" if kinds.get(file.with_suffix(".sqlite")) == "sqlite":
                 pass  # Its export is the same capture, and needs no nsys.
             case _:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from moescope.analysis.report import Note
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources import layout
+from moescope.analysis.sources.grouping import GroupBy, join
 from moescope.analysis.sources.run_file import PlacementSpan
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
@@ -75,9 +76,7 @@ def read_batches(
     loads = dense_loads(rows, experts)
     by_copies = _moved_by_copies(source, keys) if table == "dispatch" else None
     if pool > 1:
-        first = starts(keys["layer"], keys["step"])
-        place = np.arange(len(loads)) - np.repeat(first, np.diff(first, append=len(loads)))
-        first = np.flatnonzero(place % pool == 0)
+        first = np.flatnonzero(GroupBy(keys["layer"], keys["step"]).row_number() % pool == 0)
         keys, loads = {name: key[first] for name, key in keys.items()}, np.add.reduceat(loads, first, dtype=int)
         by_copies = None if by_copies is None else np.add.reduceat(by_copies, first)
         notes.append(f"Each batch joins up to {pool} neighbouring ones of its step.")
@@ -122,7 +121,7 @@ def group_sizes(steps: np.ndarray, spans: list[PlacementSpan]) -> np.ndarray:
 
 
 def _moved_by_copies(source: Source, keys: dict[str, np.ndarray]) -> np.ndarray | None:
-    if not source.run or not layout.has_copies(source):
+    if not source.run or not source.has("copies"):
         return None
     moves = source.query(
         layout.MOVES.tables,
@@ -131,13 +130,8 @@ def _moved_by_copies(source: Source, keys: dict[str, np.ndarray]) -> np.ndarray 
         WHERE step IN (SELECT unnest($steps)) GROUP BY ALL""",
         steps=np.unique(keys["step"]).tolist(),
     )
-    # Both sets of keys as one number each, which keeps the batches' order.
-    moved_keys = [moves[name].to_numpy() for name in KEYS]
-    extent = [int(max(keys[name].max(), key.max(initial=0))) + 1 for name, key in zip(KEYS, moved_keys, strict=True)]
-    batch_ids = np.ravel_multi_index([keys[name] for name in KEYS], extent)
-    moved_ids = np.ravel_multi_index(moved_keys, extent)
-    selected = np.isin(moved_ids, batch_ids)
-    by_rank = np.zeros((len(batch_ids), max(placement.ep for _, _, placement in source.run.placements)), np.int64)
-    rows = np.searchsorted(batch_ids, moved_ids[selected])
-    by_rank[rows, moves["ep_rank"].to_numpy()[selected]] = moves["n"].to_numpy()[selected]
+    batch = join([keys[name] for name in KEYS], [moves[name].to_numpy() for name in KEYS])
+    moves = moves.filter(batch >= 0)
+    by_rank = np.zeros((len(keys["step"]), max(placement.ep for _, _, placement in source.run.placements)), np.int64)
+    by_rank[batch[batch >= 0], moves["ep_rank"].to_numpy()] = moves["n"].to_numpy()
     return by_rank

@@ -5,15 +5,16 @@ from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 
 from moescope.analysis.report import Note, counted
-from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.selection import Selection, named
 from moescope.analysis.sources import cache
+from moescope.analysis.sources.completeness import sql_list
 from moescope.analysis.sources.database import connect, literal, parquet
-from moescope.analysis.sources.readers import routing, run
-from moescope.analysis.sources.readers.routing import Sizes
+from moescope.analysis.sources.readers import run
 from moescope.analysis.sources.run_file import LAST_STEP, PlacementSpan
 from moescope.analysis.sources.source import Source, Subquery
 from moescope.instrumentation import schema
@@ -44,10 +45,17 @@ MOVES = Subquery(
 )
 
 
+class Sizes(NamedTuple):
+    experts: int
+    top_k: int  # 0 if the source holds only counts.
+    layers: int  # One more than the last MoE layer.
+
+
 def sizes(source: Source) -> Sizes:
-    if (found := run.sizes(source.contents)) is None:
+    stated = [source.run.routing] if source.run else source.routing_files
+    if not (experts := max((size.num_experts for size in stated), default=0)):
         raise CannotAnswer(f"{source.path} holds no routing of tokens to experts. To get it, {RECORD}.")
-    return found
+    return Sizes(experts, max(size.top_k for size in stated), max(size.num_layers for size in stated))
 
 
 def require_tokens(source: Source, where: Selection, column: str | None = None) -> Sizes:
@@ -63,16 +71,14 @@ def placements(source: Source, ep: int | None, placement: Placement | None = Non
     """Where experts live: as asked, or else as they did. The list is empty if neither is known."""
     size = sizes(source)
     recorded = source.run.placements if source.run else []
-    if ep is None and placement is None:
-        if recorded:
-            return recorded
-        if (stated := routing.stated_ep(source.contents)) or not source.has("routing"):
-            return [(0, LAST_STEP, Placement(stated))] if stated and size.experts % stated == 0 else []
-        ranks = "SELECT count(DISTINCT rank) AS ep FROM routing WHERE ep_group IS NOT NULL GROUP BY step, ep_group"
-        ep = source.query("routing", f"SELECT max(ep) AS ep FROM ({ranks})")["ep"][0].as_py()
-        return [(0, LAST_STEP, Placement(ep))] if ep and size.experts % ep == 0 else []
-    if placement is None and all(placed.ep == ep for _, _, placed in recorded) and recorded:
+    if recorded and placement is None and all(ep in (None, placed.ep) for _, _, placed in recorded):
         return recorded
+    if ep is None and placement is None:
+        ep = next((file.ep for file in source.routing_files if file.ep), None)
+        if not ep and source.has("routing"):
+            ranks = "SELECT count(DISTINCT rank) AS ep FROM routing WHERE ep_group IS NOT NULL GROUP BY step, ep_group"
+            [ep] = source.row("routing", f"SELECT max(ep) FROM ({ranks})")
+        return [(0, LAST_STEP, Placement(ep))] if ep and size.experts % ep == 0 else []
     chosen = placement or Placement(ep or 0)
     if chosen.ep < 1 or size.experts % chosen.ep:
         divisors = ", ".join(str(n) for n in range(2, size.experts + 1) if size.experts % n == 0)
@@ -92,14 +98,9 @@ def rank_stride(source: Source) -> str:
     return f"(CASE {' '.join(cases)} ELSE 1 END)"
 
 
-def has_copies(source: Source) -> bool:
-    """Whether the source is a run in which ranks held spare experts."""
-    return "copies" in schema.TABLES and source.run is not None and source.has("copies")
-
-
 def steps_with_known_copies(source: Source, table: str) -> tuple[str, list[str]]:
     """A condition that keeps the steps of `dispatch` or `routing` for which it is known what the copies served."""
-    if source.run is None or "copies" not in (tables := source.contents.run_tables):
+    if not (source.run and (tables := source.run_tables)):
         return "true", []
     recorded, routed = tables["copies"].ranks_by_step, tables[table].ranks_by_step
     spare = source.config.parallel.spare_experts if source.config else 0
@@ -112,11 +113,10 @@ def steps_with_known_copies(source: Source, table: str) -> tuple[str, list[str]]
             lacking.append(step)
     if not lacking:
         return "true", []
-    steps = f"{'step' if len(lacking) == 1 else 'steps'} {spans_text(lacking, most=6)}"
-    fault = f"lacks rows of {steps}, so what their ranks served is not known"
+    fault = f"lacks rows of {named('step', lacking)}, so what their ranks served is not known"
     if len(lacking) == len(routed):
         raise CannotAnswer(f"{source.path} has spare experts, but its `copies` table {fault}. Copy the run again.")
-    return f"step NOT IN ({', '.join(map(str, lacking))})", [f"`copies` {fault}. They are left out."]
+    return f"step NOT IN {sql_list(lacking)}", [f"`copies` {fault}. They are left out."]
 
 
 def ranks_per_node(source: Source, asked: int | None) -> int:
@@ -144,7 +144,7 @@ def limits_groups(source: Source, model: Architecture | None) -> bool:
         for groups in [f"list_transform(expert_ids, lambda id: id // {experts // count})"]
     ]
     sql = f"SELECT count(*) >= 1000 AND ({' OR '.join(tests) or 'false'}) FROM (FROM routing LIMIT 100000)"
-    return bool(source.query("routing", sql)[0][0].as_py())
+    return bool(source.row("routing", sql)[0])
 
 
 def expert_order(source: Source) -> ExpertOrder | None:
@@ -162,18 +162,13 @@ def expert_id_sql(source: Source, other: Source, expert: str) -> str:
     return f"({literal(str(ids))}::SMALLINT[][])[layer + 1][{expert} + 1]"
 
 
-def summaries(source: Source, table: str, query: str) -> str | None:
-    """A table expression with the rows of `query` over each part of a long run's table, or None for a short one."""
-    files = summarised(source, table, query)
-    return parquet(files.values()) if files else None
-
-
-def summarised(source: Source, table: str, query: str, ready: str | None = None) -> dict[Path, Path]:
+def summaries(source: Source, table: str, query: str, ready: str | None = None) -> dict[Path, Path]:
     """Each part of a long run's table, with a file that holds the rows of `query`, which reads `part`.
 
     They are cached, so a growing run costs only its new parts. The recorder leaves some in the run's folder `ready`.
+    A short run has none.
     """
-    parts = run.parts(source.contents, table)
+    parts = list(run.parts(source.run_tables, table)) if source.run_tables else []
     stats = [part.stat() for part in parts]
     if sum(stat.st_size for stat in stats) <= DIRECT_BYTES:
         return {}
@@ -206,10 +201,11 @@ def latest_sampled(source: Source, where: Selection) -> tuple[str, list[str]]:
     source.require("dispatch", SAMPLE)
     known, notes = steps_with_known_copies(source, "dispatch")
     summary = summaries(source, "dispatch", "SELECT step, layer, count(*) AS rows FROM part GROUP BY ALL")
-    if summary is None:
+    if not summary:
         return known, notes
-    sql = f"SELECT step, sum(rows)::BIGINT AS rows FROM {summary} WHERE {where.condition(['step', 'layer'])} GROUP BY 1"
-    steps, rows = source.query([], f"{sql} ORDER BY step DESC").to_pydict().values()
+    sql = f"""SELECT step, sum(rows)::BIGINT AS rows FROM {parquet(summary.values())}
+              WHERE {where.condition(["step", "layer"])} GROUP BY step ORDER BY step DESC"""
+    steps, rows = source.query([], sql).to_pydict().values()
     kept = max(sum(total <= DISPATCH_ROWS for total in accumulate(rows)), 2)
     if kept >= len(steps):
         return known, notes

@@ -1,6 +1,5 @@
 """run.json as a typed value, parsed and checked once when a run is opened."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -27,7 +26,6 @@ PlacementSpan = tuple[int, int, "Placement"]  # The first and the last step unde
 class RankDevice(msgspec.Struct, frozen=True):
     rank: int | None = None
     node: int | None = None
-    name: str | None = None
     memory_bytes: float | None = None
     host_memory_bytes: float | None = None  # The node's memory, or its cgroup's limit if that is lower.
 
@@ -55,11 +53,8 @@ class ModelSizes(msgspec.Struct, frozen=True):
 class Sampling(msgspec.Struct, frozen=True):
     """What the recorder was set to record. 0 and None stand for never."""
 
-    routing_tokens: int = 0
-    routing_every: int = 0
     timing_every: int = 0
     memory_step: int | None = None
-    token_ids: bool = True  # Version 1 always kept them.
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -100,20 +95,19 @@ class Segment(msgspec.Struct, frozen=True):
 UNKNOWN_SEGMENT = Segment(first_step=1, mesh={})
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(msgspec.Struct, frozen=True, dict=True):
     folder: Path
-    status: str | None  # As the job last wrote it. A job that was killed could not.
-    last_step: int | None
-    device: str | None
-    devices: tuple[RankDevice, ...]  # Of the newest segment.
-    routing: RouterSizes
-    record: Sampling
-    sizes: ModelSizes
-    jobs: tuple[Job, ...]  # Empty in version 1.
-    segments: tuple[Segment, ...]  # At least one.
-    recording_notes: tuple[str, ...]  # What `attach` could not record, and why.
     info: dict[str, Any]  # The whole file. A trainer may add any key, in any shape.
+    status: str | None = None  # As the job last wrote it. A job that was killed could not.
+    last_step: _Step | None = None
+    device: str | None = None
+    devices: tuple[RankDevice, ...] = ()  # Of the newest segment.
+    routing: RouterSizes = RouterSizes()
+    record: Sampling = Sampling()
+    sizes: ModelSizes = ModelSizes()
+    jobs: tuple[Job, ...] = ()  # Empty in version 1.
+    segments: tuple[Segment, ...] = (UNKNOWN_SEGMENT,)
+    recording_notes: tuple[str, ...] = ()  # What `attach` could not record, and why.
 
     @property
     def ranks(self) -> int:
@@ -153,26 +147,9 @@ class Run:
 def load_run(folder: Path) -> Run:
     try:
         info = schema.read_run(folder)
+        stated = {key: value for key, value in info.items() if value not in (None, [])}
+        return msgspec.convert(stated | {"folder": folder, "info": info}, Run, str_keys=True)
     except schema.RecordingError as error:
         raise InputError(str(error)) from None
-
-    def field(key: str, kind: Any, default: Any = None) -> Any:
-        try:
-            return default if info.get(key) is None else msgspec.convert(info[key], kind, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{folder / schema.RUN_FILE}: `{key}` is damaged ({error}). Copy the run again.") from None
-
-    return Run(
-        folder=folder,
-        status=field("status", str),
-        last_step=field("last_step", _Step),
-        device=field("device", str),
-        devices=field("devices", tuple[RankDevice, ...], ()),
-        routing=field("routing", RouterSizes, RouterSizes()),
-        record=field("record", Sampling, Sampling()),
-        sizes=field("sizes", ModelSizes, ModelSizes()),
-        jobs=field("jobs", tuple[Job, ...], ()),
-        segments=field("segments", tuple[Segment, ...]) or (UNKNOWN_SEGMENT,),
-        recording_notes=field("recording_notes", tuple[str, ...], ()),
-        info=info,
-    )
+    except msgspec.ValidationError as error:
+        raise InputError(f"{folder / schema.RUN_FILE} is damaged ({error}). Copy the run again.") from None

@@ -2,10 +2,11 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -23,35 +24,31 @@ _LARGE_TABLES = ("load", "routing", "padding_routing", "rollout", "rank_steps", 
 BY_WRITER = ("metrics", "load", "rank_steps", "machine", "faults")
 
 
-class ParquetPart(NamedTuple):
-    file: Path
-    steps: dict[int, list[int]]  # By rank, the steps that have rows.
+class ParquetPart(msgspec.Struct):
+    steps: dict[int, list[int]] = {}  # By rank, the steps that have rows.
     damage: str | None = None
     only_pauses: bool = False  # `timing` with no stage but the garbage collector's, which any rank may lack.
     columns: str = ""  # Their names, joined. Older formats have fewer, and a loop may add metrics at any step.
 
 
-def inspect_parts(run: Path, table: str) -> list[ParquetPart]:
+def inspect_parts(run: Path, table: str) -> dict[Path, ParquetPart]:
     stats = {}
     for file in schema.parts(run, table):
         with suppress(FileNotFoundError):  # A resume is removing it.
             stats[file] = file.stat()
     if not stats:
-        return []
+        return {}
     scan = sum(stat.st_size for stat in stats.values()) <= SCAN_BYTES
     memo = cache.use(cache.combine(["parts", run.resolve()])) / f"{table}.json"
     known = {}
     with suppress(OSError, ValueError):
-        known = json.loads(memo.read_bytes())
-    parts, current = [], {}
-    for file, stat in stats.items():
-        key = cache.identity(file, stat)
-        steps, *rest = current[key] = known.get(key) or _inspect(file, table, scan)[1:]
-        parts.append(ParquetPart(file, {int(rank): held for rank, held in steps.items()}, *rest))
+        known = msgspec.json.decode(memo.read_bytes(), type=dict[str, ParquetPart])
+    keys = {file: cache.identity(file, stat) for file, stat in stats.items()}
+    current = {key: known.get(key) or _inspect(file, table, scan) for file, key in keys.items()}
     if current.keys() != known.keys():
         with suppress(OSError):  # The answer is good without it.
-            write_text(memo, json.dumps(current))
-    return parts
+            write_text(memo, msgspec.json.encode(current).decode())
+    return {file: current[key] for file, key in keys.items()}
 
 
 def read_error(file: Path) -> str | None:
@@ -69,17 +66,17 @@ def _inspect(file: Path, table: str, scan: bool) -> ParquetPart:
         source = pa.py_buffer(content := file.read_bytes()) if scan else file
         with pq.ParquetFile(source) as parquet:
             if absent := {"step", "rank"}.intersection(schema.TABLES[table]).difference(parquet.schema_arrow.names):
-                return ParquetPart(file, {}, f"it has no column `{min(absent)}`")
+                return ParquetPart(damage=f"it has no column `{min(absent)}`")
             if not parquet.metadata.num_rows:
-                return ParquetPart(file, {})
+                return ParquetPart()
             compressed = parquet.metadata.row_group(0).column(0).compression == "ZSTD"
             if scan and compressed and ZEROED_SECTOR in content:
-                return ParquetPart(file, {}, "some of its bytes have been zeroed")
+                return ParquetPart(damage="some of its bytes have been zeroed")
             only_pauses = table == "timing" and set(_ranges(parquet, "stage") or [()]) == {(GC_STAGE, GC_STAGE)}
             columns = ",".join(parquet.schema_arrow.names)
-            return ParquetPart(file, _steps_by_rank(parquet, table, file), None, only_pauses, columns)
+            return ParquetPart(_steps_by_rank(parquet, table, file), None, only_pauses, columns)
     except (OSError, pa.ArrowException) as error:
-        return ParquetPart(file, {}, _first_line(error))
+        return ParquetPart(damage=_first_line(error))
 
 
 def _steps_by_rank(parquet: pq.ParquetFile, table: str, file: Path) -> dict[int, list[int]]:
@@ -124,7 +121,7 @@ def share_a_row(first: Path, second: Path, step: int) -> bool:
     return len(together) < sum(map(len, distinct))
 
 
-def count_assignments(files: list[Path], step: int) -> int:
+def count_assignments(files: Iterable[Path], step: int) -> int:
     tables = (pq.read_table(file, columns=["assignments"], filters=[("step", "=", step)]) for file in files)
     return sum(int(table["assignments"].to_numpy().sum()) for table in tables)
 

@@ -8,31 +8,30 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import duckdb
+import pyarrow as pa
 
 from moescope.analysis.report import Note, Report
 from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources import capture
+from moescope.analysis.sources.completeness import RunTables
 from moescope.analysis.sources.database import connect, cursor, literal, scalar
 from moescope.analysis.sources.discovery import discover
-from moescope.analysis.sources.readers import run, snapshot
+from moescope.analysis.sources.readers import routing, run, snapshot
 from moescope.analysis.sources.readers.log import Log, read_log
-from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Job, Run, Segment
+from moescope.analysis.sources.run_file import UNKNOWN_SEGMENT, Job, Segment
+from moescope.analysis.sources.run_parts import read_error
 from moescope.instrumentation import schema
 from moescope.planning.errors import CannotAnswer, InputError
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from moescope.planning.config import Config
 
 TABLES = (*run.TABLES, *capture.TABLES)
 
 _NOT_FROM_A_FILE = (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException, duckdb.InterruptException)
-
-Tables = str | Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,13 +67,10 @@ class Source:
         self.chosen_capture = capture
         self.names = Path(names) if names else None
         self.contents = discover(self.path)
+        self.run = self.contents.run  # What run.json says, if this is a run.
+        self.run_tables = RunTables(self.run) if self.run else None
         self.held: dict[object, object] = {}  # What a higher layer has built from it, and keeps for the next question.
         self._definitions: dict[str, str | None] = {}
-
-    @property
-    def run(self) -> Run | None:
-        """What run.json says, if this is a run."""
-        return self.contents.run
 
     @property
     def config(self) -> Config | None:
@@ -102,6 +98,10 @@ class Source:
     def log(self) -> Log | None:
         """What a trainer's log says beside its steps, if this is one."""
         return read_log(self.contents.logs) if self.contents.logs else None
+
+    @cached_property
+    def routing_files(self) -> list[routing.RoutingFile]:
+        return [] if self.run else routing.read_files(self.contents)
 
     @cached_property
     def snapshots(self) -> list[snapshot.Snapshot]:
@@ -143,7 +143,11 @@ class Source:
             return snapshot.table(self.contents.snapshots, table)
         if table == "jobs":
             return run.jobs_table(self.jobs)
-        return (self.log and self.log.table(table)) or run.table(self.contents, table)
+        if self.run_tables:
+            return run.table(self.run_tables, table)
+        if table in routing.TABLES and self.routing_files:
+            return routing.table(self.routing_files, table)
+        return self.log.table(table) if self.log else None
 
     def has(self, table: str) -> bool:
         """Whether the table exists and holds a row."""
@@ -152,7 +156,7 @@ class Source:
     @property
     def faults(self) -> list[str]:
         """What is missing, doubled or damaged in a run's tables. Answers are of the rest, and repeat these."""
-        return [fault for table in self.contents.run_tables.values() for fault in table.faults]
+        return self.run_tables.faults(is_thorough=True) if self.run_tables else []
 
     def require(self, table: str, hint: str) -> None:
         if not self.has(table):
@@ -195,23 +199,20 @@ class Source:
 
     def require_readable(self) -> None:
         """Read each of a run's parts from end to end, which is slow, and refuse the first that is damaged by name."""
-        from moescope.analysis.sources.run_parts import read_error
-
-        files = [file for table in self.contents.run_tables.values() for file in table.files]
+        files = [file for name in schema.TABLES for file in self.run_tables[name].parts] if self.run_tables else []
         for file in files + schema.parts(self.path, schema.BLOCKS):
             if cause := read_error(file):
                 raise InputError(f"{file} is damaged ({cause}). Copy it again, or remove it to use the rest.")
 
-    def query(self, tables: Tables, sql: str, where: Selection = ALL, **parameters: object) -> pa.Table:
+    def query(self, tables: str | Sequence[str], sql: str, where: Selection = ALL, **parameters: object) -> pa.Table:
         """Run SQL over the tables that are named, its subject first. `$name` stands for a parameter."""
         sql = re.sub(r"\$(\w+)", lambda name: literal(parameters[name[1]]) if name[1] in parameters else name[0], sql)
         with self.open([tables] if isinstance(tables, str) else tables, where) as db:
             return db.sql(sql).to_arrow_table()
 
-    def report(
-        self, tables: Tables, sql: str, where: Selection = ALL, notes: Iterable[str] = (), **parameters: object
-    ) -> Report:
-        return self.answer(self.query(tables, sql, where, **parameters), notes)
+    def row(self, tables: str | Sequence[str], sql: str, where: Selection = ALL) -> list[Any]:
+        """The values of a query that gives one row."""
+        return [column[0].as_py() for column in self.query(tables, sql, where).columns]
 
     def answer(
         self, table: pa.Table, notes: Iterable[str] = (), passed: bool | None = None, headline: str = ""
@@ -220,7 +221,7 @@ class Source:
         read_traces = any(name in capture.TABLES for name in self._definitions)
         reading = self.capture.notes if read_traces else []
         damage = self.capture.damage if read_traces else []
-        faults = self.contents.run_tables.known_faults
+        faults = self.run_tables.faults(is_thorough=False) if self.run_tables else []
         all_notes = dict.fromkeys([*damage, *faults, *notes, *self.contents.notes, *reading])
         return Report(table, tuple(all_notes), passed, headline)
 

@@ -105,6 +105,7 @@ def test_parts_from_before_and_after_a_resume_are_not_mixed(run):
 def test_a_table_that_a_full_disk_cut_short_is_named(run, table):
     cut_after(part(run, table), 2)
     assert f"`{table}` lacks steps 3-4" in told(summary, run)
+    assert f"`{table}` lacks steps 3-4" in Source(run).faults[0]
 
 
 def test_steps_that_one_rank_lacks_are_left_out_and_in_a_live_run_that_is_no_fault(run):
@@ -129,7 +130,7 @@ def test_zeroed_pages_are_named_wherever_they_lie(run, place, scanned, monkeypat
 @pytest.mark.parametrize("segment", [{"first_step": 1}, {"first_step": 1, "mesh": {"ep": "2"}}, 7])
 def test_a_damaged_segment_is_refused_by_name(run, segment):
     (run / "run.json").write_text(json.dumps(schema.read_run(run) | {"segments": [segment]}))
-    with pytest.raises(InputError, match=r"run\.json: `segments` is damaged"):
+    with pytest.raises(InputError, match=r"run\.json is damaged .*\.segments\[0\]"):
         Source(run)
 
 

@@ -57,7 +57,7 @@ class DumpWriter:
             "num_experts": self.num_experts or max(self._highest_id + 1, self._top_k),
             "inferred": self.num_experts is None,
             "top_k": self._top_k,
-            "layers": self._layers,
+            "num_layers": self._layers,
             "columns": self._columns,
             "ep": self.ep,
             "notes": self.notes,

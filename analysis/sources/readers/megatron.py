@@ -7,14 +7,14 @@ the sizes. Whatever has to be assumed without it is said in a note.
 import json
 import math
 import re
-import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from moescope.analysis.report import counted
@@ -24,18 +24,18 @@ from moescope.analysis.sources.readers.text import READ_ERRORS, open_unpacked
 from moescope.planning.errors import CannotAnswer, InputError
 
 LocalLayer = tuple[int, int]  # The index of its multi-token-prediction block (-1 in the decoder), and its number there.
+_Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 
 
-@dataclass(frozen=True, slots=True)
-class JobSizes:
+class JobSizes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What `megatron.toml` may state."""
 
-    world_size: int | None = None
-    pp: int | None = None
-    ep: int | None = None
-    expert_tp: int = 1
-    num_experts: int | None = None
-    num_layers: int | None = None
+    world_size: _Size | None = None
+    pp: _Size | None = None
+    ep: _Size | None = None
+    expert_tp: _Size = 1
+    num_experts: _Size | None = None
+    num_layers: _Size | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,17 +252,11 @@ def _count_stages(layers_of_rank: Mapping[int, set[LocalLayer]], world_size: int
 
 
 def _read_sizes(job_file: Path | None) -> JobSizes:
-    if job_file is None:
-        return JobSizes()
-    known = [field.name for field in fields(JobSizes)]
     try:
-        stated = tomllib.loads(job_file.read_text("utf-8-sig"))
+        return msgspec.toml.decode(job_file.read_text("utf-8-sig"), type=JobSizes) if job_file else JobSizes()
     except ValueError as error:
-        raise InputError(f"{job_file} cannot be read: {error}. Write one size per line, as in `pp = 4`.") from None
-    for key, value in stated.items():
-        if key not in known or type(value) is not int or not 1 <= value <= 1 << 20:
-            raise InputError(f"{job_file}: {key} = {value!r} is no size. Give whole numbers for {', '.join(known)}.")
-    return JobSizes(**stated)
+        known = ", ".join(JobSizes.__struct_fields__)
+        raise InputError(f"{job_file} cannot be read: {error}. Give sizes as in `pp = 4`, for {known}.") from None
 
 
 def _lines(

@@ -13,7 +13,7 @@ import duckdb
 
 from moescope.analysis.report import counted
 from moescope.analysis.sources import cache
-from moescope.analysis.sources.database import connect, literal, parquet, unglob
+from moescope.analysis.sources.database import connect, literal, parquet, scalar, unglob
 from moescope.analysis.sources.readers.filler import find_filler
 from moescope.analysis.sources.run_file import MAX_LAYERS
 from moescope.instrumentation import schema
@@ -27,6 +27,7 @@ FILLER_FILE = "filler.parquet"
 _COLUMNS = schema.TABLES["routing"]
 _REQUIRED = ("layer", "sample", "position", "expert_ids")
 _METADATA = """Its Parquet metadata needs the key `moescope`, holding {"format": 1, "num_experts": E, "top_k": K}."""
+_PLACE = "row {} (layer {}, sample {}, position {})"
 _INTEGER = r"U?(TINYINT|SMALLINT|INTEGER|BIGINT)"
 _NUMBER = rf"({_INTEGER}|FLOAT|DOUBLE|DECIMAL\(.*\))"
 
@@ -36,95 +37,94 @@ class RoutingFile:
     name: Path  # As the user knows it.
     data: Path  # The Parquet file, which for any other format is in the cache.
     folder: Path  # Its entry in the cache.
-    about: dict[str, Any]
+    columns: list[str]
+    num_experts: int
+    inferred: bool  # Whether `num_experts` only follows from the highest id.
+    top_k: int
+    num_layers: int
+    ep: int | None = None  # How many ranks shared the experts, if a dump says so.
     has_impossible_rows: bool = False
     has_filler: bool = False  # Then its folder has FILLER_FILE.
 
     @property
     def has_tokens(self) -> bool:
         """Whether it lists each token's experts. Otherwise it holds only counts."""
-        return "expert_ids" in self.about["columns"]
+        return "expert_ids" in self.columns
 
 
-def rows_of(files: Sequence[RoutingFile], typed_ids: bool = True) -> str:
+def rows_of(files: Sequence[RoutingFile]) -> str:
     """Their real tokens' rows, under the schema's names and types. Files with the same columns are read in one scan."""
     alike: dict[tuple[tuple[str, ...], str, Path | None], list[Path]] = {}
     for file in files:
         condition = f"NOT ({_impossible(file)})" if file.has_impossible_rows else "true"
         filler = file.folder / FILLER_FILE if file.has_filler else None
-        alike.setdefault((tuple(file.about["columns"]), condition, filler), []).append(file.data)
+        alike.setdefault((tuple(file.columns), condition, filler), []).append(file.data)
     scans = []
     for (held, condition, filler), paths in alike.items():
         values = {"step": "1"} | {name: name for name in held}
-        columns = {name: f"({values.get(name, 'NULL')})::{kind}" for name, kind in _COLUMNS.items()}
-        if not typed_ids:  # A wrong id may not fit the type.
-            columns["expert_ids"] = "expert_ids"
-        selected = ", ".join(f"{value} AS {name}" for name, value in columns.items())
+        selected = ", ".join(f"{values.get(name, 'NULL')}::{kind} AS {name}" for name, kind in _COLUMNS.items())
         scan = f"SELECT {selected} FROM (FROM {parquet(paths, 'union_by_name = true')} WHERE {condition})"
         scans.append(f"FROM ({scan}) ANTI JOIN {parquet([filler])} USING (step, sample, position)" if filler else scan)
     return " UNION ALL ".join(scans)
 
 
 def screen(file: RoutingFile) -> dict[str, Any]:
-    """Count the rows that no router can give, and look for filler among the others."""
-    notes = []
+    """Refuse a wrong id, count the rows that no router can give, and look for filler among the others."""
     with reading(file.name) as db:
-        rows = parquet([file.data], "file_row_number = true")
-        counting = f"SELECT count(*), min(file_row_number) FROM {rows} WHERE {_impossible(file)}"
-        [(impossible_rows, first_row)] = [(0, None)] if _is_clean(db, file) else db.execute(counting).fetchall()
-        if impossible_rows:
-            example = f"SELECT layer, sample, position, expert_ids FROM {rows} WHERE file_row_number = {first_row}"
-            [(layer, sample, position, ids)] = db.execute(example).fetchall()
-            first = f"The first is row {first_row} (layer {layer}, sample {sample}, position {position}): {ids}."
-            if impossible_rows == db.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0]:
-                raise CannotAnswer(f"{file.name} holds only rows that no router can give. {first} Record it again.")
-            notes.append(
-                f"Left out {counted(impossible_rows, 'row')} that no router can give, with a repeated id or a "
-                f"wrapped -1. {first}"
-            )
-        possible = replace(file, has_impossible_rows=impossible_rows > 0)
-        filler = find_filler(db, rows_of([possible], typed_ids=False))
+        notes = [] if _is_clean(db, file) else _check_ids(db, file)
+        has_impossible_rows = bool(notes)
+        filler = find_filler(db, rows_of([replace(file, has_impossible_rows=has_impossible_rows)]))
         if filler and filler.is_isolated:
             cache.entry(file.folder / FILLER_FILE, lambda draft: db.table("filler").to_parquet(str(draft)))
             notes.append(f"{filler.description} Other tokens do not, so they are left out as filler or padding.")
         elif filler:
             notes.append(f"{filler.description} No other tokens show whether that is filler or a collapse.")
-    return {"impossible_rows": impossible_rows, "filler": bool(filler and filler.is_isolated), "notes": notes}
+    has_filler = bool(filler and filler.is_isolated)
+    return {"has_impossible_rows": has_impossible_rows, "has_filler": has_filler, "notes": notes}
 
 
 def _is_clean(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> bool:
-    """A quick proof that no row is impossible. Taking each id out once and comparing pairs is far faster than lists."""
-    if not 1 < (top_k := file.about["top_k"]) <= 16:
+    """A quick proof that no id is wrong or repeated. Taking each out once and comparing pairs is faster than lists."""
+    if file.top_k > 16:
         return False
-    slots = [f"id{slot}" for slot in range(1, top_k + 1)]
-    ids = ", ".join(f"expert_ids[{slot}] AS id{slot}" for slot in range(1, top_k + 1))
-    suspect_tests = [f"{a} = {b}" for a, b in combinations(slots, 2)]
-    suspect_tests += [f"greatest({', '.join(slots)}) >= {file.about['num_experts']}", f"length > {top_k}"]
+    slots = range(1, file.top_k + 1)
+    ids = ", ".join(f"expert_ids[{slot}] AS id{slot}" for slot in slots)
+    repeats = [f"id{a} = id{b}" for a, b in combinations(slots, 2)]
+    wrong = [f"coalesce(id{slot} NOT BETWEEN 0 AND {file.num_experts - 1}, length >= {slot})" for slot in slots]
+    is_suspect = " OR ".join([*repeats, *wrong, f"length > {file.top_k}"])
     rows = f"SELECT {ids}, len(expert_ids) AS length FROM {parquet([file.data])}"
-    return not db.execute(f"SELECT bool_or({' OR '.join(suspect_tests)}) FROM ({rows})").fetchall()[0][0]
+    return not scalar(db, f"SELECT bool_or({is_suspect}) FROM ({rows})")
+
+
+def _check_ids(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> list[str]:
+    """Refuse an id out of range. Returns a note if there are rows that no router can give."""
+    highest, impossible = file.num_experts - 1, _impossible(file)
+    wrong = f"len(list_filter(expert_ids, lambda id: id IS NULL OR id NOT BETWEEN 0 AND {highest})) > 0"
+    rule = f"The file states {file.num_experts} experts, so ids run from 0 to {highest}"
+    _refuse(db, file.name, file.data, f"CASE WHEN {wrong} THEN NOT ({impossible}) END", "expert_ids", rule)
+    if not (count := scalar(db, f"SELECT count(*) FROM {parquet([file.data])} WHERE {impossible}")):
+        return []
+    [(place, ids)] = _first_row(db, file.data, impossible, "expert_ids")
+    first = f"The first is {place}: {ids}."
+    if count == scalar(db, f"SELECT count(*) FROM {parquet([file.data])}"):
+        raise CannotAnswer(f"{file.name} holds only rows that no router can give. {first} Record it again.")
+    return [f"Left out {counted(count, 'row')} that no router can give, with a repeated id or a wrapped -1. {first}"]
 
 
 def _impossible(file: RoutingFile) -> str:
     """True of a row that repeats an id, or holds a -1 that an unsigned type wrapped around."""
     repeats = "list_unique(expert_ids) != list_count(expert_ids)"
-    wrapped = [value for value in (2**8 - 1, 2**16 - 1, 2**32 - 1) if value >= file.about["num_experts"]]
+    wrapped = [value for value in (2**8 - 1, 2**16 - 1, 2**32 - 1) if value >= file.num_experts]
     return f"coalesce({repeats}, false) OR coalesce(list_max(expert_ids)::DOUBLE IN {tuple(wrapped)}, false)"
 
 
-def refuse_wrong_id(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> None:
-    experts = file.about["num_experts"]
-    wrong = f"len(list_filter(expert_ids, lambda id: id IS NULL OR id NOT BETWEEN 0 AND {experts - 1})) > 0"
-    rule = f"The file states {experts} experts, so ids run from 0 to {experts - 1}"
-    _refuse(db, file.name, file.data, f"{wrong} AND NOT ({_impossible(file)})", "expert_ids", rule)
-
-
-def check_weights(file: RoutingFile) -> bool:
+def check_lists(file: RoutingFile) -> None:
+    """Only questions about single tokens need this, and it has to read the weights."""
     with reading(file.name) as db:
         _refuse(db, file.name, file.data, "expert_ids IS NULL", "expert_ids", "A token has a list of its experts")
-        if "weights" in file.about["columns"]:
+        if "weights" in file.columns:
             wrong = "len(weights::DOUBLE[]) != len(expert_ids)"
             _refuse(db, file.name, file.data, wrong, "weights", "A token has one weight for each of its experts")
-    return True
 
 
 @contextmanager
@@ -175,8 +175,8 @@ def describe(name: Path, data: Path) -> dict[str, Any]:
         if not re.match(_INTEGER, kinds["expert_ids"]):
             wrong = "len(list_filter(expert_ids, lambda id: id != round(id)))"
             _refuse(db, name, data, wrong, "expert_ids", "Ids are whole numbers")
-        layers = db.execute(f"SELECT coalesce(max(layer), 0)::INT + 1 FROM {rows}").fetchall()[0][0]
-    return about | {"columns": columns, "layers": layers}
+        layers = scalar(db, f"SELECT coalesce(max(layer), 0)::INT + 1 FROM {rows}")
+    return about | {"columns": columns, "num_layers": layers}
 
 
 def _metadata(name: Path, raw: bytes) -> dict[str, Any]:
@@ -197,9 +197,12 @@ def _metadata(name: Path, raw: bytes) -> dict[str, Any]:
 
 
 def _refuse(db: duckdb.DuckDBPyConnection, name: Path, data: Path, wrong: str, column: str, rule: str) -> None:
-    """Name the first row of which `wrong` holds, if there is one."""
-    rows = parquet([data], "file_row_number = true")
-    found = db.execute(f"SELECT file_row_number, layer, sample, position, {column} FROM {rows} WHERE {wrong} LIMIT 1")
-    for row, layer, sample, position, value in found.fetchall():
-        place = f"row {row} (layer {layer}, sample {sample}, position {position})"
+    for place, value in _first_row(db, data, wrong, column):
         raise InputError(f"{name}: {place} has {column} = {'null' if value is None else str(value)[:200]}. {rule}.")
+
+
+def _first_row(db: duckdb.DuckDBPyConnection, data: Path, condition: str, column: str) -> list[tuple[str, Any]]:
+    """The place of the first row that meets the condition, if there is one, and its value in this column."""
+    rows = parquet([data], "file_row_number = true")
+    sql = f"SELECT {column}, file_row_number, layer, sample, position FROM {rows} WHERE {condition} LIMIT 1"
+    return [(_PLACE.format(*place), value) for value, *place in db.execute(sql).fetchall()]

@@ -1,4 +1,4 @@
-"""Build the SQL for a run's Parquet tables and its expert placement, or for routing files that stand alone."""
+"""Build the SQL for a run's Parquet tables and its expert placement."""
 
 import os
 import shutil
@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moescope.analysis.sources import cache
+from moescope.analysis.sources.completeness import RunTables
 from moescope.analysis.sources.database import literal, parquet
-from moescope.analysis.sources.discovery import Contents
-from moescope.analysis.sources.readers import routing
 from moescope.analysis.sources.run_file import Job, PlacementSpan, load_run
+from moescope.analysis.sources.run_parts import ParquetPart
 from moescope.instrumentation import schema
 
 SUPERSEDED = "superseded_"  # Before a table's name: its rows of steps that were trained again.
@@ -28,24 +28,23 @@ def finished(folder: Path) -> bool:
     return schema.is_run(folder) and load_run(folder).status == "finished"
 
 
-def table(contents: Contents, name: str) -> str | None:
-    """The query that yields one of TABLES, or None if the source does not hold it."""
-    if not contents.run:
-        return routing.table(contents, name)
+def table(tables: RunTables, name: str) -> str | None:
+    """The query that yields one of TABLES, or None if the run does not hold it."""
+    run = tables.run
     if name == "placement":
-        size = sizes(contents)
-        return size and placement_table(contents.run.placements, size)
+        experts = run.routing.num_experts
+        return placement_table(run.placements, run.routing.num_layers, experts) if experts else None
     if name == schema.ENDINGS:
-        files = schema.parts(contents.run.folder, name)
+        files = schema.parts(run.folder, name)
         return f"FROM {parquet(files)}" if files else None
     if name.startswith(SUPERSEDED):
-        return _superseded_table(contents.run.folder, name.removeprefix(SUPERSEDED))
-    verified, alike = contents.run_tables[name], defaultdict(list)
-    for file, readable in zip(verified.files, parts(contents, name), strict=True):
-        alike[verified.columns[file]].append(readable)  # DuckDB's `union_by_name` would open every part.
+        return _superseded_table(run.folder, name.removeprefix(SUPERSEDED))
+    alike = defaultdict(list)
+    for file, part in parts(tables, name).items():
+        alike[part.columns].append(file)  # DuckDB's `union_by_name` would open every part.
     if not alike:
         return None
-    return _with_all_columns(name, [f"FROM {parquet(files, _NAN)}" for files in alike.values()], verified.condition)
+    return _with_all_columns(name, [f"FROM {parquet(files, _NAN)}" for files in alike.values()], tables[name].condition)
 
 
 def _with_all_columns(name: str, queries: list[str], condition: str = "true") -> str:
@@ -75,15 +74,13 @@ def jobs_table(jobs: Sequence[Job]) -> str | None:
     return " UNION ALL ".join(f"SELECT {row}" for row in rows) or None
 
 
-def parts(contents: Contents, name: str) -> list[Path]:
+def parts(tables: RunTables, name: str) -> dict[Path, ParquetPart]:
     """A table's usable parts. A running job replaces each rank's newest, so those are read from copies."""
-    if not contents.run:
-        return []
-    files = contents.run_tables[name].files
-    if contents.run.status != "running":
-        return files
-    newest = set({origin[1]: file for file in files if (origin := schema.part_origin(file))}.values())
-    return [_copy(file) if file in newest else file for file in files]
+    usable = tables[name].parts
+    if tables.run.status != "running":
+        return usable
+    newest = set({origin[1]: file for file in usable if (origin := schema.part_origin(file))}.values())
+    return {_copy(file) if file in newest else file: part for file, part in usable.items()}
 
 
 def _copy(file: Path) -> Path:
@@ -96,26 +93,18 @@ def _copy(file: Path) -> Path:
         return cache.entry(cache.use(cache.identity(file, os.fstat(stream.fileno()))) / file.name, write)
 
 
-def sizes(contents: Contents) -> routing.Sizes | None:
-    """The routers' sizes, or None if the source has no experts."""
-    if not contents.run:
-        return routing.sizes(contents)
-    stated = contents.run.routing
-    return routing.Sizes(stated.num_experts, stated.top_k, stated.num_layers) if stated.num_experts else None
-
-
-def placement_table(spans: Sequence[PlacementSpan], size: routing.Sizes) -> str:
+def placement_table(spans: Sequence[PlacementSpan], layers: int, experts: int) -> str:
     """The query that yields, for each range of steps, which rank of an ep group holds each expert of each layer."""
     queries = []
     for first, last, placement in spans:
-        placement.check("the placement", ep=placement.ep, num_experts=size.experts, moe_layers=range(size.layers))
+        placement.check("the placement", ep=placement.ep, num_experts=experts, moe_layers=range(layers))
         # As text, since the parser is slow on thousands of literals.
-        moved = [f"WHEN {n} THEN {literal(str(placement.ranks(n, size.experts)))}::INT[]" for n in placement.layers]
+        moved = [f"WHEN {n} THEN {literal(str(placement.ranks(n, experts)))}::INT[]" for n in placement.layers]
         holder = f"(CASE layer {' '.join(moved)} END)[expert + 1]" if moved else "NULL"
         queries.append(
             f"""SELECT {first} AS first_step, {last} AS last_step, {placement.ep} AS ep, layer::SMALLINT AS layer,
                        expert::SMALLINT AS expert,
-                       coalesce({holder}, expert // {max(size.experts // placement.ep, 1)})::INT AS ep_rank
-                FROM range({size.layers}) layers(layer), range({size.experts}) experts(expert)"""
+                       coalesce({holder}, expert // {max(experts // placement.ep, 1)})::INT AS ep_rank
+                FROM range({layers}) layers(layer), range({experts}) experts(expert)"""
         )
     return " UNION ALL ".join(queries)

@@ -16,6 +16,7 @@ import torch
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.routing.health import collapse
 from moescope.analysis.routing.load import expert_load
+from moescope.analysis.selection import Selection
 from moescope.analysis.sources.readers.pickled import load_pickle, load_torch_archive
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer, InputError
@@ -72,6 +73,7 @@ def test_sglangs_slots_become_experts_and_tensor_parallel_ranks_count_once(tmp_p
             record |= {"topk_ids_of_layer": ids, "input_ids": [5, 6], "positions": [0, 1], "extend_seq_lens": [2]}
         torch.save({"records": [record], "last_physical_to_logical_map": slot_to_expert}, tmp_path / f"r_{rank}.pt")
     assert loads(tmp_path)[0] == {1: [3, 3, 2]}
+    assert column(expert_load(Source(tmp_path), Selection(rank=2), "expert"), "assignments") == [1, 2, 1]
 
 
 class Planted:
@@ -162,7 +164,7 @@ def test_tokens_per_expert_logs_join_the_ranks_local_experts(tmp_path):
     with pytest.raises(CannotAnswer, match="every rank's file"):
         loads(logs / "rank1.jsonl")
     (logs / "megatron.toml").write_text("experts = 4")
-    with pytest.raises(InputError, match="experts = 4 is no size"):
+    with pytest.raises(InputError, match=r"megatron\.toml .* unknown field `experts`.* num_experts"):
         loads(tmp_path)
 
 

@@ -39,13 +39,13 @@ def root() -> Path:
 
 
 def folder(key: str) -> Path:
-    return _own_root() / key
+    return root().joinpath(_own_name(), key)
 
 
-def _own_root() -> Path:
-    """The folder of this user and this version of the code. Several users may have named one cache."""
-    user = str(Path.home())
-    return root() / f"v{int(combine([code_digest(*CONVERSION_CODE), user])[:12], 16)}"
+@functools.cache
+def _own_name() -> str:
+    """Of the folder of this user and this version of the code. Several users may have named one cache."""
+    return f"v{int(combine([code_digest(*CONVERSION_CODE), Path.home()])[:12], 16)}"
 
 
 @functools.cache
@@ -117,8 +117,9 @@ def digest(file: Path) -> str:
         return hashed.hexdigest()
 
     def read() -> str:
+        starts = range(0, file.stat().st_size, PIECE_MB << 20)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            return combine(pool.map(piece, range(0, file.stat().st_size, PIECE_MB << 20)))
+            return combine(pool.map(piece, starts) if starts[1:] else map(piece, starts))
 
     return value(_digest_entry(file), read)
 
@@ -169,7 +170,7 @@ def entry(target: Path, write: Callable[[Path], object]) -> Path:
         return target
     try:
         # What is converted from a private source must be private too, wherever the cache lies.
-        _own_root().mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root() / _own_name()).mkdir(mode=0o700, parents=True, exist_ok=True)
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(

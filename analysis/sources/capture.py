@@ -11,29 +11,24 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from moescope.analysis.report import Note, counted
 from moescope.analysis.sources import cache, workers
+from moescope.analysis.sources.columns import numbers, write_parquet
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, shards, vocabulary
-from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures
+from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures, write_ranks
 from moescope.analysis.sources.discovery import FileKind
 from moescope.analysis.sources.readers.parts import read_parts
-from moescope.analysis.sources.readers.trace import Progress, Trace, convert, is_converted
-from moescope.instrumentation.labels import ALL_AXES
+from moescope.analysis.sources.readers.trace import Progress, Trace
 from moescope.planning.errors import InputError
 
 TABLES = (
     "kernel_times", "kernels", "activity", "waits", "ranges", "operators", "calls", "steps", "ranks", "clocks",
     "collectives", "range_totals",
 )  # fmt: skip
-UNATTRIBUTED_PCT = 5  # If more of the kernels have no launch record, their note comes first.
-UNCLASSIFIED_PCT = 5  # More of the kernel time than this gets a note.
+NOTABLE_PCT = 5  # Of the kernel time that is unclassified, or of the kernels that have no launch record.
 PARALLEL_KERNELS = 400_000  # Shards with fewer kernels are attributed in parallel threads.
-WORTH_A_WORKER_BYTES = 30 << 20  # Starting one takes as long as converting this much JSON.
-_FILE_OVERHEAD_BYTES = 512 << 10  # Any file, however small, takes as long as this much JSON.
-_COMPRESSION_RATIO = 15
 
 
 class Capture:
@@ -60,7 +55,7 @@ class Capture:
     @cached_property
     def traces(self) -> list[Trace]:
         """The files that count: no capture twice, and no Nsight file without kernels beside the profiler's."""
-        self._convert_new_files()
+        workers.convert_new(self._files, self.progress)
         distinct: dict[str, Trace] = {}
         for file, kind in self._files:
             trace = Trace(file, kind, self.progress)
@@ -122,9 +117,7 @@ class Capture:
             return None
         match name:
             case "kernel_times":  # Needs no ranges or launches, so a plain ranking converts one table.
-                if parts := [trace.path(part) for trace in self.traces for part in trace.parts("kernels")]:
-                    return f"SELECT name, end_ns - start_ns AS duration_ns FROM {parquet(parts)}"
-                return "SELECT NULL::VARCHAR AS name, NULL::BIGINT AS duration_ns WHERE false"
+                return self._derived(name, self._write_kernel_times)
             case "kernels":
                 return f"FROM ({self.table('activity')}) WHERE kind = 'kernel'"
             case "activity" | "waits" | "calls":
@@ -138,28 +131,19 @@ class Capture:
                     SELECT rank, step, min(start_ns) AS start_ns, max(end_ns) AS end_ns, NOT bool_or(cut) AS whole
                     FROM {parquet(self._parts("steps"))} WHERE rank IS NOT NULL GROUP BY ALL"""
             case "ranks":
-                return f"FROM {parquet([self._derived('ranks.parquet', self._derive_ranks)])}"
+                return self._derived(name, partial(write_ranks, self.traces, self._members))
             case "operators":
-                folder = self._derived("operators", self._derive_operators)
-                return f"FROM {parquet(sorted(folder.iterdir()))}"
+                from moescope.analysis.sources.derived import operators
+
+                with cursor(self.db) as db:
+                    return self._derived(name, partial(operators.write, db, self._parts("ranges")))
             case "clocks" | "collectives":
-                self._parts("activity")  # Attribution adds notes.
-                folder = self._derived("matched", self._derive_collectives)
-                self._notes += json.loads((folder / "notes.json").read_text())
-                return f"FROM {parquet([folder / f'{name}.parquet'])}"
+                return f"FROM {parquet([self._matched / f'{name}.parquet'])}"
         raise KeyError(name)
 
     def host_ranges(self) -> str:
         """The query that yields all ranges, with the operators that are no annotations."""
         return f"FROM {parquet(self._parts('ranges'))}"
-
-    def _convert_new_files(self) -> None:
-        new = [(file, kind) for file, kind in self._files if not is_converted(file, kind)]
-        new.sort(key=lambda entry: _conversion_bytes(entry[0]), reverse=True)
-        count = min(CORES, len(new), sum(_conversion_bytes(file) for file, _ in new) // WORTH_A_WORKER_BYTES)
-        if count > 1:
-            self.progress(f"Reading {len(new):,} files")
-            workers.in_processes([partial(convert, file, kind) for file, kind in new], count)
 
     @cached_property
     def folder(self) -> Path:
@@ -207,7 +191,7 @@ class Capture:
 
         def unclassified(known: vocabulary.NameRules) -> list[str]:
             names = [name for name, _ in times.most_common() if known.kernel_class(name) == classes.UNCLASSIFIED]
-            return names if 100 * sum(times[name] for name in names) > UNCLASSIFIED_PCT * total_ns else []
+            return names if 100 * sum(times[name] for name in names) > NOTABLE_PCT * total_ns else []
 
         # Timing is consulted only if the names leave too much open, since it needs every table.
         if not (unclassified(self._user_vocabulary) and (names := unclassified(self._vocabulary))):
@@ -251,7 +235,7 @@ class Capture:
         counts = sum((Counter(json.loads((folder / "counts.json").read_text())) for folder in folders), Counter[str]())
         if lost := counts["unattributed"]:
             self._notes.insert(
-                0 if 100 * lost > UNATTRIBUTED_PCT * counts["kernels"] else len(self._notes),
+                0 if 100 * lost > NOTABLE_PCT * counts["kernels"] else len(self._notes),
                 f"{lost:,} of {counts['kernels']:,} kernels have no launch record, as when they were launched before "
                 "the capture began. They are unattributed: in no range or step.",
             )
@@ -268,47 +252,29 @@ class Capture:
             FROM {parquet(self._parts("totals"))} GROUP BY name
             UNION ALL SELECT NULL, 0, NULL, {kernels}, {ns} WHERE {kernels} > 0"""
 
-    def _derived(self, name: str, derive: Callable[[duckdb.DuckDBPyConnection, Path], None]) -> Path:
-        def write(draft: Path) -> None:
-            with cursor(self.db) as db:
-                derive(db, draft)
+    def _derived(self, table: str, write: Callable[[Path], None]) -> str:
+        return f"FROM {parquet([cache.entry(self.folder / f'{table}.parquet', write)])}"
 
-        _ = self._members  # Numbering the ranks adds notes.
-        return cache.entry(self.folder / name, write)
-
-    def _view(self, db: duckdb.DuckDBPyConnection, *tables: str) -> None:
-        for table in tables:
-            db.execute(f"CREATE TEMP VIEW {table} AS {self.table(table)}")
-
-    def _derive_ranks(self, db: duckdb.DuckDBPyConnection, file: Path) -> None:
-        types = {"rank": pa.int32(), "file": pa.int32(), "file_name": pa.string(), "host": pa.string()}
-        types |= {"process": pa.int64(), "device": pa.int32(), "world_size": pa.int64()}
-        types |= {f"{axis}{suffix}": pa.int64() for suffix in ("", "_size") for axis in ALL_AXES}
-        rows = []
-        for member in self._members:
-            trace = self.traces[member.file]
-            row = {name: getattr(member, name) for name in ("rank", "file", "process", "device", "world_size")}
-            row |= {"file_name": trace.file.name.encode(errors="replace").decode(), "host": trace.about["host"]}
-            for axis, (index, size) in member.position.items():
-                row |= {axis: index, f"{axis}_size": size}
-            rows.append(row)
-        pq.write_table(pa.Table.from_pylist(rows, pa.schema(types)), file)
-
-    def _derive_operators(self, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
-        from moescope.analysis.sources.derived import operators
-
-        operators.derive(db, self._parts("ranges"), folder)
-
-    def _derive_collectives(self, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    @cached_property
+    def _matched(self) -> Path:
+        """The folder of the tables `clocks` and `collectives`."""
         from moescope.analysis.sources.derived import collectives
 
-        self._view(db, "activity")
-        collectives.derive(db, self.traces, self._members, folder)
+        with cursor(self.db) as db:
+            write = partial(collectives.write, db, parquet(self._parts("activity")), self.traces, self._members)
+            folder = cache.entry(self.folder / "matched", write)
+        self._notes += json.loads((folder / "notes.json").read_text())
+        return folder
 
+    def _write_kernel_times(self, file: Path) -> None:
+        def times(parts: list[Path]) -> pa.Table:
+            kernels = read_parts(parts, "kernels", ["name", "start_ns", "end_ns"])
+            return pa.table(
+                {"name": kernels["name"], "duration_ns": numbers(kernels, "end_ns") - numbers(kernels, "start_ns")}
+            )
 
-def _conversion_bytes(file: Path) -> int:
-    is_packed = file.suffix in (".gz", ".zst", ".xz", ".bz2")
-    return file.stat().st_size * (_COMPRESSION_RATIO if is_packed else 1) + _FILE_OVERHEAD_BYTES
+        parts = [[trace.path(part)] for trace in self.traces for part in trace.parts("kernels")]
+        write_parquet(file, map(times, parts or [[]]))
 
 
 def _by_file(notes_by_file: list[tuple[Path, list[str]]]) -> list[str]:

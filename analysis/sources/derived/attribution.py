@@ -58,7 +58,7 @@ def write(number: int, processes: list[Process], tables: Iterable[str], vocabula
         write_parquet(folder / f"{table}.parquet", (shard.with_ranks(batch, on_host=True) for batch in batches))
 
     if "calls" in tables:
-        write_on_host("calls", (batch.drop_columns("cut") for batch in shard.batches("calls", list(COLUMNS["calls"]))))
+        write_on_host("calls", shard.batches("calls", list(COLUMNS["calls"])))
     if set(tables) != {"calls"}:
         attribution = Attribution(shard, vocabulary, all_columns="activity" in tables)
         counts = attribution.counts
@@ -232,7 +232,7 @@ def _label_communication(labels: Labels, calls: CommCalls, is_complete: np.ndarr
     ]:
         labels.stage[unstated & calls.on_axis(axis) & calls.is_one_of(*operations)] = stage
     transfers = calls.is_one_of("point_to_point") & (labels.stage < 0) & (calls.axes < 0)
-    for column in callers.column_names:
+    for column in callers.column_names if transfers.any() else ():
         transfers &= ~named(callers, column, _WITHIN_LAYER.search)
     labels.stage[transfers] = range_labels.PIPELINE
 

@@ -59,39 +59,31 @@ def _slope(pairs: GroupBy, time: np.ndarray, ahead_ns: np.ndarray) -> np.ndarray
 def align(clocks: int, evidence: list[Ties]) -> Alignment:
     """Two clocks are tied by the first of the evidence that connects them, and there by the tightest tie."""
     ties = Ties(*map(np.concatenate, zip(*evidence, strict=True)))
-    reference, members = list(range(clocks)), {clock: [clock] for clock in range(clocks)}
-    used = []
+    leaders, members = list(range(clocks)), {clock: [clock] for clock in range(clocks)}
+    joins: dict[int, list[int]] = {}  # By tie: the clocks that it attaches to a larger set.
     priority = np.repeat(np.arange(len(evidence)), [len(some.first) for some in evidence])
     for tie in np.lexsort((ties.error_ns, priority)).tolist():
-        small, large = sorted((reference[ties.first[tie]], reference[ties.second[tie]]), key=lambda c: len(members[c]))
+        small, large = sorted((leaders[ties.first[tie]], leaders[ties.second[tie]]), key=lambda c: len(members[c]))
         if small != large:
-            used.append(tie)
-            for clock in members[small]:
-                reference[clock] = large
-            members[large] += members.pop(small)
+            joins[tie] = members.pop(small)
+            members[large] += joins[tie]
+            for clock in joins[tie]:
+                leaders[clock] = large
 
     # A difference within a tie's error is no evidence against the clocks. But once one clock is shown to be off by
     # more, such ties count too: a clock that was left alone would disagree with the peers that were moved to fit it.
-    ahead, drift, error = np.abs(ties.ahead_ns[used]), ties.drift[used], ties.error_ns[used]
-    counts = (error < ahead[ahead > error].max(initial=0)) | (drift != 0)
-    links: list[list[tuple[int, int, float]]] = [[] for _ in range(clocks)]
-    for tie, is_counted in zip(used, counts.tolist(), strict=True):
-        ahead_ns, rate = int(ties.ahead_ns[tie]) * is_counted, float(ties.drift[tie])
-        links[ties.first[tie]].append((ties.second[tie], -ahead_ns, -rate))
-        links[ties.second[tie]].append((ties.first[tie], ahead_ns, rate))
-
-    aligned = Alignment(np.zeros(clocks, np.int64), np.zeros(clocks), np.full(clocks, -1), error.max(initial=0))
-    for root in sorted(map(min, members.values())):
-        aligned.reference[root] = root
-        reached = [root]
-        for clock in reached:
-            for other, offset_ns, rate in links[clock]:
-                if aligned.reference[other] < 0:
-                    aligned.reference[other] = root
-                    aligned.offset_ns[other] = aligned.offset_ns[clock] + offset_ns
-                    aligned.drift[other] = aligned.drift[clock] + rate
-                    reached.append(other)
-    return aligned
+    used = list(joins)
+    ahead, error = np.abs(ties.ahead_ns[used]), ties.error_ns[used]
+    counts = (ties.error_ns < ahead[ahead > error].max(initial=0)) | (ties.drift != 0)
+    offset_ns, drift = np.zeros(clocks, np.int64), np.zeros(clocks)
+    for tie, moved in joins.items():
+        first, second = ties.first[tie], ties.second[tie]
+        sign = 1 if second in moved else -1
+        offset_ns[moved] += sign * (offset_ns[first] - offset_ns[second] - ties.ahead_ns[tie] * counts[tie])
+        drift[moved] += sign * (drift[first] - drift[second] - ties.drift[tie])
+    tied = GroupBy(np.array(leaders))
+    reference = tied.first[tied.ids]
+    return Alignment(offset_ns - offset_ns[reference], drift - drift[reference], reference, error.max(initial=0))
 
 
 def on_aligned_clock(column: str) -> str:

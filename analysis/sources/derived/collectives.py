@@ -6,7 +6,6 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from moescope.analysis.sources.columns import (
     among,
@@ -21,12 +20,11 @@ from moescope.analysis.sources.columns import (
     take,
     write_parquet,
 )
-from moescope.analysis.sources.database import scalar
 from moescope.analysis.sources.derived import clocks, matching
-from moescope.analysis.sources.derived.intervals import Cover, exposure
+from moescope.analysis.sources.derived.intervals import Cover, end_to_end, exposure
 from moescope.analysis.sources.derived.matching import CommKernels
 from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
-from moescope.analysis.sources.grouping import GroupBy
+from moescope.analysis.sources.grouping import GroupBy, order_by
 from moescope.analysis.sources.readers.trace import Trace
 from moescope.instrumentation.labels import ALL_AXES
 
@@ -36,15 +34,19 @@ _COMMUNICATION = """
     SELECT rank, file, stream, step, microbatch, layer, stage, phase, name, collective, communicator, bytes,
            start_ns, end_ns, coalesce(stage = 'pipeline', false) AS pipeline, group_size, id, axis, sequence, peer,
            direction, is_shard
-    FROM activity WHERE class = 'communication' AND rank IS NOT NULL"""
-_COMPUTE = "SELECT rank, start_ns, end_ns FROM activity WHERE class <> 'communication' AND kind IN ('kernel', 'graph')"
+    FROM {activity} WHERE class = 'communication' AND rank IS NOT NULL"""
+_COMPUTE = """
+    SELECT rank, start_ns, end_ns FROM {activity}
+    WHERE class <> 'communication' AND kind IN ('kernel', 'graph') AND rank BETWEEN {first} AND {last}"""
 
 
-def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[RankSource], folder: Path) -> None:
-    """Write `collectives.parquet`, `clocks.parquet` and `notes.json` into a new folder, from the view `activity`."""
+def write(
+    db: duckdb.DuckDBPyConnection, activity: str, traces: list[Trace], members: list[RankSource], folder: Path
+) -> None:
+    """Write `collectives.parquet`, `clocks.parquet` and `notes.json` into a new folder, from the SQL of `activity`."""
     folder.mkdir()
-    comm = fetch(db, _COMMUNICATION)
-    comm = comm.take(np.lexsort((numbers(comm, "start_ns"), numbers(comm, "rank"))))
+    comm = fetch(db, _COMMUNICATION.format(activity=activity))
+    comm = comm.take(order_by(numbers(comm, "rank"), numbers(comm, "start_ns")))
     ranks, files, starts, ends = (numbers(comm, column) for column in ("rank", "file", "start_ns", "end_ns"))
     firsts = first_of_each_rank(members)
     rank_index = np.searchsorted(np.array([member.rank for member in firsts], np.int64), ranks)
@@ -73,7 +75,11 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Ran
     startup = began[rank_index[last]] - (starts + offsets) > LATE_PROFILER_NS
     all_arrived = np.where(startup, starts, np.clip((starts + offsets)[last] - offsets, starts, ends))
 
-    hidden, exposed, late = _exposure(db, ranks, starts, ends, all_arrived, pipeline)
+    hidden, exposed, late = times = np.zeros((3, len(ranks)), np.int64)
+    ranks_at_once = 1 + _KERNELS_AT_ONCE * len(firsts) // max(sum(trace.rows("kernels") for trace in traces), 1)
+    for rows in split_by(np.arange(len(ranks)), rank_index // ranks_at_once):
+        compute = fetch(db, _COMPUTE.format(activity=activity, first=ranks[rows[0]], last=ranks[rows[-1]]))
+        times[:, rows] = _exposure(compute, ranks[rows], starts[rows], ends[rows], all_arrived[rows], pipeline[rows])
     rest, transfers = exposed - late, complete & ~startup
     sent = numbers(comm, "bytes")
     added = {
@@ -107,7 +113,7 @@ def derive(db: duckdb.DuckDBPyConnection, traces: list[Trace], members: list[Ran
         "drift_from_ns": np.full(len(member_files), first_ns),
         "error_ns": np.full(len(member_files), int(aligned.error_ns)),
     }
-    pq.write_table(pa.table(of_members), folder / "clocks.parquet")
+    write_parquet(folder / "clocks.parquet", [pa.table(of_members)])
     notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (members_seen > 1) & by_time, members_seen > 1)
     if drift := np.abs(aligned.drift).max():
         notes.append(f"The ranks' clocks drift apart, by up to {1e6 * drift:,.0f} µs a second. That was fitted.")
@@ -174,31 +180,17 @@ def _notes(last_ranks: np.ndarray, startup_ns: np.ndarray, by_time: np.ndarray, 
 
 
 def _exposure(
-    db: duckdb.DuckDBPyConnection,
+    compute: pa.Table,
     ranks: np.ndarray,
     starts: np.ndarray,
     ends: np.ndarray,
     all_arrived: np.ndarray,
     pipeline: np.ndarray,
-) -> np.ndarray:
+) -> tuple[np.ndarray, ...]:
     """Each kernel's time under compute, its exposed time, and the part of that before its last peer came."""
-    hidden, exposed, late = result = np.zeros((3, len(ranks)), np.int64)
-    if not len(ranks):
-        return result
-    # Laid end to end on one time axis, many ranks are worked out at once.
-    present, firsts, places = np.unique(ranks, return_index=True, return_inverse=True)
-    low, high = starts[firsts], np.maximum.reduceat(ends, firsts)
-    shifts = np.cumsum(high - low) - high
-    starts, ends, all_arrived = (times + shifts[places] for times in (starts, ends, all_arrived))
-    chunks = min(len(present), 1 + scalar(db, "SELECT count(*) FROM activity") // _KERNELS_AT_ONCE)
-    for chunk in np.array_split(present, chunks):
-        compute = fetch(db, f"{_COMPUTE} AND rank BETWEEN {chunk[0]} AND {chunk[-1]}")
-        compute = compute.filter(np.isin(numbers(compute, "rank"), chunk))
-        owners = np.searchsorted(present, numbers(compute, "rank"))
-        clipped = (np.clip(numbers(compute, column), low[owners], high[owners]) for column in ("start_ns", "end_ns"))
-        covered = Cover(*(times + shifts[owners] for times in clipped))
-        in_chunk = np.flatnonzero((ranks >= chunk[0]) & (ranks <= chunk[-1]))
-        hidden[in_chunk] = covered.within(starts[in_chunk], ends[in_chunk])
-        times = starts[in_chunk], ends[in_chunk], all_arrived[in_chunk]
-        exposed[in_chunk], late[in_chunk] = exposure(covered, *times, pipeline[in_chunk])
-    return result
+    lanes = GroupBy(np.append(ranks, numbers(compute, "rank")))
+    all_starts, all_ends = np.append(starts, numbers(compute, "start_ns")), np.append(ends, numbers(compute, "end_ns"))
+    shift, compute_shift = np.split(end_to_end(lanes, all_starts, all_ends)[lanes.ids], [len(ranks)])
+    busy = Cover(numbers(compute, "start_ns") + compute_shift, numbers(compute, "end_ns") + compute_shift)
+    starts, ends = starts + shift, ends + shift
+    return busy.within(starts, ends), *exposure(busy, starts, ends, all_arrived + shift, pipeline)

@@ -9,6 +9,7 @@ import numpy as np
 
 from moescope.analysis.sources.columns import map_names, numbers, split_by, take
 from moescope.analysis.sources.derived import classes
+from moescope.analysis.sources.derived.clocks import SLACK_NS
 from moescope.analysis.sources.derived.intervals import nearest
 from moescope.analysis.sources.derived.ranks import RankSource, first_of_each_rank
 from moescope.analysis.sources.readers.parts import read_parts
@@ -17,7 +18,6 @@ from moescope.analysis.sources.readers.trace import Trace
 FEWEST_INSTANCES = 4
 END_TIGHTNESS = 4  # Across ranks, a collective's ends lie this many times closer together than its starts.
 NOTICEABLE_NS = 2_000  # Smaller differences are the profiler's own noise.
-TOGETHER_NS = 50_000
 _SAMPLED_RANKS, _SAMPLED_RUNS, _SAMPLED_KERNELS = 48, 4, 20_000
 
 Times = np.ndarray  # Three rows: when the device's previous kernel ended, when this one started, and when it ended.
@@ -94,8 +94,8 @@ def _communicates(name: str, suggested: bool, ranks: list[Times | None], related
     arrivals = np.maximum(ready, starts) if hinted or unknown or related else starts
     absorbs_skew = (arrivals > END_TIGHTNESS * ends + NOTICEABLE_NS).any(axis=1)
     if suggested:  # A collective sometimes waits, so one that never does and never ends together is none.
-        return bool((ends <= TOGETHER_NS).any() or absorbs_skew.any() or durations.max() > 1.25 * durations.min())
-    together = absorbs_skew | (ends[:, 0] <= min(TOGETHER_NS, float(np.median(durations)) / 10))
+        return bool((ends <= SLACK_NS).any() or absorbs_skew.any() or durations.max() > 1.25 * durations.min())
+    together = absorbs_skew | (ends[:, 0] <= min(SLACK_NS, float(np.median(durations)) / 10))
     # Neighbours at the border of two groups are no peers, so not all pairs have to agree. One in many may be chance.
     return bool(3 * together.sum() >= len(together) and (hinted or 8 * absorbs_skew.sum() >= len(absorbs_skew)))
 

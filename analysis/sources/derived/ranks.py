@@ -5,7 +5,11 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import Path
 
+import pyarrow as pa
+
+from moescope.analysis.sources.columns import write_parquet
 from moescope.analysis.sources.derived.groups import axis_of, place_in
 from moescope.analysis.sources.readers.parts import Part
 from moescope.analysis.sources.readers.trace import Trace
@@ -87,6 +91,21 @@ def separate_captures(traces: list[Trace]) -> list[list[Trace]]:
 
     captures = parted(sorted(spans, key=lambda span: span[0]))
     return [sorted(files, key=traces.index) for files in captures] if captures[1:] else [traces]
+
+
+def write_ranks(traces: list[Trace], members: list[RankSource], file: Path) -> None:
+    types = {"rank": pa.int32(), "file": pa.int32(), "file_name": pa.string(), "host": pa.string()}
+    types |= {"process": pa.int64(), "device": pa.int32(), "world_size": pa.int64()}
+    types |= {f"{axis}{suffix}": pa.int64() for suffix in ("", "_size") for axis in ALL_AXES}
+    rows = []
+    for member in members:
+        trace = traces[member.file]
+        row = {name: getattr(member, name) for name in ("rank", "file", "process", "device", "world_size")}
+        row |= {"file_name": trace.file.name.encode(errors="replace").decode(), "host": trace.about["host"]}
+        for axis, (index, size) in member.position.items():
+            row |= {axis: index, f"{axis}_size": size}
+        rows.append(row)
+    write_parquet(file, [pa.Table.from_pylist(rows, pa.schema(types))])
 
 
 def first_of_each_rank(members: list[RankSource]) -> list[RankSource]:

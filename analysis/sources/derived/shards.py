@@ -9,16 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from moescope.analysis.sources.columns import concat, extend, nullable, numbers, take
+from moescope.analysis.sources.columns import BATCH_ROWS, concat, extend, nullable, numbers, take
 from moescope.analysis.sources.derived.ranks import RankSource, parts_by_process
 from moescope.analysis.sources.derived.threads import ThreadAxis
-from moescope.analysis.sources.grouping import NEVER, GroupBy, join
+from moescope.analysis.sources.grouping import GroupBy, join
 from moescope.analysis.sources.readers.events import COLUMNS
 from moescope.analysis.sources.readers.parts import Part, read_parts
 from moescope.analysis.sources.readers.trace import Trace
-
-SHARD_ROWS = 200_000  # Of all tables together. A larger process is a shard by itself.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +39,7 @@ class Process:
 
 
 def plan(traces: list[Trace], members: list[RankSource]) -> list[list[Process]]:
-    """The processes of each shard, in order of rank."""
+    """The processes of each shard, in order of rank. Several share one if all their tables together fit a batch."""
     members_of = defaultdict(list)
     for member in members:
         members_of[member.file, member.process].append(member)
@@ -58,7 +57,7 @@ def plan(traces: list[Trace], members: list[RankSource]) -> list[list[Process]]:
     held = 0
     for process in processes:
         rows = sum(part.rows for part in process.parts)
-        if held and held + rows > SHARD_ROWS:
+        if held and held + rows > BATCH_ROWS:
             shards.append([])
             held = 0
         shards[-1].append(process)
@@ -78,7 +77,7 @@ class Shard:
         self.axis = ThreadAxis([process.parts for process in processes], self._shift_ns, self._last_ns)
 
     def batches(self, table: str, names: list[str]) -> Iterator[pa.Table]:
-        """These columns of all rows, and `cut` where the capture's end closes a range. There is always a batch."""
+        """These columns of all rows, in one batch or more. A range that the capture's end closes is marked as `cut`."""
         parts = [(index, part) for index, process in enumerate(self.processes) for part in process.parts]
         parts = [(index, part) for index, part in parts if part.table == table]
         if len(self.processes) == 1 and parts:  # Its ranges may not fit in memory.
@@ -86,10 +85,11 @@ class Shard:
             return
         if table not in self._whole:  # Opening a small part takes longer than reading it, so each is opened once.
             self._whole[table] = self._read(parts, table, list(COLUMNS[table]))
-        yield self._whole[table].select([*names, "process", "cut"])
+        added = [name for name in self._whole[table].column_names if name not in COLUMNS[table]]
+        yield self._whole[table].select(names + added)
 
     def fetch(self, tables: list[str], names: list[str]) -> pa.Table:
-        return concat([batch for table in tables for batch in self.batches(table, names)]).drop_columns("cut")
+        return concat([batch for table in tables for batch in self.batches(table, names)])
 
     def rank_keys(self, activity: pa.Table) -> np.ndarray:
         """A number that is equal for the rows of one rank, which is a process or else one of its devices."""
@@ -115,10 +115,11 @@ class Shard:
     def _read(self, parts: list[tuple[int, Part]], table: str, names: list[str]) -> pa.Table:
         rows = read_parts([self.processes[index].trace.path(part) for index, part in parts], table, names)
         process = np.repeat(np.array([index for index, _ in parts], np.int64), [part.rows for _, part in parts])
-        starts, ends = numbers(rows, "start_ns"), numbers(rows, "end_ns", NEVER)
-        cut = ends == NEVER
-        if cut.any():
-            ends = np.where(cut, self._last_ns[process], ends)
+        added = {"process": process}
+        if table == "ranges":
+            added["cut"] = rows["end_ns"].is_null()
+        if rows["end_ns"].null_count:
+            rows = extend(rows, {"end_ns": pc.coalesce(rows["end_ns"], self._last_ns[process])})
         if self._shift_ns.any():
-            starts, ends = starts + self._shift_ns[process], ends + self._shift_ns[process]
-        return extend(rows, {"start_ns": starts, "end_ns": ends, "process": process, "cut": cut})
+            added |= {time: numbers(rows, time) + self._shift_ns[process] for time in ("start_ns", "end_ns")}
+        return extend(rows, added)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import concat, distinct, numbers, take
+from moescope.analysis.sources.columns import distinct, extend, numbers, take
 from moescope.analysis.sources.grouping import asof_join, shared_keys
 from moescope.analysis.sources.readers import events, kineto_json, kineto_repair
 from moescope.analysis.sources.readers.kineto_columns import EventBatch, category
@@ -19,6 +19,7 @@ from moescope.analysis.sources.readers.text import TextFile
 _BLOCK_BYTES = 128 << 10  # The objects decoded from this much JSON stay in the CPU cache.
 _BATCH_ROWS = 100_000
 _ON_HOST = ("calls", "ranges")
+_LAUNCH = ["process", "correlation", "start_ns"]
 
 
 def convert(file: Path, writers: dict[str, TableWriter]) -> events.About:
@@ -63,7 +64,7 @@ class _Tables:
         calls, owners = None, None
         if len(launchers) > 1 and self._held["kernels"]:
             calls = pa.concat_tables(self._calls)
-            owners = _track_owners(concat(self._held["kernels"]), calls)
+            owners = _track_owners(pa.concat_tables(rows.select(_LAUNCH) for rows in self._held["kernels"]), calls)
         for table, batches in self._held.items():
             for batch in batches:
                 if owners:
@@ -73,7 +74,7 @@ class _Tables:
                     process = take(numbers(calls, "process"), _latest_calls(batch, calls), likeliest)
                 else:
                     process = np.full(len(batch), likeliest)
-                self._write(table, batch.set_column(0, "process", pa.array(process, pa.int64())))
+                self._write(table, extend(batch, {"process": process}))
         return self._identity % 2**64
 
     def _flush(self, table: str) -> None:
@@ -88,7 +89,7 @@ class _Tables:
         else:
             self._held[table].append(rows)
         if table == "calls":
-            self._calls.append(rows.select(["process", "correlation", "start_ns"]))
+            self._calls.append(rows.select(_LAUNCH))
 
     def _write(self, table: str, rows: pa.Table) -> None:
         self._chunks += 1

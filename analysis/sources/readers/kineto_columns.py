@@ -5,17 +5,20 @@ import math
 import re
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
+from itertools import count, starmap
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from moescope.analysis.sources.columns import nullable
+from moescope.analysis.sources.grouping import NEVER
 from moescope.analysis.sources.readers import events, text
 from moescope.analysis.sources.readers.kineto_json import ABSENT, Args, Event, Scalar
 
@@ -29,17 +32,14 @@ _CATEGORIES = {
     "user_annotation": ("ranges", "user"),
     "cuda_sync": ("waits", "wait"),
 }
-# The fields that follow from an event's category, name, process and thread; and those that follow from its arguments.
-_SITE = ("name", "kind", "annotation", "process", "thread", "process_as_device")
-_DETAIL = (
-    "device", "stream", "event_stream", "bytes", "collective", "communicator", "group_size", "description", "peer",
-    "shapes", "dtypes", "scalars",
+# The columns that follow from an event's category and name; and those from its process, thread and arguments.
+_OF_NAME = ("name", "kind", "annotation")
+_OF_CONTEXT = (
+    "process", "thread", "device", "stream", "event_stream", "bytes", "collective", "communicator", "group_size",
+    "description", "peer", "shapes", "dtypes", "scalars",
 )  # fmt: skip
-_COUNTERS = ("correlation", "event_correlation", "sequence")  # These differ in every event.
 _WIDTHS = {"Float8|Byte|Char|Bool": 1, "16|Half|Short": 2, "Double|Long|64": 8, "": 4}
-_LATEST_US = 4e15
 _EXACT_US = 2**43  # Above this a double no longer tells nanoseconds apart.
-_SEPARATOR = b"\0"  # No JSON value holds it.
 _LIBRARY, _SUFFIX = re.compile(events.LIBRARY), re.compile(events.SUFFIX)
 # Older versions file these under operators.
 _OLD_ANNOTATION = re.compile(
@@ -50,36 +50,8 @@ _WINDOWS_PATH = re.compile(r"\b[A-Z]:[\t\n\r\f\x08]")
 _BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\f": r"\f", "\b": r"\b"})
 _encode, _encode_lines = msgspec.json.Encoder().encode, msgspec.json.Encoder().encode_lines
 _decode = msgspec.json.Decoder(Args).decode
+_decode_times = msgspec.json.Decoder(list[float]).decode
 _NO_ARGS = Args()
-
-
-class _Codes(dict[Any, int]):
-    """Numbers its keys in the order in which they are first looked up."""
-
-    def __missing__(self, key: Any) -> int:
-        self[key] = len(self)
-        return self[key]
-
-
-class _Integers:
-    """A column of 64-bit integers, packed a block at a time: Arrow takes three times as long over a Python list."""
-
-    def __init__(self) -> None:
-        self._packed = bytearray()
-
-    def __len__(self) -> int:
-        return len(self._packed) // 8
-
-    def extend(self, values: list[Any]) -> None:
-        layout = f"{len(values)}q"
-        try:
-            self._packed += struct.pack(layout, *values)
-        except struct.error:  # Some are text, null or out of range.
-            self._packed += struct.pack(layout, *(ABSENT if n is None else n for n in map(_integer, values)))
-
-    def array(self) -> pa.Array:
-        values = np.frombuffer(self._packed, np.int64)
-        return nullable(values, values == ABSENT)
 
 
 class EventBatch:
@@ -87,59 +59,55 @@ class EventBatch:
 
     def __init__(self, table: str) -> None:
         self.table = table
-        self._sites, self._details = _Codes(), _Codes()
-        self._integers = {name: _Integers() for name in ("site", "detail", *_COUNTERS)}
+        # These number their keys in the order in which they are first looked up.
+        self._names: dict[tuple[Scalar, Scalar], int] = defaultdict(count().__next__)
+        self._contexts: dict[tuple[Scalar, Scalar, bytes], int] = defaultdict(count().__next__)
+        self._integers: dict[str, bytearray] = defaultdict(bytearray)
         self._starts: list[bytes] = []
         self._durations: list[bytes] = []
 
     def __len__(self) -> int:
-        return len(self._integers["site"])
+        return len(self._integers["name"]) // 8
 
     def add(self, new: list[Event]) -> None:
         if self.table == "waits":  # The category also holds the host's waits for a stream or a device.
             new = [event for event in new if event.name == "Stream Wait Event"]
         if not new:
             return
-        sites = self._sites
-        self._integers["site"].extend([sites[event.cat, event.name, event.pid, event.tid] for event in new])
-        self._starts.append(_SEPARATOR.join([event.ts for event in new]))
-        self._durations.append(_SEPARATOR.join([event.dur for event in new]))
+        names, contexts = self._names, self._contexts
+        self._extend("name", [names[event.cat or event.pid, event.name] for event in new])
+        self._starts.append(b",".join([event.ts for event in new]))
+        self._durations.append(b",".join([event.dur for event in new]))
         arguments = [event.args or _NO_ARGS for event in new]
         if self.table != "ranges":
-            self._integers["correlation"].extend([args.correlation for args in arguments])
-        if self.table != "calls":
-            self._add_details(arguments)
-
-    def _add_details(self, arguments: list[Args]) -> None:
+            self._extend("correlation", [args.correlation for args in arguments])
+        if self.table == "calls":
+            self._extend("context", [contexts[event.pid, event.tid, b"{}"] for event in new])
+            return
         if self.table == "waits":
-            self._integers["event_correlation"].extend([args.event_correlation for args in arguments])
+            self._extend("event_correlation", [args.event_correlation for args in arguments])
         else:
-            self._integers["sequence"].extend(
-                [args.autograd_sequence if args.sequence is ABSENT else args.sequence for args in arguments]
-            )
-        # Without its counters, an event's arguments repeat those of many others.
-        for args in arguments:
-            if args.correlation is not ABSENT or args.autograd_sequence is not ABSENT or args.sequence is not ABSENT:
-                args.correlation = args.event_correlation = args.sequence = args.autograd_sequence = ABSENT
-        # Encoding all at once is quicker, but in an indented file a list of shapes may span lines itself.
-        lines = _encode_lines(arguments).splitlines()
-        keys = lines if len(lines) == len(arguments) else map(_encode, arguments)
-        self._integers["detail"].extend(list(map(self._details.__getitem__, keys)))
+            self._extend("sequence", [a.autograd_sequence if a.sequence is ABSENT else a.sequence for a in arguments])
+        encoded = zip(new, _without_counters(arguments), strict=True)
+        self._extend("context", [contexts[event.pid, event.tid, args] for event, args in encoded])
+
+    def _extend(self, column: str, values: list[Any]) -> None:
+        """Integers are packed a block at a time: Arrow takes three times as long over a Python list."""
+        layout = f"{len(values)}q"
+        try:
+            self._integers[column] += struct.pack(layout, *values)
+        except struct.error:  # Some are text, null or out of range.
+            self._integers[column] += struct.pack(layout, *(ABSENT if n is None else n for n in map(_integer, values)))
 
     def columns(self) -> pa.Table:
-        """The table's columns. On a device's events, `process` is still the device."""
-        kinds = events.COLUMNS[self.table] | {"process": events.INT64, "thread": events.INT64}
-        kinds |= {"process_as_device": events.INT32} if "device" in kinds else {}
-        integers = {name: column.array() for name, column in self._integers.items()}
-        site = _expand([_site(*key) for key in self._sites], integers["site"], _SITE, kinds)
-        found = site | _expand([_detail(key) for key in self._details], integers["detail"], _DETAIL, kinds)
-        found["start_ns"] = _nanoseconds(self._starts)
-        found["end_ns"] = pc.add(found["start_ns"], _nanoseconds(self._durations).fill_null(-1))
-        found |= {name: integers[name] for name in _COUNTERS}
-        if "device" in kinds:
-            found["device"] = pc.coalesce(found["device"], site["process_as_device"])
-            found["stream"] = pc.coalesce(found["stream"], site["thread"])
-        return pa.table({name: found[name] for name in ["process", *events.COLUMNS[self.table]]})
+        """Those of the table's columns that have a value. On a device's events, `process` is still the device."""
+        types = events.COLUMNS[self.table] | {"process": events.INT64}
+        integers = {name: np.frombuffer(packed, np.int64) for name, packed in self._integers.items()}
+        found = _expand(starmap(_name_and_kind, self._names), integers.pop("name"), _OF_NAME, types)
+        found |= _expand(starmap(_context, self._contexts), integers.pop("context"), _OF_CONTEXT, types)
+        found |= {name: nullable(counter, counter == ABSENT) for name, counter in integers.items()}
+        starts = _nanoseconds(self._starts, missing=NEVER)
+        return pa.table(found | {"start_ns": starts, "end_ns": starts + _nanoseconds(self._durations, missing=-1)})
 
 
 def category(stated: Scalar) -> tuple[str, str]:
@@ -147,26 +115,25 @@ def category(stated: Scalar) -> tuple[str, str]:
     return _CATEGORIES.get(str(stated).lower(), ("", ""))
 
 
+def _without_counters(arguments: list[Args]) -> list[bytes]:
+    """Without its counters, an event's arguments repeat those of many others."""
+    for args in arguments:
+        if args.correlation is not ABSENT or args.autograd_sequence is not ABSENT or args.sequence is not ABSENT:
+            args.correlation = args.event_correlation = args.sequence = args.autograd_sequence = ABSENT
+    # Encoding all at once is quicker, but in an indented file a list of shapes may span lines itself.
+    lines = _encode_lines(arguments).splitlines()
+    return lines if len(lines) == len(arguments) else list(map(_encode, arguments))
+
+
 def _expand(
-    distinct: list[tuple[Any, ...]], index: pa.Array, names: Iterable[str], kinds: dict[str, pa.DataType]
+    distinct: Iterable[tuple[Any, ...]], index: np.ndarray, names: Iterable[str], types: dict[str, pa.DataType]
 ) -> dict[str, pa.Array]:
     """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
-    found = {}
-    for name, column in zip(names, zip(*distinct, strict=True), strict=False):
-        if name in kinds:
-            values = pa.array(column, kinds[name])
-            found[name] = values.take(index) if values.null_count < len(values) else pa.nulls(len(index), values.type)
-    return found
-
-
-def _site(cat: Scalar, stated: Scalar, pid: Scalar, tid: Scalar) -> tuple[Any, ...]:
-    return _name_and_kind(cat or pid, stated) + _place(pid, tid)
-
-
-@lru_cache(maxsize=1 << 10)
-def _place(pid: Scalar, tid: Scalar) -> tuple[int, int, int]:
-    process = _process(pid)
-    return process, _identifier(tid), _integer(process, 31) or 0
+    columns = {}
+    for name, values in zip(names, zip(*distinct, strict=True), strict=True):
+        if name in types and any(value is not None for value in values):
+            columns[name] = pa.array(values, types[name])
+    return dict(zip(columns, pa.record_batch(columns).take(index).columns, strict=True)) if columns else {}
 
 
 @lru_cache(maxsize=1 << 14, typed=True)  # The ranks of a job repeat each other's names.
@@ -183,13 +150,21 @@ def _name_and_kind(cat: Scalar, stated: Scalar) -> tuple[str, str, bool]:
     return name, kind, kind != "operator"
 
 
+def _context(pid: Scalar, tid: Scalar, arguments: bytes) -> tuple[Any, ...]:
+    """An event that states no device or stream has them for its process and thread."""
+    process, thread = _process(pid), _identifier(tid)
+    device, stream, *others = _detail(arguments)
+    device = (_integer(process, 31) or 0) if device is None else device
+    return process, thread, device, thread if stream is None else stream, *others
+
+
 @lru_cache(maxsize=1 << 12)
 def _detail(encoded: bytes) -> tuple[Any, ...]:
     args = _decode(encoded)
     if _text(args.collective) == "wait":  # The host's wait for an earlier call, with a made-up size and group.
-        return (None,) * len(_DETAIL)
+        args = _NO_ARGS
     size, dtype = _integer(_text(args.size)), _text(args.dtype)
-    counts = [count for raw in (args.elements_in, args.elements_out) if (count := _integer(_text(raw))) is not None]
+    counts = [n for raw in (args.elements_in, args.elements_out) if (n := _integer(_text(raw))) is not None]
     if size is None and dtype is not None and counts:
         size = _integer(max(counts) * next(width for pattern, width in _WIDTHS.items() if re.search(pattern, dtype)))
     communicator = " ".join(part for raw in (args.group_name, args.group_ranks) if (part := _text(raw)) is not None)
@@ -233,6 +208,7 @@ def _integer(value: Any, bits: int = 63, scale: int = 1) -> int | None:
     return whole if abs(whole := round(value * scale)) < 2**bits else None
 
 
+@lru_cache(maxsize=1 << 10)
 def _process(stated: Scalar) -> int:
     """Tools that merge ranks put a prefix on each id, as in "[TP01] 4711", so no one number tells them apart."""
     found = [int(digits) for digits in re.findall(r"[0-9]{1,9}", str(stated))]
@@ -244,6 +220,7 @@ def _process(stated: Scalar) -> int:
     return prefix << 24 | found[-1] % 2**24  # As Nsight does, with the process in the low bits.
 
 
+@lru_cache(maxsize=1 << 10)
 def _identifier(stated: Scalar) -> int:
     """A process or thread may be given as "stream 7", or by a name alone."""
     digits = re.search(r"\d+", str(stated), re.ASCII)
@@ -251,19 +228,14 @@ def _identifier(stated: Scalar) -> int:
     return next(number for number in numbers if number is not None)
 
 
-def _nanoseconds(pieces: list[bytes]) -> pa.Array:
-    """From joined JSON values that count microseconds."""
-    joined = _SEPARATOR.join([*pieces, b""])
-    ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0)
-    offsets, digits = np.append(0, ends - np.arange(len(ends))), joined.translate(None, _SEPARATOR)
-    stated = pa.Array.from_buffers(pa.large_binary(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(digits)])
-    try:
-        rough = stated.cast(pa.float64()).to_numpy()
-    except pa.ArrowInvalid:
-        rough = None
-    if rough is None or (np.abs(rough).max(initial=0) >= _EXACT_US and b"." in digits):
-        exact = (_integer(value.strip(b'"').decode("latin-1"), scale=1000) for value in stated.to_pylist())
-        return pa.array([ns if ns is None or abs(ns) < _LATEST_US * 1000 else None for ns in exact], pa.int64())
-    known = np.abs(rough) < _LATEST_US
-    fraction, whole = np.modf(np.where(known, rough, 0))
-    return pa.array(whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64), mask=~known)
+def _nanoseconds(pieces: list[bytes], missing: int) -> np.ndarray:
+    """From JSON values that count microseconds, joined by commas."""
+    array = b"[" + b",".join(pieces) + b"]"
+    with suppress(msgspec.DecodeError):  # Some are text or null.
+        rough = np.fromiter(_decode_times(array), float)
+        if np.abs(rough).max() < (_EXACT_US if b"." in array else events.LATEST_NS / 1000):
+            fraction, whole = np.modf(rough)
+            return whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
+    stated = (bytes(raw).strip(b'"').decode("latin-1") for raw in msgspec.json.decode(array, type=list[msgspec.Raw]))
+    exact = (_integer(text, scale=1000) for text in stated)
+    return np.array([missing if ns is None or abs(ns) >= events.LATEST_NS else ns for ns in exact], np.int64)

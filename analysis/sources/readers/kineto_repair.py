@@ -35,13 +35,13 @@ def read(file: Path, head: bytes, blocks: Iterator[bytes], consume: Consumer) ->
         try:
             events = kineto_json.decode(f"[{some}]".encode(errors="replace"))
         except kineto_json.INVALID:
-            raise InputError(f"{file}: its events are not those of a profiler trace. Capture it again.") from None
+            raise _no_trace(file) from None
         consume(events)
     tail, bare = reader.buffer[reader.at :], not head.strip()
     fields = None if bare else _object(decode(head) + "[" + tail)
     whole = fields is not None or (bare and not reader.cut)
     notes = [f"{what} {counted(count, 'event')} {why}" for (what, why), count in reader.found.items()]
-    if reader.not_utf8:
+    if reader.decoder.errors == "latin":
         notes.append("read bytes that are not UTF-8 as Latin-1")
     if bare and whole and not tail:
         notes.append("closed its array of events, which was left open")
@@ -53,12 +53,12 @@ class _RepairingReader:
     def __init__(self, file: Path, blocks: Iterator[bytes]) -> None:
         self.file, self.blocks = file, blocks
         self.buffer, self.at = "", 0
-        self._wasted = 0
         self.found: Counter[tuple[str, str]] = Counter()
-        self.cut = self.not_utf8 = self.ended = False
-        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self.cut = self.ended = False
+        self.decoder = codecs.getincrementaldecoder("utf-8")()
 
     def events(self) -> Iterator[dict[str, Any]]:
+        others_in_a_row = 0
         while True:
             self._fill(_LOOK_AHEAD)
             self.at = _BETWEEN.match(self.buffer, self.at).end()  # type: ignore[union-attr]
@@ -67,56 +67,53 @@ class _RepairingReader:
             if self.buffer[self.at : self.at + 1] in ("]", ""):
                 self._fill(MAX_HEAD_BYTES)
                 return
-            event = self._next()
-            if isinstance(event, dict):
+            others_in_a_row = 0 if self.buffer[self.at] == "{" else others_in_a_row + 1
+            if others_in_a_row > _EVENTS_AT_ONCE:
+                raise _no_trace(self.file)
+            if isinstance(event := self._next(), dict):
                 yield event
 
     def _next(self) -> Any:
         for ahead in (_LOOK_AHEAD, MAX_EVENT_BYTES):
             self._fill(ahead)
-            # An error counts the lines before it, so only a short piece is parsed first.
-            ends = [end.end() for end in itertools.islice(_EVENT_END.finditer(self.buffer, self.at), 1)]
-            for end in [*ends, *([self.at + ahead] if not ends or self._nests(ends[0]) else [])]:
-                try:
-                    event, length = _STRICT.raw_decode(self.buffer[self.at : end])
-                except ValueError:
-                    continue
-                except RecursionError:
-                    raise InputError(f"{self.file}: an event nests hundreds deep. Capture it again.") from None
-                self.at += length
-                self._count_wasted(length, (ends[0] if ends else len(self.buffer)) - self.at)
+            try:
+                event, self.at = _STRICT.raw_decode(self.buffer, self.at)
                 return event
-            if ends:
-                event, self.at = _object(self.buffer[self.at : ends[0]]), ends[0]
-                if event is not None:
-                    self.found["repaired", "with unescaped quotes, backslashes or control characters"] += 1
-                elif self.ended and not self.buffer[self.at :].strip():
-                    self.cut = True
-                else:
-                    self.found["left out", "that could not be repaired"] += 1
-                return event
+            except RecursionError:
+                raise InputError(f"{self.file}: an event nests hundreds deep. Capture it again.") from None
+            except ValueError:
+                if end := _EVENT_END.search(self.buffer, self.at):
+                    return self._repair(end.end())
             if self.ended:
                 self.cut, self.at = True, len(self.buffer)
                 return None
         raise InputError(f"{self.file}: an event is longer than {MAX_EVENT_BYTES >> 20} MiB. Capture it again.")
 
-    def _count_wasted(self, used: int, searched: int) -> None:
-        """In an array of other things, the search for an event's end runs far ahead again for each of them."""
-        self._wasted += max(searched, 0) - 10 * used
-        if self._wasted > 4 * MAX_EVENT_BYTES:
-            raise InputError(f"{self.file}: its events are not those of a profiler trace. Capture it again.")
-
-    def _nests(self, end: int) -> bool:
-        """Whether the piece up to `end` may stop inside a list of objects."""
-        return self.buffer.count("{", self.at, end) > self.buffer.count("}", self.at, end)
+    def _repair(self, end: int) -> dict[str, Any] | None:
+        event, self.at = _object(self.buffer[self.at : end]), end
+        if event is not None:
+            self.found["repaired", "with unescaped quotes, backslashes or control characters"] += 1
+        elif self.ended and not self.buffer[end:].strip():
+            self.cut = True
+        else:
+            self.found["left out", "that could not be repaired"] += 1
+        return event
 
     def _fill(self, ahead: int) -> None:
+        if self.at > len(self.buffer) // 256:  # Each error of the decoder counts the lines before it.
+            self.buffer, self.at = self.buffer[self.at :], 0
         while not self.ended and len(self.buffer) - self.at < ahead:
             block = next(self.blocks, None)
             self.ended = block is None
-            more, wrong = re.subn("[\udc80-\udcff]", _latin, self._decoder.decode(block or b""))
-            self.not_utf8 |= wrong > 0
-            self.buffer, self.at = self.buffer[self.at :] + more, 0
+            try:
+                self.buffer += self.decoder.decode(block or b"")
+            except UnicodeDecodeError:
+                self.decoder.errors = "latin"
+                self.buffer += self.decoder.decode(block or b"")
+
+
+def _no_trace(file: Path) -> InputError:
+    return InputError(f"{file}: its events are not those of a profiler trace. Capture it again.")
 
 
 def _typed(event: dict[str, Any]) -> dict[str, Any]:
@@ -125,10 +122,6 @@ def _typed(event: dict[str, Any]) -> dict[str, Any]:
         if isinstance(event.get(key), bool | list | dict):
             event[key] = json.dumps(event[key], ensure_ascii=False)
     return event if isinstance(event.get("args"), dict) else event | {"args": None}
-
-
-def _latin(escaped: re.Match[str]) -> str:
-    return chr(ord(escaped[0]) - 0xDC00)
 
 
 def _object(text: str) -> dict[str, Any] | None:

@@ -51,7 +51,7 @@ class TableWriter:
         chunk = chunk.take(order_by(process_of_row)) if len(processes) > 1 else chunk
         sizes = np.bincount(process_of_row)
         for process, size, end in zip(processes.tolist(), sizes, np.cumsum(sizes), strict=True):
-            file, rows = self._folder / f"{self._table}-{name}-{process}.parquet", chunk.slice(end - size, size)
+            file, rows = self._folder / f"{self._table}-{name}-{process}.arrow", chunk.slice(end - size, size)
             if numbers(rows, "start_ns").all():
                 self._keep(file, process, rows)
             else:

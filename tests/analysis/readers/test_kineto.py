@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moescope.analysis.explore.sql import run_sql
-from moescope.analysis.sources import capture, workers
+from moescope.analysis.sources import workers
 from moescope.analysis.sources.readers import kineto, kineto_repair, trace
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import InputError
@@ -84,8 +84,8 @@ def test_a_kernel_belongs_to_the_process_that_last_used_its_correlation_id(tmp_p
 def ranks(tmp_path, monkeypatch):
     """Three files, each worth a worker."""
     monkeypatch.setenv("MOESCOPE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(capture, "WORTH_A_WORKER_BYTES", 1)
-    monkeypatch.setattr(capture, "CORES", 3)
+    monkeypatch.setattr(workers, "WORTH_A_WORKER_BYTES", 1)
+    monkeypatch.setattr(workers, "CORES", 3)
     processes = [Process(rank=rank).kernel(GEMM, 10, 20 + rank, launch=5) for rank in range(3)]
     return write(tmp_path / "-it's [a] folder", "kineto", *processes)
 
@@ -95,21 +95,12 @@ def test_workers_share_the_files_and_import_nothing_from_the_working_folder(rank
         (tmp_path / f"{module}.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
     monkeypatch.chdir(tmp_path)
     converted_here, convert = [], kineto.convert
-    monkeypatch.setattr(kineto, "convert", lambda file, folder: converted_here.append(file) or convert(file, folder))
+    monkeypatch.setattr(kineto, "convert", lambda file, tables: converted_here.append(file) or convert(file, tables))
     found = rows(ranks, "SELECT rank, end_ns - start_ns FROM kernels ORDER BY rank")
     assert found == [(0, 10_000), (1, 11_000), (2, 12_000)]
     assert len(converted_here) == 1 and not (tmp_path / "imported").exists()
-    monkeypatch.setattr(workers, "in_processes", lambda *_: pytest.fail("a worker was started for converted files"))
+    monkeypatch.setattr("loky.ProcessPoolExecutor", lambda *_, **__: pytest.fail("converted files got a worker"))
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
-
-
-def test_a_worker_gets_its_tasks_as_they_were_before_this_process_began_its_own(tmp_path):
-    shared = bytearray(b"before")
-    tasks = []
-    for number in range(8):
-        tasks += [partial(shared.extend, b"after"), partial((tmp_path / f"{number}.txt").write_bytes, shared)]
-    workers.in_processes(tasks, 2)
-    assert [file.read_bytes() for file in tmp_path.glob("*.txt")] == [b"before"] * 8
 
 
 def convert_or_die(survivor, file, kind):
@@ -117,7 +108,7 @@ def convert_or_die(survivor, file, kind):
 
 
 def test_what_a_worker_that_died_leaves_is_done_here(ranks, monkeypatch):
-    monkeypatch.setattr(capture, "convert", partial(convert_or_die, os.getpid()))
+    monkeypatch.setattr(workers, "convert", partial(convert_or_die, os.getpid()))
     assert rows(ranks, "SELECT count(*) FROM kernels") == [(3,)]
 
 

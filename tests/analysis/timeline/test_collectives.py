@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from moescope.analysis.sources import capture
+from moescope.analysis.sources import workers
 from moescope.analysis.sources.derived.classes import kernel_class
 from moescope.analysis.sources.source import Source
 from moescope.analysis.timeline.breakdown import breakdown
@@ -222,8 +222,8 @@ def test_an_export_with_shifted_times_lies_on_the_same_axis(tmp_path):
 
 
 def test_many_ranks_are_converted_by_workers_into_few_files_with_the_same_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(capture, "CORES", 2)
-    monkeypatch.setattr(capture, "WORTH_A_WORKER_BYTES", 1)
+    monkeypatch.setattr(workers, "CORES", 2)
+    monkeypatch.setattr(workers, "WORTH_A_WORKER_BYTES", 1)
     groups = [list(range(first, first + 8)) for first in range(0, 40, 8)]
     ranks, waits = lockstep(SEND_RECV, groups, [1234 * rank for rank in range(40)], calls=10)
     made = Source(write(tmp_path, "kineto", *ranks))

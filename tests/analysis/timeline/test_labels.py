@@ -189,3 +189,24 @@ def test_a_mistake_in_the_names_is_explained(tmp_path, old, new, cause):
     (folder / "moescope-names.toml").write_text(NAMES.replace(old, new))
     with pytest.raises(InputError, match=f"moescope-names.toml: .*{cause}"):
         heavy_kernels(Source(folder))
+
+
+def test_small_processes_that_are_attributed_together_lend_each_other_nothing(source):
+    """They have the same correlation ids and times, and differ in what they label."""
+    labelled = Process(100, 0, 0).range("step=7", 0, 90).range("layer=2 stage=mlp phase=f", 10, 20)
+    labelled.call("cudaStreamSynchronize", 1, 2).kernel(GEMM, 30, 40, launch=15).kernel(GROUPED, 60, 70, launch=50)
+    profiled = Process(200, 1, 1).range("ProfilerStep#3", 0, 90).operator("FSDP::pre_forward (layers.5)", 3, 4)
+    profiled.kernel(GEMM, 30, 40, launch=15).kernel(GROUPED, 60, 70, launch=50)
+    bare = Process(300, 2, 2).kernel(GEMM, 30, 40, launch=15).kernel(GEMM, 60, 70)
+    columns = "rank, step, layer, sync_end_ns IS NOT NULL, launch IS NOT NULL, name = $grouped AND stage IS NOT NULL"
+    found = source(labelled, profiled, bare).query(
+        "kernels", f"SELECT {columns} FROM kernels ORDER BY rank, start_ns", grouped=GROUPED
+    )
+    assert [tuple(row.values()) for row in found.to_pylist()] == [
+        (0, 7, 2, True, True, False),
+        (0, 7, None, True, True, False),  # Its job labels every stage, so none is inferred.
+        (1, 3, 5, False, True, False),
+        (1, 3, 5, False, True, True),
+        (2, None, None, False, True, False),
+        (2, None, None, False, False, False),
+    ]

@@ -61,15 +61,15 @@ def batch_imbalance(
             group, step_group = GroupBy(keys[by]), GroupBy(keys[by][first])
             step_loads = np.add.reduceat(loads, first, dtype=int)
             step_peak = np.add.reduceat(by_rank, first).max(1)
-            even_load, even_rank = group.sum(loads.mean(1)), group.sum(mean)
+            mean_expert, mean_rank = group.sum(loads.mean(1)), group.sum(mean)
             columns = {
                 by: keys[by][group.first],
                 "batches": group.count,
-                "batch_max_vio": group.sum(loads.max(1)) / even_load - 1,
+                "batch_max_vio": group.sum(loads.max(1)) / mean_expert - 1,
                 "worst_max_vio": group.max(max_vio),
-                "step_max_vio": step_group.sum(step_loads.max(1)) / even_load - 1,
-                "rank_imbalance": group.sum(peak) / even_rank,
-                "step_rank_imbalance": step_group.sum(step_peak) / even_rank,
+                "step_max_vio": step_group.sum(step_loads.max(1)) / mean_expert - 1,
+                "rank_imbalance": group.sum(peak) / mean_rank,
+                "step_rank_imbalance": step_group.sum(step_peak) / mean_rank,
             }
     arrays = {name: pa.array(column, from_pandas=True) for name, column in columns.items()}
     return source.answer(pa.table(arrays), notes, headline=headline)

@@ -147,7 +147,8 @@ def collapsed_rows(source: Source, where: Selection) -> list[dict[str, Any]]:
 
 def _points(source: Source, where: Selection, buckets: int) -> list[dict[str, Any]]:
     """Each layer's buckets in order. One with too few assignments has no spread."""
-    counted, least = counts(source, where, buckets), MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
+    counted = counts(source, where, buckets)
+    least = MIN_ASSIGNMENTS_PER_EXPERT * layout.sizes(source).experts
     sql = f"""SELECT layer, step, last_step, dead_experts, CASE WHEN assignments >= {least} THEN spread END AS spread
               FROM ({_figures(source, counted)}) ORDER BY layer, step"""
     return source.query(counted.query.tables, sql, where).to_pylist()

@@ -17,12 +17,14 @@ MAX_CHUNKS = 2048  # Sampled per layer.
 
 def hold_out(batches: Batches) -> tuple[list[np.ndarray], np.ndarray, str]:
     """For each fit, which batches it sees: the others score it. Also each batch's weight in a fit, and a note."""
-    layers, steps = GroupBy(batches.keys["layer"]), GroupBy(batches.keys["layer"], batches.keys["step"])
+    layers = GroupBy(batches.keys["layer"])
+    steps = GroupBy(batches.keys["layer"], batches.keys["step"])
     recency = steps.ids - layers.min(steps.ids)[layers.ids] + 1.0  # A layer's steps, counted from 1.
-    latest, alike = layers.max(recency)[layers.ids], np.ones(len(recency))
+    latest = layers.max(recency)[layers.ids]
     if HELD_OUT * latest.min() >= 1:
         # Routers drift, so the recent steps count most, and the test is the next stretch of training.
         return [recency <= (1 - HELD_OUT) * latest], recency**2, "Held out: the last quarter of the steps."
+    alike = np.ones(len(recency))
     if layers.count.min() >= 2:
         is_even = layers.row_number() % 2 == 0
         return [is_even, ~is_even], alike, "Held out: every other batch, then the rest."

@@ -88,7 +88,8 @@ def _taking_every_token(rows: list[tuple[int, list[str], float]]) -> list[str]:
 
 def _by_rank(source: Source, where: Selection, ep: int | None) -> Report:
     """What each rank's experts received. Here --rank selects the rank that holds them."""
-    size, spans = layout.sizes(source), layout.placements(source, ep)
+    size = layout.sizes(source)
+    spans = layout.placements(source, ep)
     if not spans:
         raise CannotAnswer(Note(f"{source.path} does not say which rank held which expert.", "ep", layout.NAME_EP))
     # Under another ep than the job's, its groups mean nothing: they are pooled into one.

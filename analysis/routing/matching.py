@@ -23,7 +23,9 @@ class Sequences:
     """`tokens` has a row for each, in order of sample, step and position. `experts` is [tokens, a few layers, k]."""
 
     def __init__(self, tokens: pa.Table, experts: np.ndarray) -> None:
-        self.position, self.token_id, self.experts = numbers(tokens, "position"), numbers(tokens, "token_id"), experts
+        self.experts = experts
+        self.position = numbers(tokens, "position")
+        self.token_id = numbers(tokens, "token_id")
         self.has_ids = bool((self.token_id >= 0).all())
         # A generated sequence may go on over several steps. A sample that comes again starts its positions again.
         begins = np.r_[True, (np.diff(numbers(tokens, "sample")) != 0) | (np.diff(self.position) <= 0)]

@@ -94,6 +94,8 @@ def is_as_run(source: Source, spans: list[PlacementSpan], asked: Placement | Non
 
 def rank_stride(source: Source) -> str:
     """In SQL, how far apart an ep group's ranks are in each step: tensor parallelism counts faster than ep."""
+    if source.routing_files:
+        return str(max(file.tp for file in source.routing_files))
     cases = [f"WHEN step >= {job.first_step} THEN {job.mesh.get('tp', 1)}" for job in reversed(source.segments)]
     return f"(CASE {' '.join(cases)} ELSE 1 END)"
 

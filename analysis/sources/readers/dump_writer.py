@@ -18,6 +18,7 @@ class DumpWriter:
     def __init__(self, target: Path) -> None:
         self.num_experts: int | None = None  # If the dump states it.
         self.ep: int | None = None  # The ranks that shared the experts, if known.
+        self.tp = 1  # How far apart they were.
         self.notes: list[str] = []
         self._target = target
         self._writer: pq.ParquetWriter | None = None
@@ -60,6 +61,7 @@ class DumpWriter:
             "num_layers": self._layers,
             "columns": self._columns,
             "ep": self.ep,
+            "tp": self.tp,
             "notes": self.notes,
         }
 

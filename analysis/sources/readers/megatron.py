@@ -56,7 +56,7 @@ def read_router_traces(files: Sequence[Path], job_file: Path | None, writer: Dum
         layers_of_rank[line.rank].add(line.layer)
         writer.num_experts = writer.num_experts or line.num_experts
     layout = _Layout(files[0], layers_of_rank, sizes, writer.notes)
-    writer.ep = sizes.ep
+    writer.ep, writer.tp = sizes.ep, sizes.expert_tp
 
     recomputed = 0
     calls_per_layer: dict[tuple[int, int], Counter[LocalLayer]] = {}

@@ -43,6 +43,7 @@ class RoutingFile:
     top_k: int
     num_layers: int
     ep: int | None = None  # How many ranks shared the experts, if a dump says so.
+    tp: int = 1  # How far apart those ranks were.
     has_impossible_rows: bool = False
     has_filler: bool = False  # Then its folder has FILLER_FILE.
 
@@ -98,7 +99,8 @@ def _is_clean(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> bool:
 
 def _check_ids(db: duckdb.DuckDBPyConnection, file: RoutingFile) -> list[str]:
     """Refuse an id out of range. Returns a note if there are rows that no router can give."""
-    highest, impossible = file.num_experts - 1, _impossible(file)
+    highest = file.num_experts - 1
+    impossible = _impossible(file)
     wrong = f"len(list_filter(expert_ids, lambda id: id IS NULL OR id NOT BETWEEN 0 AND {highest})) > 0"
     rule = f"The file states {file.num_experts} experts, so ids run from 0 to {highest}"
     _refuse(db, file.name, file.data, f"CASE WHEN {wrong} THEN NOT ({impossible}) END", "expert_ids", rule)

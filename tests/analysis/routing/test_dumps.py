@@ -16,6 +16,7 @@ import torch
 from moescope.analysis.routing.batches import batch_imbalance
 from moescope.analysis.routing.health import collapse
 from moescope.analysis.routing.load import expert_load
+from moescope.analysis.routing.traffic import traffic
 from moescope.analysis.selection import Selection
 from moescope.analysis.sources.readers.pickled import load_pickle, load_torch_archive
 from moescope.analysis.sources.source import Source
@@ -132,6 +133,14 @@ def test_layers_of_different_pipeline_stages_are_not_pooled(tmp_path):
     (tmp_path / "megatron.toml").write_text("pp = 4\nnum_experts = 4\n")
     found, notes = loads(tmp_path)
     assert list(found) == [1, 3, 4, 5, 6, 7] and found[7] == [0, 1, 1, 0] and "read as" not in notes
+
+
+def test_under_expert_tensor_parallelism_neighbouring_ranks_hold_the_same_experts(tmp_path):
+    """Ranks 0 and 1 hold experts 0 and 1, and ranks 2 and 3 the others. Each rank's token takes its own two."""
+    for rank, ids in enumerate([[0, 1], [0, 1], [2, 3], [2, 3]]):
+        write_lines(tmp_path / f"router_trace_rank{rank}.jsonl", [call(rank, 0, [ids])])
+    (tmp_path / "megatron.toml").write_text("pp = 1\nep = 2\nexpert_tp = 2\n")
+    assert column(traffic(Source(tmp_path)), "assignments") == [4, 0, 0, 4]
 
 
 @pytest.mark.parametrize(

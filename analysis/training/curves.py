@@ -13,6 +13,9 @@ HINT = "record the job, or give its printed log"
 # A mean would smooth away the one step that a reader of these is looking for.
 SPIKY = ("loss", "grad_norm", "step_time_s")
 
+_BUCKETS = """
+    SELECT $source AS source, min(step) AS step, max(step) AS last_step, avg(COLUMNS(* EXCLUDE ({others}))), {extremes}
+    FROM metrics GROUP BY (step - $first) // $width ORDER BY step"""
 _ENDS = """
     SELECT min(step) FILTER (loss IS NOT NULL) AS first, arg_min(loss, step) AS first_loss,
            max(step) FILTER (loss IS NOT NULL) AS last, arg_max(loss, step) AS last_loss,
@@ -36,35 +39,24 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
         first, last = ends.values()
         width = -(-(last - first + 1) // buckets) if buckets else 1
         extremes = ", ".join(f"min({name}) AS min_{name}, max({name}) AS max_{name}" for name in SPIKY)
-        others = "step, time, steps, job" if source.log else "step, time"
-        table = source.query(
-            "metrics",
-            f"""
-            SELECT $source AS source, min(step) AS step, max(step) AS last_step, avg(COLUMNS(* EXCLUDE ({others}))),
-                   {extremes}
-            FROM metrics GROUP BY (step - {first}) // {width} ORDER BY step""",
-            where,
-            source=source.path,
-        )
+        sql = _BUCKETS.format(others="step, time, steps, job" if source.log else "step, time", extremes=extremes)
+        table = source.query("metrics", sql, where, source=source.path, first=first, width=width)
         # These stand only where a job has them.
-        unused = [
-            name for name in ("wall_s", "checkpoint_s", "eval_s", "rollout_s") if not any(table[name].to_pylist())
-        ]
-        tables.append(table.drop_columns(unused))
+        optional = ("wall_s", "checkpoint_s", "eval_s", "rollout_s")
+        tables.append(table.drop_columns([name for name in optional if not any(table[name].to_pylist())]))
         notes += [f"{source.path}: {fault}" for fault in source.faults]
         if width > 1:
             pooled = f"{source.path}: each row is the mean of up to {width} steps."
             notes.append(Note(pooled, "step", "For single steps, narrow {}."))
-        words = _in_words(source, where)
+        words = _in_words(source, where, "val_loss" in table.column_names)
         sentences.append(f"{source.path.name}: {words}" if len(sources) > 1 else words)
     if not tables:
         raise refusals[0]
     return Report(pa.concat_tables(tables, promote_options="default"), tuple(notes), headline=" ".join(sentences))
 
 
-def _in_words(source: Source, where: Selection) -> str:
+def _in_words(source: Source, where: Selection, has_validation: bool) -> str:
     """Of single steps, whatever the buckets."""
-    has_validation = "val_loss" in source.query("metrics", "FROM metrics LIMIT 0").column_names
     (row,) = source.query("metrics", _ENDS.format(val_loss="val_loss" if has_validation else "NULL"), where).to_pylist()
     clauses = []
     if row["first"] is not None:

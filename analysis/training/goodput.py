@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Share(NamedTuple):
     step: int | None  # The last one reached.
     part: str
     seconds: float
-    rank_seconds: float  # NaN if the number of ranks is not known.
+    ranks: float  # NaN if it is not known.
 
 
 def goodput(source: Source) -> Report:
@@ -72,18 +73,16 @@ def goodput_over_time(source: Source, buckets: int = 200) -> Report:
 
 def _shares(source: Source, buckets: int) -> list[Share]:
     history = History.of(source)
-    shares = [
-        share for share in (*_within_steps(history, buckets), *_around_steps(source, history)) if share.seconds > 0
-    ]
-    if not shares:
+    shares = sorted([*_within_steps(history, buckets), *_around_steps(source, history)], key=lambda share: share[:2])
+    if not any(share.seconds > 0 for share in shares):
         raise source.lacks("step times", "record the job")
-    return sorted(shares, key=lambda share: share[:2])
+    return [share for share in shares if share.seconds > 0]
 
 
 def _by_part(source: Source, shares: list[Share]) -> Report:
     totals = {part: np.zeros(2) for part in PARTS}
     for share in shares:
-        totals[share.part] += share.seconds, share.rank_seconds
+        totals[share.part] += share.seconds, share.seconds * share.ranks
     wall_s = sum(seconds for seconds, _ in totals.values())
     rows = [
         (part, seconds / 3600, None if np.isnan(rank_s) else rank_s / 3600, 100 * seconds / wall_s)
@@ -142,35 +141,30 @@ def _within_steps(history: History, buckets: int) -> Iterator[Share]:
         positive = sums.clip(0)  # What the quick stretches gained is taken off the others.
         positive *= max(sums.sum(), 0) / (positive.sum() or 1)
         for last, part_s in zip(lasts.tolist(), positive.tolist(), strict=True):
-            yield Share(
-                int(history.job[last]), last, int(history.step[last]), part, part_s, part_s * history.ranks[last]
-            )
+            yield Share(int(history.job[last]), last, int(history.step[last]), part, part_s, history.ranks[last])
 
 
 def _around_steps(source: Source, history: History) -> Iterator[Share]:
-    jobs, best = _jobs(source), history.best_seconds()
+    jobs, best, past_steps = _jobs(source), history.best_seconds(), len(history.step)
     ended = _format_1_start(source, history)
     for job in jobs:
-        rows, before, after = np.flatnonzero(history.job == job.job), {}, {}
+        rows, share = np.flatnonzero(history.job == job.job), partial(Share, job.job, ranks=job.ranks or np.nan)
         launched = job.process_started or job.started
         # Of a job that got to no step, all is start-up.
         started = job.started if len(rows) else job.ended or job.started
         if ended and launched:
-            before["between_jobs" if job.job > 0 and job is not jobs[0] else "unrecorded"] = launched - ended
+            yield share(-2, None, "unrecorded" if job is jobs[0] else "between_jobs", launched - ended)
         if launched and started:
-            before["startup"] = started - launched
+            yield share(-1, None, "startup", started - launched)
         ended = started and started + history.wall_s[rows].sum()
         if ended and job.ended and len(rows):
             # A job that is killed takes its last rows with it, and may have ended steps since its last heartbeat.
             unsaved_steps = (job.last_step or 0) - history.step[rows[-1]] if job is not jobs[-1] else 0
-            after["redone"] = max(unsaved_steps * best[rows[-1]], 0)
-            ended += after["redone"]
-            after["after_last_step"] = job.ended - ended
-        ended = max(ended or 0, job.ended or 0) or None
-        for place, (part, seconds) in enumerate(before.items(), -len(before)):
-            yield Share(job.job, place, None, part, seconds, seconds * (job.ranks or np.nan))
-        for place, (part, seconds) in enumerate(after.items(), len(history.step)):
-            yield Share(job.job, place, job.last_step, part, seconds, seconds * (job.ranks or np.nan))
+            unsaved_s = max(unsaved_steps * best[rows[-1]], 0)
+            ended += unsaved_s
+            yield share(past_steps, job.last_step, "redone", unsaved_s)
+            yield share(past_steps + 1, job.last_step, "after_last_step", job.ended - ended)
+        ended = max(ended or 0, job.ended or 0)
 
 
 def _jobs(source: Source) -> list[Job]:
@@ -197,13 +191,9 @@ def _notes(source: Source) -> list[str]:
     notes = []
     if source.run and source.segments[0].job is None:
         status = status_of(source)
+        rest = "one part, `unrecorded`" if status and status.ranks else "missing, and goodput is at most this"
         notes.append(
-            "An older moescope timed only the steps, so start-up, checkpoints, evaluation and restarts "
-            + (
-                "are one part, `unrecorded`."
-                if status and status.ranks
-                else "are missing, and goodput is at most this."
-            )
+            f"An older moescope timed only the steps, so start-up, checkpoints, evaluation and restarts are {rest}."
         )
     elif any(job.started is None for job in source.jobs) and source.log:
         notes.append("The log does not say when its jobs began, so the time before and between them is missing.")

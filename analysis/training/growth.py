@@ -1,14 +1,13 @@
 """What grew in a run's slow steps, on which ranks, and what else moved with it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from moescope.analysis.sources.source import Source
-from moescope.analysis.training.pace import DEVIATIONS, spread
+from moescope.analysis.training.series import SAMPLED_STEPS, margin, sample, spread
 
-SAMPLED_STEPS = 64  # Of the slow ones, and of the usual ones. A wide job has a thousand rows for each.
 LEAST_MOVE = 0.05
 
 _PARTS = """
@@ -25,55 +24,35 @@ _BY_RANK = "SELECT rank, avg(more_s) FROM ({parts}) WHERE is_slow AND part = $pa
 _COMPANIONS = {
     "imbalance": (
         "load",
-        "SELECT step, avg(ratio) FROM (SELECT step, max(assignments + padding) / avg(assignments + padding) AS ratio"
-        " FROM load WHERE {} GROUP BY step, layer) GROUP BY step",
+        "max(assignments + padding) / avg(assignments + padding)",
         "the busiest expert's load over the mean, from {:.2f} to {:.2f}",
     ),
-    "tokens": (
-        "metrics",
-        "SELECT step, tokens_per_s * step_time_s FROM metrics WHERE {}",
-        "tokens in a step, from {:,.0f} to {:,.0f}",
-    ),
-    "device memory": (
-        "rank_steps",
-        "SELECT step, max(allocated_bytes) / 1e9 FROM rank_steps WHERE {} GROUP BY step",
-        "GPU memory, from {:.2f} to {:.2f} GB",
-    ),
-    "host memory": (
-        "rank_steps",
-        "SELECT step, max(rss_bytes) / 1e9 FROM rank_steps WHERE {} GROUP BY step",
-        "host memory, from {:.2f} to {:.2f} GB",
-    ),
-    "clock": (
-        "machine",
-        "SELECT step, min(sm_clock_mhz) FROM machine WHERE {} GROUP BY step",
-        "the slowest GPU's clock, from {:,.0f} to {:,.0f} MHz",
-    ),
-    "temperature": (
-        "machine",
-        "SELECT step, max(temperature_c) FROM machine WHERE {} GROUP BY step",
-        "the hottest GPU, from {:.0f} to {:.0f} C",
-    ),
+    "tokens": ("metrics", "max(tokens_per_s * step_time_s)", "tokens in a step, from {:,.0f} to {:,.0f}"),
+    "device memory": ("rank_steps", "max(allocated_bytes) / 1e9", "GPU memory, from {:.2f} to {:.2f} GB"),
+    "host memory": ("rank_steps", "max(rss_bytes) / 1e9", "host memory, from {:.2f} to {:.2f} GB"),
+    "clock": ("machine", "min(sm_clock_mhz)", "the slowest GPU's clock, from {:,.0f} to {:,.0f} MHz"),
+    "temperature": ("machine", "max(temperature_c)", "the hottest GPU, from {:.0f} to {:.0f} C"),
 }
+_IN_A_STEP = """
+    SELECT step, avg(value)
+    FROM (SELECT step, {value} AS value FROM {table} WHERE step IN {steps} GROUP BY {keys})
+    GROUP BY step"""
 
 
-@dataclass(frozen=True, slots=True)
-class Growth:
-    part: str | None  # A column of `rank_steps` without its unit. None if the source does not time a step's parts.
-    more_s: float
-    ranks: list[int]  # Those on which it grew, the most first. None do, if it is another one each time.
-    all_ranks: int
+class Growth(NamedTuple):
     companions: dict[str, str]  # What moved with it, by name, each in words.
+    part: str | None = None  # A column of `rank_steps` without its unit. None if the source does not time the parts.
+    more_s: float = 0
+    ranks: Sequence[int] = ()  # Those on which it grew, the most first. None do, if it is another one each time.
+    all_ranks: int = 0
 
 
 def growth(source: Source, slow: np.ndarray, usual: np.ndarray, excess_s: float) -> Growth:
     """`slow` and `usual` are steps' numbers, and the slow ones take `excess_s` longer."""
-    if not len(usual):
-        return Growth(None, 0, [], 0, {})
     companions = dict(_companions(source, slow, usual))
-    if source.definition("rank_steps") is None:
-        return Growth(None, 0, [], 0, companions)
-    parts = _PARTS.format(slow=_listed(_sample(slow)), steps=_listed(np.append(_sample(slow), _sample(usual))))
+    if not len(usual) or source.definition("rank_steps") is None:
+        return Growth(companions)
+    parts = _PARTS.format(slow=sample(slow), steps=sample(slow) + sample(usual))
     by_part = source.query("rank_steps", _BY_PART.format(parts=parts)).drop_null().to_pylist()
     grown = {row["part"].removesuffix("_s"): row["more_s"] for row in by_part if row["more_s"] > excess_s / 3}
     # These two overlap the others, and so explain them.
@@ -81,33 +60,26 @@ def growth(source: Source, slow: np.ndarray, usual: np.ndarray, excess_s: float)
         if name in grown:
             companions[name] = f"{words}, by {1e3 * grown.pop(name):,.0f} ms"
     if not grown:
-        return Growth(None, 0, [], 0, companions)
+        return Growth(companions)
     # Ranks wait because of one that does not, so waiting is the answer only if no rank's own work grew.
     part = max(grown, key=lambda part: (part != "comm", grown[part]))
     ranks, more_s = source.query("rank_steps", _BY_RANK.format(parts=parts), part=f"{part}_s").to_pydict().values()
     late = [rank for rank, seconds in zip(ranks, more_s, strict=True) if (seconds or 0) > grown[part] / 2]
-    return Growth(part, grown[part], late, len(ranks), companions)
+    return Growth(companions, part, grown[part], late, len(ranks))
 
 
 def _companions(source: Source, slow: np.ndarray, usual: np.ndarray) -> Iterator[tuple[str, str]]:
-    for name, (table, sql, words) in _COMPANIONS.items():
+    for name, (table, value, words) in _COMPANIONS.items():
         if source.definition(table) is None:
             continue
         # The machine is read only every few seconds.
         most = 50 * SAMPLED_STEPS if table == "machine" else SAMPLED_STEPS
-        chosen = f"step IN {_listed(np.append(_sample(slow, most), _sample(usual, most)))}"
-        steps, values = (column.to_numpy() for column in source.query(table, sql.format(chosen)).drop_null().columns)
+        chosen, keys = sample(slow, most) + sample(usual, most), "step, layer" if table == "load" else "step"
+        sql = _IN_A_STEP.format(value=value, table=table, steps=chosen, keys=keys)
+        steps, values = (column.to_numpy() for column in source.query(table, sql).drop_null().columns)
         during, before = values[np.isin(steps, slow)], values[np.isin(steps, usual)]
         if len(during) and len(before) > 1:
             noise = spread(before) * np.sqrt(1 / len(during) + 1 / len(before))
             usual_value, slow_value = np.median(before), np.median(during)
-            if abs(slow_value - usual_value) > max(DEVIATIONS * noise, LEAST_MOVE * usual_value):
+            if abs(slow_value - usual_value) > margin(noise, LEAST_MOVE * usual_value):
                 yield name, words.format(usual_value, slow_value)
-
-
-def _sample(steps: np.ndarray, most: int = SAMPLED_STEPS) -> np.ndarray:
-    return steps[np.unique(np.linspace(0, len(steps) - 1, most).astype(int))]
-
-
-def _listed(steps: np.ndarray) -> str:
-    return f"({', '.join(map(str, steps))})"

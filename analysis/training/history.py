@@ -1,15 +1,16 @@
 """Every step that a run's jobs trained, in order, each beside the time that it should have taken."""
 
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
+from moescope.analysis.sources.run_file import Segment
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.times import WARM_UP_STEPS, profiled_steps
-from moescope.analysis.training.pace import Pace, fit_pace, spread
+from moescope.analysis.training.pace import Pace, fit_pace
+from moescope.analysis.training.series import noise_of
 
 HINT = "record the job, or give its printed log. transformers times its steps only with include_num_input_tokens_seen"
 
@@ -20,8 +21,7 @@ _ROWS = """
     FROM {table} WHERE coalesce(wall_s, {unclocked}) BETWEEN 0 AND 1e9"""
 
 
-@dataclass(frozen=True, slots=True)
-class Stretch:
+class Stretch(NamedTuple):
     """Steady steps with the same ranks and batch. A resume or a ramp-up may change those, and so the step's time."""
 
     rows: np.ndarray
@@ -36,7 +36,10 @@ class History:
     """
 
     def __init__(self, source: Source, last_step: int | None = None) -> None:
-        columns = _read(source, last_step)
+        # Format 1 does not number its jobs, and they precede any that are numbered.
+        numbered = enumerate(source.segments, -len(source.segments))
+        segments = {segment.job or index: segment for index, segment in numbered}
+        columns = _read(source, segments, last_step)
         self.step, self.steps, self.job, self.is_kept = (columns[n] for n in ("step", "steps", "job", "is_kept"))
         self.wall_s, self.checkpoint_s, self.eval_s = (columns[n] for n in ("wall_s", "checkpoint_s", "eval_s"))
         self.rollout_s, self.tokens = columns["rollout_s"], columns["tokens"]
@@ -45,7 +48,7 @@ class History:
 
         job_starts = np.flatnonzero(np.diff(self.job, prepend=self.job[0] - 1))
         job_rows = np.diff(job_starts, append=len(self.job))
-        ranks = _ranks_by_job(source)
+        ranks = {job: segment.ranks for job, segment in segments.items()} | {job.job: job.ranks for job in source.jobs}
         self.ranks = np.repeat([ranks.get(job) or np.nan for job in self.job[job_starts]], job_rows)
         steps_before = self.step - self.steps - np.repeat((self.step - self.steps)[job_starts], job_rows)
         self.is_warm_up = steps_before < WARM_UP_STEPS
@@ -62,6 +65,9 @@ class History:
         if History not in source.held:
             source.held[History] = History(source)
         return cast(History, source.held[History])
+
+    def first_step(self, row: int) -> int:
+        return int(self.step[row] - self.steps[row] + 1)
 
     def best_seconds(self) -> np.ndarray:
         """Each row's step time at the steady best pace. A row that is not steady takes that of the next that is."""
@@ -111,14 +117,10 @@ def sorted_columns(source: Source, tables: list[str], sql: str, keys: list[str])
     return {name: np.concatenate(pieces.pop(name))[order] for name in list(pieces)}
 
 
-def _read(source: Source, last_step: int | None) -> dict[str, np.ndarray]:
+def _read(source: Source, segments: dict[int, Segment], last_step: int | None) -> dict[str, np.ndarray]:
     source.require("metrics", HINT)
-    # Format 1 does not number its jobs, and they precede any that are numbered.
-    numbers = [segment.job or index - len(source.segments) for index, segment in enumerate(source.segments)]
-    firsts = [
-        f"WHEN step >= {segment.first_step} THEN {job}" for segment, job in zip(source.segments, numbers, strict=True)
-    ]
-    job = f"CASE {' '.join(reversed(firsts))} ELSE {numbers[0]} END"
+    firsts = [f"WHEN step >= {segment.first_step} THEN {job}" for job, segment in segments.items()]
+    job = f"CASE {' '.join(reversed(firsts))} ELSE {min(segments)} END"
     forms = {"steps": "steps", "unclocked": "NULL"} if source.log else {"steps": "1", "unclocked": "step_time_s"}
     queries = {"metrics": _ROWS.format(table="metrics", job=job, is_kept=True, **forms)}
     if source.has(table := "superseded_metrics"):
@@ -130,15 +132,10 @@ def _read(source: Source, last_step: int | None) -> dict[str, np.ndarray]:
     return {name: column[: selected[-1] + 1] if last_step else column for name, column in columns.items()}
 
 
-def _ranks_by_job(source: Source) -> dict[int, int | None]:
-    segments = {s.job or index - len(source.segments): s.ranks for index, s in enumerate(source.segments)}
-    return segments | {job.job: job.ranks for job in source.jobs}
-
-
 def _work(seconds: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     """Tokens count only as far as they explain the changes from one step to the next."""
     relative = np.nan_to_num(tokens / np.nanmedian(tokens), nan=1).clip(1e-3)
-    noises = {power: spread(np.diff(np.log(seconds / relative**power))) for power in (0, 0.25, 0.5, 0.75, 1)}
+    noises = {power: noise_of(np.log(seconds / relative**power)) for power in (0, 0.25, 0.5, 0.75, 1)}
     power = min(noises, key=noises.__getitem__)
     # No noise at all is left where a loop states the same tokens/s for every step.
     return relative ** (power if 1e-9 < noises[power] < 0.8 * noises[0] else 0)

@@ -1,21 +1,18 @@
 """Where a loss curve spikes, climbs, or stops being finite."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from moescope.analysis.training.pace import spread
+from moescope.analysis.training.series import LARGE, SMALL, blocks, noise_of, spread
 
-# A rise stands above the level before it by both of these. Batches differ, and over 100,000 steps some by 5 standard
-# deviations; and where the curve is very smooth, a rise of a few percent still does no harm.
-DEVIATIONS, RISE = 8, 0.1
+# More than other series need, since one rise makes a finding. Batches differ, and of 100,000 some by 5 deviations.
+LOSS_DEVIATIONS = 8
 NORM_JUMP = 5  # A gradient norm that jumps this many times bears a rise out, however noisy the curve.
 RECENT, BLOCKS = 16, 50  # The rows that give the level before a spike, and the blocks in which a climb is sought.
 
 
-@dataclass(frozen=True, slots=True)
-class Rise:
+class Rise(NamedTuple):
     kind: Literal["non_finite", "spike", "climb"]
     start: int  # Rows. The loss is back at `end`, unless that lies past the last.
     end: int
@@ -37,17 +34,16 @@ def loss_rises(loss: np.ndarray, norms: np.ndarray) -> list[Rise]:
     if is_cross_entropy:
         usual_norm = _median_before(np.nan_to_num(norms, nan=0, posinf=0))
         jumps = (norms > NORM_JUMP * usual_norm) & (usual_norm > 0)
-        margin = np.maximum(np.where(jumps, 0, DEVIATIONS * _noise(finite)), RISE * level)
+        # Where the curve is very smooth, a rise of a few percent still does no harm.
+        margin = np.maximum(np.where(jumps, 0, LOSS_DEVIATIONS * noise_of(finite)), LARGE * level)
 
     loss, rises, end = np.where(is_finite, loss, np.inf), [], 0
     for start in np.flatnonzero(loss > level + margin).tolist():
         if start >= end:
             end = _first_below(loss, start, level[start] + margin[start] / 2)
             broken = np.flatnonzero(~is_finite[start:end])
-            kind: Literal["non_finite", "spike"] = "non_finite" if len(broken) else "spike"
-            rises.append(
-                Rise(kind, start + (broken[0] if len(broken) else 0), end, level[start], loss[start:end].max())
-            )
+            rise = Rise("spike", start, end, level[start], loss[start:end].max())
+            rises.append(rise._replace(kind="non_finite", start=start + broken[0]) if len(broken) else rise)
     climb = _climb(loss[: len(loss) if is_finite.all() else is_finite.argmin()], rises) if is_cross_entropy else None
     return sorted([*rises, *filter(None, [climb])], key=lambda rise: rise.start)
 
@@ -58,25 +54,21 @@ def _climb(loss: np.ndarray, spikes: list[Rise]) -> Rise | None:
     if len(loss) < 4 * size:
         return None
     skipped = len(loss) % size
-    medians = np.median(loss[skipped:].reshape(-1, size), axis=1)
+    medians = np.median(blocks(loss, size), axis=1)
     lowest = np.minimum.accumulate(medians)
     # The second differences leave the slope out, and keep what data drawn in phases adds to the noise.
-    noise = max(_noise(loss) / np.sqrt(size), spread(np.diff(medians, 2)) / np.sqrt(6))
-    height = medians - lowest - np.maximum(DEVIATIONS * noise, RISE * lowest)
+    noise = max(noise_of(loss) / np.sqrt(size), spread(np.diff(medians, 2)) / np.sqrt(6))
+    height = medians - lowest - np.maximum(LOSS_DEVIATIONS * noise, LARGE * lowest)
     top = int(height.argmax())
     if height[top] <= 0:
         return None
-    is_low = medians <= lowest[top] + max(2 * noise, 0.01 * lowest[top])
+    is_low = medians <= lowest[top] + max(2 * noise, SMALL / 2 * lowest[top])
     start = np.flatnonzero(is_low[:top])[-1]
-    end = _first_below(medians, top, lowest[top] * (1 + RISE / 2))
+    end = _first_below(medians, top, lowest[top] * (1 + LARGE / 2))
     first_high = skipped + size * (start + np.argmax(height[start:] > 0))
     if any(spike.start < first_high + size and spike.end > first_high for spike in spikes):  # It jumped there.
         return None
     return Rise("climb", skipped + start * size + size // 2, skipped + end * size, lowest[top], medians[top])
-
-
-def _noise(loss: np.ndarray) -> float:
-    return spread(np.diff(loss)) / np.sqrt(2)
 
 
 def _first_below(values: np.ndarray, start: int, limit: float) -> int:
@@ -96,6 +88,5 @@ def _median_of_three_before(values: np.ndarray) -> np.ndarray:
 
 def _median_before(values: np.ndarray) -> np.ndarray:
     """Of the last whole block of RECENT rows before each. The first rows have only the three before them."""
-    blocks = values[: len(values) // RECENT * RECENT].reshape(-1, RECENT)
-    first = _median_of_three_before(values[:RECENT])
-    return np.append(first, np.repeat(np.median(blocks, axis=1), RECENT))[: len(values)]
+    medians = np.median(values[: len(values) // RECENT * RECENT].reshape(-1, RECENT), axis=1)
+    return np.append(_median_of_three_before(values[:RECENT]), np.repeat(medians, RECENT))[: len(values)]

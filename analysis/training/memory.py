@@ -1,7 +1,7 @@
 """Each rank's peak memory in a run or a snapshot, what holds it, and how the estimate compares."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 
@@ -10,7 +10,7 @@ from moescope.analysis.selection import ALL, Selection
 from moescope.analysis.sources.readers.snapshot import Snapshot
 from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
-from moescope.planning.memory import RankMemory, estimate
+from moescope.planning.memory import estimate
 
 By = Literal["rank", "stage", "holder", "time"]
 
@@ -36,9 +36,9 @@ _TIME = """
            reserved_bytes / 1e9 AS reserved_gb
     FROM memory ORDER BY step, rank, end_ns
 """
-_PEAKS = """
+PEAKS = """
     SELECT step, rank, peak_bytes / 1e9 AS peak_gb, max(reserved_bytes) OVER ranks / 1e9 AS reserved_gb,
-           stage, phase, layer, microbatch, bool_or(stage = 'out_of_memory') OVER ranks AS out_of_memory
+           stage, phase, layer, microbatch, bool_or(coalesce(stage, '') = 'out_of_memory') OVER ranks AS out_of_memory
     FROM memory WINDOW ranks AS (PARTITION BY step, rank)
     QUALIFY row_number() OVER (ranks ORDER BY peak_bytes DESC, end_ns) = 1 ORDER BY step, rank
 """
@@ -49,10 +49,7 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
     alive at the peak. By time, every stage in order."""
     if not source.has("memory"):
         raise source.lacks("memory figures", _HINT)
-    on_cpu = source.device == "CPU"
-    notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] if on_cpu else []
-    if by == "rank":
-        return _snapshot_peaks(source, where) if source.snapshots else _peaks(source, where, notes, on_cpu)
+    notes = ["Measured on a CPU: the bytes of live tensors, not a GPU's memory."] if source.device == "CPU" else []
     if by == "holder":
         source.require("memory_holders", f"set {'record.' if source.config else ''}memory_snapshot to true")
         notes.append("A holder is the stage that allocated a tensor, or on a GPU the line of source.")
@@ -60,29 +57,31 @@ def memory(source: Source, where: Selection = ALL, by: By = "rank") -> Report:
         row = max(table.to_pylist(), key=lambda row: row["size_gb"])
         headline = f"The largest holder is {row['holder']}, with {size(1e9 * row['size_gb'])} on rank {row['rank']}."
         return source.answer(table, notes, headline=headline)
-    headline = _highest_peak(source.query("memory", _PEAKS, where).to_pylist())
-    if by == "time":
-        return source.answer(source.query("memory", _TIME, where), notes, headline=headline)
-    if source.snapshots:
-        raise CannotAnswer(f"{source.path}: a snapshot knows no stages. Its holders are lines of source.")
-    # What a stage kept is the change since the one before, whichever layer that was.
-    stages = _STAGES.format(layers=where.condition(["layer"]))
-    return source.answer(source.query("memory", stages, Selection(where.step, where.rank)), notes, headline=headline)
-
-
-def _highest_peak(peaks: list[dict[str, Any]]) -> str:
-    row = max(peaks, key=lambda row: row["peak_gb"])
+    table = source.query("memory", PEAKS, where)
+    row = max(table.to_pylist(), key=lambda row: row["peak_gb"])
+    match by:
+        case "rank" if source.snapshots:
+            return _snapshot_peaks(source, table)
+        case "rank":
+            table = _with_estimates(source, table, where, notes)
+            notes += filter(None, [holders_in_words(source, row["step"], row["rank"])])
+        case "time":
+            table = source.query("memory", _TIME, where)
+        case "stage" if source.snapshots:
+            raise CannotAnswer(f"{source.path}: a snapshot knows no stages. Its holders are lines of source.")
+        case "stage":  # What a stage kept is the change since the one before, whichever layer that was.
+            sql = _STAGES.format(layers=where.condition(["layer"]))
+            table = source.query("memory", sql, Selection(where.step, where.rank))
     step = "" if row["step"] is None else f" in step {row['step']}"
     stage = f", in {row['stage']}" if row["stage"] not in (None, "out_of_memory") else ""
-    return f"Rank {row['rank']} peaks highest, at {size(1e9 * row['peak_gb'])}{step}{stage}."
+    headline = f"Rank {row['rank']} peaks highest, at {size(1e9 * row['peak_gb'])}{step}{stage}."
+    return source.answer(table, notes, headline=headline)
 
 
-def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> Report:
-    peaks = source.query("memory", _PEAKS, where)
-    rows, by_rank = peaks.to_pylist(), {}
+def _with_estimates(source: Source, peaks: pa.Table, where: Selection, notes: list[str]) -> pa.Table:
+    rows, first_step, by_rank = peaks.to_pylist(), source.segments[-1].first_step, {}
     try:
-        ranks, first_step = _estimate(source, on_cpu)
-        by_rank = {predicted.rank: predicted.peak / 1e9 for predicted in ranks}
+        by_rank = _estimated_gb(source)
     except CannotAnswer as reason:
         notes.append(str(reason))
     estimates = [by_rank.get(row["rank"]) if by_rank and row["step"] >= first_step else None for row in rows]
@@ -95,20 +94,21 @@ def _peaks(source: Source, where: Selection, notes: list[str], on_cpu: bool) -> 
         else None
         for estimated, row in zip(estimates, rows, strict=True)
     ]
-    if failed := [row for row in rows if row["out_of_memory"]]:
-        notes.append(
-            f"Rank {failed[0]['rank']} ran out of memory in step {failed[0]['step']}. `diagnose` says what to try."
-        )
+    if row := next((row for row in rows if row["out_of_memory"]), None):
+        notes.append(f"Rank {row['rank']} ran out of memory in step {row['step']}. `diagnose` says what to try.")
     peaks = peaks.add_column(3, "estimate_gb", pa.array(estimates, pa.float64()))
-    peaks = peaks.add_column(4, "error_pct", pa.array(errors, pa.float64()))
-    fullest = max(rows, key=lambda row: row["peak_gb"])
-    if holders := holders_in_words(source, fullest["step"], fullest["rank"]):
-        notes.append(holders)
-    return source.answer(peaks, notes, headline=_highest_peak(rows))
+    return peaks.add_column(4, "error_pct", pa.array(errors, pa.float64()))
 
 
-def _snapshot_peaks(source: Source, where: Selection) -> Report:
-    peaks = source.query("memory", _PEAKS, where).select(["step", "rank", "peak_gb", "reserved_gb", "out_of_memory"])
+def _estimated_gb(source: Source) -> dict[int, float]:
+    if not (config := source.config):
+        raise CannotAnswer("There is no estimate, since `moescope train` did not make this run.")
+    train = replace(config.train, device="cpu" if source.device == "CPU" else "cuda")
+    return {predicted.rank: predicted.peak / 1e9 for predicted in estimate(replace(config, train=train))}
+
+
+def _snapshot_peaks(source: Source, peaks: pa.Table) -> Report:
+    peaks = peaks.select(["step", "rank", "peak_gb", "reserved_gb", "out_of_memory"])
     by_place = {(snapshot.step, snapshot.rank): snapshot for snapshot in source.snapshots}
     snapshots = [by_place[row["step"], row["rank"]] for row in peaks.to_pylist()]
     sizes = {
@@ -150,11 +150,3 @@ def holders_in_words(source: Source, step: int | None, rank: int) -> str:
 def size(count: float) -> str:
     """Of bytes."""
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
-
-
-def _estimate(source: Source, on_cpu: bool) -> tuple[list[RankMemory], int]:
-    """The estimate for the run's config, and the step since which that config has been in force."""
-    if config := source.config:
-        train = replace(config.train, device="cpu" if on_cpu else "cuda")
-        return estimate(replace(config, train=train)), source.segments[-1].first_step
-    raise CannotAnswer("There is no estimate, since `moescope train` did not make this run.")

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from moescope.analysis.training.history import History, Stretch
-from moescope.analysis.training.pace import LEAST_CHANGE
+from moescope.analysis.training.series import SMALL
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,7 +32,8 @@ def _of_stretch(history: History, stretch: Stretch, is_selected: np.ndarray) -> 
     pace, rows = stretch.pace, stretch.rows
     level, best, steps = pace.level * stretch.work, pace.best_yet * stretch.work, history.steps[rows]
     is_last = stretch is history.stretches[-1]
-    is_raised = pace.level > pace.best_yet * (1 + (0 if pace.creeps else LEAST_CHANGE))
+    creeps = np.diff(pace.level).max(initial=0) < (pace.level - pace.best_yet).max() / 3
+    is_raised = pace.level > pace.best_yet * (1 + (0 if creeps else SMALL))
     is_usual = history.is_kept[rows] & ~pace.stalls
 
     # Hiccups stand apart, or one long stall among them would look like a habit. Long stalls hold most of the loss.
@@ -51,7 +52,7 @@ def _of_stretch(history: History, stretch: Stretch, is_selected: np.ndarray) -> 
         earlier = np.arange(len(rows)) < raised[-1]
         is_low = pace.level <= max(np.quantile(pace.level[earlier], 0.1), pace.best_yet[raised[-1]])
         lost_s = (level - best)[raised] * steps[raised]
-        kind: Literal["creep", "shift"] = "creep" if pace.creeps else "shift"
+        kind: Literal["creep", "shift"] = "creep" if creeps else "shift"
         usual_rows = rows[is_usual & is_low & earlier]
         goes_on = is_last and bool(is_raised[-1])
         yield Slowdown(kind, rows[raised], usual_rows, lost_s, best[raised], level[raised], None, goes_on)

@@ -31,10 +31,22 @@ IDENTITY = (
 _NO_EFFECT = ("record.", "log.", "data.path", "train.checkpoint_every", "train.keep_checkpoints", "parallel.timeout_s")
 
 # A value that is not finite, or that only one run has, is infinitely far from the other's.
-_RELATIVE_DIFFERENCE = """
-    CASE WHEN a.{0} IS NULL AND b.{0} IS NULL THEN NULL
-         WHEN NOT coalesce(isfinite(a.{0}) AND isfinite(b.{0}), false) THEN 'inf'::DOUBLE
-         WHEN a.{0} = b.{0} THEN 0 ELSE 100 * abs(b.{0} - a.{0}) / abs(a.{0}) END"""
+_APART_PCT = """
+    CREATE MACRO apart_pct(a, b) AS
+    CASE WHEN a IS NULL AND b IS NULL THEN NULL
+         WHEN NOT coalesce(isfinite(a) AND isfinite(b), false) THEN 'inf'::DOUBLE
+         WHEN a = b THEN 0 ELSE 100 * abs(b - a) / abs(a) END"""
+_COMPARED = """
+    SELECT step, a.loss AS a_loss, b.loss AS b_loss, apart_pct(a.loss, b.loss) AS loss_diff_pct,
+           a.grad_norm AS a_grad_norm, b.grad_norm AS b_grad_norm,
+           CASE WHEN {has_norms} THEN apart_pct(a.grad_norm, b.grad_norm) END AS grad_norm_diff_pct, routing_moved_pct,
+           CASE WHEN loss_diff_pct > 100 * {tolerance} THEN 'loss'
+                WHEN grad_norm_diff_pct > 100 * {grad_tolerance} THEN 'grad_norm' END AS departs
+    FROM a JOIN b USING (step) LEFT JOIN ({routing}) USING (step) ORDER BY step"""
+_WORST = f"""
+    SELECT min(step) FILTER (departs IS NOT NULL), min(step) FILTER (routing_moved_pct > {ROUTING_PCT}),
+           max(loss_diff_pct), max(grad_norm_diff_pct)
+    FROM compared"""
 _MOVED = """
     SELECT step, max(moved) AS routing_moved_pct FROM (
         SELECT step, 100 * sum(abs(coalesce(a.assignments, 0) - coalesce(b.assignments, 0)))
@@ -64,47 +76,29 @@ def validate(
             "Log both at the same interval."
         )
     has_norms = all(table["grad_norm"].null_count < table.num_rows for table in metrics)
+    moved = _moved(a, b, steps)
+    routing = moved or "SELECT 0 AS step, NULL::DOUBLE AS routing_moved_pct"
+    sql = _COMPARED.format(has_norms=has_norms, tolerance=tolerance, grad_tolerance=grad_tolerance, routing=routing)
     with connect() as db:
         db.register("a", metrics[0])
         db.register("b", metrics[1])
-        table = db.sql(
-            f"""
-            SELECT step, a.loss AS a_loss, b.loss AS b_loss, {_RELATIVE_DIFFERENCE.format("loss")} AS loss_diff_pct,
-                   a.grad_norm AS a_grad_norm, b.grad_norm AS b_grad_norm,
-                   {_RELATIVE_DIFFERENCE.format("grad_norm") if has_norms else "NULL::DOUBLE"} AS grad_norm_diff_pct,
-                   CASE WHEN loss_diff_pct > {100 * tolerance} THEN 'loss'
-                        WHEN grad_norm_diff_pct > {100 * grad_tolerance} THEN 'grad_norm' END AS departs
-            FROM a JOIN b USING (step) ORDER BY step"""
-        ).to_arrow_table()
-        if not table.num_rows:
-            held = [f"{table['step'][0]} to {table['step'][-1]}" for table in metrics]
-            raise CannotAnswer(
-                f"{a.path} has a loss at steps {held[0]} and {b.path} at {held[1]}, and they share none. "
-                "Train both over the same steps."
-            )
+        table = db.execute(_APART_PCT).sql(sql).to_arrow_table()
         db.register("compared", table)
-        first = db.sql("SELECT min(step) FROM compared WHERE departs IS NOT NULL").fetchall()[0][0]
-        moved = _moved(a, b, steps)
-        routing = moved or "SELECT 0 AS step, NULL::DOUBLE AS routing_moved_pct"
-        db.execute(
-            f"""CREATE TABLE answer AS SELECT compared.* EXCLUDE (departs), routing_moved_pct, departs
-                FROM compared LEFT JOIN ({routing}) USING (step)"""
+        first, rerouted, loss_pct, norm_pct = db.sql(_WORST).fetchall()[0]
+    if not (shared := table["step"].to_pylist()):
+        held = [f"{table['step'][0]} to {table['step'][-1]}" for table in metrics]
+        raise CannotAnswer(
+            f"{a.path} has a loss at steps {held[0]} and {b.path} at {held[1]}, and they share none. "
+            "Train both over the same steps."
         )
-        table = db.sql("FROM answer ORDER BY step").to_arrow_table()
-        rerouted, loss_pct, norm_pct = db.sql(
-            f"""SELECT min(step) FILTER (routing_moved_pct > {ROUTING_PCT}), max(loss_diff_pct), max(grad_norm_diff_pct)
-                FROM answer"""
-        ).fetchall()[0]
 
-    shared = table["step"].to_pylist()
     at = len(shared) if first is None else shared.index(first)
     changed = dict(_differences(a, b))
     # A copy with renumbered experts has another folder. The first step's loss shows whether it has the same weights.
     if is_renumbered := moved is not None and layout.expert_id_sql(b, a, "expert") != "expert":
         changed = {key: description for key, description in changed.items() if not key.startswith("init")}
-    unlike = [description for key, description in changed.items() if key.startswith(IDENTITY)]
     verdicts: list[str] = []
-    if unlike:
+    if unlike := [description for key, description in changed.items() if key.startswith(IDENTITY)]:
         verdicts.append(f"They are not one experiment, so they cannot pass: {'; '.join(unlike)}.")
     if first is not None:
         verdicts.append(_departure(table.slice(at, 1).to_pylist()[0], tolerance, grad_tolerance))
@@ -137,9 +131,8 @@ def validate(
 def _metrics(source: Source, steps: Selection) -> pa.Table:
     hint = "train with moescope, or give the recorder `metrics(loss=...)` in each step"
     source.require("metrics", hint)
-    table = source.query(
-        "metrics", "SELECT step, loss, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step", steps
-    )
+    sql = "SELECT step, loss, grad_norm FROM metrics WHERE loss IS NOT NULL ORDER BY step"
+    table = source.query("metrics", sql, steps)
     if not table.num_rows:
         raise source.lacks("losses", hint)
     return table

@@ -10,6 +10,7 @@ from moescope.analysis.selection import Selection
 from moescope.analysis.sources.source import Source
 from moescope.analysis.training.history import sorted_columns
 from moescope.analysis.training.loss_rises import Rise, loss_rises
+from moescope.analysis.training.series import around
 from moescope.planning.config import Config
 
 FEWEST_STEPS = 3
@@ -42,9 +43,10 @@ def find(case: Case) -> list[Finding]:
     lost_ms = left * times_ms[is_lost & chosen].sum()
 
     first_step, last_step = int(steps[rise.start]), int(steps[min(rise.end, len(steps) - 1)])
-    back = f"By step {last_step} it is back." if rise.end < len(steps) else "It has not come back."
-    more = f" It rises {len(rises)} times in all." if len(rises) > 1 else ""
-    around = max((last_step - first_step) // 4, 10 * int(np.diff(steps).min(initial=1, where=np.diff(steps) > 0)))
+    sentences = [_what(rise, first_step)]
+    sentences.append(f"By step {last_step} it is back." if rise.end < len(steps) else "It has not come back.")
+    sentences += [f"It rises {len(rises)} times in all."] if len(rises) > 1 else []
+    sentences += ["Its cost is the time spent above the usual loss."] if lost_ms else []
     peak_step = int(steps[rise.start + loss[rise.start : rise.end].argmax()])
     figure = Figure("max_loss", rise.peak, {"step": peak_step}) if rise.kind == "spike" else None
     finding = Finding(
@@ -52,21 +54,14 @@ def find(case: Case) -> list[Finding]:
         cost_ms=float(lost_ms / chosen.sum()) or None,
         share_pct=float(100 * lost_ms / times_ms[chosen].sum()) if lost_ms else None,
         step=first_step,
-        evidence=f"{_what(rise, first_step)} {back}{more}",
+        evidence=" ".join(sentences),
         action=_action(rise, first_step),
-        ask=Ask(
-            "metrics",
-            Selection(step=f"{max(first_step - around, steps[0])}-{min(last_step + around, steps[-1])}"),
-            figure=figure,
-        ),
+        ask=Ask("metrics", around(steps, rise.start, rise.end), figure=figure),
         changes=_gentler(source.config),
     )
     if traced and rise.kind == "non_finite":
-        evidence = f"{traced.evidence} {finding.evidence}"
-        finding = replace(finding, step=traced.step, rank=traced.rank, layer=traced.layer, evidence=evidence)
-        finding = replace(finding, action=traced.action)
-    if lost_ms:
-        finding = replace(finding, evidence=f"{finding.evidence} Its cost is the time spent above the usual loss.")
+        finding = replace(finding, step=traced.step, rank=traced.rank, layer=traced.layer, action=traced.action)
+        return [replace(finding, evidence=f"{traced.evidence} {finding.evidence}")]
     return [finding]
 
 

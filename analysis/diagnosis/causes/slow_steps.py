@@ -1,5 +1,6 @@
 """Steps stall, or have become slower than they were."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -7,16 +8,15 @@ import numpy as np
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Ask, Figure, Finding, ms
 from moescope.analysis.report import counted
-from moescope.analysis.selection import Selection, spans_text
+from moescope.analysis.selection import Selection, ranks_text, spans_text
 from moescope.analysis.training.growth import Growth, growth
 from moescope.analysis.training.history import HINT, History
 from moescope.analysis.training.pace import LASTING
+from moescope.analysis.training.series import LARGE, SMALL, around
 from moescope.analysis.training.slowdown import Slowdown, slowdowns
 
-SHARE = 0.02  # Of the selected steps' time.
 LEAST_LOST_S = 0.5
-# Late in a long run, a slowdown that goes on has cost little so far. It counts if it takes this share of the last rows.
-RECENT_SHARE, RECENT_ROWS = 0.1, 100
+RECENT_ROWS = 100
 
 _PARTS = {
     "data": "waiting for data",
@@ -52,48 +52,45 @@ def find(case: Case) -> list[Finding]:
     is_selected = history.is_kept & case.where.mask("step", history.step)
     is_steady = is_selected & ~history.is_warm_up & (history.seconds >= 0)
     rollout = _rollout(history, is_steady if is_steady.any() else is_selected)
-    if not is_steady.any() or all(len(stretch.rows) <= LASTING for stretch in history.stretches):
-        if rollout:
-            return rollout
+    has_steps = is_steady.any() and any(len(stretch.rows) > LASTING for stretch in history.stretches)
+    if not (has_steps or rollout):
         raise case.source.lacks(f"times of more than {LASTING} steady steps", HINT)
-    found = slowdowns(history, is_steady)
-    if not found:
-        return rollout
-    lost_s = sum(slowdown.lost_s.sum() for slowdown in found)
-    share = lost_s / np.sum((history.seconds + history.rollout_s) * history.steps, where=is_steady)
-    pressing = [slowdown for slowdown in found if _is_pressing(history, slowdown)]
-    if lost_s < LEAST_LOST_S or (share < SHARE and not pressing):
-        if share > SHARE / 4:
-            case.notes.append(f"{_what(history, found[0])} That is {share:.1%} of the time, too little for a row.")
-        return rollout
+    return rollout + _slowdown(case, history, is_steady) if has_steps else rollout
 
-    main = found[0] if share >= SHARE else pressing[0]
+
+def _slowdown(case: Case, history: History, is_steady: np.ndarray) -> list[Finding]:
+    found, step_s = slowdowns(history, is_steady), history.seconds + history.rollout_s
+    lost_s = sum(slowdown.lost_s.sum() for slowdown in found)
+    share = lost_s / np.sum(step_s * history.steps, where=is_steady)
+    pressing = [slowdown for slowdown in found if _is_pressing(history, slowdown)]
+    if lost_s < LEAST_LOST_S or (share < SMALL and not pressing):
+        if share > SMALL / 4:
+            case.notes.append(f"{_what(history, found[0])} That is {share:.1%} of the time, too little for a row.")
+        return []
+
+    main = found[0] if share >= SMALL else pressing[0]
     others = [other for other in found if other is not main and (other.lost_s.sum() > lost_s / 5 or other in pressing)]
     later = slice(None) if main.kind == "stalls" else main.slow_s >= np.median(main.slow_s)
     excess_s = float(np.mean((main.slow_s - main.usual_s)[later]))
     grown = growth(case.source, history.step[main.rows[later]], history.step[main.usual_rows], excess_s)
-    first_step = int(history.step[main.rows[0]] - history.steps[main.rows[0]] + 1)
-    last_step = int(max(history.step[slowdown.rows[-1]] for slowdown in [main, *others]))
-    sentences = [_what(history, main), _where(grown), *(_what(history, other) for other in others[:2])]
-    margin = max((last_step - first_step) // 4, LASTING * int(history.steps[main.rows[0]]))
-    shown = f"{max(first_step - margin, history.step.min())}-{min(last_step + margin, history.step.max())}"
-    step_s = history.seconds + history.rollout_s
+    last_row = max(slowdown.rows[-1] for slowdown in [main, *others])
     slowest = main.rows[step_s[main.rows].argmax()]
     figure = Figure("max_step_time_s", float(step_s[slowest]), {"step": int(history.step[slowest])})
+    sentences = [_what(history, main), *_where(grown), *(_what(history, other) for other in others[:2])]
     sentences.append(f"The slowest is step {history.step[slowest]}, at {ms(1e3 * figure.value)}.")
     finding = Finding(
         cause="slow_steps",
         cost_ms=float(1e3 * lost_s / history.steps[is_steady].sum()),
         share_pct=float(100 * share),
-        step=first_step,
-        last_step=None if any(slowdown.goes_on for slowdown in [main, *others]) else last_step,
+        step=history.first_step(main.rows[0]),
+        last_step=None if any(slowdown.goes_on for slowdown in [main, *others]) else int(history.step[last_row]),
         rank=grown.ranks[0] if _is_on_few_ranks(grown) else None,
         stage=grown.part,
-        evidence=" ".join(filter(None, sentences)),
+        evidence=" ".join(sentences),
         action=_action(case, main, grown),
-        ask=Ask("metrics", Selection(step=shown), figure=figure),
+        ask=Ask("metrics", around(history.step, main.rows[0], last_row), figure=figure),
     )
-    return rollout + _unless_explained(case, finding, grown)
+    return _unless_explained(case, finding, grown)
 
 
 def _rollout(history: History, rows: np.ndarray) -> list[Finding]:
@@ -117,16 +114,17 @@ def _rollout(history: History, rows: np.ndarray) -> list[Finding]:
 
 
 def _is_pressing(history: History, slowdown: Slowdown) -> bool:
+    """Late in a long run, a slowdown that goes on has cost little so far, however much it takes of each step."""
     if slowdown.kind != "stalls":
-        return slowdown.goes_on and slowdown.slow_s[-1] > (1 + RECENT_SHARE) * slowdown.usual_s[-1]
+        return slowdown.goes_on and slowdown.slow_s[-1] > (1 + LARGE) * slowdown.usual_s[-1]
     recent = slowdown.rows >= len(history.step) - RECENT_ROWS
     recent_s = history.wall_s[-RECENT_ROWS:].sum()
-    return slowdown.goes_on and recent.sum() > 2 and slowdown.lost_s[recent].sum() > RECENT_SHARE * recent_s
+    return slowdown.goes_on and recent.sum() > 2 and slowdown.lost_s[recent].sum() > LARGE * recent_s
 
 
 def _what(history: History, slowdown: Slowdown) -> str:
     steps, rows = history.step[slowdown.rows], slowdown.rows
-    first = steps[0] - history.steps[rows[0]] + 1
+    first = history.first_step(rows[0])
     usual, slow = _time(slowdown.usual_s.mean()), _time(slowdown.slow_s.mean())
     if slowdown.kind == "creep":
         peak = slowdown.slow_s.argmax()
@@ -137,15 +135,12 @@ def _what(history: History, slowdown: Slowdown) -> str:
         until = "and stays there" if slowdown.goes_on else f"until step {steps[-1]}"
         until = until if stretches == 1 else f"in {stretches} stretches up to step {steps[-1]}"
         return f"The step's time shifts at step {first}, from {usual} to {slow}, {until}."
-    is_pooled = history.steps[rows].max() > 1
-    lost = f"lose {_time(slowdown.lost_s.mean())} each, where a step takes {usual}"
-    times = lost if is_pooled else f"take {slow} in place of {usual}"
+    is_pooled, lost = history.steps[rows].max() > 1, _time(slowdown.lost_s.mean())
+    if len(steps) == 1 and is_pooled:
+        return f"Steps {first}-{steps[0]} lose {lost}, where a step takes {usual}."
     if len(steps) == 1:
-        return (
-            f"Steps {first}-{steps[0]} {lost}.".replace(" each", "")
-            if is_pooled
-            else f"Step {first} took {slow}, against {usual}."
-        )
+        return f"Step {first} took {slow}, against {usual}."
+    times = f"lose {lost} each, where a step takes {usual}" if is_pooled else f"take {slow} in place of {usual}"
     count = counted(len(steps), "logged interval" if is_pooled else "step")
     if slowdown.period:
         return f"Steps stall with a period of {slowdown.period}, from step {first}: {count} {times}."
@@ -160,18 +155,14 @@ def _is_on_few_ranks(grown: Growth) -> bool:
     return grown.part != "comm" and 0 < len(grown.ranks) <= grown.all_ranks / 2
 
 
-def _where(grown: Growth) -> str:
-    sentences = []
+def _where(grown: Growth) -> Iterator[str]:
     if grown.part:
-        ranks = ", on every rank" if len(grown.ranks) == grown.all_ranks else ", on most ranks"
-        if _is_on_few_ranks(grown):
-            ranks = f", on {'rank' if len(grown.ranks) == 1 else 'ranks'} {spans_text(grown.ranks, most=8)}"
-        ranks = ranks if grown.ranks else ", on one rank or another"
-        ranks = ranks if grown.all_ranks > 1 else ""
-        sentences.append(f"What grew is {_PARTS[grown.part]}, by {_time(grown.more_s)}{ranks}.")
+        ranks = "every rank" if len(grown.ranks) == grown.all_ranks else "most ranks"
+        ranks = ranks_text(grown.ranks) if _is_on_few_ranks(grown) else ranks if grown.ranks else "one rank or another"
+        on_ranks = f", on {ranks}" if grown.all_ranks > 1 else ""
+        yield f"What grew is {_PARTS[grown.part]}, by {_time(grown.more_s)}{on_ranks}."
     if grown.companions:
-        sentences.append(f"With it moved {'; '.join(grown.companions.values())}.")
-    return " ".join(sentences)
+        yield f"With it moved {'; '.join(grown.companions.values())}."
 
 
 def _action(case: Case, slowdown: Slowdown, grown: Growth) -> str:

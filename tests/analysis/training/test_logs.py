@@ -89,6 +89,12 @@ def test_a_loss_that_megatron_leaves_out_is_not_finite(tmp_path):
     assert (row["cause"], row["step"]) == ("loss_spike", 21) and "stops being finite" in row["evidence"]
 
 
+def test_the_steps_shown_for_a_spike_are_ten_lines_on_either_side_however_seldom_they_are_printed(tmp_path):
+    log = Megatron(every=100).launch().train(3000).train(100, loss=9).train(3000).write(tmp_path / "log")
+    (row,) = findings(log)
+    assert (row["cause"], row["step"]) == ("loss_spike", 3100) and row["command"].endswith("--step 2100-4200")
+
+
 @pytest.mark.parametrize("form", ["2024", "2025"])
 def test_torchtitans_ranks_give_one_row_with_the_last_stages_loss(tmp_path, form):
     printer = Titan(form, every=5).launch().train(50).wait(20)

@@ -22,6 +22,7 @@ def test_the_peak_is_found_in_the_history_with_the_lines_that_hold_it(tmp_path):
     source = Source(write_snapshot(tmp_path / "dump_snapshot.pickle", SEGMENTS, STEP, device=3))
     (row,) = memory(source).rows
     assert (row["rank"], row["peak_gb"], row["reserved_gb"], row["fragmented_gb"]) == (3, 46, 50, 26)
+    assert row["out_of_memory"] is False
     holders = {row["holder"]: row["size_gb"] for row in memory(source, by="holder").rows}
     assert holders == {"model.py:10 forward": 20, "model.py:20 forward": 18, "model.py:30 forward": 8}
     assert [row["allocated_gb"] for row in memory(source, by="time").rows] == [20, 20, 38, 46, 38, 38, 42, 24]

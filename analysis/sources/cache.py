@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -112,8 +113,8 @@ def digest(file: Path) -> str:
         hashed = xxhash.xxh3_128()  # SHA-256 would take a fifth of the time of a first answer.
         with file.open("rb") as stream:
             stream.seek(start)
-            for _ in range(4 * PIECE_MB):
-                hashed.update(stream.read(256 << 10))
+            for block in itertools.islice(iter(lambda: stream.read(256 << 10), b""), 4 * PIECE_MB):
+                hashed.update(block)
         return hashed.hexdigest()
 
     def read() -> str:

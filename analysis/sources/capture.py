@@ -269,9 +269,8 @@ class Capture:
     def _write_kernel_times(self, file: Path) -> None:
         def times(parts: list[Path]) -> pa.Table:
             kernels = read_parts(parts, "kernels", ["name", "start_ns", "end_ns"])
-            return pa.table(
-                {"name": kernels["name"], "duration_ns": numbers(kernels, "end_ns") - numbers(kernels, "start_ns")}
-            )
+            durations = numbers(kernels, "end_ns") - numbers(kernels, "start_ns")
+            return pa.table({"name": kernels["name"], "duration_ns": durations})
 
         parts = [[trace.path(part)] for trace in self.traces for part in trace.parts("kernels")]
         write_parquet(file, map(times, parts or [[]]))

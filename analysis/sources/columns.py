@@ -70,16 +70,17 @@ def split_by(rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, np.flatnonzero(np.diff(keys[rows])) + 1) if len(rows) else []
 
 
-def map_names(table: pa.Table, column: str, function: Callable[[str], int], missing: int = -1) -> np.ndarray:
+def map_names(table: pa.Table, column: str, function: Callable[[str], int]) -> np.ndarray:
     """A number for each row of a text column. The function runs once for each distinct text."""
     texts = table[column].combine_chunks()
     values = np.fromiter(map(function, texts.dictionary.to_pylist()), np.int64)
-    return take(values, codes(texts), missing)
+    return take(values, codes(texts))
 
 
-def codes(texts: pa.DictionaryArray) -> np.ndarray:
+def codes(texts: pa.DictionaryArray | pa.ChunkedArray) -> np.ndarray:
     """Each row's index in the dictionary, or −1."""
-    return (texts.indices.fill_null(-1) if texts.null_count else texts.indices).to_numpy()
+    indices = (texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts).indices
+    return (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
 
 
 def without_unused_names(table: pa.Table) -> pa.Table:
@@ -143,4 +144,4 @@ def write_parquet(file: Path, tables: Iterable[pa.Table]) -> None:
 def encoded(table: pa.Table) -> pa.Table:
     """The table with its text dictionary-encoded."""
     columns = [pc.dictionary_encode(c) if pa.types.is_string(c.type) else c for c in table.columns]
-    return pa.Table.from_arrays(columns, names=table.column_names)
+    return pa.table(columns, names=table.column_names)

@@ -26,7 +26,6 @@ from moescope.analysis.sources.columns import (
     write_parquet,
 )
 from moescope.analysis.sources.derived import classes, communication, inference, layers, range_labels, waits
-from moescope.analysis.sources.derived.communication import CommCalls
 from moescope.analysis.sources.derived.intervals import RangeStacks, reach_in_lane
 from moescope.analysis.sources.derived.labelling import Labeller, label_carriers
 from moescope.analysis.sources.derived.launches import Launches
@@ -42,6 +41,7 @@ _ACTIVITY_COLUMNS = ["kind", "start_ns", "end_ns", "correlation", "device"]
 _CALL_COLUMNS = ("description", "sequence", "peer")  # A range's columns that move to the kernel that it launches.
 # A send or a receive under such a name belongs to a layer, and not to a pipeline.
 _WITHIN_LAYER = re.compile(r"(?i)all.?to.?all|a2a|dispatch|combine|\bring|attn|attention")
+_EXCHANGES = ("all_to_all", "dispatch", "combine", "notify", "barrier", "send_recv")
 _CLASSES = (classes.COMMUNICATION, classes.UNCLASSIFIED, *classes.CLASSES, "memset", "graph")
 _AXIS_OF_STAGE = {
     range_labels.DISPATCH: "ep", range_labels.COMBINE: "ep", range_labels.PIPELINE: "pp",
@@ -88,8 +88,7 @@ class Attribution:
             self.counts["cut"] += int(np.count_nonzero(batch["cut"]))
             stated.append(without_unused_names(batch.filter(among(batch, "kind", "user"))))
         self._user_ranges = UserRanges(concat(stated), shard.axis, vocabulary)
-        positions = [p.members[0].position.get("pp", (0, None)) if p.members else (0, None) for p in shard.processes]
-        layers.number_virtual_stages(self._user_ranges.stated, positions)
+        layers.number_virtual_stages(self._user_ranges.stated, [process.pp for process in shard.processes])
 
         activity = shard.fetch(["kernels", "copies"], list(COLUMNS["kernels"]) if all_columns else _ACTIVITY_COLUMNS)
         self._activity, self._is_kernel = activity, among(activity, "kind", "kernel")
@@ -97,8 +96,8 @@ class Attribution:
         self._launches = Launches(activity, shard.fetch(["calls"], list(COLUMNS["calls"])), shard.axis)
         self._launched = _LaunchTotals(self._launches.points, self._user_ranges, self._is_kernel, self._durations)
         lost_ns = self._durations[self._is_kernel & ~self._launches.known]
-        self.counts.update(kernels=int(self._is_kernel.sum()), unattributed=len(lost_ns))
-        self.counts.update(unattributed_ns=int(lost_ns.sum()))
+        self.counts["kernels"] = int(self._is_kernel.sum())
+        self.counts["unattributed"], self.counts["unattributed_ns"] = len(lost_ns), int(lost_ns.sum())
 
     def totals(self) -> Iterator[pa.Table]:
         """Sums for each range name, which need no labels and so take a quarter of the time of `ranges`."""
@@ -151,16 +150,17 @@ class Attribution:
             ranks = split_by(in_launch_order[~is_complete[in_launch_order]], rank_keys)
             inferred = self._infer(ranks, labels, calls, is_comm, callers)
         self.counts["inferred"] += int(inferred.sum())
-        has_no_axis = is_comm & (calls.axes < 0)
+        axes = codes(calls["axis"]).copy()
+        has_no_axis = is_comm & (axes < 0)
         for stage, axis in _AXIS_OF_STAGE.items():
-            calls.axes[has_no_axis & (labels.stage == stage)] = ALL_AXES.index(axis)
-        calls.axes[has_no_axis & is_complete & (labels.stage == range_labels.ATTENTION)] = ALL_AXES.index("cp")
+            axes[has_no_axis & (labels.stage == stage)] = ALL_AXES.index(axis)
+        axes[has_no_axis & is_complete & (labels.stage == range_labels.ATTENTION)] = ALL_AXES.index("cp")
 
         added = {"class": decoded(kernel_classes, _CLASSES)} | launches.columns(rank_keys)
         added |= {"range_name": range_name} | labels.columns(self._user_ranges.stages) | {"inferred": inferred}
         added |= {"operator": callers["operator"], "operator_start_ns": pick(inner["start_ns"], operator)}
         added |= {name: pick(inner[name], operator) for name in ("shapes", "dtypes", "scalars")}
-        added |= calls.columns | {"axis": decoded(calls.axes, ALL_AXES)}
+        added |= {name: calls[name] for name in calls.column_names} | {"axis": decoded(axes, ALL_AXES)}
         return extend(activity, added | {"added_ns": _added_ns(activity, rank_keys, is_comm)})
 
     def _classes(self) -> np.ndarray:
@@ -180,24 +180,24 @@ class Attribution:
         return concat(kept), Labeller(self._user_ranges, concat(labelling), self._vocabulary)
 
     def _infer(
-        self, ranks: list[np.ndarray], labels: Labels, calls: CommCalls, is_comm: np.ndarray, callers: pa.Table
+        self, ranks: list[np.ndarray], labels: Labels, calls: pa.Table, is_comm: np.ndarray, callers: pa.Table
     ) -> np.ndarray:
         """`ranks` has the rows of each in order of launch."""
         activity, threads = self._activity, self._axis.thread(self._launches.points)
         roles = map_names(activity, "name", lambda name: inference.role(name, self._vocabulary.kernel_class(name)))
         roles[~self._is_kernel] = inference.OTHER
         roles[named(callers, "range_name", lambda name: name.startswith("Optimizer.step"))] = inference.UPDATE
-        could_exchange = calls.is_one_of("all_to_all", "dispatch", "combine", "notify", "barrier", "send_recv")
-        may_exchange = calls.on_axis("ep") & ~calls.is_one_of("all_reduce", "broadcast")
-        may_exchange |= (calls.axes < 0) & (could_exchange | (calls.operations < 0))
+        could_exchange = among(calls, "collective", *_EXCHANGES) | (codes(calls["collective"]) < 0)
+        may_exchange = among(calls, "axis", "ep") & ~among(calls, "collective", "all_reduce", "broadcast")
+        may_exchange |= could_exchange & (codes(calls["axis"]) < 0)
         may_exchange &= ~np.isin(labels.stage, (range_labels.GATHER_PARAMS, range_labels.REDUCE_GRADS))
         columns = {
             "roles": roles,
-            "names": codes(activity["name"].combine_chunks()),
+            "names": codes(activity["name"]),
             "durations": self._durations,
             "communicates": is_comm,
             "may_exchange": may_exchange,
-            "in_layer": calls.on_axis("tp", "cp"),
+            "in_layer": among(calls, "axis", "tp", "cp"),
             "directions": map_names(activity, "name", inference.named_direction),
             "backward": named(activity, "name", inference.named_backward),
             "streams": numbers(activity, "stream"),
@@ -222,7 +222,7 @@ def _off_main(threads: np.ndarray, main_threads: np.ndarray) -> np.ndarray:
     return (threads >= 0) & (threads != (main if main in known else known[0]))
 
 
-def _label_communication(labels: Labels, calls: CommCalls, is_complete: np.ndarray, callers: pa.Table) -> None:
+def _label_communication(labels: Labels, calls: pa.Table, is_complete: np.ndarray, callers: pa.Table) -> None:
     """A group's description says more than the module in which its call happened to be made."""
     unstated = (labels.stage < 0) | (labels.in_layer_stage() & ~is_complete)
     for axis, operations, stage in [
@@ -230,8 +230,8 @@ def _label_communication(labels: Labels, calls: CommCalls, is_complete: np.ndarr
         ("dp", ("all_gather",), range_labels.GATHER_PARAMS),
         ("dp", ("reduce_scatter", "all_reduce"), range_labels.REDUCE_GRADS),
     ]:
-        labels.stage[unstated & calls.on_axis(axis) & calls.is_one_of(*operations)] = stage
-    transfers = calls.is_one_of("point_to_point") & (labels.stage < 0) & (calls.axes < 0)
+        labels.stage[unstated & among(calls, "axis", axis) & among(calls, "collective", *operations)] = stage
+    transfers = among(calls, "collective", "point_to_point") & (labels.stage < 0) & (codes(calls["axis"]) < 0)
     for column in callers.column_names if transfers.any() else ():
         transfers &= ~named(callers, column, _WITHIN_LAYER.search)
     labels.stage[transfers] = range_labels.PIPELINE

@@ -123,7 +123,7 @@ def write(
 def _kernels(comm: pa.Table, traces: list[Trace], members: list[RankSource], rank_index: np.ndarray) -> CommKernels:
     """Which kernels can meet is told by the communicator, or failing that by the axis and the mesh."""
     ranks = numbers(comm, "rank")
-    communicators, operations, names = (codes(comm[c].combine_chunks()) for c in ("communicator", "collective", "name"))
+    communicators, operations, names = (codes(comm[column]) for column in ("communicator", "collective", "name"))
     axes = map_names(comm, "axis", ALL_AXES.index)
     keys: dict[tuple[str, str], int] = {}
     by_mesh = np.full((len(members), len(ALL_AXES) + 1), -1)  # The last column is for an unknown axis.

@@ -1,44 +1,27 @@
 """Find each communication kernel's operation, group, size and peer, from the kernel or the ranges around its launch."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from moescope.analysis.sources.columns import among, decoded, map_names, named, nullable, numbers, pick, take
+from moescope.analysis.sources.columns import among, codes, decoded, map_names, named, nullable, numbers, pick, take
 from moescope.analysis.sources.derived import classes
 from moescope.analysis.sources.derived.groups import axis_of
 from moescope.analysis.sources.derived.intervals import RangeStacks
 from moescope.analysis.sources.derived.launches import Launches
 from moescope.analysis.sources.derived.shapes import tensor_bytes
 from moescope.analysis.sources.derived.threads import ThreadAxis
-from moescope.analysis.sources.grouping import asof_join
+from moescope.analysis.sources.grouping import GroupBy, asof_join
 from moescope.instrumentation.labels import ALL_AXES
 
 OPERATIONS = tuple(classes.COLLECTIVES)
 DIRECTIONS = ("send", "recv")
 
 
-@dataclass(slots=True)
-class CommCalls:
-    """For each row of activity: indices into OPERATIONS and ALL_AXES, or −1, and the columns that describe its call."""
-
-    operations: np.ndarray
-    axes: np.ndarray
-    columns: dict[str, pa.Array]
-
-    def is_one_of(self, *operations: str) -> np.ndarray:
-        return np.array([*(operation in operations for operation in OPERATIONS), False])[self.operations]
-
-    def on_axis(self, *axes: str) -> np.ndarray:
-        return np.array([*(axis in axes for axis in ALL_AXES), False])[self.axes]
-
-
-def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table, axis: ThreadAxis) -> CommCalls:
-    """`inner` are the operators and library ranges that launch something or have a payload."""
+def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table, axis: ThreadAxis) -> pa.Table:
+    """A row for each of the activity. `inner` are the operators and library ranges that launch or have a payload."""
     activity = launches.activity
     # `nccl:all_to_all` says more than the `ncclGroupEnd` inside it or the SendRecv kernel that it launches.
     operation_of_range = map_names(inner, "name", _operation_of_range)
@@ -70,10 +53,11 @@ def describe(launches: Launches, is_comm: np.ndarray, inner: pa.Table, axis: Thr
     columns |= {
         "collective": decoded(np.where(is_comm, operations, -1), OPERATIONS),
         "bytes": nullable(_first_known(numbers(activity, "bytes"), np.where(is_comm, sizes, -1))),
-        "is_shard": pa.array(take(by_shard, source, 0) > 0),
+        "is_shard": take(by_shard, source, 0) > 0,
         "direction": decoded(np.where(is_comm, directions, -1), DIRECTIONS),
+        "axis": decoded(np.where(is_comm, axes, -1), ALL_AXES),
     }
-    return CommCalls(np.where(is_comm, operations, -1), np.where(is_comm, axes, -1), columns)
+    return pa.table(columns)
 
 
 def _payloads(
@@ -129,15 +113,10 @@ def _axis(description: str) -> int:
 
 
 def _input_bytes(ranges: pa.Table, chosen: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(chosen)
+    alike = GroupBy(codes(ranges["shapes"])[rows], codes(ranges["dtypes"])[rows])
+    inputs = ranges.select(["shapes", "dtypes"]).take(rows[alike.first]).to_pylist()
+    totals = [sum(tensor_bytes(**stated)) for stated in inputs]
     sizes = np.full(len(ranges), -1)
-    if ranges["shapes"].null_count == len(ranges):
-        return sizes
-    described = ranges.select(["shapes", "dtypes"]).filter(chosen)
-    both = pc.binary_join_element_wise(*(column.cast(pa.string()) for column in described.columns), "|")
-
-    def size(text: str) -> int:
-        total = sum(tensor_bytes(*text.split("|", 1)))
-        return int(total) if 0 < total < 2**62 else -1
-
-    sizes[chosen] = map_names(pa.table({"both": pc.dictionary_encode(both.combine_chunks())}), "both", size)
+    sizes[rows] = np.array([total if 0 < total < 2**62 else -1 for total in totals], np.int64)[alike.ids]
     return sizes

@@ -103,7 +103,7 @@ class EventBatch:
         """Those of the table's columns that have a value. On a device's events, `process` is still the device."""
         types = events.COLUMNS[self.table] | {"process": events.INT64}
         integers = {name: np.frombuffer(packed, np.int64) for name, packed in self._integers.items()}
-        found = _expand(starmap(_name_and_kind, self._names), integers.pop("name"), _OF_NAME, types)
+        found = _expand(map(_name_and_kind, self._names), integers.pop("name"), _OF_NAME, types)
         found |= _expand(starmap(_context, self._contexts), integers.pop("context"), _OF_CONTEXT, types)
         found |= {name: nullable(counter, counter == ABSENT) for name, counter in integers.items()}
         starts = _nanoseconds(self._starts, missing=NEVER)
@@ -131,14 +131,15 @@ def _expand(
     """The wanted fields of each event's row among the distinct ones. Text stays dictionary-encoded."""
     columns = {}
     for name, values in zip(names, zip(*distinct, strict=True), strict=True):
-        if name in types and any(value is not None for value in values):
+        if name in types and values.count(None) < len(values):
             columns[name] = pa.array(values, types[name])
     return dict(zip(columns, pa.record_batch(columns).take(index).columns, strict=True)) if columns else {}
 
 
-@lru_cache(maxsize=1 << 14, typed=True)  # The ranks of a job repeat each other's names.
-def _name_and_kind(cat: Scalar, stated: Scalar) -> tuple[str, str, bool]:
+@lru_cache(maxsize=1 << 16)  # The ranks of a job repeat each other's names.
+def _name_and_kind(key: tuple[Scalar, Scalar]) -> tuple[str, str, bool]:
     """And whether it is an annotation."""
+    cat, stated = key
     table, kind = category(cat)
     name = "(unnamed)" if stated is None else str(stated)
     if _WINDOWS_PATH.search(name):

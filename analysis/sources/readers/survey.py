@@ -137,9 +137,8 @@ def _describe(name: str, table: str, process: int, rows: pa.Table) -> Part:
     elif table == "copies":
         part.graph_devices = np.unique(numbers(rows, "device")[among(rows, "kind", "graph")]).tolist()
     elif table == "kernels" and len(described := _stating(rows, "description")):
-        firsts = described[GroupBy(codes(rows["description"].combine_chunks())[described]).first]
-        groups = rows.select(["description", "communicator", "group_size"]).take(firsts)
-        part.groups = [tuple(group.values()) for group in groups.to_pylist()]
+        firsts = rows.take(described[GroupBy(codes(rows["description"])[described]).first]).to_pylist()
+        part.groups = [(row["description"], row.get("communicator"), row.get("group_size")) for row in firsts]
     return part
 
 

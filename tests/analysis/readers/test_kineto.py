@@ -117,3 +117,8 @@ def test_a_file_that_a_worker_cannot_read_is_named(ranks):
     (ranks / "trace1.json").write_text('{"traceEvents": [{"args": ' + "[" * 5000 + "]" * 5000 + '}, {"a": 1')
     with pytest.raises(InputError, match=r"trace1.json: .*nests"):
         rows(ranks, "FROM kernels")
+
+
+def test_a_group_may_have_a_description_and_nothing_else(tmp_path):
+    process = Process().kernel("ncclDevKernel_SendRecv", 0, 10, **{"Process Group Description": "mesh_ep"})
+    assert rows(write(tmp_path, "kineto", process), "SELECT axis, communicator FROM kernels") == [("ep", None)]

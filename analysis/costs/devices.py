@@ -9,7 +9,7 @@ from moescope.analysis.costs.pace import Paces, Samples, fit_paces
 from moescope.analysis.selection import spans_text
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.layout import USUAL_NODE
-from moescope.analysis.step.pieces import BACKWARD, COUNTING, WEIGHTS, arrays
+from moescope.analysis.step.pieces import BACKWARD, COUNTING, WEIGHTS, Rows, arrays
 from moescope.analysis.step.replay import NOTHING, Share
 from moescope.analysis.step.step import Step
 from moescope.analysis.step.timing_rows import step_condition
@@ -48,7 +48,7 @@ class Devices:
 def find_slow_devices(step: Step, work: np.ndarray, is_evidence: np.ndarray) -> Devices:
     """`is_evidence` marks the pieces that should take equally long on all ranks. The others follow their rank."""
     compared = _Comparison(step, work, is_evidence)
-    return compared.devices() if len(compared.rows) else Devices()
+    return compared.devices() if len(compared.evidence) else Devices()
 
 
 class _Comparison:
@@ -66,22 +66,23 @@ class _Comparison:
         self.place = np.zeros_like(layout.pipeline)
         self.place[ranks] = GroupBy(pipeline, turn).ids
 
-        rows = np.flatnonzero(is_evidence)
+        evidence = self.pieces[is_evidence]
         # A schedule may leave weight gradients for later, and does so more often on some stages than on others.
-        is_delayed = (self.pieces.phase[rows] == WEIGHTS) & (step.record == "timing")
-        operations, rank = self._operations(rows, is_delayed), self.pieces.rank[rows]
-        has_peers = (operations.min(rank) < operations.max(rank))[operations.ids]
-        self.rows = rows[has_peers]
+        is_delayed = (evidence.phase == WEIGHTS) & (step.record == "timing")
+        operations = self._operations(evidence, is_delayed)
+        has_peers = operations.min_over(evidence.rank) < operations.max_over(evidence.rank)
+        self.evidence = evidence[has_peers]
         self.operation = operations.ids[has_peers]
         self.is_run = ~is_delayed[has_peers]
 
     def devices(self) -> Devices:
         step, ranks = self.step, self.step.graph.ranks
         paces = fit_paces(self._samples(), self.least)
+        cells = self.peers[ranks], self.place[ranks]
         pace = np.zeros((len(self.peers), len(step.times.step)))
-        pace[ranks] = paces.pace[self.peers[ranks], self.place[ranks]]
+        pace[ranks] = paces.pace[cells]
         found = Devices(were_compared=True, run_same_layers=self.run_same_layers)
-        found.suspects = set(ranks[paces.is_suspect[self.peers[ranks], self.place[ranks]]].tolist())
+        found.suspects = set(ranks[paces.is_suspect[cells]].tolist())
         if not pace.any():
             return found
         excess, breadth = self._excess(pace)
@@ -98,75 +99,75 @@ class _Comparison:
         found.had_more_tokens = bool(by_tokens.any())
         return found
 
-    def _operations(self, rows: np.ndarray, is_delayed: np.ndarray) -> GroupBy:
-        pieces = self.pieces
-        layer, pp_stage = pieces.layer[rows], self.step.graph.layout.pp_stage[pieces.rank[rows]]
+    def _operations(self, evidence: Rows, is_delayed: np.ndarray) -> GroupBy:
+        layer, pp_stage = evidence.layer, evidence.pp_stage
         if not self.run_same_layers:
-            pp_stage = np.where(layer >= 0, -1, pp_stage)
-            layer = np.where(layer >= 0, self._layer_kinds()[layer], -1)
-        phase = np.where(is_delayed, np.int8(BACKWARD), pieces.phase[rows])
-        return GroupBy(pp_stage, layer, pieces.stage[rows], pieces.name[rows], phase)
+            pp_stage = np.where(evidence.in_layer, -1, pp_stage)
+            layer = np.where(evidence.in_layer, self._layer_kinds()[layer], -1)
+        phase = np.where(is_delayed, np.int8(BACKWARD), evidence.phase)
+        return evidence.group_by(pp_stage, layer, "stage", "name", phase)
 
     def _samples(self) -> Samples:
-        rank, microbatch = self.pieces.rank[self.rows], self._microbatches()
-        step_index = self.step.times.index_of(self.pieces.step[self.rows])
-        samples = GroupBy(step_index, rank, microbatch)
-        actual = samples.sum(self.work[self.rows])
-        usual = samples.sum(self._usual(np.ones(len(self.rows), bool)))
-        step_index, rank, microbatch = step_index[samples.first], rank[samples.first], microbatch[samples.first]
+        evidence, microbatch, times = self.evidence, self._microbatches(), self.step.times
+        samples = evidence.group_by(times.index_of(evidence.step), "rank", microbatch)
+        actual = samples.sum(self.work[evidence.rows])
+        usual = samples.sum(self._usual(np.ones(len(evidence), bool)))
+        first, microbatch = evidence[samples.first], microbatch[samples.first]
 
         # A sample with little of its rank's work would be all noise.
-        is_small = (microbatch >= 0) & (usual <= np.median(usual[microbatch >= 0]) / 5) & (self.peers[rank] == 0)
-        kept = (actual > 0) & (usual > 0) & ~is_small
+        is_batched = microbatch >= 0
+        is_small = is_batched & (usual <= np.median(usual[is_batched]) / 5)
+        is_noise = is_small & (self.peers[first.rank] == 0)
+        is_kept = (actual > 0) & (usual > 0) & ~is_noise
+        kept = first[is_kept]
+
         column = GroupBy(np.append(microbatch, -1)).ids[:-1]  # The first is for the work of no microbatch.
-        shape = self.peers.max() + 1, self.place.max() + 1, len(self.step.times.step), column.max() + 2
-        places = self.peers[rank[kept]], self.place[rank[kept]], step_index[kept], column[kept]
-        logs = np.full(shape, np.nan)
-        logs[places] = np.log(actual[kept] / usual[kept])
+        stages, pipelines = self.peers.max() + 1, self.place.max() + 1
+        logs = np.full((stages, pipelines, len(times.step), column.max() + 2), np.nan)
+        cells = self.peers[kept.rank], self.place[kept.rank], times.index_of(kept.step), column[is_kept]
+        logs[cells] = np.log(actual[is_kept] / usual[is_kept])
         return Samples(logs[..., 1:], logs[..., 0])
 
     def _microbatches(self) -> np.ndarray:
         """Each row's, or -1 for work that no batch changes. Without labels, quarters of each kernel's runs stand in."""
-        pieces, rows = self.pieces, self.rows
-        microbatch = np.where(pieces.phase[rows] == COUNTING, -1, pieces.microbatch[rows])
+        evidence = self.evidence
+        microbatch = np.where(evidence.phase == COUNTING, -1, evidence.microbatch)
         if (microbatch >= 0).any():
             return microbatch
-        runs = GroupBy(pieces.step[rows], pieces.rank[rows], self.operation)
+        runs = evidence.group_by("step", "rank", self.operation)
         quarter = 4 * runs.row_number() // runs.count[runs.ids]
         stages = np.array([*self.step.graph.stages, ""])
-        is_optimizer = (stages == "optimizer")[pieces.stage[rows]]
+        is_optimizer = (stages == "optimizer")[evidence.stage]
         return np.zeros_like(quarter) if is_optimizer.all() else np.where(is_optimizer, -1, quarter)
 
     def _usual(self, is_sound: np.ndarray) -> np.ndarray:
         """For each row, its operation's mean time among the sound rows. A delayed part is counted with its pass."""
-        total = np.bincount(self.operation, self.work[self.rows] * is_sound)
+        total = np.bincount(self.operation, self.work[self.evidence.rows] * is_sound)
         runs = np.bincount(self.operation, self.is_run * is_sound)
         return (total / np.maximum(runs, 1))[self.operation] * self.is_run
 
     def _excess(self, pace: np.ndarray) -> tuple[Share, np.ndarray]:
         """What the slow steps lose, and for each rank the share of their time that lies in slower operations."""
-        pieces, group = self.pieces, self.step.graph.wiring.group
-        slowness = np.exp(pace[pieces.rank, self.step.times.index_of(pieces.step)])
+        pieces = self.pieces
+        slowness = np.exp(pace)[pieces.rank, self.step.times.index_of(pieces.step)]
         saved = np.where(pieces.computes, 1 - 1 / slowness, 0)
 
         # The loss lies in the operations that run longer than the rank's batches explain.
-        is_slow = slowness[self.rows] > 1
-        rows, usual = self.rows[is_slow], self._usual(~is_slow)[is_slow]
-        rank, work = pieces.rank[rows], self.work[rows]
-        ranks, operations = GroupBy(rank), GroupBy(rank, self.operation[is_slow])
-        usual_total = operations.sum(usual)[operations.ids]
-        ratio = operations.sum(work)[operations.ids] / np.maximum(usual_total, 1)
-        size = ranks.sum(work / slowness[rows]) / np.maximum(ranks.sum(usual), 1)
+        is_slow = slowness[self.evidence.rows] > 1
+        slow, usual = self.evidence[is_slow], self._usual(~is_slow)[is_slow]
+        work, ranks, operations = self.work[slow.rows], GroupBy(slow.rank), GroupBy(slow.rank, self.operation[is_slow])
+        usual_total = operations.sum_over(usual)
+        ratio = operations.sum_over(work) / np.maximum(usual_total, 1)
+        size = ranks.sum_over(work / slowness[slow.rows]) / np.maximum(ranks.sum_over(usual), 1)
         is_comparable = (usual_total > 0) & (ratio > 0)
-        saved[rows[is_comparable]] = 1 - size[ranks.ids[is_comparable]] / ratio[is_comparable]
-        in_slower = ranks.sum(work * (saved[rows] > self.least / 2))
+        saved[slow.rows[is_comparable]] = 1 - size[is_comparable] / ratio[is_comparable]
+        is_slower = saved[slow.rows] > self.least / 2
         breadth = np.zeros(len(pace))
-        breadth[rank[ranks.first]] = in_slower / np.maximum(ranks.sum(work), 1)
+        breadth[slow.rank] = ranks.sum_over(work * is_slower) / np.maximum(ranks.sum_over(work), 1)
 
         # Those who wait for it inside a stage gain as much.
-        members = np.flatnonzero(pieces.computes & (group >= 0))
-        groups = GroupBy(group[members])
-        saved[members] = groups.max(saved[members])[groups.ids]
+        members = pieces[pieces.computes & pieces.meets]
+        saved[members.rows] = GroupBy(members.meeting).max_over(saved[members.rows])
         rows = np.flatnonzero(saved)
         return Share(rows, self.work[rows] * saved[rows]), breadth
 
@@ -209,15 +210,13 @@ class _Comparison:
         rows = arrays(step.source.query("rank_steps", sql))
         is_slow = pace[rows.rank, np.searchsorted(step.steps, rows.step)] > 0
         if is_slow.any() and not is_slow.all():
-            ranks = GroupBy(rows.rank[is_slow])
-            tokens = ranks.mean(rows.tokens[is_slow])
-            more[rows.rank[is_slow][ranks.first]] = np.log(tokens / rows.tokens[~is_slow].mean())
+            slow_ranks, usual = rows.rank[is_slow], rows.tokens[~is_slow].mean()
+            more[slow_ranks] = np.log(GroupBy(slow_ranks).mean_over(rows.tokens[is_slow]) / usual)
         return more
 
     def _may_lack_sound_peers(self) -> bool:
         """All of a stage that fits one node may be slow. Our trainer's layers that are built alike then stand in."""
-        step, graph = self.step, self.step.graph
-        stage_ranks = np.bincount(graph.layout.pp_stage[graph.ranks])
+        step, stage_ranks = self.step, self.step.graph.stage_ranks
         fits_a_node = stage_ranks.max() <= (1 if step.on_cpu else USUAL_NODE)
         return bool(step.record == "timing" and step.source.config and len(stage_ranks) > 1 and fits_a_node)
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import dispatch, layout
 from moescope.analysis.sources.grouping import GroupBy, join
-from moescope.analysis.step.pieces import FORWARD, arrays, query
+from moescope.analysis.step.pieces import FORWARD, Rows, arrays, query
 from moescope.analysis.step.replay import Share
 from moescope.analysis.step.step import Step
 
@@ -73,11 +73,12 @@ class ExpertFit:
         return self.time_ms - _less_mean(self.time_ms - by_tokens, GroupBy(self.layer))
 
 
-def counted_batches(step: Step, experts: np.ndarray) -> dispatch.Batches:
+def _counted_batches(step: Step, experts: Rows) -> dispatch.Batches:
     """Of the last steps whose `dispatch` rows are quick to read. In the others, imbalance is told from times alone."""
-    passes = np.count_nonzero(step.graph.pieces.phase[experts] <= FORWARD)
+    passes = np.count_nonzero(experts.phase <= FORWARD)
     step_rows = passes * layout.sizes(step.source).experts / len(step.steps)
-    steps = step.steps[-max(int(layout.DISPATCH_ROWS / max(step_rows, 1)), 1) :]
+    count = int(layout.DISPATCH_ROWS / max(step_rows, 1))
+    steps = step.steps[-max(count, 1) :]
     return dispatch.read_batches(step.source, Selection(step=spans_text(steps)), every_step=True)
 
 
@@ -96,37 +97,35 @@ def served_by(entries: dict[str, np.ndarray], batches: dispatch.Batches, served:
     return query(sql, entries=entries | places, served=counts)
 
 
-def fit_experts(
-    step: Step, rows: np.ndarray, work: np.ndarray, slowness: np.ndarray, batches: dispatch.Batches
-) -> ExpertFit | None:
-    """`rows` are the experts' pieces, and `slowness` each one's rank's. None if none has both a time and tokens."""
-    labels = step.graph.pieces.columns(rows, "step", "microbatch", "layer", "rank")
-    groups = GroupBy(*labels.values())
-    entries = {name: label[groups.first] for name, label in labels.items()}
+def fit_experts(step: Step, experts: Rows, work: np.ndarray, slowness: np.ndarray) -> ExpertFit | None:
+    """`work` is each piece's, and `slowness` its rank's. None if no piece has both a time and tokens."""
+    labels, batches = ("step", "microbatch", "layer", "rank"), _counted_batches(step, experts)
     spans = [span for span in layout.placements(step.source, None) if span[0] <= step.steps[-1] <= span[1]]
     if not spans:
         return None
     served = dispatch.served(batches, spans, as_run=True)[:, : spans[0][2].ep]
-    counts = arrays(served_by(entries, batches, served, step.graph.layout.tp))
-    time_ms = groups.sum(work[rows])[counts.entry] / 1e6
+    groups = experts.group_by(*labels)
+    counts = arrays(served_by(experts[groups.first].columns(*labels), batches, served, step.graph.layout.tp))
+    time_ms = groups.sum(work)[counts.entry] / 1e6
     if not counts.assignments.sum() or not time_ms.sum():
         return None
+    first = groups.first[counts.entry]
+    entries, at_sound_pace = experts[first], time_ms / slowness[first]
+    compared = GroupBy(counts.batch if served.shape[1] > 1 else entries.layer)
     entry = join([counts.entry], [groups.ids])
-    rows, entry = rows[entry >= 0], entry[entry >= 0]
-    entries = {name: label[counts.entry] for name, label in entries.items()}
-    at_sound_pace = time_ms / slowness[groups.first][counts.entry]
-    compared = GroupBy(counts.batch if served.shape[1] > 1 else entries["layer"])
+    is_counted = entry >= 0
+    entry, work_ms = entry[is_counted], work[is_counted] / 1e6
     return ExpertFit(
-        **entries,
+        **entries.columns(*labels),
         time_ms=time_ms,
         assignments=counts.assignments,
         mean_assignments=counts.mean,
         most_assignments=counts.most,
         batch=counts.batch,
-        slope_ms=_slopes(entries["layer"], entries["rank"], compared, counts.assignments, at_sound_pace),
-        pieces=rows,
+        slope_ms=_slopes(entries.layer, entries.rank, compared, counts.assignments, at_sound_pace),
+        pieces=experts.rows[is_counted],
         entry=entry,
-        part=work[rows] / 1e6 / np.maximum(time_ms[entry], 1e-12),
+        part=work_ms / np.maximum(time_ms[entry], 1e-12),
     )
 
 
@@ -169,4 +168,4 @@ def _lines(groups: GroupBy, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _less_mean(values: np.ndarray, groups: GroupBy) -> np.ndarray:
-    return values - groups.mean(values)[groups.ids]
+    return values - groups.mean_over(values)

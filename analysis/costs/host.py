@@ -9,9 +9,9 @@ from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.derived.clocks import on_aligned_clock
 from moescope.analysis.sources.derived.intervals import Cover
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import Spans, StepGraph, on_one_axis
+from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.launches import STALL_NS
-from moescope.analysis.step.pieces import LOADER_NAMES, Role, arrays
+from moescope.analysis.step.pieces import LOADER_NAMES, Pieces, Role, Rows, arrays
 from moescope.analysis.step.replay import NOTHING, Link, Share
 from moescope.analysis.step.step import Step
 from moescope.analysis.step.times import ALLOCATOR_CALLS
@@ -32,7 +32,8 @@ _NAMED = f"""
         WHERE doing = 'gc' OR doing = 'data' AND (rank, thread) IN {_LAUNCHING_THREADS}
         UNION ALL SELECT file, rank, start_ns, end_ns, 'allocator' FROM calls
         WHERE regexp_matches(name, {literal(ALLOCATOR_CALLS)}))
-    SELECT rank, {_ALIGNED}, doing FROM spans JOIN clocks USING (file, rank)"""
+    SELECT rank, {on_aligned_clock("start_ns")} AS start, {on_aligned_clock("end_ns")} AS "end", doing
+    FROM spans JOIN clocks USING (file, rank)"""
 # Of all that was open for most of a stall, the shortest says most about it.
 _STALLED_IN = f"""
     WITH open AS MATERIALIZED (
@@ -67,19 +68,18 @@ def host_time(step: Step) -> HostTime:
 
 def idle_ns(step: Step, share: Share) -> np.ndarray:
     """For each of these launch calls, how much of its part the rank's GPU stood idle."""
-    graph, pieces = step.graph, step.graph.pieces
-    start, end = on_one_axis(graph.rank_steps, pieces.timeline)
-    on_device = pieces.role != Role.LAUNCH
-    began = end[share.pieces] - graph.durations.work[share.pieces].astype(np.int64)
-    busy = Cover(start[on_device], end[on_device]).within(began, end[share.pieces])
-    return np.minimum(end[share.pieces] - began - busy, share.work)
+    pieces = step.graph.pieces.on_one_axis()
+    on_device, calls = pieces[pieces.role != Role.LAUNCH], pieces[share.pieces]
+    host_ns = step.graph.durations.work[calls.rows].astype(np.int64)
+    busy_ns = Cover(on_device.start, on_device.end).within(calls.end - host_ns, calls.end)
+    return np.minimum(host_ns - busy_ns, share.work)
 
 
 def stalled_in(step: Step, stalls: Share) -> list[tuple[str | None, int, float]]:
     """The ranges, operators and calls that the host was in, each with its number of stalls and their nanoseconds."""
-    pieces, longest = step.graph.pieces, stalls.only(np.argsort(-stalls.work)[:1000])
-    end = pieces.end[longest.pieces]
-    spans = {"rank": pieces.rank[longest.pieces], "start_ns": end - longest.work.astype(np.int64), "end_ns": end}
+    longest = stalls.only(np.argsort(-stalls.work)[:1000])
+    calls = step.graph.pieces[longest.pieces]
+    spans = {"rank": calls.rank, "start_ns": calls.end - longest.work.astype(np.int64), "end_ns": calls.end}
     with step.source.open(["calls", "activity", "clocks"]) as db:
         db.register("stalls", pa.table(spans))
         db.execute(f"CREATE TEMP VIEW host_ranges AS {step.source.capture.host_ranges()}")
@@ -96,47 +96,44 @@ def _of_timing(step: Step) -> HostTime:
 
 def _held_up_by_pauses(step: Step) -> Share:
     graph, pieces, work = step.graph, step.graph.pieces, step.graph.durations.work
-    assert graph.pauses
-    struck = _during(graph, graph.pauses, np.arange(len(pieces)))
+    assert graph.pauses is not None
+    struck = _during(graph, graph.pauses, pieces[np.arange(len(pieces))])
     if not len(struck.pieces):
         return struck
     paused, gap = np.zeros((2, len(pieces)))
     paused[struck.pieces], gap[struck.pieces] = struck.work, struck.gap
     # A member that pauses during a transfer holds up all of them.
-    members = np.flatnonzero((graph.wiring.group >= 0) & pieces.communicates)
-    groups = GroupBy(graph.wiring.group[members])
-    longest_pause = groups.max(paused[members])[groups.ids]
-    paused[members] = np.minimum(longest_pause, work[members])
+    members = pieces[pieces.meets & pieces.communicates]
+    longest_pause = GroupBy(members.meeting).max_over(paused[members.rows])
+    paused[members.rows] = np.minimum(longest_pause, work[members.rows])
     if not step.on_cpu:
         # A GPU works through its queue while the host is paused, so a pause counts as far as a piece ran long.
-        alike = GroupBy(pieces.rank, pieces.layer, pieces.stage, pieces.phase)
-        is_spared = paused == 0
-        usual = alike.sum(work * is_spared) / np.maximum(alike.sum(is_spared), 1)
-        paused = np.clip(work - usual[alike.ids], 0, paused)
+        usual = pieces.group_by("rank", "layer", "stage", "phase").mean_over(work, only=paused == 0)
+        paused = np.clip(work - usual, 0, paused)
     rows = np.flatnonzero(paused + gap)
     return Share(rows, paused[rows], gap[rows])
 
 
 def _of_capture(step: Step) -> HostTime:
-    graph, pieces, edges = step.graph, step.graph.pieces, step.graph.wiring.edges
-    calls = np.flatnonzero(pieces.role == Role.LAUNCH)
+    graph, pieces, edges = step.graph, step.graph.pieces, step.graph.edges
+    calls = pieces[pieces.role == Role.LAUNCH]
     if not len(calls):
         return HostTime()
-    spans = arrays(step.source.query(["ranges", "calls", "activity", "clocks"], _NAMED))
+    table = step.source.query(["ranges", "calls", "activity", "clocks"], _NAMED)
+    doings, spans = table["doing"].to_numpy(), Pieces(**vars(arrays(table)))
     left, named = graph.durations.work.copy(), dict[str, Share]()
-    for doing in [doing for doing in ("gc", "data", "allocator") if doing in spans.doing]:
+    for doing in [doing for doing in ("gc", "data", "allocator") if doing in doings]:
         # Spans of several kinds may overlap, so each kind gets what it adds to those before it.
-        so_far = np.isin(spans.doing, [*named, doing])
-        covered = _during(graph, Spans(spans.rank[so_far], spans.start_ns[so_far], spans.end_ns[so_far]), calls)
+        covered = _during(graph, spans[np.isin(doings, [*named, doing])], calls)
         uncovered = graph.durations.work[covered.pieces] - covered.work
         added = Share(covered.pieces, left[covered.pieces] - uncovered)
         named[doing], left[covered.pieces] = added.only(added.work > 0), uncovered
 
     after_sync = edges.waiting[edges.link == Link.SYNC]
-    waited = (pieces.end - pieces.start - graph.durations.work)[after_sync]
+    waited = pieces[after_sync].ns - graph.durations.work[after_sync]
     syncs = Share(after_sync, np.clip(waited, 0, left[after_sync]))
     left[after_sync] -= syncs.work
-    rest = Share(calls, left[calls])
+    rest = Share(calls.rows, left[calls.rows])
     is_stall = rest.work > STALL_NS
     return HostTime(
         gc=named.get("gc"),
@@ -148,25 +145,25 @@ def _of_capture(step: Step) -> HostTime:
     )
 
 
-def _during(graph: StepGraph, spans: Spans, rows: np.ndarray) -> Share:
+def _during(graph: StepGraph, spans: Pieces, chosen: Rows) -> Share:
     """How much of these pieces' work and gaps lay within the spans of their rank."""
-    pieces, (gap, work) = graph.pieces, graph.durations
-    rows = rows[np.isin(pieces.rank[rows], spans.rank)]
-    if not len(rows):
+    chosen = chosen[np.isin(chosen.rank, spans.rank)]
+    if not len(chosen):
         return NOTHING
     # One time axis holds all ranks, one after another.
     low, high, ranks = int(spans.start.min()), int(spans.end.max()), np.unique(spans.rank)
 
     def on_axis(times: np.ndarray, rank: np.ndarray) -> np.ndarray:
-        return np.clip(times, low, high) - low + np.searchsorted(ranks, rank) * (high - low + 1)
+        shift = np.searchsorted(ranks, rank) * (high - low + 1)
+        return np.clip(times, low, high) - low + shift
 
     def covered(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        return cover.within(on_axis(start, pieces.rank[rows]), on_axis(end, pieces.rank[rows])).astype(float)
+        return cover.within(on_axis(start, chosen.rank), on_axis(end, chosen.rank)).astype(float)
 
     cover = Cover(on_axis(spans.start, spans.rank), on_axis(spans.end, spans.rank))
-    ended = pieces.end[rows]
-    began = ended - np.rint(work[rows]).astype(np.int64)
-    started = np.minimum(pieces.start[rows], began)
-    ready = started - np.rint(np.maximum(gap[rows], 0)).astype(np.int64)
-    share = Share(rows, covered(began, ended), covered(ready, started))
+    gap, work = (ns[chosen.rows].astype(np.int64) for ns in graph.durations)
+    began = chosen.end - work
+    started = np.minimum(chosen.start, began)
+    ready = started - np.maximum(gap, 0)
+    share = Share(chosen.rows, covered(began, chosen.end), covered(ready, started))
     return share.only(share.total > 0)

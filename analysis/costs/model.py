@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.analysis.costs.devices import Devices, find_slow_devices
-from moescope.analysis.costs.experts import ExpertFit, counted_batches, fit_experts
+from moescope.analysis.costs.experts import ExpertFit, fit_experts
 from moescope.analysis.costs.host import host_time
 from moescope.analysis.costs.sizes import Sizes, fit_sizes
 from moescope.analysis.sources.columns import take
 from moescope.analysis.sources.grouping import GroupBy, asof_join
-from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.pieces import Role, Rows
 from moescope.analysis.step.replay import NOTHING, Share
 from moescope.analysis.step.step import Step
 from moescope.planning.errors import CannotAnswer
@@ -42,7 +42,7 @@ class CostModel:
         is_own_work = self._own_work(is_spread)
 
         self.devices = find_slow_devices(step, self.left.work, is_own_work & ~is_spread)
-        self.experts = self._fit_experts(np.flatnonzero(is_expert & (pieces.layer >= 0)))
+        self.experts = self._fit_experts(pieces[is_expert & pieces.in_layer])
         by_tokens, is_uncounted = NOTHING, is_spread.copy()
         if self.experts and is_spread.any():  # With their tokens taken out, the experts are equal work too.
             by_tokens = self._take(self.experts.surplus)
@@ -51,9 +51,9 @@ class CostModel:
         if is_uncounted.any():
             self.devices = self._confirmed_by_experts(is_own_work)
         self._take(self.devices.excess)
-        by_time = self._take(self._above_expert_group(np.flatnonzero(is_uncounted)))
+        by_time = self._take(self._above_expert_group(pieces[is_uncounted]))
         self.imbalance = by_tokens.joined(by_time) if is_spread.any() else None
-        self.sizes = self._sizes(np.flatnonzero(pieces.computes & ~is_spread & (pieces.phase > 0)))
+        self.sizes = self._sizes(pieces[pieces.computes & pieces.in_pass & ~is_spread])
         self.weights = self._weights()
 
     def all_of(self, chosen: np.ndarray) -> Share:
@@ -71,14 +71,15 @@ class CostModel:
         is_named = pieces.role == Role.EXPERTS
         if is_named.any() or self.step.record == "capture" or not self.step.source.has("dispatch"):
             return is_named
-        return pieces.computes & (pieces.layer >= 0)
+        return pieces.computes & pieces.in_layer
 
     def _own_work(self, is_spread: np.ndarray) -> np.ndarray:
         """A stage in which a rank waits for another need not take equally long. It serves only if little else does."""
-        computes, work = self.graph.pieces.computes, self.left.work
-        waits_for_nobody = computes & (self.graph.wiring.group < 0)
-        is_enough = work[waits_for_nobody & ~is_spread].sum() >= work[computes].sum() / 10
-        return waits_for_nobody if is_enough else computes
+        pieces, work = self.graph.pieces, self.left.work
+        waits_for_nobody = pieces.computes & ~pieces.meets
+        comparable_ns = work[waits_for_nobody & ~is_spread].sum()
+        all_ns = work[pieces.computes].sum()
+        return waits_for_nobody if comparable_ns >= all_ns / 10 else pieces.computes
 
     def _confirmed_by_experts(self, is_own_work: np.ndarray) -> Devices:
         """More tokens lengthen the experts, and a larger shard the optimizer. Only a slow device lengthens both."""
@@ -88,67 +89,64 @@ class CostModel:
         with_experts = find_slow_devices(self.step, self.left.work, is_own_work)
         return with_experts if found.slow_ranks < with_experts.slow_ranks <= found.suspects else found
 
-    def _fit_experts(self, rows: np.ndarray) -> ExpertFit | None:
-        step, work = self.step, self.left.work
-        if len(rows) and step.steps and step.source.run and step.source.definition("dispatch"):
-            at_sound_pace = self.left.without(self.devices.excess, self.devices.doubtful).work[rows]
+    def _fit_experts(self, experts: Rows) -> ExpertFit | None:
+        step = self.step
+        if len(experts) and step.steps and step.source.run and step.source.definition("dispatch"):
+            work = self.left.work[experts.rows]
+            at_sound_pace = self.left.without(self.devices.excess, self.devices.doubtful).work[experts.rows]
+            slowness = np.maximum(work, 1) / np.maximum(at_sound_pace, 1)
             with suppress(CannotAnswer):
-                slowness = np.maximum(work[rows], 1) / np.maximum(at_sound_pace, 1)
-                return fit_experts(step, rows, work, slowness, counted_batches(step, rows))
+                return fit_experts(step, experts, work, slowness)
         return None
 
-    def _above_expert_group(self, rows: np.ndarray) -> Share:
+    def _above_expert_group(self, experts: Rows) -> Share:
         """For experts whose tokens were not counted: each rank's time above its group's mean, batch by batch."""
-        pieces, work = self.graph.pieces, self.left.work
         # Without labels, a batch is what lies before one collective.
-        has_labels = (pieces.layer[rows] >= 0) & (pieces.microbatch[rows] >= 0)
-        collective = np.zeros(len(rows), np.int64)
-        collective[~has_labels] = self._next_exchange(rows[~has_labels])
+        has_labels = experts.in_layer & experts.in_microbatch
+        collective = np.zeros(len(experts), np.int64)
+        collective[~has_labels] = self._next_exchange(experts[~has_labels])
         is_known = collective >= 0
-        rows, has_labels, collective = rows[is_known], has_labels[is_known], collective[is_known]
+        experts, has_labels, collective = experts[is_known], has_labels[is_known], collective[is_known]
 
-        labels = pieces.columns(rows, "step", "microbatch", "layer", "phase").values()
-        ep_group = self.graph.layout.ep_group[pieces.rank[rows]]
-        batches = GroupBy(ep_group, collective, *(label * has_labels for label in labels))
-        of_rank = GroupBy(batches.ids, pieces.rank[rows])
-        return Share(rows, work[rows] * _above_mean(work[rows], of_rank, batches.ids))
+        labels = experts.columns("step", "microbatch", "layer", "phase").values()
+        ep_group = self.graph.layout.ep_group[experts.rank]
+        batch = GroupBy(ep_group, collective, *(label * has_labels for label in labels)).ids
+        work = self.left.work[experts.rows]
+        return Share(experts.rows, work * _above_mean(work, GroupBy(batch, experts.rank), batch))
 
-    def _next_exchange(self, rows: np.ndarray) -> np.ndarray:
-        """The group of the all-to-all that follows each piece, or without any of the next collective, or -1."""
-        pieces, group = self.graph.pieces, self.graph.wiring.group
-        role = Role.EXCHANGE if (pieces.role == Role.EXCHANGE).any() else Role.COLLECTIVE
-        members = np.flatnonzero((group >= 0) & (pieces.role == role))
-        found = asof_join(pieces.rank[members], pieces.start[members], pieces.rank[rows], pieces.start[rows], True)
-        return take(group[members], found)
+    def _next_exchange(self, experts: Rows) -> np.ndarray:
+        """The meeting of the all-to-all that follows each piece, or without any of the next collective, or -1."""
+        pieces = self.graph.pieces
+        role = Role.EXCHANGE if Role.EXCHANGE in pieces.role else Role.COLLECTIVE
+        members = pieces[pieces.meets & (pieces.role == role)]
+        return take(members.meeting, asof_join(members.rank, members.start, experts.rank, experts.start, later=True))
 
-    def _sizes(self, rows: np.ndarray) -> Sizes | None:
+    def _sizes(self, batched: Rows) -> Sizes | None:
         config = self.step.source.config
         if config and not config.data.mask_documents:  # Our trainer's sequences are then all equal work.
             return Sizes(NOTHING)
-        sizes = fit_sizes(self.graph, self.left.work, rows, self.devices.had_more_tokens)
+        sizes = fit_sizes(self.graph.layout, batched, self.left.work[batched.rows], self.devices.had_more_tokens)
         if sizes:
             self._take(sizes.excess)
         return sizes
 
     def _weights(self) -> Weights | None:
-        pieces, pp_stage = self.graph.pieces, self.graph.layout.pp_stage
-        stage_ranks = np.bincount(pp_stage[self.graph.ranks])
+        pieces, stage_ranks = self.graph.pieces, self.graph.stage_ranks
         if np.count_nonzero(stage_ranks) < 2:
             return None
-        rows = np.flatnonzero(pieces.computes)
-        if pieces.phase[rows].any():
-            rows = rows[pieces.phase[rows] > 0]
-        stage, is_backward = pp_stage[pieces.rank[rows]], pieces.is_backward[rows]
-        work = self.left.work[rows]
-        work_per_rank = work / stage_ranks[stage]
-        stage_ms = self.step.per_step_ms(np.bincount(stage, work_per_rank, len(stage_ranks)))
-
-        above = _above_mean(work_per_rank, GroupBy(is_backward, stage), is_backward)
-        return Weights(self._take(Share(rows, work * above)), stage_ms)
+        compute = pieces[pieces.computes]
+        if compute.in_pass.any():
+            compute = compute[compute.in_pass]
+        work = self.left.work[compute.rows]
+        work_per_rank = work / stage_ranks[compute.pp_stage]
+        stage_ns = np.bincount(compute.pp_stage, work_per_rank, len(stage_ranks))
+        above = _above_mean(work_per_rank, compute.group_by("is_backward", "pp_stage"), compute.is_backward)
+        return Weights(self._take(Share(compute.rows, work * above)), self.step.per_step_ms(stage_ns))
 
 
 def _above_mean(work: np.ndarray, groups: GroupBy, peers: np.ndarray) -> np.ndarray:
     """For each row, the share of its group's time above the mean of the groups with its `peers`. It may be negative."""
-    totals, alike = groups.sum(work), GroupBy(peers[groups.first])
-    usual = alike.mean(totals)[alike.ids]
-    return (1 - usual / np.maximum(totals, 1))[groups.ids]
+    totals = groups.sum(work)
+    usual = GroupBy(peers[groups.first]).mean_over(totals)
+    above = 1 - usual / np.maximum(totals, 1)
+    return above[groups.ids]

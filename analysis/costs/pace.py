@@ -123,9 +123,11 @@ class _Fit:
         most_agree = 3 * agreeing >= 2 * is_slower.sum(axis=1, keepdims=True)
         # Where batches vary much, a slow rank may seem sound by chance. Then nothing speaks against its fixed work.
         error = np.sqrt((self.noise.own + self.noise.of_sizes) / self.times.shape[2])
-        is_sound_otherwise = is_slower & ~(overall - usual > self.fixed - 2 * error)
+        may_be_slow_otherwise = overall - usual > self.fixed - 2 * error
+        is_sound_otherwise = is_slower & ~may_be_slow_otherwise
         none_disagree = (agreeing > 0) & ~is_sound_otherwise.any(axis=1, keepdims=True)
-        return is_slower & (most_agree | none_disagree & (self.fixed > 3 * self.least))
+        is_far_slower = self.fixed > 3 * self.least
+        return is_slower & (most_agree | (none_disagree & is_far_slower))
 
     def _beyond_any_size(self) -> _Account:
         """The ranks that would be slow even if batches varied twice as much as they do."""
@@ -204,7 +206,8 @@ class _Fit:
         # Most of a stage may be slow, so the search starts from its quickest ranks.
         overall = np.nanmean(times - np.nanmean(times, axis=0), axis=1)
         quickest_first = present[np.argsort(overall[present])]
-        sound = quickest_first[: max(len(present) // 8, 2 if len(present) > 4 else 1)]
+        fewest = 2 if len(present) > 4 else 1
+        sound = quickest_first[: max(len(present) // 8, fewest)]
         for _ in range(3):
             above = np.nan_to_num(times - np.nanmedian(times[sound], axis=0))
             baseline_variance = np.median(variance) / len(sound)
@@ -230,7 +233,8 @@ class _Fit:
         fixed = self.fixed[stage, :, None]
         fits_fixed = level > np.minimum(fixed / 2, fixed - 2 * np.sqrt(level_variance))
         is_confirmed = self.is_confirmed[stage, :, None] & fits_fixed
-        score = level**2 / (2 * level_variance) - penalty - PENALTY + credit * is_confirmed
+        likelihood = level**2 / (2 * level_variance)
+        score = likelihood - penalty - PENALTY + credit * is_confirmed
         score[level < self.least] = -np.inf
         score[:, : min(1, steps - 1)] = -np.inf
         count = np.nan_to_num(score, nan=-np.inf).argmax(axis=1)

@@ -77,11 +77,13 @@ class Cost:
         sums = self.by(key)
         if not sums:
             return None
-        values = np.pad(list(sums.values()), (0, len(self.step.graph.ranks) - len(sums) if key == "rank" else 0))
-        # Many ranks' small costs would outweigh one outlier, so only what lies above the median counts.
-        usual = np.median(values[1:]) if key == "rank" and len(values) > 2 else 0
-        is_far_above = values[0] >= MOST * (values[0] + usual)
-        is_alone = values[0] - usual >= MOST * np.maximum(values - usual, 0).sum()
+        (largest, *others), usual = sums.values(), 0.0
+        if key == "rank" and (ranks := len(self.step.graph.ranks)) > 2:
+            # Many ranks' small costs would outweigh one outlier, so only what lies above the median counts.
+            usual = float(np.median(others + [0.0] * (ranks - len(sums))))
+        all_above = sum(max(ms - usual, 0) for ms in sums.values())
+        is_far_above = largest >= MOST * (largest + usual)
+        is_alone = largest - usual >= MOST * all_above
         return next(iter(sums)) if is_far_above and is_alone else None
 
 

@@ -46,7 +46,8 @@ def split_by_rank(step: Step, share: Share, after: Sequence[Removal], weight: np
         step_ms, done = shorter_ms, until
     costs = np.zeros(len(weight))
     for members, gain_ms in tiers:
-        costs[members] = max(gain_ms, 0) * weight[members] / weight[members].sum()
+        shares = weight[members] / weight[members].sum()
+        costs[members] = shares * max(gain_ms, 0)
     return costs
 
 
@@ -66,21 +67,22 @@ def rank_costs(step: Step) -> np.ndarray:
     # A rank that is never on the longest chain delays nobody.
     critical = late.only(np.isin(late.pieces, graph.longest_chain(durations)[0]))
     weight = np.bincount(graph.pieces.rank[critical.pieces], critical.total, len(costs))
-    return costs + split_by_rank(step, late.only(weight[graph.pieces.rank[late.pieces]] > 0), [slow], weight)
+    has_weight = weight[graph.pieces.rank[late.pieces]] > 0
+    return costs + split_by_rank(step, late.only(has_weight), [slow], weight)
 
 
 def _above_peers(step: Step, durations: Durations) -> Share:
-    graph, pieces = step.graph, step.graph.pieces
-    pp_stage = graph.layout.pp_stage[pieces.rank]
+    pieces = step.graph.pieces
     # The host's time and the gaps are compared as wholes, and compute stage by stage.
     stage, layer = (np.where(pieces.computes, label, -2) for label in (pieces.stage, pieces.layer))
     is_own = ~pieces.communicates & (pieces.role != Role.APART)
 
     def above_median(times: np.ndarray, *keys: np.ndarray) -> np.ndarray:
-        operations = GroupBy(pieces.step, pp_stage, *keys)
+        operations = pieces.group_by("step", "pp_stage", *keys)
         of_rank = GroupBy(operations.ids, pieces.rank)
         totals, peers = of_rank.sum(times), GroupBy(operations.ids[of_rank.first])
-        share = np.maximum(1 - peers.quantile(totals)[peers.ids] / np.maximum(totals, 1), 0)
+        usual = peers.quantile(totals)[peers.ids]
+        share = np.maximum(1 - usual / np.maximum(totals, 1), 0)
         return times * share[of_rank.ids]
 
     work = above_median(durations.work * is_own, pieces.role, stage, layer)

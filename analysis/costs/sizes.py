@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import StepGraph
-from moescope.analysis.step.pieces import WEIGHTS, arrays, query
+from moescope.analysis.step.graph import RankLayout
+from moescope.analysis.step.pieces import WEIGHTS, Rows, arrays, query
 from moescope.analysis.step.replay import NOTHING, Share
 
 # Noise strikes two halves of a microbatch apart, and long sequences slow both. What they share must be so much more.
@@ -33,27 +33,25 @@ class Sizes:
     longest: float = 1.0
 
 
-def fit_sizes(graph: StepGraph, work: np.ndarray, rows: np.ndarray, ranks_had_more_tokens: bool) -> Sizes | None:
-    """`rows` are the pieces whose time follows their microbatch. None if there are too few microbatches to tell."""
-    pieces, layout = graph.pieces, graph.layout
-    is_backward = pieces.is_backward[rows]
-    has_both_ways = is_backward.any() and not is_backward.all()
-    labels = pieces.columns(rows, "step", "rank", "microbatch")
-    labels["half"] = is_backward if has_both_ways else pieces.layer[rows] % 2 == 1
-    passes = GroupBy(*labels.values())
-    columns = {name: label[passes.first] for name, label in labels.items()}
-    rank = columns["rank"]
-    columns |= {
+def fit_sizes(layout: RankLayout, batched: Rows, work: np.ndarray, ranks_had_more_tokens: bool) -> Sizes | None:
+    """Of the pieces whose time follows their microbatch. None if there are too few microbatches to tell."""
+    has_both_ways = batched.is_backward.any() and not batched.is_backward.all()
+    half = batched.is_backward if has_both_ways else batched.layer % 2 == 1
+    passes = batched.group_by("step", "rank", "microbatch", half)
+    first = batched[passes.first]
+    pipeline = layout.pipeline[first.rank]
+    columns = first.columns("step", "microbatch", "pp_stage") | {
         "pass": np.arange(passes.size),
-        "pp_stage": layout.pp_stage[rank],
-        "pipeline": layout.pipeline[rank],
-        "ns": passes.sum(work[rows]),
-        "runs": passes.sum(pieces.phase[rows] != WEIGHTS),
+        "half": half[passes.first],
+        "pipeline": pipeline,
+        "ns": passes.sum(work),
+        "runs": passes.sum(batched.phase != WEIGHTS),
     }
     ratios = query(_RATIOS, passes=columns)
 
     # A long microbatch is long on every stage, where a device that falters is slow on one.
-    in_pipeline = layout.pp_stage.max() > 0 and GroupBy(layout.pipeline[rank]).size < GroupBy(rank).size
+    ranks_share_batches = GroupBy(pipeline).size < GroupBy(first.rank).size
+    in_pipeline = layout.pp_stage.max() > 0 and ranks_share_batches
     halves = arrays(query(_HALVES.format(half="pp_stage % 2 = 1" if in_pipeline else "half"), ratios=ratios))
     if len(halves.shared) < 8:
         return None
@@ -63,7 +61,7 @@ def fit_sizes(graph: StepGraph, work: np.ndarray, rows: np.ndarray, ranks_had_mo
     if _trimmed_rms(shared) <= SHARED_TIMES * _trimmed_rms(halves.apart):
         return Sizes(NOTHING)
     above = 1 - 1 / np.maximum(ratios["ratio"].to_numpy(), 1e-9)
-    excess = Share(rows, work[rows] * above[passes.ids])
+    excess = Share(batched.rows, work * above[passes.ids])
     return Sizes(excess, float(halves.shared.std()), float(1 + halves.shared.max()))
 
 

@@ -9,7 +9,6 @@ from moescope.analysis.costs.pricing import Cost
 from moescope.analysis.diagnosis.finding import Ask, Figure, Finding
 from moescope.analysis.report import Report
 from moescope.analysis.selection import Selection
-from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.step.pieces import Role
 from moescope.analysis.step.step import Step
 from moescope.analysis.timeline.breakdown import host_breakdown
@@ -79,10 +78,10 @@ def is_compiled(step: Step) -> bool:
 def loops_over_experts(step: Step) -> bool:
     """Whether a layer's experts take many plain matrix products, where a grouped GEMM takes two or three."""
     pieces, classes = step.graph.pieces, np.array([*step.graph.kernel_classes, None])
-    rows = np.flatnonzero((pieces.role == Role.EXPERTS) & (classes[pieces.name] == "gemm"))
-    if not len(rows) or "grouped_gemm" in classes:
+    products = pieces[(pieces.role == Role.EXPERTS) & (classes[pieces.name] == "gemm")]
+    if not len(products) or "grouped_gemm" in classes:
         return False
     # A run of the experts' products ends at the next attention kernel.
     passes = np.cumsum(pieces.computes & (classes[pieces.name] == "attention"))
-    layers = GroupBy(passes[rows], *pieces.columns(rows, "rank", "step", "microbatch", "layer", "phase").values())
+    layers = products.group_by(passes[products.rows], "rank", "step", "microbatch", "layer", "phase")
     return bool(np.median(layers.count) > 8)

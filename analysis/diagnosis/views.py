@@ -24,7 +24,7 @@ from moescope.analysis.selection import ALL, Selection, spans_text
 from moescope.analysis.sources.columns import nullable
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.pieces import Role, query
-from moescope.analysis.step.replay import Link, Timeline
+from moescope.analysis.step.replay import Link
 from moescope.analysis.step.step import Step
 from moescope.analysis.timeline.delay import few_ranks_note, ranks_that_matter
 from moescope.analysis.timeline.stages import grouped_stages
@@ -123,24 +123,24 @@ def replayed_pieces(step: Step, where: Selection, without: Sequence[str]) -> Rep
         )
     graph, pieces, case = step.graph, step.graph.pieces, Case(step.source, step.where)
     ranks = costly_ranks(step.source, where)
-    in_last_window = graph.window[graph.rank_steps.ids] == graph.window.max()
-    rows = np.flatnonzero(in_last_window & (pieces.role != Role.LAUNCH) & np.isin(pieces.rank, ranks))
-    if not len(rows):
+    in_last_window = (graph.window[pieces.rank_step] == graph.window.max()) & (pieces.role != Role.LAUNCH)
+    shown = pieces[in_last_window & np.isin(pieces.rank, ranks)]
+    if not len(shown):
         raise CannotAnswer(f"{step.source.path} has no rank among {spans_text(ranks, most=6)}.")
     removals = list(filter(None, (removal_of(case, step, cause) for cause in without)))
     cut = Link.PIPELINE if any(removal.fills_bubble for removal in removals) else None
-    begin = graph.begin[graph.rank_steps.ids]
+    begin = graph.begin[pieces.rank_step]
     timelines = {
-        "measured": Timeline(pieces.start - begin, pieces.end - begin),
-        "replayed": graph.wiring.replay(durations_without(step, removals), cut),
+        "measured": pieces.replace(start=pieces.start - begin, end=pieces.end - begin),
+        "replayed": graph.replay(durations_without(step, removals), cut),
     }
-    labels = graph.labels(rows, names=True) | {"lane": np.where(pieces.communicates[rows], "communication", "compute")}
-    both = pa.concat_tables(
-        pa.table(labels | {"timeline": [name] * len(rows), "start_ms": start[rows] / 1e6, "end_ms": end[rows] / 1e6})
-        for name, (start, end) in timelines.items()
-    )
-    merged = query(_MERGED.format(stretches=max(MOST_PIECES // (4 * len(ranks)), 1)), pieces=both)
-    selected = in_last_window & (pieces.role != Role.LAUNCH) & where.mask("rank", pieces.rank)
+    labels = graph.labels(shown, names=True) | {"lane": np.where(shown.communicates, "communication", "compute")}
+    tables = []
+    for name, timeline in timelines.items():
+        times = {"start_ms": timeline.start[shown.rows] / 1e6, "end_ms": timeline.end[shown.rows] / 1e6}
+        tables.append(pa.table(labels | times | {"timeline": [name] * len(shown)}))
+    merged = query(_MERGED.format(stretches=max(MOST_PIECES // (4 * len(ranks)), 1)), pieces=pa.concat_tables(tables))
+    selected = in_last_window & where.mask("rank", pieces.rank)
     measured_ms, replayed_ms = (timeline.end[selected].max() / 1e6 for timeline in timelines.values())
     subject = f"Step {step.steps[-1]}" if step.record == "timing" else "The capture"
     subject += " on the selected ranks" if where.rank is not None else ""

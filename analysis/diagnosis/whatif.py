@@ -21,7 +21,7 @@ from moescope.analysis.sources import layout
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.replay import Durations, Link
 from moescope.analysis.step.step import Step, choose_record
-from moescope.analysis.step.waits import Waits, find_waits
+from moescope.analysis.step.waits import Waits
 from moescope.planning.config import Config, override, to_dict
 from moescope.planning.errors import CannotAnswer, InputError
 from moescope.planning.fit import USABLE
@@ -146,9 +146,7 @@ class _Prediction:
         def exposed_ms(waits: Waits) -> float:
             return step.per_step_ms(waits.exposed_ns[~waits.in_pipeline].sum()) / len(graph.ranks)
 
-        before, after = (
-            exposed_ms(find_waits(graph, graph.wiring.replay(of), of)) for of in (graph.durations, durations)
-        )
+        before, after = (exposed_ms(step.replayed_waits(of)) for of in (graph.durations, durations))
         return {
             "predicted_ms": predicted_ms,
             "bubble_ms": 0.0 if fills_bubble else step.bubble_ms(durations),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moescope.analysis.sources.grouping import GroupBy, join, order_by
+from moescope.analysis.sources.grouping import join, order_by
 from moescope.analysis.step.pieces import PHASES
 from moescope.analysis.step.replay import Durations
 from moescope.analysis.step.step import Step
@@ -24,23 +24,22 @@ class Measured:
 
 
 def measure(step: Step, durations: Durations, tasks: list[Task], most_steps: int) -> Measured:
-    source, graph = step.source, step.graph
-    config, pieces, steps = source.config, graph.pieces, step.steps[-most_steps:]
+    source = step.source
+    config, pieces, steps = source.config, step.graph.pieces, step.steps[-most_steps:]
     assert config
     stage_size = config.mesh.stage_size
-    rows = np.flatnonzero((pieces.step >= steps[0]) & (pieces.rank < config.mesh.size))
-    rows = rows[order_by(pieces.start[rows])]
-    recorded = [pieces.rank[rows] // stage_size]
-    recorded += [label[rows] for label in (pieces.stage, pieces.layer, pieces.phase, pieces.microbatch)]
-    recorded.append(GroupBy(graph.rank_steps.ids[rows], *recorded).row_number())
+    timed = pieces[(pieces.step >= steps[0]) & (pieces.rank < config.mesh.size)]
+    timed = timed[order_by(timed.start)]
+    recorded = [timed.rank // stage_size, timed.stage, timed.layer, timed.phase, timed.microbatch]
+    recorded.append(timed.group_by("rank_step", *recorded).row_number())
 
-    stage_codes = {name: code for code, name in enumerate(graph.stages)}
+    stage_codes = {name: code for code, name in enumerate(step.graph.stages)}
     planned = np.array([_key(task, stage_codes) for task in tasks]).T
     task_of_row = join(list(planned), recorded)
-    rows, task_of_row = rows[task_of_row >= 0], task_of_row[task_of_row >= 0]
+    timed, task_of_row = timed[task_of_row >= 0], task_of_row[task_of_row >= 0]
     by_task = np.zeros((len(tasks), len(steps), stage_size))
-    place = task_of_row, np.searchsorted(steps, pieces.step[rows]), pieces.rank[rows] % stage_size
-    by_task[place] = (durations.work[rows] + np.maximum(durations.gap[rows], 0)) / 1e6
+    place = task_of_row, np.searchsorted(steps, timed.step), timed.rank % stage_size
+    by_task[place] = (durations.work[timed.rows] + np.maximum(durations.gap[timed.rows], 0)) / 1e6
 
     times: dict[TaskKind, np.ndarray] = {}
     found = np.bincount(task_of_row, minlength=len(tasks))

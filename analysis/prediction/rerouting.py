@@ -55,10 +55,9 @@ def _copy_costs_ms(on: Machine, config: Config, spares: int) -> dict[str, float]
 def _in_every_step(graph: StepGraph, saved: Share, last_step: int) -> Share:
     """In steps whose tokens were not read, each rank's experts in a layer save what they do on average in the last."""
     pieces = graph.pieces
-    rows = np.union1d(np.flatnonzero(pieces.role == Role.EXPERTS), saved.pieces)
-    alike, at = pieces.group_by(rows, "rank", "layer", "phase"), np.searchsorted(rows, saved.pieces)
-    work, in_last = np.zeros(len(rows)), pieces.step[rows] == last_step
-    work[at] = saved.work
-    on_average = (alike.sum(work * in_last) / np.maximum(alike.sum(in_last), 1))[alike.ids]
-    on_average[at] = saved.work
-    return Share(rows, on_average)
+    experts = pieces[np.union1d(np.flatnonzero(pieces.role == Role.EXPERTS), saved.pieces)]
+    counted, work = np.searchsorted(experts.rows, saved.pieces), np.zeros(len(experts))
+    work[counted] = saved.work
+    on_average = experts.group_by("rank", "layer", "phase").mean_over(work, only=experts.step == last_step)
+    on_average[counted] = saved.work
+    return Share(experts.rows, on_average)

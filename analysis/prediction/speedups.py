@@ -23,9 +23,8 @@ def sped_up(step: Step, durations: Durations, changes: Changes) -> Durations:
     require_known("rank", changes.ranks, graph.ranks.tolist(), source)
     is_transfer = pieces.communicates & (pieces.role != Role.WAIT)
     on_host = pieces.role == Role.LAUNCH
-    if changes.link != 1 and not (
-        durations.work[is_transfer].any() and (len(graph.ranks) > 1 or graph.lacks_peers.any())
-    ):
+    has_peers = len(graph.ranks) > 1 or pieces.lacks_peers.any()
+    if changes.link != 1 and not (has_peers and durations.work[is_transfer].any()):
         what = "timed transfers" if step.record == "timing" else "communication kernels"
         raise source.lacks(what, "record a job of several ranks, with a stage around each transfer")
     if changes.host != 1 and not on_host.any():

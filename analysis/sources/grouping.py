@@ -10,7 +10,7 @@ NEVER = -(2**62)  # Earlier than any time.
 class GroupBy:
     """The distinct combinations of integer keys, numbered from 0 in sorted order. `ids` has each row's number.
 
-    An aggregate has a value for each group, and `aggregate[ids]` one for each row.
+    An aggregate has a value for each group. Its `_over` form has one for each row, as SQL's OVER (PARTITION BY) does.
     """
 
     def __init__(self, *keys: np.ndarray) -> None:
@@ -44,9 +44,24 @@ class GroupBy:
         np.minimum.at(found, self.ids, values)
         return found
 
+    def sum_over(self, values: np.ndarray) -> np.ndarray:
+        return self.sum(values)[self.ids]
+
+    def max_over(self, values: np.ndarray) -> np.ndarray:
+        return self.max(values)[self.ids]
+
+    def min_over(self, values: np.ndarray) -> np.ndarray:
+        return self.min(values)[self.ids]
+
+    def mean_over(self, values: np.ndarray, only: np.ndarray | None = None) -> np.ndarray:
+        """With `only`, of those rows. It is 0 for a group that has none."""
+        if only is None:
+            return self.mean(values)[self.ids]
+        return (self.sum(values * only) / np.maximum(self.sum(only), 1))[self.ids]
+
     def argmax(self, values: np.ndarray) -> np.ndarray:
         """The last row that has its group's largest value."""
-        largest = np.flatnonzero(values == self.max(values)[self.ids])
+        largest = np.flatnonzero(values == self.max_over(values))
         rows = np.empty(self.size, np.int64)
         rows[self.ids[largest]] = largest
         return rows

@@ -7,9 +7,9 @@ from moescope.analysis.sources.derived.clocks import SLACK_NS, on_aligned_clock
 from moescope.analysis.sources.grouping import NEVER, GroupBy, changes, join, order_by
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.graph import RankLayout, StepGraph, started_ahead
-from moescope.analysis.step.launches import STALL_NS, HostSteps, LaunchRecords, host_lane
-from moescope.analysis.step.pieces import PHASE_SQL, SLIVER, Names, Pieces, Role, read_columns, text_column
-from moescope.analysis.step.replay import Edges, Wiring
+from moescope.analysis.step.launches import STALL_NS, HostSteps, Kernels, host_lane
+from moescope.analysis.step.pieces import PHASE_SQL, SLIVER, Names, Pieces, Role, Rows, query, read_columns, text_column
+from moescope.analysis.step.replay import Edges
 from moescope.analysis.step.streams import inferred_stream_waits, recorded_stream_waits
 from moescope.analysis.step.times import StepTimes
 
@@ -55,37 +55,33 @@ def capture_graph(source: Source, times: StepTimes) -> StepGraph:
     stages, names, kinds = Names(), Names(), Names()
     texts = {"stage": stages, "name": names, "caller": names, "class": kinds, "collective": kinds}
     columns, host_steps = _read(source, times, texts)
-    pieces = Pieces(*(columns.pop(name) for name in Pieces.__slots__))
-    classes = _of_each_name(pieces, columns["class"], names, kinds)
-    collectives = _of_each_name(pieces, columns["collective"], names, kinds)
+    ids, match = columns.pop("id"), columns.pop("match")
+    classes = _of_each_name(columns["name"], columns.pop("class"), names, kinds)
+    collectives = _of_each_name(columns["name"], columns.pop("collective"), names, kinds)
+    kernels = Kernels(**columns)
+    del columns
+    kernels.rank_step = GroupBy(kernels.rank).ids
+    kernels.chained = ~changes(kernels.rank) & ~changes(kernels.stream)
+    _join_collectives(kernels, _with_fused_exchanges(kernels, match, list(names.codes)))
+    layout = _layout(source, kernels, "grouped_gemm" in classes)
+    begin = _begin(kernels, host_steps, times)
 
-    recorded, recording_ranks = recorded_stream_waits(source, columns["id"])
-    inferred = inferred_stream_waits(pieces, columns["launched"], recorded, recording_ranks)
-    records = LaunchRecords(columns["launched"], columns["synced"], columns["caller"])
-    launches, launch_edges = host_lane(pieces, records, host_steps)
-    match = _with_fused_exchanges(pieces, columns["match"], list(names.codes))
-    group, leaves_early = _collectives(pieces, match)
-    edges = Edges.joined(recorded, inferred, _split_exchanges(pieces, group), launch_edges)
-    layout = _layout(source, pieces, group, "grouped_gemm" in classes)
-    begin = _begin(pieces, group, host_steps, times)
-
-    def with_launches(values: np.ndarray, of_a_launch: int = 0) -> np.ndarray:
-        return np.pad(values, (0, len(launches)), constant_values=of_a_launch)
-
-    pieces.rearrange(slice(None), [launches])
-    chained = ~changes(pieces.rank) & ~changes(pieces.stream)
-    group, leaves_early = with_launches(group, -1), with_launches(leaves_early)
+    recorded, recording_ranks = recorded_stream_waits(source, ids)
+    inferred = inferred_stream_waits(kernels, recorded, recording_ranks)
+    launches, launch_edges = host_lane(kernels, host_steps)
+    edges = Edges.joined(recorded, inferred, _split_exchanges(kernels), launch_edges)
+    del kernels.launched, kernels.synced, kernels.caller
+    kernels.rearrange(slice(None), launches)
+    kernels.pp_stage = layout.pp_stage.astype(np.int16)[kernels.rank]
     guess = "Where the trace records no stream's wait, a kernel is taken to need what last ended on another."
     return StepGraph(
-        pieces=pieces,
-        wiring=Wiring(chained, edges, group, leaves_early, pieces.role == Role.PIPELINE, pieces.timeline),
-        rank_steps=GroupBy(pieces.rank),
+        pieces=kernels,
+        edges=edges,
         window=np.zeros(len(begin), np.int32),
         begin=begin,
         layout=layout,
         stages=list(stages.codes),
         names=list(names.codes),
-        lacks_peers=with_launches(columns["lacks_peers"] > 0),
         warnings=_clock_warnings(source),
         notes=[guess] if len(inferred.link) > len(recorded.link) else [],
         kernel_classes=classes,
@@ -107,6 +103,7 @@ def _read(source: Source, times: StepTimes, texts: dict[str, Names]) -> tuple[di
     order = order_by(streams.ids, columns["start"], columns["end"])
     for name in columns:  # One at a time, so that memory does not double.
         columns[name] = columns[name][order]
+    columns["lacks_peers"] = columns["lacks_peers"] > 0
     columns["blocked"] = np.zeros(len(order), np.int8)
     return columns, HostSteps(*(column.to_numpy() for column in host_steps.columns))
 
@@ -121,64 +118,61 @@ def _clock_warnings(source: Source) -> list[str]:
     ]
 
 
-def _of_each_name(pieces: Pieces, codes: np.ndarray, names: Names, texts: Names) -> list[str | None]:
+def _of_each_name(name: np.ndarray, codes: np.ndarray, names: Names, texts: Names) -> list[str | None]:
     """A text that follows from a kernel's name, such as its class."""
     of_name = np.full(len(names.codes), -1)
-    np.maximum.at(of_name, pieces.name, codes)
+    np.maximum.at(of_name, name, codes)
     return text_column(list(texts.codes), of_name).to_pylist()
 
 
-def _begin(pieces: Pieces, group: np.ndarray, host: HostSteps, times: StepTimes) -> np.ndarray:
+def _begin(kernels: Pieces, host: HostSteps, times: StepTimes) -> np.ndarray:
     """Ranks that share a collective begin together, unless that is more than the steps' length before a rank's end."""
-    ranks = GroupBy(pieces.rank)
-    row = join([host.rank], [pieces.rank[ranks.first]])
-    first = np.minimum(ranks.min(pieces.start), take(host.start, row, -NEVER))
-    last = np.maximum(ranks.max(pieces.end), take(host.end, row, NEVER))
-    has_peers = ranks.max(group) >= 0
+    ranks = GroupBy(kernels.rank)
+    row = join([host.rank], [kernels.rank[ranks.first]])
+    first = np.minimum(ranks.min(kernels.start), take(host.start, row, -NEVER))
+    last = np.maximum(ranks.max(kernels.end), take(host.end, row, NEVER))
+    has_peers = ranks.max(kernels.meeting) >= 0
     together = first[has_peers].min(initial=-NEVER)
     length_ns = round(1e6 * times.ms.sum())
     return np.maximum(np.where(has_peers, together, first), last - length_ns)
 
 
-def _with_fused_exchanges(pieces: Pieces, match: np.ndarray, names: list[str]) -> np.ndarray:
+def _with_fused_exchanges(kernels: Pieces, match: np.ndarray, names: list[str]) -> np.ndarray:
     """DeepGEMM's mega kernel holds the experts' exchange too, so ranks that end one together met in it."""
     is_fused = np.array(["mega_moe" in name for name in names])
-    rows = np.flatnonzero(is_fused[pieces.name] & pieces.computes)
-    rows = rows[order_by(pieces.end[rows])]
-    ends_apart = np.diff(pieces.end[rows], prepend=NEVER) > SLACK_NS
-    match = match.copy()
-    match[rows] = match.max() + np.cumsum(ends_apart)
+    fused = kernels[is_fused[kernels.name] & kernels.computes]
+    fused = fused[order_by(fused.end)]
+    ends_apart = np.diff(fused.end, prepend=NEVER) > SLACK_NS
+    match[fused.rows] = match.max() + np.cumsum(ends_apart)
     return match
 
 
-def _collectives(pieces: Pieces, match: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each piece's group, and whether it had ended before the last member began."""
-    rows = np.flatnonzero(match >= 0)
-    matches = GroupBy(match[rows])
-    group = np.full(len(pieces), -1, np.int32)
-    group[rows] = np.where(matches.count[matches.ids] > 1, matches.ids, -1)
+def _join_collectives(kernels: Pieces, match: np.ndarray) -> None:
+    members = kernels[match >= 0]
+    meetings = GroupBy(match[members.rows])
+    has_peers = meetings.count[meetings.ids] > 1
+    kernels.meeting = np.full(len(kernels), -1, np.int32)
+    kernels.meeting[members.rows] = np.where(has_peers, meetings.ids, -1)
 
-    start, end = pieces.start[rows], pieces.end[rows]
-    latest_end = end + 5 * (end - start) // SLIVER
-    leaves_early = np.zeros(len(pieces), bool)
-    leaves_early[rows] = latest_end < matches.max(start)[matches.ids]
-    return group, leaves_early
+    latest_end = members.end + 5 * members.ns // SLIVER
+    kernels.leaves_early = np.zeros(len(kernels), bool)
+    kernels.leaves_early[members.rows] = latest_end < meetings.max_over(members.start)
 
 
-def _split_exchanges(pieces: Pieces, group: np.ndarray) -> Edges:
+def _split_exchanges(kernels: Pieces) -> Edges:
     """A receive that is split from its send waits for its peers' sends."""
-    rows = _members(pieces, group, Role.EXCHANGE)
-    rows = rows[order_by(pieces.name[rows])]
-    return started_ahead(pieces, rows, GroupBy(group[rows]))
+    exchanges = _members(kernels, Role.EXCHANGE)
+    exchanges = exchanges[order_by(exchanges.name)]
+    return started_ahead(exchanges, GroupBy(exchanges.meeting))
 
 
-def _members(pieces: Pieces, group: np.ndarray, role: Role) -> np.ndarray:
-    return np.flatnonzero((group >= 0) & (pieces.role == role))
+def _members(kernels: Pieces, role: Role) -> Rows:
+    return kernels[kernels.meets & (kernels.role == role)]
 
 
-def _layout(source: Source, pieces: Pieces, group: np.ndarray, has_grouped_gemms: bool) -> RankLayout:
+def _layout(source: Source, kernels: Pieces, has_grouped_gemms: bool) -> RankLayout:
     """As the trace states it, and otherwise by who communicates with whom."""
-    size = int(pieces.rank.max()) + 1
+    size = int(kernels.rank.max()) + 1
     stated = source.query(["ranks", "clocks"], _STATED_LAYOUT, size=size)
 
     def by_rank(column: str) -> np.ndarray:
@@ -186,30 +180,26 @@ def _layout(source: Source, pieces: Pieces, group: np.ndarray, has_grouped_gemms
         values[numbers(stated, "rank")] = numbers(stated, column)
         return values
 
-    pipeline, depth = _pipelines(pieces, group, size)
-    is_present = np.bincount(pieces.rank) > 0
+    pipeline, depth = _pipelines(_members(kernels, Role.PIPELINE), size)
+    is_present = np.bincount(kernels.rank) > 0
     all_state_their_stage = (by_rank("pp")[is_present] >= 0).all()
     pp_stage = np.where(is_present, by_rank("pp") if all_state_their_stage else depth, -1)
 
-    exchanges = _members(pieces, group, Role.EXCHANGE)
+    exchanges = _members(kernels, Role.EXCHANGE)
     if not len(exchanges) and has_grouped_gemms:  # Tokens may also travel by all-gather and reduce-scatter.
-        exchanges = _members(pieces, group, Role.COLLECTIVE)
-    groups, ranks = GroupBy(group[exchanges]), pieces.rank[exchanges]
+        exchanges = _members(kernels, Role.COLLECTIVE)
     ep_group = np.full(size, -1)
-    ep_group[ranks] = groups.min(ranks)[groups.ids]
+    ep_group[exchanges.rank] = GroupBy(exchanges.meeting).min_over(exchanges.rank)
     ep_group[by_rank("ep_size") == 1] = -1
     return RankLayout(pp_stage, pipeline, ep_group, by_rank("node"), by_rank("offset_ns"))
 
 
-def _pipelines(pieces: Pieces, group: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _pipelines(transfers: Rows, size: int) -> tuple[np.ndarray, np.ndarray]:
     """For each rank, the first rank of its chain of transfers, and how many hops it lies behind that."""
-    transfers = _members(pieces, group, Role.PIPELINE)
-    pairs, ranks = GroupBy(group[transfers]), pieces.rank[transfers]
-    is_pair = pairs.count == 2
-    lower, higher = pairs.min(ranks)[is_pair], pairs.max(ranks)[is_pair]
-    links = GroupBy(lower, higher).first
+    sql = "SELECT DISTINCT min(rank), max(rank) FROM transfers GROUP BY meeting HAVING count(*) = 2 ORDER BY ALL"
+    links = query(sql, transfers=transfers.columns("rank", "meeting"))
     pipeline, depth = np.arange(size), np.zeros(size, np.int64)
-    for before, after in zip(lower[links], higher[links], strict=True):
+    for before, after in zip(*links.to_pydict().values(), strict=True):
         pipeline[after] = pipeline[before]
         depth[after] = depth[before] + 1
     return pipeline, depth

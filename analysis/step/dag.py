@@ -32,7 +32,8 @@ class Dag:
         run = by_node.astype(np.int32).repeat(run_length[by_node])
 
         # An edge that reaches no later level closes a cycle. A run follows the node before it, or node -1 at time 0.
-        given = np.flatnonzero(level[run[sources]] < level[run[targets]]).astype(np.int32)
+        node_level = level[run]
+        given = np.flatnonzero(node_level[sources] < node_level[targets]).astype(np.int32)
         sources = np.concatenate([sources[given], np.where(chained[first_node], first_node - 1, -1)], dtype=np.int32)
         targets = np.concatenate([targets[given], first_node], dtype=np.int32)
         given = np.append(given, np.full(len(first_node), -1, np.int32))
@@ -76,7 +77,8 @@ class Dag:
 
     def _ends(self, sums: np.ndarray, delays: np.ndarray, nodes: np.ndarray | slice) -> np.ndarray:
         edges = self._last_edge[nodes]
-        return delays[edges] - self._lifts[edges] * self._lift + sums[1:][nodes]
+        delay = delays[edges] - self._lifts[edges] * self._lift
+        return delay + sums[1:][nodes]
 
     def _delays(self, durations: np.ndarray, cut: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         sums = np.zeros(len(durations) + 2, np.int64)
@@ -119,7 +121,8 @@ def _sweep(
             active = stuck[:1] if recorded_time is None else stuck[[recorded_time(stuck).argmin()]]
         # Each active lane runs up to the first node that still waits, or to the end of the window.
         is_next[active] = False
-        window = free[active[:, None] + ahead[: min(max(_WINDOW_CELLS // len(active), 6), longest)]]
+        width = max(_WINDOW_CELLS // len(active), 6)
+        window = free[active[:, None] + ahead[:width]]
         window[:, -1] = False
         length = window.argmin(axis=1) + 1
         following = active + length
@@ -141,10 +144,10 @@ def _sweep(
 
 
 def _sum_before(counts: np.ndarray) -> np.ndarray:
-    return np.cumsum(counts) - counts
+    return counts.cumsum() - counts
 
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, joined."""
-    ends = lengths.cumsum()
-    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
+    offsets = (starts - _sum_before(lengths)).repeat(lengths)
+    return offsets + np.arange(len(offsets))

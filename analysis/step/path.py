@@ -8,8 +8,7 @@ from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import Role, query, text_column
 from moescope.analysis.step.times import StepTimes
 
-_KINDS = ("kernel", "stage", "communication", "copy", "launch", "wait")
-KERNEL, STAGE, COMMUNICATION, COPY, LAUNCH, WAIT = range(6)
+_KINDS = {Role.COPY: "copy", Role.LAUNCH: "launch", Role.WAIT: "wait"}
 # A chain ends with its step. It may begin earlier, where steps overlap, and that part is cut off. So is what a piece
 # overlaps of the one before it, which shows as a wait of less than nothing.
 _LAID_OUT = """
@@ -35,18 +34,18 @@ _LAID_OUT = """
 
 def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
     """Each piece on the chain gives up to two rows: the wait until it began, and its run."""
-    pieces, (gap, work) = graph.pieces, graph.durations
-    chain, by_its_start = graph.longest_chain(graph.durations)
-    only_arrives = by_its_start & (graph.wiring.group[chain] >= 0)
-    rank_step = graph.rank_steps.ids[chain]
+    gap, work = graph.durations
+    rows, by_its_start = graph.longest_chain(graph.durations)
+    chain = graph.pieces[rows]
+    only_arrives = by_its_start & chain.meets
     links = graph.labels(chain, names=True) | {
-        "stream": nullable(pieces.stream[chain]),
-        "kind": text_column(_KINDS, _kinds(graph, chain)),
+        "stream": nullable(chain.stream),
+        "kind": _kinds(chain.role, "kernel" if graph.kernel_classes else "stage"),
         "place": np.arange(len(chain)),
-        "chain": graph.window[rank_step],
-        "begin_ns": graph.begin[rank_step],
-        "wait_ns": np.where(by_its_start, gap[chain], 0).astype(np.int64),
-        "run_ns": np.where(only_arrives, 0, work[chain]).astype(np.int64),
+        "chain": graph.window[chain.rank_step],
+        "begin_ns": graph.begin[chain.rank_step],
+        "wait_ns": np.where(by_its_start, gap[rows], 0).astype(np.int64),
+        "run_ns": np.where(only_arrives, 0, work[rows]).astype(np.int64),
     }
     count = int(graph.window.max()) + 1
     measured_ms = times.ms if count == len(times.ms) else times.ms.sum(keepdims=True)
@@ -58,12 +57,6 @@ def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
     return query(_LAID_OUT, links=links, chains=chains)
 
 
-def _kinds(graph: StepGraph, rows: np.ndarray) -> np.ndarray:
-    role = graph.pieces.role[rows]
-    choices = {
-        COPY: role == Role.COPY,
-        LAUNCH: role == Role.LAUNCH,
-        WAIT: role == Role.WAIT,
-        COMMUNICATION: role >= Role.EXCHANGE,
-    }
-    return np.select(list(choices.values()), list(choices), KERNEL if graph.kernel_classes else STAGE)
+def _kinds(roles: np.ndarray, of_work: str) -> pa.Array:
+    kinds = [_KINDS.get(role, "communication" if role >= Role.EXCHANGE else of_work) for role in Role]
+    return text_column(kinds, roles)

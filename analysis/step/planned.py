@@ -34,11 +34,13 @@ class PlannedGraph:
 
         # The pieces are all tasks of the first rank of each stage, then those of the second, and so on.
         self.stage_size, rank = stage_size, np.arange(stage_size)[:, None]
-        edges = Edges.of(rank * len(tasks) + needed, rank * len(tasks) + needing)
+        first_piece = rank * len(tasks)
+        edges = Edges.of(first_piece + needed, first_piece + needing)
         members = np.array([{"ep": ep, "stage": stage_size, None: 1}[task.group] for task in tasks])
-        group = np.where(members > 1, np.arange(len(tasks)) * stage_size + rank // members, -1).ravel()
-        none = np.zeros(len(group), bool)
-        self._wiring = Wiring(np.tile(follows, stage_size), edges, group, leaves_early=none, in_pipeline=none)
+        first_meeting = np.arange(len(tasks)) * stage_size
+        meeting = np.where(members > 1, first_meeting + rank // members, -1).ravel()
+        none = np.zeros(len(meeting), bool)
+        self._wiring = Wiring(np.tile(follows, stage_size), edges, meeting, leaves_early=none, in_pipeline=none)
 
         on_compute = np.array([task.stream == "compute" for task in tasks])
         is_pipeline = np.array([task.label[0] == "pipeline" for task in tasks])
@@ -52,10 +54,11 @@ class PlannedGraph:
         """`ms` is how long each task takes on each rank: [ranks of a stage, tasks]."""
         durations = Durations(gap=np.zeros(ms.size), work=1e6 * ms.ravel())
         ends = self._wiring.ends(durations, np.arange(ms.size)).reshape(ms.shape) / 1e6
-        stood = (np.diff(ends, axis=1, prepend=0) - np.where(self._is_collective, 0, ms)).mean(axis=0)
-        bubble = np.bincount(self._pp_rank, stood * (self._counted & self._after_pipeline)).min()
-        exposed = stood[self._counted & ~self._after_pipeline].sum() / self._pp
-        return PlannedStep(float(ends.max()), max(float(bubble), 0.0), max(float(exposed), 0.0))
+        worked = np.where(self._is_collective, 0, ms)
+        stood = np.mean(np.diff(ends, prepend=0) - worked, axis=0) * self._counted
+        bubble = np.bincount(self._pp_rank, stood * self._after_pipeline).min()
+        exposed = stood[~self._after_pipeline].sum() / self._pp
+        return PlannedStep(*np.maximum([ends.max(), bubble, exposed], 0).tolist())
 
 
 def modelled_step(config: Config, task_ms: Callable[[TaskKind], float]) -> PlannedStep:
@@ -74,7 +77,8 @@ def modelled_step(config: Config, task_ms: Callable[[TaskKind], float]) -> Plann
     if layout.microbatches <= steady + 2:
         return PlannedStep(*replayed(layout.microbatches).tolist())
     short, longer = replayed(steady), replayed(steady + 2)
-    return PlannedStep(*(short + (longer - short) * (layout.microbatches - steady) / 2).tolist())
+    per_microbatch = (longer - short) / 2
+    return PlannedStep(*(short + per_microbatch * (layout.microbatches - steady)).tolist())
 
 
 _shared_graph = lru_cache(maxsize=32)(PlannedGraph)

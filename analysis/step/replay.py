@@ -76,7 +76,8 @@ class Edges(NamedTuple):
     def of(awaited: np.ndarray, waiting: np.ndarray, link: Link = Link.SEEN) -> "Edges":
         """Pairs in which either is -1 are left out."""
         both = (awaited >= 0) & (waiting >= 0)
-        return Edges(awaited[both].astype(np.int32), waiting[both].astype(np.int32), np.full(both.sum(), link, np.int8))
+        awaited, waiting = awaited[both].astype(np.int32), waiting[both].astype(np.int32)
+        return Edges(awaited, waiting, np.full(len(awaited), link, np.int8))
 
     @staticmethod
     def joined(*parts: "Edges") -> "Edges":
@@ -85,16 +86,16 @@ class Edges(NamedTuple):
 
 @dataclass(eq=False)
 class Wiring:
-    """The pieces stand lane by lane, in order of time. In a replay, `cut` leaves out the waits of one kind.
+    """The arrays are columns of `Pieces`, which stand lane by lane. `cut` leaves out the waits of one kind.
 
-    A piece is a node of the `Dag`. A member of a group is two: its arrival, and its end. Between them lies the group's
-    own node, which waits for all arrivals.
+    A piece is a node of the `Dag`. A member of a meeting is two: its arrival, and its end. Between them lies the
+    meeting's own node, which waits for all arrivals.
     """
 
-    chained: np.ndarray  # It follows the piece before it.
+    chained: np.ndarray
     edges: Edges
-    group: np.ndarray  # Equal for pieces that meet, as a collective's members or a send and its receive. -1 for none.
-    leaves_early: np.ndarray  # A member that does not wait for the others, as a buffered send.
+    meeting: np.ndarray
+    leaves_early: np.ndarray
     in_pipeline: np.ndarray
     recorded: Timeline | None = None  # Only a record can hold a cycle, and its times decide where that is broken.
 
@@ -112,7 +113,7 @@ class Wiring:
         began[early] = np.minimum(began[early], end[early])
         gap = began - ready
 
-        last_arrival = self._groups.max(began[self._members])[self._groups.ids]
+        last_arrival = self._meetings.max_over(began[self._members])
         began[self._members[self._stays]] = last_arrival[self._stays]
         return Durations(gap.astype(float), np.maximum(end - began, 0).astype(float))
 
@@ -139,34 +140,34 @@ class Wiring:
 
     @cached_property
     def _members(self) -> np.ndarray:
-        return np.flatnonzero(self.group >= 0)
+        return np.flatnonzero(self.meeting >= 0)
 
     @cached_property
     def _stays(self) -> np.ndarray:
         return ~self.leaves_early[self._members]
 
     @cached_property
-    def _groups(self) -> GroupBy:
-        return GroupBy(self.group[self._members])
+    def _meetings(self) -> GroupBy:
+        return GroupBy(self.meeting[self._members])
 
     @cached_property
     def _end_node(self) -> np.ndarray:
-        return np.cumsum(1 + (self.group >= 0), dtype=np.int32) - 1
+        return np.cumsum(1 + (self.meeting >= 0), dtype=np.int32) - 1
 
     @cached_property
     def _start_node(self) -> np.ndarray:
-        return self._end_node - (self.group >= 0)
+        return self._end_node - (self.meeting >= 0)
 
     @cached_property
     def _dag(self) -> Dag:
         members, start_node, end_node = self._members, self._start_node, self._end_node
         piece_nodes = int(end_node[-1]) + 1
-        group_node = piece_nodes + self._groups.ids
-        chained = np.zeros(piece_nodes + self._groups.size, bool)
+        meeting_node = piece_nodes + self._meetings.ids
+        chained = np.zeros(piece_nodes + self._meetings.size, bool)
         chained[end_node[members]] = True
         chained[start_node] = self.chained
-        sources = [group_node[self._stays], end_node[self.edges.awaited], start_node[members]]
-        targets = [end_node[members[self._stays]], start_node[self.edges.waiting], group_node]
+        sources = [meeting_node[self._stays], end_node[self.edges.awaited], start_node[members]]
+        targets = [end_node[members[self._stays]], start_node[self.edges.waiting], meeting_node]
         awaited, waiting = np.concatenate(sources, dtype=np.int32), np.concatenate(targets, dtype=np.int32)
         return Dag(chained, awaited, waiting, self._recorded_time)
 
@@ -181,8 +182,8 @@ class Wiring:
         """Marks the edges of `_dag`, in its order."""
         if cut is None:
             return None
-        of_groups = self.in_pipeline[self._members[self._stays]] & (cut == Link.PIPELINE)
-        return np.concatenate([of_groups, self.edges.link == cut, np.zeros(len(self._members), bool)])
+        of_meetings = self.in_pipeline[self._members[self._stays]] & (cut == Link.PIPELINE)
+        return np.concatenate([of_meetings, self.edges.link == cut, np.zeros(len(self._members), bool)])
 
     def _node_durations(self, durations: Durations) -> np.ndarray:
         members = self._members

@@ -123,8 +123,16 @@ class Step:
 
     @cached_property
     def waits(self) -> Waits:
-        graph = self.graph
-        return find_waits(graph, graph.pieces.timeline, graph.durations, graph.pieces.blocked)
+        return find_waits(self.graph.pieces, self._host_ns(self.graph.durations))
+
+    def replayed_waits(self, durations: Durations) -> Waits:
+        return find_waits(self.graph.replay(durations), self._host_ns(durations))
+
+    def _host_ns(self, durations: Durations) -> np.ndarray | int:
+        """In a `timing` table, the gap before a stage is the host's work."""
+        if self.record == "capture":
+            return 0
+        return np.maximum(durations.gap, 0).astype(np.int64) * self.graph.pieces.chained
 
     @cached_property
     def critical_path(self) -> pa.Table:
@@ -158,9 +166,9 @@ class Step:
 
     @cached_property
     def has_pipeline(self) -> bool:
-        wiring = self.graph.wiring
-        is_paired = wiring.in_pipeline & (wiring.group >= 0)
-        return bool(is_paired.any() or (wiring.edges.link == Link.PIPELINE).any())
+        pieces = self.graph.pieces
+        is_paired = pieces.in_pipeline & pieces.meets
+        return bool(is_paired.any() or Link.PIPELINE in self.graph.edges.link)
 
     def bubble_ms(self, durations: Durations | None = None) -> float:
         """What filling and draining take: the gain if no rank waited for the pipeline, with all microbatches alike.
@@ -177,20 +185,17 @@ class Step:
 
     def _bubble_ms(self, durations: Durations) -> float:
         if not self.has_pipeline:  # Where the other ends are not in the record, all that is known is that ranks waited.
-            has_transfers = self.graph.wiring.in_pipeline.any()
+            has_transfers = self.graph.pieces.in_pipeline.any()
             waited_ns = self.waits.exposed_ns[self.waits.in_pipeline].sum() if has_transfers else 0
             return float(self.per_step_ms(waited_ns)) / len(self.graph.ranks)
-        operations = self._operations
-        gap, work = (operations.mean(ns)[operations.ids] for ns in durations)
-        work[self.graph.wiring.in_pipeline] = 0
+        gap, work = map(self._operations.mean_over, durations)
+        work[self.graph.pieces.in_pipeline] = 0
         alike = Durations(gap, work)
         return self.replayed_ms(alike) - self.replayed_ms(alike, Link.PIPELINE)
 
     @cached_property
     def _operations(self) -> GroupBy:
-        graph, pieces = self.graph, self.graph.pieces
-        pp_stage = graph.layout.pp_stage[pieces.rank]
-        return GroupBy(pp_stage, pieces.name, pieces.role, pieces.layer, pieces.phase, graph.wiring.chained)
+        return self.graph.pieces.group_by("pp_stage", "name", "role", "layer", "phase", "chained")
 
     @cached_property
     def explained_pct(self) -> float:
@@ -199,8 +204,8 @@ class Step:
         Every wait must then follow from the graph, and so a graph that lacks edges between the ranks falls short.
         """
         graph, (gap, work) = self.graph, self.graph.durations
-        pieces, edges = graph.pieces, graph.wiring.edges
-        is_unmatched = pieces.communicates & (graph.wiring.group < 0)
+        pieces, edges = graph.pieces, graph.edges
+        is_unmatched = pieces.communicates & ~pieces.meets
         crosses_ranks = pieces.rank[edges.awaited] != pieces.rank[edges.waiting]
         is_unmatched[edges.waiting[crosses_ranks]] = False
         work_alone = Durations(np.minimum(gap, 0), np.where(is_unmatched, 0, work))

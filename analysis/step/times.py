@@ -218,4 +218,6 @@ def _slow_first_steps(ms: np.ndarray) -> int:
         return 0
     is_slow = ms > START_UP_TIMES * np.median(ms[len(ms) // 2 :])
     count = int(is_slow.sum())
-    return count if count <= min(WARM_UP_STEPS, len(ms) // 2) and is_slow[:count].all() else 0
+    are_few = count <= min(WARM_UP_STEPS, len(ms) // 2)
+    come_first = is_slow[:count].all()
+    return count if are_few and come_first else 0

@@ -5,10 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moescope.analysis.sources.derived.intervals import Cover, exposure
-from moescope.analysis.sources.grouping import GroupBy
-from moescope.analysis.step.graph import StepGraph, on_one_axis
-from moescope.analysis.step.pieces import Role
-from moescope.analysis.step.replay import Durations, Timeline
+from moescope.analysis.step.pieces import Pieces, Role, Rows
 
 
 class Waits(NamedTuple):
@@ -21,36 +18,31 @@ class Waits(NamedTuple):
     late_ns: np.ndarray  # and this much of that for the last member.
 
 
-def find_waits(graph: StepGraph, timeline: Timeline, durations: Durations, blocked: np.ndarray | None = None) -> Waits:
-    """`blocked` is the waiting that the record states. The rest follows from the timeline."""
-    pieces = graph.pieces
-    rows = np.flatnonzero(pieces.communicates)
-    in_pipeline = pieces.role[rows] == Role.PIPELINE
-    peer_ns = _until_last_member(graph.wiring.group[rows], timeline.start[rows], timeline.end[rows])
-    start, end = on_one_axis(graph.rank_steps, timeline)
-    opened, closed = start[rows], end[rows]
-    all_arrived = opened + peer_ns
+def find_waits(pieces: Pieces, host_ns: np.ndarray | int) -> Waits:
+    """Some are stated, and the rest follow from the pieces' times. `host_ns` is the host's work before each piece."""
+    is_transfer = pieces.communicates
+    peer_ns = _until_last_member(pieces[is_transfer])
+    pieces = pieces.on_one_axis()
+    transfers = pieces[is_transfer]
+    all_arrived = transfers.start + peer_ns
 
     # A stated wait lies at its transfer's end.
-    exposed = np.zeros(len(rows), np.int64) if blocked is None else blocked[rows].astype(np.int64)
+    exposed = transfers.blocked.astype(np.int64)
     is_stated = exposed > 0
-    stood_from = closed - exposed
+    stood_from = transfers.end - exposed
     late = np.where(peer_ns > 0, np.maximum(all_arrived - stood_from, 0), 0)
 
-    work = np.flatnonzero(pieces.role < Role.COPY)
-    work_from = start[work]
-    if graph.pauses:  # In a `timing` table, the gap before a stage is the host's work.
-        host_ns = np.maximum(durations.gap[work], 0) * graph.wiring.chained[work]
-        work_from -= host_ns.astype(np.int64)
-    busy_from = np.append(work_from, np.maximum(stood_from, opened)[is_stated])
-    busy = Cover(busy_from, np.append(end[work], closed[is_stated]))
-    others = np.flatnonzero(exposed == 0)
-    times = opened[others], closed[others], all_arrived[others]
-    exposed[others], late[others] = exposure(busy, *times, in_pipeline[others])
-    return Waits(rows, in_pipeline, peer_ns, exposed, late)
+    is_work = pieces.role < Role.COPY
+    work_from = (pieces.start - host_ns)[is_work]
+    stated_from = np.maximum(stood_from, transfers.start)[is_stated]
+    busy = Cover(np.append(work_from, stated_from), np.append(pieces.end[is_work], transfers.end[is_stated]))
+    others = transfers[~is_stated]
+    found = exposure(busy, others.start, others.end, all_arrived[~is_stated], others.in_pipeline)
+    exposed[~is_stated], late[~is_stated] = found
+    return Waits(transfers.rows, transfers.in_pipeline, peer_ns, exposed, late)
 
 
-def _until_last_member(group: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    groups = GroupBy(group)
-    last_start = np.clip(groups.max(start)[groups.ids], start, end)
-    return np.where(group >= 0, last_start - start, 0)
+def _until_last_member(transfers: Rows) -> np.ndarray:
+    last_start = transfers.group_by("meeting").max_over(transfers.start)
+    waited_until = np.clip(last_start, transfers.start, transfers.end)
+    return np.where(transfers.meets, waited_until - transfers.start, 0)

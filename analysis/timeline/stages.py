@@ -14,8 +14,7 @@ from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.derived.intervals import Cover, exposure
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.graph import on_one_axis
-from moescope.analysis.step.pieces import Role, query
+from moescope.analysis.step.pieces import Role, query, text_column
 from moescope.analysis.step.step import Step, choose_record, times_stages
 from moescope.instrumentation.labels import LAYER_STAGES, PHASES
 from moescope.planning.errors import CannotAnswer, InputError
@@ -136,39 +135,38 @@ def _work(step: Step) -> pa.Table:
     adds_ns, in_bubble = _adds_ns(step), _bubble_ns(step)
     parts = [_pieces(step, adds_ns, in_bubble), _bubble(step, in_bubble)]
     if pauses := step.graph.pauses:
-        paused = {"step": pauses.step, "rank": pauses.rank, "time_ns": pauses.end - pauses.start}
-        parts.append(_named("gc", "waiting", paused))
+        parts.append(_named("gc", "waiting", pauses.columns("step", "rank") | {"time_ns": pauses.ns}))
     return pa.concat_tables([*parts, *_untimed(step, adds_ns)], promote_options="permissive")
 
 
 def _pieces(step: Step, adds_ns: np.ndarray, in_bubble: np.ndarray) -> pa.Table:
     graph, pieces, waits = step.graph, step.graph.pieces, step.waits
-    rows = np.flatnonzero(pieces.role != Role.LAUNCH)
-    time_ns, adds_ns = pieces.end - pieces.start, adds_ns.copy()
+    adds_ns, exposed_ns = adds_ns.copy(), np.full(len(pieces), -1)
     adds_ns[waits.pieces] -= in_bubble
-    exposed_ns = np.full(len(pieces), -1)
-    exposed_ns[waits.pieces] = np.minimum(waits.exposed_ns, time_ns[waits.pieces])
+    exposed_ns[waits.pieces] = waits.exposed_ns
+    work = pieces[pieces.role != Role.LAUNCH]
+    exposed_ns = np.minimum(exposed_ns[work.rows], work.ns)
     kinds = [_KINDS.get(role, "communication" if role >= Role.EXCHANGE else "compute") for role in Role]
-    stages, stage = [*graph.stages, "copies", "communication", UNLABELLED], pieces.stage[rows]
-    choices = [pieces.role[rows] == Role.COPY, (stage < 0) & pieces.communicates[rows], stage < 0]
+    stages = [*graph.stages, "copies", "communication", UNLABELLED]
+    choices = [work.role == Role.COPY, (work.stage < 0) & work.communicates, work.stage < 0]
     columns = {
-        "stage": pa.array(stages).take(np.select(choices, len(graph.stages) + np.arange(3), stage)),
-        "kind": pa.array(kinds).take(pieces.role[rows]),
-        "start_ns": pieces.start[rows],
-        "end_ns": pieces.end[rows],
-        "time_ns": time_ns[rows],
-        "hidden_ns": nullable((time_ns - exposed_ns)[rows], exposed_ns[rows] < 0),
-        "exposed_ns": nullable(exposed_ns[rows]),
-        "adds_ns": adds_ns[rows],
+        "stage": text_column(stages, np.select(choices, len(graph.stages) + np.arange(3), work.stage)),
+        "kind": text_column(kinds, work.role),
+        "start_ns": work.start,
+        "end_ns": work.end,
+        "time_ns": work.ns,
+        "hidden_ns": nullable(work.ns - exposed_ns, exposed_ns < 0),
+        "exposed_ns": nullable(exposed_ns),
+        "adds_ns": adds_ns[work.rows],
     }
-    return pa.table(graph.labels(rows) | columns)
+    return pa.table(graph.labels(work) | columns)
 
 
 def _bubble(step: Step, in_bubble: np.ndarray) -> pa.Table:
-    rows, ns = step.waits.pieces[in_bubble > 0], in_bubble[in_bubble > 0]
-    labels = {name: label for name, label in step.graph.labels(rows).items() if name in ("step", "rank", "microbatch")}
-    end = step.graph.pieces.end[rows]
-    return _named(BUBBLE, "waiting", labels | {"start_ns": end - ns, "end_ns": end, "time_ns": ns, "adds_ns": ns})
+    waits, ns = step.graph.pieces[step.waits.pieces[in_bubble > 0]], in_bubble[in_bubble > 0]
+    labels = {name: nullable(label) for name, label in waits.columns("step", "rank", "microbatch").items()}
+    times = {"start_ns": waits.end - ns, "end_ns": waits.end, "time_ns": ns, "adds_ns": ns}
+    return _named(BUBBLE, "waiting", labels | times)
 
 
 def _untimed(step: Step, adds_ns: np.ndarray) -> Iterator[pa.Table]:
@@ -192,15 +190,14 @@ def _named(stage: str, kind: str, columns: dict[str, Any]) -> pa.Table:
 
 def _adds_ns(step: Step) -> np.ndarray:
     """For work, what nothing that started earlier covers. Copies count where no kernel runs, and waits as exposed."""
-    graph, pieces = step.graph, step.graph.pieces
-    start, end = on_one_axis(graph.rank_steps, pieces.timeline)
+    pieces = step.graph.pieces.on_one_axis()
+    work, copies = pieces[pieces.role < Role.COPY], pieces[pieces.role == Role.COPY]
+    kernels = pieces[(pieces.role != Role.COPY) & (pieces.role != Role.LAUNCH)]
     adds_ns = np.zeros(len(pieces), np.int64)
-    is_kernel = (pieces.role != Role.COPY) & (pieces.role != Role.LAUNCH)
-    for chosen, above in ((pieces.role < Role.COPY, np.arange(0)), (pieces.role == Role.COPY, is_kernel)):
-        rows = np.flatnonzero(chosen)
-        if len(rows):
-            times = start[rows], end[rows], start[rows], np.zeros(len(rows), bool)
-            adds_ns[rows] = exposure(Cover(start[above], end[above]), *times)[0]
+    for chosen, above in ((work, kernels[np.arange(0)]), (copies, kernels)):
+        if len(chosen):
+            times = chosen.start, chosen.end, chosen.start, chosen.in_pipeline
+            adds_ns[chosen.rows] = exposure(Cover(above.start, above.end), *times)[0]
     adds_ns[step.waits.pieces] = step.waits.exposed_ns
     return adds_ns
 

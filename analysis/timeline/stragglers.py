@@ -41,13 +41,10 @@ def stragglers(source: Source, where: Selection = ALL, by: By = "rank", top: int
     """A rank's cost is the replay's gain when it keeps its peers' pace. `--rank` picks the ranks to blame."""
     step = Step.of(source, where).require(where)
     graph, waits = step.graph, step.waits
-    meets = graph.wiring.group[waits.pieces] >= 0
-    rows = waits.pieces[meets]
-    members = graph.labels(rows) | {
-        "meeting": graph.wiring.group[rows],
-        "collective": text_column(graph.collectives or graph.names, graph.pieces.name[rows]),
-        "start": graph.pieces.start[rows],
-    }
+    meets = graph.pieces.meets[waits.pieces]
+    transfers = graph.pieces[waits.pieces[meets]]
+    members = graph.labels(transfers) | transfers.columns("meeting", "start")
+    members["collective"] = text_column(graph.collectives or graph.names, transfers.name)
     members |= {name: getattr(waits, name)[meets] for name in ("in_pipeline", "peer_ns", "late_ns")}
     if not query(f"FROM members WHERE {where.condition(['layer'])} LIMIT 1", members=members).num_rows:
         chosen = " in the selection" if where else ""

@@ -17,12 +17,12 @@ CPU_EXCHANGE_MS = 2
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
-    graph, pieces = model.graph, model.graph.pieces
-    share = model.all_of(pieces.communicates & (pieces.role != Role.WAIT) & ~graph.lacks_peers)
+    pieces = model.graph.pieces
+    share = model.all_of(pieces.communicates & (pieces.role != Role.WAIT) & ~pieces.lacks_peers)
     if not len(share.pieces):
         return None
     if model.step.on_cpu:  # A slow link delays every message, and a busy machine only some.
-        alike = pieces.group_by(share.pieces, "rank", "layer", "stage", "phase", "microbatch")
+        alike = pieces[share.pieces].group_by("rank", "layer", "stage", "phase", "microbatch")
         allowed_ns = 1e6 * CPU_EXCHANGE_MS * np.where(pieces.role[share.pieces] == Role.COLLECTIVE, 5, 1)
         share = Share(share.pieces, np.clip(alike.quantile(share.work, 0.25)[alike.ids] - allowed_ns, 0, share.work))
     # The first and the last transfer of a step have nothing to hide behind, however well a job overlaps.

@@ -20,7 +20,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 def describe(case: Case, cost: Cost) -> list[Finding]:
     graph, config = cost.step.graph, case.source.config
     ask = ask_stages(cost.step, None, Figure("per_step_ms", cost.step.bubble_ms(), {"stage": "bubble"}))
-    stages, microbatches = len(np.unique(graph.layout.pp_stage[graph.ranks])), int(graph.pieces.microbatch.max()) + 1
+    stages, microbatches = np.count_nonzero(graph.stage_ranks), int(graph.pieces.microbatch.max()) + 1
     evidence = f"Filling and draining the pipeline takes {ms(ask.value)} {cost.step.period}"
     evidence += (
         f", with {counted(microbatches, 'microbatch', 'microbatches')} over {stages} stages." if microbatches else "."

@@ -15,7 +15,7 @@ SMALL_US = 20
 def is_small_gemm(model: CostModel) -> np.ndarray:
     pieces = model.graph.pieces
     is_gemm = np.array([kind in ("gemm", "grouped_gemm") for kind in (*model.graph.kernel_classes, None)])
-    return pieces.computes & is_gemm[pieces.name] & (pieces.end - pieces.start < SMALL_US * 1000)
+    return pieces.computes & is_gemm[pieces.name] & (pieces.ns < SMALL_US * 1000)
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:

@@ -16,7 +16,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
 def describe(case: Case, cost: Cost) -> list[Finding]:
     step, config, sizes, pieces = cost.step, case.source.config, cost.model.sizes, cost.step.graph.pieces
     assert sizes
-    microbatches = pieces.group_by(cost.share.pieces, "step", "rank", "microbatch")
+    microbatches = pieces[cost.share.pieces].group_by("step", "rank", "microbatch")
     longest = cost.share.pieces[microbatches.first[microbatches.sum(cost.share.work).argmax()]]
     number, rank, microbatch = (int(label[longest]) for label in (pieces.step, pieces.rank, pieces.microbatch))
     where, row = Selection(step.where.step, rank), {"step": number, "microbatch": microbatch}

@@ -10,7 +10,6 @@ from moescope.analysis.diagnosis.evidence import in_stages, priced
 from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.report import counted
 from moescope.analysis.selection import spans_text
-from moescope.analysis.sources.grouping import GroupBy
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
@@ -40,13 +39,12 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
 
 def _layers(cost: Cost) -> tuple[np.ndarray, np.ndarray]:
     """Each layer's stage, and its milliseconds per step on a rank."""
-    graph, pieces = cost.step.graph, cost.step.graph.pieces
-    share = cost.share.only(pieces.layer[cost.share.pieces] >= 0)
-    stage = graph.layout.pp_stage[pieces.rank[share.pieces]]
-    layers = GroupBy(stage, pieces.layer[share.pieces])
-    total_ns = layers.sum(cost.model.left.work[share.pieces] + share.work)
-    ranks = np.bincount(graph.layout.pp_stage[graph.ranks])[stage[layers.first]]
-    return stage[layers.first], cost.step.per_step_ms(total_ns / ranks)
+    graph = cost.step.graph
+    share = cost.share.only(graph.pieces[cost.share.pieces].in_layer)
+    work = graph.pieces[share.pieces]
+    layers = work.group_by("pp_stage", "layer")
+    stage, total_ns = work.pp_stage[layers.first], layers.sum(cost.model.left.work[share.pieces] + share.work)
+    return stage, cost.step.per_step_ms(total_ns / graph.stage_ranks[stage])
 
 
 def _suspect_devices(layer_stage: np.ndarray, layer_ms: np.ndarray, heaviest: int) -> str:

@@ -21,7 +21,7 @@ def removes(case: Case, model: CostModel) -> Removal | None:
         lost_work[model.devices.doubtful.pieces] = model.devices.doubtful.work
     # Each kernel takes some microseconds to start, and the work of an earlier step may hold up a step's first pieces.
     is_gap = (gap > (STALL_NS / 20 if step.record == "capture" else 0)) & (pieces.role != Role.LAUNCH)
-    is_gap &= pieces.start > model.graph.begin[model.graph.rank_steps.ids]
+    is_gap &= pieces.start > model.graph.begin[pieces.rank_step]
     rows = np.flatnonzero(is_gap | (lost_work > 0))
     # Python runs between any two stages, and on a CPU nothing hides it.
     least_pct = ORDINARY_PCT * (CPU_TIMES if step.on_cpu else 1)

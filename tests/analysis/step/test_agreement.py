@@ -72,9 +72,9 @@ def test_all_questions_agree_on_the_step_the_bubble_and_the_waiting(shared, name
 )
 def test_a_graph_without_its_edges_between_ranks_does_not_explain_the_step(shared, name):
     whole, cut = Step.of(Source(shared / name)), Step.of(Source(shared / name))
-    graph, edges = whole.graph, whole.graph.wiring.edges
+    graph, edges = whole.graph, whole.graph.edges
     within_a_rank = graph.pieces.rank[edges.awaited] == graph.pieces.rank[edges.waiting]
     edges = Edges(*(column[within_a_rank] for column in edges))
-    cut.graph = replace(graph, wiring=replace(graph.wiring, edges=edges, group=np.full_like(graph.wiring.group, -1)))
+    cut.graph = replace(graph, edges=edges, pieces=graph.pieces.replace(meeting=np.full_like(graph.pieces.meeting, -1)))
     assert whole.explained_pct > 95 and cut.explained_pct < EXPLAINED_PCT
     assert "explains the step poorly" in cut.replay_notes[0]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moescope.analysis.costs.pace import Paces, Samples, fit_paces
-from moescope.analysis.selection import spans_text
+from moescope.analysis.selection import ranks_text
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.layout import USUAL_NODE
 from moescope.analysis.step.pieces import BACKWARD, COUNTING, WEIGHTS, Rows, arrays
@@ -179,7 +179,7 @@ class _Comparison:
         is_confirmed = paces.is_confirmed[self.peers, self.place]
         is_contradicted = paces.is_contradicted[self.peers, self.place]
         is_rivalled = paces.is_rivalled[self.peers, self.place]
-        rivals = _in_words(ranks[(is_rivalled & ~is_slow)[ranks]])
+        rivals = ranks_text(ranks[(is_rivalled & ~is_slow)[ranks]].tolist())
 
         # In a pipeline, the other stages show how long the same data are.
         data_may_differ = self.peers.max() == 0 and (config is None or config.data.mask_documents)
@@ -195,9 +195,10 @@ class _Comparison:
             (is_narrow, "only some kernels are slower, as they are with more work. Compare those kernels' shapes"),
         ]
         is_doubtful = is_slow & np.any([applies for applies, _ in doubts], axis=0)
+        doubtful = ranks_text(np.flatnonzero(is_doubtful).tolist())
         for applies, reason in doubts:
             if (applies & is_slow).any():
-                return is_doubtful, f"Work takes longer on {_in_words(np.flatnonzero(is_doubtful))}, but {reason}."
+                return is_doubtful, f"Work takes longer on {doubtful}, but {reason}."
         return is_doubtful, ""
 
     def _more_tokens(self, pace: np.ndarray) -> np.ndarray:
@@ -233,7 +234,3 @@ class _Comparison:
 
         layers = range(max(int(self.step.graph.pieces.layer.max()), 0) + 1)
         return np.array([kinds.setdefault(built(layer), len(kinds)) for layer in layers])
-
-
-def _in_words(ranks: np.ndarray) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans_text(ranks.tolist(), most=4)}"

@@ -105,10 +105,14 @@ class _Fit:
         above = against_others - np.sort(against_others)[1]
         least = max(3 * self.least, 2 * DEVIATIONS * np.sqrt(self._weight_variance))
         is_slow = above > max(least, np.sort(above)[-2] / 2)
-        slower = np.nanmean(above[is_slow]) - np.nanmean(above[~is_slow])
+
+        def rise(values: np.ndarray) -> float:
+            return np.nanmean(values[is_slow]) - np.nanmean(values[~is_slow])
+
         # Otherwise the other stages became quicker, or batches changed for all of them.
-        rise = np.nanmean(weights[stage, is_slow]) - np.nanmean(weights[stage, ~is_slow])
-        if is_slow.sum() > 1 and abs(rise - slower) < slower / 3:
+        slower = rise(above)
+        rose_by_itself = abs(rise(weights[stage]) - slower) < slower / 3
+        if is_slow.sum() > 1 and rose_by_itself:
             pace[:, is_slow] = slower
         return np.where(np.isfinite(self.times[stage]), pace, 0)
 

@@ -40,7 +40,8 @@ def ms_without(step: Step, removals: Collection[Removal], durations: Durations |
     """The replayed step. `durations` are those that the removals leave, if they have been changed further."""
     durations = durations or durations_without(step, removals)
     bubble_ms = step.bubble_ms(durations) if any(removal.fills_bubble for removal in removals) else 0.0
-    return max(step.replayed_ms(durations) - bubble_ms - sum(removal.outside_ms for removal in removals), 0.0)
+    outside_ms = sum(removal.outside_ms for removal in removals)
+    return max(step.replayed_ms(durations) - bubble_ms - outside_ms, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +106,8 @@ class Pricing:
         return found, near_misses
 
     def gain_ms(self, cause: str, after: Sequence[str] = ()) -> float:
-        return max(self._ms_without(frozenset(after)) - self._ms_without(frozenset([*after, cause])), 0.0)
+        removed = frozenset(after)
+        return max(self._ms_without(removed) - self._ms_without(removed | {cause}), 0.0)
 
     def _select(self, least_pct: dict[str, float]) -> tuple[list[Cost], list[Cost]]:
         found: list[Cost] = []

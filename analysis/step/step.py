@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.report import Note, counted
-from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.selection import ALL, Selection, named, spans_text
 from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step import path
@@ -220,8 +220,7 @@ class Step:
     @property
     def measured_on(self) -> str:
         record = "the run's `timing` table" if self.record == "timing" else "its capture"
-        noun = "step" if len(self.steps) == 1 else "steps"
-        steps = f", {noun} {spans_text(self.steps, most=4)}" if self.steps else ""
+        steps = f", {named('step', self.steps)}" if self.steps else ""
         return f"Measured on {self.source.device}, from {record}{steps}."
 
     @property

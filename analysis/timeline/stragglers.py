@@ -7,7 +7,7 @@ import pyarrow as pa
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.ranks import rank_costs
 from moescope.analysis.report import Report
-from moescope.analysis.selection import ALL, Selection, spans_text
+from moescope.analysis.selection import ALL, Selection, ranks_text
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.pieces import query, text_column
 from moescope.analysis.step.step import Step
@@ -73,7 +73,7 @@ def _costliest_rank(step: Step, where: Selection, ranks: pa.Table) -> str:
     slow = sorted(step.derived(CostModel).devices.slow_ranks)
     if not slow:
         return f"{headline} No device is shown to be slower than its peers."
-    return f"{headline} Slow over equal work: {'ranks' if slow[1:] else 'rank'} {spans_text(slow, most=6)}."
+    return f"{headline} Slow over equal work: {ranks_text(slow)}."
 
 
 def _costliest_collective(collectives: pa.Table) -> str:

@@ -7,6 +7,7 @@ from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced, short_name
 from moescope.analysis.diagnosis.finding import Finding, halve_and_double, larger_micro_batch, ms, valid_changes
+from moescope.analysis.sources.source import Source
 from moescope.analysis.step.pieces import Role
 from moescope.analysis.step.replay import Share
 from moescope.planning.config import Config
@@ -44,7 +45,17 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         "Overlap it with more compute, send fewer and larger messages, or keep the group within a node. If the "
         "bandwidth is far below the link's, check the link."
     )
+    if step.record == "capture" and not case.source.run and not _states_job_size(case.source):
+        evidence += (
+            f" The capture does not state the job's size. If that is more than its {len(step.graph.ranks):,} ranks, "
+            "this may be waiting for the others instead."
+        )
+        action = f"First make sure that every node was captured. {action}"
     return [priced(cost, evidence, action, ask, changes=valid_changes(config, *_changes(config, stage)))]
+
+
+def _states_job_size(source: Source) -> bool:
+    return source.query("ranks", "FROM ranks WHERE world_size IS NOT NULL LIMIT 1").num_rows > 0
 
 
 def _changes(config: Config | None, stage: str | None) -> list[dict[str, object]]:

@@ -18,14 +18,15 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     graph = model.graph
     if model.step.record != "capture":
         return None
+    if any(name.startswith("maxwell_") for name in graph.names):  # Pascal runs these too. Neither has tensor cores.
+        return Removal()
     devices = list(filter(None, [find_device(case.source.device)])) or DEVICES.values()
     saved = {kind: min(1 - of.tflops[kind] / of.tflops["bf16"] for of in devices) for kind in ("fp32", "tf32")}
     precisions = [product_precision(name, kind) for name, kind in zip(graph.names, graph.kernel_classes, strict=True)]
     by_name = np.array([saved.get(precision or "", 0.0) for precision in (*precisions, None)])
     share = model.all_of(graph.pieces.computes & (by_name[graph.pieces.name] > 0) & ~is_small_gemm(model))
-    return Removal(
-        Share(share.pieces, share.work * by_name[graph.pieces.name[share.pieces]]), ORDINARY_PCT, is_upper_bound=True
-    )
+    saved_ns = share.work * by_name[graph.pieces.name[share.pieces]]
+    return Removal(Share(share.pieces, saved_ns), ORDINARY_PCT, is_upper_bound=True)
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:

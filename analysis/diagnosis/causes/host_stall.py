@@ -23,6 +23,10 @@ _ADVICE = {
         "A large graph takes long to launch, above all under a profiler. Launch it while the GPU still has work, or "
         "fuse its kernels."
     ),
+    r"^(cuda|cu|hip)\w*Launch": (
+        "A kernel's first launch loads it, and a profiler may empty its buffers in any launch. Capture more and later "
+        "steps. If they stall too, look for shapes that keep changing."
+    ),
 }
 
 

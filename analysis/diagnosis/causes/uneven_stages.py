@@ -9,7 +9,7 @@ from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced
 from moescope.analysis.diagnosis.finding import Finding, halve_and_double, ms, valid_changes
 from moescope.analysis.report import counted
-from moescope.analysis.selection import spans_text
+from moescope.analysis.selection import ranks_text
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
@@ -26,10 +26,10 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     ranks = np.flatnonzero(pp_stage == heaviest).tolist()
     rank = next((rank for rank in ranks if rank not in slow), ranks[0])
     ask = in_stages(step, rank, kind="compute")
+    times = stage_ms[heaviest] / stage_ms[stage_ms > 0].mean()
     evidence = (
-        f"Pipeline stage {heaviest} of {len(stage_ms)} ({'ranks' if ranks[1:] else 'rank'} "
-        f"{spans_text(ranks, most=4)}) has {stage_ms[heaviest] / stage_ms[stage_ms > 0].mean():.2f}× the mean stage's "
-        f"work. Rank {rank} computes for {ms(ask.value)} {step.period}."
+        f"Pipeline stage {heaviest} of {len(stage_ms)} ({ranks_text(ranks)}) has {times:.2f}× the mean stage's work. "
+        f"Rank {rank} computes for {ms(ask.value)} {step.period}."
     )
     layer_stage, layer_ms = _layers(cost)
     changes = valid_changes(config, halve_and_double(config, "pp", "dp"))

@@ -53,6 +53,24 @@ def test_fp32_products_are_priced_from_the_peaks(tmp_path):
     assert (row["cause"], row["cost_ms"]) == ("fp32_compute", approx(8 * (1 - 67 / 989.5), rel=0.01))
 
 
+def test_a_gpu_without_tensor_cores_is_not_told_to_leave_fp32(tmp_path):
+    assert diagnosed(tmp_path, Process().kernel("maxwell_sgemm_128x64_tn", 0, 8000, -9)).rows == []
+
+
+def test_a_launch_that_stalls_is_not_blamed_on_the_job_s_python(tmp_path):
+    job = Process().kernel(GEMM, 0, 1000, launch=-9).kernel(GEMM, 6000, 7000, launch=(1000, 6000))
+    (row,) = diagnosed(tmp_path, job).rows
+    assert row["cause"] == "host_stall" and "first launch loads it" in row["action"]
+
+
+@pytest.mark.parametrize(("format", "states_its_size"), [("kineto", True), ("nsight", False)])
+def test_where_the_job_s_size_is_unknown_a_transfer_may_be_a_wait_for_other_nodes(tmp_path, format, states_its_size):
+    ranks = in_turns(lambda rank, turn: [(GEMM, 1000, 0)], transfer=500)
+    (row,) = diagnose(Source(write(tmp_path, format, *ranks))).rows
+    assert row["cause"] == "exposed_comm"
+    assert ("waiting for the others instead" in row["evidence"]) != states_its_size
+
+
 @pytest.mark.parametrize("reads_counts_back", [True, False])
 def test_experts_in_a_python_loop_want_a_grouped_gemm(tmp_path, reads_counts_back):
     layer = ["rms_norm", GEMM, "flash_fwd", GEMM, "rms_norm", GEMM, "gatherTopK"]

@@ -1,5 +1,6 @@
 """The time of a rank's experts as a line in the assignments that it served."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +9,10 @@ import pyarrow as pa
 from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources import dispatch, layout
 from moescope.analysis.sources.grouping import GroupBy, join
-from moescope.analysis.step.pieces import FORWARD, Rows, arrays, query
+from moescope.analysis.step.pieces import Rows, arrays, query
 from moescope.analysis.step.replay import Share
-from moescope.analysis.step.step import Step
+from moescope.analysis.step.step import Step, rows_by_step
+from moescope.planning.errors import CannotAnswer
 
 PRECISE = 0.08  # A slope is trusted if its standard error is under this much of the mean time per assignment.
 _SERVED = """
@@ -73,13 +75,15 @@ class ExpertFit:
         return self.time_ms - _less_mean(self.time_ms - by_tokens, GroupBy(self.layer))
 
 
-def _counted_batches(step: Step, experts: Rows) -> dispatch.Batches:
+def counted_batches(step: Step) -> dispatch.Batches | None:
     """Of the last steps whose `dispatch` rows are quick to read. In the others, imbalance is told from times alone."""
-    passes = np.count_nonzero(experts.phase <= FORWARD)
-    step_rows = passes * layout.sizes(step.source).experts / len(step.steps)
-    count = int(layout.DISPATCH_ROWS / max(step_rows, 1))
-    steps = step.steps[-max(count, 1) :]
-    return dispatch.read_batches(step.source, Selection(step=spans_text(steps)), every_step=True)
+    source = step.source
+    with suppress(CannotAnswer):
+        if step.steps and source.run and source.definition("dispatch"):
+            step_rows = rows_by_step(source, "dispatch", step.where).rows.max(initial=1)
+            count = max(layout.DISPATCH_ROWS // step_rows, 1)
+            return dispatch.read_batches(source, Selection(step=spans_text(step.steps[-count:])), every_step=True)
+    return None
 
 
 def served_by(entries: dict[str, np.ndarray], batches: dispatch.Batches, served: np.ndarray, tp: int) -> pa.Table:
@@ -97,9 +101,11 @@ def served_by(entries: dict[str, np.ndarray], batches: dispatch.Batches, served:
     return query(sql, entries=entries | places, served=counts)
 
 
-def fit_experts(step: Step, experts: Rows, work: np.ndarray, slowness: np.ndarray) -> ExpertFit | None:
+def fit_experts(
+    step: Step, batches: dispatch.Batches, experts: Rows, work: np.ndarray, slowness: np.ndarray
+) -> ExpertFit | None:
     """`work` is each piece's, and `slowness` its rank's. None if no piece has both a time and tokens."""
-    labels, batches = ("step", "microbatch", "layer", "rank"), _counted_batches(step, experts)
+    labels = "step", "microbatch", "layer", "rank"
     spans = [span for span in layout.placements(step.source, None) if span[0] <= step.steps[-1] <= span[1]]
     if not spans:
         return None

@@ -6,13 +6,12 @@ Each factor is fitted to what the ones before it leave, and given as the share o
 its usual value. So no nanosecond belongs to two.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from moescope.analysis.costs.devices import Devices, find_slow_devices
-from moescope.analysis.costs.experts import ExpertFit, fit_experts
+from moescope.analysis.costs.experts import ExpertFit, counted_batches, fit_experts
 from moescope.analysis.costs.host import host_time
 from moescope.analysis.costs.sizes import Sizes, fit_sizes
 from moescope.analysis.sources.columns import take
@@ -20,7 +19,6 @@ from moescope.analysis.sources.grouping import GroupBy, asof_join
 from moescope.analysis.step.pieces import Role, Rows
 from moescope.analysis.step.replay import NOTHING, Share
 from moescope.analysis.step.step import Step
-from moescope.planning.errors import CannotAnswer
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,14 +88,12 @@ class CostModel:
         return with_experts if found.slow_ranks < with_experts.slow_ranks <= found.suspects else found
 
     def _fit_experts(self, experts: Rows) -> ExpertFit | None:
-        step = self.step
-        if len(experts) and step.steps and step.source.run and step.source.definition("dispatch"):
-            work = self.left.work[experts.rows]
-            at_sound_pace = self.left.without(self.devices.excess, self.devices.doubtful).work[experts.rows]
-            slowness = np.maximum(work, 1) / np.maximum(at_sound_pace, 1)
-            with suppress(CannotAnswer):
-                return fit_experts(step, experts, work, slowness)
-        return None
+        if not len(experts) or (batches := self.step.derived(counted_batches)) is None:
+            return None
+        work = self.left.work[experts.rows]
+        at_sound_pace = self.left.without(self.devices.excess, self.devices.doubtful).work[experts.rows]
+        slowness = np.maximum(work, 1) / np.maximum(at_sound_pace, 1)
+        return fit_experts(self.step, batches, experts, work, slowness)
 
     def _above_expert_group(self, experts: Rows) -> Share:
         """For experts whose tokens were not counted: each rank's time above its group's mean, batch by batch."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from moescope.analysis.costs.experts import counted_batches
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import Cost, Pricing
 from moescope.analysis.diagnosis.catalog import CAUSES
@@ -148,17 +149,14 @@ class _Search:
         for record in dict.fromkeys(filter(None, [chosen, "capture" if source.on_gpu else None])):
             try:
                 step = Step.of(source, where, record)  # type: ignore[arg-type]
-                step.graph.durations  # noqa: B018
+                _fit_model(step)
             except CannotAnswer as reason:
                 self.case.notes += [str(reason)] if record == chosen else []
             else:
                 yield step
 
     def _replay(self, step: Step, causes: list[Cause]) -> None:
-        case = self.case
-        with ThreadPoolExecutor(1) as second_core:  # The first replays need nothing of the model.
-            second_core.submit(lambda: (step.explained_pct, step.bubble_ms()))
-            model = step.derived(CostModel)
+        case, model = self.case, step.derived(CostModel)
         removals = {cause.name: removal for cause in causes if (removal := cause.removes(case, model))}
         pricing = Pricing(step, removals)
         costs, near_misses = pricing.costs()
@@ -181,6 +179,16 @@ class _Search:
                 for cost in near_misses
             )
             case.notes.append(f"Too small for a row: {listed}. `whatif` prices any cause.")
+
+
+def _fit_model(step: Step) -> None:
+    """A second core reads the tokens while the graph is built, and makes the first replays while the model is."""
+    with ThreadPoolExecutor(1) as second_core:
+        counting = second_core.submit(step.derived, counted_batches)
+        step.graph.durations  # noqa: B018
+        second_core.submit(lambda: (step.explained_pct, step.bubble_ms()))
+        counting.result()
+        step.derived(CostModel)
 
 
 def _hidden_note(cost: Cost, alone_ms: float) -> str:

@@ -137,20 +137,20 @@ def _predicted(step: Step, fit: ExpertFit, ep: int) -> tuple[list[dict[str, Any]
     """Each of the `ep` ranks routes a batch like a recorded one, so the mean rank serves what one recorded rank did."""
     source, rows, steps = step.source, layer_rows(step, fit), np.unique(fit.step).tolist()
     batches, served = loads.served(source, steps, layout.placements(source, ep)[-1][2])
-    stage_ms = np.zeros(step.graph.layout.pp_stage.max() + 1)
+    pp_stage, is_spread = step.graph.layout.pp_stage, (step.graph.layout.ep_group >= 0).any()
+    stage_ms = np.zeros(pp_stage.max() + 1)
     for row in rows:
-        here, by_rank = fit.layer == row["layer"], served[batches.keys["layer"] == row["layer"]].astype(float)
-        above = by_rank.max(axis=1) / np.maximum(by_rank.mean(axis=1), 1e-9) - 1
+        here, by_rank = fit.layer == row["layer"], served[batches.keys["layer"] == row["layer"]]
+        most, mean, assignments = by_rank.max(axis=1), by_rank.mean(axis=1), fit.assignments[here].sum()
         # With all experts on a rank its load hardly varies, so the fixed part of its time cannot be told apart.
-        slope_us = 1e3 * fit.time_ms[here].sum() / max(fit.assignments[here].sum(), 1)
-        if (step.graph.layout.ep_group >= 0).any() and row["us_per_assignment"]:
-            slope_us = row["us_per_assignment"]
-        wait_ms = slope_us / 1e3 * fit.assignments[here].sum() / row["ranks"] / len(steps) * above.mean()
-        busiest = np.bincount(by_rank.argmax(axis=1), by_rank.max(axis=1) - by_rank.mean(axis=1)).argmax()
-        row |= {"cost_ms": wait_ms, "wait_ms": wait_ms, "rank": int(busiest), "us_per_assignment": slope_us}
-        row |= {"rank_imbalance": by_rank.max(axis=1).sum() / max(by_rank.mean(axis=1).sum(), 1)}
-        row |= {"slowest_rank": None, "slowest_extra_ms": None}
-        stage_ms[step.graph.layout.pp_stage[fit.rank[here][0]]] += wait_ms
+        if not (is_spread and row["us_per_assignment"]):
+            row["us_per_assignment"] = 1e3 * fit.time_ms[here].sum() / max(assignments, 1)
+        work_ms = row["us_per_assignment"] / 1e3 * assignments / row["ranks"] / len(steps)
+        row["cost_ms"] = row["wait_ms"] = work_ms * np.mean(most / np.maximum(mean, 1e-9) - 1)
+        row["rank"] = int(np.bincount(by_rank.argmax(axis=1), most - mean).argmax())
+        row["rank_imbalance"] = most.sum() / max(mean.sum(), 1)
+        row["slowest_rank"] = row["slowest_extra_ms"] = None
+        stage_ms[pp_stage[fit.rank[here][0]]] += row["wait_ms"]
     return _with_experts(step, rows, ep), float(stage_ms.max())
 
 

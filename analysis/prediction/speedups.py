@@ -83,13 +83,13 @@ def from_operators(
         raise source.lacks("communication kernels" if changes.link != 1 else "launch records", CAPTURE_HINT)
     kernel_table(source, changes)
     sql = "SELECT list(DISTINCT rank ORDER BY rank), list(DISTINCT stage), count(DISTINCT step) FROM operators"
-    ranks, stages, steps = (column[0].as_py() for column in source.query("operators", sql, where).columns)
+    ranks, stages, steps = source.row("operators", sql, where)
     require_known("stage", changes.stages, sorted(filter(None, stages)), source)
     require_known("rank", changes.ranks, ranks, source)
     measured_ms = float(step_times(source).within(where).judged().ms.mean())
     sql = f"""SELECT sum(self_ns * (1 - 1 / ({changes.operator_speed()}))) / 1e6 FROM operators
               GROUP BY rank, thread ORDER BY sum(self_ns) DESC LIMIT 1"""
-    predicted_ms = measured_ms - source.query("operators", sql, where)[0][0].as_py() / max(steps, 1)
+    predicted_ms = measured_ms - source.row("operators", sql, where)[0] / max(steps, 1)
     row = {"measured_ms": measured_ms, "predicted_ms": predicted_ms, "ranks": len(ranks), "extrapolated": False}
     return row, ["From a capture on a CPU, with no replay: the step shrinks by what its busiest thread saves."]
 

@@ -109,7 +109,7 @@ def _read(source: Source, times: StepTimes, texts: dict[str, Names]) -> tuple[di
 
 
 def _clock_warnings(source: Source) -> list[str]:
-    error_ns = source.query("clocks", "SELECT max(error_ns) FROM clocks")[0][0].as_py()
+    [error_ns] = source.row("clocks", "SELECT max(error_ns) FROM clocks")
     if error_ns <= STALL_NS:
         return []
     return [

@@ -53,7 +53,7 @@ def choose_record(source: Source, where: Selection, finest: bool = False) -> Rec
 def choose_steps(source: Source, where: Selection, record: Record) -> StepTimes:
     """The latest steady steps of the selection that the record holds, as many as can be read at once."""
     if record == "timing":
-        times, rows = run_times(source), _timing_rows(source, where)
+        times, rows = run_times(source), rows_by_step(source, "timing", where)
     else:
         sql = "SELECT coalesce(step, -1) AS step, count(*) AS rows FROM activity GROUP BY step"
         times, rows = capture_times(source), arrays(source.query("activity", sql))
@@ -79,12 +79,12 @@ def choose_steps(source: Source, where: Selection, record: Record) -> StepTimes:
     return times
 
 
-def _timing_rows(source: Source, where: Selection) -> Any:
-    """The sampled steps with their `rows`, judged by one rank. Parquet's statistics skip the other ranks' parts."""
+def rows_by_step(source: Source, table: str, where: Selection) -> Any:
+    """A run's steps with their `rows` in a table, judged by one rank. Parquet's statistics skip the others' parts."""
     selected = where.condition(["step"])
-    rank = source.query("timing", f"SELECT max(rank) FROM (FROM timing WHERE {selected} LIMIT 1)")[0][0].as_py()
-    sql = "SELECT step, count(*) * $ranks AS rows FROM timing WHERE rank = $rank GROUP BY step"
-    return arrays(source.query("timing", sql, rank=rank or 0, ranks=source.segments[-1].ranks or 1))
+    [rank] = source.row(table, f"SELECT max(rank) FROM (FROM {table} WHERE {selected} LIMIT 1)")
+    sql = f"SELECT step, count(*) * $ranks AS rows FROM {table} WHERE rank = $rank GROUP BY step"
+    return arrays(source.query(table, sql, rank=rank or 0, ranks=source.segments[-1].ranks or 1))
 
 
 class Step:

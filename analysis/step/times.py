@@ -60,7 +60,7 @@ _SPAN = """
     SELECT max(span) / 1e6 FROM (
         SELECT max(end_ns) - min(start_ns) AS span FROM {table} JOIN (
             SELECT rank, min(offset_ns) AS offset_ns FROM clocks GROUP BY rank) USING (rank)
-        WHERE start_ns + offset_ns >= $since GROUP BY rank)"""
+        WHERE start_ns + offset_ns >= {since} GROUP BY rank)"""
 
 # The few long calls are picked first. As a subquery of every call, the overlap with all kernels takes quadratic time.
 _LOADING_LIBRARIES = f"""
@@ -161,10 +161,10 @@ def run_times(source: Source) -> StepTimes:
         table = source.query("timing", _OF_TIMING)
     steps = arrays(table)
     is_steady = ~np.isin(steps.step, profiled_steps(source))
+    covers_from = steps.step - steps.steps + 1  # A log's line stands for all steps since the one before.
     firsts = [segment.first_step for segment in source.segments]
     for first, following in zip(firsts, [*firsts[1:], np.inf], strict=True):
-        # A log's line stands for all steps since the one before.
-        is_steady &= (steps.step < first) | (steps.step - steps.steps + 1 >= first + WARM_UP_STEPS)
+        is_steady &= (steps.step < first) | (covers_from >= first + WARM_UP_STEPS)
         of_job = np.flatnonzero(is_steady & (first <= steps.step) & (steps.step < following))
         if len(of_job) and steps.step[of_job[0]] == first + WARM_UP_STEPS:
             is_steady[of_job[: _slow_first_steps(steps.ms[of_job])]] = False
@@ -174,12 +174,13 @@ def run_times(source: Source) -> StepTimes:
 def capture_times(source: Source) -> StepTimes:
     since_ns, notes = NEVER, []
     for reason, sql in _START_UP.items() if source.on_gpu else ():
-        if (until := source.query(["activity", "collectives", "calls", "clocks"], sql)[0][0].as_py()) is not None:
+        [until] = source.row(["activity", "collectives", "calls", "clocks"], sql)
+        if until is not None:
             since_ns = max(since_ns, until)
             notes.append(f"The first part of the capture is start-up, and is left out: {reason}.")
     if not source.has("steps"):
         table = "activity" if source.on_gpu else "operators"
-        span_ms = source.query([table, "clocks"], _SPAN.format(table=table), since=since_ns)[0][0].as_py()
+        [span_ms] = source.row([table, "clocks"], _SPAN.format(table=table, since=since_ns))
         if span_ms is None:
             raise source.lacks("kernels after its start-up", "capture a later stretch, in which the job computes")
         notes.append("It has no step markers, so the whole capture counts as one step.")

@@ -60,6 +60,10 @@ _BREAKDOWN = """
 # Bytes per nanosecond are GB/s. Waiting for a peer moves nothing, so it is taken out where it is known.
 _BANDWIDTH = "sum(bytes) / nullif(sum(end_ns - start_ns - wait_ns) FILTER (bytes IS NOT NULL), 0)"
 
+_UNSURE = """
+    SELECT count(*) FILTER (NOT complete AND NOT pipeline) AS missing,
+           count(*) FILTER (members > 2 AND communicator IS NULL AND stage IS NULL) AS guessed
+    FROM collectives WHERE {selected}"""
 _STEPS_LIE_APART = "SELECT count(DISTINCT step) <= max(step) - min(step) FROM steps"
 _BY_COLLECTIVE = f"""
     SELECT coalesce(collective, name) AS collective, stage, communicator, count(*) AS instances,
@@ -83,7 +87,7 @@ def breakdown(source: Source, where: Selection = ALL, by: By = "rank") -> Report
         return host_breakdown(Step.of(source, where, "capture").require(where), where)
     notes = [f"Measured on {source.device}."]
     # The time between captures of steps that lie apart is not idle time.
-    if where.step is None and by != "step" and source.query("steps", _STEPS_LIE_APART)[0][0].as_py():
+    if where.step is None and by != "step" and source.row("steps", _STEPS_LIE_APART)[0]:
         times = capture_times(source)
         if times.is_steady.any():
             where = replace(where, step=spans_text(times.judged().step.tolist()))
@@ -141,12 +145,7 @@ def host_breakdown(step: Step, where: Selection) -> Report:
 
 def peer_notes(source: Source, where: Selection) -> list[str]:
     """What is not known about who took part in the collectives."""
-    missing, guessed = source.query(
-        "collectives", f"""
-        SELECT count(*) FILTER (NOT complete AND NOT pipeline) AS missing,
-               count(*) FILTER (members > 2 AND communicator IS NULL AND stage IS NULL) AS guessed
-        FROM collectives WHERE {where.condition()}"""
-    ).to_pylist()[0].values()  # fmt: skip
+    missing, guessed = source.row("collectives", _UNSURE.format(selected=where.condition()))
     notes = []
     if missing:
         notes.append(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.finding import Ask, Finding
 from moescope.analysis.report import counted
-from moescope.analysis.selection import spans_text
+from moescope.analysis.selection import ranks_text
 from moescope.analysis.sources.source import Source
 
 _AGAIN = "Capture again with `moescope profile`, which stops every rank after a whole step."
@@ -31,18 +31,12 @@ def _faults(source: Source) -> Iterator[tuple[str, str, Ask, int | None]]:
     sql = "SELECT rank FROM steps GROUP BY rank HAVING NOT bool_or(whole) ORDER BY rank"
     if broken := source.query("steps", sql)["rank"].to_pylist():
         ask = Ask("sql", options={"query": "FROM steps ORDER BY rank, step"})
-        yield (
-            f"There is no whole step on rank {spans_text(broken, most=4)}.",
-            _AGAIN,
-            ask,
-            None if broken[1:] else broken[0],
-        )
+        yield f"There is no whole step on {ranks_text(broken)}.", _AGAIN, ask, None if broken[1:] else broken[0]
 
-    sql = "SELECT count(DISTINCT rank) AS held, max(world_size) AS stated FROM ranks"
-    held, stated = source.query("ranks", sql).to_pylist()[0].values()
+    held, stated = source.row("ranks", "SELECT count(DISTINCT rank), max(world_size) FROM ranks")
     stated = source.segments[-1].ranks if source.run and len(source.segments) == 1 else stated
     sql = "SELECT count(*) FILTER (NOT complete AND NOT startup), count(*) FROM collectives"
-    alone, transfers = source.query("collectives", sql).to_pylist()[0].values() if source.on_gpu else (0, 0)
+    alone, transfers = source.row("collectives", sql) if source.on_gpu else (0, 0)
     is_short = held < (stated or 0)
     # A few lose their peers at the capture's ends. A rank that was captured alone and waits for nobody lacks nothing.
     if (is_short and (alone or source.run)) or (held == 1 and 2 * alone > transfers):
@@ -53,15 +47,14 @@ def _faults(source: Source) -> Iterator[tuple[str, str, Ask, int | None]]:
     if source.on_gpu:
         sql = """SELECT count(*), count(launch_end_ns), count(*) FILTER (kind = 'graph')
                  FROM activity WHERE kind IN ('kernel', 'graph')"""
-        kernels, launched, graphs = source.query("activity", sql).to_pylist()[0].values()
+        kernels, launched, graphs = source.row("activity", sql)
         if graphs:
             evidence = f"The kernels of {counted(graphs, 'replay')} of CUDA graphs are hidden."
             yield evidence, "Give nsys --cuda-graph-trace=node.", Ask("kernels"), None
         # A capture that starts in mid-step has no launch for what was already queued, which may be half of its kernels.
         if 10 * launched < kernels:
-            evidence = (
-                f"{kernels - launched:,} of {kernels:,} kernels have no launch record, so idle time has no cause."
-            )
+            lacking = kernels - launched
+            evidence = f"{lacking:,} of {kernels:,} kernels have no launch record, so idle time has no cause."
             yield evidence, "Trace the host's CUDA calls too.", Ask("breakdown"), None
     elif source.run and source.device != "CPU":
         evidence = f"The run trained on {source.device}, but its capture holds no kernel."

@@ -29,9 +29,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     ask = in_stages(step, rank, "time_ms", stage="gc") if step.record == "timing" else in_host_time(step, rank, "gc")
     ranks = len(step.graph.ranks) if rank is None else 1
     paused_ms = ask.value / len(step.times.step) / ranks if step.record == "timing" else ask.value
-    return [
-        priced(cost, f"The garbage collector stops {rank_words(rank)} for {ms(paused_ms)} {step.period}.", ACTION, ask)
-    ]
+    evidence = f"The garbage collector stops {rank_words(rank)} for {ms(paused_ms)} {step.period}."
+    return [priced(cost, evidence, ACTION, ask)]
 
 
 def find(case: Case) -> list[Finding]:
@@ -46,7 +45,7 @@ def find(case: Case) -> list[Finding]:
         SELECT sum(ms) / {len(times.step)} AS per_step_ms FROM (
             SELECT max(ms) AS ms FROM (SELECT step, sum(end_ns - start_ns) / 1e6 AS ms FROM timing
                 WHERE stage = 'gc' AND {step_condition(times.step.tolist())} GROUP BY step, rank) GROUP BY step)"""
-    paused_ms = source.query("timing", sql)[0][0].as_py() or 0
+    paused_ms = source.row("timing", sql)[0] or 0
     share_pct = 100 * paused_ms / times.ms.mean()
     if share_pct < NOTABLE_PCT:
         return []

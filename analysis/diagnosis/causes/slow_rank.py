@@ -42,9 +42,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
         if alone[slow.rank] != costs[slow.rank]:
             evidence += f" With no other cause removed, it costs {ms(alone[slow.rank])} {step.period}."
         evidence += readings_against_peers(case.source, slow.rank, slow.steps, [other.rank for other in slow_ranks])
-        ask = Ask(
-            "stragglers", step.where, {"top": 0}, Figure("per_step_ms", float(alone[slow.rank]), {"rank": slow.rank})
-        )
+        figure = Figure("per_step_ms", float(alone[slow.rank]), {"rank": slow.rank})
+        ask = Ask("stragglers", step.where, {"top": 0}, figure)
         began = slow.steps[0] if slow.steps != step.steps else None
         ended = slow.steps[-1] if slow.steps[-1:] != step.steps[-1:] else None
         host = host_of(case.source, slow.rank, next(iter(step.steps), None))
@@ -58,9 +57,8 @@ def _slow_nodes(step: Step, slow_ranks: list[SlowRank]) -> dict[int, str]:
     node, found = step.graph.layout.node, {}
     for index in {int(node[slow.rank]) for slow in slow_ranks} - {-1}:
         slower = {slow.rank: slow.times - 1 for slow in slow_ranks if node[slow.rank] == index}
-        if len(slower) == (node[step.graph.ranks] == index).sum() > 1 and max(slower.values()) <= 4 * min(
-            slower.values()
-        ):
+        are_all = len(slower) == (node[step.graph.ranks] == index).sum() > 1
+        if are_all and max(slower.values()) <= 4 * min(slower.values()):
             found[index] = spans_text(slower)
     return found
 

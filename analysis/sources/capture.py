@@ -10,11 +10,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import duckdb
-import pyarrow as pa
 
 from moescope.analysis.report import Note, counted
 from moescope.analysis.sources import cache, workers
-from moescope.analysis.sources.columns import numbers, write_parquet
 from moescope.analysis.sources.database import CORES, cursor, literal, parquet
 from moescope.analysis.sources.derived import classes, shards, vocabulary
 from moescope.analysis.sources.derived.ranks import RankSource, assign_ranks, separate_captures, write_ranks
@@ -117,7 +115,9 @@ class Capture:
             return None
         match name:
             case "kernel_times":  # Needs no ranges or launches, so a plain ranking converts one table.
-                return self._derived(name, self._write_kernel_times)
+                if parts := [trace.path(part) for trace in self.traces for part in trace.parts("kernels")]:
+                    return f"SELECT name, end_ns - start_ns AS duration_ns FROM {parquet(parts)}"
+                return "SELECT NULL::VARCHAR AS name, NULL::BIGINT AS duration_ns WHERE false"
             case "kernels":
                 return f"FROM ({self.table('activity')}) WHERE kind = 'kernel'"
             case "activity" | "waits" | "calls":
@@ -265,15 +265,6 @@ class Capture:
             folder = cache.entry(self.folder / "matched", write)
         self._notes += json.loads((folder / "notes.json").read_text())
         return folder
-
-    def _write_kernel_times(self, file: Path) -> None:
-        def times(parts: list[Path]) -> pa.Table:
-            kernels = read_parts(parts, "kernels", ["name", "start_ns", "end_ns"])
-            durations = numbers(kernels, "end_ns") - numbers(kernels, "start_ns")
-            return pa.table({"name": kernels["name"], "duration_ns": durations})
-
-        parts = [[trace.path(part)] for trace in self.traces for part in trace.parts("kernels")]
-        write_parquet(file, map(times, parts or [[]]))
 
 
 def _by_file(notes_by_file: list[tuple[Path, list[str]]]) -> list[str]:

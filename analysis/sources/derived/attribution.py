@@ -21,7 +21,6 @@ from moescope.analysis.sources.columns import (
     numbers,
     pick,
     split_by,
-    take,
     without_unused_names,
     write_parquet,
 )
@@ -173,10 +172,10 @@ class Attribution:
         """The operators and library ranges that launch something or have a payload, and a labeller that knows all."""
         kept, labelling = [], []
         for batch in self._shard.batches("ranges", list(COLUMNS["ranges"])):
-            batch = without_unused_names(batch.filter(~among(batch, "kind", "user")))
+            is_inner = ~among(batch, "kind", "user")
             first, _, _ = self._launched.inside(*self._axis.spans(batch))
-            kept.append(batch.filter((first >= 0) | (numbers(batch, "bytes") >= 0)))
-            labelling.append(label_carriers(batch, self._vocabulary))
+            kept.append(without_unused_names(batch.filter(is_inner & ((first >= 0) | (numbers(batch, "bytes") >= 0)))))
+            labelling.append(label_carriers(batch, is_inner, self._vocabulary))
         return concat(kept), Labeller(self._user_ranges, concat(labelling), self._vocabulary)
 
     def _infer(
@@ -254,14 +253,15 @@ class _LaunchTotals:
         both = np.column_stack((points, np.where(label_points != points, label_points, -1))).ravel()
         order = np.flatnonzero(both >= 0)
         order = order[np.argsort(both[order], kind="stable")]
-        self._rows, self._points = order // 2, both[order]
-        self._kernels = np.append(0, np.cumsum(is_kernel[self._rows]))
-        self._gpu_ns = np.append(0, np.cumsum((durations * is_kernel)[self._rows]))
+        rows = order // 2
+        self._rows, self._points = np.append(rows, -1), both[order]
+        self._kernels = np.append(0, np.cumsum(is_kernel[rows]))
+        self._gpu_ns = np.append(0, np.cumsum((durations * is_kernel)[rows]))
 
     def inside(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each range: the first activity launched in it (or −1), how many kernels, and their summed time."""
         low, high = np.searchsorted(self._points, starts), np.searchsorted(self._points, ends)
-        first = take(self._rows, np.where(high > low, low, -1))
+        first = self._rows[np.where(high > low, low, -1)]
         return first, self._kernels[high] - self._kernels[low], self._gpu_ns[high] - self._gpu_ns[low]
 
 

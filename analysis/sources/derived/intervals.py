@@ -17,7 +17,7 @@ def reach_before(ends: np.ndarray) -> np.ndarray:
 def reach_in_lane(lanes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """For intervals in any order: the latest end among those of its lane that start before each, or NEVER."""
     reach = np.empty_like(ends)
-    for rows in split_by(order_by(starts), lanes):
+    for rows in split_by(np.argsort(starts, kind="stable"), lanes):
         reach[rows] = reach_before(ends[rows])
     return reach
 
@@ -67,13 +67,15 @@ def exposure(
     posted early and stays open through everything.
     """
     exposed, late = np.zeros((2, len(starts)), np.int64)
-    for rows in (np.flatnonzero(~in_pipeline), np.flatnonzero(in_pipeline)):
+    for is_pipeline in (False, True):
+        rows = np.flatnonzero(in_pipeline == is_pipeline)
         rows = rows[order_by(starts[rows])]
         counted_from = np.clip(reach_before(ends[rows]), starts[rows], ends[rows])
         joined = np.clip(all_arrived[rows], counted_from, ends[rows])
         exposed[rows] = ends[rows] - counted_from - busy.within(counted_from, ends[rows])
         late[rows] = joined - counted_from - busy.within(counted_from, joined)
-        busy = busy.with_more(starts[rows], ends[rows])
+        if not is_pipeline and in_pipeline.any():
+            busy = busy.with_more(starts[rows], ends[rows])
     return exposed, late
 
 

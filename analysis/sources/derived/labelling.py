@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from moescope.analysis.sources.columns import map_names, named, numbers, take
+from moescope.analysis.sources.columns import map_names, named, numbers, take, without_unused_names
 from moescope.analysis.sources.derived.range_labels import (
     BACKWARD,
     COMBINE,
@@ -28,7 +28,7 @@ _FSDP_EDGE = re.compile(
 )
 
 
-def label_carriers(ranges: pa.Table, vocabulary: NameRules) -> pa.Table:
+def label_carriers(ranges: pa.Table, is_inner: np.ndarray, vocabulary: NameRules) -> pa.Table:
     """Those of the operators and library ranges that `Labeller` needs."""
     names = ranges["name"].combine_chunks().dictionary.to_pylist()
     meanings = dict(zip(names, vocabulary.meanings(names), strict=True))
@@ -36,8 +36,9 @@ def label_carriers(ranges: pa.Table, vocabulary: NameRules) -> pa.Table:
     def labels(name: str) -> object:
         return meanings[name].stage or meanings[name].phase or name.startswith("FSDP::") or _BACKWARD_NODE.match(name)
 
+    is_carrier = is_inner & (named(ranges, "name", labels) | (numbers(ranges, "sequence") >= 0))
     ranges = ranges.select(["process", "thread", "name", "start_ns", "end_ns", "sequence", "bytes"])
-    return ranges.filter(named(ranges, "name", labels) | (numbers(ranges, "sequence") >= 0))
+    return without_unused_names(ranges.filter(is_carrier))
 
 
 class Labeller:

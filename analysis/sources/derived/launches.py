@@ -8,7 +8,7 @@ import pyarrow as pa
 from moescope.analysis.sources.columns import among, named, nullable, numbers, pick, take
 from moescope.analysis.sources.derived.intervals import reach_in_lane
 from moescope.analysis.sources.derived.threads import ThreadAxis
-from moescope.analysis.sources.grouping import NEVER, asof_join, join, order_by
+from moescope.analysis.sources.grouping import NEVER, asof_join, join
 
 _BLOCKS = re.compile(r"Synchronize|^(cuda|cu|hip)(Mem)?Free(Host)?(_v\d)?$|Memcpy(?!.*Async)")
 
@@ -20,7 +20,7 @@ class Launches:
         self.activity, self._calls = activity, calls
         self.process, wanted = numbers(activity, "process"), numbers(activity, "correlation")
         # A runtime call and the driver call inside it can share an id. The outer one is the launch.
-        outer_last = order_by(numbers(calls, "start_ns"))[::-1]
+        outer_last = np.argsort(numbers(calls, "start_ns"), kind="stable")[::-1]
         # Correlation ids restart in each process, so the id alone would join across ranks.
         keys = [numbers(calls, column)[outer_last] for column in ("process", "correlation")]
         self._call = np.where(wanted >= 0, take(outer_last, join(keys, [self.process, wanted])), -1)

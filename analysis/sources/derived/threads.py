@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import numbers, take
-from moescope.analysis.sources.grouping import join
+from moescope.analysis.sources.grouping import changes, join
 from moescope.analysis.sources.readers.parts import Part
 
 _PID = 0xFFFFFF  # Nsight keeps the machine in the bits above.
@@ -24,18 +24,20 @@ class ThreadAxis:
         starts = np.array([min(part.start_ns for part in parts) for parts in processes], np.int64)
         ends = np.array([max(part.end_ns for part in parts) for parts in processes], np.int64)
         self._first_ns = starts + shift_ns
-        time_bits = int((np.maximum(ends, last_ns) - starts).max(initial=0)).bit_length()
+        time_bits = int((np.maximum(ends, last_ns) - starts).max(initial=0)).bit_length() + 1
         # Only if damaged times lie years apart do they lose their last bits, to fit one integer with the threads.
         self._bits = min(time_bits, 62 - len(threads).bit_length())
         self._lost_bits = time_bits - self._bits
 
     def spans(self, rows: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """The points at which calls or ranges start, and those at which they end."""
-        process = numbers(rows, "process")
-        origins = join([self.processes, self._ids], [process, numbers(rows, "thread")]) << self._bits
-        first_ns = self._first_ns[process]
-        starts, ends = numbers(rows, "start_ns") - first_ns, numbers(rows, "end_ns") - first_ns
-        return origins | (starts >> self._lost_bits), origins | (ends >> self._lost_bits)
+        process, ids = numbers(rows, "process"), numbers(rows, "thread")
+        runs = np.flatnonzero(changes(process) | changes(ids))  # A thread's rows mostly follow one another.
+        threads = join([self.processes, self._ids], [process[runs], ids[runs]])
+        origins = (threads << self._bits) - (self._first_ns[process[runs]] >> self._lost_bits)
+        origins = np.repeat(origins, np.diff(runs, append=len(rows)))
+        starts, ends = (numbers(rows, column) >> self._lost_bits for column in ("start_ns", "end_ns"))
+        return origins + starts, origins + ends
 
     def thread(self, points: np.ndarray) -> np.ndarray:
         return points >> self._bits

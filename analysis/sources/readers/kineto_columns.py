@@ -6,7 +6,7 @@ import re
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -64,7 +64,7 @@ class EventBatch:
         self._contexts: dict[tuple[Scalar, Scalar, bytes], int] = defaultdict(count().__next__)
         self._integers: dict[str, bytearray] = defaultdict(bytearray)
         self._starts: list[bytes] = []
-        self._durations: list[bytes] = []
+        self._durations = bytearray()
 
     def __len__(self) -> int:
         return len(self._integers["name"]) // 8
@@ -77,7 +77,7 @@ class EventBatch:
         names, contexts = self._names, self._contexts
         self._extend("name", [names[event.cat or event.pid, event.name] for event in new])
         self._starts.append(b",".join([event.ts for event in new]))
-        self._durations.append(b",".join([event.dur for event in new]))
+        self._durations += _packed([event.dur for event in new], "d", _duration)
         arguments = [event.args or _NO_ARGS for event in new]
         if self.table != "ranges":
             self._extend("correlation", [args.correlation for args in arguments])
@@ -92,12 +92,7 @@ class EventBatch:
         self._extend("context", [contexts[event.pid, event.tid, args] for event, args in encoded])
 
     def _extend(self, column: str, values: list[Any]) -> None:
-        """Integers are packed a block at a time: Arrow takes three times as long over a Python list."""
-        layout = f"{len(values)}q"
-        try:
-            self._integers[column] += struct.pack(layout, *values)
-        except struct.error:  # Some are text, null or out of range.
-            self._integers[column] += struct.pack(layout, *(ABSENT if n is None else n for n in map(_integer, values)))
+        self._integers[column] += _packed(values, "q", _counter)
 
     def columns(self) -> pa.Table:
         """Those of the table's columns that have a value. On a device's events, `process` is still the device."""
@@ -106,13 +101,31 @@ class EventBatch:
         found = _expand(map(_name_and_kind, self._names), integers.pop("name"), _OF_NAME, types)
         found |= _expand(starmap(_context, self._contexts), integers.pop("context"), _OF_CONTEXT, types)
         found |= {name: nullable(counter, counter == ABSENT) for name, counter in integers.items()}
-        starts = _nanoseconds(self._starts, missing=NEVER)
-        return pa.table(found | {"start_ns": starts, "end_ns": starts + _nanoseconds(self._durations, missing=-1)})
+        starts, durations = _nanoseconds(self._starts), np.frombuffer(self._durations)
+        durations = np.where(np.abs(durations) < events.LATEST_NS / 1000, durations, -1)
+        ends = starts + np.rint(durations * 1000).astype(np.int64)
+        return pa.table(found | {"start_ns": starts, "end_ns": ends})
 
 
 def category(stated: Scalar) -> tuple[str, str]:
     """The table and kind of row. Both are empty for events that we do not use."""
     return _CATEGORIES.get(str(stated).lower(), ("", ""))
+
+
+def _packed(values: list[Any], code: str, repair: Callable[[Any], float]) -> bytes:
+    """Numbers are packed a block at a time: Arrow takes three times as long over a Python list."""
+    try:
+        return struct.pack(f"{len(values)}{code}", *values)
+    except struct.error:  # Some are text, null or out of range.
+        return struct.pack(f"{len(values)}{code}", *map(repair, values))
+
+
+def _counter(stated: Any) -> int:
+    return ABSENT if (number := _integer(stated)) is None else number
+
+
+def _duration(stated: Any) -> float:
+    return -1 if (ns := _integer(stated, scale=1000)) is None else ns / 1000
 
 
 def _without_counters(arguments: list[Args]) -> list[bytes]:
@@ -229,8 +242,8 @@ def _identifier(stated: Scalar) -> int:
     return next(number for number in numbers if number is not None)
 
 
-def _nanoseconds(pieces: list[bytes], missing: int) -> np.ndarray:
-    """From JSON values that count microseconds, joined by commas."""
+def _nanoseconds(pieces: list[bytes]) -> np.ndarray:
+    """From JSON values that count microseconds, joined by commas. NEVER stands for one that is no time."""
     array = b"[" + b",".join(pieces) + b"]"
     with suppress(msgspec.DecodeError):  # Some are text or null.
         rough = np.fromiter(_decode_times(array), float)
@@ -239,4 +252,4 @@ def _nanoseconds(pieces: list[bytes], missing: int) -> np.ndarray:
             return whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
     stated = (bytes(raw).strip(b'"').decode("latin-1") for raw in msgspec.json.decode(array, type=list[msgspec.Raw]))
     exact = (_integer(text, scale=1000) for text in stated)
-    return np.array([missing if ns is None or abs(ns) >= events.LATEST_NS else ns for ns in exact], np.int64)
+    return np.array([NEVER if ns is None or abs(ns) >= events.LATEST_NS else ns for ns in exact], np.int64)

@@ -62,7 +62,7 @@ class Event(msgspec.Struct, gc=False):
     pid: Scalar = None
     tid: Scalar = None
     ts: Raw = Raw(b"null")  # As digits, since a double may not hold the nanoseconds.
-    dur: Raw = Raw(b"null")
+    dur: Any = None
     args: Args | None = None
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from moescope.analysis.sources.columns import extend
 from moescope.analysis.sources.readers.events import COLUMNS
 
 
@@ -28,24 +28,30 @@ class Part:
 
 
 def write_part(file: Path, rows: pa.Table) -> None:
-    """As Arrow, since Parquet takes twice as long to write and to read."""
-    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-    with pa.OSFile(bytes(file), "wb") as stream, pa.ipc.new_stream(stream, rows.schema, options=options) as writer:
-        writer.write_table(rows)
+    """Nulls take as long to write and read as values, so a column has them only if it must, and never only them."""
+    filled = {name: rows[name] for name in rows.column_names if rows[name].null_count < len(rows)}
+    schema = pa.schema(pa.field(name, column.type, column.null_count > 0) for name, column in filled.items())
+    texts = [field.name for field in schema if pa.types.is_dictionary(field.type)]
+    integers = [field.name for field in schema if pa.types.is_integer(field.type)]
+    with pa.OSFile(bytes(file), "wb") as stream:
+        pq.write_table(
+            pa.table(filled, schema),
+            stream,
+            use_dictionary=texts,
+            column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
+            compression=dict.fromkeys(texts, "lz4"),
+            write_statistics=False,
+        )
 
 
 def read_parts(files: list[Path], table: str, names: Iterable[str]) -> pa.Table:
     """These columns of all the files. One that a file lacks is null."""
     schema = pa.schema({name: COLUMNS[table][name] for name in names})
-    parts = [_read_part(file, schema.names) for file in files] or [schema.empty_table()]
-    rows = pa.concat_tables(parts, promote_options="default")
-    absent = {field.name: pa.nulls(len(rows), field.type) for field in schema if field.name not in rows.column_names}
-    return extend(rows, absent).select(schema.names).combine_chunks()
-
-
-def _read_part(file: Path, names: list[str]) -> pa.Table:
-    stored = pa.py_buffer(file.read_bytes())
-    wanted = [index for index, name in enumerate(pa.ipc.read_schema(stored).names) if name in names]
-    return pa.ipc.open_stream(
-        stored, options=pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
-    ).read_all()
+    parts = [] if files else [schema.empty_table()]
+    for file in files:
+        with pa.OSFile(bytes(file)) as stream:
+            parts.append(pq.ParquetFile(stream, pre_buffer=False).read(schema.names, use_threads=False))
+    rows = pa.concat_tables(parts, promote_options="default").combine_chunks()
+    present = rows.column_names
+    columns = [rows[field.name] if field.name in present else pa.nulls(len(rows), field.type) for field in schema]
+    return pa.table(columns, names=schema.names)

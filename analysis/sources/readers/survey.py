@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from moescope.analysis.report import counted
 from moescope.analysis.sources.columns import among, codes, distinct, extend, numbers
 from moescope.analysis.sources.derived import classes
-from moescope.analysis.sources.grouping import NEVER, GroupBy, order_by
+from moescope.analysis.sources.grouping import NEVER, GroupBy, changes
 from moescope.analysis.sources.readers.events import COLUMNS, LATEST_NS
 from moescope.analysis.sources.readers.parts import Part, read_parts, write_part
 
@@ -48,10 +48,10 @@ class TableWriter:
             chunk = chunk.filter(is_timed)
         processes, process_of_row = distinct(numbers(chunk, "process"))
         chunk = chunk.select([column for column in COLUMNS[self._table] if column in chunk.column_names])
-        chunk = chunk.take(order_by(process_of_row)) if len(processes) > 1 else chunk
+        chunk = chunk.take(_grouped(process_of_row)) if len(processes) > 1 else chunk
         sizes = np.bincount(process_of_row)
         for process, size, end in zip(processes.tolist(), sizes, np.cumsum(sizes), strict=True):
-            file, rows = self._folder / f"{self._table}-{name}-{process}.arrow", chunk.slice(end - size, size)
+            file, rows = self._folder / f"{self._table}-{name}-{process}.parquet", chunk.slice(end - size, size)
             if numbers(rows, "start_ns").all():
                 self._keep(file, process, rows)
             else:
@@ -125,7 +125,8 @@ def _describe(name: str, table: str, process: int, rows: pa.Table) -> Part:
     starts, ends = numbers(rows, "start_ns"), numbers(rows, "end_ns", NEVER)
     part = Part(name, table, process, len(rows), int(starts.min()), int(max(starts.max(), ends.max())))
     if table in ("calls", "ranges"):
-        part.threads = distinct(numbers(rows, "thread"))[0].tolist()
+        threads = numbers(rows, "thread")
+        part.threads = distinct(threads[changes(threads)])[0].tolist()
     else:
         devices, device_of_row = distinct(numbers(rows, "device"))
         part.devices = dict(zip(devices.tolist(), np.bincount(device_of_row).tolist(), strict=True))
@@ -145,6 +146,11 @@ def _describe(name: str, table: str, process: int, rows: pa.Table) -> Part:
 def _stating(rows: pa.Table, column: str) -> np.ndarray:
     """The rows that have a value in a column, which a format may lack."""
     return np.flatnonzero(rows[column].is_valid()) if column in rows.column_names else np.arange(0)
+
+
+def _grouped(ids: np.ndarray) -> np.ndarray:
+    """A stable order by small ids. As one or two bytes they are sorted in linear time."""
+    return np.argsort(ids.astype(np.min_scalar_type(ids.max())), kind="stable")
 
 
 def _has_times(table: str, batch: pa.Table) -> np.ndarray:
@@ -169,7 +175,8 @@ def _overruns(kernels: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """The rows of one process that outlast the whole of the next kernel in their stream, and when that one starts."""
     starts, ends = numbers(kernels, "start_ns"), numbers(kernels, "end_ns")
     streams = GroupBy(numbers(kernels, "device"), numbers(kernels, "stream"))
-    order = order_by(streams.ids, starts)
+    order = np.argsort(starts, kind="stable")  # Nearly in order already, and so quicker than one sort by both.
+    order = order[_grouped(streams.ids[order])]
     earlier, later = order[:-1], order[1:]
     overlaps = ends[earlier] - starts[later] > OVERRUN_NS
     earlier, later, launches = earlier[overlaps], later[overlaps], numbers(kernels, "correlation")

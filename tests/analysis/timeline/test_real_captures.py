@@ -8,7 +8,6 @@ import shutil
 import subprocess
 from collections import Counter
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -132,10 +131,9 @@ def test_the_captured_environment_reaches_no_cache_or_output(shared, tmp_path, m
     monkeypatch.setenv("MOESCOPE_CACHE", str(tmp_path))
     columns = moescope("sql", capture)  # Converts every table.
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
-    readers = {".parquet": pq.read_table, ".arrow": lambda file: pa.ipc.open_stream(file.read_bytes()).read_all()}
-    assert sum(file.suffix in readers for file in files) > 10
+    assert sum(file.suffix == ".parquet" for file in files) > 10
     for file in files:
-        held = str(readers[file.suffix](file).to_pydict()) if file.suffix in readers else file.read_text()
+        held = str(pq.read_table(file).to_pydict()) if file.suffix == ".parquet" else file.read_text()
         assert "EXAMPLE_SECRET" not in held + columns.stdout + columns.stderr
 
 

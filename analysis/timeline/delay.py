@@ -16,13 +16,13 @@ NOTABLE = 0.03  # Of a step. A smaller difference, or a smaller share of its pat
 _PATH_PARTS = """
     SELECT rank, CASE kind WHEN 'wait' THEN 'time that nothing recorded explains' WHEN 'launch' THEN 'host time'
                            ELSE coalesce(stage, name[:70]) END AS part,
-           sum(end_ns - start_ns) / 1e6 AS ms
+           sum(end_ns - start_ns)::BIGINT AS ns
     FROM path WHERE {steps} GROUP BY ALL"""
 _GROWN = """
-    SELECT part, ms - coalesce(usual_ms, 0) AS grown_ms
-    FROM (SELECT part, sum(ms) AS ms FROM slow GROUP BY part)
-    LEFT JOIN (SELECT part, sum(ms) AS usual_ms FROM usual GROUP BY part) USING (part)
-    ORDER BY grown_ms DESC LIMIT 1"""
+    SELECT part, (ns - coalesce(usual_ns, 0)) / 1e6 AS grown_ms
+    FROM (SELECT part, sum(ns) AS ns FROM slow GROUP BY part)
+    LEFT JOIN (SELECT part, sum(ns) AS usual_ns FROM usual GROUP BY part) USING (part)
+    ORDER BY grown_ms DESC, part LIMIT 1"""
 
 
 def delaying_ranks(source: Source, where: Selection, most: int = READABLE_RANKS) -> list[int]:
@@ -100,7 +100,7 @@ def _path_parts(step: Step, number: int | None) -> pa.Table:
 
 def _path_shares(step: Step, number: int | None = None) -> dict[int, float]:
     """Each rank's share of the critical path, largest first."""
-    sql = "SELECT rank, sum(ms) / sum(sum(ms)) OVER () AS share FROM parts GROUP BY rank ORDER BY share DESC, rank"
+    sql = "SELECT rank, sum(ns) / sum(sum(ns)) OVER () AS share FROM parts GROUP BY rank ORDER BY share DESC, rank"
     shares = query(sql, parts=_path_parts(step, number)).to_pylist()
     return {row["rank"]: row["share"] for row in shares if row["rank"] is not None}
 

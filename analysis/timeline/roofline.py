@@ -118,14 +118,14 @@ def _operators(source: Source, where: Selection) -> tuple[list[_TimedWork], list
                    bool_or(contains(name, 'tf32') OR contains(name, 's1688')) AS tf32,
                    bool_or(class LIKE '%gemm' AND regexp_matches(name, '(?i)e4m3|e5m2|fp8|nvjet_(sm\\d+_)?[qr]{2}'))
                    AS fp8
-            FROM kernels GROUP BY operator, shapes, dtypes, scalars ORDER BY time_ns DESC"""
+            FROM kernels GROUP BY operator, shapes, dtypes, scalars ORDER BY time_ns DESC, 1, 2, 3, 4"""
     else:
         source.require("operators", SHAPES_HINT)
         notes = [CPU_NOTE]
         sql = """
             SELECT name, shapes, dtypes, scalars, count(*) AS calls, sum(self_ns)::BIGINT AS time_ns,
                    false AS tf32, false AS fp8
-            FROM operators GROUP BY ALL ORDER BY time_ns DESC"""
+            FROM operators GROUP BY ALL ORDER BY time_ns DESC, 1, 2, 3, 4"""
     groups = source.query("kernels" if source.on_gpu else "operators", sql, where).to_pylist()
     entries = []
     unknown_ns: Counter[str] = Counter()
@@ -197,7 +197,7 @@ def _stages(source: Source, where: Selection, config: Config) -> tuple[list[_Tim
         # The backward pass does the forward's work twice over.
         entry.flops += 3 * row["calls"] * forward.flops
         entry.bytes = (entry.bytes or 0) + 3 * row["calls"] * forward.bytes
-    ranked = sorted(entries.values(), key=lambda entry: -entry.time_ns)
+    ranked = sorted(entries.values(), key=lambda entry: (-entry.time_ns, entry.name))
     if source.has("metrics") and where.layer is None:
         whole = summary(source, where).rows[0]
         flops = counts.flops_per_token(model, train.seq_len) * train.global_batch * train.seq_len / whole["ranks"]

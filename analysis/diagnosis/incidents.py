@@ -34,7 +34,8 @@ def incidents(status: RunStatus, name_hosts: bool = True) -> list[Finding]:
     """Crashes and then hangs, one for each rank at fault. There is at least one unless the run is healthy."""
     if status.healthy:
         return []
-    hosts, found = read_hosts(status.run.folder) if name_hosts else {}, []
+    hosts = read_hosts(status.run.folder) if name_hosts else {}
+    found = []
     for finding in _crashes(status) + _hangs(status):
         evidence, who = finding.evidence, f"Rank {finding.rank} "
         if host := hosts.get(finding.rank):
@@ -164,7 +165,8 @@ def hang(graph: WaitGraph, culprit: Culprit) -> Finding:
     state = graph.state(rank)
     at = state.position if state else None
     if wait and reason in ("mismatch", "order", "undecided"):
-        evidence, action = _disagreement(graph, rank, wait), _COLLECTIVES_MUST_AGREE
+        evidence = _disagreement(graph, rank, wait)
+        action = _COLLECTIVES_MUST_AGREE
         if reason == "undecided":
             evidence += " Nothing shows which side is right."
         elif at and (label := first_difference(graph, rank, wait)) and str(label) != at.label:
@@ -172,11 +174,12 @@ def hang(graph: WaitGraph, culprit: Culprit) -> Finding:
             evidence += f" Rank {rank} left out the collective that its peers issued {_place(at)}."
     elif wait and reason == "device":
         evidence = f"Rank {rank} has not finished {_collective(wait, rank)}, though {ranks_text(wait.finished)} did."
-        evidence, action = f"{evidence} Its GPU has failed or is stuck.", _CHECK_THE_NODE
+        evidence += " Its GPU has failed or is stuck."
+        action = _CHECK_THE_NODE
     else:
         what, action = _absence(culprit, state)
         evidence = f"Rank {rank} {what}." + (f" {_waiters(wait, without=rank)}" if wait else "")
-    if (held := len(graph.held_up_by([rank]))) > (len(wait.issued) if wait else 0):
+    if (held := len(graph.held_up_by({rank}))) > (len(wait.issued) if wait else 0):
         evidence += f" Rank {rank} holds up {counted(held, 'rank')} in all, directly or through others."
     return incident("hang", rank, at, evidence, action)
 
@@ -188,7 +191,8 @@ def _absence(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
     if state is None:
         action = "Its host stopped launching work. Look at its log and its Python stacks, and then at its node."
         return "never arrived, and waits for nobody", action
-    where, silent = _where(state), f"has sent no heartbeat for {duration(state.silent_s)}"
+    where = _where(state)
+    silent = f"has sent no heartbeat for {duration(state.silent_s)}"
     match culprit.reason:
         case "frozen" if state.is_stopped:
             action = "Something sent it SIGSTOP, or a debugger holds it. If it still exists, SIGCONT lets it go on."

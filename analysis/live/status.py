@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Literal, cast
 
 from moescope.analysis.live.culprits import Culprit, find_culprits
 from moescope.analysis.live.endings import Ending, find_ending
@@ -52,9 +51,6 @@ class RunStatus:
         return min((_still_s(state) for state in self.ranks if state.life != "ended"), default=None)
 
 
-_RECENT: "WeakKeyDictionary[Source, tuple[float, RunStatus]]" = WeakKeyDictionary()
-
-
 def run_status(folder: Path) -> RunStatus:
     """It reads run.json and the heartbeats, and no table."""
     beats = read_beats(folder)
@@ -65,10 +61,10 @@ def status_of(source: "Source") -> RunStatus | None:
     """None if the source is no run. Questions that follow closely on each other get the same answer."""
     if source.run is None:
         return None
-    asked, status = _RECENT.get(source, (0.0, None))
+    asked, status = cast(tuple, source.held.get(RunStatus, (0.0, None)))
     if status is None or time.monotonic() > asked + liveness.TICK_S:
         status = run_status(source.run.folder)
-        _RECENT[source] = (time.monotonic(), status)
+        source.held[RunStatus] = (time.monotonic(), status)
     return status
 
 
@@ -153,7 +149,8 @@ def _ended_badly(status: Status, reason: str, run: Run, ranks: Sequence[RankStat
     if ending.failures or ending.deaths:
         return RunStatus(status, reason, run, ranks, graph, ending=ending)
     # The job may have hung first, and only then been ended by a timeout or by hand.
-    culprits, halted = find_culprits(graph), waiting_unheard(ranks) | graph.frozen
+    culprits = find_culprits(graph)
+    halted = waiting_unheard(ranks) | graph.frozen
     working = [state for state in ranks if state.life != "ended" and state.rank not in halted]
     had_stalled = working and all(state.is_stalled for state in working) and not _excuse(working, culprits)
     return RunStatus(status, reason, run, ranks, graph, culprits if ending.timed_out or had_stalled else (), ending)

@@ -1,7 +1,7 @@
 """The graph of unfinished collectives in a job that stands still: which ranks wait in each, and for whom."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -110,17 +110,14 @@ class WaitGraph:
             return None
         return sum(call.input_elements for call in calls), sum(call.output_elements for call in calls)
 
-    def held_up_by(self, ranks: Iterable[int]) -> set[int]:
+    def held_up_by(self, ranks: set[int]) -> set[int]:
         """All that wait for these ranks, directly or through others."""
-        sources = set(ranks)
-        reached, frontier, followed = set(sources), list(sources), set()
+        reached = frontier = ranks
         while frontier:
-            for wait in self.awaiting.get(frontier.pop(), ()):
-                if wait not in followed:
-                    followed.add(wait)
-                    frontier += [rank for rank in wait.issued if rank not in reached]
-                    reached.update(wait.issued)
-        return reached - sources
+            waits = {wait for rank in frontier for wait in self.awaiting.get(rank, ())}
+            frontier = {rank for wait in waits for rank in wait.issued} - reached
+            reached = reached | frontier
+        return reached - ranks
 
     def _calls(self, rank: int, collective: Operation) -> list[Operation]:
         return [op for op in self.recorded[rank].operations if (op.group, op.seq) == (collective.group, collective.seq)]

@@ -31,12 +31,11 @@ def curves(sources: Sequence[Source], where: Selection = ALL, buckets: int = 500
     for source in sources:
         source.require("metrics", HINT)
         try:
-            (ends,) = source.query("metrics", "SELECT min(step), max(step) FROM metrics", where).to_pylist()
+            first, last = source.row("metrics", "SELECT min(step), max(step) FROM metrics", where)
         except CannotAnswer as refusal:  # One run may end before the steps that another reaches.
             refusals.append(refusal)
             notes.append(f"{source.path} has none of these steps.")
             continue
-        first, last = ends.values()
         width = -(-(last - first + 1) // buckets) if buckets else 1
         extremes = ", ".join(f"min({name}) AS min_{name}, max({name}) AS max_{name}" for name in SPIKY)
         sql = _BUCKETS.format(others="step, time, steps, job" if source.log else "step, time", extremes=extremes)

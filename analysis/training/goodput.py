@@ -145,10 +145,12 @@ def _within_steps(history: History, buckets: int) -> Iterator[Share]:
 
 
 def _around_steps(source: Source, history: History) -> Iterator[Share]:
-    jobs, best, past_steps = _jobs(source), history.best_seconds(), len(history.step)
+    jobs, best = _jobs(source), history.best_seconds()
+    past_steps = len(history.step)
     ended = _format_1_start(source, history)
     for job in jobs:
-        rows, share = np.flatnonzero(history.job == job.job), partial(Share, job.job, ranks=job.ranks or np.nan)
+        rows = np.flatnonzero(history.job == job.job)
+        share = partial(Share, job.job, ranks=job.ranks or np.nan)
         launched = job.process_started or job.started
         # Of a job that got to no step, all is start-up.
         started = job.started if len(rows) else job.ended or job.started

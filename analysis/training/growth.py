@@ -74,7 +74,8 @@ def _companions(source: Source, slow: np.ndarray, usual: np.ndarray) -> Iterator
             continue
         # The machine is read only every few seconds.
         most = 50 * SAMPLED_STEPS if table == "machine" else SAMPLED_STEPS
-        chosen, keys = sample(slow, most) + sample(usual, most), "step, layer" if table == "load" else "step"
+        chosen = sample(slow, most) + sample(usual, most)
+        keys = "step, layer" if table == "load" else "step"
         sql = _IN_A_STEP.format(value=value, table=table, steps=chosen, keys=keys)
         steps, values = (column.to_numpy() for column in source.query(table, sql).drop_null().columns)
         during, before = values[np.isin(steps, slow)], values[np.isin(steps, usual)]

@@ -73,7 +73,7 @@ def _runs_out(source: Source, memory: str, rates: dict, peaks: dict) -> tuple[in
     """Of the memory that fills first. The ranks of a node share its memory."""
     sharers = defaultdict[tuple, list](list)  # By GPU or node, and its size.
     if source.log and "memory_pct" in source.log.columns:
-        size = source.query("metrics", "SELECT arg_max(1e11 * memory_gb / memory_pct, step) FROM metrics")[0][0].as_py()
+        (size,) = source.row("metrics", "SELECT arg_max(1e11 * memory_gb / memory_pct, step) FROM metrics")
         sharers[None, size] = [None]
     for device in source.run.devices if source.run else ():
         pool = (device.rank, device.memory_bytes) if memory == "GPU" else (device.node, device.host_memory_bytes)

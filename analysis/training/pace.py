@@ -1,5 +1,6 @@
 """Split the times of steps that did equal work into a level, stalls above it, and noise."""
 
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ def fit_pace(seconds: np.ndarray) -> Pace:
     stalls |= is_due
     level, is_ramp = _level(seconds, ~stalls)
     # A few quick steps set no pace.
-    lasted = level if is_ramp else _rolling(level, int(np.clip(count // 10, LASTING, 4 * LASTING)), np.maximum)
+    lasted = level if is_ramp else _rolling(level, min(isqrt(count), 4 * LASTING), np.maximum)
     return Pace(level, np.minimum.accumulate(lasted), stalls, is_due, period)
 
 
@@ -61,7 +62,7 @@ def _period(excess: np.ndarray) -> tuple[int, np.ndarray]:
     period = 2 + int((repeats >= 0.8 * repeats.max()).argmax())  # Its multiples do as well.
     phase = int(np.bincount(np.arange(count) % period, clipped).argmax())
     others = np.delete(excess, slice(phase, None, period))
-    least = np.median(others) + max(spread(others), SMALL, clipped.max() / 4)
+    least = np.median(others) + max(SMALL, clipped.max() / 4)
     # The stalls may have begun or ended on the way: take the stretch in which high rows most outnumber the others.
     lead = np.cumsum(np.append(0, np.where(excess[phase::period] > least, 1, -1)))
     end = (lead - np.minimum.accumulate(lead)).argmax()
@@ -88,7 +89,9 @@ def _level(seconds: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, bool]:
         return float(np.square(logs - np.log(level[rows])).sum())
 
     chance = (len(starts) - 2) * (DEVIATIONS * noise) ** 2  # What its further stretches gain the flat level anyway.
-    return (ramp, True) if ramp is not None and misfit(ramp) < misfit(flat) + chance else (flat, False)
+    if ramp is not None and misfit(ramp) < misfit(flat) + chance:
+        return ramp, True
+    return flat, False
 
 
 def _shifts(logs: np.ndarray, noise: float, offset: int = 0) -> list[int]:

@@ -140,7 +140,7 @@ def _metrics(source: Source, steps: Selection) -> pa.Table:
 
 def _averaged_steps(source: Source) -> int:
     if source.log and source.log.averages_loss:
-        return source.query("metrics", "SELECT mode(steps) FROM metrics")[0][0].as_py()
+        return source.row("metrics", "SELECT mode(steps) FROM metrics")[0]
     return 1
 
 

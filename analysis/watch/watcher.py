@@ -145,8 +145,8 @@ class Watcher:
             since = min(steps[-1], self._judged_step.get(cause, steps[0]) + 1) if count else first_step
             where, self._judged_step[cause] = Selection(step=f"{max(since, first_step)}-{steps[0]}"), steps[0]
         with suppress(CannotAnswer):
-            found, hosts = findings_of(cause, source, where), read_hosts(self.run)
-            lasting = [finding for finding in found if finding.last_step is None]
+            hosts = read_hosts(self.run)
+            lasting = [finding for finding in findings_of(cause, source, where) if finding.last_step is None]
             return [replace(finding, host=hosts.get(finding.rank), ask=Ask("diagnose", where)) for finding in lasting]
         return []
 

@@ -16,7 +16,7 @@ from moescope.analysis.sources.source import Source
 from moescope.planning.errors import CannotAnswer
 
 _OUT_OF_MEMORY = "FROM memory WHERE stage = 'out_of_memory' AND step >= $first ORDER BY end_ns LIMIT 1"
-_LAST_STEP = "SELECT step, isfinite(loss + coalesce(grad_norm, 0)) AS finite FROM metrics ORDER BY step DESC LIMIT 1"
+_LAST_STEP = "SELECT step, isfinite(loss + coalesce(grad_norm, 0)) FROM metrics ORDER BY step DESC LIMIT 1"
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -41,11 +41,11 @@ def _from_tables(source: Source, crash: Finding, go_on: str) -> Finding:
             evidence, action = f"Rank {rank} ran out of memory in step {step}.", f"{AFTER_OUT_OF_MEMORY} {go_on}"
             return replace(crash, rank=rank, step=step, evidence=evidence, action=action, ask=Ask("memory"))
     source.require("metrics", "record the job")
-    (last,) = source.query("metrics", _LAST_STEP).to_pylist()
-    if last["finite"] is False:
-        evidence = f"The loss or a gradient became non-finite in step {last['step']}."
+    step, is_finite = source.row("metrics", _LAST_STEP)
+    if is_finite is False:
+        evidence = f"The loss or a gradient became non-finite in step {step}."
         crash = replace(crash, evidence=evidence, action=f"{AFTER_NON_FINITE} {go_on}", ask=Ask("metrics"))
-    return replace(crash, step=last["step"])
+    return replace(crash, step=step)
 
 
 def _from_log(log: Log, notes: list[str]) -> list[Finding]:

@@ -124,7 +124,7 @@ def _now(source: Source) -> Iterator[Finding | None]:
 def _logged(source: Source, where: Selection) -> Iterator[Finding | None]:
     if source.log and "memory_pct" in source.log.columns:
         sql = "SELECT step, memory_gb, memory_pct FROM metrics ORDER BY memory_pct DESC, step LIMIT 1"
-        step, gigabytes, percent = source.query("metrics", sql, where).to_pylist()[0].values()
+        step, gigabytes, percent = source.row("metrics", sql, where)
         evidence = f"In step {step} the allocator reserves {size(1e9 * gigabytes)}, {percent:.0f}% of the GPU's memory."
         yield _full(source, evidence, Ask("metrics", where), step=step) if percent > 100 * FULL else None
 

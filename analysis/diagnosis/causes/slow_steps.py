@@ -59,7 +59,8 @@ def find(case: Case) -> list[Finding]:
 
 
 def _slowdown(case: Case, history: History, is_steady: np.ndarray) -> list[Finding]:
-    found, step_s = slowdowns(history, is_steady), history.seconds + history.rollout_s
+    found = slowdowns(history, is_steady)
+    step_s = history.seconds + history.rollout_s
     lost_s = sum(slowdown.lost_s.sum() for slowdown in found)
     share = lost_s / np.sum(step_s * history.steps, where=is_steady)
     pressing = [slowdown for slowdown in found if _is_pressing(history, slowdown)]
@@ -135,7 +136,8 @@ def _what(history: History, slowdown: Slowdown) -> str:
         until = "and stays there" if slowdown.goes_on else f"until step {steps[-1]}"
         until = until if stretches == 1 else f"in {stretches} stretches up to step {steps[-1]}"
         return f"The step's time shifts at step {first}, from {usual} to {slow}, {until}."
-    is_pooled, lost = history.steps[rows].max() > 1, _time(slowdown.lost_s.mean())
+    is_pooled = history.steps[rows].max() > 1
+    lost = _time(slowdown.lost_s.mean())
     if len(steps) == 1 and is_pooled:
         return f"Steps {first}-{steps[0]} lose {lost}, where a step takes {usual}."
     if len(steps) == 1:
@@ -158,7 +160,8 @@ def _is_on_few_ranks(grown: Growth) -> bool:
 def _where(grown: Growth) -> Iterator[str]:
     if grown.part:
         ranks = "every rank" if len(grown.ranks) == grown.all_ranks else "most ranks"
-        ranks = ranks_text(grown.ranks) if _is_on_few_ranks(grown) else ranks if grown.ranks else "one rank or another"
+        ranks = ranks_text(grown.ranks) if _is_on_few_ranks(grown) else ranks
+        ranks = ranks if grown.ranks else "one rank or another"
         on_ranks = f", on {ranks}" if grown.all_ranks > 1 else ""
         yield f"What grew is {_PARTS[grown.part]}, by {_time(grown.more_s)}{on_ranks}."
     if grown.companions:

@@ -1,15 +1,14 @@
 """Convert a trainer's log to a run's `metrics` table and its list of jobs. Its text is not kept."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import duckdb
 import msgspec
+import numpy as np
 
 from moescope.analysis.sources import cache
 from moescope.analysis.sources.database import connect, literal, parquet, scalar
@@ -19,9 +18,6 @@ from moescope.analysis.sources.readers.log_steps import FOLLOWING, write_metrics
 from moescope.analysis.sources.readers.trainer_state import is_trainer_state, read_state
 from moescope.analysis.sources.run_file import Job, Segment
 from moescope.planning.errors import InputError
-
-if TYPE_CHECKING:
-    import duckdb
 
 MEMORY = "450MB"  # DuckDB's, which keeps a log of any size within 1 GB.
 QUIET_S = 1800  # Enough for a compilation, a checkpoint or an evaluation.
@@ -55,7 +51,7 @@ class Log(msgspec.Struct, frozen=True):
     device: str | None
     columns: tuple[str, ...]  # Of `metrics`. There are none if the log has no step.
     averages_loss: bool  # Over the steps since the line before. TorchTitan prints one step's.
-    interval_s: float  # Between its last two lines.
+    quiet_s: float  # How long its job may print nothing and be well.
     grows: bool  # A checkpoint's trainer_state.json never does, so its age says nothing of the job.
     folder: str = ""  # Of its table, in the cache.
     modified: float = 0
@@ -68,11 +64,6 @@ class Log(msgspec.Struct, frozen=True):
         if last.status or is_old or not self.grows:
             return last.status
         return "running" if time.time() - self.modified < self.quiet_s else "stalled"
-
-    @property
-    def quiet_s(self) -> float:
-        """How long a job that is well may print nothing."""
-        return QUIET_S + 5 * self.interval_s
 
     def table(self, name: str) -> str | None:
         """The query that yields `metrics` or `superseded_metrics`."""
@@ -123,8 +114,6 @@ def _convert(files: list[Path], folder: Path) -> None:
 
 def _register_events(db: duckdb.DuckDBPyConnection, place: str) -> None:
     """The lines that are no steps, each with the steps before it. Ranks' output may arrive out of order."""
-    import numpy as np
-
     events = db.sql(f"{_EVENTS.format(place=place)} UNION ALL BY NAME {_RESTARTS}").to_arrow_table()
     places, steps = db.sql("SELECT place, step::INTEGER FROM step_lines").fetchnumpy().values()
     order = np.argsort(places, kind="stable")
@@ -154,19 +143,19 @@ def _describe(db: duckdb.DuckDBPyConnection, printed: list[PrintedJob], file: Pa
     jobs, failures = [], []
     for number, job in enumerate(printed, 1):
         first_step, last_step, last_time, _ = by_job.get(number, [None] * 4)
-        failure = job.failure(last_step)
+        failure, ranks = job.failure(last_step), job.sizes.get("ranks")
         status = "finished" if last_step and last_step == job.sizes.get("train_iters") else job.status
-        times = [last_time, job.ended, *(error.time for error in job.errors if failure)]
+        times = [last_time, job.ended]
         if failure:
             status = "killed" if failure.kind == "killed" else "failed"
+            times += [error.time for error in job.errors]
             if last_time and (waited := re.search(r"ran for (\d+) milliseconds", failure.line)):
                 times.append(last_time + int(waited[1]) / 1e3)
         ended = max(filter(None, times), default=None)
-        jobs.append(
-            Job(number, first_step, last_step, job.sizes.get("ranks"), job.launched, job.started, ended, status)
-        )
+        jobs.append(Job(number, first_step, last_step, ranks, job.launched, job.started, ended, status))
         failures.append(failure)
     held = [name for name in rows.columns if name not in _OPTIONAL or rows.count(name).fetchall()[0][0]]
+    interval_s = by_job[max(by_job)][-1] if by_job else 0  # Between its last two lines.
     return Log(
         jobs=tuple(jobs),
         segments=_segments(jobs, printed),
@@ -174,7 +163,7 @@ def _describe(db: duckdb.DuckDBPyConnection, printed: list[PrintedJob], file: Pa
         device=printed[-1].device,
         columns=tuple(held) if by_job else (),
         averages_loss="memory_pct" not in held,
-        interval_s=(by_job[max(by_job)][-1] or 0) if by_job else 0,
+        quiet_s=QUIET_S + 5 * (interval_s or 0),
         grows=grows,
     )
 

@@ -1,19 +1,16 @@
 """Work out a row of `metrics` for each step that a log prints: its time, and the pauses before it."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import duckdb
 
 from moescope.analysis.sources.database import literal, scalar
 from moescope.analysis.sources.readers.log_jobs import PrintedJob
 
-if TYPE_CHECKING:
-    import duckdb
-
 # The kinds of line that belong to the step before them.
 FOLLOWING = ("validation", "eval_ms", "checkpoint", "checkpoint_ms", "checkpoint_s", "memory_mb", "mean_step_s")
 
+_JOBS = "CREATE TABLE jobs (job INT, first_step INT, started DOUBLE, ranks INT, seq_length INT, job_tokens INT8)"
 _HAS_WHOLE_SECONDS = "SELECT coalesce(bool_and(time = round(time) AND NOT has_milliseconds), false) FROM step_lines"
 # Every rank may print a step. In TorchTitan the ranks outside the last pipeline stage print a loss of -1 or less.
 _STEPS = """
@@ -93,9 +90,7 @@ _METRICS = """
 
 def write_metrics(db: duckdb.DuckDBPyConnection, jobs: list[PrintedJob], job_of_line: str, file: Path) -> None:
     """From the tables `step_lines` and `events`. `job_of_line` is SQL for a job's number at a `place`."""
-    db.execute(
-        "CREATE TABLE jobs (job INT, first_step INT, started DOUBLE, ranks INT, seq_length INT, job_tokens INT8)"
-    )
+    db.execute(_JOBS)
     for number, job in enumerate(jobs, 1):
         sizes = [job.sizes.get(name) or None for name in ("ranks", "seq_length", "tokens")]
         values = ", ".join(map(literal, [number, job.first_step, job.started, *sizes]))

@@ -64,6 +64,7 @@ SLOWDOWNS = {
     "period of 25": ((STEPS % 25 == 0) * 2.0, 25),
     "period of 2": ((STEPS % 2 == 0) * (STEPS > 100) * 0.5, 102),
     "shifts at": ((STEPS > 250) * 0.3, 251),
+    "shifts at step 26": ((STEPS > 25) * 0.8, 26),
     "until step 200": ((STEPS > 100) * (STEPS <= 200) * 1.0, 101),
     "creeps up": (np.maximum(STEPS - 3, 0) / 100, 3),
 }

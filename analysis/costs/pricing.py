@@ -1,8 +1,8 @@
 """Price by replay: the costliest is removed first, and each later one is priced without those above it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -36,12 +36,37 @@ def durations_without(step: Step, removals: Collection[Removal]) -> Durations:
     return step.graph.durations.without(*shares) if shares else step.graph.durations
 
 
-def ms_without(step: Step, removals: Collection[Removal], durations: Durations | None = None) -> float:
-    """The replayed step. `durations` are those that the removals leave, if they have been changed further."""
-    durations = durations or durations_without(step, removals)
-    bubble_ms = step.bubble_ms(durations) if any(removal.fills_bubble for removal in removals) else 0.0
-    outside_ms = sum(removal.outside_ms for removal in removals)
-    return max(step.replayed_ms(durations) - bubble_ms - outside_ms, 0.0)
+class Replay:
+    """The step with other durations. Those are large, so they are made anew for each figure, which is then kept."""
+
+    def __init__(self, step: Step, durations: Callable[[], Durations]) -> None:
+        self.step, self._durations = step, durations
+
+    def ms_without(self, removals: Collection[Removal]) -> float:
+        """Their shares are out of the durations already. The bubble and the time outside the graph are not."""
+        bubble_ms = self._bubble_ms if any(removal.fills_bubble for removal in removals) else 0.0
+        outside_ms = sum(removal.outside_ms for removal in removals)
+        return max(self._step_ms - bubble_ms - outside_ms, 0.0)
+
+    @cached_property
+    def _step_ms(self) -> float:
+        return self.step.replayed_ms(self._durations())
+
+    @cached_property
+    def _bubble_ms(self) -> float:
+        return self.step.bubble_ms(self._durations())
+
+    @cached_property
+    def is_critical(self) -> np.ndarray:
+        """For each piece, whether it lies on the longest chain."""
+        chain, _ = self.step.graph.longest_chain(self._durations())
+        is_critical = np.zeros(len(self.step.graph.pieces), bool)
+        is_critical[chain] = True
+        return is_critical
+
+
+def ms_without(step: Step, removals: Collection[Removal], durations: Durations) -> float:
+    return Replay(step, lambda: durations).ms_without(removals)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,8 +119,7 @@ class Pricing:
     def __init__(self, step: Step, removals: Mapping[str, Removal]) -> None:
         self.step = step
         self.removals = {cause: removal for cause, removal in removals.items() if not removal.is_empty}
-        self._ms_without = cache(lambda causes: ms_without(step, self._removals_of(causes)))
-        self._on_chain_ms = cache(self._time_on_longest_chain)
+        self._replays: dict[frozenset[str], Replay] = {}
 
     def costs(self) -> tuple[list[Cost], list[Cost]]:
         """The causes that are worth a row, in order, and then those that gain half as much."""
@@ -106,8 +130,7 @@ class Pricing:
         return found, near_misses
 
     def gain_ms(self, cause: str, after: Sequence[str] = ()) -> float:
-        removed = frozenset(after)
-        return max(self._ms_without(removed) - self._ms_without(removed | {cause}), 0.0)
+        return max(self._ms_without(after) - self._ms_without([*after, cause]), 0.0)
 
     def _select(self, least_pct: dict[str, float]) -> tuple[list[Cost], list[Cost]]:
         found: list[Cost] = []
@@ -138,17 +161,16 @@ class Pricing:
 
     def _may_gain(self, cause: str, least_ms: float, after: list[str]) -> bool:
         """Nothing gains more than it takes off the longest chain, which one replay shows for all causes."""
-        if not least_ms or self.removals[cause].fills_bubble:
+        removal = self.removals[cause]
+        if not least_ms or removal.fills_bubble:
             return True
-        return self._on_chain_ms(frozenset(after))[cause] + self.removals[cause].outside_ms >= least_ms
+        critical = removal.share.only(self._replay(after).is_critical[removal.share.pieces])
+        return self.step.per_step_ms(critical.total.sum()) + removal.outside_ms >= least_ms
 
-    def _time_on_longest_chain(self, after: frozenset[str]) -> dict[str, float]:
-        step = self.step
-        chain, _ = step.graph.longest_chain(durations_without(step, self._removals_of(after)))
-        is_critical = np.zeros(len(step.graph.pieces), bool)
-        is_critical[chain] = True
-        critical = {cause: share.only(is_critical[share.pieces]) for cause, (share, *_) in self.removals.items()}
-        return {cause: step.per_step_ms(share.total.sum()) for cause, share in critical.items()}
+    def _ms_without(self, causes: Sequence[str]) -> float:
+        return self._replay(causes).ms_without([self.removals[cause] for cause in causes])
 
-    def _removals_of(self, causes: frozenset[str]) -> list[Removal]:
-        return [self.removals[cause] for cause in sorted(causes)]
+    def _replay(self, causes: Sequence[str]) -> Replay:
+        changing = frozenset(cause for cause in causes if len(self.removals[cause].share.pieces))
+        durations = partial(durations_without, self.step, [self.removals[cause] for cause in sorted(changing)])
+        return self._replays.setdefault(changing, Replay(self.step, durations))

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from moescope.analysis.costs.experts import counted_batches
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import Cost, Pricing
 from moescope.analysis.diagnosis.catalog import CAUSES
@@ -182,12 +181,10 @@ class _Search:
 
 
 def _fit_model(step: Step) -> None:
-    """A second core reads the tokens while the graph is built, and makes the first replays while the model is."""
+    """A second core makes the first replays meanwhile."""
+    step.graph.durations  # noqa: B018
     with ThreadPoolExecutor(1) as second_core:
-        counting = second_core.submit(step.derived, counted_batches)
-        step.graph.durations  # noqa: B018
         second_core.submit(lambda: (step.explained_pct, step.bubble_ms()))
-        counting.result()
         step.derived(CostModel)
 
 

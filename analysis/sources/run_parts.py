@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moescope.analysis.sources import cache
+from moescope.analysis.sources.grouping import changes
 from moescope.instrumentation import schema
 from moescope.instrumentation.labels import GC_STAGE
 from moescope.planning.files import write_text
@@ -65,7 +66,8 @@ def _inspect(file: Path, table: str, scan: bool) -> ParquetPart:
     try:
         source = pa.py_buffer(content := file.read_bytes()) if scan else file
         with pq.ParquetFile(source) as parquet:
-            if absent := {"step", "rank"}.intersection(schema.TABLES[table]).difference(parquet.schema_arrow.names):
+            columns = parquet.schema_arrow.names
+            if absent := {"step", "rank"}.intersection(schema.TABLES[table]).difference(columns):
                 return ParquetPart(damage=f"it has no column `{min(absent)}`")
             if not parquet.metadata.num_rows:
                 return ParquetPart()
@@ -73,8 +75,7 @@ def _inspect(file: Path, table: str, scan: bool) -> ParquetPart:
             if scan and compressed and ZEROED_SECTOR in content:
                 return ParquetPart(damage="some of its bytes have been zeroed")
             only_pauses = table == "timing" and set(_ranges(parquet, "stage") or [()]) == {(GC_STAGE, GC_STAGE)}
-            columns = ",".join(parquet.schema_arrow.names)
-            return ParquetPart(_steps_by_rank(parquet, table, file), None, only_pauses, columns)
+            return ParquetPart(_steps_by_rank(parquet, table, file), None, only_pauses, ",".join(columns))
     except (OSError, pa.ArrowException) as error:
         return ParquetPart(damage=_first_line(error))
 
@@ -90,7 +91,8 @@ def _steps_by_rank(parquet: pq.ParquetFile, table: str, file: Path) -> dict[int,
     if len(ranks) == 1 and step_ranges:
         if table in _LARGE_TABLES or all(last - first <= 1 for first, last in step_ranges):
             return {ranks.pop(): sorted({step for first, last in step_ranges for step in range(first, last + 1)})}
-        return {ranks.pop(): sorted(parquet.read(["step"], use_threads=False)["step"].unique().drop_null().to_pylist())}
+        step = parquet.read(["step"], use_threads=False)["step"].drop_null().to_numpy()
+        return {ranks.pop(): sorted(set(step[changes(step)].tolist()))}  # Hashing every row takes longer than reading.
     keys = [key for key in ("rank", "step") if key in schema.TABLES[table]]
     steps = defaultdict(list)
     for row in parquet.read(keys).drop_null().group_by(keys).aggregate([]).sort_by("step").to_pylist():
@@ -101,7 +103,7 @@ def _steps_by_rank(parquet: pq.ParquetFile, table: str, file: Path) -> dict[int,
 def _ranges(parquet: pq.ParquetFile, column: str) -> list[tuple] | None:
     """The least and greatest value of a column in each row group, or None if the footer does not state them."""
     metadata = parquet.metadata
-    paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
+    paths = metadata.schema.names
     if column not in paths:
         return None
     groups = (metadata.row_group(group) for group in range(metadata.num_row_groups))

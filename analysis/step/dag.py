@@ -83,8 +83,8 @@ class Dag:
     def _delays(self, durations: np.ndarray, cut: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         sums = np.zeros(len(durations) + 2, np.int64)
         np.cumsum(durations, out=sums[1:-1])
-        weights = sums[1:][self._sources]  # Node -1 finds the last entry, which is 0.
-        weights -= sums[self._targets]
+        weights = sums[1:].take(self._sources)  # Node -1 finds the last entry, which is 0.
+        weights -= sums.take(self._targets)
         weights += self._bias
         if cut is not None:
             weights[np.append(cut, False)[self._given]] -= 2**61

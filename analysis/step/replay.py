@@ -186,10 +186,8 @@ class Wiring:
         return np.concatenate([of_meetings, self.edges.link == cut, np.zeros(len(self._members), bool)])
 
     def _node_durations(self, durations: Durations) -> np.ndarray:
-        members = self._members
-        total = durations.work + durations.gap
-        total[members] -= durations.gap[members]
+        """A member's gap lies before its arrival. Any other piece's is part of its one node."""
         nodes = np.zeros(self._dag.size, np.int64)
-        nodes[self._end_node] = np.rint(total, out=total)
-        nodes[self._start_node[members]] = np.rint(durations.gap[members])
+        nodes[self._start_node] = np.rint(durations.gap)
+        nodes[self._end_node] += np.rint(durations.work).astype(np.int64)
         return nodes

@@ -24,6 +24,8 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     saved = {kind: min(1 - of.tflops[kind] / of.tflops["bf16"] for of in devices) for kind in ("fp32", "tf32")}
     precisions = [product_precision(name, kind) for name, kind in zip(graph.names, graph.kernel_classes, strict=True)]
     by_name = np.array([saved.get(precision or "", 0.0) for precision in (*precisions, None)])
+    if not by_name.any():
+        return Removal()
     share = model.all_of(graph.pieces.computes & (by_name[graph.pieces.name] > 0) & ~is_small_gemm(model))
     saved_ns = share.work * by_name[graph.pieces.name[share.pieces]]
     return Removal(Share(share.pieces, saved_ns), ORDINARY_PCT, is_upper_bound=True)

@@ -132,7 +132,9 @@ def _of_capture(step: Step) -> HostTime:
     after_sync = edges.waiting[edges.link == Link.SYNC]
     waited = pieces[after_sync].ns - graph.durations.work[after_sync]
     syncs = Share(after_sync, np.clip(waited, 0, left[after_sync]))
-    left[after_sync] -= syncs.work
+    # What would stall the GPU even without the sync is a stall from its beginning.
+    syncs = syncs.only(left[after_sync] - syncs.work <= STALL_NS)
+    left[syncs.pieces] -= syncs.work
     rest = Share(calls.rows, left[calls.rows])
     is_stall = rest.work > STALL_NS
     return HostTime(

@@ -27,6 +27,15 @@ TABLES = (
 )  # fmt: skip
 NOTABLE_PCT = 5  # Of the kernel time that is unclassified, or of the kernels that have no launch record.
 PARALLEL_KERNELS = 400_000  # Shards with fewer kernels are attributed in parallel threads.
+# A loop may load its batch before it opens the step's range. Between two files, the profiler wrote one of them.
+_STEPS = """
+    SELECT rank, step, start_ns, end_ns, whole, file,
+           CASE WHEN lag(step) OVER in_order = step - 1 AND lag(file) OVER in_order = file
+                THEN least(lag(end_ns) OVER in_order, start_ns) END AS previous_end_ns
+    FROM (SELECT rank, step, min(start_ns) AS start_ns, max(end_ns) AS end_ns, NOT bool_or(cut) AS whole,
+                 min(file) AS file
+          FROM {marks} WHERE rank IS NOT NULL GROUP BY ALL)
+    WINDOW in_order AS (PARTITION BY rank ORDER BY step)"""
 
 
 class Capture:
@@ -127,9 +136,7 @@ class Capture:
             case "range_totals":
                 return self._range_totals()
             case "steps":
-                return f"""
-                    SELECT rank, step, min(start_ns) AS start_ns, max(end_ns) AS end_ns, NOT bool_or(cut) AS whole
-                    FROM {parquet(self._parts("steps"))} WHERE rank IS NOT NULL GROUP BY ALL"""
+                return _STEPS.format(marks=parquet(self._parts("steps")))
             case "ranks":
                 return self._derived(name, partial(write_ranks, self.traces, self._members))
             case "operators":

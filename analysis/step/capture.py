@@ -15,8 +15,9 @@ from moescope.analysis.step.times import StepTimes
 
 _HOST_STEPS = f"""
     WITH on_host AS (
-        SELECT rank, min({on_aligned_clock("start_ns")}) AS start, max({on_aligned_clock("end_ns")}) AS "end"
-        FROM ranges JOIN clocks USING (file, rank) WHERE marks = 'step' AND step IN {{steps}} GROUP BY rank),
+        SELECT rank, min({on_aligned_clock("coalesce(previous_end_ns, start_ns)")}) AS start,
+               max({on_aligned_clock("end_ns")}) AS "end"
+        FROM steps JOIN clocks USING (file, rank) WHERE step IN {{steps}} GROUP BY rank),
     earlier_steps AS (
         SELECT rank, max({on_aligned_clock("end_ns")}) AS ended
         FROM activity JOIN clocks USING (file, rank) WHERE step < {{steps[0]}} GROUP BY rank)
@@ -27,7 +28,7 @@ _ACTIVITY = f"""
     WITH extent AS (
         SELECT rank, min(start_ns) AS first_ns, max(end_ns) AS last_ns
         FROM (SELECT rank, step, start_ns, end_ns FROM activity
-              UNION ALL SELECT rank, step, start_ns, end_ns FROM steps)
+              UNION ALL SELECT rank, step, coalesce(previous_end_ns, start_ns), end_ns FROM steps)
         WHERE coalesce(step, -1) IN {{steps}} GROUP BY rank)
     SELECT id, rank, stream::INTEGER AS stream, step::INTEGER AS step, microbatch::INTEGER AS microbatch,
            layer::SMALLINT AS layer, stage, {PHASE_SQL} AS phase, name, class, c.collective,
@@ -93,7 +94,7 @@ def _read(source: Source, times: StepTimes, texts: dict[str, Names]) -> tuple[di
     """The activity stands stream by stream, in order of time."""
     steps = times.step.tolist()
     chosen = {"steps": (*steps, steps[0]), "since": times.since_ns}
-    with source.open(["activity", "clocks", "collectives", "steps", "ranges"]) as db:
+    with source.open(["activity", "clocks", "collectives", "steps"]) as db:
         rows = batches(db, _ACTIVITY.format(**chosen))
         columns = read_columns(rows, texts, {"launched": NEVER, "synced": NEVER})
         host_steps = db.sql(_HOST_STEPS.format(**chosen)).to_arrow_table()

@@ -10,7 +10,7 @@ from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.grouping import NEVER
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.pieces import arrays
+from moescope.analysis.step.pieces import SLIVER, arrays
 
 CAPTURE_HINT = (
     "capture the job on a GPU with `moescope profile --out RUN -- COMMAND` or `nsys profile --trace=cuda,nvtx`, "
@@ -28,33 +28,35 @@ _OF_TIMING = """
     SELECT step, max(span) / 1e6 AS ms, 1 AS steps
     FROM (SELECT step, max(end_ns) - min(start_ns) AS span FROM timing GROUP BY step, rank)
     GROUP BY step ORDER BY step"""
-# A step begins on the GPU as much after it began on the host as its first kernel stood queued, and its period lasts
-# until the next one begins. By itself it lasts as long as the slower of the host and the GPU.
-_OF_CAPTURE = """
+# A step begins on the host as the one before it ends, and on the GPU as much later as its first kernel stood queued.
+# Its period lasts until the next one begins. By itself it lasts as long as the slower of the host and the GPU.
+_OF_CAPTURE = f"""
     WITH on_device AS (
         SELECT rank, step, count(*) AS pieces, min(start_ns) AS first_ns, max(end_ns) AS last_ns,
                min(start_ns) - arg_min(launch_start_ns, start_ns) AS queued_ns
         FROM activity GROUP BY rank, step),
     marked AS (
         SELECT rank, step, whole, coalesce(pieces, 0) AS pieces, last_ns, end_ns AS host_end_ns,
-               greatest(start_ns, $since - offset_ns) AS host_start_ns,
+               start_ns - previous_end_ns AS before_ns, before_ns IS NOT NULL AS has_previous,
+               greatest(coalesce(previous_end_ns, start_ns), $since - offset_ns) AS host_start_ns,
                greatest(first_ns, $since - offset_ns) AS busy_from_ns,
                host_start_ns + greatest(queued_ns, 0) AS begin_ns
         FROM steps LEFT JOIN on_device USING (rank, step)
              JOIN (SELECT rank, min(offset_ns) AS offset_ns FROM clocks GROUP BY rank) USING (rank)),
     periods AS (
-        SELECT step, whole, pieces,
-               lead(step) OVER in_order = step + 1 AND 2 * lead(pieces) OVER in_order >= pieces AS has_next,
-               lag(step) OVER in_order = step - 1 AS has_previous,
+        SELECT step, whole, pieces, before_ns, has_previous,
+               lead(has_previous) OVER in_order AND 2 * lead(pieces) OVER in_order >= pieces AS has_next,
                greatest(busy_from_ns, CASE WHEN has_previous THEN lag(last_ns) OVER in_order END) AS alone_from_ns,
                greatest(host_end_ns - host_start_ns, last_ns - alone_from_ns, 0) AS own_ns,
                CASE WHEN has_next THEN lead(begin_ns) OVER in_order - begin_ns ELSE own_ns END AS ns,
-               has_next AND lead(host_start_ns) OVER in_order - greatest(host_end_ns, last_ns) > ns / 100 AS is_apart
+               NOT has_previous AND has_next AND lead(whole) OVER in_order
+                   AND lead(before_ns) OVER in_order > ns / {SLIVER} AS lacks_beginning
         FROM marked WINDOW in_order AS (PARTITION BY rank ORDER BY step))
     SELECT step, CASE WHEN bool_or(has_next OR has_previous) THEN median(ns) ELSE max(ns) END / 1e6 AS ms,
-           median(CASE WHEN is_apart THEN ns - own_ns ELSE 0 END) / 1e6 AS between_ms,
+           coalesce(median(before_ns), 0) / 1e6 AS before_ms, bool_or(has_previous) AS has_previous,
            -- A sliver of a step at either end of the capture is not one.
-           bool_and(whole) AND count(*) = max(count(*)) OVER () AND 2 * sum(pieces) >= max(sum(pieces)) OVER () AS whole
+           bool_and(whole) AND count(*) = max(count(*)) OVER () AND 2 * sum(pieces) >= max(sum(pieces)) OVER ()
+           AND count(*) FILTER (lacks_beginning) = 0 AS whole
     FROM periods GROUP BY step ORDER BY step"""
 _SPAN = """
     SELECT max(span) / 1e6 FROM (
@@ -108,11 +110,6 @@ class StepTimes:
     is_steady: np.ndarray
     notes: list[str] = field(default_factory=list)
     since_ns: int = NEVER  # What a capture holds before this is start-up.
-    between_ms: np.ndarray | float = 0.0  # Of `ms`: what lies between a captured step's range and the next one's.
-
-    @property
-    def own_ms(self) -> np.ndarray:
-        return self.ms - self.between_ms
 
     @property
     def is_marked(self) -> bool:
@@ -123,8 +120,7 @@ class StepTimes:
         return np.minimum(np.searchsorted(self.step, steps), len(self.step) - 1)
 
     def only(self, kept: np.ndarray) -> "StepTimes":
-        between_ms = (self.ms - self.own_ms)[kept]
-        return StepTimes(self.step[kept], self.ms[kept], self.is_steady[kept], [*self.notes], self.since_ns, between_ms)
+        return StepTimes(self.step[kept], self.ms[kept], self.is_steady[kept], [*self.notes], self.since_ns)
 
     def within(self, where: Selection) -> "StepTimes":
         return self.only(where.mask("step", self.step))
@@ -138,10 +134,6 @@ class StepTimes:
             left_out = f"{counted(len(others), 'step')} ({spans_text(others, most=4)})"
             fact = f"Left out {left_out} as start-up, slowed by a profiler, cut off, or of an earlier cycle."
             steady.notes.append(Note(fact, "step", "To see one, choose it with {}."))
-        if between_ms := (steady.ms - steady.own_ms).mean():
-            steady.notes.insert(
-                0, f"Another {between_ms:,.3f} ms a step lie between the steps' ranges. A replay holds them."
-            )
         return steady
 
 
@@ -189,13 +181,16 @@ def capture_times(source: Source) -> StepTimes:
     steps = arrays(source.query(["steps", "activity", "clocks"], _OF_CAPTURE, since=since_ns))
     is_steady = steps.whole & (steps.ms > 0)
     # The time between two cycles of a profiler is no part of either.
-    cycle = np.cumsum(np.append(0, np.diff(steps.step) > 1))
+    cycle = np.cumsum(~steps.has_previous)
     is_steady &= cycle == cycle[is_steady].max(initial=0)
     whole = np.flatnonzero(is_steady)
-    is_steady[whole[: _slow_first_steps((steps.ms - steps.between_ms)[whole])]] = False
+    is_steady[whole[: _slow_first_steps(steps.ms[whole])]] = False
     if len(whole) > 2 and _only_first_frees_memory(source, steps.step[whole]):
         is_steady[whole[0]] = False
-    return StepTimes(steps.step, steps.ms, is_steady, notes, since_ns, steps.between_ms)
+    if steps.before_ms[is_steady].sum() > steps.ms[is_steady].sum() / SLIVER:
+        before_ms = steps.before_ms[is_steady].mean()
+        notes.append(f"A step's time includes the {before_ms:,.3f} ms that the loop spends before it opens its range.")
+    return StepTimes(steps.step, steps.ms, is_steady, notes, since_ns)
 
 
 def profiled_steps(source: Source) -> list[int]:

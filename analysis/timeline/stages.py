@@ -1,6 +1,6 @@
 """Time by layer, stage and phase: how much communication is hidden, and how large the pipeline's bubble is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -136,7 +136,7 @@ def _work(step: Step) -> pa.Table:
     parts = [_pieces(step, adds_ns, in_bubble), _bubble(step, in_bubble)]
     if pauses := step.graph.pauses:
         parts.append(_named("gc", "waiting", pauses.columns("step", "rank") | {"time_ns": pauses.ns}))
-    return pa.concat_tables([*parts, *_untimed(step, adds_ns)], promote_options="permissive")
+    return pa.concat_tables([*parts, _untimed(step, adds_ns)], promote_options="permissive")
 
 
 def _pieces(step: Step, adds_ns: np.ndarray, in_bubble: np.ndarray) -> pa.Table:
@@ -169,18 +169,15 @@ def _bubble(step: Step, in_bubble: np.ndarray) -> pa.Table:
     return _named(BUBBLE, "waiting", labels | times)
 
 
-def _untimed(step: Step, adds_ns: np.ndarray) -> Iterator[pa.Table]:
+def _untimed(step: Step, adds_ns: np.ndarray) -> pa.Table:
     """What is left of each rank's steps."""
     pieces, ranks, times = step.graph.pieces, step.graph.ranks, step.times
     timed_ns = np.zeros((len(times.step), ranks[-1] + 1))
     np.add.at(timed_ns, (times.index_of(pieces.step), pieces.rank), np.where(pieces.role == Role.APART, 0.0, adds_ns))
-    rests = {"untimed" if step.record == "timing" else "idle": 1e6 * times.own_ms[:, None] - timed_ns[:, ranks]}
-    if np.any(times.between_ms):
-        rests["between steps"] = 1e6 * (times.ms - times.own_ms).repeat(len(ranks))
+    rest_ns = np.rint(1e6 * times.ms[:, None] - timed_ns[:, ranks]).ravel().astype(np.int64)
     rank_steps = {"step": nullable(times.step.repeat(len(ranks))), "rank": np.tile(ranks, len(times.step))}
-    for name, rest_ns in rests.items():
-        ns = np.rint(rest_ns).ravel().astype(np.int64)
-        yield _named(name, "untimed", rank_steps | {"time_ns": ns, "adds_ns": ns})
+    name = "untimed" if step.record == "timing" else "idle"
+    return _named(name, "untimed", rank_steps | {"time_ns": rest_ns, "adds_ns": rest_ns})
 
 
 def _named(stage: str, kind: str, columns: dict[str, Any]) -> pa.Table:

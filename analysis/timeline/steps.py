@@ -31,7 +31,7 @@ def selected_times(source: Source, where: Selection) -> StepTimes:
 def step_times(source: Source, where: Selection = ALL) -> Report:
     """One row per step: `time_ms`, and whether it is `steady`."""
     found = selected_times(source, where)
-    table = pa.table({"step": nullable(found.step), "time_ms": found.own_ms, "steady": found.is_steady})
+    table = pa.table({"step": nullable(found.step), "time_ms": found.ms, "steady": found.is_steady})
     return source.answer(table, found.judged().notes)
 
 
@@ -66,7 +66,7 @@ def summary(source: Source, where: Selection = ALL) -> Report:
         return source.answer(pa.Table.from_pylist([row]), notes, headline=headline)
     steady = found.judged()
     notes += steady.notes if steady.is_steady.any() else ["No step is steady, so all of them count.", *steady.notes]
-    step_ms = float(steady.own_ms.mean())
+    step_ms = float(steady.ms.mean())
     on_ranks = f"on {counted(ranks, 'rank')} ({source.device})" if ranks else f"on {source.device}"
     if not found.is_marked:
         headline = f"The capture spans {step_ms:,.3f} ms {on_ranks}."
@@ -75,7 +75,7 @@ def summary(source: Source, where: Selection = ALL) -> Report:
     row |= {
         "steps": row["steps"] or len(found.step),
         "step_ms": step_ms,
-        "median_step_ms": float(np.median(steady.own_ms)),
+        "median_step_ms": float(np.median(steady.ms)),
     }
     row |= _rates(source, steady, ranks or 1, notes)
     rate = f", at {row['tokens_per_s']:,.0f} tokens/s" if row["tokens_per_s"] else ""

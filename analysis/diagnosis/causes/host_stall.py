@@ -65,8 +65,13 @@ def _finding(cost: Cost, rank: int | None) -> Finding:
     )
     action = next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, name or "")), None)
     tools = "`py-spy record` shows Python's stack, and nsys --trace=osrt the system calls."
-    if name is None or share < 0.5:
+    if share < 0.5:
         action = f"Stalls in no one place come from garbage collection, or from other work on the host's cores. {tools}"
+    elif name is None:
+        action = (
+            "The capture does not show whether it loads a batch, logs, collects garbage or is kept from its core. Put "
+            f"a range named `data` around the loader. {tools}"
+        )
     elif action is None:
         action = f"Find what takes so long in {short_name(name)}. {tools}"
     return priced(cost, evidence, action, ask, rank=rank)

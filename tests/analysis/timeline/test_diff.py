@@ -10,13 +10,13 @@ NOISY = [100, 112, 94, 105, 89, 100]
 
 
 def stepped(lengths, extra=None, marked=True):
-    """Each step is one GEMM of that length, and then 10 of an extra kernel."""
-    job = Process()
+    """Each step is idle for 5, runs one GEMM of that length, and then 10 of an extra kernel."""
+    job, ends = Process(), 0
     for index, length in enumerate(lengths):
-        at = 1000 * index
+        at, ends = ends, ends + 5 + length + (10 if extra else 0)
         job.range("stage=mlp phase=f", at + 1, at + 4).kernel(GEMM, at + 5, at + 5 + length, launch=at + 3)
         if marked:
-            job.range(f"step={index + 1}", at, at + 10)
+            job.range(f"step={index + 1}", at, ends)
         if extra:
             job.range("extra work", at + 5, at + 9).kernel(extra, at + 5 + length, at + 15 + length, launch=at + 7)
     return job
@@ -31,8 +31,8 @@ def test_changes_are_per_step_by_kernel_range_and_stage(pair):
     report = diff(*pair(stepped([100] * 2, "old"), stepped([150] * 4, "new")), fail_above=10)
     rows = {(row["kind"], row["name"]): (*microseconds(row, "a_ms", "b_ms"), row["verdict"]) for row in report.rows}
     assert rows == {
-        ("step", "step"): (110, 160, "slower"),
-        ("idle", "between steps"): (445, 630, "noise"),  # Each step but the last is followed by 890, or by 840.
+        ("step", "step"): (115, 165, "slower"),
+        ("idle", "idle"): (5, 5, "same"),
         ("stage", "mlp f"): (100, 150, "slower"),
         ("stage", "unlabelled"): (10, 10, "same"),
         ("range", "extra work"): (10, 10, "same"),
@@ -75,10 +75,10 @@ def test_other_devices_and_rank_counts_are_unlike(tmp_path):
 
 
 def test_a_step_that_the_capture_cut_off_is_named_and_left_out(tmp_path):
-    job = stepped([100, 100]).range("step=3", 2000, None).kernel(GEMM, 2005, 2010, launch=2003)
+    job = stepped([100, 100]).range("step=3", 210, None).kernel(GEMM, 215, 220, launch=213)
     cut = Source(write(tmp_path / "cut", "nsight", job))
     report = diff(cut, cut, by="kernel")
-    assert [microseconds(row, "a_ms") for row in report.rows] == [(100,), (100,)]
+    assert [microseconds(row, "a_ms") for row in report.rows] == [(105,), (100,)]
     assert any("Left out 1 step (3)" in note for note in report.notes)
 
 

@@ -68,9 +68,11 @@ def host_time(step: Step) -> HostTime:
 
 def idle_ns(step: Step, share: Share) -> np.ndarray:
     """For each of these launch calls, how much of its part the rank's GPU stood idle."""
-    pieces = step.graph.pieces.on_one_axis()
+    graph, pieces = step.graph, step.graph.pieces.on_one_axis()
     on_device, calls = pieces[pieces.role != Role.LAUNCH], pieces[share.pieces]
-    host_ns = step.graph.durations.work[calls.rows].astype(np.int64)
+    assert graph.earlier_work_end is not None
+    since_earlier_work = graph.pieces.end[calls.rows] - graph.earlier_work_end[calls.rank_step]
+    host_ns = np.clip(since_earlier_work, 0, graph.durations.work[calls.rows]).astype(np.int64)
     busy_ns = Cover(on_device.start, on_device.end).within(calls.end - host_ns, calls.end)
     return np.minimum(host_ns - busy_ns, share.work)
 

@@ -1,6 +1,7 @@
 """The step graph of a capture of GPUs: each kernel follows its launch, its stream, and the events that it waits on."""
 
 import numpy as np
+import pyarrow as pa
 
 from moescope.analysis.sources.columns import batches, numbers, take
 from moescope.analysis.sources.derived.clocks import SLACK_NS, on_aligned_clock
@@ -8,29 +9,41 @@ from moescope.analysis.sources.grouping import NEVER, GroupBy, changes, join, or
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.graph import RankLayout, StepGraph, started_ahead
 from moescope.analysis.step.launches import STALL_NS, HostSteps, Kernels, host_lane
-from moescope.analysis.step.pieces import PHASE_SQL, SLIVER, Names, Pieces, Role, Rows, query, read_columns, text_column
+from moescope.analysis.step.pieces import (
+    PHASE_SQL,
+    SLIVER,
+    Names,
+    Pieces,
+    Role,
+    Rows,
+    arrays,
+    query,
+    read_columns,
+    text_column,
+)
 from moescope.analysis.step.replay import Edges
 from moescope.analysis.step.streams import inferred_stream_waits, recorded_stream_waits
 from moescope.analysis.step.times import StepTimes
 
 _HOST_STEPS = f"""
     WITH on_host AS (
-        SELECT rank, min({on_aligned_clock("coalesce(previous_end_ns, start_ns)")}) AS start,
-               max({on_aligned_clock("end_ns")}) AS "end"
-        FROM steps JOIN clocks USING (file, rank) WHERE step IN {{steps}} GROUP BY rank),
-    earlier_steps AS (
-        SELECT rank, max({on_aligned_clock("end_ns")}) AS ended
-        FROM activity JOIN clocks USING (file, rank) WHERE step < {{steps[0]}} GROUP BY rank)
-    SELECT rank, greatest(start, {{since}}) AS start, "end", coalesce(ended, on_host.start) AS earlier_work_end
-    FROM on_host LEFT JOIN earlier_steps USING (rank)"""
-# Work in no step was launched before the capture began, or between two steps. It counts where it lies among theirs.
+        SELECT rank, stretch, min(step) AS first_step, max({on_aligned_clock("end_ns")}) AS "end",
+               min({on_aligned_clock("coalesce(previous_end_ns, start_ns)")}) AS start
+        FROM steps JOIN clocks USING (file, rank) JOIN chosen USING (step) GROUP BY rank, stretch),
+    on_device AS (
+        SELECT rank, step, max({on_aligned_clock("end_ns")}) AS ended
+        FROM activity JOIN clocks USING (file, rank) WHERE step < {{last_opener}} GROUP BY rank, step)
+    SELECT on_host.rank, stretch, greatest(start, {{since}}) AS start, "end", coalesce(ended, start) AS earlier_work_end
+    FROM on_host ASOF LEFT JOIN on_device ON on_host.rank = on_device.rank AND first_step > step"""
+# Work in no step has no launch record. It counts where it lies among the steps' own.
 _ACTIVITY = f"""
     WITH extent AS (
-        SELECT rank, min(start_ns) AS first_ns, max(end_ns) AS last_ns
-        FROM (SELECT rank, step, start_ns, end_ns FROM activity
+        SELECT rank, stretch, min(step) AS first_step, max(step) AS last_step, min(start_ns) AS first_ns,
+               max(end_ns) AS last_ns
+        FROM (SELECT rank, coalesce(step, -1) AS step, start_ns, end_ns FROM activity
               UNION ALL SELECT rank, step, coalesce(previous_end_ns, start_ns), end_ns FROM steps)
-        WHERE coalesce(step, -1) IN {{steps}} GROUP BY rank)
-    SELECT id, rank, stream::INTEGER AS stream, step::INTEGER AS step, microbatch::INTEGER AS microbatch,
+        JOIN chosen USING (step) GROUP BY rank, stretch)
+    SELECT id, rank, stretch, stream::INTEGER AS stream, step::INTEGER AS step, microbatch::INTEGER AS microbatch,
            layer::SMALLINT AS layer, stage, {PHASE_SQL} AS phase, name, class, c.collective,
            coalesce(operator, range_name, launch) AS caller,
            (CASE WHEN c.pipeline THEN {Role.PIPELINE}
@@ -42,10 +55,12 @@ _ACTIVITY = f"""
                  ELSE {Role.COMPUTE} END)::TINYINT AS role,
            {on_aligned_clock("start_ns")} AS start, {on_aligned_clock("end_ns")} AS "end",
            {on_aligned_clock("launch_end_ns")} AS launched, {on_aligned_clock("sync_end_ns")} AS synced,
-           CASE WHEN members > 1 THEN match END AS match, coalesce(NOT complete, false)::TINYINT AS lacks_peers
+           CASE WHEN members > 1 THEN match END AS match, members::INTEGER AS members,
+           coalesce(NOT complete, false)::TINYINT AS lacks_peers
     FROM activity JOIN clocks USING (file, rank) JOIN extent USING (rank)
          LEFT JOIN (SELECT id, pipeline, collective, axis, members, match, complete FROM collectives) c USING (id)
-    WHERE start >= {{since}} AND (step IN {{steps}} OR step IS NULL AND end_ns > first_ns AND start_ns <= last_ns)"""
+    WHERE start >= {{since}}
+    AND coalesce(step BETWEEN first_step AND last_step, end_ns > first_ns AND start_ns <= last_ns)"""
 _STATED_LAYOUT = """
     SELECT rank, pp, ep_size, offset_ns,
            CASE WHEN host IS NOT NULL THEN dense_rank() OVER (ORDER BY host) - 1 END AS node
@@ -55,58 +70,70 @@ _STATED_LAYOUT = """
 def capture_graph(source: Source, times: StepTimes) -> StepGraph:
     stages, names, kinds = Names(), Names(), Names()
     texts = {"stage": stages, "name": names, "caller": names, "class": kinds, "collective": kinds}
-    columns, host_steps = _read(source, times, texts)
-    ids, match = columns.pop("id"), columns.pop("match")
+    columns, marked = _read(source, times, texts)
+    ids, match, members = columns.pop("id"), columns.pop("match"), columns.pop("members")
     classes = _of_each_name(columns["name"], columns.pop("class"), names, kinds)
     collectives = _of_each_name(columns["name"], columns.pop("collective"), names, kinds)
     kernels = Kernels(**columns)
     del columns
-    kernels.rank_step = GroupBy(kernels.rank).ids
-    kernels.chained = ~changes(kernels.rank) & ~changes(kernels.stream)
-    _join_collectives(kernels, _with_fused_exchanges(kernels, match, list(names.codes)))
+    rank_steps = GroupBy(kernels.rank, kernels.stretch)
+    kernels.rank_step, firsts = rank_steps.ids, kernels[rank_steps.first]
+    kernels.chained = ~changes(kernels.rank_step) & ~changes(kernels.stream)
+    _join_collectives(kernels, _with_fused_exchanges(kernels, match, list(names.codes)), members)
     layout = _layout(source, kernels, "grouped_gemm" in classes)
-    begin = _begin(kernels, host_steps, times)
+    window, host_steps = firsts.stretch, _of_each_rank_step(marked, firsts)
+    begin = _begin(kernels, window, host_steps, times)
+    del rank_steps, firsts
 
-    recorded, recording_ranks = recorded_stream_waits(source, ids)
+    recorded, recording_ranks = recorded_stream_waits(source, kernels, ids)
     inferred = inferred_stream_waits(kernels, recorded, recording_ranks)
     launches, launch_edges = host_lane(kernels, host_steps)
     edges = Edges.joined(recorded, inferred, _split_exchanges(kernels), launch_edges)
-    del kernels.launched, kernels.synced, kernels.caller
+    del kernels.launched, kernels.synced, kernels.caller, kernels.stretch
     kernels.rearrange(slice(None), launches)
     kernels.pp_stage = layout.pp_stage.astype(np.int16)[kernels.rank]
     guess = "Where the trace records no stream's wait, a kernel is taken to need what last ended on another."
     return StepGraph(
         pieces=kernels,
         edges=edges,
-        window=np.zeros(len(begin), np.int32),
+        window=window,
         begin=begin,
         layout=layout,
         stages=list(stages.codes),
         names=list(names.codes),
         warnings=_clock_warnings(source),
         notes=[guess] if len(inferred.link) > len(recorded.link) else [],
+        earlier_work_end=host_steps.earlier_work_end,
         kernel_classes=classes,
         collectives=collectives,
     )
 
 
-def _read(source: Source, times: StepTimes, texts: dict[str, Names]) -> tuple[dict[str, np.ndarray], HostSteps]:
+def _read(source: Source, times: StepTimes, texts: dict[str, Names]) -> tuple[dict[str, np.ndarray], pa.Table]:
     """The activity stands stream by stream, in order of time."""
-    steps = times.step.tolist()
-    chosen = {"steps": (*steps, steps[0]), "since": times.since_ns}
+    last_opener = times.step[changes(times.stretch)][-1]
     with source.open(["activity", "clocks", "collectives", "steps"]) as db:
-        rows = batches(db, _ACTIVITY.format(**chosen))
+        db.register("chosen", pa.table({"step": times.step, "stretch": times.stretch.astype(np.int16)}))
+        rows = batches(db, _ACTIVITY.format(since=times.since_ns))
         columns = read_columns(rows, texts, {"launched": NEVER, "synced": NEVER})
-        host_steps = db.sql(_HOST_STEPS.format(**chosen)).to_arrow_table()
+        marked = db.sql(_HOST_STEPS.format(since=times.since_ns, last_opener=last_opener)).to_arrow_table()
     if not len(columns["id"]):
         raise source.lacks("kernels after its start-up", "capture a later step, in which the job computes")
-    streams = GroupBy(columns["rank"], columns["stream"])
+    streams = GroupBy(columns["rank"], columns["stretch"], columns["stream"])
     order = order_by(streams.ids, columns["start"], columns["end"])
     for name in columns:  # One at a time, so that memory does not double.
         columns[name] = columns[name][order]
     columns["lacks_peers"] = columns["lacks_peers"] > 0
     columns["blocked"] = np.zeros(len(order), np.int8)
-    return columns, HostSteps(*(column.to_numpy() for column in host_steps.columns))
+    return columns, marked
+
+
+def _of_each_rank_step(marked: pa.Table, firsts: Pieces) -> HostSteps:
+    steps = arrays(marked)
+    row = join([steps.rank, steps.stretch], [firsts.rank, firsts.stretch])
+    return HostSteps(
+        take(steps.start, row, -NEVER), take(steps.end, row, NEVER), take(steps.earlier_work_end, row, NEVER)
+    )
 
 
 def _clock_warnings(source: Source) -> list[str]:
@@ -126,16 +153,14 @@ def _of_each_name(name: np.ndarray, codes: np.ndarray, names: Names, texts: Name
     return text_column(list(texts.codes), of_name).to_pylist()
 
 
-def _begin(kernels: Pieces, host: HostSteps, times: StepTimes) -> np.ndarray:
+def _begin(kernels: Pieces, window: np.ndarray, host: HostSteps, times: StepTimes) -> np.ndarray:
     """Ranks that share a collective begin together, unless that is more than the steps' length before a rank's end."""
-    ranks = GroupBy(kernels.rank)
-    row = join([host.rank], [kernels.rank[ranks.first]])
-    first = np.minimum(ranks.min(kernels.start), take(host.start, row, -NEVER))
-    last = np.maximum(ranks.max(kernels.end), take(host.end, row, NEVER))
-    has_peers = ranks.max(kernels.meeting) >= 0
-    together = first[has_peers].min(initial=-NEVER)
-    length_ns = round(1e6 * times.ms.sum())
-    return np.maximum(np.where(has_peers, together, first), last - length_ns)
+    rank_steps = GroupBy(kernels.rank_step)
+    first = np.minimum(rank_steps.min(kernels.start), host.start)
+    last = np.maximum(rank_steps.max(kernels.end), host.end)
+    has_peers = rank_steps.max(kernels.meeting) >= 0
+    together = GroupBy(window).min_over(np.where(has_peers, first, -NEVER))
+    return np.maximum(np.where(has_peers, together, first), last - times.stretch_ns[window])
 
 
 def _with_fused_exchanges(kernels: Pieces, match: np.ndarray, names: list[str]) -> np.ndarray:
@@ -148,10 +173,13 @@ def _with_fused_exchanges(kernels: Pieces, match: np.ndarray, names: list[str]) 
     return match
 
 
-def _join_collectives(kernels: Pieces, match: np.ndarray) -> None:
+def _join_collectives(kernels: Pieces, match: np.ndarray, captured: np.ndarray) -> None:
+    """`captured` counts each one's members in the whole capture, of which the chosen steps may lack some."""
     members = kernels[match >= 0]
-    meetings = GroupBy(match[members.rows])
-    has_peers = meetings.count[meetings.ids] > 1
+    meetings = GroupBy(match[members.rows], members.stretch)
+    present = meetings.count[meetings.ids]
+    has_peers = present > 1
+    kernels.lacks_peers[members.rows] |= present < captured[members.rows]
     kernels.meeting = np.full(len(kernels), -1, np.int32)
     kernels.meeting[members.rows] = np.where(has_peers, meetings.ids, -1)
 

@@ -40,7 +40,7 @@ class RankLayout(NamedTuple):
 
 @dataclass(eq=False)
 class StepGraph:
-    """It is replayed a window at a time: each step of a `timing` table, or all steps of a capture together."""
+    """It is replayed a window at a time: each step of a `timing` table, or consecutive steps of a capture together."""
 
     pieces: Pieces
     edges: Edges
@@ -52,6 +52,7 @@ class StepGraph:
     warnings: list[str]
     notes: list[str]
     pauses: Pieces | None = None  # Of the garbage collector, where a `timing` table has them.
+    earlier_work_end: np.ndarray | None = None  # Of each `rank_step` of a capture: until then, earlier steps ran.
     kernel_classes: list[str | None] = field(default_factory=list)  # Of each name, in a capture.
     collectives: list[str | None] = field(default_factory=list)  # The operation of each name that communicates.
 

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from moescope.analysis.sources.columns import nullable
+from moescope.analysis.sources.grouping import GroupBy
 from moescope.analysis.step.graph import StepGraph
 from moescope.analysis.step.pieces import Role, query, text_column
 from moescope.analysis.step.times import StepTimes
@@ -47,12 +48,11 @@ def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
         "wait_ns": np.where(by_its_start, gap[rows], 0).astype(np.int64),
         "run_ns": np.where(only_arrives, 0, work[rows]).astype(np.int64),
     }
-    count = int(graph.window.max()) + 1
-    measured_ms = times.ms if count == len(times.ms) else times.ms.sum(keepdims=True)
+    windows = GroupBy(times.stretch if graph.kernel_classes else times.step)
     chains = {
-        "chain": np.arange(count),
-        "last_step": nullable(times.step[-count:].astype(np.int32)),
-        "measured_ns": np.rint(1e6 * measured_ms).astype(np.int64),
+        "chain": np.arange(len(windows.count)),
+        "last_step": nullable(windows.max(times.step).astype(np.int32)),
+        "measured_ns": np.rint(1e6 * windows.sum(times.ms)).astype(np.int64),
     }
     return query(_LAID_OUT, links=links, chains=chains)
 

@@ -19,6 +19,7 @@ PHASE_SQL = "(CASE phase WHEN 'f' THEN 1 WHEN 'b' THEN 2 WHEN 'w' THEN 3 ELSE 0 
 SLIVER = 50  # Clocks are read a little apart, so neighbours may seem to overlap by one part in so many.
 
 # Names that other trainers give to stages and ranges.
+APART_STAGES = ("checkpoint", "eval")
 LOADER_NAMES = r"(?i)dataloader|data.?(load|fetch|wait)|(get|next|load|fetch).?(batch|data)|batch.?generator|^data$"
 
 

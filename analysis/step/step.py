@@ -226,7 +226,7 @@ class Step:
     @property
     def notes(self) -> list[str]:
         """What may make an answer wrong comes before `measured_on`, and how it was worked out after."""
-        warnings = self.graph.warnings
+        warnings = [*self.graph.warnings, *self.times.warnings]
         if not self.times.is_steady.any():
             warnings = ["None of these steps is past start-up and whole, so they may not be typical.", *warnings]
         return [*warnings, self.measured_on, *self.times.notes, *self.graph.notes]

@@ -11,14 +11,15 @@ from moescope.analysis.step.replay import Edges, Link
 BACK_TO_BACK_NS = 5_000  # A kernel that starts this soon after it could have waited for nothing else.
 
 
-def recorded_stream_waits(source: Source, ids: np.ndarray) -> tuple[Edges, np.ndarray]:
+def recorded_stream_waits(source: Source, kernels: Kernels, ids: np.ndarray) -> tuple[Edges, np.ndarray]:
     """Also returns the ranks that have any. `ids` are the pieces' in the table `activity`."""
     sql = "SELECT rank, after_id, id FROM waits WHERE after_id IS NOT NULL"
     waits = arrays(source.query("waits", sql))
     if not len(waits.id):
         return Edges.of(np.arange(0), np.arange(0)), np.arange(0)
     awaited, waiting = join([ids], [waits.after_id]), join([ids], [waits.id])
-    return Edges.of(awaited, waiting), np.unique(waits.rank)
+    in_one_window = kernels.stretch[awaited] == kernels.stretch[waiting]
+    return Edges.of(awaited[in_one_window], waiting[in_one_window]), np.unique(waits.rank)
 
 
 def inferred_stream_waits(kernels: Kernels, recorded: Edges, recording_ranks: np.ndarray) -> Edges:
@@ -53,8 +54,8 @@ def inferred_stream_waits(kernels: Kernels, recorded: Edges, recording_ranks: np
 
 def _ended_last_on_another_stream(kernels: Kernels, lane: np.ndarray) -> tuple[Rows, Rows]:
     """Pairs of kernels of one rank, of which the second could have waited for the first."""
-    by_end = kernels[order_by(kernels.rank, kernels.end)]
-    place = asof_join(by_end.rank, by_end.end, kernels.rank, kernels.start)
+    by_end = kernels[order_by(kernels.rank_step, kernels.end)]
+    place = asof_join(by_end.rank_step, by_end.end, kernels.rank_step, kernels.start)
     # Where that is of the same stream, go back to before that stream's latest unbroken run of ends.
     lane_by_end = lane[by_end.rows]
     run_starts = np.where(changes(lane_by_end), np.arange(len(by_end)), 0)
@@ -62,7 +63,7 @@ def _ended_last_on_another_stream(kernels: Kernels, lane: np.ndarray) -> tuple[R
     is_own_stream = (place >= 0) & (lane_by_end[place] == lane)
     place = np.where(is_own_stream, before_run[place], place)
 
-    is_own_rank = (place >= 0) & (by_end.rank[place] == kernels.rank)
+    is_own_rank = (place >= 0) & (by_end.rank_step[place] == kernels.rank_step)
     awaited, waiting = by_end[place[is_own_rank]], kernels[is_own_rank]
     # An event is recorded before it is waited on.
     launched_first = (awaited.launched <= waiting.launched) | (waiting.launched == NEVER)

@@ -1,7 +1,7 @@
 """How long each step took, and which steps are steady: whole, past start-up, and slowed by no profiler."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from moescope.analysis.selection import Selection, spans_text
 from moescope.analysis.sources.database import literal
 from moescope.analysis.sources.grouping import NEVER
 from moescope.analysis.sources.source import Source
-from moescope.analysis.step.pieces import SLIVER, arrays
+from moescope.analysis.step.pieces import APART_STAGES, SLIVER, arrays
 
 CAPTURE_HINT = (
     "capture the job on a GPU with `moescope profile --out RUN -- COMMAND` or `nsys profile --trace=cuda,nvtx`, "
@@ -32,31 +32,41 @@ _OF_TIMING = """
 # Its period lasts until the next one begins. By itself it lasts as long as the slower of the host and the GPU.
 _OF_CAPTURE = f"""
     WITH on_device AS (
-        SELECT rank, step, count(*) AS pieces, min(start_ns) AS first_ns, max(end_ns) AS last_ns,
-               min(start_ns) - arg_min(launch_start_ns, start_ns) AS queued_ns
-        FROM activity GROUP BY rank, step),
+        SELECT rank, step, count(*) AS pieces, min(a.start_ns) AS first_ns, max(a.end_ns) AS last_ns,
+               min(a.start_ns) - arg_min(launch_start_ns, a.start_ns) AS queued_ns,
+               sum(a.end_ns - a.start_ns) FILTER (launch_start_ns < steps.start_ns) AS early_work_ns,
+               bool_or(stage IN {APART_STAGES}) AS is_interrupted
+        FROM activity a JOIN steps USING (rank, step) GROUP BY rank, step),
     marked AS (
-        SELECT rank, step, whole, coalesce(pieces, 0) AS pieces, last_ns, end_ns AS host_end_ns,
-               start_ns - previous_end_ns AS before_ns, before_ns IS NOT NULL AS has_previous,
+        SELECT rank, step, whole, coalesce(pieces, 0) AS pieces, is_interrupted, last_ns, end_ns AS host_end_ns,
+               previous_end_ns IS NOT NULL AS has_previous,
+               greatest(start_ns - previous_end_ns, early_work_ns, 0) AS before_ns,
                greatest(coalesce(previous_end_ns, start_ns), $since - offset_ns) AS host_start_ns,
                greatest(first_ns, $since - offset_ns) AS busy_from_ns,
-               host_start_ns + greatest(queued_ns, 0) AS begin_ns
+               host_start_ns + greatest(queued_ns, 0) AS begin_ns,
+               lag(pieces) OVER in_order > 0 AND has_previous
+                   AND lead(pieces) OVER in_order > 0 AND lead(has_previous) OVER in_order AS is_inner
         FROM steps LEFT JOIN on_device USING (rank, step)
-             JOIN (SELECT rank, min(offset_ns) AS offset_ns FROM clocks GROUP BY rank) USING (rank)),
+             JOIN (SELECT rank, min(offset_ns) AS offset_ns FROM clocks GROUP BY rank) USING (rank)
+        WINDOW in_order AS (PARTITION BY rank ORDER BY step)),
+    -- Steps may differ, as with accumulated gradients. Only one at an end of the capture can be a sliver of a step.
+    sized AS (
+        SELECT *, 2 * pieces < coalesce(min(nullif(pieces, 0)) FILTER (is_inner) OVER of_rank,
+                                        max(pieces) OVER of_rank) AS is_sliver
+        FROM marked WINDOW of_rank AS (PARTITION BY rank)),
     periods AS (
-        SELECT step, whole, pieces, before_ns, has_previous,
-               lead(has_previous) OVER in_order AND 2 * lead(pieces) OVER in_order >= pieces AS has_next,
+        SELECT step, whole AND NOT is_sliver AS is_whole, before_ns, has_previous, is_interrupted,
+               lead(has_previous AND NOT is_sliver) OVER in_order AS has_next,
                greatest(busy_from_ns, CASE WHEN has_previous THEN lag(last_ns) OVER in_order END) AS alone_from_ns,
                greatest(host_end_ns - host_start_ns, last_ns - alone_from_ns, 0) AS own_ns,
                CASE WHEN has_next THEN lead(begin_ns) OVER in_order - begin_ns ELSE own_ns END AS ns,
                NOT has_previous AND has_next AND lead(whole) OVER in_order
                    AND lead(before_ns) OVER in_order > ns / {SLIVER} AS lacks_beginning
-        FROM marked WINDOW in_order AS (PARTITION BY rank ORDER BY step))
+        FROM sized WINDOW in_order AS (PARTITION BY rank ORDER BY step))
     SELECT step, CASE WHEN bool_or(has_next OR has_previous) THEN median(ns) ELSE max(ns) END / 1e6 AS ms,
-           coalesce(median(before_ns), 0) / 1e6 AS before_ms, bool_or(has_previous) AS has_previous,
-           -- A sliver of a step at either end of the capture is not one.
-           bool_and(whole) AND count(*) = max(count(*)) OVER () AND 2 * sum(pieces) >= max(sum(pieces)) OVER ()
-           AND count(*) FILTER (lacks_beginning) = 0 AS whole
+           median(before_ns) / 1e6 AS before_ms, bool_or(has_previous) AS has_previous,
+           count(*) FILTER (is_interrupted) > 0 AS is_interrupted,
+           bool_and(is_whole) AND count(*) = max(count(*)) OVER () AND count(*) FILTER (lacks_beginning) = 0 AS whole
     FROM periods GROUP BY step ORDER BY step"""
 _SPAN = """
     SELECT max(span) / 1e6 FROM (
@@ -110,17 +120,42 @@ class StepTimes:
     is_steady: np.ndarray
     notes: list[str] = field(default_factory=list)
     since_ns: int = NEVER  # What a capture holds before this is start-up.
+    openers: tuple[int, ...] = ()  # The steps of a capture before which its profiler was not running.
+
+    @property
+    def stretch(self) -> np.ndarray:
+        """Counts from 0, and is equal for steps that follow each other with nothing left out."""
+        breaks = (np.diff(self.step) > 1) | np.isin(self.step[1:], self.openers)
+        return np.append(0, np.cumsum(breaks))
+
+    @property
+    def stretch_ns(self) -> np.ndarray:
+        return np.rint(1e6 * np.bincount(self.stretch, self.ms)).astype(np.int64)
 
     @property
     def is_marked(self) -> bool:
         return -1 not in self.step
+
+    @property
+    def warnings(self) -> list[str]:
+        """A mean says little where a tenth of it comes from one long step."""
+        slowest, median_ms = self.ms.argmax(), np.median(self.ms)
+        if 10 * (self.ms[slowest] - median_ms) <= self.ms.sum():
+            return []
+        fact = (
+            f"Step {self.step[slowest]} takes {self.ms[slowest]:,.1f} ms against a median of {median_ms:,.1f}. "
+            f"Figures per step hold only if that recurs every {len(self.step)} steps."
+        )
+        return [Note(fact, "step", "To leave it out, choose the others with {}.")]
 
     def index_of(self, steps: np.ndarray) -> np.ndarray:
         """Work in no step counts with the first."""
         return np.minimum(np.searchsorted(self.step, steps), len(self.step) - 1)
 
     def only(self, kept: np.ndarray) -> "StepTimes":
-        return StepTimes(self.step[kept], self.ms[kept], self.is_steady[kept], [*self.notes], self.since_ns)
+        return replace(
+            self, step=self.step[kept], ms=self.ms[kept], is_steady=self.is_steady[kept], notes=[*self.notes]
+        )
 
     def within(self, where: Selection) -> "StepTimes":
         return self.only(where.mask("step", self.step))
@@ -132,7 +167,10 @@ class StepTimes:
         steady, others = self.only(self.is_steady), self.step[~self.is_steady].tolist()
         if others:
             left_out = f"{counted(len(others), 'step')} ({spans_text(others, most=4)})"
-            fact = f"Left out {left_out} as start-up, slowed by a profiler, cut off, or of an earlier cycle."
+            fact = (
+                f"Left out {left_out} as start-up, slowed by a profiler, cut off, of an earlier cycle, or holding an "
+                "evaluation or a checkpoint."
+            )
             steady.notes.append(Note(fact, "step", "To see one, choose it with {}."))
         return steady
 
@@ -180,8 +218,9 @@ def capture_times(source: Source) -> StepTimes:
 
     steps = arrays(source.query(["steps", "activity", "clocks"], _OF_CAPTURE, since=since_ns))
     is_steady = steps.whole & (steps.ms > 0)
-    # The time between two cycles of a profiler is no part of either.
-    cycle = np.cumsum(~steps.has_previous)
+    if (is_steady & ~steps.is_interrupted).any():
+        is_steady &= ~steps.is_interrupted
+    cycle = np.cumsum(np.append(0, np.diff(steps.step) > 1))
     is_steady &= cycle == cycle[is_steady].max(initial=0)
     whole = np.flatnonzero(is_steady)
     is_steady[whole[: _slow_first_steps(steps.ms[whole])]] = False
@@ -190,14 +229,14 @@ def capture_times(source: Source) -> StepTimes:
     if steps.before_ms[is_steady].sum() > steps.ms[is_steady].sum() / SLIVER:
         before_ms = steps.before_ms[is_steady].mean()
         notes.append(f"A step's time includes the {before_ms:,.3f} ms that the loop spends before it opens its range.")
-    return StepTimes(steps.step, steps.ms, is_steady, notes, since_ns)
+    return StepTimes(steps.step, steps.ms, is_steady, notes, since_ns, tuple(steps.step[~steps.has_previous]))
 
 
 def profiled_steps(source: Source) -> list[int]:
     steps = [source.run.record.memory_step] if source.run and source.run.record.memory_step else []
-    named = [re.match(r"step(\d+)-rank", file.name) for file, _ in source.contents.traces]
-    steps += [int(match[1]) for match in named if match]
-    if not all(named) and source.on_gpu:
+    matches = [re.match(r"step(\d+)-rank", file.name) for file, _ in source.contents.traces]
+    steps += [int(match[1]) for match in matches if match]
+    if not all(matches) and source.on_gpu:
         steps += source.query("steps", "SELECT DISTINCT step FROM steps WHERE whole")["step"].to_pylist()
     return steps
 

@@ -9,6 +9,7 @@ from moescope.analysis.sources.derived.intervals import reach_before
 from moescope.analysis.sources.grouping import NEVER, GroupBy, changes
 from moescope.analysis.sources.source import Source
 from moescope.analysis.step.pieces import (
+    APART_STAGES,
     COUNTING,
     FORWARD,
     LOADER_NAMES,
@@ -25,7 +26,7 @@ COMPUTE_STREAM = 0  # A transfer beside it runs on a stream that is numbered by 
 _ROLES = {
     Role.DATA: LOADER_NAMES,
     Role.ROLLOUT: r"^rollout$",
-    Role.APART: r"^(checkpoint|eval)$",
+    Role.APART: f"^({'|'.join(APART_STAGES)})$",
     Role.PIPELINE: r"pipeline|p2p|(^|_)(send|recv|receive)",
     Role.EXCHANGE: r"dispatch|combine|all.?to.?all|a2a",
     Role.COLLECTIVE: r"gather_params|reduce_grads|all.?(reduce|gather)|reduce.?scatter|barrier|(^|_)(comm|sync)(_|$)",

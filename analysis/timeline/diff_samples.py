@@ -67,7 +67,7 @@ def by_step(a: Source, b: Source, where: Selection, kinds: list[By]) -> Samples:
         steps.append(times.step.tolist())
         parts = (_per_step(source, where, kind) for kind in kinds)
         sides.append([_whole("step", times.ms), *filter(None, parts)])
-        notes += [_of_source(source, note) for note in times.notes]
+        notes += [_of_source(source, note) for note in (*times.warnings, *times.notes)]
     about = (
         f"Times are per step on {a.device}: the mean of {counted(len(steps[0]), 'step')} in A and {len(steps[1])} in B."
     )

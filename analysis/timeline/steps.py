@@ -65,7 +65,8 @@ def summary(source: Source, where: Selection = ALL) -> Report:
         headline = f"Its status is {row['status'] or 'unknown'}, and it has no {'timed' if log else 'finished'} step."
         return source.answer(pa.Table.from_pylist([row]), notes, headline=headline)
     steady = found.judged()
-    notes += steady.notes if steady.is_steady.any() else ["No step is steady, so all of them count.", *steady.notes]
+    notes += [] if steady.is_steady.any() else ["No step is steady, so all of them count."]
+    notes += [*steady.warnings, *steady.notes]
     step_ms = float(steady.ms.mean())
     on_ranks = f"on {counted(ranks, 'rank')} ({source.device})" if ranks else f"on {source.device}"
     if not found.is_marked:

@@ -32,6 +32,10 @@ def _faults(source: Source) -> Iterator[tuple[str, str, Ask, int | None]]:
     if broken := source.query("steps", sql)["rank"].to_pylist():
         ask = Ask("sql", options={"query": "FROM steps ORDER BY rank, step"})
         yield f"There is no whole step on {ranks_text(broken)}.", _AGAIN, ask, None if broken[1:] else broken[0]
+    sql = "SELECT rank FROM ranks ANTI JOIN steps USING (rank) WHERE EXISTS (FROM steps) GROUP BY rank ORDER BY rank"
+    if unmarked := source.query(["ranks", "steps"], sql)["rank"].to_pylist():
+        evidence = f"No step is marked on {ranks_text(unmarked)}, so work and waits there are left out of the steps."
+        yield evidence, "Mark the steps on every rank.", Ask("sql", options={"query": "FROM steps"}), None
 
     held, stated = source.row("ranks", "SELECT count(DISTINCT rank), max(world_size) FROM ranks")
     stated = source.segments[-1].ranks if source.run and len(source.segments) == 1 else stated

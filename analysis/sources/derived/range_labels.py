@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from moescope.analysis.sources.columns import codes, decoded, named, nullable, numbers, pick, take
 from moescope.analysis.sources.derived.dialects import COUNTS, MOE_BLOCK
-from moescope.analysis.sources.derived.intervals import RangeStacks
+from moescope.analysis.sources.derived.intervals import RangeStacks, reach_before
 from moescope.analysis.sources.derived.threads import ThreadAxis
 from moescope.analysis.sources.derived.vocabulary import NameRules
-from moescope.analysis.sources.grouping import GroupBy, join, order_by
+from moescope.analysis.sources.grouping import GroupBy, changes, join, order_by
 from moescope.instrumentation.labels import LAYER_STAGES, OTHER_STAGES, PHASES
 
 # Stages and phases are handled as indices. A shard's other stage names are numbered after these.
@@ -81,6 +81,16 @@ class LabelledRanges:
     def at(self, field: str, points: np.ndarray) -> np.ndarray:
         return take(self.values(field), self.innermost(field, points))
 
+    def close_gaps(self, field: str, threads: np.ndarray) -> None:
+        """Let what lies between two consecutive values of a field on one thread have the later one."""
+        values, starts = self.values(field), self.starts.copy()
+        rows = np.flatnonzero(values >= 0)
+        rows = rows[order_by(starts[rows])]
+        follows = ~changes(threads[rows]) & (values[rows] == np.roll(values[rows], 1) + 1)
+        previous_end = np.minimum(reach_before(self.ends[rows]), starts[rows])
+        starts[rows[follows]] = previous_end[follows]
+        self._stating[field] = RangeStacks(starts, self.ends, values >= 0)
+
 
 class UserRanges:
     """The user's ranges. A thread that has none open, as autograd's, inherits the main thread's."""
@@ -91,6 +101,7 @@ class UserRanges:
         self._complete = np.unique(stated.process[stated.values("complete") > 0])
         self._all = stated.stacks(np.ones(len(ranges), bool))
         self._number_steps()
+        stated.close_gaps("step", axis.thread(stated.starts))
         self.main_threads = self._find_main_threads()
 
     def is_complete(self, process: np.ndarray) -> np.ndarray:

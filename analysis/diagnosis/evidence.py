@@ -67,6 +67,11 @@ def short_name(name: str | None) -> str:
     return re.split(r"(?<=\w)[<(]", (name or "an unnamed kernel").removeprefix("void "))[0][:80]
 
 
+def inside(name: str | None) -> str:
+    """Where the host was."""
+    return f"in {short_name(name)}" if name else "in no traced range, operator or call"
+
+
 def uses_graphs(step: Step) -> bool:
     return step.source.query("activity", "FROM activity WHERE contains(launch, 'GraphLaunch') LIMIT 1").num_rows > 0
 

@@ -31,9 +31,9 @@ PARALLEL_KERNELS = 400_000  # Shards with fewer kernels are attributed in parall
 _STEPS = """
     SELECT rank, step, start_ns, end_ns, whole, file,
            CASE WHEN lag(step) OVER in_order = step - 1 AND lag(file) OVER in_order = file
-                THEN least(lag(end_ns) OVER in_order, start_ns) END AS previous_end_ns
+                THEN least(lag(end_ns) OVER in_order, start_ns) END AS previous_end_ns, marker
     FROM (SELECT rank, step, min(start_ns) AS start_ns, max(end_ns) AS end_ns, NOT bool_or(cut) AS whole,
-                 min(file) AS file
+                 min(file) AS file, min(name) AS marker
           FROM {marks} WHERE rank IS NOT NULL GROUP BY ALL)
     WINDOW in_order AS (PARTITION BY rank ORDER BY step)"""
 

@@ -45,7 +45,8 @@ _ACTIVITY = f"""
         JOIN chosen USING (step) GROUP BY rank, stretch)
     SELECT id, rank, stretch, stream::INTEGER AS stream, step::INTEGER AS step, microbatch::INTEGER AS microbatch,
            layer::SMALLINT AS layer, stage, {PHASE_SQL} AS phase, name, class, c.collective,
-           coalesce(operator, range_name, launch) AS caller,
+           coalesce(operator, CASE WHEN range_name NOT IN (SELECT marker FROM steps) THEN range_name END,
+                    CASE WHEN contains(launch, 'Graph') THEN launch ELSE name END) AS caller,
            (CASE WHEN c.pipeline THEN {Role.PIPELINE}
                  WHEN c.axis = 'ep' OR c.collective = 'all_to_all' AND c.axis IS NULL
                       OR class = 'communication' AND stage IN ('dispatch', 'combine') THEN {Role.EXCHANGE}
@@ -128,7 +129,7 @@ def _read(source: Source, times: StepTimes, texts: dict[str, Names]) -> tuple[di
     return columns, marked
 
 
-def _of_each_rank_step(marked: pa.Table, firsts: Pieces) -> HostSteps:
+def _of_each_rank_step(marked: pa.Table, firsts: Rows) -> HostSteps:
     steps = arrays(marked)
     row = join([steps.rank, steps.stretch], [firsts.rank, firsts.stretch])
     return HostSteps(

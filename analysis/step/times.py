@@ -139,11 +139,14 @@ class StepTimes:
     @property
     def warnings(self) -> list[str]:
         """A mean says little where a tenth of it comes from one long step."""
-        slowest, median_ms = self.ms.argmax(), np.median(self.ms)
+        if len(self.ms) < 2:
+            return []
+        slowest = self.ms.argmax()
+        median_ms = np.median(np.delete(self.ms, slowest))
         if 10 * (self.ms[slowest] - median_ms) <= self.ms.sum():
             return []
         fact = (
-            f"Step {self.step[slowest]} takes {self.ms[slowest]:,.1f} ms against a median of {median_ms:,.1f}. "
+            f"Step {self.step[slowest]} takes {self.ms[slowest]:,.1f} ms and the others {median_ms:,.1f}. "
             f"Figures per step hold only if that recurs every {len(self.step)} steps."
         )
         return [Note(fact, "step", "To leave it out, choose the others with {}.")]

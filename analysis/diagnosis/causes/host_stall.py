@@ -10,7 +10,7 @@ from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import NOTABLE_PCT, Cost, Removal
 from moescope.analysis.costs.ranks import split_by_rank
 from moescope.analysis.diagnosis.cause import Case, Cause
-from moescope.analysis.diagnosis.evidence import NEEDS_LAUNCHES, in_host_time, priced, rank_words, short_name
+from moescope.analysis.diagnosis.evidence import NEEDS_LAUNCHES, in_host_time, inside, priced, rank_words, short_name
 from moescope.analysis.diagnosis.finding import Finding, ms
 
 _ADVICE = {
@@ -56,12 +56,11 @@ def _finding(cost: Cost, rank: int | None) -> Finding:
     places = stalled_in(step, cost.share)
     name, _, longest_ns = places[0]
     share = longest_ns / sum(ns for _, _, ns in places)
-    inside = f"in {short_name(name)}" if name else "in no traced range, operator or call"
     count, longest = len(cost.share.pieces), ms(cost.share.work.max() / 1e6)
     stalls = f"once, for {longest}" if count == 1 else f"{count:,} times in all, for up to {longest}"
     evidence = (
         f"The GPU of {rank_words(rank)} idles for {ms(ask.value)} {step.period} while its host stalls {stalls}. "
-        f"{share:.0%} of that time the host is {inside}."
+        f"{share:.0%} of that time the host is {inside(name)}."
     )
     action = next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, name or "")), None)
     tools = "`py-spy record` shows Python's stack, and nsys --trace=osrt the system calls."

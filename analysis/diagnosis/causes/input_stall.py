@@ -21,6 +21,8 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     if rank is not None and len(step.graph.ranks) > 1:
         action = f"Look at the storage and the network of rank {rank}'s node. {action}"
     evidence = f"{rank_words(rank).capitalize()} waits {ms(ask.value)} {step.period} for its batch."
+    if rank is None and cost.cost_ms > 2 * ask.value:
+        evidence += " The ranks' batches are late in turn, and each time all wait."
     return [priced(cost, evidence, action, ask)]
 
 

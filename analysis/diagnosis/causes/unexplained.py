@@ -4,21 +4,27 @@ import numpy as np
 
 from moescope.analysis.costs.devices import CPU_TIMES
 from moescope.analysis.costs.model import CostModel
-from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal
+from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal, durations_without
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced, rank_words
 from moescope.analysis.diagnosis.finding import Finding, ms
 from moescope.analysis.step.launches import STALL_NS
-from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.pieces import Pieces, Role
 from moescope.analysis.step.replay import Share
+
+_UNEQUAL_WORK = (
+    "No slow device explains it. The batches may differ in length, or a rank may run code that the others do not. "
+    "Compare `kernels` for a late rank and step with those of a quick one, and pack the batches to equal work."
+)
 
 
 def removes(case: Case, model: CostModel) -> Removal | None:
-    """Untraced gaps, waits for nobody, and a rank's longer times where its device need not be why."""
+    """Untraced gaps, waits for nobody, and a rank's longer work where no factor of the model need be why."""
     step, pieces, (gap, work) = model.step, model.graph.pieces, model.left
     lost_work = work * (pieces.role == Role.WAIT)
     if not (model.sizes and len(model.sizes.excess.pieces)) and not model.weights:
         lost_work[model.devices.doubtful.pieces] = model.devices.doubtful.work
+    lost_work += _above_peers(pieces, work - lost_work)
     # Each kernel takes some microseconds to start, and the work of an earlier step may hold up a step's first pieces.
     is_gap = (gap > (STALL_NS / 20 if step.record == "capture" else 0)) & (pieces.role != Role.LAUNCH)
     is_gap &= pieces.start > model.graph.begin[pieces.rank_step]
@@ -28,18 +34,42 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     return Removal(Share(rows, lost_work[rows], (gap * is_gap)[rows]), least_pct, outside_ms=max(step.outside_ms, 0))
 
 
+def _above_peers(pieces: Pieces, work: np.ndarray) -> np.ndarray:
+    """Each piece's part of what its rank computes in a step beyond the median rank of its stage."""
+    above, own = np.zeros(len(pieces)), pieces[pieces.computes & ~pieces.meets]
+    if not (len(own) and pieces.meets.any()):  # Nobody waits for it.
+        return above
+    rank_steps = own.group_by("step", "rank")
+    totals, firsts = rank_steps.sum(work[own.rows]), own[rank_steps.first]
+    peers = firsts.group_by("step", "pp_stage")
+    excess = totals - peers.quantile(totals)[peers.ids]
+    # One bad step is no cause, so the worst counts as much as the second worst.
+    two_worst = np.sort(firsts.group_by("step").max(excess))[-2:]
+    share = np.clip(excess, 0, two_worst[0]) / np.maximum(totals, 1)
+    above[own.rows] = work[own.rows] * share[rank_steps.ids]
+    return above
+
+
 def describe(case: Case, cost: Cost) -> list[Finding]:
-    step, share, devices = cost.step, cost.share, cost.model.devices
-    gap_ms, work_ms = (
-        step.per_step_ms(ns.sum()) / len(step.graph.ranks) for ns in (share.total - share.work, share.work)
-    )
-    is_outside = step.outside_ms > max(gap_ms + work_ms, cost.cost_ms / 2)
-    rank = None if is_outside and len(step.graph.ranks) > 1 else cost.main("rank")
-    stage = cost.largest("stage")
-    if work_ms > gap_ms and not is_outside and devices.doubt:
+    step, graph, stage = cost.step, cost.step.graph, cost.largest("stage")
+    chain, _ = graph.longest_chain(durations_without(step, cost.after))
+    critical = cost.share.only(np.isin(cost.share.pieces, chain))
+    computes = graph.pieces.computes[critical.pieces]
+    parts_ms = {
+        "gaps": step.per_step_ms((critical.total - critical.work).sum()),
+        "work": step.per_step_ms(critical.work[computes].sum()),
+        "waits": step.per_step_ms(critical.work[~computes].sum()),
+        "outside": step.outside_ms,
+    }
+    part = max(parts_ms, key=parts_ms.__getitem__)
+    is_outside = part == "outside"
+    rank = None if is_outside and len(graph.ranks) > 1 else cost.main("rank")
+    if part == "work":
         ask = in_stages(step, rank, kind="compute")
-        evidence, action = f"{rank_words(rank).capitalize()} computes for {ms(ask.value)} {step.period}.", devices.doubt
-    elif work_ms > gap_ms and not is_outside:
+        evidence = f"{rank_words(rank).capitalize()} computes for {ms(ask.value)} {step.period}."
+        evidence += " Some ranks take longer than their peers, and the others wait for them."
+        action = cost.model.devices.doubt or _UNEQUAL_WORK
+    elif part == "waits":
         ask = in_stages(step, rank, stage=stage)
         evidence = f"{rank_words(rank).capitalize()} waits {ms(ask.value)} {step.period} in {stage}, for no other rank."
         action = f"If {stage} loads the batch, name it `data`. If it is a collective, record every rank."

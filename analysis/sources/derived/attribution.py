@@ -127,7 +127,7 @@ class Attribution:
         """The ranges that mark a step."""
         stated = self._user_ranges.stated
         is_step = self._user_ranges.marks() == range_labels.MARKS.index("step")
-        ranges = stated.table.select(["process", "start_ns", "end_ns", "cut"]).filter(is_step)
+        ranges = stated.table.select(["process", "name", "start_ns", "end_ns", "cut"]).filter(is_step)
         first, _, _ = self._launched.inside(stated.starts[is_step], stated.ends[is_step])
         return extend(ranges, {"step": stated.values("step")[is_step], "device": pick(self._activity["device"], first)})
 

@@ -115,8 +115,8 @@ def write(
     }
     write_parquet(folder / "clocks.parquet", [pa.table(of_members)])
     notes = _notes(ranks[last], np.where(startup, ends - starts, 0), (members_seen > 1) & by_time, members_seen > 1)
-    if drift := np.abs(aligned.drift).max():
-        notes.append(f"The ranks' clocks drift apart, by up to {1e6 * drift:,.0f} µs a second. That was fitted.")
+    if drift_us := round(1e6 * np.abs(aligned.drift).max()):
+        notes.append(f"The ranks' clocks drift apart, by up to {drift_us:,} µs a second. That was fitted.")
     (folder / "notes.json").write_text(json.dumps(notes))
 
 

@@ -109,7 +109,7 @@ def test_one_long_step_is_named_beside_the_mean(tmp_path):
     summarised = summary(source)
     assert summarised.rows[0]["step_ms"] == approx(6, rel=0.01)
     for report in (summarised, diagnose(source)):
-        assert any(note.startswith("Step 13 takes 34.0 ms against a median of 2.0.") for note in report.notes)
+        assert any(note.startswith("Step 13 takes 34.0 ms and the others 2.0.") for note in report.notes)
 
 
 def test_kernels_that_are_launched_between_two_ranges_belong_to_the_next_step(tmp_path):
@@ -132,3 +132,54 @@ def test_a_wait_for_a_rank_that_marks_no_steps_is_no_slow_transfer(tmp_path):
             host.kernel(GEMM, at + 5, arrives, launch=at + 5).kernel(ALL_REDUCE, arrives, at + 1000, launch=at + 9)
     [finding] = diagnose(Source(write(tmp_path, "kineto", marking, late))).rows
     assert finding["cause"] == "bad_capture" and "No step is marked on rank 1" in finding["evidence"]
+
+
+def data_parallel(kernels, then=lambda host, at: at):
+    """Four ranks run `kernels(rank, step)`, as pairs of name and length. They reduce gradients and wait for the GPU."""
+    hosts, opens = [Process(pid=100 + 10 * rank, device=rank, rank=rank, world_size=4) for rank in range(4)], 0
+    for number in range(8):
+        arrivals = []
+        for rank, host in enumerate(hosts):
+            at = opens + 10
+            for index, (name, length) in enumerate(kernels(rank, number)):
+                host.kernel(name, at, at + length, launch=opens + 2 + 2 * index)
+                at += length
+            arrivals.append(at)
+        reduced = max(arrivals) + 100
+        for host, arrives in zip(hosts, arrivals, strict=True):
+            host.kernel(ALL_REDUCE, arrives, reduced, launch=opens + 90)
+            host.call("cudaStreamSynchronize", opens + 91, reduced + 1)
+            closes = then(host, reduced + 2)
+            host.range(f"iteration {number}", opens, closes)
+        opens = closes
+    return hosts
+
+
+@pytest.mark.parametrize(
+    ("kernels", "rank"),
+    [
+        (lambda rank, step: [(GEMM, 1000)] * 10 + [("accuracy_kernel", 1000)] * 4 * (rank == 2), 2),
+        (lambda rank, step: [(GEMM, 1400 if rank == step % 4 else 1000)] * 10, None),
+    ],
+    ids=["code of one rank", "long batches in turn"],
+)
+def test_ranks_that_wait_for_each_other_s_work_are_not_healthy(tmp_path, kernels, rank):
+    [finding] = diagnose(Source(write(tmp_path, "kineto", *data_parallel(kernels)))).rows
+    assert (finding["cause"], finding["cost_ms"], finding["rank"]) == ("unexplained", approx(4, rel=0.01), rank)
+    assert finding["action"].startswith("No slow device explains it.")
+
+
+def test_batches_that_are_long_on_all_ranks_at_once_cost_nothing(tmp_path):
+    job = data_parallel(lambda rank, step: [(GEMM, 1000 + 400 * (step % 2))] * 10)
+    assert diagnose(Source(write(tmp_path, "kineto", *job))).rows == []
+
+
+def test_a_sync_s_finding_names_what_the_host_does_after_it_and_no_step_s_marker(tmp_path):
+    def logs(host, at):
+        host.range("log_metrics", at, at + 4000)
+        return at + 4000
+
+    job = data_parallel(lambda rank, step: [(GEMM, 1000)] * 10, logs)
+    finding = diagnose(Source(write(tmp_path, "kineto", *job))).rows[0]
+    assert finding["cause"] == "host_sync"
+    assert f"before {GEMM} take longest" in finding["evidence"] and "above all in log_metrics" in finding["evidence"]

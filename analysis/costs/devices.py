@@ -147,7 +147,7 @@ class _Comparison:
         return (total / np.maximum(runs, 1))[self.operation] * self.is_run
 
     def _excess(self, pace: np.ndarray) -> tuple[Share, np.ndarray]:
-        """What the slow steps lose, and for each rank the share of their time that lies in slower operations."""
+        """What the slow steps lose, and for each rank the share of its usual work that is slower."""
         pieces = self.pieces
         slowness = np.exp(pace)[pieces.rank, self.step.times.index_of(pieces.step)]
         saved = np.where(pieces.computes, 1 - 1 / slowness, 0)
@@ -163,13 +163,24 @@ class _Comparison:
         saved[slow.rows[is_comparable]] = 1 - size[is_comparable] / ratio[is_comparable]
         is_slower = saved[slow.rows] > self.least / 2
         breadth = np.zeros(len(pace))
-        breadth[slow.rank] = ranks.sum_over(work * is_slower) / np.maximum(ranks.sum_over(work), 1)
+        breadth[slow.rank] = self._breadth(slow, usual, is_slower)
 
         # Those who wait for it inside a stage gain as much.
         members = pieces[pieces.computes & pieces.meets]
         saved[members.rows] = GroupBy(members.meeting).max_over(saved[members.rows])
         rows = np.flatnonzero(saved)
         return Share(rows, self.work[rows] * saved[rows]), breadth
+
+    def _breadth(self, slow: Rows, usual: np.ndarray, is_slower: np.ndarray) -> np.ndarray:
+        """A slow GPU slows matrix products and attention alike, so the share is no more than that of either."""
+        ranks, graph = GroupBy(slow.rank), self.step.graph
+        classes = np.array(graph.kernel_classes or [None] * len(graph.names))
+        shares = []
+        for is_counted in (np.ones(len(classes), bool), classes == "gemm", classes == "attention"):
+            counted_ns = usual * is_counted[slow.name]
+            total = ranks.sum(counted_ns)
+            shares.append(np.where(total > 0, ranks.sum(counted_ns * is_slower) / np.maximum(total, 1), 1))
+        return np.min(shares, axis=0)[ranks.ids]
 
     def _doubts(
         self, paces: Paces, is_slow: np.ndarray, breadth: np.ndarray, by_tokens: np.ndarray

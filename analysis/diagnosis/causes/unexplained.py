@@ -1,16 +1,19 @@
 """The step loses time for which no cause has evidence."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from moescope.analysis.costs.devices import CPU_TIMES
+from moescope.analysis.costs.lateness import unequal_work
 from moescope.analysis.costs.model import CostModel
 from moescope.analysis.costs.pricing import ORDINARY_PCT, Cost, Removal, durations_without
 from moescope.analysis.diagnosis.cause import Case, Cause
 from moescope.analysis.diagnosis.evidence import in_stages, priced, rank_words
 from moescope.analysis.diagnosis.finding import Finding, ms
 from moescope.analysis.step.launches import STALL_NS
-from moescope.analysis.step.pieces import Pieces, Role
-from moescope.analysis.step.replay import Share
+from moescope.analysis.step.pieces import Role
+from moescope.analysis.step.replay import Durations, Share
 
 _UNEQUAL_WORK = (
     "No slow device explains it. The batches may differ in length, or a rank may run code that the others do not. "
@@ -24,30 +27,14 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     lost_work = work * (pieces.role == Role.WAIT)
     if not (model.sizes and len(model.sizes.excess.pieces)) and not model.weights:
         lost_work[model.devices.doubtful.pieces] = model.devices.doubtful.work
-    lost_work += _above_peers(pieces, work - lost_work)
+    # Python runs between any two stages, and on a CPU nothing hides it.
+    least_pct = ORDINARY_PCT * (CPU_TIMES if step.on_cpu else 1)
+    lost_work += unequal_work(step, Durations(gap, work - lost_work), least_pct)
     # Each kernel takes some microseconds to start, and the work of an earlier step may hold up a step's first pieces.
     is_gap = (gap > (STALL_NS / 20 if step.record == "capture" else 0)) & (pieces.role != Role.LAUNCH)
     is_gap &= pieces.start > model.graph.begin[pieces.rank_step]
-    rows = np.flatnonzero(is_gap | (lost_work > 0))
-    # Python runs between any two stages, and on a CPU nothing hides it.
-    least_pct = ORDINARY_PCT * (CPU_TIMES if step.on_cpu else 1)
+    rows = np.flatnonzero(is_gap | (lost_work != 0))
     return Removal(Share(rows, lost_work[rows], (gap * is_gap)[rows]), least_pct, outside_ms=max(step.outside_ms, 0))
-
-
-def _above_peers(pieces: Pieces, work: np.ndarray) -> np.ndarray:
-    """Each piece's part of what its rank computes in a step beyond the median rank of its stage."""
-    above, own = np.zeros(len(pieces)), pieces[pieces.computes & ~pieces.meets]
-    if not (len(own) and pieces.meets.any()):  # Nobody waits for it.
-        return above
-    rank_steps = own.group_by("step", "rank")
-    totals, firsts = rank_steps.sum(work[own.rows]), own[rank_steps.first]
-    peers = firsts.group_by("step", "pp_stage")
-    excess = totals - peers.quantile(totals)[peers.ids]
-    # One bad step is no cause, so the worst counts as much as the second worst.
-    two_worst = np.sort(firsts.group_by("step").max(excess))[-2:]
-    share = np.clip(excess, 0, two_worst[0]) / np.maximum(totals, 1)
-    above[own.rows] = work[own.rows] * share[rank_steps.ids]
-    return above
 
 
 def describe(case: Case, cost: Cost) -> list[Finding]:
@@ -65,6 +52,7 @@ def describe(case: Case, cost: Cost) -> list[Finding]:
     is_outside = part == "outside"
     rank = None if is_outside and len(graph.ranks) > 1 else cost.main("rank")
     if part == "work":
+        rank = replace(cost, share=critical.only(computes & (critical.work > 0))).main("rank")
         ask = in_stages(step, rank, kind="compute")
         evidence = f"{rank_words(rank).capitalize()} computes for {ms(ask.value)} {step.period}."
         evidence += " Some ranks take longer than their peers, and the others wait for them."

@@ -196,6 +196,7 @@ class Attribution:
             "durations": self._durations,
             "communicates": is_comm,
             "may_exchange": may_exchange,
+            "may_pipe": is_comm & among(calls, "collective", "send_recv") & (codes(calls["axis"]) < 0),
             "in_layer": among(calls, "axis", "tp", "cp"),
             "directions": map_names(activity, "name", inference.named_direction),
             "backward": named(activity, "name", inference.named_backward),

@@ -7,6 +7,7 @@ import numpy as np
 from moescope.analysis.sources.grouping import GroupBy
 
 SLACK_NS = 50_000  # What aligned clocks still differ by.
+MOST_DRIFT = 1e-3  # NTP slews a clock by half of this at most, and a quartz is off by far less.
 
 
 class Ties(NamedTuple):
@@ -42,7 +43,7 @@ def ending_together(first: np.ndarray, second: np.ndarray, ahead_ns: np.ndarray,
         slope = _slope(pairs, time, ahead_ns)
         # A line through a handful of readings fits them by chance.
         drifts = (pairs.count >= 8) & (fitted(slope)[1] < fitted(drift)[1] / 2)
-        drift = np.where(drifts, slope, 0)
+        drift = np.where(drifts & (np.abs(slope) <= MOST_DRIFT), slope, 0)
     middle, error = fitted(drift)
     return Ties(first[pairs.first], second[pairs.first], middle, drift, np.where(pairs.count > 2, error, SLACK_NS))
 

@@ -89,6 +89,7 @@ class LaunchSequence:
     durations: np.ndarray
     communicates: np.ndarray
     may_exchange: np.ndarray  # Communication that could be an exchange between experts.
+    may_pipe: np.ndarray  # A send or a receive, of which nothing says what it is for.
     in_layer: np.ndarray  # Communication that is known to be part of a layer's own work.
     directions: np.ndarray
     backward: np.ndarray  # Its name says that it is a backward kernel.
@@ -99,6 +100,7 @@ class LaunchSequence:
 def infer(kernels: LaunchSequence, labels: Labels) -> np.ndarray:
     """Fill in the labels. Returns which rows got an inferred stage or layer."""
     stated_stages, stated_layers = labels.stage.copy(), labels.layer.copy()
+    _find_pipeline_transfers(kernels, labels)
     roles = _landmarks(kernels, labels)
     passes = np.cumsum((roles >= EDGE) | changes(labels.step) | changes(labels.microbatch))
     if np.isin(roles, (CORE, EXPERTS)).any():
@@ -138,6 +140,22 @@ def _neighbours(roles: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.n
 def _any_in_run(runs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """For each row, whether a chosen one has the same run number."""
     return np.bincount(runs, chosen)[runs] > 0
+
+
+def _find_pipeline_transfers(kernels: LaunchSequence, labels: Labels) -> None:
+    """NCCL runs one kernel for these and for an all-to-all. Only these lie several layers apart, many times a step."""
+    unlabelled = np.flatnonzero(kernels.may_pipe & (labels.stage < 0))
+    if not len(unlabelled):
+        return
+    work = np.flatnonzero(np.isin(kernels.roles, (GEMM, EXPERTS, CORE)))
+    is_core = kernels.roles[work] == CORE
+    attention_blocks = work[is_core & changes(is_core)]
+    steps = len(np.unique(labels.step))
+    for calls in split_by(unlabelled, kernels.streams):
+        has_products = np.diff(np.searchsorted(work[~is_core], calls)) > 0
+        spans_layers = np.diff(np.searchsorted(attention_blocks, calls)) > 1
+        if spans_layers.sum() >= max(0.75 * has_products.sum(), 2 * steps + 1):
+            labels.stage[calls] = PIPELINE
 
 
 def _landmarks(kernels: LaunchSequence, labels: Labels) -> np.ndarray:

@@ -6,9 +6,9 @@ from enum import IntEnum
 import numpy as np
 
 from moescope.analysis.sources.columns import split_by
-from moescope.analysis.sources.derived.clocks import SLACK_NS, Ties, ending_together
+from moescope.analysis.sources.derived.clocks import MOST_DRIFT, SLACK_NS, Ties, ending_together
 from moescope.analysis.sources.derived.intervals import nearest
-from moescope.analysis.sources.grouping import GroupBy, join
+from moescope.analysis.sources.grouping import GroupBy, changes, join, order_by
 
 _SAMPLE, _MAX_SHIFT, _FEWEST_CALLS = 32, 2, 8  # For telling groups apart by their timing.
 
@@ -97,20 +97,35 @@ def _groups_by_timing(by_rank: list[np.ndarray], kernels: CommKernels) -> list[l
 
 
 def clock_ties(kernels: CommKernels, all_series: list[CallSeries], clock: np.ndarray, origin_ns: int) -> list[Ties]:
-    """What the ends of the same collectives say of each kernel's `clock`: by long series, and then by short ones."""
-    pairs: list[list[np.ndarray]] = [[np.empty((2, 0), int)], [np.empty((2, 0), int)]]
+    """What the ends of the same collectives say of each kernel's `clock`.
+
+    Long series count first, then short ones, and last those whose ends lie so far apart that they may be other calls.
+    """
+    ends = kernels.ends
+    long, short, doubtful = ([np.empty((2, 0), int)] for _ in range(3))
     for series in all_series:
         # A rank that was captured more than once has a clock in each file.
         on_one_clock = [rows[clock[rows] == clock[rows[0]]] for rows in series.ranks]
         reference = max(on_one_clock, key=len)
         for rows in {clock[rows[0]]: rows for rows in on_one_clock if clock[rows[0]] != clock[reference[0]]}.values():
             paired = _same_calls(kernels, series.basis, reference, rows)
-            pairs[paired.shape[1] < _FEWEST_CALLS].append(paired)
-    ends = kernels.ends
+            if paired.shape[1] < _FEWEST_CALLS:
+                short.append(paired)
+            elif series.basis == MatchBasis.TIMING and _end_apart(*ends[paired]):
+                doubtful.append(paired)
+            else:
+                long.append(paired)
     return [
         ending_together(clock[ours], clock[theirs], ends[theirs] - ends[ours], ends[ours] - origin_ns)
-        for ours, theirs in map(np.hstack, pairs)
+        for ours, theirs in map(np.hstack, (long, short, doubtful))
     ]
+
+
+def _end_apart(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Whether the difference of these ends varies by more than two clocks can."""
+    ahead = np.sort(theirs - ours)
+    spread = ahead[3 * len(ahead) // 4] - ahead[len(ahead) // 4]
+    return bool(spread > 20 * SLACK_NS + MOST_DRIFT * (ours[-1] - ours[0]))
 
 
 def _same_calls(kernels: CommKernels, basis: MatchBasis, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
@@ -185,6 +200,7 @@ def match(kernels: CommKernels, all_series: list[CallSeries], offsets: np.ndarra
                 matches[rows[agreed]] = partners[agreed]
             if _is_split(series, matches, ends):
                 matches[np.array(series.ranks)] = series.ranks[0]
+    matches = _joined_across_groups(kernels, matches, starts, ends)
 
     # Where the peer is not known, a send and its receive end together too, but have no third member to agree with.
     transfers = np.flatnonzero(kernels.is_transfer & (np.bincount(matches, minlength=len(matches))[matches] == 1))
@@ -198,6 +214,29 @@ def match(kernels: CommKernels, all_series: list[CallSeries], offsets: np.ndarra
     paired = (end_gaps < around[:-2]) & (end_gaps <= around[2:])
     matches[second[paired]] = first[paired]
     return matches, by_time
+
+
+def _joined_across_groups(
+    kernels: CommKernels, matches: np.ndarray, starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """Groups that were found by timing may make some calls together, as tensor-parallel ones reduce their gradients.
+
+    It shows where their calls of the same turn end together, though one group had all its members long before another.
+    """
+    turn, arrived = GroupBy(kernels.ranks, kernels.operations).row_number(), GroupBy(matches).max_over(starts)
+    leaders = np.flatnonzero((matches == np.arange(len(matches))) & (kernels.groups < 0) & ~kernels.is_transfer)
+    call = GroupBy(kernels.operations[leaders], turn[leaders]).ids
+    order = order_by(call, ends[leaders])
+    leaders, call = leaders[order], call[order]
+    together = GroupBy(np.cumsum(changes(call) | (np.diff(ends[leaders], prepend=0) > SLACK_NS)))
+
+    def spread(times: np.ndarray) -> np.ndarray:
+        return together.max_over(times[leaders]) - together.min_over(times[leaders])
+
+    is_one_call = spread(arrived) > SLACK_NS + 4 * spread(ends)
+    joined = np.arange(len(matches))
+    joined[leaders[is_one_call]] = together.min_over(leaders)[is_one_call]
+    return joined[matches]
 
 
 def _pair_in_order(ours: np.ndarray, theirs: np.ndarray, ends: np.ndarray) -> bool:

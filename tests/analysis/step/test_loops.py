@@ -156,16 +156,16 @@ def data_parallel(kernels, then=lambda host, at: at):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "rank"),
+    ("kernels", "cost_ms", "rank"),
     [
-        (lambda rank, step: [(GEMM, 1000)] * 10 + [("accuracy_kernel", 1000)] * 4 * (rank == 2), 2),
-        (lambda rank, step: [(GEMM, 1400 if rank == step % 4 else 1000)] * 10, None),
+        (lambda rank, step: [(GEMM, 1000)] * 10 + [("accuracy_kernel", 1000)] * 4 * (rank == 2), 4, 2),
+        (lambda rank, step: [(GEMM, 1400 if rank == step % 4 else 1000)] * 10, 14 - 11, None),
     ],
     ids=["code of one rank", "long batches in turn"],
 )
-def test_ranks_that_wait_for_each_other_s_work_are_not_healthy(tmp_path, kernels, rank):
+def test_ranks_that_wait_for_each_other_s_work_are_not_healthy(tmp_path, kernels, cost_ms, rank):
     [finding] = diagnose(Source(write(tmp_path, "kineto", *data_parallel(kernels)))).rows
-    assert (finding["cause"], finding["cost_ms"], finding["rank"]) == ("unexplained", approx(4, rel=0.01), rank)
+    assert (finding["cause"], finding["cost_ms"], finding["rank"]) == ("unexplained", approx(cost_ms, rel=0.01), rank)
     assert finding["action"].startswith("No slow device explains it.")
 
 

@@ -85,7 +85,9 @@ class CostModel:
         if found.suspects <= found.slow_ranks:
             return found
         with_experts = find_slow_devices(self.step, self.left.work, is_own_work)
-        return with_experts if found.slow_ranks < with_experts.slow_ranks <= found.suspects else found
+        # If other ranks' experts run long too, loads differ, and a suspect may be one by chance.
+        take_longer = with_experts.slow_ranks | set(np.unique(self.graph.pieces.rank[with_experts.doubtful.pieces]))
+        return with_experts if found.slow_ranks < with_experts.slow_ranks and take_longer <= found.suspects else found
 
     def _fit_experts(self, experts: Rows) -> ExpertFit | None:
         if not len(experts) or (batches := self.step.derived(counted_batches)) is None:

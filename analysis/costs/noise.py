@@ -38,7 +38,9 @@ def step_variance(samples: np.ndarray) -> float:
     if steps > 2:
         by_steps = _variance_along(means, STEPS)
     elif pipelines >= 8:
-        by_steps = _variance_along(means, PIPELINES)
+        # Neighbours bear with slow nodes, but each lone slow rank spoils two of their differences. The median bears
+        # with those. It is allowed three times its deviation, so that it does not win by chance.
+        by_steps = min(_variance_along(means, PIPELINES), 3**2 * _variance_about_median(means, PIPELINES))
     by_microbatches = _variance_along(samples, MICROBATCHES) / microbatches_per_step(samples)
     of_ranks = np.nanmean(_scatter(samples), axis=STEPS)
     of_median_rank = float(np.nan_to_num(np.nanquantile(of_ranks, 0.5, method="lower")))
@@ -56,6 +58,12 @@ def _variance_along(values: np.ndarray, axis: int) -> float:
     if not differences.size:
         return 0.0
     return float(np.nan_to_num(np.nanmedian(differences) / 0.954) ** 2)
+
+
+def _variance_about_median(values: np.ndarray, axis: int) -> float:
+    """The median distance from it is 0.674 standard deviations for normal draws."""
+    distances = np.abs(values - np.nanmedian(values, axis=axis, keepdims=True))
+    return float(np.nan_to_num(np.nanmedian(distances) / 0.674) ** 2)
 
 
 def _scatter(samples: np.ndarray) -> np.ndarray:

@@ -58,6 +58,18 @@ def test_two_causes_that_hide_each_other_are_both_named(tmp_path):
     assert sum(row["cost_ms"] for row in rows) == approx(sum(true_costs(job).values()), rel=0.05)
 
 
+def test_two_slow_ranks_among_eight_do_not_pass_for_noise(tmp_path):
+    faults = Fault("slow_rank", 2.0, (1,)), Fault("slow_rank", 1.6, (4,))
+    job = Job(1, pp=1, dp=8, ep=1, microbatches=8, stage_layers=(2,), experts=16, faults=faults)
+    _, rows = diagnose_job(job, "capture", tmp_path)
+    assert [(row["cause"], row["rank"]) for row in rows] == [("slow_rank", 1), ("slow_rank", 4)]
+
+
+def test_ranks_with_hot_experts_are_not_slow_for_an_optimizer_that_ran_long_by_chance(tmp_path):
+    _, rows = diagnose_job(draw_job(7125), "capture", tmp_path)
+    assert [row["cause"] for row in rows] == ["expert_imbalance"]
+
+
 def test_a_node_whose_ranks_are_slow_together_is_named(tmp_path):
     job = replace(PIPED, faults=(Fault("slow_rank", 1.5, tuple(range(8, 16))),))
     rows = diagnose(Source(write_run(Playback(job), tmp_path))).rows

@@ -163,7 +163,7 @@ class _Comparison:
         saved[slow.rows[is_comparable]] = 1 - size[is_comparable] / ratio[is_comparable]
         is_slower = saved[slow.rows] > self.least / 2
         breadth = np.zeros(len(pace))
-        breadth[slow.rank] = self._breadth(slow, usual, is_slower)
+        breadth[slow.rank] = self._breadth(slow, ranks, usual, is_slower)
 
         # Those who wait for it inside a stage gain as much.
         members = pieces[pieces.computes & pieces.meets]
@@ -171,9 +171,9 @@ class _Comparison:
         rows = np.flatnonzero(saved)
         return Share(rows, self.work[rows] * saved[rows]), breadth
 
-    def _breadth(self, slow: Rows, usual: np.ndarray, is_slower: np.ndarray) -> np.ndarray:
+    def _breadth(self, slow: Rows, ranks: GroupBy, usual: np.ndarray, is_slower: np.ndarray) -> np.ndarray:
         """A slow GPU slows matrix products and attention alike, so the share is no more than that of either."""
-        ranks, graph = GroupBy(slow.rank), self.step.graph
+        graph = self.step.graph
         classes = np.array(graph.kernel_classes or [None] * len(graph.names))
         shares = []
         for is_counted in (np.ones(len(classes), bool), classes == "gemm", classes == "attention"):

@@ -35,7 +35,7 @@ _HOST_STEPS = f"""
         FROM activity JOIN clocks USING (file, rank) WHERE step < {{last_opener}} GROUP BY rank, step)
     SELECT on_host.rank, stretch, greatest(start, {{since}}) AS start, "end", coalesce(ended, start) AS earlier_work_end
     FROM on_host ASOF LEFT JOIN on_device ON on_host.rank = on_device.rank AND first_step > step"""
-# Work in no step has no launch record. It counts where it lies among the steps' own.
+# Work in no step has no launch record, or was launched outside the marked steps. It counts where it lies among theirs.
 _ACTIVITY = f"""
     WITH extent AS (
         SELECT rank, stretch, min(step) AS first_step, max(step) AS last_step, min(start_ns) AS first_ns,
@@ -83,7 +83,7 @@ def capture_graph(source: Source, times: StepTimes) -> StepGraph:
     _join_collectives(kernels, _with_fused_exchanges(kernels, match, list(names.codes)), members)
     layout = _layout(source, kernels, "grouped_gemm" in classes)
     window, host_steps = firsts.stretch, _of_each_rank_step(marked, firsts)
-    begin = _begin(kernels, window, host_steps, times)
+    begin = _begin(kernels, rank_steps, host_steps, times)
     del rank_steps, firsts
 
     recorded, recording_ranks = recorded_stream_waits(source, kernels, ids)
@@ -154,9 +154,9 @@ def _of_each_name(name: np.ndarray, codes: np.ndarray, names: Names, texts: Name
     return text_column(list(texts.codes), of_name).to_pylist()
 
 
-def _begin(kernels: Pieces, window: np.ndarray, host: HostSteps, times: StepTimes) -> np.ndarray:
+def _begin(kernels: Kernels, rank_steps: GroupBy, host: HostSteps, times: StepTimes) -> np.ndarray:
     """Ranks that share a collective begin together, unless that is more than the steps' length before a rank's end."""
-    rank_steps = GroupBy(kernels.rank_step)
+    window = kernels.stretch[rank_steps.first]
     first = np.minimum(rank_steps.min(kernels.start), host.start)
     last = np.maximum(rank_steps.max(kernels.end), host.end)
     has_peers = rank_steps.max(kernels.meeting) >= 0

@@ -48,11 +48,11 @@ def critical_path(graph: StepGraph, times: StepTimes) -> pa.Table:
         "wait_ns": np.where(by_its_start, gap[rows], 0).astype(np.int64),
         "run_ns": np.where(only_arrives, 0, work[rows]).astype(np.int64),
     }
-    windows = GroupBy(times.stretch if graph.kernel_classes else times.step)
+    windows = GroupBy(times.stretch)
     chains = {
-        "chain": np.arange(len(windows.count)),
+        "chain": np.arange(windows.size),
         "last_step": nullable(windows.max(times.step).astype(np.int32)),
-        "measured_ns": np.rint(1e6 * windows.sum(times.ms)).astype(np.int64),
+        "measured_ns": times.stretch_ns,
     }
     return query(_LAID_OUT, links=links, chains=chains)
 

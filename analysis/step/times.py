@@ -1,7 +1,7 @@
 """How long each step took, and which steps are steady: whole, past start-up, and slowed by no profiler."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -118,14 +118,14 @@ class StepTimes:
     step: np.ndarray
     ms: np.ndarray
     is_steady: np.ndarray
+    has_previous: np.ndarray  # A capture ran on into it from the step before. A run's steps each stand alone.
     notes: list[str] = field(default_factory=list)
     since_ns: int = NEVER  # What a capture holds before this is start-up.
-    openers: tuple[int, ...] = ()  # The steps of a capture before which its profiler was not running.
 
     @property
     def stretch(self) -> np.ndarray:
-        """Counts from 0, and is equal for steps that follow each other with nothing left out."""
-        breaks = (np.diff(self.step) > 1) | np.isin(self.step[1:], self.openers)
+        """Counts from 0, and is equal for steps that are replayed together, with nothing left out between them."""
+        breaks = (np.diff(self.step) > 1) | ~self.has_previous[1:]
         return np.append(0, np.cumsum(breaks))
 
     @property
@@ -156,9 +156,8 @@ class StepTimes:
         return np.minimum(np.searchsorted(self.step, steps), len(self.step) - 1)
 
     def only(self, kept: np.ndarray) -> "StepTimes":
-        return replace(
-            self, step=self.step[kept], ms=self.ms[kept], is_steady=self.is_steady[kept], notes=[*self.notes]
-        )
+        columns = self.step[kept], self.ms[kept], self.is_steady[kept], self.has_previous[kept]
+        return StepTimes(*columns, [*self.notes], self.since_ns)
 
     def within(self, where: Selection) -> "StepTimes":
         return self.only(where.mask("step", self.step))
@@ -201,7 +200,7 @@ def run_times(source: Source) -> StepTimes:
         of_job = np.flatnonzero(is_steady & (first <= steps.step) & (steps.step < following))
         if len(of_job) and steps.step[of_job[0]] == first + WARM_UP_STEPS:
             is_steady[of_job[: _slow_first_steps(steps.ms[of_job])]] = False
-    return StepTimes(steps.step, steps.ms, is_steady)
+    return StepTimes(steps.step, steps.ms, is_steady, np.zeros_like(is_steady))
 
 
 def capture_times(source: Source) -> StepTimes:
@@ -217,7 +216,7 @@ def capture_times(source: Source) -> StepTimes:
         if span_ms is None:
             raise source.lacks("kernels after its start-up", "capture a later stretch, in which the job computes")
         notes.append("It has no step markers, so the whole capture counts as one step.")
-        return StepTimes(np.array([-1]), np.array([span_ms]), np.array([True]), notes, since_ns)
+        return StepTimes(np.array([-1]), np.array([span_ms]), np.array([True]), np.array([False]), notes, since_ns)
 
     steps = arrays(source.query(["steps", "activity", "clocks"], _OF_CAPTURE, since=since_ns))
     is_steady = steps.whole & (steps.ms > 0)
@@ -232,14 +231,14 @@ def capture_times(source: Source) -> StepTimes:
     if steps.before_ms[is_steady].sum() > steps.ms[is_steady].sum() / SLIVER:
         before_ms = steps.before_ms[is_steady].mean()
         notes.append(f"A step's time includes the {before_ms:,.3f} ms that the loop spends before it opens its range.")
-    return StepTimes(steps.step, steps.ms, is_steady, notes, since_ns, tuple(steps.step[~steps.has_previous]))
+    return StepTimes(steps.step, steps.ms, is_steady, steps.has_previous, notes, since_ns)
 
 
 def profiled_steps(source: Source) -> list[int]:
     steps = [source.run.record.memory_step] if source.run and source.run.record.memory_step else []
-    matches = [re.match(r"step(\d+)-rank", file.name) for file, _ in source.contents.traces]
-    steps += [int(match[1]) for match in matches if match]
-    if not all(matches) and source.on_gpu:
+    named = [re.match(r"step(\d+)-rank", file.name) for file, _ in source.contents.traces]
+    steps += [int(match[1]) for match in named if match]
+    if not all(named) and source.on_gpu:
         steps += source.query("steps", "SELECT DISTINCT step FROM steps WHERE whole")["step"].to_pylist()
     return steps
 

@@ -25,12 +25,12 @@ def removes(case: Case, model: CostModel) -> Removal | None:
     """Untraced gaps, waits for nobody, and a rank's longer work where no factor of the model need be why."""
     step, pieces, (gap, work) = model.step, model.graph.pieces, model.left
     lost_work = work * (pieces.role == Role.WAIT)
-    batches_are_alike = not (model.sizes and len(model.sizes.excess.pieces))
-    if batches_are_alike and not model.weights:
-        lost_work[model.devices.doubtful.pieces] = model.devices.doubtful.work
     # Python runs between any two stages, and on a CPU nothing hides it.
     least_pct = ORDINARY_PCT * (CPU_TIMES if step.on_cpu else 1)
+    batches_are_alike = not (model.sizes and len(model.sizes.excess.pieces))
     if batches_are_alike:
+        if not model.weights:
+            lost_work[model.devices.doubtful.pieces] = model.devices.doubtful.work
         lost_work += unequal_work(step, Durations(gap, work - lost_work), least_pct)
     # Each kernel takes some microseconds to start, and the work of an earlier step may hold up a step's first pieces.
     is_gap = (gap > (STALL_NS / 20 if step.record == "capture" else 0)) & (pieces.role != Role.LAUNCH)

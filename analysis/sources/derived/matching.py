@@ -223,8 +223,10 @@ def _joined_across_groups(
 
     It shows where their calls of the same turn end together, though one group had all its members long before another.
     """
-    turn, arrived = GroupBy(kernels.ranks, kernels.operations).row_number(), GroupBy(matches).max_over(starts)
     leaders = np.flatnonzero((matches == np.arange(len(matches))) & (kernels.groups < 0) & ~kernels.is_transfer)
+    if not len(leaders):
+        return matches
+    turn, arrived = GroupBy(kernels.ranks, kernels.operations).row_number(), GroupBy(matches).max_over(starts)
     call = GroupBy(kernels.operations[leaders], turn[leaders]).ids
     order = order_by(call, ends[leaders])
     leaders, call = leaders[order], call[order]

@@ -94,10 +94,16 @@ class History:
         ]
 
     def _extend_warm_up(self, job_starts: np.ndarray) -> bool:
-        """Compilation and autotuning can outlast a job's first steps. Says whether they did."""
+        """Compilation and autotuning can outlast a job's first steps. Says whether they did.
+
+        They ebb away, so a step that takes twice as long as the one before it is a stall of its own.
+        """
         is_slow = self.is_warm_up | self.is_profiled
         for stretch in self.stretches:
             is_slow[stretch.rows[stretch.pace.stalls]] = True
+        is_judged = ~self.is_warm_up & ~self.is_profiled
+        flares_up = self.seconds[1:] > 2 * self.seconds[:-1]
+        is_slow[1:][flares_up & is_judged[1:] & ~self.is_warm_up[:-1]] = False
         before = self.is_warm_up.sum()
         for first, end in pairwise([*job_starts, len(is_slow)]):
             leading = slice(first, first + is_slow[first:end].argmin())

@@ -81,6 +81,17 @@ def test_a_slowdown_is_named_with_its_onset_and_its_cost(tmp_path, words):
     assert goodput(Source(run)).rows[0]["share_pct"] == approx(100 / (1 + added.mean()), abs=1)
 
 
+@pytest.mark.parametrize("first_s", [1, 90])
+@pytest.mark.parametrize("stall", [4, 6])
+def test_a_stall_that_follows_a_slow_start_is_no_part_of_it(tmp_path, first_s, stall):
+    seconds = np.select([STEPS == 1, stall > STEPS, stall == STEPS], [first_s, 1.3, 41], 1)
+    run = write_run(tmp_path, noisy(seconds))
+    (row,) = findings(run)
+    assert row["step"] == stall and f"Step {stall} took 4" in row["evidence"]
+    (startup,) = [row for row in goodput(Source(run)).rows if row["part"] == "startup"]
+    assert 3600 * startup["hours"] == approx(np.sum(seconds[: stall - 1] - 1), rel=0.02, abs=0.1)
+
+
 def test_selected_steps_are_judged_against_the_pace_before_them(tmp_path):
     run = write_run(tmp_path, noisy(1 + (STEPS > 250) * 0.3))
     assert findings(run, Selection(step="300-320"))[0]["cost_ms"] == approx(300, rel=0.05)
@@ -90,6 +101,7 @@ def test_selected_steps_are_judged_against_the_pace_before_them(tmp_path):
 LENGTHS = 1 + STEPS / 400 + np.random.default_rng(2).random(400)
 HARMLESS = {
     "a long compilation": {"seconds": noisy(1 + 9.0 * (STEPS <= 6))},
+    "a compilation that ebbs unevenly": {"seconds": noisy(np.append([60, 2, 25, 35, 4, 6], np.ones(394)))},
     "steps that get quicker": {"seconds": noisy(1.3 - 0.3 * (STEPS > 150))},
     "a few quick steps": {"seconds": noisy(1 - 0.3 * (STEPS % 50 < 3))},
     "a batch that doubles": {"seconds": noisy(1 + 0.8 * (STEPS > 200)), "tokens": 4096 * (1 + (STEPS > 200))},

@@ -124,9 +124,10 @@ class Pricing:
     def costs(self) -> tuple[list[Cost], list[Cost]]:
         """The causes that are worth a row, in order, and then those that gain half as much."""
         found, near_misses = self._select({cause: removal.least_pct for cause, removal in self.removals.items()})
-        if any(earlier.cost_ms < later.cost_ms for earlier, later in pairwise(found)):
+        earning = [cost.cause for place, cost in enumerate(found) if self._earns_row(found, place)]
+        if len(earning) < len(found) or any(earlier.cost_ms < later.cost_ms for earlier, later in pairwise(found)):
             # Thresholds decide only which causes get a row. Among those, the costliest is removed first.
-            found, _ = self._select({cost.cause: 0 for cost in found})
+            found, _ = self._select(dict.fromkeys(earning, 0))
         return found, near_misses
 
     def gain_ms(self, cause: str, after: Sequence[str] = ()) -> float:
@@ -136,36 +137,70 @@ class Pricing:
         found: list[Cost] = []
         near_misses: list[Cost] = []
         rows = 0
-        while priced := self._price_each(least_pct, [cost.cause for cost in found]):
+        while True:
+            after = [cost.cause for cost in found]
+            priced = self._price_each(least_pct, after)
             worth_a_row = [cost for cost in priced if cost.share_pct >= least_pct[cost.cause]]
             if not worth_a_row and rows == len(found):
                 near_misses = priced
             # One that falls short is removed on trial, since it may hide a larger one. Only then does it get a row.
-            costliest = max(worth_a_row or priced, key=lambda cost: cost.cost_ms)
+            candidates = worth_a_row or priced or self._long_but_hidden(least_pct, after)
+            if not candidates:
+                return found[:rows], near_misses
+            costliest = max(candidates, key=lambda cost: cost.cost_ms)
             found.append(costliest)
             if self.removals[costliest.cause].is_upper_bound:
                 least_pct = {cost.cause: least_pct[cost.cause] for cost in worth_a_row}
             least_pct.pop(costliest.cause, None)
             if worth_a_row:
                 rows, near_misses = len(found), []
-        return found[:rows], near_misses
+
+    def _earns_row(self, found: list[Cost], place: int) -> bool:
+        """By its own gain, or because a later cause would fall short without it."""
+        if self._is_notable(found[place]):
+            return True
+        others = [cost.cause for cost in found[:place]]
+        for later in found[place + 1 :]:
+            if self._is_notable(later) and not self._is_notable(self._cost(later.cause, others)):
+                return True
+            others.append(later.cause)
+        return False
+
+    def _is_notable(self, cost: Cost) -> bool:
+        return cost.share_pct >= self.removals[cost.cause].least_pct
 
     def _price_each(self, least_pct: Mapping[str, float], after: list[str]) -> list[Cost]:
         """Those that gain half of what a row needs, or more."""
-        costs, removed = [], tuple(self.removals[cause] for cause in after)
+        costs = []
         for cause, pct in least_pct.items():
             least_ms = pct / 200 * self.step.measured_ms
-            if self._may_gain(cause, least_ms, after) and (gain_ms := self.gain_ms(cause, after)) >= least_ms:
-                costs.append(Cost(cause, gain_ms, self.removals[cause].share, self.step, removed))
+            may_gain = not least_ms or self.removals[cause].fills_bubble or self._on_chain_ms(cause, after) >= least_ms
+            if may_gain and self.gain_ms(cause, after) >= least_ms:
+                costs.append(self._cost(cause, after))
         return costs
 
-    def _may_gain(self, cause: str, least_ms: float, after: list[str]) -> bool:
+    def _long_but_hidden(self, least_pct: Mapping[str, float], after: list[str]) -> list[Cost]:
+        """Where none gains anything, those that would be worth a row if no other chain were as long as theirs.
+
+        One whose removal lengthens the step makes up for another, as fewer layers on a slow stage do, and stays.
+        """
+        costs = []
+        for cause, pct in least_pct.items():
+            row_ms = pct / 100 * self.step.measured_ms
+            is_long = not self.removals[cause].is_upper_bound and self._on_chain_ms(cause, after) >= row_ms
+            if is_long and self._ms_without([*after, cause]) < self._ms_without(after) + row_ms:
+                costs.append(self._cost(cause, after))
+        return costs
+
+    def _cost(self, cause: str, after: list[str]) -> Cost:
+        removed = tuple(self.removals[earlier] for earlier in after)
+        return Cost(cause, self.gain_ms(cause, after), self.removals[cause].share, self.step, removed)
+
+    def _on_chain_ms(self, cause: str, after: list[str]) -> float:
         """Nothing gains more than it takes off the longest chain, which one replay shows for all causes."""
         removal = self.removals[cause]
-        if not least_ms or removal.fills_bubble:
-            return True
         critical = removal.share.only(self._replay(after).is_critical[removal.share.pieces])
-        return self.step.per_step_ms(critical.total.sum()) + removal.outside_ms >= least_ms
+        return self.step.per_step_ms(critical.total.sum()) + removal.outside_ms
 
     def _ms_without(self, causes: Sequence[str]) -> float:
         return self._replay(causes).ms_without([self.removals[cause] for cause in causes])

@@ -161,8 +161,8 @@ class _Search:
         costs, near_misses = pricing.costs()
         case.replayed |= removals.keys()
         describers = {cause.name: cause.describe for cause in causes if cause.describe}
-        for cost in costs:
-            hidden = _hidden_note(cost, pricing.gain_ms(cost.cause))
+        for place, cost in enumerate(costs):
+            hidden = _hidden_note(cost, costs[place + 1 :], pricing)
             found = describers[cost.cause](case, cost)
             case.findings += [replace(finding, evidence=finding.evidence + hidden) for finding in found]
         case.notes += [model.devices.doubt] if model.devices.doubt and not self.step else []
@@ -188,11 +188,14 @@ def _fit_model(step: Step) -> None:
         step.derived(CostModel)
 
 
-def _hidden_note(cost: Cost, alone_ms: float) -> str:
-    """A sentence if the causes above hide this one, so that removing it alone would disappoint."""
-    if alone_ms >= cost.cost_ms / 2:
-        return ""
-    return f" Removing only this cause gains {ms(alone_ms)}: the rest comes once those above it are fixed too."
+def _hidden_note(cost: Cost, later: list[Cost], pricing: Pricing) -> str:
+    """A sentence if this cause and others hide each other, so that its own cost misleads."""
+    if later and cost.cost_ms < later[0].cost_ms / 2:
+        both_ms = cost.cost_ms + later[0].cost_ms
+        return f" It and {later[0].cause} hide each other: fixing both gains {ms(both_ms)}."
+    if (alone_ms := pricing.gain_ms(cost.cause)) < cost.cost_ms / 2:
+        return f" Removing only this cause gains {ms(alone_ms)}: the rest comes once those above it are fixed too."
+    return ""
 
 
 def _holds(where: Selection, finding: Finding) -> bool:

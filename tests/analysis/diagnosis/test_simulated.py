@@ -58,6 +58,27 @@ def test_two_causes_that_hide_each_other_are_both_named(tmp_path):
     assert sum(row["cost_ms"] for row in rows) == approx(sum(true_costs(job).values()), rel=0.05)
 
 
+@pytest.mark.parametrize("form", ["run", "capture"])
+@pytest.mark.parametrize(("seed", "fault"), [(1, Fault("slow_rank", 1.13, (2,))), (5, Fault("uneven_batches", 0.5))])
+def test_two_causes_that_gain_nothing_alone_are_priced_together(tmp_path, form, seed, fault):
+    job = Job(seed, pp=1, dp=8, ep=1, microbatches=6, stage_layers=(2,), experts=16, steps=1, faults=(fault,))
+    job = replace(job, faults=(fault, Fault("gc_pause", true_costs(job)[fault])))
+    step_ms = Playback(job).step_ms
+    assert all(Playback(job, [one]).step_ms > 0.975 * step_ms for one in job.faults)
+    _, (first, second) = diagnose_job(job, form, tmp_path)
+    assert {first["cause"], second["cause"]} == {fault.cause, "gc_pause"}
+    both_ms = first["cost_ms"] + second["cost_ms"]
+    assert both_ms == approx(step_ms - Playback(job, job.faults).step_ms, rel=0.1)
+    assert f"It and {second['cause']} hide each other: fixing both gains {both_ms:.1f} ms" in first["evidence"]
+
+
+def test_a_small_cause_that_hides_nothing_gets_no_row_beside_two_that_do(tmp_path):
+    faults = Fault("uneven_batches", 0.5), Fault("gc_pause", 58), Fault("input_stall", 8)
+    job = Job(5, pp=1, dp=8, ep=1, microbatches=6, stage_layers=(2,), experts=16, steps=1, faults=faults)
+    _, rows = diagnose_job(job, "run", tmp_path)
+    assert {row["cause"] for row in rows} == {"uneven_batches", "gc_pause"}
+
+
 def test_two_slow_ranks_among_eight_do_not_pass_for_noise(tmp_path):
     faults = Fault("slow_rank", 2.0, (1,)), Fault("slow_rank", 1.6, (4,))
     job = Job(1, pp=1, dp=8, ep=1, microbatches=8, stage_layers=(2,), experts=16, faults=faults)

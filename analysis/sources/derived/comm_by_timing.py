@@ -76,9 +76,8 @@ def _by_name(codes: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> dict[in
 
 
 def _library(name: str) -> str:
-    """A function's namespace, or else its first word."""
-    function = classes.function_name(name)
-    return function.rpartition("::")[0] or function.partition("_")[0]
+    """A function's namespace, if it has one. A first word such as `fused` or `moe` names no library."""
+    return classes.function_name(name).rpartition("::")[0]
 
 
 def _communicates(name: str, suggested: bool, ranks: list[Times | None], related: bool = False) -> bool:

@@ -248,11 +248,14 @@ def test_the_shared_cases_have_their_stated_breakdown(shared, case, column, want
     assert case != "merged_ranks.json.gz" or len(found) == 4
 
 
-def test_an_unknown_kernel_that_never_waits_communicates_only_if_its_library_does(tmp_path):
+@pytest.mark.parametrize(
+    ("waits", "follows", "is_related"), [("acme::wait", "acme::move", True), ("fused_wait", "fused_move", False)]
+)
+def test_an_unknown_kernel_that_never_waits_communicates_only_if_its_library_does(tmp_path, waits, follows, is_related):
     ranks = [Process(100 + rank, rank, rank, 2) for rank in range(2)]
     for at in range(0, 8000, 1000):
         for rank, process in enumerate(ranks):
-            process.kernel(GEMM, at, at + 100 + 300 * rank).kernel("acme::wait", at + 100 + 300 * rank, at + 410)
-            process.kernel("acme::move", at + 410, at + 600).kernel("other::work", at + 600, at + 800)
+            process.kernel(GEMM, at, at + 100 + 300 * rank).kernel(waits, at + 100 + 300 * rank, at + 410)
+            process.kernel(follows, at + 410, at + 600).kernel("other::work", at + 600, at + 800)
     found = rows(Source(write(tmp_path, "kineto", *ranks)), "collectives", "DISTINCT name", "ORDER BY 1")
-    assert found == [("acme::move",), ("acme::wait",)]
+    assert found == [(follows,)] * is_related + [(waits,)]

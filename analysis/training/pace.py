@@ -36,6 +36,8 @@ def fit_pace(seconds: np.ndarray) -> Pace:
         stalls = excess > margin(spread(excess[~stalls]), LARGE)
     period, is_due = _period(excess)
     stalls |= is_due
+    if is_due.any():  # A stall far longer than the period's others has its own cause, and only fell on their beat.
+        is_due &= excess < 5 * np.median(excess[is_due])
     level, is_ramp = _level(seconds, ~stalls)
     # A few quick steps set no pace.
     lasted = level if is_ramp else _rolling(level, min(isqrt(count), 4 * LASTING), np.maximum)

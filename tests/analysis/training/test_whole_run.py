@@ -92,6 +92,12 @@ def test_a_stall_that_follows_a_slow_start_is_no_part_of_it(tmp_path, first_s, s
     assert 3600 * startup["hours"] == approx(np.sum(seconds[: stall - 1] - 1), rel=0.02, abs=0.1)
 
 
+def test_one_long_stall_on_the_beat_of_short_ones_is_told_apart(tmp_path):
+    (row,) = findings(write_run(tmp_path, noisy(1 + (STEPS % 10 == 0) * 2.0 + (STEPS == 200) * 150)))
+    assert row["evidence"].startswith("Step 200 took 15") and "every 10 steps" not in row["action"]
+    assert re.search(r"period of 10, from step 10: 39 steps take (2\.9|3\.0)\d s", row["evidence"])
+
+
 def test_selected_steps_are_judged_against_the_pace_before_them(tmp_path):
     run = write_run(tmp_path, noisy(1 + (STEPS > 250) * 0.3))
     assert findings(run, Selection(step="300-320"))[0]["cost_ms"] == approx(300, rel=0.05)

@@ -46,7 +46,8 @@ class Score:
                 wrong.append(f"missed {fault.cause} (size {fault.size:.2f}, ranks {fault.ranks[:8]}), {cost:.1f} ms")
         for cause, cost in planted.items():
             if stated := [row["cost_ms"] or 0 for row in rows if row["cause"] == cause]:
-                self.cost_errors[cause].append(error := abs(sum(stated) - cost) / cost)
+                error = abs(sum(stated) - cost) / max(cost, 0.001)  # A fault that another hides costs nothing.
+                self.cost_errors[cause].append(error)
                 if error > 0.25:
                     wrong.append(f"{cause} priced at {sum(stated):.1f} ms, not {cost:.1f}")
         slow = {rank for fault in job.faults if fault.cause == "slow_rank" for rank in fault.ranks}

@@ -99,6 +99,18 @@ def choose(page, title, option):
     return act(page, page.get_by_role("option", name=option, exact=True).click)
 
 
+def download(page, name):
+    """The file's name and content. A table's own toolbar has a button with CSV in its name too."""
+    button = page.get_by_test_id("stDownloadButton").get_by_role("button", name=name)
+    expect(button).to_be_visible()
+    drawn(page)
+    # While its expander slides open, the button can move away between the mouse's press and its release.
+    page.wait_for_function("!document.getAnimations().some(one => one.effect.target.matches('details'))")
+    with page.expect_download() as started:
+        button.click()
+    return started.value.suggested_filename, started.value.path().read_bytes()
+
+
 def upload(page, **contents):
     page.get_by_role("button", name="Upload").click()
     files = [{"name": name, "mimeType": "text/plain", "buffer": data} for name, data in contents.items()]

@@ -13,18 +13,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import drawn
-from tests.dashboard.gestures import act, ask, choose, go_to, show, watched_page
-
-
-def download(page, name):
-    """The file's name and content. A table's own toolbar has a button with CSV in its name too."""
-    button = page.get_by_test_id("stDownloadButton").get_by_role("button", name=name)
-    expect(button).to_be_visible()
-    drawn(page)
-    with page.expect_download() as started:
-        button.click()
-    return started.value.suggested_filename, started.value.path().read_bytes()
+from tests.dashboard.gestures import act, ask, choose, download, go_to, show, watched_page
 
 
 def test_a_querys_csv_has_every_row_or_is_not_offered(page):

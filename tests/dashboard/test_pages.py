@@ -21,6 +21,7 @@ from tests.dashboard.gestures import (
     act,
     ask,
     bars,
+    download,
     drag,
     go_to,
     hover_over,
@@ -138,13 +139,8 @@ def test_markup_in_names_stays_text_and_a_click_opens_the_kernel(page):
 
     page.get_by_text("Table and command").click()
     expect(page.locator(".stCode")).to_contain_text("moescope kernels")
-    # The table's own toolbar has a button with CSV in its name too, and it may be drawn before ours.
-    button = page.get_by_test_id("stDownloadButton").get_by_role("button", name="CSV")
-    expect(button).to_be_visible()
-    drawn(page)
-    with page.expect_download() as download:
-        button.click()
-    names = [row["kernel_name"] for row in csv.DictReader(io.StringIO(download.value.path().read_text()))]
+    _, content = download(page, "CSV")
+    names = [row["kernel_name"] for row in csv.DictReader(io.StringIO(content.decode()))]
     assert names[:4] == [MARKUP, SCRIPT, MARKDOWN, f"'{FORMULA}"]
 
     box = page.locator(".nsewdrag").bounding_box()

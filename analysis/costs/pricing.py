@@ -123,37 +123,45 @@ class Pricing:
 
     def costs(self) -> tuple[list[Cost], list[Cost]]:
         """The causes that are worth a row, in order, and then those that gain half as much."""
-        found, near_misses = self._select({cause: removal.least_pct for cause, removal in self.removals.items()})
+        found, near_misses = self._select()
         earning = [cost.cause for place, cost in enumerate(found) if self._earns_row(found, place)]
         if len(earning) < len(found) or any(earlier.cost_ms < later.cost_ms for earlier, later in pairwise(found)):
             # Thresholds decide only which causes get a row. Among those, the costliest is removed first.
-            found, _ = self._select(dict.fromkeys(earning, 0))
+            found = self._costliest_first(earning)
         return found, near_misses
 
     def gain_ms(self, cause: str, after: Sequence[str] = ()) -> float:
         return max(self._ms_without(after) - self._ms_without([*after, cause]), 0.0)
 
-    def _select(self, least_pct: dict[str, float]) -> tuple[list[Cost], list[Cost]]:
+    def _select(self) -> tuple[list[Cost], list[Cost]]:
         found: list[Cost] = []
         near_misses: list[Cost] = []
-        rows = 0
+        left, rows = list(self.removals), 0
         while True:
             after = [cost.cause for cost in found]
-            priced = self._price_each(least_pct, after)
-            worth_a_row = [cost for cost in priced if cost.share_pct >= least_pct[cost.cause]]
+            priced = self._price_each(left, after)
+            worth_a_row = [cost for cost in priced if self._is_notable(cost)]
             if not worth_a_row and rows == len(found):
                 near_misses = priced
             # One that falls short is removed on trial, since it may hide a larger one. Only then does it get a row.
-            candidates = worth_a_row or priced or self._long_but_hidden(least_pct, after)
+            candidates = worth_a_row or priced or self._long_but_hidden(left, after)
             if not candidates:
                 return found[:rows], near_misses
             costliest = max(candidates, key=lambda cost: cost.cost_ms)
             found.append(costliest)
             if self.removals[costliest.cause].is_upper_bound:
-                least_pct = {cost.cause: least_pct[cost.cause] for cost in worth_a_row}
-            least_pct.pop(costliest.cause, None)
+                left = [cost.cause for cost in worth_a_row]
+            left = [cause for cause in left if cause != costliest.cause]
             if worth_a_row:
                 rows, near_misses = len(found), []
+
+    def _costliest_first(self, causes: list[str]) -> list[Cost]:
+        found: list[Cost] = []
+        for _ in causes:
+            after = [cost.cause for cost in found]
+            costs = [self._cost(cause, after) for cause in causes if cause not in after]
+            found.append(max(costs, key=lambda cost: cost.cost_ms))
+        return found
 
     def _earns_row(self, found: list[Cost], place: int) -> bool:
         """By its own gain, or because a later cause would fall short without it."""
@@ -169,28 +177,31 @@ class Pricing:
     def _is_notable(self, cost: Cost) -> bool:
         return cost.share_pct >= self.removals[cost.cause].least_pct
 
-    def _price_each(self, least_pct: Mapping[str, float], after: list[str]) -> list[Cost]:
+    def _price_each(self, causes: list[str], after: list[str]) -> list[Cost]:
         """Those that gain half of what a row needs, or more."""
         costs = []
-        for cause, pct in least_pct.items():
-            least_ms = pct / 200 * self.step.measured_ms
+        for cause in causes:
+            least_ms = self._row_ms(cause) / 2
             may_gain = not least_ms or self.removals[cause].fills_bubble or self._on_chain_ms(cause, after) >= least_ms
             if may_gain and self.gain_ms(cause, after) >= least_ms:
                 costs.append(self._cost(cause, after))
         return costs
 
-    def _long_but_hidden(self, least_pct: Mapping[str, float], after: list[str]) -> list[Cost]:
+    def _long_but_hidden(self, causes: list[str], after: list[str]) -> list[Cost]:
         """Where none gains anything, those that would be worth a row if no other chain were as long as theirs.
 
         One whose removal lengthens the step makes up for another, as fewer layers on a slow stage do, and stays.
         """
         costs = []
-        for cause, pct in least_pct.items():
-            row_ms = pct / 100 * self.step.measured_ms
+        for cause in causes:
+            row_ms = self._row_ms(cause)
             is_long = not self.removals[cause].is_upper_bound and self._on_chain_ms(cause, after) >= row_ms
             if is_long and self._ms_without([*after, cause]) < self._ms_without(after) + row_ms:
                 costs.append(self._cost(cause, after))
         return costs
+
+    def _row_ms(self, cause: str) -> float:
+        return self.removals[cause].least_pct / 100 * self.step.measured_ms
 
     def _cost(self, cause: str, after: list[str]) -> Cost:
         removed = tuple(self.removals[earlier] for earlier in after)

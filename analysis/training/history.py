@@ -98,12 +98,10 @@ class History:
 
         They ebb away, so a step that takes twice as long as the one before it is a stall of its own.
         """
+        flares_up = np.append(False, (self.seconds[1:] > 2 * self.seconds[:-1]) & ~self.is_warm_up[:-1])
         is_slow = self.is_warm_up | self.is_profiled
         for stretch in self.stretches:
-            is_slow[stretch.rows[stretch.pace.stalls]] = True
-        is_judged = ~self.is_warm_up & ~self.is_profiled
-        flares_up = self.seconds[1:] > 2 * self.seconds[:-1]
-        is_slow[1:][flares_up & is_judged[1:] & ~self.is_warm_up[:-1]] = False
+            is_slow[stretch.rows] = stretch.pace.stalls & ~flares_up[stretch.rows]
         before = self.is_warm_up.sum()
         for first, end in pairwise([*job_starts, len(is_slow)]):
             leading = slice(first, first + is_slow[first:end].argmin())
